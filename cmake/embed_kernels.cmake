@@ -1,0 +1,25 @@
+# Writes OUTPUT, a C++ file that holds the text of every file under KERNELS. Run with cmake -P.
+include(${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake)
+
+set(entries "")
+function(embed name text)
+  set(entries "${entries}    {\"${name}\", R\"embedded(${text})embedded\"},\n" PARENT_SCOPE)
+endfunction()
+
+file(GLOB_RECURSE names RELATIVE ${KERNELS} ${KERNELS}/*.cuh ${KERNELS}/*.hpp)
+foreach(name ${names})
+  file(READ ${KERNELS}/${name} text)
+  embed(${name} "${text}")
+endforeach()
+truetile_wgmma_shapes(text)
+embed(ptx/wgmma_shapes.cuh "${text}")
+
+file(WRITE ${OUTPUT} "#include \"runtime/sources.hpp\"
+namespace truetile::runtime {
+std::span<const EmbeddedFile> embedded_files() {
+  static constexpr EmbeddedFile kFiles[] = {
+${entries}  };
+  return kFiles;
+}
+}
+")

@@ -1,0 +1,51 @@
+// Tiles in registers, in the layouts of the tensor cores. A warp holds 16 rows. Each thread holds
+// two of them, 8 apart, and in every 8 columns the pair that starts at 2 * (lane % 4).
+#pragma once
+
+#include "ptx/math.cuh"
+
+namespace truetile::kernels {
+
+inline constexpr int kThreadRows = 2;
+inline constexpr int kMmaDepth = 16;  // the K of one 16-bit matrix instruction
+
+// Where the thread's elements start within its warp's rows.
+TT_DEVICE int fragment_row(int row) { return ptx::lane() / 4 + 8 * row; }
+TT_DEVICE int fragment_column() { return ptx::lane() % 4 * 2; }
+
+// A 16-bit left operand, in slices of 16 columns.
+template <int kColumns>
+struct Operand {
+  u32 slices[kColumns / kMmaDepth][4];
+};
+
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kPerRow = kColumns / 4;
+
+  float values[kColumns / 2];
+
+  // The thread's `index`th element of its `row`th row, and how far past fragment_column() it lies.
+  TT_DEVICE float& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
+  static constexpr int column_offset(int index) { return index / 2 * 8 + index % 2; }
+
+  template <class Visitor>
+  TT_DEVICE void for_each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  TT_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
+    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
+
+  template <Element kElement>
+  TT_DEVICE void round_into(Operand<kColumns>& operand) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      operand.slices[i / 4][i % 4] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+};
+
+}  // namespace truetile::kernels

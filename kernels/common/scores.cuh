@@ -1,0 +1,44 @@
+// The score policy: what happens to q.k before the mask.
+#pragma once
+
+#include "common/band.hpp"
+#include "common/fragment.cuh"
+#include "common/score_params.hpp"
+
+namespace truetile::kernels {
+
+TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
+  const i64 index = batch * table.batch_stride + head * table.head_stride;
+  if (table.element == Element::float32) return static_cast<const float*>(table.data)[index];
+  return ptx::widen(static_cast<const u16*>(table.data)[index], table.element);
+}
+
+// Leaves scores in a unit that `ScoreParams::to_log2` turns into base-2 logits, so that plain
+// attention does nothing here and softmax applies the scale for free.
+template <bool kSoftcap, bool kAlibi>
+class ScoreModifier {
+ public:
+  TT_DEVICE ScoreModifier(const ScoreParams& params, int batch, int head, int warp_position)
+      : params_(params), diagonal_(warp_position + fragment_row(0) - fragment_column()) {
+    if (kAlibi && params.slopes.data != nullptr) slope_ = lookup(params.slopes, batch, head);
+  }
+
+  template <int kKeys>
+  TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key) const {
+    const auto distance = static_cast<float>(diagonal_ - first_key);
+    scores.for_each([&](float& score, int row, int index) {
+      if constexpr (kSoftcap) score = ptx::tanh(score * params_.before_tanh);
+      if constexpr (kAlibi) {
+        const auto offset = static_cast<float>(8 * row - scores.column_offset(index));
+        score = fmaf(-slope_, fabsf(distance + offset), score * params_.before_bias);
+      }
+    });
+  }
+
+ private:
+  const ScoreParams& params_;
+  int diagonal_;
+  float slope_ = 0;
+};
+
+}  // namespace truetile::kernels

@@ -1,0 +1,98 @@
+// Online softmax over the rows of a sequence of score blocks.
+#pragma once
+
+#include "common/fragment.cuh"
+
+namespace truetile::kernels {
+
+// What turns accumulated rows into results.
+struct RowTotals {
+  float normalizer[kThreadRows];
+  float lse[kThreadRows];
+
+  // A sink is one more logit in the denominator, with no value.
+  TT_DEVICE void add_sink(float sink) {
+    if (sink == -ptx::infinity()) return;
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float lighter = ptx::exp2(-fabsf(lse[row] - sink) * kLog2E);
+      normalizer[row] *= (lse[row] >= sink ? 1 : lighter) * ptx::reciprocal(1 + lighter);
+      lse[row] = fmaxf(lse[row], sink) + ptx::log2(1 + lighter) * kLn2;
+    }
+  }
+};
+
+class OnlineSoftmax {
+ public:
+  explicit TT_DEVICE OnlineSoftmax(float to_log2) : to_log2_(to_log2) {}
+
+  // Replaces scores by weights relative to the new running maximum.
+  template <int kKeys>
+  TT_DEVICE void absorb(Accumulator<kKeys>& scores) {
+    float shift[kThreadRows];
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float previous = max_[row];
+      max_[row] = row_max(scores, row, previous);
+      correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
+      shift[row] = max_[row] * to_log2_;
+    }
+    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
+      scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
+      shift[0] = shift[1] = 0;
+    }
+    scores.for_each([&](float& score, int row, int index) {
+      score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
+      sum_[row] = index == 0 ? fmaf(sum_[row], correction_[row], score) : sum_[row] + score;
+    });
+  }
+
+  // Brings what was accumulated before the last absorb() to the new maximum.
+  // `kLazy` spends a branch to skip the multiplications when no maximum in the warp has moved.
+  template <bool kLazy, int kColumns>
+  TT_DEVICE void rescale(Accumulator<kColumns>& output) const {
+    if (kLazy && !ptx::any_lane(correction_[0] != 1 || correction_[1] != 1)) return;
+    output.scale_rows(correction_);
+  }
+
+  // A row that saw no key gets normalizer 0 and LSE -inf.
+  TT_DEVICE RowTotals finish() const {
+    RowTotals totals;
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      float sum = sum_[row];
+      sum += ptx::exchange(sum, 1);
+      sum += ptx::exchange(sum, 2);
+      totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
+      totals.lse[row] = fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum) * kLn2);
+    }
+    return totals;
+  }
+
+ private:
+  // Finite, so that a row with every score masked needs no special case.
+  static constexpr float kNoMaximum = -3.402823466e38F;
+
+  // The fused multiply-add leaves the rounding error of `shift` in the exponent, where that of a
+  // huge logit would overflow. Past this size the maximum is subtracted first, which is exact.
+  static constexpr float kLargestFusedShift = 2048;
+
+  template <int kKeys>
+  static TT_DEVICE float row_max(Accumulator<kKeys>& scores, int row, float previous) {
+    float chains[2] = {previous, scores.at(row, 0)};
+#pragma unroll
+    for (int index = 1; index < Accumulator<kKeys>::kPerRow; ++index) {
+      chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
+    }
+    float max = fmaxf(chains[0], chains[1]);
+    max = fmaxf(max, ptx::exchange(max, 1));
+    return fmaxf(max, ptx::exchange(max, 2));
+  }
+
+  float to_log2_;
+  float max_[kThreadRows] = {kNoMaximum, kNoMaximum};
+  float sum_[kThreadRows] = {};  // this thread's share; lanes are added up once, in finish()
+  float correction_[kThreadRows];
+};
+
+}  // namespace truetile::kernels

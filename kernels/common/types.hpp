@@ -1,0 +1,52 @@
+// Vocabulary shared by host and device. NVRTC has no standard headers, so none is used here.
+#pragma once
+
+namespace truetile::kernels {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpRows = 16;       // accumulator rows that one warp holds
+inline constexpr int kWarpgroupRows = 64;  // the M of every wgmma
+inline constexpr int kElementBytes = 2;
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+enum class Element : int { float16, bfloat16, float32 };
+
+// The driver's opaque description of a tensor for the TMA unit.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// One float per (batch, head), such as sinks and ALiBi slopes. Absent when `data` is null.
+struct HeadTable {
+  const void* data = nullptr;
+  i64 batch_stride = 0;
+  i64 head_stride = 0;
+  Element element = Element::float32;
+};
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+constexpr int clamped(int value, int low, int high) { return smaller(larger(value, low), high); }
+
+// Shared tiles are stored as panels whose rows are one swizzle span: 128 bytes, or else 64.
+constexpr int panel_columns(int columns) { return columns % 64 == 0 ? 64 : 32; }
+
+}  // namespace truetile::kernels

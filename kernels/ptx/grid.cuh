@@ -1,0 +1,39 @@
+// Instructions that reach beyond the block: its cluster, and the grids before and after it.
+#pragma once
+
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels::ptx {
+
+TT_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+TT_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same shared-memory location in another block of the cluster.
+TT_DEVICE u32 address_in_block(u32 address, int rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Writes a word to another block and counts its four bytes on a barrier there.
+TT_DEVICE void send_word(u32 address, u32 value, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+          address),
+      "r"(value), "r"(barrier)
+      : "memory");
+}
+
+// A kernel launched to overlap its predecessor may touch global memory only after this.
+TT_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+TT_DEVICE void let_next_grid_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace truetile::kernels::ptx

@@ -1,0 +1,66 @@
+// A barrier in shared memory that counts arrivals and the bytes of asynchronous copies.
+#pragma once
+
+#include "ptx/grid.cuh"
+
+namespace truetile::kernels::ptx {
+
+class Mbarrier {
+ public:
+  TT_DEVICE u32 address() const { return shared_address(this); }
+
+  TT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  TT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  TT_DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
+        : "memory");
+  }
+
+  TT_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the phase of this parity is complete. A new barrier counts parity 1 as complete.
+  TT_DEVICE void wait(u32 parity) {
+#ifdef TRUETILE_TRAP_ON_HANG
+    constexpr i64 kPatienceCycles = 1LL << 32;
+    for (const i64 start = clock64(); !try_wait(parity);) {
+      if (clock64() - start > kPatienceCycles) __trap();
+    }
+#else
+    while (!try_wait(parity)) {
+    }
+#endif
+  }
+
+ private:
+  TT_DEVICE bool try_wait(u32 parity) {
+    u32 done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
+  u64 state_;
+};
+
+// Makes new barriers visible to the TMA unit and to the rest of the cluster.
+TT_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+}  // namespace truetile::kernels::ptx

@@ -1,0 +1,58 @@
+// Bulk tensor copies. Elements outside the tensor read as zero and are not written.
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+
+namespace truetile::kernels::ptx {
+
+// The corner of a box in a (batch, row, head, column) tensor.
+struct BoxCorner {
+  int column;
+  int row;
+  int head;
+  int batch;
+};
+
+TT_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address())
+      : "memory");
+}
+
+// Writes the box to the same place in each of the cluster's blocks, and counts it in each.
+template <int kBlocks>
+TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
+                             Mbarrier& loaded) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
+      "h"(static_cast<u16>((1 << kBlocks) - 1))
+      : "memory");
+}
+
+TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map),
+      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once all but this thread's last `kPending` stores have read their shared memory.
+template <int kPending>
+TT_DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Orders this thread's shared-memory writes before reads by the TMA unit or the tensor cores.
+TT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace truetile::kernels::ptx

@@ -1,0 +1,68 @@
+// Warp-wide and block-wide instructions.
+#pragma once
+
+#include "common/types.hpp"
+
+#define TT_DEVICE __device__ __forceinline__
+
+namespace truetile::kernels::ptx {
+
+inline constexpr u32 kAllLanes = 0xffffffff;
+
+TT_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
+
+// Tells the compiler that all lanes hold the same value, which may then live in a uniform register.
+TT_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+template <class T>
+TT_DEVICE T exchange(T value, int lane_mask) {
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+
+TT_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
+
+// True in one lane of a converged warp, the same one every time.
+TT_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+TT_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+template <int kRegisters>
+TT_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TT_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+TT_DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+TT_DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+TT_DEVICE void load_matrices(u32 (&matrices)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
+TT_DEVICE void store_matrices(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+}  // namespace truetile::kernels::ptx

@@ -1,0 +1,60 @@
+// A ring of shared-memory stages between one producer thread and the consumer warpgroups.
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// With `kBlocks` > 1 every block's producer writes into every block's stage, so a stage is empty
+// only when the consumers of all blocks have released it.
+template <int kStages, int kBlocks = 1>
+struct RingBarriers {
+  ptx::Mbarrier full[kStages];
+  ptx::Mbarrier empty[kStages];
+
+  TT_DEVICE void init(int consumers) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumers * kBlocks);
+    }
+  }
+};
+
+// One role's position in a ring.
+template <int kStages, int kBlocks = 1>
+class RingCursor {
+ public:
+  explicit TT_DEVICE RingCursor(RingBarriers<kStages, kBlocks>& barriers) : barriers_(barriers) {}
+
+  TT_DEVICE int stage() const { return count_ % kStages; }
+  TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
+
+  TT_DEVICE void wait_until_empty() const { barriers_.empty[stage()].wait(parity() ^ 1); }
+  TT_DEVICE void wait_until_full() const { full().wait(parity()); }
+
+  TT_DEVICE void advance() {
+    ++count_;
+    if (kStages & (kStages - 1) && count_ == 2 * kStages) count_ = 0;
+  }
+
+  // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
+  // A completed wgmma implies that: it needs all four to have issued it.
+  TT_DEVICE void release_and_advance() {
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    if constexpr (kBlocks == 1) {
+      if (thread == 0) barriers_.empty[stage()].arrive();
+    } else {
+      if (thread < kBlocks) barriers_.empty[stage()].arrive_in_block(thread);
+    }
+    advance();
+  }
+
+ private:
+  TT_DEVICE u32 parity() const { return count_ / kStages % 2; }
+
+  RingBarriers<kStages, kBlocks>& barriers_;
+  u32 count_ = 0;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,69 @@
+// Two ways for a warp to write its 16 rows of results, neither waiting for another warp.
+#pragma once
+
+#include "sm90/tile.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// Through the warp's own staging panels and TMA, which clips at the tensor's edges and lets the
+// warp go on at once. With fewer staging panels than the rows need, they are reused.
+template <int kColumns, int kPanelColumns, int kBuffers>
+TT_DEVICE void store_staged(const Operand<kColumns>& rows,
+                            SharedTile<kWarpRows, kPanelColumns> (&staging)[kBuffers],
+                            const TensorMap& map, ptx::BoxCorner corner) {
+#pragma unroll
+  for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+    if (panel == 0) ptx::wait_for_store_reads<0>();
+    if (panel >= kBuffers) ptx::wait_for_store_reads<kBuffers - 1>();
+    __syncwarp();
+    auto& buffer = staging[panel % kBuffers];
+    corner.column = panel * kPanelColumns;
+#pragma unroll
+    for (int column = 0; column < kPanelColumns; column += kMmaDepth) {
+      ptx::store_matrices(buffer.slice_address(0, column),
+                          rows.slices[(corner.column + column) / kMmaDepth]);
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
+    if (ptx::elect_one()) ptx::tma_store(map, corner, buffer.address());
+  }
+}
+
+// Transposes the 4x4 words of four neighbouring lanes.
+TT_DEVICE void transpose_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int step = 1; step <= 2; step *= 2) {
+    const bool upper = ptx::lane() & step;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & step) continue;
+      const u32 received = ptx::exchange(upper ? words[i] : words[i + step], step);
+      words[i] = upper ? received : words[i];
+      words[i + step] = upper ? words[i + step] : received;
+    }
+  }
+}
+
+// Straight from registers, 16 bytes a thread, for tiles that leave no shared memory to stage in.
+template <int kColumns>
+TT_DEVICE void store_direct(const Operand<kColumns>& rows, u16* first_row, i64 row_stride,
+                            int valid_rows, int valid_columns) {
+  const int lane_column = ptx::lane() % 4 * 8;
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    u16* const destination = first_row + fragment_row(row) * row_stride + lane_column;
+    const int limit = fragment_row(row) < valid_rows ? valid_columns - lane_column : 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 2 * kMmaDepth) {
+      const auto& left = rows.slices[column / kMmaDepth];
+      const auto& right = rows.slices[column / kMmaDepth + 1];
+      u32 words[4] = {left[row], left[row + 2], right[row], right[row + 2]};
+      transpose_quad(words);
+      if (column < limit) {
+        *reinterpret_cast<uint4*>(destination + column) = {words[0], words[1], words[2], words[3]};
+      }
+    }
+  }
+}
+
+}  // namespace truetile::kernels::sm90

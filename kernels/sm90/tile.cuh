@@ -1,0 +1,113 @@
+// Tiles of 16-bit elements in shared memory, and their products.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// Stored as panels side by side, each swizzled as TMA writes it and wgmma reads it.
+template <int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanelColumns = panel_columns(kColumns);
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr u32 kRowBytes = kPanelColumns * kElementBytes;
+  static constexpr u32 kPanelBytes = kRows * kRowBytes;
+  static constexpr u32 kBytes = kPanels * kPanelBytes;
+  static_assert(kRows % 16 == 0 && kColumns % kPanelColumns == 0);
+
+  u16 elements[kRows * kColumns];
+
+  // The offset of (row, column) before swizzling.
+  static constexpr u32 offset(int row, int column) {
+    return column / kPanelColumns * kPanelBytes + row * kRowBytes +
+           column % kPanelColumns * kElementBytes;
+  }
+
+  TT_DEVICE u32 address() const { return ptx::shared_address(this); }
+
+  TT_DEVICE ptx::Descriptor descriptor() const {
+    return ptx::Descriptor::of(address(), kRowBytes, kPanelBytes);
+  }
+
+  // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).
+  TT_DEVICE u32 slice_address(int row, int column) const {
+    const u32 start = offset(row + ptx::lane() % 16, ptx::lane() / 16 * 8);
+    const u32 swizzled = start ^ (start >> 3 & (kRowBytes - 16));
+    return address() + offset(0, column - column % kPanelColumns) +
+           (swizzled ^ column % kPanelColumns * kElementBytes);
+  }
+
+  // Each of `kBlocks` blocks fetches its share of the rows for all of them.
+  template <int kBlocks = 1>
+  TT_DEVICE void load(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {
+    const int first_row = kBlocks == 1 ? 0 : ptx::cluster_rank() * (kRows / kBlocks);
+    corner.row += first_row;
+    loaded.arrive_expecting(kBytes);
+#pragma unroll
+    for (corner.column = 0; corner.column < kColumns; corner.column += kPanelColumns) {
+      const u32 destination = address() + offset(first_row, corner.column);
+      if constexpr (kBlocks == 1) {
+        ptx::tma_load(destination, map, corner, loaded);
+      } else {
+        ptx::tma_multicast<kBlocks>(destination, map, corner, loaded);
+      }
+    }
+  }
+
+  // Reads the 16 rows that start at `row` into the warp's registers.
+  TT_DEVICE void read_into(Operand<kColumns>& operand, int row) const {
+#pragma unroll
+    for (int slice = 0; slice < kColumns / kMmaDepth; ++slice) {
+      ptx::load_matrices(operand.slices[slice], slice_address(row, slice * kMmaDepth));
+    }
+  }
+};
+
+template <int kDepth>
+TT_DEVICE const u32 (&left_slice(const Operand<kDepth>& a, int k))[4] {
+  return a.slices[k / kMmaDepth];
+}
+
+template <int kDepth>
+TT_DEVICE ptx::Descriptor left_slice(const SharedTile<kWarpgroupRows, kDepth>& a, int k) {
+  return a.descriptor() + a.offset(0, k);
+}
+
+// Starts d = a * b^T as one wgmma group. `a` is in registers or in shared memory.
+template <Element kElement, class Left, int kN, int kDepth>
+TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Left& a,
+                                        const SharedTile<kN, kDepth>& b) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kMmaDepth) {
+    ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(d.values, left_slice(a, k),
+                                                          b.descriptor() + b.offset(0, k), k > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts d += a * b as one wgmma group.
+template <Element kElement, int kN, int kDepth>
+TT_DEVICE void start_accumulating(Accumulator<kN>& d, Operand<kDepth>& a,
+                                  const SharedTile<kDepth, kN>& b) {
+  ptx::pin(d.values);
+  ptx::pin(a.slices);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kMmaDepth) {
+    ptx::Wgmma<kN, kElement>::template run<ptx::Major::mn>(d.values, left_slice(a, k),
+                                                           b.descriptor() + b.offset(k, 0), true);
+  }
+  ptx::wgmma_commit();
+}
+
+// Waits for the product that writes `d`, after which `kLater` more were started.
+template <int kLater, int kN>
+TT_DEVICE void finish_product(Accumulator<kN>& d) {
+  ptx::wgmma_wait<kLater>();
+  ptx::pin(d.values);
+}
+
+}  // namespace truetile::kernels::sm90
