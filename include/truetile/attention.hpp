@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "truetile/execution.hpp"
+#include "truetile/plan.hpp"
+#include "truetile/tensor.hpp"
+
+namespace truetile {
+
+/// Query i sits at position p = i + keys - queries and sees the keys from p - left to p + right.
+struct Window {
+  static constexpr std::int64_t kUnbounded = -1;
+
+  std::int64_t left = kUnbounded;
+  std::int64_t right = kUnbounded;
+};
+
+struct AttentionOptions {
+  bool causal = false;  ///< sets window.right to 0
+  Window window = {};
+  std::optional<double> scale = {};             ///< head_dim^-0.5 if empty
+  std::optional<double> softcap = {};           ///< s = softcap * tanh(s / softcap); 0 is off
+  std::optional<TensorView> sinks = {};         ///< (heads): an extra logit in each denominator
+  std::optional<TensorView> alibi_slopes = {};  ///< (heads) or (batch, heads)
+};
+
+struct AttentionShape {
+  std::int64_t batch = 0;
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+  std::int64_t head_dim = 0;
+  std::int64_t value_dim = 0;
+};
+
+/// q is (batch, queries, heads, head_dim), k is (batch, keys, kv_heads, head_dim) and v is
+/// (batch, keys, kv_heads, value_dim), with any strides.
+struct AttentionInputs {
+  TensorView q;
+  TensorView k;
+  TensorView v;
+};
+
+/// out is (batch, queries, heads, value_dim). lse is (batch, heads, queries), contiguous float32.
+struct AttentionOutputs {
+  TensorView out;
+  std::optional<TensorView> lse = {};
+};
+
+/// Computes softmax(q k^T) v. On a GPU it only enqueues work. A row that sees no key gets output 0
+/// and LSE -inf. Nothing is written if an argument is refused.
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               const AttentionOptions& options = {}, const Execution& execution = {});
+
+/// Checks the arguments and returns the sizes that the outputs need.
+AttentionShape attention_shape(const AttentionInputs& inputs, const AttentionOptions& options = {});
+
+Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& options = {},
+                       const TargetOverride& target = {},
+                       const Settings& settings = Settings::from_environment());
+
+/// Counts visible (query, key) pairs exactly. Throws if a count does not fit 64 bits.
+Cost attention_cost(const AttentionShape& shape, DType dtype, const AttentionOptions& options = {});
+
+}  // namespace truetile

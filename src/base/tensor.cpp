@@ -1,0 +1,30 @@
+#include "truetile/tensor.hpp"
+
+#include <algorithm>
+
+#include "base/checked.hpp"
+
+namespace truetile {
+
+TensorView TensorView::contiguous(void* data, DType dtype,
+                                  std::initializer_list<std::int64_t> shape, Device device) {
+  if (shape.size() > kMaxRank) fail("shape has ", shape.size(), " axes; at most 8 are accepted");
+  TensorView view{data, dtype, device, static_cast<int>(shape.size())};
+  std::ranges::copy(shape, view.shape.begin());
+  std::int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride = checked_product("the size of shape", {stride, view.shape[axis]});
+  }
+  return view;
+}
+
+std::int64_t TensorView::size() const {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : shape_of(*this)) {
+    count = checked_product("the size of a tensor", {count, extent});
+  }
+  return count;
+}
+
+}  // namespace truetile

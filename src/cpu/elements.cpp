@@ -1,0 +1,62 @@
+#include "cpu/elements.hpp"
+
+#include "base/floats.hpp"
+
+namespace truetile::cpu {
+namespace {
+
+using std::int64_t;
+using std::uint16_t;
+
+float unchanged(float value) { return value; }
+
+template <auto kConvert, class From, class To>
+void convert(const From* from, int64_t from_step, To* to, int64_t to_step, int64_t count) {
+  if (from_step == 1 && to_step == 1) {  // spelled out so that it vectorises
+    for (int64_t i = 0; i < count; ++i) to[i] = kConvert(from[i]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i * to_step] = kConvert(from[i * from_step]);
+  }
+}
+
+template <class T>
+T* row_start(const TensorView& tensor, RowIndex index) {
+  return static_cast<T*>(tensor.data) + index.batch * tensor.strides[0] +
+         index.row * tensor.strides[1] + index.head * tensor.strides[2];
+}
+
+}  // namespace
+
+void read_row(const TensorView& tensor, RowIndex index, float* floats, int64_t step) {
+  const int64_t stride = tensor.strides[3];
+  const int64_t count = tensor.shape[3];
+  if (tensor.dtype == DType::float32) {
+    convert<unchanged>(row_start<float>(tensor, index), stride, floats, step, count);
+  } else if (tensor.dtype == DType::float16) {
+    convert<from_float16>(row_start<uint16_t>(tensor, index), stride, floats, step, count);
+  } else {
+    convert<from_bfloat16>(row_start<uint16_t>(tensor, index), stride, floats, step, count);
+  }
+}
+
+void write_row(const TensorView& tensor, RowIndex index, const float* floats, int64_t step) {
+  const int64_t stride = tensor.strides[3];
+  const int64_t count = tensor.shape[3];
+  if (tensor.dtype == DType::float32) {
+    convert<unchanged>(floats, step, row_start<float>(tensor, index), stride, count);
+  } else if (tensor.dtype == DType::float16) {
+    convert<to_float16>(floats, step, row_start<uint16_t>(tensor, index), stride, count);
+  } else {
+    convert<to_bfloat16>(floats, step, row_start<uint16_t>(tensor, index), stride, count);
+  }
+}
+
+float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
+  const int64_t index = batch * table.batch_stride + head * table.head_stride;
+  if (table.element == kernels::Element::float32)
+    return static_cast<const float*>(table.data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(table.data)[index];
+  return table.element == kernels::Element::float16 ? from_float16(bits) : from_bfloat16(bits);
+}
+
+}  // namespace truetile::cpu

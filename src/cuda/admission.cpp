@@ -1,0 +1,71 @@
+#include "cuda/admission.hpp"
+
+#include "base/text.hpp"
+#include "runtime/disk_cache.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
+                     const SelfCheck& self_check) {
+  const runtime::Compiler& compiler = runtime::Compiler::get();
+  runtime::DiskCache& cache = runtime::DiskCache::shared();
+  const runtime::Program program = program_of(spec, gpu.arch());
+  const std::string key = compiler.cache_key(program);
+  const runtime::SideStream side;
+
+  std::optional<runtime::Kernel> kernel;
+  try {
+    const std::string cubin = cache.get_or_make(spec.name + ".cubin", key,
+                                                [&] { return compiler.compile(program).image; });
+    kernel.emplace(cubin, spec.name, spec.threads, spec.shared_bytes);
+  } catch (const runtime::CompileError& error) {
+    return {{}, text("it does not compile: ", error.what())};
+  } catch (const runtime::DriverError& error) {
+    if (error.out_of_memory()) throw;
+    return {{}, text("it does not load: ", error.what())};
+  }
+
+  const std::string verdict_key = text(key, "\n", gpu.name(), "\ndriver ",
+                                       runtime::driver_version(), "\ntruetile " TRUETILE_VERSION);
+  const std::string fault = cache.get_or_make(spec.name + ".verdict", verdict_key, [&] {
+    runtime::Stream stream(gpu, side.handle());
+    return self_check(*kernel, stream);
+  });
+  if (!fault.empty()) return {{}, text("it failed its self-check: ", fault)};
+  return {kernel, {}};
+}
+
+}  // namespace
+
+plan::Target target_of(const runtime::Gpu& gpu) {
+  static const auto compiler = plan::parse_compiler(runtime::Compiler::get().version());
+  return {gpu.arch(), compiler};
+}
+
+runtime::Program program_of(const plan::KernelSpec& spec, int arch) {
+  const std::string cluster =
+      spec.cluster_blocks > 1 ? text("__cluster_dims__(", spec.cluster_blocks, ", 1, 1) ") : "";
+  runtime::Program program = {
+      .source = text("#include \"", spec.header, "\"\nusing namespace truetile::kernels;\n",
+                     "extern \"C\" __global__ void __launch_bounds__(", spec.threads, ", 1) ",
+                     cluster, spec.name, "(const __grid_constant__ ", spec.params, " params) {\n  ",
+                     spec.type, "::run(params);\n}\n"),
+      .flags = {text("--gpu-architecture=", plan::arch_name(arch), arch == 90 ? "a" : ""),
+                "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose"}};
+  std::istringstream extra(environment("TRUETILE_NVRTC_FLAGS").value_or(""));
+  for (std::string flag; extra >> flag;) program.flags.push_back(flag);
+  return program;
+}
+
+Admission admit(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
+                const SelfCheck& self_check) {
+  Admission admission = try_kernel(gpu, spec, self_check);
+  if (!admission.kernel) {
+    warn(text("kernel ", spec.name, " is disabled on ", gpu.name(), " with NVRTC ",
+              runtime::Compiler::get().version(), ", because ", admission.failure));
+  }
+  return admission;
+}
+
+}  // namespace truetile::cuda

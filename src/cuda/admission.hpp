@@ -1,0 +1,30 @@
+// The way from a kernel's description to a kernel that may serve: compile, load, self-check.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "plan/candidate.hpp"
+#include "plan/target.hpp"
+#include "runtime/compiler.hpp"
+#include "runtime/kernel.hpp"
+
+namespace truetile::cuda {
+
+plan::Target target_of(const runtime::Gpu& gpu);
+
+runtime::Program program_of(const plan::KernelSpec& spec, int arch);
+
+// Runs a kernel on a small problem and says what was wrong with the result; empty if nothing.
+using SelfCheck = std::function<std::string(const runtime::Kernel&, runtime::Stream&)>;
+
+struct Admission {
+  std::optional<runtime::Kernel> kernel;
+  std::string failure;  // why there is none
+};
+
+// Warns if the kernel is refused. Throws for trouble that is not the kernel's, such as a full GPU.
+Admission admit(const runtime::Gpu& gpu, const plan::KernelSpec& spec, const SelfCheck& self_check);
+
+}  // namespace truetile::cuda

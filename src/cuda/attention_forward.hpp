@@ -1,0 +1,10 @@
+#pragma once
+
+#include "plan/attention_problem.hpp"
+
+namespace truetile::cuda {
+
+void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
+                       const AttentionOutputs& outputs, const Execution& execution);
+
+}  // namespace truetile::cuda

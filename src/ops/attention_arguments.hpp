@@ -1,0 +1,17 @@
+// From the arguments of an attention call to a problem that back ends can trust.
+#pragma once
+
+#include "plan/attention_problem.hpp"
+
+namespace truetile::ops {
+
+// Checks what does not depend on tensors.
+AttentionProblem validate(const AttentionShape& shape, DType dtype,
+                          const AttentionOptions& options);
+
+AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
+
+void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
+              const AttentionInputs& inputs, const AttentionOptions& options);
+
+}  // namespace truetile::ops

@@ -1,0 +1,110 @@
+#include "ops/checks.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/checked.hpp"
+
+namespace truetile::ops {
+namespace {
+
+using std::int64_t;
+
+struct ByteRange {
+  int64_t begin;
+  int64_t end;
+};
+
+ByteRange bytes_spanned(const TensorView& view) {
+  constexpr const char* kWhat = "the extent of a tensor's strides";
+  const auto address = reinterpret_cast<std::intptr_t>(view.data);
+  ByteRange range = {address, address + size_of(view.dtype)};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t reach =
+        checked_product(kWhat, {view.shape[axis] - 1, view.strides[axis], size_of(view.dtype)});
+    int64_t& side = reach < 0 ? range.begin : range.end;
+    side = checked_sum(kWhat, side, reach);
+  }
+  return range;
+}
+
+}  // namespace
+
+void require_tensor(Argument tensor, int rank, const char* axes) {
+  const auto& [name, view] = tensor;
+  if (view.rank < 0 || view.rank > TensorView::kMaxRank) {
+    fail(name, " has rank ", view.rank, "; ", axes, " is accepted");
+  }
+  if (view.rank != rank || std::ranges::any_of(shape_of(view), [](int64_t n) { return n < 0; })) {
+    fail(name, " has shape ", shape_of(view), "; ", axes, " is accepted");
+  }
+  if (view.size() == 0) return;
+  if (view.data == nullptr ||
+      reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    fail(name, " has address ", view.data, "; memory aligned to its ", size_of(view.dtype),
+         "-byte elements is accepted");
+  }
+}
+
+void require_shape(Argument tensor, std::initializer_list<int64_t> shape, const char* axes) {
+  require_tensor(tensor, static_cast<int>(shape.size()), axes);
+  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
+    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ",
+         std::span(shape.begin(), shape.size()), " is accepted");
+  }
+}
+
+void require_same_device(Argument tensor, Argument other) {
+  if (tensor.view.device != other.view.device) {
+    fail(tensor.name, " is on ", tensor.view.device, "; it must be on ", other.view.device,
+         ", like ", other.name);
+  }
+}
+
+void require_same_dtype(Argument tensor, Argument other) {
+  if (tensor.view.dtype != other.view.dtype) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; it must be ", other.view.dtype,
+         ", like ", other.name);
+  }
+}
+
+void require_contiguous(Argument tensor) {
+  const auto& [name, view] = tensor;
+  if (view.size() == 0) return;
+  int64_t expected = 1;
+  for (int axis = view.rank - 1; axis >= 0; expected *= view.shape[axis--]) {
+    if (view.shape[axis] > 1 && view.strides[axis] != expected) {
+      fail(name, " has strides ", strides_of(view), "; only a contiguous tensor is accepted");
+    }
+  }
+}
+
+void require_distinct_elements(Argument output) {
+  const auto& [name, view] = output;
+  if (view.size() == 0) return;
+  // Each axis must step over everything that the axes with smaller strides reach.
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t stride = std::abs(view.strides[axis]);
+    int64_t reach = 0;
+    for (int inner = 0; inner < view.rank; ++inner) {
+      const int64_t inner_stride = std::abs(view.strides[inner]);
+      if (inner != axis && inner_stride <= stride) reach += (view.shape[inner] - 1) * inner_stride;
+    }
+    if (view.shape[axis] > 1 && stride <= reach) {
+      fail(name, " has shape ", shape_of(view), " and strides ", strides_of(view),
+           "; only a layout whose elements do not overlap is accepted");
+    }
+  }
+}
+
+void require_disjoint(Argument output, Argument other) {
+  if (output.view.size() == 0 || other.view.size() == 0) return;
+  const ByteRange a = bytes_spanned(output.view);
+  const ByteRange b = bytes_spanned(other.view);
+  if (a.begin < b.end && b.begin < a.end) {
+    fail(output.name, " overlaps the memory of ", other.name,
+         "; only a separate buffer is accepted");
+  }
+}
+
+}  // namespace truetile::ops

@@ -1,0 +1,64 @@
+#include "plan/attention_problem.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+
+namespace truetile {
+
+using kernels::Band;
+using kernels::Element;
+
+Band make_band(const AttentionShape& shape, bool causal, Window window) {
+  const auto at_most = [](std::int64_t bound, std::int64_t reach) {
+    return bound == Window::kUnbounded ? reach : std::min(bound, reach);
+  };
+  const std::int64_t diagonal = shape.keys - shape.queries;
+  const std::int64_t right = causal ? 0 : at_most(window.right, shape.queries);
+  return {.queries = static_cast<int>(shape.queries),
+          .keys = static_cast<int>(shape.keys),
+          .begin_offset = static_cast<int>(diagonal - at_most(window.left, shape.keys)),
+          .end_offset = static_cast<int>(diagonal + right + 1)};
+}
+
+std::int64_t visible_pairs(const Band& band) {
+  const std::int64_t keys = band.keys;
+  // The sum of clamp(t, 0, keys) over all t < end.
+  const auto ramp_area = [keys](std::int64_t end) {
+    const std::int64_t rising = std::clamp<std::int64_t>(end, 0, keys);
+    return rising * (rising - 1) / 2 + std::max<std::int64_t>(end - keys, 0) * keys;
+  };
+  const auto keys_left_of = [&](std::int64_t offset) {
+    return ramp_area(offset + band.queries) - ramp_area(offset);
+  };
+  return keys_left_of(band.end_offset) - keys_left_of(band.begin_offset);
+}
+
+Element element_of(DType dtype) {
+  if (dtype == DType::float32) return Element::float32;
+  return dtype == DType::float16 ? Element::float16 : Element::bfloat16;
+}
+
+DType dtype_of(Element element) {
+  if (element == Element::float32) return DType::float32;
+  return element == Element::float16 ? DType::float16 : DType::bfloat16;
+}
+
+std::string describe(const AttentionProblem& problem) {
+  const AttentionShape& shape = problem.shape;
+  const std::int64_t diagonal = shape.keys - shape.queries;
+  const std::int64_t left = diagonal - problem.band.begin_offset;
+  const std::int64_t right = problem.band.end_offset - 1 - diagonal;
+  std::string description =
+      text("attention, ", problem.dtype, ", batch ", shape.batch, ", ", shape.queries,
+           " queries on ", shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ",
+           shape.head_dim, "/", shape.value_dim);
+  if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
+  if (left < shape.keys) description += text(", left bound ", left);
+  if (problem.softcap > 0) description += text(", softcap ", problem.softcap);
+  if (problem.slopes.data != nullptr) description += ", ALiBi";
+  if (problem.sinks.data != nullptr) description += ", sinks";
+  return description;
+}
+
+}  // namespace truetile

@@ -1,0 +1,102 @@
+#include "plan/catalogue.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "base/text.hpp"
+#include "common/gather.hpp"
+
+namespace truetile::plan {
+namespace {
+
+using kernels::Element;
+
+constexpr int kMedium = 1536;
+constexpr int kLong = 6144;
+constexpr int kNever = std::numeric_limits<int>::max();
+
+// Measured on an H100. Wide key blocks amortise softmax's fixed costs, but waste more at the edges
+// of the mask. Multicast saves power, which buys clock speed once tiles are long enough to hide the
+// coupling of the two blocks.
+// clang-format off
+constexpr std::array<ForwardTile, 10> kForwardTiles = {{
+    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, 0, kNever},
+    {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, 0, kNever},
+    {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, kMedium, kNever},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .lazy_rescale = true, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .lazy_rescale = true, .staging_columns = 64}, kLong, kLong},
+    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .lazy_rescale = true, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, kMedium, kLong},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true, .staging_columns = 128}, 0, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  80, .lazy_rescale = true}, kMedium, kMedium},
+}};
+// clang-format on
+
+void add_variants(const ForwardTile& tile, std::vector<KernelSpec>& specs) {
+  constexpr int kVariants = 16;
+  for (int bits = 0; bits < kVariants; ++bits) {
+    ForwardConfig config = tile.config;
+    config.element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;
+    config.cluster_blocks = (bits & 2) != 0 ? 2 : 1;
+    config.softcap = (bits & 4) != 0;
+    config.alibi = (bits & 8) != 0;
+    const auto usable =
+        forward_tiles(config.head_dim, config.value_dim, config.softcap || config.alibi);
+    if (&tile <= &usable.back()) specs.push_back(spec_of(config));
+  }
+}
+
+}  // namespace
+
+std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores) {
+  const auto* const first = std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
+    return tile.config.head_dim >= head_dim && tile.config.value_dim >= value_dim;
+  });
+  // Only the narrowest tile leaves registers for softcap and ALiBi.
+  if (modifies_scores) return {first, 1};
+  return {first, std::find_if(first + 1, kForwardTiles.end(),
+                              [](const ForwardTile& tile) { return tile.best_from_keys == 0; })};
+}
+
+Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+
+KernelSpec spec_of(const ForwardConfig& config) {
+  const bool half = config.element == Element::float16;
+  return {.name = text("sm90_attention_forward_", half ? "fp16" : "bf16", "_d", config.head_dim,
+                       "_v", config.value_dim, "_", config.block_queries(), "x", config.block_keys,
+                       config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
+                       config.cluster_blocks == 2 ? "_2cta" : ""),
+          .header = "sm90/attention_forward.cuh",
+          .type = text("sm90::AttentionForward<sm90::ForwardConfig{.element = Element::",
+                       half ? "float16" : "bfloat16", ", .head_dim = ", config.head_dim,
+                       ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
+                       ", .block_keys = ", config.block_keys, ", .stages = ", config.stages,
+                       ", .cluster_blocks = ", config.cluster_blocks, ", .q_in_registers = ",
+                       config.q_in_registers, ", .lazy_rescale = ", config.lazy_rescale,
+                       ", .staging_columns = ", config.staging_columns,
+                       ", .softcap = ", config.softcap, ", .alibi = ", config.alibi, "}>"),
+          .params = "sm90::ForwardParams",
+          .threads = config.threads(),
+          .shared_bytes = config.shared_bytes(),
+          .cluster_blocks = config.cluster_blocks};
+}
+
+KernelSpec spec_of(const GatherConfig& /*config*/) {
+  return {.name = "gather",
+          .header = "common/gather.cuh",
+          .type = "Gather",
+          .params = "GatherParams",
+          .threads = kernels::kGatherThreads};
+}
+
+std::vector<KernelSpec> all_kernels(int arch) {
+  std::vector<KernelSpec> specs;
+  if (!objection({kSm90}, {arch}, {}).empty()) return specs;
+  for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
+  specs.push_back(spec_of(GatherConfig{}));
+  return specs;
+}
+
+}  // namespace truetile::plan

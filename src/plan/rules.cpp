@@ -1,0 +1,41 @@
+#include "plan/rules.hpp"
+
+#include <array>
+
+namespace truetile::plan {
+namespace {
+
+constexpr std::array kRules = {
+    Rule{.family = kSm90,
+         .arch = 90,
+         .first = {0, 0},
+         .last = {11, 8},
+         .reason = "NVRTC before 12.0 has neither C++20 nor wgmma"},
+};
+
+bool applies(const Rule& rule, const Traits& kernel, const Target& target) {
+  return rule.family == kernel.family && (kernel.two_cta || !rule.only_two_cta) &&
+         rule.arch == target.arch && target.compiler && rule.first <= *target.compiler &&
+         *target.compiler <= rule.last;
+}
+
+}  // namespace
+
+std::span<const Rule> rule_table() { return kRules; }
+
+std::string_view objection(const Traits& kernel, const Target& target, const Settings& settings,
+                           std::span<const Rule> rules) {
+  if (kernel.family == kSm90 && target.arch != 90) {
+    return "it needs a Hopper GPU (sm_90), and this version has kernels for no other";
+  }
+  if (kernel.family == kSm90 && settings.kernels == Kernels::portable) {
+    return "kernels is set to 'portable', and this version has no portable kernels";
+  }
+  for (const Rule& rule : rules) {
+    if (applies(rule, kernel, target)) return rule.reason;
+  }
+  if (kernel.two_cta && settings.two_cta == TwoCta::off) return "two_cta is set to 'off'";
+  return {};
+}
+
+}  // namespace truetile::plan

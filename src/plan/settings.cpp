@@ -1,0 +1,41 @@
+#include "base/text.hpp"
+#include "truetile/execution.hpp"
+
+namespace truetile {
+namespace {
+
+Settings read_settings() {
+  Settings settings;
+  if (const auto value = environment("TRUETILE_2CTA")) {
+    settings.two_cta = parse_two_cta(*value, "TRUETILE_2CTA");
+  }
+  if (settings.two_cta == TwoCta::automatic && environment("FA_DISABLE_2CTA") == "1") {
+    settings.two_cta = TwoCta::off;
+  }
+  if (const auto value = environment("TRUETILE_KERNELS")) {
+    settings.kernels = parse_kernels(*value, "TRUETILE_KERNELS");
+  }
+  return settings;
+}
+
+}  // namespace
+
+TwoCta parse_two_cta(std::string_view value, std::string_view name) {
+  if (value == "auto") return TwoCta::automatic;
+  if (value == "on") return TwoCta::on;
+  if (value == "off") return TwoCta::off;
+  fail(name, " is '", value, "'; 'auto', 'on' and 'off' are accepted");
+}
+
+Kernels parse_kernels(std::string_view value, std::string_view name) {
+  if (value == "auto") return Kernels::automatic;
+  if (value == "portable") return Kernels::portable;
+  fail(name, " is '", value, "'; 'auto' and 'portable' are accepted");
+}
+
+Settings Settings::from_environment() {
+  static const Settings settings = read_settings();
+  return settings;
+}
+
+}  // namespace truetile

@@ -1,0 +1,128 @@
+#include "runtime/compiler.hpp"
+
+#include <array>
+#include <memory>
+#include <mutex>
+
+#include "base/text.hpp"
+#include "runtime/disk_cache.hpp"
+#include "runtime/sources.hpp"
+
+namespace truetile::runtime {
+namespace {
+
+constexpr std::array kLibraryNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
+
+std::mutex locator_mutex;
+Compiler::Locator locator;
+
+std::optional<std::string> ask_locator() {
+  std::unique_lock lock(locator_mutex);
+  const Compiler::Locator locate = locator;
+  lock.unlock();
+  return locate ? locate() : std::nullopt;
+}
+
+SharedLibrary find_library() {
+  std::string errors;
+  if (const auto chosen = environment("TRUETILE_NVRTC")) {
+    if (auto library = SharedLibrary::open(*chosen, errors)) return *library;
+    fail<Unsupported>("TRUETILE_NVRTC is '", *chosen, "', which does not load (", errors,
+                      "); the path of libnvrtc.so is accepted");
+  }
+  for (const char* name : kLibraryNames) {
+    if (auto library = SharedLibrary::already_loaded(name)) return *library;
+  }
+  if (const auto located = ask_locator()) {
+    if (auto library = SharedLibrary::open(*located, errors)) return *library;
+  }
+  for (const char* name : kLibraryNames) {
+    if (auto library = SharedLibrary::open(name, errors)) return *library;
+  }
+  fail<Unsupported>("NVRTC, which compiles the GPU kernels, was not found (", errors,
+                    "); pip install 'truetile[cu13]' or 'truetile[cu12]', or set TRUETILE_NVRTC");
+}
+
+template <class Items, class Projection>
+std::vector<const char*> c_strings(const Items& items, Projection string_of) {
+  std::vector<const char*> pointers;
+  pointers.reserve(items.size());
+  for (const auto& item : items) pointers.push_back(std::invoke(string_of, item).c_str());
+  return pointers;
+}
+
+}  // namespace
+
+const Compiler& Compiler::get() {
+  static const Compiler compiler(find_library());
+  return compiler;
+}
+
+void Compiler::set_locator(Locator locate) {
+  const std::scoped_lock lock(locator_mutex);
+  locator = std::move(locate);
+}
+
+Compiler::Compiler(SharedLibrary library) : library_(std::move(library)) {
+  // Asking takes a compilation, which a process that finds its kernels cached should not pay for.
+  namespace fs = std::filesystem;
+  std::error_code unreadable;
+  const std::string identity =
+      text(fs::canonical(path(), unreadable), " ", fs::file_size(path(), unreadable), " ",
+           fs::last_write_time(path(), unreadable).time_since_epoch().count());
+  version_ =
+      DiskCache::shared().get_or_make("nvrtc.version", identity, [&] { return ask_version(); });
+}
+
+template <class... Arguments>
+int Compiler::call(const std::string& function, Arguments... arguments) const {
+  int (*address)(Arguments...) = nullptr;
+  library_.bind(address, function.c_str());
+  return address(arguments...);
+}
+
+std::string Compiler::fetch(void* program, const std::string& what) const {
+  std::size_t size = 0;
+  int status = call(text("nvrtcGet", what, "Size"), program, &size);
+  std::string bytes(size, '\0');
+  if (status == 0) status = call(text("nvrtcGet", what), program, bytes.data());
+  if (status != 0) fail<CompileError>("nvrtcGet", what, " failed with NVRTC error ", status);
+  return bytes;
+}
+
+Compiled Compiler::run(const Program& program, const std::string& output) const {
+  const auto names = c_strings(sources(), &SourceFile::name);
+  const auto texts = c_strings(sources(), &SourceFile::text);
+  const auto flags = c_strings(program.flags, std::identity{});
+
+  void* handle = nullptr;
+  int status = call("nvrtcCreateProgram", &handle, program.source.c_str(), "kernel.cu",
+                    static_cast<int>(names.size()), texts.data(), names.data());
+  if (status != 0) fail<CompileError>("nvrtcCreateProgram failed with NVRTC error ", status);
+  const auto destroy = [this](void* created) { call("nvrtcDestroyProgram", &created); };
+  const std::unique_ptr<void, decltype(destroy)> owner(handle, destroy);
+
+  status = call("nvrtcCompileProgram", handle, static_cast<int>(flags.size()), flags.data());
+  std::string log = fetch(handle, "ProgramLog");
+  std::erase(log, '\0');
+  if (status != 0) fail<CompileError>("NVRTC error ", status, "\n", log);
+  return {fetch(handle, output), log};
+}
+
+// nvrtcVersion leaves out the build number, which only the header of generated PTX gives.
+std::string Compiler::ask_version() const {
+  const std::string ptx = run({}, "PTX").image;
+  constexpr std::string_view kMarker = ", V";
+  const std::size_t marker = ptx.find(kMarker);
+  if (marker == std::string::npos) fail<Unsupported>(path(), " does not report its version");
+  const std::size_t start = marker + kMarker.size();
+  return ptx.substr(start, ptx.find_first_not_of("0123456789.", start) - start);
+}
+
+std::string Compiler::cache_key(const Program& program) const {
+  std::string key = text("NVRTC ", version_, "\nsources ", sources_digest(), "\n");
+  for (const std::string& flag : program.flags) key += flag + "\n";
+  return key + program.source;
+}
+
+}  // namespace truetile::runtime

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/shared_library.hpp"
+#include "truetile/errors.hpp"
+
+namespace truetile::runtime {
+
+// A translation unit, which may include the files of sources().
+struct Program {
+  std::string source;
+  std::vector<std::string> flags;
+};
+
+struct Compiled {
+  std::string image;
+  std::string log;
+};
+
+class CompileError : public Error {
+ public:
+  using Error::Error;
+};
+
+// NVRTC.
+class Compiler {
+ public:
+  using Locator = std::function<std::optional<std::string>()>;
+
+  // Loads it on first use. Throws Unsupported if there is none.
+  static const Compiler& get();
+  static void set_locator(Locator locate);
+
+  const std::string& path() const { return library_.path(); }
+
+  // With the build number, such as "13.0.88".
+  const std::string& version() const { return version_; }
+
+  Compiled compile(const Program& program) const { return run(program, "CUBIN"); }
+
+  // Everything that the result of compile() depends on.
+  std::string cache_key(const Program& program) const;
+
+ private:
+  explicit Compiler(SharedLibrary library);
+
+  template <class... Arguments>
+  int call(const std::string& function, Arguments... arguments) const;
+
+  std::string fetch(void* program, const std::string& what) const;
+  Compiled run(const Program& program, const std::string& output) const;
+  std::string ask_version() const;
+
+  SharedLibrary library_;
+  std::string version_;
+};
+
+}  // namespace truetile::runtime

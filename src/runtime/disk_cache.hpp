@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace truetile::runtime {
+
+// A folder of values that are costly to make. Entries hold their whole key and a checksum, and
+// appear by atomic rename, so any number of processes can share one without locks. A damaged entry
+// is a miss; a folder that cannot be written costs one warning.
+class DiskCache {
+ public:
+  // TRUETILE_CACHE_DIR, else `truetile` in the XDG cache folder.
+  static DiskCache& shared();
+
+  explicit DiskCache(std::filesystem::path directory) : directory_(std::move(directory)) {}
+
+  const std::filesystem::path& directory() const { return directory_; }
+
+  // `label` only makes the file's name readable.
+  template <class Make>
+  std::string get_or_make(const std::string& label, const std::string& key, Make make) {
+    if (auto value = load(label, key)) return std::move(*value);
+    std::string value = make();
+    store(label, key, value);
+    return value;
+  }
+
+ private:
+  std::filesystem::path path_of(const std::string& label, const std::string& key) const;
+  std::optional<std::string> load(const std::string& label, const std::string& key) const;
+  void store(const std::string& label, const std::string& key, const std::string& value);
+
+  std::filesystem::path directory_;
+  std::atomic_flag warned_;
+};
+
+std::optional<std::string> read_file(const std::filesystem::path& path);
+
+}  // namespace truetile::runtime

@@ -1,0 +1,66 @@
+#include "runtime/driver.hpp"
+
+#include <filesystem>
+
+#include "base/text.hpp"
+#include "runtime/shared_library.hpp"
+
+namespace truetile::runtime {
+namespace {
+
+const SharedLibrary& library() {
+  static const SharedLibrary loaded = [] {
+    std::string errors;
+    if (auto found = SharedLibrary::open("libcuda.so.1", errors)) return *found;
+    fail<Unsupported>("no NVIDIA driver was found (", errors,
+                      "); install one for CUDA 12 or newer, or keep tensors on the CPU");
+  }();
+  return loaded;
+}
+
+}  // namespace
+
+void* Driver::find(const char* symbol) {
+  void (*function)() = nullptr;
+  library().bind(function, symbol);
+  return reinterpret_cast<void*>(function);
+}
+
+void Driver::raise(Status status, const char* symbol) {
+  Status (*describe)(Status, const char**) = nullptr;
+  library().bind(describe, "cuGetErrorString");
+  const char* description = nullptr;
+  describe(status, &description);
+  throw DriverError(status, text(symbol, " failed with CUDA error ", status, ": ",
+                                 description != nullptr ? description : "unknown error"));
+}
+
+const Driver& driver() {
+  static const Driver api = [] {
+    const Driver bound;
+    try {
+      bound.init(0);
+    } catch (const DriverError& error) {
+      fail<Unsupported>("the NVIDIA driver offers no GPU (", error.what(),
+                        "); check nvidia-smi and CUDA_VISIBLE_DEVICES, or keep tensors on the CPU");
+    }
+    return bound;
+  }();
+  return api;
+}
+
+const std::string& driver_version() {
+  static const std::string version = [] {
+    int cuda = 0;
+    driver().version(&cuda);
+    // The release is in no API but the library's real name: libcuda.so.<release>.
+    std::error_code unreadable;
+    const std::string file = std::filesystem::canonical(library().path(), unreadable).filename();
+    constexpr std::string_view kPrefix = "libcuda.so.";
+    return text(file.starts_with(kPrefix) ? file.substr(kPrefix.size()) : "unknown release",
+                " (CUDA ", cuda / 1000, ".", cuda % 1000 / 10, ")");
+  }();
+  return version;
+}
+
+}  // namespace truetile::runtime

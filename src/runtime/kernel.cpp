@@ -1,0 +1,26 @@
+#include "runtime/kernel.hpp"
+
+namespace truetile::runtime {
+
+Kernel::Kernel(const std::string& cubin, const std::string& name, int threads, int shared_bytes)
+    : threads_(threads), shared_bytes_(shared_bytes) {
+  constexpr int kMaxDynamicSharedBytes = 8;
+  Handle module = nullptr;
+  driver().load_module(&module, cubin.data());
+  driver().module_function(&function_, module, name.c_str());
+  driver().set_function_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);
+}
+
+void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params,
+                            Start start) const {
+  LaunchAttribute early = {.id = LaunchAttribute::kProgrammaticStreamSerialization, .value = {1}};
+  const LaunchConfig config = {.grid = {blocks, 1, 1},
+                               .block = {threads_, 1, 1},
+                               .shared_bytes = shared_bytes_,
+                               .stream = stream.handle(),
+                               .attributes = &early,
+                               .attribute_count = start == Start::early ? 1U : 0U};
+  driver().launch(&config, function_, &params, nullptr);
+}
+
+}  // namespace truetile::runtime

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "runtime/stream.hpp"
+
+namespace truetile::runtime {
+
+// A kernel on the current GPU. It is never unloaded, since a graph may refer to it.
+class Kernel {
+ public:
+  enum class Start : std::uint8_t {
+    after_previous,
+    early,  // the kernel itself waits for its predecessor, after setting up
+  };
+
+  Kernel(const std::string& cubin, const std::string& name, int threads, int shared_bytes);
+
+  // `params` is the kernel's only argument.
+  template <class Params>
+  void launch(const Stream& stream, unsigned blocks, Params& params, Start start) const {
+    launch_untyped(stream, blocks, &params, start);
+  }
+
+ private:
+  void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start) const;
+
+  Handle function_ = nullptr;
+  unsigned threads_;
+  unsigned shared_bytes_;
+};
+
+}  // namespace truetile::runtime

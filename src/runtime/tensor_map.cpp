@@ -1,0 +1,55 @@
+#include "runtime/tensor_map.hpp"
+
+#include <array>
+
+#include "runtime/driver.hpp"
+
+namespace truetile::runtime {
+namespace {
+
+using kernels::kElementBytes;
+
+constexpr int kAlignment = 16;
+constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
+
+constexpr int kUint16 = 1;
+constexpr int kNoInterleave = 0;
+constexpr int kSwizzle64 = 2;
+constexpr int kSwizzle128 = 3;
+constexpr int kPromoteTo128Bytes = 2;
+constexpr int kFillWithZero = 0;
+
+// The stride of an axis of size 1 is never used, and may be anything.
+std::int64_t stride_bytes(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] == 1 ? kAlignment : tensor.strides[axis] * kElementBytes;
+}
+
+}  // namespace
+
+bool tma_can_address(const TensorView& tensor) {
+  for (int axis = 0; axis < 3; ++axis) {
+    const std::int64_t stride = stride_bytes(tensor, axis);
+    if (stride < 0 || stride >= kStrideLimitBytes || stride % kAlignment != 0) return false;
+  }
+  return tensor.strides[3] == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0;
+}
+
+kernels::TensorMap tensor_map(const TensorView& tensor, int box_rows, int box_columns) {
+  const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
+  const auto stride = [&](int axis) {
+    return static_cast<std::uint64_t>(stride_bytes(tensor, axis));
+  };
+  const std::array sizes = {size(3), size(1), size(2), size(0)};
+  const std::array strides = {stride(1), stride(2), stride(0)};
+  const std::array box = {static_cast<std::uint32_t>(box_columns),
+                          static_cast<std::uint32_t>(box_rows), 1U, 1U};
+  const std::array steps = {1U, 1U, 1U, 1U};
+  kernels::TensorMap map;
+  driver().encode_tensor_map(&map, kUint16, 4, tensor.data, sizes.data(), strides.data(),
+                             box.data(), steps.data(), kNoInterleave,
+                             box_columns == 64 ? kSwizzle128 : kSwizzle64, kPromoteTo128Bytes,
+                             kFillWithZero);
+  return map;
+}
+
+}  // namespace truetile::runtime

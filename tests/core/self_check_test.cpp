@@ -1,0 +1,62 @@
+// The self-check's judgement, with the CPU back end and faulty versions of it standing in for
+// kernels.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "cpu/attention.hpp"
+#include "cuda/attention_trial.hpp"
+#include "cuda/registry.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using Sabotage = void (*)(AttentionProblem&, AttentionOutputs&);
+
+bool passes(Sabotage sabotage) {
+  const plan::ForwardConfig config = {
+      .head_dim = 32, .value_dim = 32, .softcap = true, .alibi = true};
+  return std::ranges::all_of(forward_trials(config), [&](AttentionTrial trial) {
+    const auto backend = [&](AttentionProblem problem, const auto& inputs,
+                             AttentionOutputs outputs) {
+      sabotage(problem, outputs);
+      cpu::attention_forward(problem, inputs, outputs);
+    };
+    return trial.run_on_host(backend).empty();
+  });
+}
+
+TEST(SelfCheck, PassesARightKernel) {
+  EXPECT_TRUE(passes([](auto&, auto&) {}));
+}
+
+TEST(SelfCheck, CatchesAMaskThatIsOffByOne) {
+  EXPECT_FALSE(passes([](auto& problem, auto&) { ++problem.band.end_offset; }));
+  EXPECT_FALSE(passes([](auto& problem, auto&) { --problem.band.begin_offset; }));
+}
+
+TEST(SelfCheck, CatchesWrongScores) {
+  EXPECT_FALSE(passes([](auto& problem, auto&) { problem.scale *= 1.01F; }));
+  EXPECT_FALSE(passes([](auto& problem, auto&) { problem.softcap = 0; }));
+  EXPECT_FALSE(passes([](auto& problem, auto&) { problem.slopes.head_stride = 0; }));
+  EXPECT_FALSE(passes([](auto& problem, auto&) { problem.sinks = {}; }));
+}
+
+TEST(SelfCheck, CatchesUnwrittenResults) {
+  EXPECT_FALSE(passes([](auto&, auto& outputs) { --outputs.out.shape[3]; }));
+  EXPECT_FALSE(passes([](auto&, auto& outputs) { outputs.lse.reset(); }));
+}
+
+TEST(Registry, RemembersARefusalButNotAnAccident) {
+  Registry<int> registry;
+  const auto accident = []() -> Admission { throw Error("out of memory"); };
+  EXPECT_THROW(registry.get(0, 7, accident), Error);
+  EXPECT_EQ(registry.failure(0, 7), "");
+  registry.get(0, 7, [] { return Admission{{}, "wrong"}; });
+  EXPECT_FALSE(registry.get(0, 7, accident).kernel);
+  EXPECT_EQ(registry.failure(0, 7), "wrong");
+  EXPECT_EQ(registry.failure(1, 7), "");
+}
+
+}  // namespace
+}  // namespace truetile::cuda
