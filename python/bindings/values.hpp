@@ -1,0 +1,30 @@
+// Python values as options, with errors that name the argument.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "truetile/truetile.hpp"
+
+namespace truetile::python {
+
+namespace nb = nanobind;
+
+// `complaint` is a Python format string.
+template <class... Values>
+[[noreturn]] void refuse(const char* name, const char* complaint, const Values&... values) {
+  throw InvalidArgument(std::string(name) + " " + nb::str(complaint).format(values...).c_str());
+}
+
+bool to_flag(const char* name, nb::handle value);
+std::optional<double> to_number(const char* name, nb::handle value);
+std::optional<std::string> to_text(const char* name, nb::handle value);
+Window to_window(nb::handle value);
+DType to_dtype(const char* name, nb::handle value);
+
+// None stands for the environment's settings.
+Settings to_settings(nb::handle value);
+
+}  // namespace truetile::python

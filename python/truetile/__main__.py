@@ -1,0 +1,5 @@
+import sys
+
+from truetile.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Timing truetile beside the attention kernels that ship in torch."""

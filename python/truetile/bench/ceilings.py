@@ -1,0 +1,24 @@
+"""What this machine can do at best, measured with its own libraries."""
+
+from dataclasses import dataclass
+
+from truetile._machine import Machine
+from truetile.bench.timing import time_on_cpu, time_on_gpu
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops_per_second: float  # of a large matrix product
+    bytes_per_second: float  # of a large read
+
+    @classmethod
+    def measure(cls, machine: Machine) -> "Ceilings":
+        clock = time_on_gpu if machine.on_gpu else time_on_cpu
+        size, dtype = (8192, "bfloat16") if machine.on_gpu else (1024, "float32")
+        a, b = (machine.randn((size, size), dtype, seed) for seed in range(2))
+        floats = 2**28 if machine.on_gpu else 2**25
+        memory = machine.randn((floats,), "float32", 0)
+        return cls(2 * size**3 / clock(lambda: a @ b), 4 * floats / clock(memory.max))
+
+    def floor_seconds(self, flops: int, moved_bytes: int) -> float:
+        return max(flops / self.flops_per_second, moved_bytes / self.bytes_per_second)

@@ -1,0 +1,127 @@
+"""Time named suites, or one shape, beside the peers found in torch."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+from tqdm import tqdm
+
+import truetile as tt
+from truetile._case import Case
+from truetile._machine import DTYPES, Machine
+from truetile.bench import timing
+from truetile.bench.ceilings import Ceilings
+from truetile.bench.latency import measure_latency
+from truetile.bench.peers import PEERS, default_peers
+from truetile.bench.report import as_csv, as_table
+from truetile.bench.run import run_case
+from truetile.bench.suites import SUITES
+from truetile.cli.options import add_device, output_file, positive, print_facts
+
+SUITE_NAMES = (*SUITES, "latency")
+SIZE_FLAGS = {
+    "batch": "default 1",
+    "seq_len": "queries",
+    "kv_len": "keys; default: --seq-len",
+    "heads": "default 16",
+    "kv_heads": "default: --heads",
+    "head_dim": "default 128",
+    "value_dim": "default: --head-dim",
+}
+SHAPE_FLAGS = (*SIZE_FLAGS, "dtype", "causal", "window", "softcap", "sinks", "alibi")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="suite", help=f"{', '.join(SUITE_NAMES)}; default: dense"
+    )
+    add_device(parser)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: cudnn fa2, or sdpa")
+    parser.add_argument("--two-cta", choices=("auto", "on", "off"))
+    parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
+    parser.add_argument("--json", type=output_file, metavar="FILE")
+    parser.add_argument("--csv", type=output_file, metavar="FILE")
+
+    shape = parser.add_argument_group("a shape of your own, which needs --seq-len")
+    for flag, meaning in SIZE_FLAGS.items():
+        shape.add_argument(f"--{flag.replace('_', '-')}", type=positive, metavar="N", help=meaning)
+    shape.add_argument("--dtype", choices=DTYPES, help="default bfloat16")
+    shape.add_argument(
+        "--window", nargs=2, type=int, metavar=("LEFT", "RIGHT"), help="-1: no bound"
+    )
+    shape.add_argument("--softcap", type=float)
+    for flag in ("--causal", "--sinks", "--alibi"):
+        shape.add_argument(flag, action="store_true")
+
+
+def _own_case(options: argparse.Namespace) -> Case | None:
+    if options.seq_len is None:
+        for flag in SHAPE_FLAGS:
+            if getattr(options, flag):
+                raise tt.InvalidArgument(f"--{flag.replace('_', '-')} needs --seq-len as well")
+        return None
+    heads, head_dim = options.heads or 16, options.head_dim or 128
+    left, right = (None if bound == -1 else bound for bound in options.window or (-1, -1))
+    return Case(
+        batch=options.batch or 1,
+        queries=options.seq_len,
+        keys=options.kv_len or options.seq_len,
+        heads=heads,
+        kv_heads=options.kv_heads or heads,
+        head_dim=head_dim,
+        value_dim=options.value_dim or head_dim,
+        dtype=options.dtype or "bfloat16",
+        causal=options.causal,
+        window=(left, right),
+        softcap=options.softcap,
+        sinks=options.sinks,
+        alibi=options.alibi,
+    )
+
+
+def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[Case]]:
+    for name in options.suites:
+        if name not in SUITE_NAMES:
+            raise tt.InvalidArgument(f"suite is {name!r}; {', '.join(SUITE_NAMES)} are accepted")
+    own = _own_case(options)
+    names = options.suites or ([] if own else ["dense"])
+    suites = {name: list(SUITES[name](machine.on_gpu)) for name in names if name in SUITES}
+    return suites | ({"shape": [own]} if own else {})
+
+
+def run(options: argparse.Namespace) -> int:
+    machine = Machine.choose(options.device)
+    suites = _chosen_cases(options, machine)
+    if options.sustained and not machine.on_gpu:
+        raise tt.Unsupported("--sustained is for GPUs, and this run is on the CPU")
+    gpu_clock = timing.time_sustained if options.sustained else timing.time_on_gpu
+    clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
+    peers = default_peers(machine) if options.peers is None else options.peers
+
+    report: dict[str, Any] = machine.describe()
+    print_facts(report)
+    if "latency" in options.suites:
+        report["latency_us"] = measure_latency(machine)
+        print("\nlatency")
+        print_facts({name: f"{us:,.1f} us" for name, us in report["latency_us"].items()})
+
+    ceilings = Ceilings.measure(machine)
+    print(
+        f"\nceilings: {ceilings.flops_per_second / 1e12:.3g} TFLOP/s in a matrix product, "
+        f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read"
+    )
+    results = {}
+    for name, cases in suites.items():
+        progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
+        with tt.config(two_cta=options.two_cta):
+            results[name] = [run_case(machine, case, clock, ceilings, peers) for case in progress]
+        print(f"\n{name}\n{as_table(results[name])}", flush=True)
+
+    if options.json:
+        report["ceilings"] = asdict(ceilings)
+        report["suites"] = {name: list(map(asdict, found)) for name, found in results.items()}
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if options.csv:
+        options.csv.write_text(as_csv(results))
+    return 0

@@ -1,0 +1,36 @@
+"""Run one attention call, and show its kernel, error and speed."""
+
+import argparse
+
+import truetile as tt
+from truetile._case import Case
+from truetile._machine import Machine, why_no_gpu
+from truetile.bench.run import spot_check
+from truetile.bench.timing import time_on_cpu, time_on_gpu
+from truetile.cli.options import add_device, print_facts
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    machine = Machine.choose(options.device)
+    batch, length = (4, 4096) if machine.on_gpu else (1, 1024)
+    case = Case(batch, length, length, 16, 16, 128, 128, causal=True)
+    arguments = case.arguments(machine)
+    errors = spot_check(case, arguments)
+    plan = tt.explain(tt.attention, **arguments)
+    seconds = (time_on_gpu if machine.on_gpu else time_on_cpu)(lambda: tt.attention(**arguments))
+
+    facts = {"device": machine.name}
+    if options.device == "auto" and not machine.on_gpu:
+        facts["no GPU"] = str(why_no_gpu())
+    facts["problem"] = plan.problem
+    facts["kernel"] = f"{plan.kernel} ({plan.reason})"
+    facts["error"] = (
+        f"{errors.out:.1e} against float64 (plain bfloat16 attention: {errors.out_limit / 2:.1e})"
+    )
+    facts["speed"] = f"{seconds * 1e6:,.0f} us, {case.cost().flops / seconds / 1e12:.3g} TFLOP/s"
+    print_facts(facts)
+    return 0

@@ -1,0 +1,51 @@
+"""Check every kernel on this machine against a float64 reference, and write a report."""
+
+import argparse
+import json
+import re
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from truetile._machine import Machine
+from truetile.cli.options import add_device, output_file, print_facts
+from truetile.conformance.verify import verify
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument(
+        "--output", type=output_file, help="the JSON report; by default a new file in this folder"
+    )
+
+
+def _new_report_path(machine: Machine) -> Path:
+    stem = "truetile-" + re.sub(r"\W+", "-", machine.name.lower()).strip("-")
+    paths = (Path(f"{stem}-{number}.json") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _one_case_a_line(report: dict[str, Any]) -> str:
+    cases = ",\n".join(f"    {json.dumps(case)}" for case in report["cases"])
+    outline = json.dumps(report | {"cases": "CASES"}, indent=2)
+    return outline.replace('"CASES"', f"[\n{cases}\n  ]") + "\n"
+
+
+def run(options: argparse.Namespace) -> int:
+    machine = Machine.choose(options.device)
+    path = options.output or _new_report_path(machine)
+    report = verify(machine)
+    for case in report["cases"]:
+        if not case["passed"]:
+            print("failed:", json.dumps(case))
+    for kernel in report["kernels_not_run"]:
+        print("not run:", kernel)
+    cases, kernels = len(report["cases"]), report["kernels"]
+    summary = {
+        "cases": f"{cases - report['cases_failed']} of {cases} passed",
+        "kernels": f"{kernels - len(report['kernels_not_run'])} of {kernels} ran",
+        "report": str(path),
+    }
+    print_facts(machine.describe() | summary)
+    path.write_text(_one_case_a_line(report))
+    return 0 if report["passed"] else 1

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import truetile as tt
+from truetile._machine import why_no_gpu
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    if reason := why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("cuda-2cta", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    """Runs a test on the CPU, and on the GPU with clusters forced off and on."""
+    with tt.config(two_cta="on" if request.param.endswith("2cta") else "off"):
+        yield request.param.removesuffix("-2cta")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,94 @@
+"""A kernel serves only after its self-check, and the disk cache survives abuse."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import output_of, run_python, start_python
+
+pytestmark = pytest.mark.gpu
+
+KERNELS = Path(__file__).parents[2] / "kernels"
+
+# Calls that race to be the first, then a summary.
+CALL = """
+    import json, warnings, torch, truetile as tt
+    from concurrent.futures import ThreadPoolExecutor
+    q = torch.randn(1, 300, 2, 64).half()
+    expected, q = tt.attention(q, q, q), q.cuda()
+    report = {}
+    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
+        warnings.simplefilter("always")
+        try:
+            outs = list(pool.map(lambda _: tt.attention(q, q, q), range(24)))
+            report["right"] = all(torch.allclose(out.cpu(), expected, atol=4e-3) for out in outs)
+        except tt.Unsupported as error:
+            report["error"] = str(error)
+    report["warnings"] = [str(warning.message) for warning in caught]
+    report["kernel"] = tt.explain(tt.attention, q, q, q).kernel
+    print(json.dumps(report))
+"""
+KERNEL = "sm90_attention_forward_fp16_d64_v64_192x128"
+CLEAN = {"right": True, "warnings": [], "kernel": KERNEL}
+
+
+def call(**environment):
+    return json.loads(run_python(CALL, **environment))
+
+
+def sabotage(tmp_path, file, old, new):
+    sources = shutil.copytree(KERNELS, tmp_path / "kernels")
+    text = (sources / file).read_text()
+    assert old in text
+    (sources / file).write_text(text.replace(old, new))
+    return {"TRUETILE_KERNEL_DIR": sources, "TRUETILE_CACHE_DIR": tmp_path / "cache"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("if (kBlocks == 2) totals.normalizer[1] *= 1.03F;", "failed its self-check"),
+        ("static_assert(kBlocks == 1);", "does not compile"),
+    ],
+)
+def test_a_faulty_kernel_is_replaced_with_one_warning(tmp_path, fault, reason):
+    line = "output.scale_rows(totals.normalizer);"
+    environment = sabotage(tmp_path, "sm90/attention_forward.cuh", line, fault + line)
+    for _ in ("first use", "from the cache"):
+        report = call(**environment, TRUETILE_2CTA="on")
+        assert (report["right"], report["kernel"]) == (True, KERNEL)
+        (warning,) = report["warnings"]
+        assert warning.startswith(f"kernel {KERNEL}_2cta is disabled on ")
+        assert "with NVRTC" in warning
+        assert reason in warning
+
+
+def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
+    off_by_one = (
+        "elements_before(keys.end - first_key)",
+        "elements_before(keys.end - first_key + 1)",
+    )
+    report = call(**sabotage(tmp_path, "common/mask.cuh", *off_by_one))
+    assert report["error"].count("failed its self-check") == 2
+    assert report["kernel"] is None
+
+
+def test_processes_share_an_empty_cache_and_repair_a_damaged_one(tmp_path):
+    processes = [start_python(CALL, TRUETILE_CACHE_DIR=tmp_path) for _ in range(8)]
+    assert [json.loads(output_of(process)) for process in processes] == [CLEAN] * 8
+    entries = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert sorted(path.suffix for path in entries) == [".cubin", ".verdict", ".version"]
+
+    for path, contents in entries.items():
+        path.write_bytes(contents[: len(contents) // 2])
+    assert call(TRUETILE_CACHE_DIR=tmp_path) == CLEAN
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == entries
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning():
+    report = call(TRUETILE_CACHE_DIR="/dev/null/cache")
+    assert report["right"]
+    (warning,) = report["warnings"]
+    assert "set TRUETILE_CACHE_DIR" in warning

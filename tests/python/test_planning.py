@@ -1,0 +1,105 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import truetile as tt
+from support import run_python
+from truetile import _core
+from truetile._case import Case
+from truetile.conformance.cases import conformance_cases
+
+
+def plan(length=16384, dim=256, arch="sm_90", **options):
+    q = np.broadcast_to(np.float16(0), (1, length, 8, dim))
+    return tt.explain(tt.attention, q, q, q, arch=arch, **options)
+
+
+def test_cpu_tensors_get_the_cpu_kernel():
+    assert plan(arch=None).kernel == _core.cpu_kernel()
+
+
+def test_a_plan_says_what_was_chosen_and_passed_over():
+    text = str(plan(1024, 128, causal=True, window=(100, None), compiler="12.9"))
+    assert "1024 queries on 1024 keys, heads 8/8, dims 128/128, causal, left bound 100" in text
+    assert "sm_90, NVRTC 12.9" in text
+    assert "kernel:  sm90_attention_forward_fp16_d128_v128_128x128\n" in text
+    assert "128x176: a tile that is tuned for other lengths" in text
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100"])
+def test_other_architectures_are_refused_with_a_reason(arch):
+    refused = plan(arch=arch)
+    assert refused.kernel is None
+    assert all("needs a Hopper GPU" in reason for reason in refused.passed_over.values())
+
+
+def test_config_nests_restores_and_stays_in_its_thread():
+    assert (plan().two_cta, plan(512).two_cta) == (True, False)
+    with tt.config(two_cta="off"):
+        with tt.config(two_cta="on"):
+            assert plan(512).two_cta
+        with tt.config(kernels="auto"):
+            assert not plan().two_cta
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(plan).result().two_cta
+    assert plan().two_cta
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"TRUETILE_2CTA": "on"}, "True True"),
+        ({"TRUETILE_2CTA": "off"}, "False False"),
+        ({"FA_DISABLE_2CTA": "1"}, "False False"),
+        ({"FA_DISABLE_2CTA": "0"}, "False True"),
+        ({"FA_DISABLE_2CTA": "1", "TRUETILE_2CTA": "on"}, "True True"),
+        ({"TRUETILE_2CTA": "yes"}, "TRUETILE_2CTA is 'yes'; 'auto', 'on' and 'off' are accepted"),
+    ],
+)
+def test_environment_overrides_clusters(environment, expected):
+    code = """
+        import numpy as np, truetile as tt
+        qs = [np.broadcast_to(np.float16(0), (1, n, 8, 256)) for n in (512, 16384)]
+        try:
+            print(*(tt.explain("attention", q, q, q, arch="sm_90").two_cta for q in qs))
+        except tt.InvalidArgument as error:
+            print(error)
+    """
+    assert run_python(code, **environment) == expected
+
+
+def test_bad_planning_arguments():
+    with pytest.raises(tt.InvalidArgument, match="arch is 'hopper'"):
+        plan(arch="hopper")
+    with pytest.raises(tt.InvalidArgument, match="compiler is '13'"):
+        plan(compiler="13")
+    with pytest.raises(tt.InvalidArgument, match="op is 'matmul'"):
+        tt.explain("matmul")
+    with pytest.raises(tt.InvalidArgument, match="two_cta is 'yes'"), tt.config(two_cta="yes"):
+        pass
+
+
+def test_all_lengths_share_a_few_kernels():
+    assert len({plan(length, 128).kernel for length in range(1, 16385, 7)}) == 2
+
+
+def test_conformance_cases_reach_every_kernel():
+    class Unfilled:
+        def randn(self, shape, dtype, seed):
+            return np.broadcast_to(np.zeros((), dtype), shape)
+
+        def place(self, array):
+            return array
+
+    reached = {"gather"}
+    for case in conformance_cases(("bfloat16", "float16")):
+        for two_cta in ("on", "off"):
+            with tt.config(two_cta=two_cta):
+                arguments = case.arguments(Unfilled())
+                reached.add(tt.explain(tt.attention, **arguments, arch="sm_90").kernel)
+    assert reached == set(_core.kernel_names("sm_90"))
+
+
+def test_flops_count_visible_pairs():
+    assert Case(8, 2048, 4096, 32, 8, 128, 128, causal=True).cost().flops == 824_767_938_560
