@@ -24,7 +24,8 @@ print(time.perf_counter() - start)
 
 
 def _first_call_seconds(cache: str) -> float:
-    environment = os.environ | {"TRUETILE_CACHE_DIR": cache}
+    # NVRTC keeps a cache of its own, which would hide the compilation.
+    environment = os.environ | {"TRUETILE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
     return float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=environment))
 
 
@@ -36,11 +37,11 @@ def measure_latency(machine: Machine) -> dict[str, float]:
 
     arguments = Case(4, 512, 512, 16, 16, 128, 128).arguments(machine)
     tensors = [arguments[name] for name in "qkv"]
-    transposed = [tensor.transpose(1, 2) for tensor in tensors]
+    q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
     with tempfile.TemporaryDirectory() as cache:
         seconds = {
             "eager call": time_on_host(partial(tt.attention, *tensors, causal=True)),
-            "eager call of SDPA": time_on_host(partial(sdpa, *transposed, is_causal=True)),
+            "eager call of SDPA": time_on_host(partial(sdpa, q, k, v, is_causal=True)),
             "import and first call, empty cache": _first_call_seconds(cache),
             "import and first call, from the cache": _first_call_seconds(cache),
         }

@@ -19,9 +19,10 @@ def _sdpa(backend: str | None, case: Case, q: Any, k: Any, v: Any) -> Peer | Non
     # SDPA aligns its causal mask at the start of the sequences.
     if case.windowed or (case.causal and case.queries != case.keys):
         return None
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     attend = partial(
         scaled_dot_product_attention,
-        *(tensor.transpose(1, 2) for tensor in (q, k, v)),
+        *(q, k, v),
         is_causal=case.causal,
         scale=case.scale,
         enable_gqa=case.heads != case.kv_heads,

@@ -19,7 +19,7 @@ def as_table(results: Sequence[Result]) -> str:
     for peer in peers:
         rows[0] += [f"{peer} us", f"vs {peer}"]
     for result in results:
-        row = [result.case, f"{result.us:.1f}", f"{result.tflops:.3g}", f"{result.gbps:.0f}"]
+        row = [result.case, f"{result.us:.1f}", f"{result.tflops:.3g}", f"{result.gbps:.4g}"]
         row.append(f"{result.share_of_ceiling:.0%}")
         for peer in peers:
             theirs = result.peers_us.get(peer)
