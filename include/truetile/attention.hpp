@@ -24,6 +24,8 @@ struct AttentionOptions {
   std::optional<double> softcap = {};           ///< s = softcap * tanh(s / softcap); 0 is off
   std::optional<TensorView> sinks = {};         ///< (heads): an extra logit in each denominator
   std::optional<TensorView> alibi_slopes = {};  ///< (heads) or (batch, heads)
+  bool deterministic =
+      false;  ///< backward gives the same bits on every run, as forward always does
 };
 
 struct AttentionShape {
@@ -36,12 +38,23 @@ struct AttentionShape {
   std::int64_t value_dim = 0;
 };
 
+/// Sequence i of a packed batch has the rows from offsets[i] to offsets[i + 1]. Rows outside every
+/// sequence get output 0, LSE -inf and gradient 0.
+struct Packing {
+  TensorView cu_seqlens_q;  ///< (sequences + 1), int32 or int64, on the device of q
+  TensorView cu_seqlens_k;
+  std::optional<std::int64_t> max_seqlen_q = {};  ///< a hint to the planner; any value is safe
+  std::optional<std::int64_t> max_seqlen_k = {};
+};
+
 /// q is (batch, queries, heads, head_dim), k is (batch, keys, kv_heads, head_dim) and v is
-/// (batch, keys, kv_heads, value_dim), with any strides.
+/// (batch, keys, kv_heads, value_dim), with any strides. With `packing`, every tensor of the call
+/// lacks the batch axis, and queries and keys count the rows of all sequences.
 struct AttentionInputs {
   TensorView q;
   TensorView k;
   TensorView v;
+  std::optional<Packing> packing = {};
 };
 
 /// out is (batch, queries, heads, value_dim). lse is (batch, heads, queries), contiguous float32.
@@ -50,19 +63,47 @@ struct AttentionOutputs {
   std::optional<TensorView> lse = {};
 };
 
+/// Each is shaped and typed like its input, but dsinks is contiguous float32.
+struct AttentionGradients {
+  TensorView dq;
+  TensorView dk;
+  TensorView dv;
+  std::optional<TensorView> dsinks = {};
+};
+
+/// The tensors of a backward call.
+struct AttentionBackward {
+  AttentionInputs inputs;
+  TensorView out;  ///< as attention() wrote them
+  TensorView lse;
+  TensorView dout;  ///< the gradients that arrive, with any strides
+  std::optional<TensorView> dlse = {};
+  AttentionGradients gradients;  ///< overwritten
+};
+
 /// Computes softmax(q k^T) v. On a GPU it only enqueues work. A row that sees no key gets output 0
 /// and LSE -inf. Nothing is written if an argument is refused.
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const AttentionOptions& options = {}, const Execution& execution = {});
 
-/// Checks the arguments and returns the sizes that the outputs need.
+/// The gradients of a call to attention() with the same inputs and options.
+void attention_backward(const AttentionBackward& tensors, const AttentionOptions& options = {},
+                        const Execution& execution = {});
+
+/// Checks the arguments and returns the sizes that the outputs need. Packed inputs have batch 1.
 AttentionShape attention_shape(const AttentionInputs& inputs, const AttentionOptions& options = {});
 
 Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& options = {},
                        const TargetOverride& target = {},
                        const Settings& settings = Settings::from_environment());
 
+Plan explain_attention_backward(const AttentionInputs& inputs, const AttentionOptions& options = {},
+                                const TargetOverride& target = {},
+                                const Settings& settings = Settings::from_environment());
+
 /// Counts visible (query, key) pairs exactly. Throws if a count does not fit 64 bits.
 Cost attention_cost(const AttentionShape& shape, DType dtype, const AttentionOptions& options = {});
+Cost attention_backward_cost(const AttentionShape& shape, DType dtype,
+                             const AttentionOptions& options = {});
 
 }  // namespace truetile

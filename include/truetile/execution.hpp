@@ -14,8 +14,10 @@ enum class Kernels : std::uint8_t { automatic, portable };
 struct Settings {
   TwoCta two_cta = TwoCta::automatic;
   Kernels kernels = Kernels::automatic;
+  bool check_indices = false;  ///< wait for the GPU, to refuse bad offsets instead of writing NaN
 
-  /// From TRUETILE_2CTA, FA_DISABLE_2CTA and TRUETILE_KERNELS, which are read once.
+  /// From TRUETILE_2CTA, FA_DISABLE_2CTA, TRUETILE_KERNELS and TRUETILE_CHECK_INDICES, which are
+  /// read once.
   static Settings from_environment();
 };
 

@@ -26,6 +26,7 @@ struct Plan {
   std::string reason;
   bool two_cta = false;
   std::vector<KernelChoice> passed_over;
+  std::vector<KernelChoice> helpers;  ///< the other kernels that the call launches
 };
 
 std::string to_string(const Plan& plan);

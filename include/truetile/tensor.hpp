@@ -7,12 +7,16 @@
 
 namespace truetile {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32 };
+enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64 };
 
-constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+constexpr int size_of(DType dtype) {
+  constexpr std::array kSizes = {2, 2, 4, 4, 8};
+  return kSizes[static_cast<std::size_t>(dtype)];
+}
 
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 3> kNames = {"float16", "bfloat16", "float32"};
+  constexpr std::array<std::string_view, 5> kNames = {"float16", "bfloat16", "float32", "int32",
+                                                      "int64"};
   return kNames[static_cast<std::size_t>(dtype)];
 }
 

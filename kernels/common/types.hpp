@@ -32,6 +32,18 @@ struct HeadTable {
   Element element = Element::float32;
 };
 
+// A vector of 32-bit or 64-bit integers, such as the offsets of packed sequences.
+struct IndexTable {
+  const void* data = nullptr;
+  i64 stride = 1;
+  bool wide = false;
+
+  constexpr i64 operator[](i64 index) const {
+    return wide ? static_cast<const i64*>(data)[index * stride]
+                : static_cast<const int*>(data)[index * stride];
+  }
+};
+
 template <class T>
 constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;

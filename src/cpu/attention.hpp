@@ -8,4 +8,6 @@ namespace truetile::cpu {
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs);
 
+void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors);
+
 }  // namespace truetile::cpu

@@ -34,8 +34,7 @@ TensorView gather(const runtime::Kernel& kernel, const TensorView& source,
 }
 
 // Gathers from memory in which each element holds its own offset.
-std::string self_check(const plan::GatherConfig& /*config*/, const runtime::Kernel& kernel,
-                       runtime::Stream& stream) {
+std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
   std::vector<u16> offsets(1 << 16);
   std::iota(offsets.begin(), offsets.end(), u16{0});
   TensorView source =
@@ -59,8 +58,7 @@ std::string self_check(const plan::GatherConfig& /*config*/, const runtime::Kern
 
 TensorView addressable(const TensorView& tensor, runtime::Stream& stream) {
   if (runtime::tma_can_address(tensor)) return tensor;
-  const plan::Ranking<plan::GatherConfig> only_one(1);
-  return gather(first_proven(stream.gpu(), only_one, self_check).kernel, tensor, stream);
+  return gather(proven_helper(stream.gpu(), plan::Helper::gather, self_check), tensor, stream);
 }
 
 }  // namespace truetile::cuda

@@ -93,4 +93,12 @@ Proven<Config> first_proven(const runtime::Gpu& gpu, const plan::Ranking<Config>
                     plan::describe(target_of(gpu)), "):", refusals);
 }
 
+inline const runtime::Kernel& proven_helper(const runtime::Gpu& gpu, plan::Helper helper,
+                                            const SelfCheck& self_check) {
+  const auto check = [&](plan::Helper, const runtime::Kernel& kernel, runtime::Stream& stream) {
+    return self_check(kernel, stream);
+  };
+  return first_proven(gpu, plan::Ranking<plan::Helper>{{helper}}, check).kernel;
+}
+
 }  // namespace truetile::cuda

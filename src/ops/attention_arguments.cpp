@@ -75,7 +75,9 @@ AttentionProblem validate(const AttentionShape& shape, DType dtype,
           .dtype = dtype,
           .band = make_band(shape, options.causal, options.window),
           .scale = static_cast<float>(options.scale.value_or(default_scale)),
-          .softcap = static_cast<float>(options.softcap.value_or(0))};
+          .softcap = static_cast<float>(options.softcap.value_or(0)),
+          .reach = reach_of(options.causal, options.window),
+          .deterministic = options.deterministic};
 }
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options) {

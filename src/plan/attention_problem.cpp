@@ -8,17 +8,24 @@ namespace truetile {
 
 using kernels::Band;
 using kernels::Element;
+using kernels::Reach;
+
+Reach reach_of(bool causal, Window window) {
+  const auto reach = [](std::int64_t bound) {
+    const bool bounded = bound != Window::kUnbounded && bound < Reach::kUnbounded;
+    return bounded ? static_cast<int>(bound) : Reach::kUnbounded;
+  };
+  return {reach(window.left), causal ? 0 : reach(window.right)};
+}
 
 Band make_band(const AttentionShape& shape, bool causal, Window window) {
-  const auto at_most = [](std::int64_t bound, std::int64_t reach) {
-    return bound == Window::kUnbounded ? reach : std::min(bound, reach);
-  };
-  const std::int64_t diagonal = shape.keys - shape.queries;
-  const std::int64_t right = causal ? 0 : at_most(window.right, shape.queries);
-  return {.queries = static_cast<int>(shape.queries),
-          .keys = static_cast<int>(shape.keys),
-          .begin_offset = static_cast<int>(diagonal - at_most(window.left, shape.keys)),
-          .end_offset = static_cast<int>(diagonal + right + 1)};
+  return Band::of(static_cast<int>(shape.queries), static_cast<int>(shape.keys),
+                  reach_of(causal, window));
+}
+
+Band typical_band(const AttentionProblem& problem) {
+  if (!problem.packed) return problem.band;
+  return Band::of(problem.packed->typical_queries, problem.packed->typical_keys, problem.reach);
 }
 
 std::int64_t visible_pairs(const Band& band) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "common/band.hpp"
@@ -9,6 +10,17 @@
 
 namespace truetile {
 
+// The offsets lie on the tensors' device, and have not been checked.
+struct PackedSequences {
+  kernels::IndexTable query_offsets;
+  kernels::IndexTable key_offsets;
+  std::int64_t count = 0;   // at most 2^29
+  int typical_queries = 0;  // a guess, for the planner alone
+  int typical_keys = 0;
+};
+
+// Back ends see a packed batch as a batch of one: its tensors come with a first axis of size 1, and
+// `shape` and `band` cover all its rows. ALiBi slopes are looked up by sequence.
 struct AttentionProblem {
   AttentionShape shape;
   DType dtype = DType::bfloat16;
@@ -17,9 +29,16 @@ struct AttentionProblem {
   float softcap = 0;  // 0 is off
   kernels::HeadTable sinks = {};
   kernels::HeadTable slopes = {};
+  kernels::Reach reach = {};
+  std::optional<PackedSequences> packed = {};
+  bool deterministic = false;
 };
 
+kernels::Reach reach_of(bool causal, Window window);
 kernels::Band make_band(const AttentionShape& shape, bool causal, Window window);
+
+// The band of the only length in a dense batch, or of a typical one in a packed batch.
+kernels::Band typical_band(const AttentionProblem& problem);
 
 std::int64_t visible_pairs(const kernels::Band& band);
 

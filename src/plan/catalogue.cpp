@@ -34,6 +34,14 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
 }};
 // clang-format on
 
+// In the order of Helper.
+const std::vector<KernelSpec>& helper_specs() {
+  static const std::vector<KernelSpec> specs = {
+      {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
+  };
+  return specs;
+}
+
 void add_variants(const ForwardTile& tile, std::vector<KernelSpec>& specs) {
   constexpr int kVariants = 16;
   for (int bits = 0; bits < kVariants; ++bits) {
@@ -83,19 +91,13 @@ KernelSpec spec_of(const ForwardConfig& config) {
           .cluster_blocks = config.cluster_blocks};
 }
 
-KernelSpec spec_of(const GatherConfig& /*config*/) {
-  return {.name = "gather",
-          .header = "common/gather.cuh",
-          .type = "Gather",
-          .params = "GatherParams",
-          .threads = kernels::kGatherThreads};
-}
+KernelSpec spec_of(Helper helper) { return helper_specs()[static_cast<std::size_t>(helper)]; }
 
 std::vector<KernelSpec> all_kernels(int arch) {
   std::vector<KernelSpec> specs;
   if (!objection({kSm90}, {arch}, {}).empty()) return specs;
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
-  specs.push_back(spec_of(GatherConfig{}));
+  specs.insert(specs.end(), helper_specs().begin(), helper_specs().end());
   return specs;
 }
 

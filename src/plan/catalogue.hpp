@@ -22,14 +22,13 @@ struct ForwardTile {
 // The tiles of the smallest tuned dims that hold these, by rising `best_from_keys`.
 std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores);
 
-struct GatherConfig {
-  bool operator==(const GatherConfig&) const = default;
-};
+// The small kernels, each of which has a single variant.
+enum class Helper : std::uint8_t { gather };
 
 Traits traits_of(const ForwardConfig& config);
 
 KernelSpec spec_of(const ForwardConfig& config);
-KernelSpec spec_of(const GatherConfig& config);
+KernelSpec spec_of(Helper helper);
 
 std::vector<KernelSpec> all_kernels(int arch);
 
