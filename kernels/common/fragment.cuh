@@ -10,8 +10,8 @@ inline constexpr int kThreadRows = 2;
 inline constexpr int kMmaDepth = 16;  // the K of one 16-bit matrix instruction
 
 // Where the thread's elements start within its warp's rows.
-TT_DEVICE int fragment_row(int row) { return ptx::lane() / 4 + 8 * row; }
-TT_DEVICE int fragment_column() { return ptx::lane() % 4 * 2; }
+TT_DEVICE int fragment_row(int row, u32 lane = ptx::lane()) { return lane / 4 + 8 * row; }
+TT_DEVICE int fragment_column(u32 lane = ptx::lane()) { return lane % 4 * 2; }
 
 // A 16-bit left operand, in slices of 16 columns.
 template <int kColumns>
@@ -37,6 +37,10 @@ struct Accumulator {
 
   TT_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
     for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
+
+  TT_DEVICE void multiply_by(Accumulator& factors) {
+    for_each([&](float& value, int row, int index) { value *= factors.at(row, index); });
   }
 
   template <Element kElement>

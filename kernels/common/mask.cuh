@@ -6,24 +6,33 @@
 
 namespace truetile::kernels {
 
+// Rows past the end of the sequence are left alone, unless their scores reach other rows' results.
+template <bool kHidesMissingRows = false>
 class BandMask {
  public:
   // `group_rows` are the rows that branch together; `warp_row` is the first one of this warp.
   TT_DEVICE BandMask(const Band& band, Range group_rows, int warp_row)
-      : band_(band), seen_by_all_(band.keys_seen_by_all(group_rows)), warp_row_(warp_row) {}
+      : band_(band), warp_row_(warp_row) {
+    const bool ragged = kHidesMissingRows && group_rows.end > band.queries;
+    const Range clear = ragged ? Range{} : band.keys_seen_by_all(group_rows);
+    seen_by_all_ = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
+  }
 
-  // Sets the hidden scores of a block to -inf. Blocks inside the band cost two comparisons.
+  // Overwrites the hidden elements of a block. Blocks inside the band cost two comparisons.
   template <int kKeys>
-  TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key) const {
+  TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key, float hidden) const {
     if (first_key >= seen_by_all_.begin && first_key + kKeys <= seen_by_all_.end) return;
 
+    const int lane = ptx::fresh_lane();
     constexpr int kWords = ceil_div(Accumulator<kKeys>::kPerRow, 32);
     u32 visible[kThreadRows][kWords];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const Range keys = band_.keys_of(warp_row_ + fragment_row(row));
-      const int begin = elements_before(keys.begin - first_key);
-      const int end = elements_before(keys.end - first_key);
+      const int query = warp_row_ + fragment_row(row, lane);
+      const Range keys =
+          kHidesMissingRows && query >= band_.queries ? Range{} : band_.keys_of(query);
+      const int begin = elements_before(keys.begin - first_key, lane);
+      const int end = elements_before(keys.end - first_key, lane);
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         visible[row][word] = ptx::low_bits(larger(end - 32 * word, 0)) &
@@ -34,16 +43,15 @@ class BandMask {
     for (int row = 0; row < kThreadRows; ++row) {
 #pragma unroll
       for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
-        if (!(visible[row][index / 32] & 1U << index % 32))
-          scores.at(row, index) = -ptx::infinity();
+        if (!(visible[row][index / 32] & 1U << index % 32)) scores.at(row, index) = hidden;
       }
     }
   }
 
  private:
   // How many of the thread's elements in a row lie left of `column`; not positive if none does.
-  static TT_DEVICE int elements_before(int column) {
-    const int distance = column - fragment_column();
+  static TT_DEVICE int elements_before(int column, int lane) {
+    const int distance = column - fragment_column(lane);
     return (distance >> 3) * 2 + smaller(distance & 7, 2);
   }
 

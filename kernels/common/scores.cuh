@@ -15,23 +15,27 @@ TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
 
 // Leaves scores in a unit that `ScoreParams::to_log2` turns into base-2 logits, so that plain
 // attention does nothing here and softmax applies the scale for free.
-template <bool kSoftcap, bool kAlibi>
 class ScoreModifier {
  public:
-  TT_DEVICE ScoreModifier(const ScoreParams& params, int batch, int head, int warp_position)
-      : params_(params), diagonal_(warp_position + fragment_row(0) - fragment_column()) {
-    if (kAlibi && params.slopes.data != nullptr) slope_ = lookup(params.slopes, batch, head);
+  TT_DEVICE ScoreModifier(const ScoreParams& params, int warp_position)
+      : params_(params), diagonal_(warp_position + fragment_row(0) - fragment_column()) {}
+
+  TT_DEVICE void read_slope(int batch, int head) {
+    if (params_.slopes.data != nullptr) slope_ = lookup(params_.slopes, batch, head);
   }
 
   template <int kKeys>
-  TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key) const {
+  TT_DEVICE void cap(Accumulator<kKeys>& scores) const {
+    scores.for_each(
+        [&](float& score, int, int) { score = ptx::tanh(score * params_.before_tanh); });
+  }
+
+  template <int kKeys>
+  TT_DEVICE void bias(Accumulator<kKeys>& scores, int first_key) const {
     const auto distance = static_cast<float>(diagonal_ - first_key);
     scores.for_each([&](float& score, int row, int index) {
-      if constexpr (kSoftcap) score = ptx::tanh(score * params_.before_tanh);
-      if constexpr (kAlibi) {
-        const auto offset = static_cast<float>(8 * row - scores.column_offset(index));
-        score = fmaf(-slope_, fabsf(distance + offset), score * params_.before_bias);
-      }
+      const auto offset = static_cast<float>(8 * row - scores.column_offset(index));
+      score = fmaf(-slope_, fabsf(distance + offset), score * params_.before_bias);
     });
   }
 

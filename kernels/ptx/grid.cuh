@@ -7,7 +7,7 @@ namespace truetile::kernels::ptx {
 
 TT_DEVICE int cluster_rank() {
   int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 

@@ -7,6 +7,8 @@ namespace truetile::kernels::ptx {
 
 TT_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 
+TT_DEVICE float nan() { return __int_as_float(0x7fffffff); }
+
 TT_DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

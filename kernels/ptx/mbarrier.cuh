@@ -14,19 +14,34 @@ class Mbarrier {
                  : "memory");
   }
 
-  TT_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  // Conditions and the wait loop stay inside the PTX. Seen as branches, they can be merged with the
+  // caller's, after which ptxas no longer knows that a warp is converged and stops using uniform
+  // registers.
+  TT_DEVICE void arrive(bool condition = true) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(int{condition})
+        : "memory");
   }
 
-  TT_DEVICE void arrive_in_block(int rank) {
+  TT_DEVICE void arrive_in_block(int rank, bool condition = true) {
     asm volatile(
-        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(address_in_block(address(), rank)),
+        "r"(int{condition})
         : "memory");
   }
 
   TT_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's calls of copy_float() have landed.
+  TT_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
@@ -38,8 +53,11 @@ class Mbarrier {
       if (clock64() - start > kPatienceCycles) __trap();
     }
 #else
-    while (!try_wait(parity)) {
-    }
+    asm volatile(
+        "{ .reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "  @!p bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
 #endif
   }
 

@@ -1,4 +1,4 @@
-// Bulk tensor copies. Elements outside the tensor read as zero and are not written.
+// Asynchronous copies. Elements outside a tensor read as zero and are not written.
 #pragma once
 
 #include "ptx/mbarrier.cuh"
@@ -44,6 +44,23 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
       "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Adds the box to the tensor, atomically for each element. It is waited for like a store.
+TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group"
+      " [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Starts to copy one float to shared memory, or 0 if it is not `present`.
+TT_DEVICE void copy_float(float& destination, const float* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&destination)),
+               "l"(source), "r"(present ? 4 : 0)
+               : "memory");
 }
 
 // Returns once all but this thread's last `kPending` stores have read their shared memory.

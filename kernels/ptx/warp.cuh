@@ -11,12 +11,26 @@ inline constexpr u32 kAllLanes = 0xffffffff;
 
 TT_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
 
+// The same, read anew each time. Addresses made from it are not lifted out of a loop, where they
+// would hold registers that the accumulators need.
+TT_DEVICE int fresh_lane() {
+  int index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  return index;
+}
+
 // Tells the compiler that all lanes hold the same value, which may then live in a uniform register.
 TT_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <class T>
 TT_DEVICE T exchange(T value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+
+// Zero in the lanes that have none so far below them.
+TT_DEVICE int from_lower_lane(int value, int distance) {
+  const int received = __shfl_up_sync(kAllLanes, value, distance);
+  return lane() >= distance ? received : 0;
 }
 
 TT_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
@@ -62,6 +76,11 @@ TT_DEVICE void load_matrices(u32 (&matrices)[4], u32 address) {
 TT_DEVICE void store_matrices(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+TT_DEVICE void store_pair(u32 address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
                : "memory");
 }
 

@@ -60,13 +60,14 @@ struct Wgmma;
 #define TT_WGMMA(element, types, n, d_list, d_operands, i0, i1, i2, i3, i4, i5, i6)               \
   template <>                                                                                     \
   struct Wgmma<n, element> {                                                                      \
-    template <Major kMajorB>                                                                      \
+    template <Major kMajorB, Major kMajorA = Major::k>                                            \
     static TT_DEVICE void run(float (&d)[n / 2], Descriptor a, Descriptor b, bool accumulate) {   \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;"                                    \
                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types " {" d_list "}, "     \
-                   i0 ", " i1 ", p, 1, 1, 0, " i3 "; }"                                           \
+                   i0 ", " i1 ", p, 1, 1, " i3 ", " i4 "; }"                                      \
                    : d_operands                                                                   \
-                   : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int(kMajorB)));      \
+                   : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int(kMajorA)),       \
+                     "n"(int(kMajorB)));                                                          \
     }                                                                                             \
     template <Major kMajorB>                                                                      \
     static TT_DEVICE void run(float (&d)[n / 2], const u32 (&a)[4], Descriptor b,                 \

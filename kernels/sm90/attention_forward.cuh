@@ -7,10 +7,10 @@
 //              each has its own Q, skips the key blocks it cannot see, and writes its own rows.
 //
 // Barriers
-//   q_ring[w]       one stage, full and empty: consumer w's Q and its description of the tile
+//   q_ring[w]       one stage, full and empty: consumer w's Q, and the news of a tile
 //   k_ring, v_ring  `stages` each, apart so that K is freed a product earlier than V
 //   turns           named barriers that pass the right to issue products round the consumers
-//   mailbox         carries a drawn tile from a cluster's first block to its second
+//   board           has two that carry a drawn tile from a cluster's first block to its second
 //
 // Budgets
 //   Shared memory   Q, the K and V stages, and staging for O in what is left: see shared_bytes()
@@ -22,10 +22,11 @@
 #include "common/scores.cuh"
 #include "common/softmax.cuh"
 #include "sm90/attention_forward.hpp"
+#include "sm90/block.cuh"
 #include "sm90/ring.cuh"
 #include "sm90/store.cuh"
-#include "sm90/tile_queue.cuh"
 #include "sm90/turns.cuh"
+#include "sm90/work.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -38,114 +39,73 @@ struct AttentionForward {
   static constexpr int kBlocks = kConfig.cluster_blocks;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
-  static constexpr int kStagingPanelColumns = kConfig.staging_panel_columns();
-  static constexpr int kStagingPanels = kConfig.staging_columns / kStagingPanelColumns;
 
-  using Staging = SharedTile<kWarpRows, kStagingPanelColumns>[larger(kStagingPanels, 1)];
+  using Staging = WarpStaging<kConfig.staging_columns>;
   using KeyValueCursor = RingCursor<kStages, kBlocks>;
-
-  // One warpgroup's part of a tile. The cluster's key blocks are walked from `first_key` down.
-  struct alignas(16) Work {
-    int batch;
-    int head;
-    int row;
-    int first_key;
-    int key_blocks;  // negative when no tile is left
-  };
 
   struct Shared {
     SharedTile<kWarpgroupRows, kHeadDim> q[kWarpgroups];
     SharedTile<kKeys, kHeadDim> k[kStages];
     SharedTile<kKeys, kValueDim> v[kStages];
-    RingBarriers<1> q_ring[kWarpgroups];  // guards `work` too
+    RingBarriers<1> q_ring[kWarpgroups];
     RingBarriers<kStages, kBlocks> k_ring;
     RingBarriers<kStages, kBlocks> v_ring;
-    TileMailbox mailbox;
-    Work work[kWarpgroups];
-
-    // Follows the struct, because a configuration may have no room for it.
-    TT_DEVICE Staging& staging(int warp) { return reinterpret_cast<Staging*>(this + 1)[warp]; }
+    WorkBoard<kBlocks, kConfig.block_queries(), kKeys, Anchor::last_row> board;
   };
-  static_assert(sizeof(Shared) + (kStagingPanels > 0) * 4 * kWarpgroups * sizeof(Staging) ==
-                kConfig.shared_bytes());
+  static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
 
   class Producer {
    public:
     TT_DEVICE Producer(const ForwardParams& params, Shared& shared)
-        : params_(params),
-          shared_(shared),
-          queue_(params.tile_counter, params.order.tiles, shared.mailbox),
-          keys_(shared.k_ring),
-          values_(shared.v_ring) {}
+        : params_(params), shared_(shared), keys_(shared.k_ring), values_(shared.v_ring) {}
 
     TT_DEVICE void run() {
-      for (u32 index = queue_.first(); index < params_.order.tiles; index = queue_.next()) {
-        load_tile(describe(params_.order.at(index)));
+#pragma unroll 1
+      for (;; ++tile_) {
+        shared_.board.describe(params_.schedule, tile_, drawn_);
+        if (work().steps < 0) break;
+        load_tile();
       }
-      hand_out({.key_blocks = -1});
+      hand_out();
     }
 
    private:
-    // Tiles are counted from the end of the sequence, so a partial one holds the first rows, which
-    // see the fewest keys. Key blocks start at the first visible key, so none is wasted on
-    // alignment.
-    TT_DEVICE Work describe(QueryTile tile) const {
-      const int end = round_up(params_.band.queries, kWarpgroupRows) -
-                      tile.from_end * kConfig.cluster_queries();
-      const Range rows = {end - kConfig.cluster_queries(), end};
-      const Range keys = params_.band.keys_seen_by_any(rows);
-      const int key_blocks = ceil_div<u32>(keys.size(), kKeys);
-      const int rank = kBlocks == 1 ? 0 : ptx::cluster_rank();
-      return {.batch = tile.batch,
-              .head = tile.head,
-              .row = rows.begin + rank * kConfig.block_queries(),
-              .first_key = keys.begin + (key_blocks - 1) * kKeys,
-              .key_blocks = key_blocks};
-    }
+    TT_DEVICE Work& work() const { return shared_.board[tile_]; }
 
     // Loads are issued in the order in which their buffers come free.
-    TT_DEVICE void load_tile(const Work& work) {
-      if (work.key_blocks == 0) {
-        queue_.draw();
-        hand_out(work);
+    TT_DEVICE void load_tile() {
+      const int steps = work().steps;
+      if (steps == 0) {
+        drawn_ = shared_.board.draw(params_.schedule);
+        hand_out();
         return;
       }
-      const int kv_head = work.head / params_.heads_per_kv_head;
-      ptx::BoxCorner corner = {.row = work.first_key, .head = kv_head, .batch = work.batch};
-      load(shared_.k, keys_, params_.k, corner);
-      hand_out(work);
+      ptx::BoxCorner corner =
+          work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
+      load_next(shared_.k, keys_, params_.k, corner);
+      hand_out();
       // Drawing late keeps the blocks level; this is just early enough to hide the round trip.
-      const int draw_at = smaller(work.key_blocks, 2);
+      const int draw_at = smaller(steps, 2);
 #pragma unroll 1
-      for (int left = work.key_blocks; left > 0; --left) {
+      for (int left = steps; left > 0; --left) {
         const ptx::BoxCorner previous = corner;
         corner.row -= kKeys;
-        if (left == draw_at) queue_.draw();
-        if (left > 1) load(shared_.k, keys_, params_.k, corner);
-        load(shared_.v, values_, params_.v, previous);
+        if (left == draw_at) drawn_ = shared_.board.draw(params_.schedule);
+        if (left > 1) load_next(shared_.k, keys_, params_.k, corner);
+        load_next(shared_.v, values_, params_.v, previous);
       }
     }
 
-    template <class Tile>
-    static TT_DEVICE void load(Tile (&stages)[kStages], KeyValueCursor& cursor,
-                               const TensorMap& map, ptx::BoxCorner corner) {
-      cursor.wait_until_empty();
-      stages[cursor.stage()].template load<kBlocks>(map, corner, cursor.full());
-      cursor.advance();
-    }
-
-    TT_DEVICE void hand_out(const Work& work) {
-      handed_out_ ^= 1;
+    TT_DEVICE void hand_out() {
 #pragma unroll
       for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) {
         RingBarriers<1>& ring = shared_.q_ring[warpgroup];
-        const ptx::BoxCorner corner = {
-            .row = work.row + warpgroup * kWarpgroupRows, .head = work.head, .batch = work.batch};
-        ring.empty[0].wait(handed_out_);
-        shared_.work[warpgroup] = work;
-        shared_.work[warpgroup].row = corner.row;
-        if (work.key_blocks > 0) {
+        const int row = work().row + warpgroup * kWarpgroupRows;
+        const ptx::BoxCorner corner = work().row_corner(row, work().head);
+        const bool needed = work().steps > 0 && row >= 0;
+        ring.empty[0].wait(~tile_ & 1);
+        if (needed) {
           shared_.q[warpgroup].load(params_.q, corner, ring.full[0]);
         } else {
           ring.full[0].arrive();
@@ -155,10 +115,10 @@ struct AttentionForward {
 
     const ForwardParams& params_;
     Shared& shared_;
-    TileQueue<kBlocks> queue_;
     KeyValueCursor keys_;
     KeyValueCursor values_;
-    u32 handed_out_ = 0;
+    u32 tile_ = 0;
+    u32 drawn_ = 0;
   };
 
   class Consumer {
@@ -173,46 +133,36 @@ struct AttentionForward {
           values_(shared.v_ring) {}
 
     TT_DEVICE void run() {
-      for (Work work = receive(); work.key_blocks >= 0; work = receive()) {
-        const Range own = own_blocks(work);
+      for (;;) {
+        queries_.wait_until_full();
+        const Work& work = shared_.board[queries_.count()];
+        if (!work.exists()) break;
+        const int steps = ptx::uniform(work.steps);
+        const Range own = work.steps_seen_by<kKeys>(rows_of(work));
         OnlineSoftmax softmax(params_.scores.to_log2);
         Accumulator<kValueDim> output = {};
         skip(own.begin);
         if (own.empty()) {
           turns_.take();
           turns_.pass();
-          turns_.sync_warpgroup();
+          sync_warpgroup(warpgroup());
           queries_.release_and_advance();
         } else {
           attend(work, own, softmax, output);
         }
         write(work, softmax.finish(), output);
-        skip(work.key_blocks - own.end);
+        skip(steps - own.end);
       }
-      if constexpr (kStagingPanels > 0) ptx::wait_for_store_reads<0>();
+      Staging(shared_, warp_).drain();
     }
 
    private:
     TT_DEVICE int warpgroup() const { return warp_ / 4; }
     TT_DEVICE int first_row_of_warp() const { return warp_ % 4 * kWarpRows; }
 
-    TT_DEVICE Work receive() const {
-      queries_.wait_until_full();
-      const Work work = shared_.work[warpgroup()];
-      return {.batch = ptx::uniform(work.batch),
-              .head = ptx::uniform(work.head),
-              .row = ptx::uniform(work.row),
-              .first_key = ptx::uniform(work.first_key),
-              .key_blocks = ptx::uniform(work.key_blocks)};
-    }
-
-    // The steps of the cluster's walk whose keys this warpgroup can see.
-    TT_DEVICE Range own_blocks(const Work& work) const {
-      const Range keys = params_.band.keys_seen_by_any({work.row, work.row + kWarpgroupRows});
-      if (keys.empty()) return {};
-      const u32 top = work.first_key + kKeys;
-      return {static_cast<int>((top - keys.end) / kKeys),
-              static_cast<int>(ceil_div<u32>(top - keys.begin, kKeys))};
+    TT_DEVICE Range rows_of(const Work& work) const {
+      const int first = ptx::uniform(work.row) + warpgroup() * kWarpgroupRows;
+      return {first, first + kWarpgroupRows};
     }
 
     // Lets key blocks go by that only other warpgroups need. The turn is passed before waiting,
@@ -224,7 +174,7 @@ struct AttentionForward {
         turns_.pass();
         keys_.wait_until_full();
         values_.wait_until_full();
-        turns_.sync_warpgroup();
+        sync_warpgroup(warpgroup());
         keys_.release_and_advance();
         values_.release_and_advance();
       }
@@ -234,30 +184,29 @@ struct AttentionForward {
     // the block before.
     TT_DEVICE void attend(const Work& work, Range blocks, OnlineSoftmax& softmax,
                           Accumulator<kValueDim>& output) {
-      const int warp_row = work.row + first_row_of_warp();
-      const BandMask mask(params_.band, {work.row, work.row + kWarpgroupRows}, warp_row);
-      const ScoreModifier<kConfig.softcap, kConfig.alibi> modifier(
-          params_.scores, work.batch, work.head, params_.band.position(warp_row));
-      const int last_key = work.first_key - (blocks.end - 1) * kKeys;
-      int key = work.first_key - blocks.begin * kKeys;
+      const Band& band = work.sequence.band;
+      const Range rows = rows_of(work);
+      const int warp_row = rows.begin + first_row_of_warp();
+      const BandMask mask(band, rows, warp_row);
+      ScoreModifier modifier(params_.scores, band.position(warp_row));
+      if constexpr (kConfig.alibi) modifier.read_slope(work.sequence.index, work.head);
+      int key = ptx::uniform(work.top_column) - blocks.begin * kKeys;
+      const int last_key = key - (blocks.end - 1 - blocks.begin) * kKeys;
 
-      Operand<kHeadDim> q;
+      const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(shared_.q[warpgroup()],
+                                                                        first_row_of_warp());
       Accumulator<kKeys> scores;
       Operand<kKeys> weights;
 
       const auto start_scores = [&] {
-        const auto& k = shared_.k[keys_.stage()];
-        if constexpr (kConfig.q_in_registers) {
-          start_product_transposed<kElement>(scores, q, k);
-        } else {
-          start_product_transposed<kElement>(scores, shared_.q[warpgroup()], k);
-        }
+        start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
       };
       const auto weigh_scores = [&](bool first_block) {
         keys_.release_and_advance();
         if (kConfig.q_in_registers ? first_block : key == last_key) queries_.release_and_advance();
-        modifier.apply(scores, key);
-        mask.apply(scores, key);
+        if constexpr (kConfig.softcap) modifier.cap(scores);
+        if constexpr (kConfig.alibi) modifier.bias(scores, key);
+        mask.apply(scores, key, -ptx::infinity());
         softmax.absorb(scores);
       };
       const auto start_output = [&] {
@@ -265,14 +214,10 @@ struct AttentionForward {
         start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
       };
       const auto finish_output = [&] {
-        finish_product<0>(output);
-        ptx::pin(weights.slices);
+        finish_product<0>(output, weights);
         values_.release_and_advance();
       };
 
-      if constexpr (kConfig.q_in_registers) {
-        shared_.q[warpgroup()].read_into(q, first_row_of_warp());
-      }
       keys_.wait_until_full();
       turns_.take();
       start_scores();
@@ -305,30 +250,25 @@ struct AttentionForward {
     }
 
     TT_DEVICE void write(const Work& work, RowTotals totals, Accumulator<kValueDim>& output) {
-      const int row = work.row + first_row_of_warp();
-      const int valid_rows = params_.band.queries - row;
+      const Sequence& sequence = work.sequence;
+      const int row = rows_of(work).begin + first_row_of_warp();
+      const int valid_rows = ptx::uniform(sequence.band.queries) - row;
       if (row < 0 || valid_rows <= 0) return;
 
-      if (params_.sinks.data != nullptr) {
-        totals.add_sink(lookup(params_.sinks, work.batch, work.head));
+      if (sequence.kind == Sequence::Kind::broken) {
+        totals = {{ptx::nan(), ptx::nan()}, {ptx::nan(), ptx::nan()}};
+      } else if (params_.sinks.data != nullptr && sequence.kind == Sequence::Kind::real) {
+        totals.add_sink(lookup(params_.sinks, 0, work.head));
       }
-      Operand<kValueDim> result;
-      output.scale_rows(totals.normalizer);
-      output.template round_into<kElement>(result);
-      if constexpr (kStagingPanels > 0) {
-        store_staged(result, shared_.staging(warp_), params_.out,
-                     {.row = row, .head = work.head, .batch = work.batch});
-      } else {
-        u16* const first_row = params_.out_data + work.batch * params_.out_batch_stride +
-                               work.head * params_.out_head_stride + row * params_.out_row_stride;
-        store_direct(result, first_row, params_.out_row_stride, valid_rows, params_.out_columns);
-      }
+      Staging(shared_, warp_)
+          .template store<kElement>(output, totals.normalizer, params_.out,
+                                    work.row_corner(row, work.head), valid_rows);
 
       // The first two lanes of each four write one of their two rows each.
       const int own_row = ptx::lane() % 4;
-      if (params_.lse != nullptr && own_row < kThreadRows && fragment_row(own_row) < valid_rows) {
-        const i64 head = static_cast<i64>(work.batch) * params_.order.heads + work.head;
-        params_.lse[head * params_.band.queries + row + fragment_row(own_row)] =
+      if (params_.lse.data != nullptr && own_row < kThreadRows &&
+          fragment_row(own_row) < valid_rows) {
+        params_.lse.of(sequence.rows, work.head)[row + fragment_row(own_row)] =
             own_row == 0 ? totals.lse[0] : totals.lse[1];
       }
     }
@@ -343,37 +283,21 @@ struct AttentionForward {
   };
 
   static TT_DEVICE void run(const ForwardParams& params) {
-    extern __shared__ __align__(1024) unsigned char shared_memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-    const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-
-    if (warp == 0 && ptx::elect_one()) {
-      ptx::prefetch_map(params.q);
-      ptx::prefetch_map(params.k);
-      ptx::prefetch_map(params.v);
-      for (auto& ring : shared.q_ring) ring.init(1);
-      shared.k_ring.init(kWarpgroups);
-      shared.v_ring.init(kWarpgroups);
-      shared.mailbox.init();
-      ptx::fence_barrier_init();
-    }
-    if constexpr (kBlocks == 1) {
-      __syncthreads();
-    } else {
-      ptx::cluster_sync();
-    }
-    ptx::wait_for_previous_grid();
-    ptx::let_next_grid_launch();
-
-    if (warp < 4) {
-      ptx::shrink_registers<kConfig.producer_registers()>();
-      if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
-    } else {
-      ptx::grow_registers<kConfig.consumer_registers()>();
-      Consumer(params, shared, warp - 4).run();
-    }
-    // A block must outlive its peer's arrivals on its barriers.
-    if constexpr (kBlocks > 1) ptx::cluster_sync();
+    Shared& shared = shared_memory<Shared>();
+    run_roles<kConfig>(
+        [&] {
+          ptx::prefetch_map(params.q);
+          ptx::prefetch_map(params.k);
+          ptx::prefetch_map(params.v);
+          for (auto& ring : shared.q_ring) ring.init(1);
+          shared.k_ring.init(kWarpgroups);
+          shared.v_ring.init(kWarpgroups);
+          shared.board.init();
+        },
+        [&](int warp) {
+          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
+        },
+        [&](int warp) { Consumer(params, shared, warp).run(); });
   }
 };
 

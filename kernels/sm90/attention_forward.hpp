@@ -1,14 +1,11 @@
 // What the host and attention_forward.cuh agree on.
 #pragma once
 
-#include "common/band.hpp"
+#include "common/schedule.hpp"
 #include "common/score_params.hpp"
-#include "common/tile_order.hpp"
+#include "sm90/block.hpp"
 
 namespace truetile::kernels::sm90 {
-
-inline constexpr int kMaxSharedBytes = 227 * 1024;
-inline constexpr int kControlBytes = 1024;  // barriers and work descriptions
 
 struct ForwardConfig {
   Element element = Element::bfloat16;
@@ -30,10 +27,6 @@ struct ForwardConfig {
   constexpr int block_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int cluster_queries() const { return cluster_blocks * block_queries(); }
   constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
-  constexpr int consumer_registers() const { return warpgroups == 2 ? 232 : 160; }
-  constexpr int staging_panel_columns() const {
-    return smaller(panel_columns(value_dim), panel_columns(staging_columns));
-  }
 
   constexpr int shared_bytes() const {
     const int elements = block_queries() * (head_dim + staging_columns) +
@@ -46,21 +39,12 @@ struct ForwardParams {
   TensorMap q;
   TensorMap k;
   TensorMap v;
-  TensorMap out;  // where the configuration stages its output
-
-  u16* out_data;  // where it does not
-  i64 out_batch_stride;
-  i64 out_row_stride;
-  i64 out_head_stride;
-  int out_columns;
-
-  float* lse;  // (batch, heads, queries), contiguous; null if not wanted
+  Output out;
+  RowTable lse;  // null if not wanted
   HeadTable sinks;
   ScoreParams scores;
-  Band band;
-  TileOrder order;
+  Schedule schedule;
   u32 heads_per_kv_head;
-  u32* tile_counter;  // zero before and after the launch
 };
 
 }  // namespace truetile::kernels::sm90

@@ -1,7 +1,7 @@
 // A ring of shared-memory stages between one producer thread and the consumer warpgroups.
 #pragma once
 
-#include "ptx/mbarrier.cuh"
+#include "ptx/tma.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -12,10 +12,10 @@ struct RingBarriers {
   ptx::Mbarrier full[kStages];
   ptx::Mbarrier empty[kStages];
 
-  TT_DEVICE void init(int consumers) {
+  TT_DEVICE void init(int consumers, int producers = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(producers);
       empty[stage].init(consumers * kBlocks);
     }
   }
@@ -27,6 +27,7 @@ class RingCursor {
  public:
   explicit TT_DEVICE RingCursor(RingBarriers<kStages, kBlocks>& barriers) : barriers_(barriers) {}
 
+  TT_DEVICE u32 count() const { return count_; }
   TT_DEVICE int stage() const { return count_ % kStages; }
   TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
 
@@ -43,9 +44,9 @@ class RingCursor {
   TT_DEVICE void release_and_advance() {
     const int thread = threadIdx.x % kWarpgroupThreads;
     if constexpr (kBlocks == 1) {
-      if (thread == 0) barriers_.empty[stage()].arrive();
+      barriers_.empty[stage()].arrive(thread == 0);
     } else {
-      if (thread < kBlocks) barriers_.empty[stage()].arrive_in_block(thread);
+      barriers_.empty[stage()].arrive_in_block(thread % kBlocks, thread < kBlocks);
     }
     advance();
   }
@@ -56,5 +57,14 @@ class RingCursor {
   RingBarriers<kStages, kBlocks>& barriers_;
   u32 count_ = 0;
 };
+
+// Starts to load the ring's next stage, as soon as that is free.
+template <class Tile, int kStages, int kBlocks>
+TT_DEVICE void load_next(Tile (&stages)[kStages], RingCursor<kStages, kBlocks>& cursor,
+                         const TensorMap& map, ptx::BoxCorner corner) {
+  cursor.wait_until_empty();
+  stages[cursor.stage()].template load<kBlocks>(map, corner, cursor.full());
+  cursor.advance();
+}
 
 }  // namespace truetile::kernels::sm90

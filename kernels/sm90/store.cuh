@@ -1,6 +1,7 @@
 // Two ways for a warp to write its 16 rows of results, neither waiting for another warp.
 #pragma once
 
+#include "sm90/block.hpp"
 #include "sm90/tile.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -11,6 +12,7 @@ template <int kColumns, int kPanelColumns, int kBuffers>
 TT_DEVICE void store_staged(const Operand<kColumns>& rows,
                             SharedTile<kWarpRows, kPanelColumns> (&staging)[kBuffers],
                             const TensorMap& map, ptx::BoxCorner corner) {
+  const int lane = ptx::fresh_lane();
 #pragma unroll
   for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
     if (panel == 0) ptx::wait_for_store_reads<0>();
@@ -20,7 +22,7 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
     corner.column = panel * kPanelColumns;
 #pragma unroll
     for (int column = 0; column < kPanelColumns; column += kMmaDepth) {
-      ptx::store_matrices(buffer.slice_address(0, column),
+      ptx::store_matrices(buffer.slice_address(0, column, lane),
                           rows.slices[(corner.column + column) / kMmaDepth]);
     }
     ptx::fence_async_proxy();
@@ -65,5 +67,46 @@ TT_DEVICE void store_direct(const Operand<kColumns>& rows, u16* first_row, i64 r
     }
   }
 }
+
+// Follows a kernel's other shared memory, because a configuration may have no room for it.
+template <int kStagingColumns>
+class WarpStaging {
+ public:
+  static constexpr int kBytes = kWarpRows * kStagingColumns * kElementBytes;
+
+  template <class Shared>
+  TT_DEVICE WarpStaging(Shared& shared, int warp)
+      : memory_(reinterpret_cast<unsigned char*>(&shared + 1) + warp * kBytes) {}
+
+  template <int kPanelColumns>
+  TT_DEVICE auto& panels() const {
+    using Panels = SharedTile<kWarpRows, kPanelColumns>[kStagingColumns / kPanelColumns];
+    return *reinterpret_cast<Panels*>(memory_);
+  }
+
+  // Scales, rounds and writes the warp's rows, of which the first `valid_rows` exist.
+  template <Element kElement, int kColumns>
+  TT_DEVICE void store(Accumulator<kColumns>& rows, const float (&factors)[kThreadRows],
+                       const Output& output, ptx::BoxCorner corner, int valid_rows) const {
+    Operand<kColumns> result;
+    rows.scale_rows(factors);
+    rows.template round_into<kElement>(result);
+    if constexpr (kStagingColumns > 0) {
+      store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner);
+    } else {
+      u16* const first_row = output.data + corner.batch * output.batch_stride +
+                             corner.head * output.head_stride + corner.row * output.row_stride;
+      store_direct(result, first_row, output.row_stride, valid_rows, output.columns);
+    }
+  }
+
+  // The block's shared memory must outlast the stores that read it.
+  TT_DEVICE void drain() const {
+    if constexpr (kStagingColumns > 0) ptx::wait_for_store_reads<0>();
+  }
+
+ private:
+  unsigned char* memory_;
+};
 
 }  // namespace truetile::kernels::sm90

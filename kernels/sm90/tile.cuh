@@ -32,19 +32,25 @@ struct alignas(1024) SharedTile {
   }
 
   // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).
-  TT_DEVICE u32 slice_address(int row, int column) const {
-    const u32 start = offset(row + ptx::lane() % 16, ptx::lane() / 16 * 8);
+  TT_DEVICE u32 slice_address(int row, int column, int lane) const {
+    const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * 8);
     const u32 swizzled = start ^ (start >> 3 & (kRowBytes - 16));
     return address() + offset(0, column - column % kPanelColumns) +
            (swizzled ^ column % kPanelColumns * kElementBytes);
   }
 
-  // Each of `kBlocks` blocks fetches its share of the rows for all of them.
   template <int kBlocks = 1>
   TT_DEVICE void load(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {
+    loaded.arrive_expecting(kBytes);
+    copy<kBlocks>(map, corner, loaded);
+  }
+
+  // A load whose bytes the barrier already expects. Each of `kBlocks` blocks fetches its share of
+  // the rows for all of them.
+  template <int kBlocks = 1>
+  TT_DEVICE void copy(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {
     const int first_row = kBlocks == 1 ? 0 : ptx::cluster_rank() * (kRows / kBlocks);
     corner.row += first_row;
-    loaded.arrive_expecting(kBytes);
 #pragma unroll
     for (corner.column = 0; corner.column < kColumns; corner.column += kPanelColumns) {
       const u32 destination = address() + offset(first_row, corner.column);
@@ -56,34 +62,46 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  // Reads the 16 rows that start at `row` into the warp's registers.
-  TT_DEVICE void read_into(Operand<kColumns>& operand, int row) const {
+  // Writes the 16 rows that start at `row` from the warp's registers.
+  TT_DEVICE void write(const Operand<kColumns>& operand, int row) {
+    const int lane = ptx::fresh_lane();
 #pragma unroll
     for (int slice = 0; slice < kColumns / kMmaDepth; ++slice) {
-      ptx::load_matrices(operand.slices[slice], slice_address(row, slice * kMmaDepth));
+      ptx::store_matrices(slice_address(row, slice * kMmaDepth, lane), operand.slices[slice]);
     }
   }
 };
 
-template <int kDepth>
-TT_DEVICE const u32 (&left_slice(const Operand<kDepth>& a, int k))[4] {
-  return a.slices[k / kMmaDepth];
-}
+// A warpgroup's left operand for a whole tile of work. Its first `kHeld` columns are kept in
+// registers, which spares shared memory's bandwidth.
+template <int kDepth, int kHeld>
+struct Resident {
+  const SharedTile<kWarpgroupRows, kDepth>& tile;
+  Operand<larger(kHeld, kMmaDepth)> held;
 
-template <int kDepth>
-TT_DEVICE ptx::Descriptor left_slice(const SharedTile<kWarpgroupRows, kDepth>& a, int k) {
-  return a.descriptor() + a.offset(0, k);
-}
+  TT_DEVICE Resident(const SharedTile<kWarpgroupRows, kDepth>& tile, int warp_row) : tile(tile) {
+    const int lane = ptx::fresh_lane();
+#pragma unroll
+    for (int k = 0; k < kHeld; k += kMmaDepth) {
+      ptx::load_matrices(held.slices[k / kMmaDepth], tile.slice_address(warp_row, k, lane));
+    }
+  }
+};
 
-// Starts d = a * b^T as one wgmma group. `a` is in registers or in shared memory.
-template <Element kElement, class Left, int kN, int kDepth>
-TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Left& a,
+// Starts d = a * b^T as one wgmma group.
+template <Element kElement, int kN, int kDepth, int kHeld>
+TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Resident<kDepth, kHeld>& a,
                                         const SharedTile<kN, kDepth>& b) {
+  const auto multiply = [&](const auto& slice, int k) {
+    ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(d.values, slice,
+                                                          b.descriptor() + b.offset(0, k), k > 0);
+  };
   ptx::wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kDepth; k += kMmaDepth) {
-    ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(d.values, left_slice(a, k),
-                                                          b.descriptor() + b.offset(0, k), k > 0);
+  for (int k = 0; k < kHeld; k += kMmaDepth) multiply(a.held.slices[k / kMmaDepth], k);
+#pragma unroll
+  for (int k = kHeld; k < kDepth; k += kMmaDepth) {
+    multiply(a.tile.descriptor() + a.tile.offset(0, k), k);
   }
   ptx::wgmma_commit();
 }
@@ -97,7 +115,7 @@ TT_DEVICE void start_accumulating(Accumulator<kN>& d, Operand<kDepth>& a,
   ptx::wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kMmaDepth) {
-    ptx::Wgmma<kN, kElement>::template run<ptx::Major::mn>(d.values, left_slice(a, k),
+    ptx::Wgmma<kN, kElement>::template run<ptx::Major::mn>(d.values, a.slices[k / kMmaDepth],
                                                            b.descriptor() + b.offset(k, 0), true);
   }
   ptx::wgmma_commit();
@@ -108,6 +126,13 @@ template <int kLater, int kN>
 TT_DEVICE void finish_product(Accumulator<kN>& d) {
   ptx::wgmma_wait<kLater>();
   ptx::pin(d.values);
+}
+
+// The same for start_accumulating(), which needs `a` unchanged until now.
+template <int kLater, int kN, int kDepth>
+TT_DEVICE void finish_product(Accumulator<kN>& d, Operand<kDepth>& a) {
+  finish_product<kLater>(d);
+  ptx::pin(a.slices);
 }
 
 }  // namespace truetile::kernels::sm90

@@ -5,6 +5,13 @@
 
 namespace truetile::kernels::sm90 {
 
+// Barrier 0 belongs to __syncthreads, and the next three each to a consumer.
+inline constexpr int kFirstSharedBarrier = 4;
+
+TT_DEVICE void sync_warpgroup(int consumer) {
+  ptx::named_barrier_sync(1 + consumer, kWarpgroupThreads);
+}
+
 // Warpgroups take turns to issue their products, so that the softmax of one runs under the products
 // of another. Each must take the same number of turns.
 template <int kWarpgroups>
@@ -15,22 +22,15 @@ class Turns {
   }
 
   TT_DEVICE void take() const {
-    ptx::named_barrier_sync(kFirstTurnBarrier + warpgroup_, 2 * kWarpgroupThreads);
+    ptx::named_barrier_sync(kFirstSharedBarrier + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   TT_DEVICE void pass() const {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    ptx::named_barrier_arrive(kFirstTurnBarrier + next, 2 * kWarpgroupThreads);
-  }
-
-  TT_DEVICE void sync_warpgroup() const {
-    ptx::named_barrier_sync(kFirstWarpgroupBarrier + warpgroup_, kWarpgroupThreads);
+    ptx::named_barrier_arrive(kFirstSharedBarrier + next, 2 * kWarpgroupThreads);
   }
 
  private:
-  static constexpr int kFirstTurnBarrier = 1;  // 0 belongs to __syncthreads
-  static constexpr int kFirstWarpgroupBarrier = kFirstTurnBarrier + kWarpgroups;
-
   int warpgroup_;
 };
 

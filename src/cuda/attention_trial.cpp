@@ -18,125 +18,235 @@ using std::uint16_t;
 // bfloat16. In float16, and for the LSE, the approximate tanh of softcap sets the bound.
 constexpr float kBfloat16Tolerance = 1e-2F;
 constexpr float kTolerance = 4e-3F;
+// Relative to a gradient's largest element. It is rounded once more if heads are split.
+constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
 constexpr uint16_t kNan = 0xffff;
+constexpr float kFloatNan = std::numeric_limits<float>::quiet_NaN();
+
+float uniform(std::minstd_rand& random) {
+  return static_cast<float>(random() >> 15) * 0x1p-15F - 1;
+}
 
 std::vector<uint16_t> random_values(int64_t count, DType dtype, std::minstd_rand& random) {
   std::vector<uint16_t> values(count);
   for (uint16_t& value : values) {
-    const float uniform = static_cast<float>(random() >> 15) * 0x1p-15F - 1;
-    value = dtype == DType::float16 ? to_float16(uniform) : to_bfloat16(uniform);
+    value = dtype == DType::float16 ? to_float16(uniform(random)) : to_bfloat16(uniform(random));
   }
   return values;
 }
 
-template <class T, class Widen>
-std::string first_difference(const char* name, const std::vector<T>& actual,
-                             const std::vector<T>& expected, Widen widen, float tolerance) {
-  for (std::size_t index = 0; index < actual.size(); ++index) {
-    const float got = widen(actual[index]);
-    const float wanted = widen(expected[index]);
-    if (got != wanted && !(std::abs(got - wanted) <= tolerance)) {
-      return text("element ", index, " of ", name, " is ", got, " where the CPU gives ", wanted);
+// Keeps the first difference that it finds.
+class Comparison {
+ public:
+  Comparison(DType dtype, bool relative) : half_(dtype == DType::float16), relative_(relative) {}
+
+  template <class T>
+  void add(const char* name, const std::vector<T>& actual, const std::vector<T>& expected) {
+    float tolerance = half_ || std::is_same_v<T, float> ? kTolerance : kBfloat16Tolerance;
+    if (relative_) {
+      float largest = 0;
+      for (const T value : expected) largest = std::max(largest, std::abs(widen(value)));
+      tolerance *= kGradientToleranceFactor * largest;
+    }
+    for (std::size_t index = 0; index < actual.size() && fault_.empty(); ++index) {
+      const float got = widen(actual[index]);
+      const float wanted = widen(expected[index]);
+      if (got != wanted && !(std::abs(got - wanted) <= tolerance)) {
+        fault_ =
+            text("element ", index, " of ", name, " is ", got, " where the CPU gives ", wanted);
+      }
     }
   }
-  return {};
+
+  const std::string& fault() const { return fault_; }
+
+ private:
+  static float widen(float value) { return value; }
+  float widen(uint16_t bits) const { return half_ ? from_float16(bits) : from_bfloat16(bits); }
+
+  bool half_;
+  bool relative_;
+  std::string fault_;
+};
+
+// Between them the trials use every helper kernel that may be launched beside the one on trial.
+std::vector<AttentionTrial> trials_for(kernels::Element element, int dim, int value_dim,
+                                       bool softcap, bool alibi) {
+  const auto problem = [&](const AttentionShape& shape, bool causal, Window window) {
+    // Logits with a spread of 3: a few keys dominate each row, so that no error is averaged out.
+    const float scale = 9 / std::sqrt(static_cast<float>(shape.head_dim));
+    return AttentionProblem{.shape = shape,
+                            .dtype = dtype_of(element),
+                            .band = make_band(shape, causal, window),
+                            .scale = scale,
+                            .softcap = softcap ? kSoftcap : 0,
+                            .reach = reach_of(causal, window)};
+  };
+  return {
+      // Unmasked blocks, more of them than stages, and a ragged last one.
+      {problem({1, 333, 717, 2, 1, dim, value_dim}, false, {}), {.alibi = alibi}},
+      // A window that makes warpgroups skip blocks at both ends, with padded dims and sinks.
+      {problem({2, 397, 529, 4, 2, dim - 8, value_dim - 8}, false, {150, 21}),
+       {.sinks = true, .alibi = alibi}},
+      // So few keys that a KV head's query heads are split, unevenly.
+      {problem({1, 200, 190, 5, 1, dim, value_dim}, true, {}), {.alibi = alibi}},
+      // Packed: rows and whole tiles that see nothing, odd tile counts, empty sequences and gaps.
+      {problem({1, 809, 520, 3, 3, dim, value_dim}, true, {}),
+       {.alibi = alibi,
+        .query_offsets = {3, 604, 604, 605, 800},
+        .key_offsets = {0, 307, 311, 316, 517}}},
+  };
 }
 
 }  // namespace
 
-AttentionTrial::AttentionTrial(const AttentionProblem& problem, bool sinks, bool alibi)
-    : problem_(problem) {
+// The trial's tensors, on a stream's GPU or else on the host.
+class AttentionTrial::Call {
+ public:
+  Call(AttentionTrial& trial, runtime::Stream* stream) : stream_(stream), problem(trial.problem_) {
+    if (!trial.sinks_.empty()) problem.sinks = {.data = place(trial.sinks_), .head_stride = 1};
+    if (!trial.slopes_.empty()) problem.slopes = {.data = place(trial.slopes_), .head_stride = 1};
+    if (Extras& extras = trial.extras_; !extras.query_offsets.empty()) {
+      const int count = static_cast<int>(extras.query_offsets.size()) - 1;
+      problem.packed = {{place(extras.query_offsets)},
+                        {place(extras.key_offsets)},
+                        count,
+                        problem.band.queries / count,
+                        problem.band.keys / count};
+    }
+    inputs = {like_q(trial.q_), like_k(trial.k_), like_v(trial.v_)};
+  }
+
+  TensorView like_q(Halves& values) {
+    return view(values, shape().queries, shape().heads, shape().head_dim);
+  }
+  TensorView like_k(Halves& values) {
+    return view(values, shape().keys, shape().kv_heads, shape().head_dim);
+  }
+  TensorView like_v(Halves& values) {
+    return view(values, shape().keys, shape().kv_heads, shape().value_dim);
+  }
+  TensorView like_out(Halves& values) {
+    return view(values, shape().queries, shape().heads, shape().value_dim);
+  }
+
+  TensorView like_lse(Floats& values) {
+    return TensorView::contiguous(place(values), DType::float32,
+                                  {shape().batch, shape().heads, shape().queries});
+  }
+
+  TensorView like_sinks(Floats& values) {
+    return TensorView::contiguous(place(values), DType::float32, {shape().heads});
+  }
+
+  template <class T>
+  void fetch(const TensorView& tensor, std::vector<T>& values) {
+    if (stream_ != nullptr) stream_->download(tensor.data, values);
+  }
+
+ private:
+  const AttentionShape& shape() const { return problem.shape; }
+
+  template <class T>
+  T* place(std::vector<T>& values) {
+    return stream_ != nullptr ? stream_->upload(values) : values.data();
+  }
+
+  TensorView view(Halves& values, int64_t rows, int64_t heads, int64_t dim) {
+    return TensorView::contiguous(place(values), problem.dtype, {shape().batch, rows, heads, dim});
+  }
+
+  runtime::Stream* stream_;
+
+ public:
+  AttentionProblem problem;
+  AttentionInputs inputs;
+};
+
+AttentionTrial::AttentionTrial(const AttentionProblem& problem, Extras extras)
+    : problem_(problem), extras_(std::move(extras)) {
   const AttentionShape& shape = problem.shape;
   std::minstd_rand random(shape.queries);
+  const int64_t rows = shape.batch * shape.queries * shape.heads;
   const int64_t kv_rows = shape.batch * shape.keys * shape.kv_heads;
-  q_ = random_values(shape.batch * shape.queries * shape.heads * shape.head_dim, problem.dtype,
-                     random);
+  q_ = random_values(rows * shape.head_dim, problem.dtype, random);
   k_ = random_values(kv_rows * shape.head_dim, problem.dtype, random);
   v_ = random_values(kv_rows * shape.value_dim, problem.dtype, random);
+  dout_ = random_values(rows * shape.value_dim, problem.dtype, random);
+  for (int64_t row = 0; row < rows; ++row) dlse_.push_back(uniform(random));
   for (int64_t head = 1; head <= shape.heads; ++head) {
-    if (sinks) sinks_.push_back(2 * static_cast<float>(head));
-    if (alibi) slopes_.push_back(0.01F * static_cast<float>(head));
+    if (extras_.sinks) sinks_.push_back(2 * static_cast<float>(head));
+    if (extras_.alibi) slopes_.push_back(0.01F * static_cast<float>(head));
   }
 }
 
-template <class Place>
-AttentionOutputs AttentionTrial::run(const Backend& backend, Results& results, Place place) {
-  const AttentionShape& shape = problem_.shape;
-  const auto view = [&](std::vector<uint16_t>& values, int64_t rows, int64_t heads, int64_t dim) {
-    return TensorView::contiguous(place(values), problem_.dtype, {shape.batch, rows, heads, dim});
-  };
-  AttentionProblem problem = problem_;
-  if (!sinks_.empty()) problem.sinks = {.data = place(sinks_), .head_stride = 1};
-  if (!slopes_.empty()) problem.slopes = {.data = place(slopes_), .head_stride = 1};
-  const AttentionInputs inputs = {view(q_, shape.queries, shape.heads, shape.head_dim),
-                                  view(k_, shape.keys, shape.kv_heads, shape.head_dim),
-                                  view(v_, shape.keys, shape.kv_heads, shape.value_dim)};
-  const AttentionOutputs outputs = {
-      view(results.out, shape.queries, shape.heads, shape.value_dim),
-      TensorView::contiguous(place(results.lse), DType::float32,
-                             {shape.batch, shape.heads, shape.queries})};
-  backend(problem, inputs, outputs);
-  return outputs;
+AttentionTrial::Results AttentionTrial::run_forward(runtime::Stream* stream,
+                                                    const Forward& backend) {
+  Results results = {Halves(dout_.size(), kNan), Floats(dlse_.size(), kFloatNan)};
+  Call call(*this, stream);
+  const TensorView out = call.like_out(results.out);
+  const TensorView lse = call.like_lse(results.lse);
+  backend(call.problem, call.inputs, {out, lse});
+  call.fetch(out, results.out);
+  call.fetch(lse, results.lse);
+  return results;
 }
 
-AttentionTrial::Results AttentionTrial::poisoned_results() const {
-  const AttentionShape& shape = problem_.shape;
-  const int64_t rows = shape.batch * shape.queries * shape.heads;
-  return {std::vector(rows * shape.value_dim, kNan),
-          std::vector(rows, std::numeric_limits<float>::quiet_NaN())};
+AttentionTrial::Gradients AttentionTrial::run_backward(runtime::Stream* stream, Results& results,
+                                                       const Backward& backend) {
+  Gradients found = {Halves(q_.size(), kNan), Halves(k_.size(), kNan), Halves(v_.size(), kNan),
+                     Floats(sinks_.size(), kFloatNan)};
+  Call call(*this, stream);
+  AttentionGradients gradients = {call.like_q(found.dq), call.like_k(found.dk),
+                                  call.like_v(found.dv)};
+  if (extras_.sinks) gradients.dsinks = call.like_sinks(found.dsinks);
+  backend(call.problem, {call.inputs, call.like_out(results.out), call.like_lse(results.lse),
+                         call.like_out(dout_), call.like_lse(dlse_), gradients});
+  call.fetch(gradients.dq, found.dq);
+  call.fetch(gradients.dk, found.dk);
+  call.fetch(gradients.dv, found.dv);
+  if (gradients.dsinks) call.fetch(*gradients.dsinks, found.dsinks);
+  return found;
 }
 
-std::string AttentionTrial::run_on_gpu(runtime::Stream& stream, const Backend& backend) {
-  Results results = poisoned_results();
-  const AttentionOutputs outputs =
-      run(backend, results, [&](auto& values) { return stream.upload(values); });
-  stream.download(outputs.out.data, results.out);
-  if (outputs.lse) stream.download(outputs.lse->data, results.lse);
-  return judge(results);
+std::string AttentionTrial::check_forward(runtime::Stream* stream, const Forward& backend) {
+  const Results actual = run_forward(stream, backend);
+  const Results expected = run_forward(nullptr, cpu::attention_forward);
+  Comparison comparison(problem_.dtype, false);
+  comparison.add("out", actual.out, expected.out);
+  comparison.add("lse", actual.lse, expected.lse);
+  return in_context(comparison.fault());
 }
 
-std::string AttentionTrial::run_on_host(const Backend& backend) {
-  Results results = poisoned_results();
-  run(backend, results, [](auto& values) { return values.data(); });
-  return judge(results);
-}
-
-std::string AttentionTrial::judge(const Results& results) {
-  Results expected = poisoned_results();
-  run(cpu::attention_forward, expected, [](auto& values) { return values.data(); });
-  const bool half = problem_.dtype == DType::float16;
-  std::string fault =
-      first_difference("out", results.out, expected.out, half ? from_float16 : from_bfloat16,
-                       half ? kTolerance : kBfloat16Tolerance);
-  if (fault.empty()) {
-    fault = first_difference("lse", results.lse, expected.lse, std::identity{}, kTolerance);
+std::string AttentionTrial::check_backward(runtime::Stream* stream, kernels::sm90::Pass pass,
+                                           const Backward& backend) {
+  using kernels::sm90::Pass;
+  Results results = run_forward(nullptr, cpu::attention_forward);
+  const Gradients actual = run_backward(stream, results, backend);
+  const Gradients expected = run_backward(nullptr, results, cpu::attention_backward);
+  Comparison comparison(problem_.dtype, true);
+  if (pass == Pass::queries || pass == Pass::fused) comparison.add("dq", actual.dq, expected.dq);
+  if (pass != Pass::queries) {
+    comparison.add("dk", actual.dk, expected.dk);
+    comparison.add("dv", actual.dv, expected.dv);
   }
+  comparison.add("dsinks", actual.dsinks, expected.dsinks);
+  return in_context(comparison.fault());
+}
+
+std::string AttentionTrial::in_context(const std::string& fault) const {
   return fault.empty() ? fault : text(fault, " (", describe(problem_), ")");
 }
 
 std::vector<AttentionTrial> forward_trials(const plan::ForwardConfig& config) {
-  const auto problem = [&](const AttentionShape& shape, bool causal, Window window) {
-    // Logits with a spread of 3: a few keys dominate each row, so that an error is not averaged
-    // out.
-    const float scale = 9 / std::sqrt(static_cast<float>(shape.head_dim));
-    return AttentionProblem{.shape = shape,
-                            .dtype = dtype_of(config.element),
-                            .band = make_band(shape, causal, window),
-                            .scale = scale,
-                            .softcap = config.softcap ? kSoftcap : 0};
-  };
-  const int dim = config.head_dim;
-  const int value_dim = config.value_dim;
-  std::vector<AttentionTrial> trials;
-  // Unmasked blocks, more of them than stages, and a ragged last one.
-  trials.emplace_back(problem({1, 333, 717, 2, 1, dim, value_dim}, false, {}), false, config.alibi);
-  // Rows and whole tiles that see nothing, and an odd number of tiles.
-  trials.emplace_back(problem({1, 601, 307, 3, 3, dim, value_dim}, true, {}), false, config.alibi);
-  // A window that makes warpgroups skip blocks at both ends, with padded dims and sinks.
-  trials.emplace_back(problem({2, 397, 529, 4, 2, dim - 8, value_dim - 8}, false, {150, 21}), true,
-                      config.alibi);
-  return trials;
+  return trials_for(config.element, config.head_dim, config.value_dim, config.softcap,
+                    config.alibi);
+}
+
+std::vector<AttentionTrial> backward_trials(const plan::BackwardConfig& config) {
+  return trials_for(config.element, config.head_dim, config.value_dim, config.modifies_scores,
+                    config.modifies_scores);
 }
 
 }  // namespace truetile::cuda

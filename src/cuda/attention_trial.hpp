@@ -14,37 +14,60 @@ namespace truetile::cuda {
 
 class AttentionTrial {
  public:
-  using Backend =
+  using Forward =
       std::function<void(const AttentionProblem&, const AttentionInputs&, const AttentionOutputs&)>;
+  using Backward = std::function<void(const AttentionProblem&, const AttentionBackward&)>;
 
-  // `problem` lacks its head tables; the trial supplies those that are asked for.
-  AttentionTrial(const AttentionProblem& problem, bool sinks, bool alibi);
-
-  // Each says how the back end's result differs from that of the CPU; empty if it does not.
-  std::string run_on_gpu(runtime::Stream& stream, const Backend& backend);
-  std::string run_on_host(const Backend& backend);
-
- private:
-  struct Results {
-    std::vector<std::uint16_t> out;
-    std::vector<float> lse;
+  // What the problem will be given, wherever it runs.
+  struct Extras {
+    bool sinks = false;
+    bool alibi = false;
+    std::vector<int> query_offsets = {};  // of a packed batch
+    std::vector<int> key_offsets = {};
   };
 
-  // `place` maps a host buffer to the address that the back end should use for it.
-  template <class Place>
-  AttentionOutputs run(const Backend& backend, Results& results, Place place);
+  AttentionTrial(const AttentionProblem& problem, Extras extras);
 
-  Results poisoned_results() const;
-  std::string judge(const Results& results);
+  // Each says how the back end's results differ from those of the CPU; empty if they do not.
+  // With no stream, the back end gets host memory. Only what `pass` computes is compared.
+  std::string check_forward(runtime::Stream* stream, const Forward& backend);
+  std::string check_backward(runtime::Stream* stream, kernels::sm90::Pass pass,
+                             const Backward& backend);
+
+ private:
+  using Halves = std::vector<std::uint16_t>;
+  using Floats = std::vector<float>;
+
+  struct Results {
+    Halves out;
+    Floats lse;
+  };
+
+  struct Gradients {
+    Halves dq;
+    Halves dk;
+    Halves dv;
+    Floats dsinks;
+  };
+
+  class Call;
+
+  Results run_forward(runtime::Stream* stream, const Forward& backend);
+  Gradients run_backward(runtime::Stream* stream, Results& results, const Backward& backend);
+  std::string in_context(const std::string& fault) const;
 
   AttentionProblem problem_;
-  std::vector<std::uint16_t> q_;
-  std::vector<std::uint16_t> k_;
-  std::vector<std::uint16_t> v_;
-  std::vector<float> sinks_;
-  std::vector<float> slopes_;
+  Extras extras_;
+  Halves q_;
+  Halves k_;
+  Halves v_;
+  Halves dout_;
+  Floats dlse_;
+  Floats sinks_;
+  Floats slopes_;
 };
 
 std::vector<AttentionTrial> forward_trials(const plan::ForwardConfig& config);
+std::vector<AttentionTrial> backward_trials(const plan::BackwardConfig& config);
 
 }  // namespace truetile::cuda

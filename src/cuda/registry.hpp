@@ -101,4 +101,10 @@ inline const runtime::Kernel& proven_helper(const runtime::Gpu& gpu, plan::Helpe
   return first_proven(gpu, plan::Ranking<plan::Helper>{{helper}}, check).kernel;
 }
 
+// A helper that is only ever launched beside a main kernel, whose self-check proves the two
+// together.
+inline const runtime::Kernel& companion(const runtime::Gpu& gpu, plan::Helper helper) {
+  return proven_helper(gpu, helper, [](const auto&...) { return std::string(); });
+}
+
 }  // namespace truetile::cuda

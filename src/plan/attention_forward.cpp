@@ -3,27 +3,20 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/checked.hpp"
+#include "plan/attention_tiling.hpp"
 
 namespace truetile::plan {
 namespace {
-
-using kernels::ceil_div;
-using kernels::u32;
-using std::int64_t;
-
-// With fewer, the idle half of a head's last pair costs more than multicast gains.
-constexpr int64_t kFewestQueriesForPairs = 2048;
 
 struct ClusterChoice {
   int blocks;
   std::string_view reason;
 };
 
-ClusterChoice choose_cluster(const AttentionProblem& problem, const ForwardTile& tile,
-                             int64_t mean_keys, const Settings& settings) {
+ClusterChoice choose_cluster(const kernels::Band& band, const ForwardTile& tile,
+                             const Settings& settings) {
   if (settings.two_cta == TwoCta::on) return {2, "two_cta is set to 'on'"};
-  if (mean_keys >= tile.two_cta_from_keys && problem.shape.queries >= kFewestQueriesForPairs) {
+  if (mean_width(band) >= tile.two_cta_from_keys && band.queries >= kFewestRowsForPairs) {
     return {2, "the fastest tile, and sharing K and V pays at this length"};
   }
   return {1, "the fastest tile, and sharing K and V does not pay at this length"};
@@ -33,17 +26,14 @@ ClusterChoice choose_cluster(const AttentionProblem& problem, const ForwardTile&
 
 Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Target& target,
                                     const Settings& settings) {
-  if (problem.dtype == DType::float32) {
-    fail<Unsupported>("q has dtype float32; on a GPU, float16 and bfloat16 are accepted");
-  }
+  require_16_bits(problem);
   const bool softcap = problem.softcap > 0;
   // Only the ALiBi kernels scale before taking the maximum, as a scale of 0 or less needs.
   const bool alibi = problem.slopes.data != nullptr ||
                      (!softcap && problem.scale < std::numeric_limits<float>::min());
   const auto tiles = forward_tiles(static_cast<int>(problem.shape.head_dim),
                                    static_cast<int>(problem.shape.value_dim), softcap || alibi);
-  const int64_t mean_keys =
-      visible_pairs(problem.band) / std::max<int64_t>(problem.shape.queries, 1);
+  const kernels::Band band = typical_band(problem);
 
   Ranking<ForwardConfig> ranking;
   ranking.reserve(2 * tiles.size());
@@ -57,9 +47,9 @@ Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Targe
   };
 
   const ForwardTile& best = *std::find_if(tiles.rbegin(), tiles.rend(), [&](const auto& tile) {
-    return tile.best_from_keys <= mean_keys;
+    return tile.best_from_keys <= mean_width(band);
   });
-  const ClusterChoice cluster = choose_cluster(problem, best, mean_keys, settings);
+  const ClusterChoice cluster = choose_cluster(band, best, settings);
   add(best, cluster.blocks, cluster.reason);
   add(best, 3 - cluster.blocks, "the fastest tile, with the second choice of cluster size");
   for (const ForwardTile& tile : tiles) {
@@ -67,41 +57,6 @@ Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Targe
     for (const int blocks : {1, 2}) add(tile, blocks, "a tile that is tuned for other lengths");
   }
   return ranking;
-}
-
-kernels::TileOrder order_tiles(const AttentionProblem& problem, const ForwardConfig& config,
-                               int clusters, int64_t l2_bytes) {
-  const AttentionShape& shape = problem.shape;
-  const int64_t all_heads = checked_product("batch * heads", {shape.batch, shape.heads});
-  const int64_t tiles_per_head = ceil_div<int64_t>(shape.queries, config.cluster_queries());
-  if (all_heads > std::numeric_limits<int>::max() / tiles_per_head) {
-    fail<Unsupported>("q has ", all_heads, " heads in all, of ", tiles_per_head,
-                      " tiles each; a GPU call takes fewer than 2^31 tiles");
-  }
-
-  // Equal tiles need no grouping. Unequal ones level out over two waves, and better over three if
-  // their keys and values still fit one of L2's two partitions.
-  int64_t group_heads = 1;
-  if (visible_pairs(problem.band) != shape.queries * shape.keys) {
-    const int64_t kv_head_bytes =
-        shape.keys * (shape.head_dim + shape.value_dim) * kernels::kElementBytes;
-    const int64_t fitting = l2_bytes / 2 / kv_head_bytes * (shape.heads / shape.kv_heads);
-    const auto heads_in = [&](int64_t waves) { return ceil_div(waves * clusters, tiles_per_head); };
-    group_heads = std::min(all_heads, std::clamp(fitting, heads_in(2), heads_in(3)));
-  }
-  return {.heads = static_cast<u32>(shape.heads),
-          .tiles_per_head = static_cast<u32>(tiles_per_head),
-          .group_heads = static_cast<u32>(group_heads),
-          .first_group_heads = static_cast<u32>((all_heads - 1) % group_heads + 1),
-          .tiles = static_cast<u32>(all_heads * tiles_per_head)};
-}
-
-kernels::ScoreParams score_params(const AttentionProblem& problem, const ForwardConfig& config) {
-  const float to_logit = config.softcap ? problem.softcap : problem.scale;
-  return {.slopes = problem.slopes,
-          .before_tanh = config.softcap ? problem.scale / problem.softcap : 0,
-          .before_bias = to_logit,
-          .to_log2 = (config.alibi ? 1 : to_logit) * kernels::kLog2E};
 }
 
 }  // namespace truetile::plan

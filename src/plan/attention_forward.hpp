@@ -1,7 +1,5 @@
-// Choosing a forward kernel and dividing a problem among its blocks.
+// Choosing a forward kernel.
 #pragma once
-
-#include <cstdint>
 
 #include "plan/attention_problem.hpp"
 #include "plan/catalogue.hpp"
@@ -10,10 +8,5 @@ namespace truetile::plan {
 
 Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Target& target,
                                     const Settings& settings);
-
-kernels::TileOrder order_tiles(const AttentionProblem& problem, const ForwardConfig& config,
-                               int clusters, std::int64_t l2_bytes);
-
-kernels::ScoreParams score_params(const AttentionProblem& problem, const ForwardConfig& config);
 
 }  // namespace truetile::plan

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "base/text.hpp"
+#include "common/backward_helpers.hpp"
 #include "common/gather.hpp"
+#include "common/schedule_packed.hpp"
 
 namespace truetile::plan {
 namespace {
@@ -14,7 +15,6 @@ using kernels::Element;
 
 constexpr int kMedium = 1536;
 constexpr int kLong = 6144;
-constexpr int kNever = std::numeric_limits<int>::max();
 
 // Measured on an H100. Wide key blocks amortise softmax's fixed costs, but waste more at the edges
 // of the mask. Multicast saves power, which buys clock speed once tiles are long enough to hide the
@@ -36,8 +36,17 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
 
 // In the order of Helper.
 const std::vector<KernelSpec>& helper_specs() {
+  constexpr const char* kBackwardHelpers = "common/backward_helpers.cuh";
   static const std::vector<KernelSpec> specs = {
       {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
+      {"schedule_packed", "common/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
+       kernels::kScheduleThreads},
+      {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
+       kernels::kRowBlockThreads},
+      {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowBlockThreads},
+      {"add_parts", kBackwardHelpers, "AddParts", "AddPartsParams", kernels::kRowBlockThreads},
+      {"sink_gradient", kBackwardHelpers, "SinkGradient", "SinkGradientParams",
+       kernels::kSinkThreads},
   };
   return specs;
 }
@@ -97,7 +106,8 @@ std::vector<KernelSpec> all_kernels(int arch) {
   std::vector<KernelSpec> specs;
   if (!objection({kSm90}, {arch}, {}).empty()) return specs;
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
-  specs.insert(specs.end(), helper_specs().begin(), helper_specs().end());
+  std::ranges::move(backward_kernels(), std::back_inserter(specs));
+  std::ranges::copy(helper_specs(), std::back_inserter(specs));
   return specs;
 }
 

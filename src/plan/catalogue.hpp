@@ -1,16 +1,25 @@
 // Every kernel that exists.
 #pragma once
 
+#include <limits>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "plan/candidate.hpp"
 #include "plan/rules.hpp"
 #include "sm90/attention_forward.hpp"
+#include "sm90/backward/config.hpp"
 
 namespace truetile::plan {
 
+using kernels::sm90::BackwardConfig;
 using kernels::sm90::ForwardConfig;
+
+inline constexpr int kNever = std::numeric_limits<int>::max();
+
+// With fewer, the idle half of a head's last pair costs more than multicast gains.
+inline constexpr int kFewestRowsForPairs = 2048;
 
 // A tuned shape of the forward kernel. Both thresholds are in keys seen by the average query.
 struct ForwardTile {
@@ -22,14 +31,43 @@ struct ForwardTile {
 // The tiles of the smallest tuned dims that hold these, by rising `best_from_keys`.
 std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores);
 
+// A tuned shape of one backward pass. The threshold is in columns seen by the average row.
+struct BackwardTile {
+  BackwardConfig config;
+  int two_cta_from_width = 0;
+};
+
+struct BackwardTiles {
+  BackwardTile queries;
+  BackwardTile keys;
+  std::optional<BackwardTile> fused = {};
+  int fused_from_keys = kNever;  // seen by the average query
+};
+
+// The tiles of the smallest tuned dims that hold these.
+const BackwardTiles& backward_tiles(int head_dim, int value_dim);
+
+BackwardConfig variant_of(const BackwardTile& tile, kernels::Element element, int cluster_blocks,
+                          bool modifies_scores);
+
 // The small kernels, each of which has a single variant.
-enum class Helper : std::uint8_t { gather };
+enum class Helper : std::uint8_t {
+  gather,
+  schedule_packed,
+  backward_prepare,
+  round_sums,
+  add_parts,
+  sink_gradient
+};
 
 Traits traits_of(const ForwardConfig& config);
+Traits traits_of(const BackwardConfig& config);
 
 KernelSpec spec_of(const ForwardConfig& config);
+KernelSpec spec_of(const BackwardConfig& config);
 KernelSpec spec_of(Helper helper);
 
+std::vector<KernelSpec> backward_kernels();
 std::vector<KernelSpec> all_kernels(int arch);
 
 }  // namespace truetile::plan

@@ -11,7 +11,7 @@ namespace {
 constexpr int kRelaxedCaptureMode = 2;
 constexpr unsigned kNonBlockingStream = 1;
 
-// Kernels on one stream run in turn, so each stream can keep a counter for good. That saves an
+// Kernels on one stream run in turn, so each stream can keep its counters for good. That saves an
 // allocation and a memset per call.
 class CounterPool {
  public:
@@ -19,19 +19,21 @@ class CounterPool {
   std::uint32_t* counter_of(std::uint64_t stream_id) {
     if (const auto found = assigned_.find(stream_id); found != assigned_.end())
       return found->second;
-    if (assigned_.size() == kCounters) return nullptr;
+    if (assigned_.size() == kStreams) return nullptr;
     if (counters_ == nullptr) counters_ = allocate_zeroed();
-    return assigned_.emplace(stream_id, counters_ + assigned_.size()).first->second;
+    return assigned_.emplace(stream_id, counters_ + assigned_.size() * Stream::kCounters)
+        .first->second;
   }
 
  private:
-  static constexpr std::size_t kCounters = 1024;
+  static constexpr std::size_t kStreams = 1024;
+  static constexpr std::size_t kBytes = kStreams * Stream::kCounters * sizeof(std::uint32_t);
 
   static std::uint32_t* allocate_zeroed() {
     const SideStream side;
     void* memory = nullptr;
-    driver().allocate(&memory, kCounters * sizeof(std::uint32_t));
-    driver().fill_async(memory, 0, kCounters * sizeof(std::uint32_t), side.handle());
+    driver().allocate(&memory, kBytes);
+    driver().fill_async(memory, 0, kBytes, side.handle());
     driver().synchronize_stream(side.handle());
     return static_cast<std::uint32_t*>(memory);
   }
@@ -73,11 +75,13 @@ void* Stream::scratch(std::size_t bytes) {
   return owned_.emplace_back(memory);
 }
 
-std::uint32_t* Stream::counter() {
-  if (std::uint32_t* const kept = kept_counter(gpu_, handle_)) return kept;
-  void* const fresh = scratch(sizeof(std::uint32_t));
-  driver().fill_async(fresh, 0, sizeof(std::uint32_t), handle_);
-  return static_cast<std::uint32_t*>(fresh);
+std::uint32_t* Stream::counters() {
+  if (counters_ == nullptr) counters_ = kept_counter(gpu_, handle_);
+  if (counters_ == nullptr) {
+    counters_ = static_cast<std::uint32_t*>(scratch(kCounters * sizeof(std::uint32_t)));
+    driver().fill_async(counters_, 0, kCounters * sizeof(std::uint32_t), handle_);
+  }
+  return counters_;
 }
 
 SideStream::SideStream() : capture_mode_(kRelaxedCaptureMode) {

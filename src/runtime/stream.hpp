@@ -23,9 +23,10 @@ class Stream {
 
   void* scratch(std::size_t bytes);
 
-  // A word that is zero when the next kernel starts and that nothing else uses meanwhile.
-  // The kernel must leave it zero.
-  std::uint32_t* counter();
+  // kCounters words that are zero when the call starts and that nothing else uses meanwhile.
+  // Kernels must leave them zero.
+  static constexpr std::size_t kCounters = 2;
+  std::uint32_t* counters();
 
   template <class T>
   T* upload(const std::vector<T>& values) {
@@ -46,6 +47,7 @@ class Stream {
   Handle handle_;
   const ScratchAllocator* allocator_;
   std::vector<void*> owned_;
+  std::uint32_t* counters_ = nullptr;
 };
 
 // A stream for one-off set-up. It neither waits for the caller's work nor joins a graph capture,

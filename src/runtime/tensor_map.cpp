@@ -7,12 +7,11 @@
 namespace truetile::runtime {
 namespace {
 
-using kernels::kElementBytes;
-
 constexpr int kAlignment = 16;
 constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
 
 constexpr int kUint16 = 1;
+constexpr int kFloat32 = 7;
 constexpr int kNoInterleave = 0;
 constexpr int kSwizzle64 = 2;
 constexpr int kSwizzle128 = 3;
@@ -21,7 +20,7 @@ constexpr int kFillWithZero = 0;
 
 // The stride of an axis of size 1 is never used, and may be anything.
 std::int64_t stride_bytes(const TensorView& tensor, int axis) {
-  return tensor.shape[axis] == 1 ? kAlignment : tensor.strides[axis] * kElementBytes;
+  return tensor.shape[axis] == 1 ? kAlignment : tensor.strides[axis] * size_of(tensor.dtype);
 }
 
 }  // namespace
@@ -45,10 +44,11 @@ kernels::TensorMap tensor_map(const TensorView& tensor, int box_rows, int box_co
                           static_cast<std::uint32_t>(box_rows), 1U, 1U};
   const std::array steps = {1U, 1U, 1U, 1U};
   kernels::TensorMap map;
-  driver().encode_tensor_map(&map, kUint16, 4, tensor.data, sizes.data(), strides.data(),
-                             box.data(), steps.data(), kNoInterleave,
-                             box_columns == 64 ? kSwizzle128 : kSwizzle64, kPromoteTo128Bytes,
-                             kFillWithZero);
+  driver().encode_tensor_map(&map, tensor.dtype == DType::float32 ? kFloat32 : kUint16, 4,
+                             tensor.data, sizes.data(), strides.data(), box.data(), steps.data(),
+                             kNoInterleave,
+                             box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
+                             kPromoteTo128Bytes, kFillWithZero);
   return map;
 }
 

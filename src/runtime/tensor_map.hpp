@@ -1,4 +1,4 @@
-// TMA descriptions of (batch, rows, heads, columns) tensors of 16-bit elements.
+// TMA descriptions of (batch, rows, heads, columns) tensors of 16-bit elements or floats.
 #pragma once
 
 #include "common/types.hpp"
@@ -9,7 +9,7 @@ namespace truetile::runtime {
 // Whether rows are contiguous and every one of them starts on a 16-byte boundary.
 bool tma_can_address(const TensorView& tensor);
 
-// A box is `box_rows` by `box_columns` of one head, swizzled over its width of 32 or 64 elements.
+// A box is `box_rows` by `box_columns` of one head, swizzled over its width of 64 or 128 bytes.
 kernels::TensorMap tensor_map(const TensorView& tensor, int box_rows, int box_columns);
 
 }  // namespace truetile::runtime

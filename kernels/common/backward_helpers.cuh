@@ -1,0 +1,188 @@
+// The memory-bound kernels before and after the backward passes.
+#pragma once
+
+#include "common/backward_helpers.hpp"
+#include "common/scores.cuh"
+#include "common/statistics.hpp"
+#include "ptx/grid.cuh"
+
+namespace truetile::kernels {
+
+inline constexpr int kVectorElements = 8;
+
+// One thread's place in a RowGrid.
+struct RowCursor {
+  static constexpr int kStep = kRowLanes * kVectorElements;
+  static constexpr int kMostSteps = 256 / kStep;
+
+  int batch;
+  int row;
+  int head;
+  int column;
+  bool inside;
+
+  explicit TT_DEVICE RowCursor(const RowGrid& grid)
+      : batch(blockIdx.x / grid.heads / grid.blocks_per_head()),
+        row(blockIdx.x / grid.heads % grid.blocks_per_head() * kRowsPerBlock +
+            threadIdx.x / kRowLanes),
+        head(blockIdx.x % grid.heads),
+        column(threadIdx.x % kRowLanes * kVectorElements),
+        inside(row < grid.rows) {}
+
+  template <class T>
+  TT_DEVICE T* row_in(const Rows<T>& tensor, int head) const {
+    return tensor.data + batch * tensor.batch_stride + row * tensor.row_stride +
+           head * tensor.head_stride;
+  }
+
+  template <class T>
+  TT_DEVICE T* row_in(const Rows<T>& tensor) const {
+    return row_in(tensor, head);
+  }
+};
+
+// Eight 16-bit elements.
+struct alignas(16) Vector {
+  u32 pairs[kVectorElements / 2];
+
+  static TT_DEVICE Vector at(const u16* source) { return *reinterpret_cast<const Vector*>(source); }
+
+  TT_DEVICE float widened(int index, Element element) const {
+    return ptx::widen(pairs[index / 2] >> 16 * (index % 2), element);
+  }
+
+  static TT_DEVICE void write(u16* destination, const float (&values)[kVectorElements],
+                              Element element) {
+    Vector rounded;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; i += 2) {
+      rounded.pairs[i / 2] = element == Element::bfloat16
+                                 ? ptx::pack<Element::bfloat16>(values[i], values[i + 1])
+                                 : ptx::pack<Element::float16>(values[i], values[i + 1]);
+    }
+    *reinterpret_cast<Vector*>(destination) = rounded;
+  }
+};
+
+// Computes each query's statistics, and clears its sums of dQ.
+struct BackwardPrepare {
+  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
+    Vector out[RowCursor::kMostSteps] = {};
+    Vector dout[RowCursor::kMostSteps] = {};
+#pragma unroll
+    for (int step = 0; step < RowCursor::kMostSteps; ++step) {
+      const int column = at.column + step * RowCursor::kStep;
+      if (!at.inside || column >= params.grid.columns) break;
+      out[step] = Vector::at(at.row_in(params.out) + column);
+      dout[step] = Vector::at(at.row_in(params.dout) + column);
+    }
+    float dot = 0;
+#pragma unroll
+    for (int step = 0; step < RowCursor::kMostSteps; ++step) {
+      if (step * RowCursor::kStep >= params.grid.columns) break;
+#pragma unroll
+      for (int i = 0; i < kVectorElements; ++i) {
+        dot +=
+            out[step].widened(i, params.grid.element) * dout[step].widened(i, params.grid.element);
+      }
+    }
+#pragma unroll
+    for (int lanes = 1; lanes < kRowLanes; lanes *= 2) dot += ptx::exchange(dot, lanes);
+    return dot;
+  }
+
+  static TT_DEVICE void run(const PrepareParams& params) {
+    const RowCursor at(params.grid);
+    const i64 index =
+        (static_cast<i64>(at.batch) * params.grid.heads + at.head) * params.grid.rows + at.row;
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    const float lse = at.inside ? params.lse[index] : 0;
+    const float dot = dot_of_row(params, at);
+    if (!at.inside) return;
+
+    if (at.column == 0) {
+      const bool blind = lse == -ptx::infinity();
+      const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
+      float log_sum = lse * kLog2E;
+      if (fabsf(log_sum) > kHugeLogSum) log_sum -= fabsf(log_sum) * kHugeLogSumMargin;
+      params.log_sums[index] = blind ? 0 : log_sum;
+      params.deltas[index] = blind ? 0 : dot - dlse;
+    }
+    // The fused pass never visits the rows of a broken sequence.
+    const float start = lse != lse ? lse : 0;
+    for (int column = at.column / 2; column < params.sum_columns; column += RowCursor::kStep / 2) {
+      *reinterpret_cast<float4*>(at.row_in(params.query_sums) + column) = {start, start, start,
+                                                                           start};
+    }
+  }
+};
+
+// Scales and rounds the sums of dQ.
+struct RoundSums {
+  static TT_DEVICE void run(const RoundSumsParams& params) {
+    const RowCursor at(params.grid);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (!at.inside) return;
+    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+      const float* const sums = at.row_in(params.sums);
+      const float4 low = *reinterpret_cast<const float4*>(sums + place_in_sums(column));
+      const float4 high = *reinterpret_cast<const float4*>(sums + place_in_sums(column + 4));
+      float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      for (float& value : values) value *= params.scale;
+      Vector::write(at.row_in(params.result) + column, values, params.grid.element);
+    }
+  }
+};
+
+// Adds up the parts of dK or dV that different blocks computed for one KV head.
+struct AddParts {
+  static TT_DEVICE void run(const AddPartsParams& params) {
+    const RowCursor at(params.grid);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (!at.inside) return;
+    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+      float sums[kVectorElements] = {};
+#pragma unroll 4
+      for (int part = 0; part < params.count; ++part) {
+        const Vector values =
+            Vector::at(at.row_in(params.parts, at.head * params.count + part) + column);
+#pragma unroll
+        for (int i = 0; i < kVectorElements; ++i) sums[i] += values.widened(i, params.grid.element);
+      }
+      Vector::write(at.row_in(params.result) + column, sums, params.grid.element);
+    }
+  }
+};
+
+// One block for each head, which sums in a fixed order.
+struct SinkGradient {
+  static TT_DEVICE float warp_sum(float value) {
+#pragma unroll
+    for (int lanes = 1; lanes < kWarpThreads; lanes *= 2) value += ptx::exchange(value, lanes);
+    return value;
+  }
+
+  static TT_DEVICE void run(const SinkGradientParams& params) {
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    const float sink = lookup(params.sinks, 0, blockIdx.x) * kLog2E;
+    float sum = 0;
+#pragma unroll 4
+    for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
+      const i64 index =
+          (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
+      sum -= ptx::exp2(fminf(sink - params.log_sums[index], 0)) * params.deltas[index];
+    }
+    __shared__ float warp_sums[kSinkThreads / kWarpThreads];
+    sum = warp_sum(sum);
+    if (ptx::lane() == 0) warp_sums[threadIdx.x / kWarpThreads] = sum;
+    __syncthreads();
+    sum = warp_sum(warp_sums[ptx::lane()]);
+    if (threadIdx.x == 0) params.result[blockIdx.x] = sum;
+  }
+};
+
+}  // namespace truetile::kernels

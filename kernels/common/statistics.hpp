@@ -1,0 +1,21 @@
+// The two numbers that backward needs of each query:
+//   log sum  its LSE in base 2, so that P = exp2(logit - log sum)
+//   delta    dO . O - dLSE, so that dS = P * (dP - delta)
+#pragma once
+
+namespace truetile::kernels {
+
+// Past this size, rounding leaves too little of logit - log sum. Such a log sum is lowered by more
+// than that error, and its weights are cut off at 1: finite, and exact where one key dominates.
+inline constexpr float kHugeLogSum = 0x1p20F;
+inline constexpr float kHugeLogSumMargin = 0x1p-21F;
+
+// The float32 sums of dQ keep each 32 columns in the order in which threads hold them, which is
+// free of bank conflicts: 8 adjacent columns are two groups of 4 that lie 16 apart.
+inline constexpr int kSumPanelColumns = 32;
+
+constexpr int place_in_sums(int column) {
+  return column / 32 * 32 + column % 8 / 4 * 16 + column % 32 / 8 * 4 + column % 4;
+}
+
+}  // namespace truetile::kernels

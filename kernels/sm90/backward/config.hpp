@@ -1,0 +1,92 @@
+// What the host and the backward kernels agree on.
+#pragma once
+
+#include "common/schedule.hpp"
+#include "common/score_params.hpp"
+#include "sm90/block.hpp"
+
+namespace truetile::kernels::sm90 {
+
+// Every pass keeps rows of two tensors resident and streams the other two past them. In each pair
+// one is head_dim wide (Q or K) and the other value_dim wide (dO or V).
+enum class Pass : int {
+  queries,       // keeps Q and dO; gives dQ
+  keys,          // keeps K and V; gives dK and dV
+  keys_by_role,  // the same for dims at which dK and dV do not fit one warpgroup's registers
+  fused,         // keys, and adds dQ to a float32 tensor as well
+};
+
+struct BackwardConfig {
+  Element element = Element::bfloat16;
+  Pass pass = Pass::queries;
+  int head_dim = 0;
+  int value_dim = 0;
+  int warpgroups = 2;  // consumers
+  int block_columns = 0;
+  int head_stages = 2;
+  int value_stages = 2;
+  int cluster_blocks = 1;
+  int held_head_dim = 0;  // how much of the resident rows is kept in registers
+  int held_value_dim = 0;
+  int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
+  bool modifies_scores = false;  // by softcap or ALiBi
+
+  constexpr bool operator==(const BackwardConfig&) const = default;
+
+  constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
+  constexpr int row_groups() const { return pass == Pass::keys_by_role ? 1 : warpgroups; }
+  constexpr int block_rows() const { return row_groups() * kWarpgroupRows; }
+  constexpr int cluster_rows() const { return cluster_blocks * block_rows(); }
+
+  constexpr int producer_registers() const {
+    return warpgroups == 3 ? 32 : pass == Pass::keys_by_role ? 40 : 24;
+  }
+
+  // What the warpgroups pass each other: float32 weights, or two buffers of 16-bit dS.
+  constexpr int exchange_bytes() const {
+    return pass == Pass::keys_by_role || pass == Pass::fused ? 4 * block_rows() * block_columns : 0;
+  }
+
+  constexpr int shared_bytes() const {
+    const int elements = block_rows() * (head_dim + value_dim) +
+                         block_columns * (head_stages * head_dim + value_stages * value_dim) +
+                         warpgroups * kWarpgroupRows * staging_columns;
+    const int statistics = head_stages * block_columns * 2 * 4;
+    return elements * kElementBytes + exchange_bytes() + round_up(statistics, 1024) + kControlBytes;
+  }
+};
+
+// Which query heads a scheduled head stands for. In the key passes that is one of `parts` shares
+// of a KV head's group.
+struct HeadSplit {
+  u32 group = 1;  // query heads for each KV head
+  u32 parts = 1;
+
+  constexpr int kv_head(u32 part) const { return static_cast<int>(part / parts); }
+
+  constexpr Range query_heads(u32 part) const {
+    const u32 first = part / parts * group;
+    const u32 share = part % parts;
+    return {static_cast<int>(first + share * group / parts),
+            static_cast<int>(first + (share + 1) * group / parts)};
+  }
+};
+
+struct BackwardParams {
+  TensorMap resident_head;
+  TensorMap resident_value;
+  TensorMap streamed_head;
+  TensorMap streamed_value;
+  TensorMap query_sums;  // of the fused pass
+  Output head_gradient;  // dQ or dK
+  Output value_gradient;
+
+  RowTable statistics;  // the log sums of common/statistics.hpp
+  i64 delta_offset;     // from a log sum to its delta
+  ScoreParams scores;
+  float scale;
+  Schedule schedule;
+  HeadSplit heads;
+};
+
+}  // namespace truetile::kernels::sm90

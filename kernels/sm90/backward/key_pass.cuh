@@ -1,0 +1,77 @@
+// dK and dV. Each consumer keeps 64 rows of K and V, and for each block of queries computes
+//   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
+// Working transposed leaves P and dS in the registers from which the tensor cores take them.
+//
+// Registers: dK (head_dim / 2) + dV (value_dim / 2) + S and dP (block_columns), and held columns
+// / 4.
+#pragma once
+
+#include "sm90/backward/pipeline.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// One consumer's state during a tile.
+template <BackwardConfig kConfig, class Pipeline>
+class KeyTile {
+ public:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kQueries = kConfig.block_columns;
+
+  explicit TT_DEVICE KeyTile(typename Pipeline::Consumer& consumer)
+      : consumer_(consumer),
+        mask_(consumer.band(), consumer.rows, consumer.warp_row()),
+        k_(consumer.resident_head()),
+        v_(consumer.resident_value()) {}
+
+  // `share(ds)` runs before the products that accumulate, and `follow()` may start `kFollowing`
+  // more.
+  template <int kFollowing>
+  TT_DEVICE void absorb(typename Pipeline::Step step, auto share, auto follow) {
+    Accumulator<kQueries> weights;
+    Accumulator<kQueries> gradients;
+    Operand<kQueries> p;
+    Operand<kQueries> ds;
+    consumer_.differentiate(k_, v_, consumer_.column_statistics(), mask_, step, weights, gradients);
+    weights.template round_into<kElement>(p);
+    gradients.template round_into<kElement>(ds);
+    share(ds);
+    start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
+    start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+    follow();
+    finish_product<kFollowing + 1>(dk_, ds);
+    consumer_.heads.release_and_advance();
+    finish_product<kFollowing>(dv_, p);
+    consumer_.values.release_and_advance();
+  }
+
+  TT_DEVICE void write() {
+    consumer_.write(dk_, consumer_.params.scale, consumer_.params.head_gradient);
+    consumer_.write(dv_, 1, consumer_.params.value_gradient);
+  }
+
+ private:
+  typename Pipeline::Consumer& consumer_;
+  BandMask<kConfig.pass == Pass::fused> mask_;
+  typename Pipeline::ResidentHead k_;
+  typename Pipeline::ResidentValue v_;
+  Accumulator<kConfig.head_dim> dk_ = {};
+  Accumulator<kConfig.value_dim> dv_ = {};
+};
+
+template <BackwardConfig kConfig>
+struct KeyPass {
+  using Pipeline = BackwardPipeline<kConfig>;
+
+  static TT_DEVICE void run(const BackwardParams& params) {
+    Pipeline::run(params, [](auto& consumer) {
+      while (consumer.receive()) {
+        KeyTile<kConfig, Pipeline> tile(consumer);
+        consumer.walk(consumer.rows,
+                      [&](auto step) { tile.template absorb<0>(step, [](auto&) {}, [] {}); });
+        tile.write();
+      }
+    });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

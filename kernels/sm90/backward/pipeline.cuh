@@ -1,0 +1,351 @@
+// What the backward passes for Hopper share: persistent and warp-specialised, like forward.
+//
+// Roles
+//   Producer   one thread. Draws tiles and loads by TMA. In a cluster of two it loads half of each
+//              streamed block for both.
+//   Courier    one warp. Copies the statistics of streamed queries, which lack TMA's alignment.
+//   Consumers  two or three warpgroups, which run one of the passes in this folder.
+//
+// Barriers
+//   resident_ring[r]       one stage: the resident rows, and the news of a tile. Each consumer has
+//                          its own, unless they read each other's rows.
+//   courier_ring           one stage: the news of a tile, for the courier
+//   head_ring, value_ring  the streamed blocks. Statistics travel with the head_dim-wide one.
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/score_gradient.cuh"
+#include "sm90/backward/config.hpp"
+#include "sm90/block.cuh"
+#include "sm90/ring.cuh"
+#include "sm90/store.cuh"
+#include "sm90/turns.cuh"
+#include "sm90/work.cuh"
+
+namespace truetile::kernels::sm90 {
+
+struct NoExchange {
+  TT_DEVICE void init() {}
+};
+
+// `Exchange` is the pass's own shared memory, and `Signals` its own barriers.
+template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
+struct BackwardPipeline {
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kBlocks = kConfig.cluster_blocks;
+  static constexpr int kColumns = kConfig.block_columns;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr bool kRowsAreKeys = kConfig.pass != Pass::queries;
+  static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
+  static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
+  static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;  // with rows that see others
+
+  using Staging = WarpStaging<kConfig.staging_columns>;
+  using HeadCursor = RingCursor<kConfig.head_stages, kBlocks>;
+  using ValueCursor = RingCursor<kConfig.value_stages, kBlocks>;
+  using ResidentHead = Resident<kHeadDim, kConfig.held_head_dim>;
+  using ResidentValue = Resident<kValueDim, kConfig.held_value_dim>;
+
+  // One streamed block. `head` is its head in the streamed tensors.
+  struct Step {
+    int head;
+    int column;
+    bool first;
+    bool last;
+  };
+
+  // The streamed blocks of a tile: for each of its heads, the columns from `top` down to `bottom`.
+  struct Walk {
+    Range heads;
+    int top;
+    int bottom;
+
+    static TT_DEVICE Walk of(const BackwardParams& params, const Work& work) {
+      const int kv_head = work.head / params.heads.group;
+      const Range heads =
+          kRowsAreKeys ? params.heads.query_heads(work.head) : Range{kv_head, kv_head + 1};
+      return {work.steps > 0 ? heads : Range{}, work.top_column,
+              work.top_column - (work.steps - 1) * kColumns};
+    }
+
+    TT_DEVICE Walk uniform() const {
+      return {{ptx::uniform(heads.begin), ptx::uniform(heads.end)},
+              ptx::uniform(top),
+              ptx::uniform(bottom)};
+    }
+
+    TT_DEVICE void for_each(auto visit) const {
+#pragma unroll 1
+      for (Step step = {heads.begin, top, true}; step.head < heads.end; step.first = false) {
+        const bool last_of_head = step.column == bottom;
+        visit(step);
+        step.column = last_of_head ? top : step.column - kColumns;
+        step.head += last_of_head;
+      }
+    }
+  };
+
+  struct Shared {
+    SharedTile<kWarpgroupRows, kHeadDim> resident_head[kConfig.row_groups()];
+    SharedTile<kWarpgroupRows, kValueDim> resident_value[kConfig.row_groups()];
+    SharedTile<kColumns, kHeadDim> head[kConfig.head_stages];
+    SharedTile<kColumns, kValueDim> value[kConfig.value_stages];
+    Exchange exchange;
+    ColumnStatistics<kColumns> statistics[kConfig.head_stages];
+    RingBarriers<1> resident_ring[kResidentRings];
+    RingBarriers<1> courier_ring;
+    RingBarriers<kConfig.head_stages, kBlocks> head_ring;
+    RingBarriers<kConfig.value_stages, kBlocks> value_ring;
+    Signals signals;
+    WorkBoard<kBlocks, kConfig.block_rows(), kColumns,
+              kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
+        board;
+    Walk walks[kWorkSlots];  // beside the board's slots
+  };
+  static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
+                kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  class Producer {
+   public:
+    TT_DEVICE Producer(const BackwardParams& params, Shared& shared)
+        : params_(params), shared_(shared), heads_(shared.head_ring), values_(shared.value_ring) {}
+
+    // Loads are issued in the order in which their buffers come free. Drawing the next tile last
+    // keeps the blocks level, and the stages in flight hide the round trip.
+    TT_DEVICE void run() {
+#pragma unroll 1
+      for (;; ++tile_) {
+        shared_.board.describe(params_.schedule, tile_,
+                               tile_ > 0 ? shared_.board.draw(params_.schedule) : 0);
+        walk() = Walk::of(params_, work());
+        if constexpr (kRowsAreKeys) {
+          shared_.courier_ring.empty[0].wait(~tile_ & 1);
+          shared_.courier_ring.full[0].arrive();
+        }
+        if (work().steps > 0) load_block({walk().heads.begin, walk().top});
+        hand_out();
+        if (work().steps < 0) return;
+        walk().for_each([&](Step step) {
+          if (!step.first) load_block(step);
+        });
+      }
+    }
+
+   private:
+    TT_DEVICE Work& work() const { return shared_.board[tile_]; }
+
+    TT_DEVICE Walk& walk() const { return shared_.walks[tile_ % kWorkSlots]; }
+
+    TT_DEVICE void load_block(Step step) {
+      const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
+      load_next(shared_.head, heads_, params_.streamed_head, corner);
+      load_next(shared_.value, values_, params_.streamed_value, corner);
+    }
+
+    TT_DEVICE void hand_out() {
+      constexpr u32 kBytes =
+          kGroupsPerRing * kWarpgroupRows * (kHeadDim + kValueDim) * kElementBytes;
+#pragma unroll
+      for (int index = 0; index < kResidentRings; ++index) {
+        RingBarriers<1>& ring = shared_.resident_ring[index];
+        const int row = work().row + index * kWarpgroupRows;
+        const bool needed = work().steps > 0 && row >= 0;
+        ptx::BoxCorner corner =
+            work().row_corner(row, kRowsAreKeys ? params_.heads.kv_head(work().head) : work().head);
+        ring.empty[0].wait(~tile_ & 1);
+        ring.full[0].arrive_expecting(needed ? kBytes : 0);
+        if (!needed) continue;
+#pragma unroll
+        for (int group = index; group < index + kGroupsPerRing; ++group) {
+          shared_.resident_head[group].copy(params_.resident_head, corner, ring.full[0]);
+          shared_.resident_value[group].copy(params_.resident_value, corner, ring.full[0]);
+          corner.row += kWarpgroupRows;
+        }
+      }
+    }
+
+    const BackwardParams& params_;
+    Shared& shared_;
+    HeadCursor heads_;
+    ValueCursor values_;
+    u32 tile_ = 0;
+  };
+
+  static TT_DEVICE void carry_statistics(const BackwardParams& params, Shared& shared) {
+    HeadCursor heads(shared.head_ring);
+    for (RingCursor<1> news(shared.courier_ring);;) {
+      news.wait_until_full();
+      const Work& work = shared.board[news.count()];
+      if (!work.exists()) return;
+      shared.courier_ring.empty[0].arrive(ptx::elect_one());
+      const Walk& walk = shared.walks[news.count() % kWorkSlots];
+      news.advance();
+      walk.for_each([&](Step step) {
+        heads.wait_until_empty();
+        shared.statistics[heads.stage()].start_copy(
+            params.statistics.of(work.sequence.columns, step.head) + step.column,
+            params.delta_offset, work.sequence.band.keys - step.column);
+        heads.full().arrive_after_copies();
+        heads.advance();
+      });
+    }
+  }
+
+  // What a pass builds on. It must release each streamed block, and once a tile its resident rows.
+  struct Consumer {
+    const BackwardParams& params;
+    Shared& shared;
+    int warp;  // counted from the first consumer
+    RingCursor<1> residents;
+    HeadCursor heads;
+    ValueCursor values;
+    const Work* work = nullptr;
+    Range rows;  // the warpgroup's
+
+    TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
+        : params(params),
+          shared(shared),
+          warp(warp),
+          residents(shared.resident_ring[kResidentRings == 1 ? 0 : warp / 4]),
+          heads(shared.head_ring),
+          values(shared.value_ring) {}
+
+    TT_DEVICE int warpgroup() const { return warp / 4; }
+    TT_DEVICE int row_group() const { return kConfig.row_groups() == 1 ? 0 : warpgroup(); }
+    TT_DEVICE int first_row_of_warp() const { return warp % 4 * kWarpRows; }
+    TT_DEVICE int warp_row() const { return rows.begin + first_row_of_warp(); }
+    TT_DEVICE const Band& band() const { return work->sequence.band; }
+    TT_DEVICE Staging staging() const { return {shared, warp}; }
+
+    TT_DEVICE ResidentHead resident_head() const {
+      return {shared.resident_head[row_group()], first_row_of_warp()};
+    }
+    TT_DEVICE ResidentValue resident_value() const {
+      return {shared.resident_value[row_group()], first_row_of_warp()};
+    }
+    TT_DEVICE const auto& streamed_head() const { return shared.head[heads.stage()]; }
+    TT_DEVICE const auto& streamed_value() const { return shared.value[values.stage()]; }
+    TT_DEVICE const auto& column_statistics() const { return shared.statistics[heads.stage()]; }
+
+    // Waits for the next tile. False if there is none.
+    TT_DEVICE bool receive() {
+      residents.wait_until_full();
+      work = &shared.board[residents.count()];
+      const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
+      rows = {first, first + kWarpgroupRows};
+      return work->exists();
+    }
+
+    // Calls `visit` for each block that `watching` can see, and lets the others go by.
+    TT_DEVICE void walk(Range watching, auto visit) {
+      const Walk walk = shared.walks[residents.count() % kWorkSlots].uniform();
+      Range seen = {walk.bottom, walk.heads.empty() ? 0 : 1};
+      if constexpr (kSharesWalk) {
+        seen = band().keys_seen_by_any(watching);
+        seen = {ptx::uniform(seen.begin), ptx::uniform(seen.empty() ? 0 : seen.end)};
+      }
+      if (seen.end == 0) {
+        sync_warpgroup(warpgroup());
+        residents.release_and_advance();
+      }
+      bool first = true;
+      walk.for_each([&](Step step) {
+        if (!kSharesWalk ||
+            ptx::any_lane(step.column < seen.end && step.column + kColumns > seen.begin)) {
+          step.first = first;
+          step.last = step.head == walk.heads.end - 1 && step.column <= seen.begin;
+          first = false;
+          visit(step);
+        } else {
+          heads.wait_until_full();
+          values.wait_until_full();
+          sync_warpgroup(warpgroup());
+          heads.release_and_advance();
+          values.release_and_advance();
+        }
+      });
+    }
+
+    TT_DEVICE ScoreModifier modifier(Step step) const {
+      ScoreModifier modifier(params.scores, band().position(warp_row()));
+      if constexpr (kConfig.modifies_scores)
+        modifier.read_slope(work->sequence.index, kRowsAreKeys ? step.head : work->head);
+      return modifier;
+    }
+
+    // Turns the next streamed block into P, and dS without the scale.
+    TT_DEVICE void differentiate(const ResidentHead& head, const ResidentValue& value,
+                                 const auto& statistics, const auto& mask, Step step,
+                                 Accumulator<kColumns>& weights, Accumulator<kColumns>& gradients) {
+      const ScoreModifier score_modifier = modifier(step);
+      heads.wait_until_full();
+      start_product_transposed<kElement>(weights, head, streamed_head());
+      values.wait_until_full();
+      start_product_transposed<kElement>(gradients, value, streamed_value());
+      const auto finish_gradients = [&] {
+        finish_product<0>(gradients);
+        if constexpr (!kRowsAreKeys) values.release_and_advance();
+        constexpr bool kAllHeld =
+            kConfig.held_head_dim + kConfig.held_value_dim == kHeadDim + kValueDim;
+        if (kConfig.pass != Pass::fused && (kAllHeld ? step.first : step.last))
+          residents.release_and_advance();
+        subtract_deltas(gradients, statistics);
+      };
+
+      finish_product<1>(weights);
+      // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
+      if constexpr (kConfig.modifies_scores) {
+        finish_gradients();
+        modify_scores(weights, gradients, score_modifier, params.scores, step.column);
+      }
+      recover_weights(weights, statistics, params.scores.to_log2);
+      mask.apply(weights, step.column, 0);
+      if constexpr (!kConfig.modifies_scores) finish_gradients();
+      gradients.multiply_by(weights);
+    }
+
+    template <int kDim>
+    TT_DEVICE void write(Accumulator<kDim>& gradient, float scale, const Output& output) const {
+      const int valid_rows = ptx::uniform(band().queries) - warp_row();
+      const float factor = work->sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
+      const float factors[] = {factor, factor};
+      if (warp_row() >= 0 && valid_rows > 0) {
+        staging().template store<kElement>(gradient, factors, output,
+                                           work->row_corner(warp_row(), work->head), valid_rows);
+      }
+      __syncwarp();  // ptxas keeps the tile loop in uniform registers only if it ends converged
+    }
+  };
+
+  // `pass(consumer)` works through the tiles.
+  static TT_DEVICE void run(const BackwardParams& params, auto pass) {
+    Shared& shared = shared_memory<Shared>();
+    // The query pass needs nothing from the key pass before it, and fills the SMs that it leaves.
+    run_roles<kConfig, kRowsAreKeys>(
+        [&] {
+          ptx::prefetch_map(params.streamed_head);
+          ptx::prefetch_map(params.streamed_value);
+          ptx::prefetch_map(params.resident_head);
+          ptx::prefetch_map(params.resident_value);
+          for (auto& ring : shared.resident_ring) ring.init(kConfig.warpgroups / kResidentRings);
+          shared.head_ring.init(kConfig.warpgroups, kRowsAreKeys ? 1 + kWarpThreads : 1);
+          shared.value_ring.init(kConfig.warpgroups);
+          shared.courier_ring.init(1);
+          shared.signals.init();
+          shared.board.init();
+        },
+        [&](int warp) {
+          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
+          if (kRowsAreKeys && warp == 1) carry_statistics(params, shared);
+        },
+        [&](int warp) {
+          Consumer consumer(params, shared, warp);
+          pass(consumer);
+          consumer.staging().drain();
+        });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,51 @@
+// The frame of a warp-specialised kernel.
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+#include "sm90/block.hpp"
+
+namespace truetile::kernels::sm90 {
+
+template <class Shared>
+TT_DEVICE Shared& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Shared*>(bytes);
+}
+
+// `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
+// of the first warpgroup, and `consume` in each of the others, with its number among its kind.
+// A kernel that needs nothing from the one before it need not wait for it first.
+template <auto kConfig, bool kWaitsFirst = true>
+TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
+  constexpr int kBlocks = kConfig.cluster_blocks;
+  const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+  if (warp == 0 && ptx::elect_one()) {
+    set_up();
+    ptx::fence_barrier_init();
+  }
+  if constexpr (kBlocks == 1) {
+    __syncthreads();
+  } else {
+    ptx::cluster_sync();
+  }
+  if constexpr (kWaitsFirst) {
+    ptx::wait_for_previous_grid();
+  } else {
+    __threadfence();  // drops what L1 holds from before the kernels that have finished
+  }
+  ptx::let_next_grid_launch();
+
+  if (warp < 4) {
+    ptx::shrink_registers<kConfig.producer_registers()>();
+    produce(warp);
+  } else {
+    ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers())>();
+    consume(warp - 4);
+  }
+  // What follows this kernel takes its end for the end of the one before as well.
+  if constexpr (!kWaitsFirst) ptx::wait_for_previous_grid();
+  // A block must outlive its peer's arrivals on its barriers.
+  if constexpr (kBlocks > 1) ptx::cluster_sync();
+}
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,34 @@
+// What the warp-specialised kernels and their launchers all agree on.
+#pragma once
+
+#include "common/types.hpp"
+
+namespace truetile::kernels::sm90 {
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kControlBytes = 1024;  // barriers and work descriptions
+
+// What each consumer thread can have of the register file, beside a producer warpgroup that has
+// `producer_registers` a thread.
+constexpr int consumer_registers(int consumers, int producer_registers) {
+  const int at_launch = 512 / (1 + consumers) / 8 * 8;
+  return (at_launch * (1 + consumers) - producer_registers) / consumers / 8 * 8;
+}
+
+// The width of a TMA store, for rows that pass through `staging_columns` of shared memory.
+constexpr int store_columns(int columns, int staging_columns) {
+  return smaller(panel_columns(columns), panel_columns(staging_columns));
+}
+
+// A 16-bit (batch, rows, heads, columns) result.
+struct Output {
+  TensorMap map;  // where the kernel stages it
+
+  u16* data;  // where it does not
+  i64 batch_stride;
+  i64 row_stride;
+  i64 head_stride;
+  int columns;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,182 @@
+#include "cuda/attention_backward.hpp"
+
+#include <optional>
+
+#include "common/statistics.hpp"
+#include "cuda/attention_launch.hpp"
+#include "cuda/attention_trial.hpp"
+#include "cuda/backward_helpers.hpp"
+#include "cuda/gather.hpp"
+#include "cuda/registry.hpp"
+#include "plan/attention_backward.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using kernels::panel_columns;
+using kernels::sm90::BackwardParams;
+using kernels::sm90::Pass;
+using plan::BackwardConfig;
+using Start = runtime::Kernel::Start;
+
+struct Passes {
+  std::optional<Proven<BackwardConfig>> keys = {};
+  std::optional<Proven<BackwardConfig>> queries = {};
+};
+
+// The head_dim-wide and the value_dim-wide tensor of the queries, or of the keys.
+struct Pair {
+  TensorView head;
+  TensorView value;
+};
+
+class BackwardLaunch {
+ public:
+  BackwardLaunch(const AttentionProblem& problem, const AttentionBackward& tensors,
+                 plan::Resources resources, runtime::Stream& stream)
+      : problem_(problem), tensors_(tensors), resources_(resources), stream_(stream) {
+    for (TensorView* tensor : {&tensors_.inputs.q, &tensors_.inputs.k, &tensors_.inputs.v,
+                               &tensors_.out, &tensors_.dout}) {
+      if (tensor->size() > 0) *tensor = addressable(*tensor, stream);
+    }
+    split_.group = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+  }
+
+  // The query pass does not wait for the key pass, so it directly follows it, and everything that
+  // either needs is launched before both.
+  void run(const Passes& passes) {
+    const AttentionGradients& gradients = tensors_.gradients;
+    Pair key_results = {gradients.dk, gradients.dv};
+    Grid key_grid;
+    Grid query_grid;
+    if (passes.keys) {
+      const BackwardConfig& config = passes.keys->config;
+      split_ = plan::split_heads(problem_, config, resources_.multiprocessors);
+      if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
+      if (config.pass == Pass::fused) query_sums_ = sums_of(gradients.dq, config.head_dim);
+      key_grid = grid_of(config, key_results.head.shape[2]);
+    }
+    if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
+    statistics_ = prepare(tensors_, query_sums_, stream_);
+
+    const Pair queries = {tensors_.inputs.q, tensors_.dout};
+    const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
+    if (passes.keys) launch(*passes.keys, key_grid, keys, queries, key_results, Start::early);
+    if (passes.queries) {
+      launch(*passes.queries, query_grid, queries, keys, {gradients.dq},
+             passes.keys ? Start::early : Start::after_previous);
+    }
+
+    if (query_sums_) round_sums(*query_sums_, problem_.scale, gradients.dq, stream_);
+    if (split_.parts > 1) {
+      add_parts(key_results.head, gradients.dk, stream_);
+      add_parts(key_results.value, gradients.dv, stream_);
+    }
+    if (gradients.dsinks) sink_gradient(problem_, statistics_, *gradients.dsinks, stream_);
+  }
+
+ private:
+  TensorView in_scratch(DType dtype, std::initializer_list<std::int64_t> shape) {
+    TensorView tensor = TensorView::contiguous(nullptr, dtype, shape, tensors_.out.device);
+    tensor.data = stream_.scratch(tensor.size() * size_of(dtype));
+    return tensor;
+  }
+
+  TensorView parts_of(const TensorView& result) {
+    const auto& shape = result.shape;
+    return in_scratch(result.dtype, {shape[0], shape[1], shape[2] * split_.parts, shape[3]});
+  }
+
+  // Each head's rows are kept together, so that a block's additions fall on adjacent lines.
+  TensorView sums_of(const TensorView& dq, int columns) {
+    TensorView sums = in_scratch(DType::float32, {dq.shape[0], dq.shape[2], dq.shape[1], columns});
+    std::swap(sums.shape[1], sums.shape[2]);
+    std::swap(sums.strides[1], sums.strides[2]);
+    return sums;
+  }
+
+  Grid grid_of(const BackwardConfig& config, std::int64_t heads) {
+    const bool rows_are_keys = config.pass != Pass::queries;
+    return schedule(problem_, {rows_are_keys, config.cluster_rows(), config.cluster_blocks}, heads,
+                    resources_, stream_, rows_are_keys ? 0 : 1);
+  }
+
+  void launch(const Proven<BackwardConfig>& pass, const Grid& grid, const Pair& resident,
+              const Pair& streamed, const Pair& results, Start start) {
+    using kernels::sm90::store_columns;
+    const BackwardConfig& config = pass.config;
+    const int head_box = panel_columns(config.head_dim);
+    const int value_box = panel_columns(config.value_dim);
+    const int streamed_rows = config.block_columns / config.cluster_blocks;
+    // An empty tensor has no map, and nothing of it will be loaded.
+    const Pair& mapped = streamed.head.size() > 0 ? streamed : resident;
+
+    BackwardParams params = {};
+    params.resident_head = map_of(problem_, resident.head, kernels::kWarpgroupRows, head_box);
+    params.resident_value = map_of(problem_, resident.value, kernels::kWarpgroupRows, value_box);
+    params.streamed_head = map_of(problem_, mapped.head, streamed_rows, head_box);
+    params.streamed_value = map_of(problem_, mapped.value, streamed_rows, value_box);
+    if (query_sums_) {
+      params.query_sums =
+          map_of(problem_, *query_sums_, kernels::kWarpRows, kernels::kSumPanelColumns);
+    }
+    params.head_gradient =
+        output_of(problem_, results.head, store_columns(config.head_dim, config.staging_columns));
+    if (config.pass != Pass::queries) {
+      params.value_gradient = output_of(problem_, results.value,
+                                        store_columns(config.value_dim, config.staging_columns));
+    }
+    params.statistics = row_table(problem_, statistics_.log_sums);
+    params.delta_offset = statistics_.deltas - statistics_.log_sums;
+    params.scores = plan::score_params(problem_, problem_.slopes.data != nullptr);
+    params.scale = problem_.scale;
+    params.schedule = grid.schedule;
+    params.heads = split_;
+    pass.kernel.launch(stream_, grid.blocks, params, start);
+  }
+
+  const AttentionProblem& problem_;
+  AttentionBackward tensors_;
+  plan::Resources resources_;
+  runtime::Stream& stream_;
+  kernels::sm90::HeadSplit split_;
+  std::optional<TensorView> query_sums_;
+  Statistics statistics_;
+};
+
+std::string self_check(const BackwardConfig& config, const runtime::Kernel& kernel,
+                       runtime::Stream& stream) {
+  Passes passes;
+  (config.pass == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
+  for (AttentionTrial& trial : backward_trials(config)) {
+    std::string fault = trial.check_backward(&stream, config.pass, [&](const auto&... call) {
+      BackwardLaunch(call..., kTrialResources, stream).run(passes);
+    });
+    if (!fault.empty()) return fault;
+  }
+  return {};
+}
+
+}  // namespace
+
+void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
+                        const Execution& execution) {
+  const runtime::Gpu& gpu = runtime::Gpu::at(tensors.out.device.index);
+  const auto key_passes = plan::rank_key_passes(problem, target_of(gpu), execution.settings);
+  const AttentionGradients& gradients = tensors.gradients;
+  require_writable("dq", gradients.dq);
+  require_writable("dk", gradients.dk);
+  require_writable("dv", gradients.dv);
+  const runtime::CurrentGpu current(gpu);
+
+  Passes passes;
+  if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, self_check));
+  if (gradients.dq.size() > 0 && !(passes.keys && passes.keys->config.pass == Pass::fused)) {
+    const auto query_passes = plan::rank_query_passes(problem, target_of(gpu), execution.settings);
+    passes.queries.emplace(first_proven(gpu, query_passes, self_check));
+  }
+  runtime::Stream stream(gpu, execution.stream, &execution.scratch);
+  BackwardLaunch(problem, tensors, resources_of(gpu), stream).run(passes);
+}
+
+}  // namespace truetile::cuda

@@ -1,0 +1,88 @@
+#include "cuda/backward_helpers.hpp"
+
+#include <limits>
+
+#include "base/checked.hpp"
+#include "common/backward_helpers.hpp"
+#include "cuda/registry.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using kernels::Rows;
+using kernels::u16;
+using plan::Helper;
+using std::int64_t;
+
+template <class T>
+Rows<T> rows_of(const TensorView& tensor) {
+  return {static_cast<T*>(tensor.data), tensor.strides[0], tensor.strides[1], tensor.strides[2]};
+}
+
+// One thread for every few columns of each row of `tensor`.
+template <class Params>
+void launch_over(const TensorView& tensor, Helper helper, Params params, runtime::Stream& stream) {
+  params.grid = {.rows = static_cast<int>(tensor.shape[1]),
+                 .heads = static_cast<kernels::u32>(tensor.shape[2]),
+                 .columns = static_cast<int>(tensor.shape[3]),
+                 .element = element_of(tensor.dtype)};
+  const int64_t blocks = tensor.shape[0] * tensor.shape[2] * params.grid.blocks_per_head();
+  if (blocks > std::numeric_limits<int>::max()) {
+    fail<Unsupported>("a gradient has shape ", shape_of(tensor),
+                      "; a GPU call takes fewer than 2^31 tiles");
+  }
+  companion(stream.gpu(), helper).launch(stream, blocks, params, runtime::Kernel::Start::early);
+}
+
+}  // namespace
+
+Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
+                   runtime::Stream& stream) {
+  const int64_t rows = tensors.lse.size();
+  if (rows == 0) return {};
+  auto* const scratch = static_cast<float*>(stream.scratch(2 * rows * sizeof(float)));
+  kernels::PrepareParams params = {.out = rows_of<const u16>(tensors.out),
+                                   .dout = rows_of<const u16>(tensors.dout),
+                                   .lse = static_cast<const float*>(tensors.lse.data),
+                                   .log_sums = scratch,
+                                   .deltas = scratch + rows};
+  if (tensors.dlse) {
+    params.dlse = rows_of<const float>(*tensors.dlse);
+    std::swap(params.dlse.row_stride, params.dlse.head_stride);
+  }
+  if (query_sums) {
+    params.query_sums = rows_of<float>(*query_sums);
+    params.sum_columns = static_cast<int>(query_sums->shape[3]);
+  }
+  launch_over(tensors.out, Helper::backward_prepare, params, stream);
+  return {params.log_sums, params.deltas};
+}
+
+void round_sums(const TensorView& sums, float scale, const TensorView& result,
+                runtime::Stream& stream) {
+  const kernels::RoundSumsParams params = {
+      .sums = rows_of<const float>(sums), .result = rows_of<u16>(result), .scale = scale};
+  launch_over(result, Helper::round_sums, params, stream);
+}
+
+void add_parts(const TensorView& parts, const TensorView& result, runtime::Stream& stream) {
+  const kernels::AddPartsParams params = {
+      .parts = rows_of<const u16>(parts),
+      .result = rows_of<u16>(result),
+      .count = static_cast<int>(parts.shape[2] / result.shape[2])};
+  launch_over(result, Helper::add_parts, params, stream);
+}
+
+void sink_gradient(const AttentionProblem& problem, Statistics statistics, const TensorView& result,
+                   runtime::Stream& stream) {
+  kernels::SinkGradientParams params = {.sinks = problem.sinks,
+                                        .log_sums = statistics.log_sums,
+                                        .deltas = statistics.deltas,
+                                        .result = static_cast<float*>(result.data),
+                                        .batch = problem.shape.batch,
+                                        .rows = static_cast<int>(problem.shape.queries)};
+  companion(stream.gpu(), Helper::sink_gradient)
+      .launch(stream, problem.shape.heads, params, runtime::Kernel::Start::early);
+}
+
+}  // namespace truetile::cuda

@@ -1,0 +1,30 @@
+// Launchers of the small kernels around the backward passes. 16-bit tensors must be addressable.
+#pragma once
+
+#include <optional>
+
+#include "plan/attention_problem.hpp"
+#include "runtime/stream.hpp"
+
+namespace truetile::cuda {
+
+// In scratch, each (batch, heads, queries).
+struct Statistics {
+  float* log_sums = nullptr;
+  float* deltas = nullptr;
+};
+
+// Also clears `query_sums`.
+Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
+                   runtime::Stream& stream);
+
+void round_sums(const TensorView& sums, float scale, const TensorView& result,
+                runtime::Stream& stream);
+
+// `parts` has a whole number of adjacent heads for each head of `result`.
+void add_parts(const TensorView& parts, const TensorView& result, runtime::Stream& stream);
+
+void sink_gradient(const AttentionProblem& problem, Statistics statistics, const TensorView& result,
+                   runtime::Stream& stream);
+
+}  // namespace truetile::cuda

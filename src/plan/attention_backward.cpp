@@ -1,0 +1,88 @@
+#include "plan/attention_backward.hpp"
+
+#include <algorithm>
+
+#include "plan/attention_tiling.hpp"
+
+namespace truetile::plan {
+namespace {
+
+using kernels::ceil_div;
+using std::int64_t;
+
+bool modifies_scores(const AttentionProblem& problem) {
+  return problem.softcap > 0 || problem.slopes.data != nullptr;
+}
+
+const BackwardTiles& tiles_of(const AttentionProblem& problem) {
+  require_16_bits(problem);
+  return backward_tiles(static_cast<int>(problem.shape.head_dim),
+                        static_cast<int>(problem.shape.value_dim));
+}
+
+// Ranks one pass with each size of cluster.
+struct Ranker {
+  const AttentionProblem& problem;
+  const Target& target;
+  const Settings& settings;
+  Ranking<BackwardConfig> ranking = {};
+
+  void add(const BackwardTile& tile, const kernels::Band& band, std::string_view reason) {
+    const bool pays =
+        mean_width(band) >= tile.two_cta_from_width && band.queries >= kFewestRowsForPairs;
+    const int blocks = settings.two_cta == TwoCta::on || pays ? 2 : 1;
+    add(tile, blocks, reason);
+    add(tile, 3 - blocks, "the second choice of cluster size");
+  }
+
+  void add(const BackwardTile& tile, int cluster_blocks, std::string_view reason) {
+    const BackwardConfig config =
+        variant_of(tile, element_of(problem.dtype), cluster_blocks, modifies_scores(problem));
+    ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
+  }
+};
+
+}  // namespace
+
+Ranking<BackwardConfig> rank_key_passes(const AttentionProblem& problem, const Target& target,
+                                        const Settings& settings) {
+  const BackwardTiles& tiles = tiles_of(problem);
+  const kernels::Band band = typical_band(problem);
+  Ranker ranker = {problem, target, settings};
+  std::string_view why_two_passes = "dK and dV; at these dims a separate pass for dQ is fastest";
+  if (tiles.fused) {
+    if (problem.deterministic) {
+      why_two_passes = "dK and dV; a separate pass for dQ is deterministic";
+    } else if (modifies_scores(problem)) {
+      why_two_passes = "dK and dV; the fused pass has neither softcap nor ALiBi";
+    } else if (mean_width(band) < tiles.fused_from_keys) {
+      why_two_passes = "dK and dV; at this length a separate pass for dQ is fastest";
+    } else {
+      ranker.add(*tiles.fused, band.transposed(),
+                 "all gradients in one pass, which is fastest at this length");
+    }
+  }
+  ranker.add(tiles.keys, band.transposed(),
+             ranker.ranking.empty() ? why_two_passes : "two passes are slower at this length");
+  return std::move(ranker.ranking);
+}
+
+Ranking<BackwardConfig> rank_query_passes(const AttentionProblem& problem, const Target& target,
+                                          const Settings& settings) {
+  Ranker ranker = {problem, target, settings};
+  ranker.add(tiles_of(problem).queries, typical_band(problem), "dQ");
+  return std::move(ranker.ranking);
+}
+
+kernels::sm90::HeadSplit split_heads(const AttentionProblem& problem,
+                                     const BackwardConfig& key_pass, int multiprocessors) {
+  constexpr int64_t kWaves = 2;
+  const AttentionShape& shape = problem.shape;
+  const int64_t group = shape.heads / shape.kv_heads;
+  const int64_t tiles =
+      shape.batch * shape.kv_heads * ceil_div<int64_t>(shape.keys, key_pass.block_rows());
+  const int64_t parts = tiles == 0 ? 1 : std::min(ceil_div(kWaves * multiprocessors, tiles), group);
+  return {static_cast<kernels::u32>(group), static_cast<kernels::u32>(parts)};
+}
+
+}  // namespace truetile::plan

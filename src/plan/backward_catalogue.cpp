@@ -1,0 +1,115 @@
+#include <algorithm>
+#include <array>
+
+#include "base/text.hpp"
+#include "plan/catalogue.hpp"
+
+namespace truetile::plan {
+namespace {
+
+using kernels::Element;
+using kernels::sm90::Pass;
+
+// Measured on an H100. Above dim 128 the float32 additions of a fused pass would outrun L2, and two
+// passes are faster in spite of their seven products.
+// clang-format off
+constexpr std::array<BackwardTiles, 6> kTiles = {{
+    {.queries = {{.head_dim =  64, .value_dim =  64, .block_columns = 128, .held_head_dim = 64, .held_value_dim = 64, .staging_columns = 64}, kNever},
+     .keys    = {{.pass = Pass::keys, .head_dim =  64, .value_dim =  64, .block_columns = 128, .staging_columns = 64}, kNever},
+     .fused   = {{{.pass = Pass::fused, .head_dim =  64, .value_dim =  64, .block_columns = 128, .staging_columns = 128}, kNever}},
+     .fused_from_keys = 1536},
+    {.queries = {{.head_dim =  96, .value_dim =  96, .block_columns = 128, .staging_columns = 96}, kNever},
+     .keys    = {{.pass = Pass::keys, .head_dim =  96, .value_dim =  96, .block_columns = 96, .staging_columns = 96}, kNever}},
+    {.queries = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
+     .keys    = {{.pass = Pass::keys, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kNever},
+     .fused   = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kNever}},
+     .fused_from_keys = 1536},
+    {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 96, .staging_columns = 64}, kNever},
+     .keys    = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 96, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 128}, kNever}},
+    {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 80, .staging_columns = 32}, kNever},
+     .keys    = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 96, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 32}, kNever}},
+    {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 48, .held_head_dim = 64}, kNever},
+     .keys    = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 64, .held_head_dim = 128, .held_value_dim = 128, .staging_columns = 64}, kNever}},
+}};
+// clang-format on
+
+struct PassNames {
+  const char* kernel;
+  const char* header;
+  const char* type;
+};
+
+// In the order of Pass.
+constexpr std::array<PassNames, 4> kPassNames = {{
+    {"dq", "sm90/backward/query_pass.cuh", "QueryPass"},
+    {"dkdv", "sm90/backward/key_pass.cuh", "KeyPass"},
+    {"dkdv", "sm90/backward/role_pass.cuh", "RolePass"},
+    {"fused", "sm90/backward/fused_pass.cuh", "FusedPass"},
+}};
+
+}  // namespace
+
+const BackwardTiles& backward_tiles(int head_dim, int value_dim) {
+  return *std::ranges::find_if(kTiles, [&](const BackwardTiles& tiles) {
+    return tiles.keys.config.head_dim >= head_dim && tiles.keys.config.value_dim >= value_dim;
+  });
+}
+
+BackwardConfig variant_of(const BackwardTile& tile, Element element, int cluster_blocks,
+                          bool modifies_scores) {
+  BackwardConfig config = tile.config;
+  config.element = element;
+  config.cluster_blocks = cluster_blocks;
+  config.modifies_scores = modifies_scores;
+  // Softcap and ALiBi need the registers.
+  if (modifies_scores) config.held_head_dim = config.held_value_dim = 0;
+  return config;
+}
+
+Traits traits_of(const BackwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+
+KernelSpec spec_of(const BackwardConfig& config) {
+  const bool half = config.element == Element::float16;
+  const auto pass = static_cast<int>(config.pass);
+  const PassNames& names = kPassNames[pass];
+  return {.name = text("sm90_attention_backward_", names.kernel, "_", half ? "fp16" : "bf16", "_d",
+                       config.head_dim, "_v", config.value_dim, "_", config.block_rows(), "x",
+                       config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
+                       config.cluster_blocks == 2 ? "_2cta" : ""),
+          .header = names.header,
+          .type = text("sm90::", names.type,
+                       "<sm90::BackwardConfig{.element = Element::", half ? "float16" : "bfloat16",
+                       ", .pass = sm90::Pass{", pass, "}, .head_dim = ", config.head_dim,
+                       ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
+                       ", .block_columns = ", config.block_columns, ", .head_stages = ",
+                       config.head_stages, ", .value_stages = ", config.value_stages,
+                       ", .cluster_blocks = ", config.cluster_blocks, ", .held_head_dim = ",
+                       config.held_head_dim, ", .held_value_dim = ", config.held_value_dim,
+                       ", .staging_columns = ", config.staging_columns,
+                       ", .modifies_scores = ", config.modifies_scores, "}>"),
+          .params = "sm90::BackwardParams",
+          .threads = config.threads(),
+          .shared_bytes = config.shared_bytes(),
+          .cluster_blocks = config.cluster_blocks};
+}
+
+std::vector<KernelSpec> backward_kernels() {
+  constexpr int kVariants = 8;
+  std::vector<KernelSpec> specs;
+  for (const BackwardTiles& tiles : kTiles) {
+    for (int bits = 0; bits < kVariants; ++bits) {
+      const bool modifies_scores = (bits & 4) != 0;
+      const auto add = [&](const BackwardTile& tile) {
+        specs.push_back(
+            spec_of(variant_of(tile, (bits & 1) != 0 ? Element::float16 : Element::bfloat16,
+                               (bits & 2) != 0 ? 2 : 1, modifies_scores)));
+      };
+      add(tiles.queries);
+      add(tiles.keys);
+      if (tiles.fused && !modifies_scores) add(*tiles.fused);
+    }
+  }
+  return specs;
+}
+
+}  // namespace truetile::plan
