@@ -99,8 +99,3 @@ def as_torch(array: Any) -> Any:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def as_float64(array: Any) -> NDArray[np.float64]:
-    on_host = array if isinstance(array, np.ndarray) else array.detach().float().cpu().numpy()
-    return np.asarray(on_host, np.float64)

@@ -1,10 +1,13 @@
+import math
+
 import pytest
 import torch
 
 import truetile as tt
+from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "gradients")
 
 
 def pytest_collection_modifyitems(items):
@@ -25,6 +28,18 @@ def device(request):
     """Runs a test on the CPU, and on the GPU with clusters forced off and on."""
     with tt.config(two_cta="on" if request.param.endswith("2cta") else "off"):
         yield request.param.removesuffix("-2cta")
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Results and scratch start as NaN, so that what is left unwritten shows."""
+    empty = TorchKind.empty
+
+    def dirty(*arguments):
+        tensor = empty(*arguments)
+        return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+
+    monkeypatch.setattr(TorchKind, "empty", dirty)
 
 
 @pytest.fixture(autouse=True)

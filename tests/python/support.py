@@ -6,12 +6,33 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import torch
 
 import truetile as tt
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 TUNED_DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+MASKS = {
+    "full": {},
+    "causal": {"causal": True},
+    "left": {"causal": True, "window": (100, None)},
+    "band": {"window": (37, 140)},
+}
+
+
+def inside(tensor, padded_shape, index):
+    return tensor.new_full(padded_shape, math.nan)[index].copy_(tensor)
+
+
+LAYOUTS = {
+    "heads first": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
+    "batch inside": lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
+    "packed": lambda t: inside(t, (*t.shape[:2], 3, *t.shape[2:]), np.s_[:, :, 1]),
+    "misaligned": lambda t: inside(t.flatten(), (t.numel() + 1,), np.s_[1:]).view(t.shape),
+    "odd rows": lambda t: inside(t, (*t.shape[:3], t.shape[3] + 3), np.s_[..., :-3]),
+    "columns apart": lambda t: t.mT.contiguous().mT,
+}
 
 
 def random_qkv(
@@ -65,9 +86,13 @@ def check_attention(q, k, v, **options):
     exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), **options)
     plain, _ = plain_attention(q, k, v, **options)
     assert largest_error(out, exact) <= 2 * largest_error(plain, exact)
-    tolerance = 2**-11 if options.get("softcap") else 2e-5  # the GPU's tanh is that accurate
-    torch.testing.assert_close(lse, exact_lse.float(), rtol=tolerance, atol=tolerance)
+    check_lse(lse, exact_lse, options)
     return out, lse
+
+
+def check_lse(lse, exact, options):
+    tolerance = 2**-11 if options.get("softcap") else 2e-5  # the GPU's tanh is that accurate
+    torch.testing.assert_close(lse, exact.float(), rtol=tolerance, atol=tolerance)
 
 
 def start_python(code, **environment):

@@ -1,18 +1,10 @@
 import math
-import random
 
 import pytest
 import torch
 
 import truetile as tt
-from support import HALF_DTYPES, TUNED_DIMS, check_attention, random_qkv
-
-MASKS = {
-    "full": {},
-    "causal": {"causal": True},
-    "left": {"causal": True, "window": (100, None)},
-    "band": {"window": (37, 140)},
-}
+from support import HALF_DTYPES, MASKS, TUNED_DIMS, check_attention, random_qkv
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
@@ -75,30 +67,6 @@ def test_sinks(device, dtype):
 def test_alibi(device, shape, mask):
     slopes = torch.rand(shape, device=device) / 4
     check_attention(*random_qkv(device), alibi_slopes=slopes, **MASKS[mask])
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_problems(device, seed):
-    pick = random.Random(seed)
-    kv_heads = pick.randint(1, 3)
-    heads = kv_heads * pick.randint(1, 4)
-    qkv = random_qkv(
-        device,
-        *(pick.randint(1, 600) for _ in range(2)),
-        batch=pick.randint(1, 3),
-        heads=(heads, kv_heads),
-        dims=pick.choice([*TUNED_DIMS, (40, 24), (136, 200)]),
-        dtype=pick.choice(HALF_DTYPES),
-    )
-    check_attention(
-        *qkv,
-        causal=pick.random() < 0.5,
-        window=tuple(pick.choice([None, -1, 0, pick.randint(1, 400)]) for _ in range(2)),
-        scale=pick.choice([None, 0.05]),
-        softcap=pick.choice([None, None, 10.0]),
-        sinks=pick.choice([None, torch.randn(heads, device=device)]),
-        alibi_slopes=pick.choice([None, None, torch.rand(heads, device=device) / 8]),
-    )
 
 
 @pytest.mark.gpu

@@ -1,13 +1,15 @@
 import csv
 import json
+import math
+from dataclasses import replace
 
 import pytest
 
-import truetile as tt
 from support import run_python
 from truetile._case import Case
+from truetile.bench.suites import SUITES
 from truetile.cli import main
-from truetile.conformance import verify
+from truetile.conformance import calls, verify
 
 SMALL_SHAPE = ["--seq-len", "100", "--kv-len", "200", "--heads", "4", "--kv-heads", "2"]
 
@@ -31,26 +33,46 @@ def test_demo(device, capsys):
     assert found["speed"].endswith("TFLOP/s")
 
 
-def test_demo_without_torch():
+def test_demo_and_bench_without_torch():
     code = """
         import sys
         sys.modules["torch"] = None
         from truetile.cli import main
-        sys.exit(main(["demo"]))
+        sys.exit(main(["demo"]) or main(["bench", "--lengths", "9", "30", "--backward"]))
     """
-    assert facts(run_python(code))["kernel"].startswith("cpu")
+    output = run_python(code)
+    assert facts(output)["kernel"].startswith("cpu")
+    assert "packed b2 s9..30 full backward" in output
 
 
-def test_bench_writes_json_and_csv(device, tmp_path, capsys):
+@pytest.mark.parametrize(("flags", "products"), [([], 2), (["--backward"], 5)])
+def test_bench_writes_json_and_csv(device, flags, products, tmp_path, capsys):
     files = ["--json", str(tmp_path / "out.json"), "--csv", str(tmp_path / "out.csv")]
-    assert main(["bench", "--device", device, *SMALL_SHAPE, *files]) == 0
+    assert main(["bench", "--device", device, *SMALL_SHAPE, *flags, *files]) == 0
     peer = "sdpa" if device == "cpu" else "cudnn"
     assert f"vs {peer}" in capsys.readouterr().out
     (result,) = json.loads((tmp_path / "out.json").read_text())["suites"]["shape"]
-    assert result["tflops"] * result["us"] * 1e6 == pytest.approx(2 * 100 * 200 * 4 * 256)
+    assert result["tflops"] * result["us"] * 1e6 == pytest.approx(
+        2 * 100 * 200 * 4 * 128 * products
+    )
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert (row["case"], float(row["us"])) == (result["case"], result["us"])
     assert float(row[f"{peer}_us"]) == result["peers_us"][peer]
+
+
+def test_bench_compares_packed_and_deterministic_cases_with_their_baseline(
+    monkeypatch, tmp_path, capsys
+):
+    case = Case(2, 40, 40, 2, 2, 16, 16, backward=True)
+    suite = [case, case.pack([3, 70]), replace(case, deterministic=True)]
+    monkeypatch.setitem(SUITES, "varlen", lambda on_gpu: suite)
+    assert main(["bench", "varlen", "--device", "cpu", "--json", str(tmp_path / "out.json")]) == 0
+    baseline, *others = json.loads((tmp_path / "out.json").read_text())["suites"]["varlen"]
+    table = capsys.readouterr().out
+    assert [result["baseline"] for result in others] == [baseline["case"]] * 2
+    for result in others:
+        assert result["share_of_baseline"] == pytest.approx(result["tflops"] / baseline["tflops"])
+        assert f"{result['share_of_baseline']:.2f}x" in table
 
 
 @pytest.mark.parametrize(
@@ -58,6 +80,10 @@ def test_bench_writes_json_and_csv(device, tmp_path, capsys):
     [
         (["dens"], "suite is 'dens'; dense, "),
         (["--causal"], "--causal needs --seq-len"),
+        (["--backward"], "--backward needs --seq-len or --lengths"),
+        (["--seq-len", "8", "--deterministic"], "--deterministic needs --backward"),
+        (["--lengths", "8", "9", "--batch", "2"], "--batch does not go with --lengths"),
+        (["--lengths", "8", "2147483647"], "--lengths add up to more than"),
         (["--seq-len", "8", "--head-dim", "7"], "head dim 7"),
         (["--seq-len", "500000000", "--batch", "99999"], "FLOP count does not fit 64 bits"),
     ],
@@ -68,24 +94,66 @@ def test_bench_explains_bad_requests(arguments, message, capsys):
 
 
 @pytest.fixture
-def few_cases(monkeypatch, tmp_path):
-    case = Case(1, 50, 70, 2, 1, 16, 24, causal=True, softcap=5.0, sinks=True, alibi=True)
+def one_case(monkeypatch, tmp_path):
+    case = Case(1, 0, 0, 2, 1, 16, 24, causal=True, softcap=5.0, sinks=True, alibi=True)
+    case = replace(case, backward=True, dlse=True, deterministic=True)
+    case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
     monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.usefixtures("few_cases")
+def spoil(monkeypatch, change):
+    real = calls.compute
+
+    def compute(*arguments):
+        results = real(*arguments)
+        change(results)
+        return results
+
+    monkeypatch.setattr(calls, "compute", compute)
+
+
+def first_case(folder):
+    (report,) = folder.iterdir()
+    return json.loads(report.read_text())["cases"][0]
+
+
+@pytest.mark.usefixtures("one_case")
 def test_verify_writes_a_new_report_each_time(tmp_path):
     assert [main(["verify", "--device", "cpu"]) for _ in range(2)] == [0, 0]
     assert [json.loads(path.read_text())["passed"] for path in tmp_path.iterdir()] == [True, True]
 
 
-@pytest.mark.usefixtures("few_cases")
-def test_verify_and_bench_notice_a_wrong_result(monkeypatch, capsys):
-    real = tt.attention
-    monkeypatch.setattr(tt, "attention", lambda **given: real(**given | {"scale": 0.2}))
-    monkeypatch.setattr(tt, "explain", lambda op, **given: tt._explain.explain(real, **given))
+@pytest.mark.usefixtures("one_case")
+def test_verify_can_make_the_calls_alone(monkeypatch, tmp_path):
+    computed = []
+    spoil(monkeypatch, computed.append)
+    monkeypatch.delattr(verify, "Expectation")
+    assert main(["verify", "--device", "cpu", "--calls-only"]) == 0
+    assert [set(results) for results in computed] == [{"out", "lse", *calls.GRADIENTS}]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize("name", ["out", "lse", *calls.GRADIENTS])
+def test_verify_and_bench_notice_a_wrong_result(name, monkeypatch, tmp_path, capsys):
+    spoil(monkeypatch, lambda results: results.update({name: 1.1 * results[name]}))
     assert main(["verify", "--device", "cpu"]) == 1
-    assert "0 of 1 passed" in capsys.readouterr().out
-    assert main(["bench", "--device", "cpu", *SMALL_SHAPE]) == 1
+    assert first_case(tmp_path)[name] > first_case(tmp_path)[f"{name}_limit"]
+    assert main(["bench", "--device", "cpu", *SMALL_SHAPE, "--backward", "--sinks"]) == 1
     assert "wrong result" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize(("name", "row"), [("out", 0), ("dq", -1), ("dv", -1)])
+def test_verify_notices_an_unwritten_row(name, row, monkeypatch):
+    spoil(monkeypatch, lambda results: results[name][row].fill(math.nan))
+    assert main(["verify", "--device", "cpu"]) == 1
+
+
+@pytest.mark.usefixtures("one_case")
+def test_verify_notices_bits_that_change(monkeypatch, tmp_path):
+    noise = iter([0, 1e-20])
+    spoil(monkeypatch, lambda results: results["dq"][0].fill(next(noise)))
+    assert main(["verify", "--device", "cpu"]) == 1
+    assert not first_case(tmp_path)["repeatable"]

@@ -1,30 +1,14 @@
 """Arrays of any kind and layout give the same bits, and outputs are written in place."""
 
-import math
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import truetile as tt
-from support import random_qkv, run_python
+from support import LAYOUTS, random_qkv, run_python
 from truetile import _arrays
 from truetile._machine import as_torch
-
-
-def inside(tensor, padded_shape, index):
-    return tensor.new_full(padded_shape, math.nan)[index].copy_(tensor)
-
-
-LAYOUTS = {
-    "heads first": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
-    "batch inside": lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
-    "packed": lambda t: inside(t, (*t.shape[:2], 3, *t.shape[2:]), np.s_[:, :, 1]),
-    "misaligned": lambda t: inside(t.flatten(), (t.numel() + 1,), np.s_[1:]).view(t.shape),
-    "odd rows": lambda t: inside(t, (*t.shape[:3], t.shape[3] + 3), np.s_[..., :-3]),
-    "columns apart": lambda t: t.mT.contiguous().mT,
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -7,6 +7,7 @@ import truetile as tt
 from support import run_python
 from truetile import _core
 from truetile._case import Case
+from truetile.conformance import calls
 from truetile.conformance.cases import conformance_cases
 
 
@@ -92,14 +93,16 @@ def test_conformance_cases_reach_every_kernel():
         def place(self, array):
             return array
 
-    reached = {"gather"}
+    reached = {"gather", "merge", "merge_backward"}  # which have checks of their own
     for case in conformance_cases(("bfloat16", "float16")):
         for two_cta in ("on", "off"):
             with tt.config(two_cta=two_cta):
-                arguments = case.arguments(Unfilled())
-                reached.add(tt.explain(tt.attention, **arguments, arch="sm_90").kernel)
+                planned = calls.plan(case, case.arguments(Unfilled()), arch="sm_90")
+            reached |= {planned.kernel, *planned.helpers}
     assert reached == set(_core.kernel_names("sm_90"))
 
 
 def test_flops_count_visible_pairs():
     assert Case(8, 2048, 4096, 32, 8, 128, 128, causal=True).cost().flops == 824_767_938_560
+    packed = Case(1, 0, 0, 2, 2, 192, 128, causal=True, backward=True).pack([3, 4], margin=9)
+    assert packed.cost().flops == 2 * (6 + 10) * 2 * (3 * 192 + 2 * 128)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import truetile as tt
+from gradients import assert_same, dense_problem, differentiate, packed_problem
 from support import random_qkv, run_python
 
 
@@ -20,6 +21,32 @@ def test_eight_threads_at_once(device):
     with ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda qkv: tt.attention(*qkv, causal=True), problems * 4)
         assert all(map(torch.equal, results, expected * 4))
+
+
+def test_eight_threads_differentiate_at_once(device):
+    problems = [dense_problem(device, 100 + index) for index in range(4)]
+    problems += [packed_problem(device, [30, 100 + index, 7]) for index in range(4)]
+    expected = [differentiate(**problem) for problem in problems]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda problem: differentiate(**problem), problems * 4))
+    for found, wanted in zip(results, expected * 4, strict=True):
+        assert_same(found, wanted)
+
+
+@pytest.mark.gpu
+def test_backward_follows_the_stream_of_its_forward():
+    problem = packed_problem("cuda", [300, 1000, 77] * 4, heads=(16, 4))
+    expected = differentiate(**problem)
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(4)]:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            late_dout = torch.zeros_like(problem["dout"])
+            torch.cuda._sleep(20_000_000)
+            results.append(differentiate(**problem | {"dout": late_dout.copy_(problem["dout"])}))
+    torch.cuda.synchronize()
+    for found in results:
+        assert_same(found, expected)
 
 
 @pytest.mark.gpu

@@ -7,8 +7,10 @@ from typing import Any
 
 from truetile._case import Case
 from truetile._machine import Machine, as_torch, find_torch
+from truetile.bench.timing import Work
+from truetile.bench.work import as_leaf, backward_alone
 
-# Returns the output as (batch, queries, heads, value_dim).
+# Returns the output in truetile's layout.
 Peer = Callable[[], Any]
 
 
@@ -17,7 +19,7 @@ def _sdpa(backend: str | None, case: Case, q: Any, k: Any, v: Any) -> Peer | Non
     from torch.nn.functional import scaled_dot_product_attention
 
     # SDPA aligns its causal mask at the start of the sequences.
-    if case.windowed or (case.causal and case.queries != case.keys):
+    if case.packed or case.windowed or (case.causal and case.queries != case.keys):
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     attend = partial(
@@ -41,9 +43,14 @@ def _flash_attention_2(case: Case, q: Any, k: Any, v: Any) -> Peer | None:
     import torch
 
     left, right = case.window
+    offsets = [
+        torch.tensor(each, dtype=torch.int32, device=q.device) if case.packed else None
+        for each in (case.query_offsets, case.key_offsets)
+    ]
+    longest = [max(map(len, side)) for side in zip(*case.sequences, strict=True)]
     attend = partial(
         torch.ops.aten._flash_attention_forward,
-        *(q, k, v, None, None, case.queries, case.keys, 0.0, case.causal, False),
+        *(q, k, v, *offsets, *longest, 0.0, case.causal, False),
         scale=case.scale,
         window_size_left=left,
         window_size_right=0 if case.causal else right,
@@ -53,8 +60,11 @@ def _flash_attention_2(case: Case, q: Any, k: Any, v: Any) -> Peer | None:
 
 def _flex_attention(case: Case, q: Any, k: Any, v: Any) -> Peer | None:
     import torch
+    import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    if case.packed:
+        return None
     unbounded = case.queries + case.keys
     left, right = (unbounded if bound in (None, -1) else bound for bound in case.window)
 
@@ -63,6 +73,7 @@ def _flex_attention(case: Case, q: Any, k: Any, v: Any) -> Peer | None:
         return (-ahead <= left) & (ahead <= (0 if case.causal else right))
 
     torch.compiler.reset()  # or enough shapes would exhaust its recompilations
+    torch._functorch.config.donated_buffer = False  # or its graph could not be run twice
     attend = partial(
         torch.compile(flex_attention, dynamic=False),
         *(tensor.transpose(1, 2) for tensor in (q, k, v)),
@@ -86,16 +97,18 @@ def default_peers(machine: Machine) -> list[str]:
     return ["cudnn", "fa2"] if machine.on_gpu else ["sdpa"]
 
 
-def make_peer(name: str, case: Case, arguments: dict[str, Any]) -> Peer | None:
+def make_peer(name: str, case: Case, inputs: dict[str, Any]) -> Work | None:
     """None if the peer is missing or refuses the case."""
-    if find_torch() is None or not case.plain_scores:
+    if find_torch() is None or not case.plain_scores or case.deterministic:
         return None
+    qkv = [(as_leaf if case.backward else as_torch)(inputs[tensor]) for tensor in "qkv"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of each back end that it passes over
         try:
-            peer = PEERS[name](case, *(as_torch(arguments[tensor]) for tensor in "qkv"))
-            if peer is not None:
-                peer()
+            if (peer := PEERS[name](case, *qkv)) is None:
+                return None
+            work = backward_alone(peer(), qkv, inputs["dout"]) if case.backward else peer
+            work()
         except (RuntimeError, ValueError):
             return None
-    return peer
+    return work

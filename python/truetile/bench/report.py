@@ -16,11 +16,16 @@ def _peers_in(results: Sequence[Result]) -> list[str]:
 def as_table(results: Sequence[Result]) -> str:
     peers = _peers_in(results)
     rows = [["case", "us", "TFLOP/s", "GB/s", "of ceiling"]]
+    has_baselines = any(result.baseline for result in results)
+    if has_baselines:
+        rows[0].append("vs baseline")
     for peer in peers:
         rows[0] += [f"{peer} us", f"vs {peer}"]
     for result in results:
         row = [result.case, f"{result.us:.1f}", f"{result.tflops:.3g}", f"{result.gbps:.4g}"]
         row.append(f"{result.share_of_ceiling:.0%}")
+        if has_baselines:
+            row.append(f"{result.share_of_baseline:.2f}x" if result.baseline else "-")
         for peer in peers:
             theirs = result.peers_us.get(peer)
             row += [f"{theirs:.1f}", f"{theirs / result.us:.2f}x"] if theirs else ["-", "-"]

@@ -1,15 +1,24 @@
 """The named sets of cases."""
 
+import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
+
+import numpy as np
 
 from truetile._case import Case
 
+Suite = Callable[[bool], Iterator[Case]]
+
+DIMS_AND_HEADS = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
+
 
 def dense(on_gpu: bool) -> Iterator[Case]:
-    dims = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
     lengths = ((16, 1024), (4, 4096), (1, 16384)) if on_gpu else ((2, 256),)
-    for (dim, value_dim, heads), (batch, length), causal in product(dims, lengths, (False, True)):
+    for (dim, value_dim, heads), (batch, length), causal in product(
+        DIMS_AND_HEADS, lengths, (False, True)
+    ):
         yield Case(batch, length, length, heads, heads, dim, value_dim, causal=causal)
 
 
@@ -19,9 +28,42 @@ def window(on_gpu: bool) -> Iterator[Case]:
         yield Case(batch, length, length, 16, 16, dim, value_dim, causal=True, window=(left, None))
 
 
+def deterministic(on_gpu: bool) -> Iterator[Case]:
+    shapes = ((4, 4096, True), (1, 16384, False)) if on_gpu else ((2, 256, True),)
+    for (dim, value_dim, heads), (batch, length, causal) in product(DIMS_AND_HEADS, shapes):
+        case = Case(
+            batch, length, length, heads, heads, dim, value_dim, causal=causal, backward=True
+        )
+        yield case
+        yield replace(case, deterministic=True)
+
+
+def varlen(on_gpu: bool) -> Iterator[Case]:
+    length, longest, sequences = (4096, 16384, 32) if on_gpu else (128, 512, 6)
+    spread = [round(each) for each in np.geomspace(16, longest, sequences)]
+    random.Random(0).shuffle(spread)
+    for backward, causal in product((False, True), repeat=2):
+        case = Case(4, length, length, 16, 16, 128, 128, causal=causal, backward=backward)
+        yield case
+        yield case.pack([length] * case.batch)
+        yield case.pack(spread)
+
+
 def cpu(on_gpu: bool) -> Iterator[Case]:
     for causal in (False, True):
         yield Case(1, 2048, 2048, 8, 8, 64, 64, "bfloat16" if on_gpu else "float32", causal)
 
 
-SUITES: dict[str, Callable[[bool], Iterator[Case]]] = {"dense": dense, "window": window, "cpu": cpu}
+def _backward_of(suite: Suite) -> Suite:
+    return lambda on_gpu: (replace(case, backward=True) for case in suite(on_gpu))
+
+
+SUITES: dict[str, Suite] = {
+    "dense": dense,
+    "window": window,
+    "dense-backward": _backward_of(dense),
+    "window-backward": _backward_of(window),
+    "deterministic": deterministic,
+    "varlen": varlen,
+    "cpu": cpu,
+}

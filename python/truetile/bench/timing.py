@@ -10,7 +10,7 @@ BURSTS = 3
 BURST_SECONDS = 0.025
 IDLE_SECONDS = 0.1
 SUSTAINED_SECONDS = 1.5
-MOST_QUEUED_CALLS = 500  # well inside the driver's launch queue
+MOST_QUEUED_CALLS = 150  # of several kernels each, and still inside the driver's launch queue
 SPIN_CYCLES_PER_SECOND = 2e9
 
 

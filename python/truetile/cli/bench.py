@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -15,7 +16,7 @@ from truetile.bench.ceilings import Ceilings
 from truetile.bench.latency import measure_latency
 from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
-from truetile.bench.run import run_case
+from truetile.bench.run import run_case, run_suite
 from truetile.bench.suites import SUITES
 from truetile.cli.options import add_device, output_file, positive, print_facts
 
@@ -29,7 +30,8 @@ SIZE_FLAGS = {
     "head_dim": "default 128",
     "value_dim": "default: --head-dim",
 }
-SHAPE_FLAGS = (*SIZE_FLAGS, "dtype", "causal", "window", "softcap", "sinks", "alibi")
+SWITCHES = ("causal", "sinks", "alibi", "backward", "deterministic")
+SHAPE_FLAGS = (*SIZE_FLAGS, *SWITCHES, "dtype", "window", "softcap")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,27 +45,40 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE")
     parser.add_argument("--csv", type=output_file, metavar="FILE")
 
-    shape = parser.add_argument_group("a shape of your own, which needs --seq-len")
+    shape = parser.add_argument_group("a shape of your own, which needs --seq-len or --lengths")
     for flag, meaning in SIZE_FLAGS.items():
         shape.add_argument(f"--{flag.replace('_', '-')}", type=positive, metavar="N", help=meaning)
+    shape.add_argument(
+        "--lengths", nargs="+", type=positive, metavar="N", help="a packed batch of these sequences"
+    )
     shape.add_argument("--dtype", choices=DTYPES, help="default bfloat16")
     shape.add_argument(
         "--window", nargs=2, type=int, metavar=("LEFT", "RIGHT"), help="-1: no bound"
     )
     shape.add_argument("--softcap", type=float)
-    for flag in ("--causal", "--sinks", "--alibi"):
-        shape.add_argument(flag, action="store_true")
+    for flag in SWITCHES:
+        shape.add_argument(f"--{flag}", action="store_true")
+
+
+def _refuse(options: argparse.Namespace, flags: tuple[str, ...], complaint: str) -> None:
+    for flag in flags:
+        if getattr(options, flag):
+            raise tt.InvalidArgument(f"--{flag.replace('_', '-')} {complaint}")
 
 
 def _own_case(options: argparse.Namespace) -> Case | None:
-    if options.seq_len is None:
-        for flag in SHAPE_FLAGS:
-            if getattr(options, flag):
-                raise tt.InvalidArgument(f"--{flag.replace('_', '-')} needs --seq-len as well")
+    if options.lengths:
+        _refuse(options, ("batch", "seq_len", "kv_len"), "does not go with --lengths")
+        if sum(options.lengths) >= 2**31:
+            raise tt.InvalidArgument("--lengths add up to more than 32-bit offsets hold")
+    elif options.seq_len is None:
+        _refuse(options, SHAPE_FLAGS, "needs --seq-len or --lengths as well")
         return None
+    if not options.backward:
+        _refuse(options, ("deterministic",), "needs --backward as well: forward always is")
     heads, head_dim = options.heads or 16, options.head_dim or 128
     left, right = (None if bound == -1 else bound for bound in options.window or (-1, -1))
-    return Case(
+    case = Case(
         batch=options.batch or 1,
         queries=options.seq_len,
         keys=options.kv_len or options.seq_len,
@@ -72,12 +87,11 @@ def _own_case(options: argparse.Namespace) -> Case | None:
         head_dim=head_dim,
         value_dim=options.value_dim or head_dim,
         dtype=options.dtype or "bfloat16",
-        causal=options.causal,
         window=(left, right),
         softcap=options.softcap,
-        sinks=options.sinks,
-        alibi=options.alibi,
+        **{flag: getattr(options, flag) for flag in SWITCHES},
     )
+    return case.pack(options.lengths) if options.lengths else case
 
 
 def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[Case]]:
@@ -111,11 +125,12 @@ def run(options: argparse.Namespace) -> int:
         f"\nceilings: {ceilings.flops_per_second / 1e12:.3g} TFLOP/s in a matrix product, "
         f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read"
     )
+    measure = partial(run_case, machine, clock=clock, ceilings=ceilings, peers=peers)
     results = {}
     for name, cases in suites.items():
         progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
         with tt.config(two_cta=options.two_cta):
-            results[name] = [run_case(machine, case, clock, ceilings, peers) for case in progress]
+            results[name] = list(run_suite(progress, measure))
         print(f"\n{name}\n{as_table(results[name])}", flush=True)
 
     if options.json:

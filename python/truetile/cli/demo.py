@@ -5,7 +5,7 @@ import argparse
 import truetile as tt
 from truetile._case import Case
 from truetile._machine import Machine, why_no_gpu
-from truetile.bench.run import spot_check
+from truetile.bench.spot_check import spot_check
 from truetile.bench.timing import time_on_cpu, time_on_gpu
 from truetile.cli.options import add_device, print_facts
 
@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     batch, length = (4, 4096) if machine.on_gpu else (1, 1024)
     case = Case(batch, length, length, 16, 16, 128, 128, causal=True)
     arguments = case.arguments(machine)
-    errors = spot_check(case, arguments)
+    error = spot_check(case, arguments, {})["out"]
     plan = tt.explain(tt.attention, **arguments)
     seconds = (time_on_gpu if machine.on_gpu else time_on_cpu)(lambda: tt.attention(**arguments))
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     facts["problem"] = plan.problem
     facts["kernel"] = f"{plan.kernel} ({plan.reason})"
     facts["error"] = (
-        f"{errors.out:.1e} against float64 (plain bfloat16 attention: {errors.out_limit / 2:.1e})"
+        f"{error.found:.1e} against float64 (plain bfloat16 attention: {error.limit / 2:.1e})"
     )
     facts["speed"] = f"{seconds * 1e6:,.0f} us, {case.cost().flops / seconds / 1e12:.3g} TFLOP/s"
     print_facts(facts)

@@ -9,13 +9,19 @@ from typing import Any
 
 from truetile._machine import Machine
 from truetile.cli.options import add_device, output_file, print_facts
-from truetile.conformance.verify import verify
+from truetile.conformance.verify import call_all_cases, verify
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument(
+    outcome = parser.add_mutually_exclusive_group()
+    outcome.add_argument(
         "--output", type=output_file, help="the JSON report; by default a new file in this folder"
+    )
+    outcome.add_argument(
+        "--calls-only",
+        action="store_true",
+        help="run the cases with no reference and no report, as under compute-sanitizer",
     )
 
 
@@ -33,6 +39,9 @@ def _one_case_a_line(report: dict[str, Any]) -> str:
 
 def run(options: argparse.Namespace) -> int:
     machine = Machine.choose(options.device)
+    if options.calls_only:
+        print_facts(machine.describe() | {"cases": f"{call_all_cases(machine)} ran, unchecked"})
+        return 0
     path = options.output or _new_report_path(machine)
     report = verify(machine)
     for case in report["cases"]:

@@ -1,51 +1,76 @@
 """Running the conformance cases, and the report."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timezone
-from itertools import product
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
-import numpy as np
 from tqdm import tqdm
 
 import truetile as tt
 from truetile import _core
 from truetile._case import Case
-from truetile._machine import Machine, as_float64
+from truetile._machine import Machine
+from truetile.conformance import calls, merge, parts
+from truetile.conformance.accuracy import Expectation
+from truetile.conformance.algebra import same
 from truetile.conformance.cases import conformance_cases
-from truetile.conformance.reference import measure_errors
+from truetile.conformance.outcome import Outcome
 
-TwoCta = Literal["on", "off"]
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    case: str
-    kernel: str
-    passed: bool
-    details: dict[str, Any]
+class Run:
+    plan: tt.Plan
+    results: dict[str, Any]
+    repeatable: bool
 
 
-def check(machine: Machine, case: Case, two_cta: TwoCta) -> Outcome:
-    arguments = case.arguments(machine)
-    with tt.config(two_cta=two_cta):
-        try:
-            out, lse = tt.attention(**arguments, return_lse=True)
-            again = tt.attention(**arguments)
-        except tt.Error as error:
-            return Outcome(str(case), "none", False, {"error": str(error)})
-        # Asked afterwards, so that it names the stand-in of a kernel that failed its self-check.
-        kernel = str(tt.explain(tt.attention, **arguments).kernel)
-    heads = product(range(case.batch), range(case.heads))
-    errors = measure_errors(case, arguments, (out, lse), heads, np.arange(case.queries))
-    repeatable = np.array_equal(as_float64(out), as_float64(again))
-    details = {name: float(f"{value:.3g}") for name, value in asdict(errors).items()}
-    return Outcome(
-        str(case), kernel, errors.acceptable and repeatable, details | {"repeatable": repeatable}
-    )
+def _dtypes(machine: Machine) -> tuple[str, ...]:
+    return ("bfloat16", "float16") + (() if machine.on_gpu else ("float32",))
+
+
+def _cluster_settings(machine: Machine) -> tuple[Literal["on", "off"], ...]:
+    return ("off", "on") if machine.on_gpu else ("off",)
+
+
+def _for_each_case(
+    machine: Machine, work: Callable[[Machine, Case], Found]
+) -> Iterator[tuple[Case, Found]]:
+    cases = list(conformance_cases(_dtypes(machine)))
+    # Threads, because on a GPU most of the time goes into compiling.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        job = partial(work, machine)
+        found = zip(cases, pool.map(job, cases) if machine.on_gpu else map(job, cases), strict=True)
+        yield from tqdm(found, total=len(cases), unit="case", leave=False, disable=None)
+
+
+def _run(machine: Machine, case: Case) -> list[Run] | tt.Error:
+    arguments, arriving = case.arguments(machine), case.arriving_gradients(machine)
+    runs = []
+    for two_cta in _cluster_settings(machine):
+        with tt.config(two_cta=two_cta):
+            try:
+                results, again = (calls.compute(case, arguments, arriving) for _ in range(2))
+                # Asked afterwards, so that it names the stand-in of a kernel that was disabled.
+                plan = calls.plan(case, arguments)
+            except tt.Error as error:
+                return error
+        promised = results if case.deterministic else ("out", "lse")
+        runs.append(Run(plan, results, all(same(results[name], again[name]) for name in promised)))
+    return runs
+
+
+def _judge(machine: Machine, case: Case, runs: list[Run]) -> Iterator[Outcome]:
+    inputs = case.arguments(machine) | case.arriving_gradients(machine)
+    expectation = Expectation(case, parts.whole(case), inputs)
+    for run in runs:
+        errors, helpers = expectation.errors(run.results), tuple(run.plan.helpers)
+        yield Outcome.of(str(case), str(run.plan.kernel), errors, run.repeatable, helpers)
 
 
 def check_gather(machine: Machine) -> Outcome:
@@ -54,20 +79,39 @@ def check_gather(machine: Machine) -> Outcome:
     arguments = case.arguments(machine)
     expected = tt.attention(**arguments)
     arguments["k"] = arguments["k"].mT.contiguous().mT
-    same = bool((tt.attention(**arguments) == expected).all())
-    return Outcome(f"{case} transposed k", "gather", same, {})
+    return Outcome(f"{case} transposed k", "gather", same(tt.attention(**arguments), expected))
 
 
 def run_cases(machine: Machine) -> Iterator[Outcome]:
-    dtypes = ("bfloat16", "float16") + (() if machine.on_gpu else ("float32",))
-    settings: tuple[TwoCta, ...] = ("off", "on") if machine.on_gpu else ("off",)
-    jobs = list(product(conformance_cases(dtypes), settings))
-    # Threads, because most of the time goes into compiling.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if machine.on_gpu else 1) as pool:
-        outcomes = pool.map(lambda job: check(machine, *job), jobs)
-        yield from tqdm(outcomes, total=len(jobs), unit="case", leave=False, disable=None)
+    # The references are left to this one thread: many would only fight over the GIL.
+    for case, runs in _for_each_case(machine, _run):
+        if isinstance(runs, tt.Error):
+            yield Outcome(str(case), "none", False, {"error": str(runs)})
+        else:
+            yield from _judge(machine, case, runs)
+    for merge_case in merge.merge_cases(_dtypes(machine)):
+        yield from merge.check(machine, merge_case)
     if machine.on_gpu:
         yield check_gather(machine)
+
+
+def call_case(machine: Machine, case: Case) -> None:
+    """Launch the kernels of a case and nothing else, for a memory checker to watch."""
+    arguments, arriving = case.arguments(machine), case.arriving_gradients(machine)
+    for two_cta in _cluster_settings(machine):
+        with tt.config(two_cta=two_cta):
+            calls.compute(case, arguments, arriving)
+
+
+def call_all_cases(machine: Machine) -> int:
+    """Returns how many there were."""
+    count = len(list(_for_each_case(machine, call_case)))
+    merge_cases = merge.merge_cases(_dtypes(machine))
+    for merge_case in merge_cases:
+        merge.compute(merge_case.inputs(machine))
+    if machine.on_gpu:
+        check_gather(machine)  # last, as it also waits for the GPU
+    return count + len(merge_cases) + machine.on_gpu
 
 
 def verify(machine: Machine) -> dict[str, Any]:
@@ -75,7 +119,8 @@ def verify(machine: Machine) -> dict[str, Any]:
     facts = machine.describe()
     outcomes = list(run_cases(machine))
     kernels = _core.kernel_names(facts["arch"]) if machine.on_gpu else [_core.cpu_kernel()]
-    unproven = sorted(set(kernels) - {outcome.kernel for outcome in outcomes})
+    served = {kernel for outcome in outcomes for kernel in (outcome.kernel, *outcome.helpers)}
+    unproven = sorted(set(kernels) - served)
     failed = sum(not outcome.passed for outcome in outcomes)
     return {
         **facts,
@@ -84,8 +129,5 @@ def verify(machine: Machine) -> dict[str, Any]:
         "kernels": len(kernels),
         "kernels_not_run": unproven,
         "cases_failed": failed,
-        "cases": [
-            {"case": each.case, "kernel": each.kernel, "passed": each.passed, **each.details}
-            for each in outcomes
-        ],
+        "cases": [outcome.as_json() for outcome in outcomes],
     }
