@@ -24,8 +24,7 @@ struct AttentionOptions {
   std::optional<double> softcap = {};           ///< s = softcap * tanh(s / softcap); 0 is off
   std::optional<TensorView> sinks = {};         ///< (heads): an extra logit in each denominator
   std::optional<TensorView> alibi_slopes = {};  ///< (heads) or (batch, heads)
-  bool deterministic =
-      false;  ///< backward gives the same bits on every run, as forward always does
+  bool deterministic = false;  ///< backward repeats bit for bit, as forward always does
 };
 
 struct AttentionShape {
@@ -76,7 +75,7 @@ struct AttentionBackward {
   AttentionInputs inputs;
   TensorView out;  ///< as attention() wrote them
   TensorView lse;
-  TensorView dout;  ///< the gradients that arrive, with any strides
+  TensorView dout;  ///< the gradients that arrive, typed like out and lse, with any strides
   std::optional<TensorView> dlse = {};
   AttentionGradients gradients;  ///< overwritten
 };

@@ -1,5 +1,7 @@
 #include "arrays.hpp"
 
+#include <algorithm>
+#include <array>
 #include <memory>
 
 #include "values.hpp"
@@ -7,25 +9,39 @@
 namespace truetile::python {
 namespace {
 
-[[noreturn]] void refuse_dtype(const char* name, nb::handle array) {
-  refuse(name, "has dtype {}; float16, bfloat16 and float32 are accepted", array.attr("dtype"));
-}
-
 void require_few_axes(const char* name, int rank) {
   if (rank > TensorView::kMaxRank) refuse(name, "has {} axes; at most 4 are accepted", rank);
 }
 
-TensorView view_dlpack(const char* name, nb::handle array, const dlpack::Tensor& tensor) {
-  TensorView view;
-  if (tensor.type_lanes != 1) refuse_dtype(name, array);
-  if (tensor.type_code == dlpack::kBfloat && tensor.type_bits == 16) {
-    view.dtype = DType::bfloat16;
-  } else if (tensor.type_code == dlpack::kFloat &&
-             (tensor.type_bits == 16 || tensor.type_bits == 32)) {
-    view.dtype = tensor.type_bits == 16 ? DType::float16 : DType::float32;
-  } else {
-    refuse_dtype(name, array);
+struct KnownDType {
+  DType dtype;
+  int dlpack_code;
+};
+
+constexpr std::array<KnownDType, 5> kDTypes = {{{DType::bfloat16, dlpack::kBfloat},
+                                                {DType::float16, dlpack::kFloat},
+                                                {DType::float32, dlpack::kFloat},
+                                                {DType::int32, dlpack::kInt},
+                                                {DType::int64, dlpack::kInt}}};
+
+// The first dtype that suits the role and that `matches` takes for the array's.
+template <class Matches>
+DType find_dtype(const char* name, nb::handle array, Role role, Matches matches) {
+  const bool integers = role == Role::indices;
+  for (const KnownDType& known : kDTypes) {
+    if ((known.dlpack_code == dlpack::kInt) == integers && matches(known)) return known.dtype;
   }
+  refuse(name, "has dtype {}; {} are accepted", array.attr("dtype"),
+         integers ? "int32 and int64" : "float16, bfloat16 and float32");
+}
+
+TensorView view_dlpack(const char* name, nb::handle array, Role role,
+                       const dlpack::Tensor& tensor) {
+  TensorView view;
+  view.dtype = find_dtype(name, array, role, [&](KnownDType known) {
+    return tensor.type_code == known.dlpack_code && tensor.type_bits == 8 * size_of(known.dtype) &&
+           tensor.type_lanes == 1;
+  });
   if (tensor.device_type == dlpack::kCuda) {
     view.device = Device::cuda(tensor.device_index);
   } else if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedCpu) {
@@ -43,23 +59,27 @@ TensorView view_dlpack(const char* name, nb::handle array, const dlpack::Tensor&
   return view;
 }
 
-DType numpy_dtype(const char* name, nb::handle array) {
+DType numpy_dtype(const char* name, nb::handle array, Role role) {
   const nb::object dtype = array.attr("dtype");
   const auto scalar = nb::borrow<nb::str>(dtype.attr("type").attr("__name__"));
-  for (const DType known : {DType::float16, DType::bfloat16, DType::float32}) {
-    if (name_of(known) == scalar.c_str() && nb::cast<bool>(dtype.attr("isnative"))) return known;
-  }
-  refuse_dtype(name, array);
+  // NumPy has a second 64-bit integer, under the name of its C type.
+  const std::string_view spelled = scalar.c_str();
+  const std::string_view wanted = spelled == "longlong" ? name_of(DType::int64) : spelled;
+  return find_dtype(name, array, role, [&](KnownDType known) {
+    return name_of(known.dtype) == wanted && nb::cast<bool>(dtype.attr("isnative"));
+  });
 }
 
-TensorView view_numpy(const char* name, nb::handle array, bool writable) {
+TensorView view_numpy(const char* name, nb::handle array, Role role) {
   TensorView view;
-  view.dtype = numpy_dtype(name, array);
+  view.dtype = numpy_dtype(name, array, role);
   // Asking for no format lets NumPy export dtypes that the buffer protocol cannot name.
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> owner(&buffer, PyBuffer_Release);
-  if (writable && buffer.readonly != 0) refuse(name, "is read-only; a writable array is accepted");
+  if (role == Role::output && buffer.readonly != 0) {
+    refuse(name, "is read-only; a writable array is accepted");
+  }
   require_few_axes(name, buffer.ndim);
   view.data = buffer.buf;
   view.rank = buffer.ndim;
@@ -89,21 +109,29 @@ Arrays::Arrays(nb::handle kind, nb::handle first)
   }
 }
 
-TensorView Arrays::input(const char* name, nb::handle array) { return view(name, array, false); }
+TensorView Arrays::input(const char* name, nb::handle array) {
+  return view(name, array, Role::input);
+}
 
-TensorView Arrays::output(const char* name, nb::handle array) { return view(name, array, true); }
+TensorView Arrays::output(const char* name, nb::handle array) {
+  return view(name, array, Role::output);
+}
+
+TensorView Arrays::indices(const char* name, nb::handle array) {
+  return view(name, array, Role::indices);
+}
 
 std::optional<TensorView> Arrays::optional_input(const char* name, nb::handle array) {
   return array.is_none() ? std::nullopt : std::optional(input(name, array));
 }
 
-TensorView Arrays::view(const char* name, nb::handle array, bool writable) {
+TensorView Arrays::view(const char* name, nb::handle array, Role role) {
   if (!nb::isinstance(array, type_)) {
     refuse(name, "has type {}; it must be a {}, like the first argument", nb::inst_name(array),
            nb::type_name(type_));
   }
-  return is_torch_ ? view_dlpack(name, array, borrow(name, array))
-                   : view_numpy(name, array, writable);
+  return is_torch_ ? view_dlpack(name, array, role, borrow(name, array))
+                   : view_numpy(name, array, role);
 }
 
 dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor) {
@@ -126,12 +154,19 @@ dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor) {
   }
 }
 
-nb::object Arrays::empty(std::initializer_list<std::int64_t> shape, const char* dtype) const {
+nb::object Arrays::empty(std::span<const std::int64_t> shape, const char* dtype) const {
   nb::list sizes;
   for (const std::int64_t size : shape) sizes.append(size);
   const nb::object make = kind_.attr("empty");
   return dtype != nullptr ? make(first_, sizes, dtype) : make(first_, sizes);
 }
+
+Fresh Arrays::empty_like(const char* name, const TensorView& model, const char* dtype) {
+  const nb::object array = empty(std::span(model.shape).first(model.rank), dtype);
+  return {array, output(name, array)};
+}
+
+void Arrays::mark_written(nb::handle array) const { kind_.attr("mark_written")(array); }
 
 Execution Arrays::execution(Device device, const Settings& settings) {
   Execution execution = {.settings = settings};
@@ -143,7 +178,9 @@ Execution Arrays::execution(Device device, const Settings& settings) {
   }
   execution.scratch = [this](std::size_t bytes) {
     const nb::gil_scoped_acquire locked;
-    const nb::object memory = empty({static_cast<std::int64_t>(bytes)}, "uint8");
+    // An empty tensor has no address.
+    const std::array shape = {std::max<std::int64_t>(static_cast<std::int64_t>(bytes), 1)};
+    const nb::object memory = empty(shape, "uint8");
     kept_alive_.push_back(memory);
     return borrow("scratch", memory).data;
   };

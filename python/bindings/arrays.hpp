@@ -3,8 +3,9 @@
 
 #include <nanobind/nanobind.h>
 
-#include <initializer_list>
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "dlpack.hpp"
@@ -15,6 +16,14 @@ namespace truetile::python {
 
 namespace nb = nanobind;
 
+enum class Role : std::uint8_t { input, output, indices };
+
+// An array that was made for a result.
+struct Fresh {
+  nb::object array;
+  TensorView view;
+};
+
 // The arrays of one call, all of the same kind as the first.
 class Arrays {
  public:
@@ -24,15 +33,20 @@ class Arrays {
   TensorView input(const char* name, nb::handle array);
   std::optional<TensorView> optional_input(const char* name, nb::handle array);
   TensorView output(const char* name, nb::handle array);
+  TensorView indices(const char* name, nb::handle array);
 
   // On the first array's device, and of its dtype unless one is named.
-  nb::object empty(std::initializer_list<std::int64_t> shape, const char* dtype = nullptr) const;
+  nb::object empty(std::span<const std::int64_t> shape, const char* dtype = nullptr) const;
+  Fresh empty_like(const char* name, const TensorView& model, const char* dtype = nullptr);
+
+  // Tells the array's library that it was changed in place.
+  void mark_written(nb::handle array) const;
 
   // The device's current stream, and scratch that lives as long as this object.
   Execution execution(Device device, const Settings& settings);
 
  private:
-  TensorView view(const char* name, nb::handle array, bool writable);
+  TensorView view(const char* name, nb::handle array, Role role);
   dlpack::Tensor borrow(const char* name, nb::handle tensor);
 
   nb::handle kind_;

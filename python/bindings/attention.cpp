@@ -7,9 +7,10 @@
 namespace truetile::python {
 namespace {
 
-// `tensors` and `values` are the tuples that truetile._attention builds.
+// The tuples are those that truetile._attention builds. `packing` is empty for a dense batch.
 struct AttentionCall {
-  AttentionCall(nb::handle kind, const nb::tuple& tensors, const nb::tuple& values)
+  AttentionCall(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
+                const nb::tuple& values)
       : arrays(kind, tensors[0]),
         inputs{arrays.input("q", tensors[0]), arrays.input("k", tensors[1]),
                arrays.input("v", tensors[2])},
@@ -18,8 +19,21 @@ struct AttentionCall {
                 .scale = to_number("scale", values[2]),
                 .softcap = to_number("softcap", values[3]),
                 .sinks = arrays.optional_input("sinks", tensors[3]),
-                .alibi_slopes = arrays.optional_input("alibi_slopes", tensors[4])} {
-    to_flag("deterministic", values[4]);  // forward always is
+                .alibi_slopes = arrays.optional_input("alibi_slopes", tensors[4]),
+                .deterministic = to_flag("deterministic", values[4])} {
+    if (packing.empty()) return;
+    inputs.packing = {
+        arrays.indices("cu_seqlens_q", packing[0]), arrays.indices("cu_seqlens_k", packing[1]),
+        to_integer("max_seqlen_q", packing[2]), to_integer("max_seqlen_k", packing[3])};
+  }
+
+  // Drops the batch axis of `shape` if the inputs are packed.
+  nb::object empty(std::initializer_list<std::int64_t> shape, const char* dtype = nullptr) const {
+    return arrays.empty(std::span(shape).subspan(inputs.packing ? 1 : 0), dtype);
+  }
+
+  Execution execution(nb::handle settings) {
+    return arrays.execution(inputs.q.device, to_settings(settings));
   }
 
   Arrays arrays;
@@ -27,48 +41,82 @@ struct AttentionCall {
   AttentionOptions options;
 };
 
-nb::object forward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& options,
-                   nb::handle return_lse, nb::object out, nb::handle settings) {
-  AttentionCall arguments(kind, tensors, options);
+nb::object forward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
+                   const nb::tuple& options, nb::handle return_lse, nb::handle settings) {
+  AttentionCall arguments(kind, tensors, packing, options);
   Arrays& arrays = arguments.arrays;
   const AttentionShape shape = attention_shape(arguments.inputs, arguments.options);
-  if (out.is_none()) out = arrays.empty({shape.batch, shape.queries, shape.heads, shape.value_dim});
+  nb::object out = tensors[5];
+  const bool in_place = !out.is_none();
+  if (!in_place) out = arguments.empty({shape.batch, shape.queries, shape.heads, shape.value_dim});
   AttentionOutputs outputs = {arrays.output("out", out)};
   nb::object lse;
   if (to_flag("return_lse", return_lse)) {
-    lse = arrays.empty({shape.batch, shape.heads, shape.queries}, "float32");
+    lse = arguments.empty({shape.batch, shape.heads, shape.queries}, "float32");
     outputs.lse = arrays.output("lse", lse);
   }
-  const Execution execution = arrays.execution(arguments.inputs.q.device, to_settings(settings));
+  const Execution execution = arguments.execution(settings);
   call([&] { attention(arguments.inputs, outputs, arguments.options, execution); });
+  if (in_place) arrays.mark_written(out);
   return lse.is_valid() ? nb::object(nb::make_tuple(out, lse)) : out;
 }
 
-Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& options, nb::handle arch,
-             nb::handle compiler, nb::handle settings) {
-  const AttentionCall arguments(kind, tensors, options);
-  const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
-  const Settings chosen = to_settings(settings);
-  return call(
-      [&] { return explain_attention(arguments.inputs, arguments.options, target, chosen); });
+// `results` is (out, lse, dout, dlse).
+nb::tuple backward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
+                   const nb::tuple& options, const nb::tuple& results, nb::handle settings) {
+  AttentionCall arguments(kind, tensors, packing, options);
+  Arrays& arrays = arguments.arrays;
+  attention_shape(arguments.inputs, arguments.options);  // refuse bad sizes before allocating them
+  const Fresh dq = arrays.empty_like("dq", arguments.inputs.q);
+  const Fresh dk = arrays.empty_like("dk", arguments.inputs.k);
+  const Fresh dv = arrays.empty_like("dv", arguments.inputs.v);
+  AttentionBackward views = {.inputs = arguments.inputs,
+                             .out = arrays.input("out", results[0]),
+                             .lse = arrays.input("lse", results[1]),
+                             .dout = arrays.input("dout", results[2]),
+                             .dlse = arrays.optional_input("dlse", results[3]),
+                             .gradients = {dq.view, dk.view, dv.view}};
+  Fresh dsinks = {nb::none()};
+  if (arguments.options.sinks) {
+    dsinks = arrays.empty_like("dsinks", *arguments.options.sinks, "float32");
+    views.gradients.dsinks = dsinks.view;
+  }
+  const Execution execution = arguments.execution(settings);
+  call([&] { attention_backward(views, arguments.options, execution); });
+  return nb::make_tuple(dq.array, dk.array, dv.array, dsinks.array);
 }
 
+Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
+             const nb::tuple& options, bool backward, nb::handle arch, nb::handle compiler,
+             nb::handle settings) {
+  const AttentionCall arguments(kind, tensors, packing, options);
+  const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
+  const Settings chosen = to_settings(settings);
+  const auto explain_pass = backward ? explain_attention_backward : explain_attention;
+  return call([&] { return explain_pass(arguments.inputs, arguments.options, target, chosen); });
+}
+
+template <auto kCount>
 Cost cost(const std::array<std::int64_t, 7>& sizes, nb::handle dtype, bool causal,
           nb::handle window) {
   const auto [batch, queries, keys, heads, kv_heads, head_dim, value_dim] = sizes;
-  return attention_cost({batch, queries, keys, heads, kv_heads, head_dim, value_dim},
-                        to_dtype("dtype", dtype), {.causal = causal, .window = to_window(window)});
+  return kCount({batch, queries, keys, heads, kv_heads, head_dim, value_dim},
+                to_dtype("dtype", dtype), {.causal = causal, .window = to_window(window)});
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
   using namespace nb::literals;
-  module.def("attention", forward, "kind"_a, "tensors"_a, "options"_a, "return_lse"_a.none(),
-             "out"_a.none(), "settings"_a.none());
-  module.def("explain_attention", explain, "kind"_a, "tensors"_a, "options"_a, "arch"_a.none(),
-             "compiler"_a.none(), "settings"_a.none());
-  module.def("attention_cost", cost, "sizes"_a, "dtype"_a, "causal"_a, "window"_a);
+  module.def("attention", forward, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
+             "return_lse"_a.none(), "settings"_a.none());
+  module.def("attention_backward", backward, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
+             "results"_a, "settings"_a.none());
+  module.def("explain_attention", explain, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
+             "backward"_a, "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
+  module.def("attention_cost", cost<attention_cost>, "sizes"_a, "dtype"_a, "causal"_a, "window"_a);
+  module.def("attention_backward_cost", cost<attention_backward_cost>, "sizes"_a, "dtype"_a,
+             "causal"_a, "window"_a);
 }
 
 }  // namespace truetile::python

@@ -8,6 +8,7 @@ namespace truetile::python::dlpack {
 inline constexpr int kCpu = 1;
 inline constexpr int kCuda = 2;
 inline constexpr int kPinnedCpu = 3;
+inline constexpr int kInt = 0;
 inline constexpr int kFloat = 2;
 inline constexpr int kBfloat = 4;
 

@@ -16,10 +16,10 @@ Settings change_settings(nb::handle base, nb::handle two_cta, nb::handle kernels
   return settings;
 }
 
-nb::dict passed_over(const Plan& plan) {
+template <std::vector<KernelChoice> Plan::* kChoices>
+nb::dict reasons_by_kernel(const Plan& plan) {
   nb::dict reasons;
-  for (const KernelChoice& choice : plan.passed_over)
-    reasons[choice.kernel.c_str()] = choice.reason;
+  for (const auto& [kernel, reason] : plan.*kChoices) reasons[kernel.c_str()] = reason;
   return reasons;
 }
 
@@ -35,7 +35,8 @@ void bind_planning(nb::module_& module) {
       .def_ro("kernel", &Plan::kernel)
       .def_ro("reason", &Plan::reason)
       .def_ro("two_cta", &Plan::two_cta)
-      .def_prop_ro("passed_over", passed_over)
+      .def_prop_ro("passed_over", reasons_by_kernel<&Plan::passed_over>)
+      .def_prop_ro("helpers", reasons_by_kernel<&Plan::helpers>)
       .def("__repr__", [](const Plan& plan) { return to_string(plan); });
   nb::class_<Cost>(module, "Cost").def_ro("flops", &Cost::flops).def_ro("bytes", &Cost::bytes);
 }
@@ -46,6 +47,7 @@ void bind_planning(nb::module_& module) {
 NB_MODULE(_core, module) {
   using namespace truetile::python;
   install_error_handlers();
+  module.def("to_flag", to_flag, nanobind::arg("name"), nanobind::arg("value").none());
   bind_planning(module);
   bind_attention(module);
   bind_system(module);

@@ -30,6 +30,12 @@ std::optional<double> to_number(const char* name, nb::handle value) {
   return number;
 }
 
+std::optional<std::int64_t> to_integer(const char* name, nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  if (!is_number(value, "Integral")) refuse(name, "is {!r}; an integer or None is accepted", value);
+  return PyNumber_AsSsize_t(value.ptr(), nullptr);
+}
+
 std::optional<std::string> to_text(const char* name, nb::handle value) {
   if (value.is_none()) return std::nullopt;
   if (!nb::isinstance<nb::str>(value)) refuse(name, "is {!r}; a string or None is accepted", value);

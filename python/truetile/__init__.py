@@ -1,7 +1,7 @@
 """Attention kernels that prove themselves before they serve."""
 
 from truetile import _core
-from truetile._attention import attention
+from truetile._attention import attention, varlen_attention
 from truetile._config import config
 from truetile._core import Plan
 from truetile._explain import explain
@@ -18,4 +18,5 @@ __all__ = [
     "attention",
     "config",
     "explain",
+    "varlen_attention",
 ]

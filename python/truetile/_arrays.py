@@ -12,6 +12,7 @@ class Kind:
 
     is_torch = False
     exchange_api: object = None
+    autograd: Any = None  # differentiable stand-ins for the functions of _core
 
     def __init__(self, library: Any, array_type: type) -> None:
         self.library = library
@@ -31,7 +32,10 @@ class TorchKind(Kind):
     is_torch = True
 
     def __init__(self, torch: Any) -> None:
+        from truetile import _autograd  # which imports torch
+
         super().__init__(torch, torch.Tensor)
+        self.autograd = _autograd
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:

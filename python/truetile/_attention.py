@@ -1,13 +1,31 @@
-from typing import Any, Literal, TypeVar, overload
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from truetile import _core
 from truetile._arrays import kind_of
 from truetile._config import settings
-from truetile.errors import Unsupported
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
 
+if TYPE_CHECKING:
+    from typing_extensions import TypedDict, Unpack
+
+    class Options(TypedDict, Generic[Array], total=False):
+        causal: bool
+        window: Window
+        scale: float | None
+        softcap: float | None
+        sinks: Array | None
+        alibi_slopes: Array | None
+        deterministic: bool
+        out: Array | None
+
+    class VarlenOptions(Options[Array], total=False):
+        max_seqlen_q: int | None
+        max_seqlen_k: int | None
+
 
 @overload
 def attention(
@@ -15,31 +33,12 @@ def attention(
     k: Array,
     v: Array,
     *,
-    causal: bool = ...,
-    window: Window = ...,
-    scale: float | None = ...,
-    softcap: float | None = ...,
-    sinks: Array | None = ...,
-    alibi_slopes: Array | None = ...,
-    deterministic: bool = ...,
     return_lse: Literal[False] = ...,
-    out: Array | None = ...,
+    **options: Unpack[Options[Array]],
 ) -> Array: ...
 @overload
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    causal: bool = ...,
-    window: Window = ...,
-    scale: float | None = ...,
-    softcap: float | None = ...,
-    sinks: Array | None = ...,
-    alibi_slopes: Array | None = ...,
-    deterministic: bool = ...,
-    return_lse: Literal[True],
-    out: Array | None = ...,
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options[Array]]
 ) -> tuple[Array, Array]: ...
 def attention(
     q: Any,
@@ -59,7 +58,7 @@ def attention(
     """Compute softmax(scale * q k^T) v on torch tensors or NumPy arrays.
 
     Query i sits at position p = i + keys - queries. A query that sees no key gets output 0 and
-    LSE -inf.
+    LSE -inf. With torch, both results are differentiable in q, k, v and sinks.
 
     Args:
         q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
@@ -71,19 +70,80 @@ def attention(
         softcap: Replace each score s by softcap * tanh(s / softcap).
         sinks: (heads,) logits that join each softmax's denominator.
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * |p - key| from each score.
-        deterministic: Forward gives the same bits on every run, whatever this says.
+        deterministic: Make backward give the same bits on every run, as forward always does.
         return_lse: Also return the float32 log-sum-exp, (batch, heads, queries).
         out: Write the result, (batch, queries, heads, value_dim), into this array.
+            Refused when a gradient is wanted.
     """
     kind = kind_of("q", q)
     tensors = (q, k, v, sinks, alibi_slopes, out)
-    if kind.wants_gradient(tensors):
-        raise Unsupported(
-            "an argument requires grad, and this version has no backward pass; "
-            "detach it or use torch.no_grad()"
-        )
     options = (causal, window, scale, softcap, deterministic)
-    result = _core.attention(kind, tensors, options, return_lse, out, settings.get())
-    if out is not None:
-        kind.mark_written(out)
-    return result
+    run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
+    return run(kind, tensors, (), options, return_lse, settings.get())
+
+
+@overload
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[VarlenOptions[Array]],
+) -> Array: ...
+@overload
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[VarlenOptions[Array]],
+) -> tuple[Array, Array]: ...
+def varlen_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    window: Window = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Compute `attention` on sequences of any lengths that are packed end to end.
+
+    Rows outside every sequence get output 0, LSE -inf and gradient 0. The arguments that are not
+    listed here are those of `attention`.
+
+    Args:
+        q: (total_queries, heads, head_dim).
+        k: (total_keys, kv_heads, head_dim).
+        v: (total_keys, kv_heads, value_dim).
+        cu_seqlens_q: (sequences + 1,) int32 or int64, on the device of q. Sequence i has the
+            queries from cu_seqlens_q[i] up to cu_seqlens_q[i + 1].
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: A hint for choosing a kernel. A wrong one can only cost time.
+        max_seqlen_k: The same for the keys.
+        alibi_slopes: (heads,) or (sequences, heads).
+        return_lse: Also return the float32 log-sum-exp, (heads, total_queries).
+        out: Write the result, (total_queries, heads, value_dim), into this array.
+    """
+    kind = kind_of("q", q)
+    tensors = (q, k, v, sinks, alibi_slopes, out)
+    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (causal, window, scale, softcap, deterministic)
+    run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
+    return run(kind, tensors, packing, options, return_lse, settings.get())

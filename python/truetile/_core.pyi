@@ -19,6 +19,8 @@ class Plan:
     def two_cta(self) -> bool: ...
     @property
     def passed_over(self) -> dict[str, str]: ...
+    @property
+    def helpers(self) -> dict[str, str]: ...
 
 @final
 class Cost:
@@ -50,23 +52,37 @@ class CompilerInfo:
 def change_settings(
     base: Settings | None, two_cta: str | None, kernels: str | None
 ) -> Settings: ...
+def to_flag(name: str, value: object) -> bool: ...
 def attention(
     kind: Kind,
     tensors: tuple[Any, ...],
+    packing: tuple[Any, ...],
     options: tuple[Any, ...],
     return_lse: bool,
-    out: Any,
     settings: Settings | None,
 ) -> Any: ...
+def attention_backward(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    packing: tuple[Any, ...],
+    options: tuple[Any, ...],
+    results: tuple[Any, Any, Any, Any],
+    settings: Settings | None,
+) -> tuple[Any, Any, Any, Any]: ...
 def explain_attention(
     kind: Kind,
     tensors: tuple[Any, ...],
+    packing: tuple[Any, ...],
     options: tuple[Any, ...],
+    backward: bool,
     arch: str | None,
     compiler: str | None,
     settings: Settings | None,
 ) -> Plan: ...
 def attention_cost(
+    sizes: tuple[int, ...], dtype: str, causal: bool, window: tuple[int | None, int | None]
+) -> Cost: ...
+def attention_backward_cost(
     sizes: tuple[int, ...], dtype: str, causal: bool, window: tuple[int | None, int | None]
 ) -> Cost: ...
 def version() -> str: ...

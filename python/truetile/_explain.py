@@ -4,12 +4,19 @@ from typing import Any
 
 from truetile import _core
 from truetile._arrays import kind_of
-from truetile._attention import attention
+from truetile._attention import attention, varlen_attention
 from truetile._config import settings
 from truetile.errors import InvalidArgument
 
 _TENSORS = ("q", "k", "v", "sinks", "alibi_slopes")
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _OPTIONS = ("causal", "window", "scale", "softcap", "deterministic")
+_FORWARD_OF: dict[str, Callable[..., Any]] = {
+    "attention": attention,
+    "varlen_attention": varlen_attention,
+    "attention_backward": attention,
+    "varlen_attention_backward": varlen_attention,
+}
 
 
 def explain(
@@ -21,14 +28,24 @@ def explain(
 ) -> _core.Plan:
     """Say which kernel would serve `op(*args, **kwargs)`, and why, without running anything.
 
-    `op` is an operation or its name. `arch` ("sm_90") and `compiler` ("12.9") plan for another
+    `op` is an operation or its name. "attention_backward" and "varlen_attention_backward" take the
+    arguments of the forward call. `arch` ("sm_90") and `compiler` ("12.9") plan for another
     machine; the tensors may then be on the CPU.
     """
-    if op not in (attention, "attention"):
-        raise InvalidArgument(f"op is {op!r}; truetile.attention or 'attention' is accepted")
-    call = inspect.signature(attention).bind(*args, **kwargs)
+    name = getattr(op, "__name__", op) if op in (attention, varlen_attention) else op
+    if not isinstance(name, str) or name not in _FORWARD_OF:
+        raise InvalidArgument(
+            f"op is {op!r}; truetile.attention, truetile.varlen_attention and the names "
+            f"{', '.join(map(repr, _FORWARD_OF))} are accepted"
+        )
+    call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
     call.apply_defaults()
-    tensors = tuple(call.arguments[name] for name in _TENSORS)
-    options = tuple(call.arguments[name] for name in _OPTIONS)
+    tensors, packing, options = (
+        tuple(call.arguments[key] for key in group if key in call.arguments)
+        for group in (_TENSORS, _PACKING, _OPTIONS)
+    )
     kind = kind_of("q", tensors[0])
-    return _core.explain_attention(kind, tensors, options, arch, compiler, settings.get())
+    backward = name.endswith("_backward")
+    return _core.explain_attention(
+        kind, tensors, packing, options, backward, arch, compiler, settings.get()
+    )

@@ -1,10 +1,11 @@
+// Both passes accumulate in float32, and give the same bits on any number of threads. The offsets
+// of a packed batch must be valid.
 #pragma once
 
 #include "plan/attention_problem.hpp"
 
 namespace truetile::cpu {
 
-// Accumulates in float32, with a fixed amount of memory for each thread.
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs);
 

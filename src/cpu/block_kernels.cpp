@@ -113,9 +113,37 @@ void softmax(float* scores, int rows, int width, SoftmaxRows state) {
   }
 }
 
+Floats values_at(PerQuery values, int row, int column) {
+  return values.in_lanes ? *vectors(values.data, 0, column) : Floats{} + values.data[row];
+}
+
+void scale_gradients(float* gradients, const float* scores, int rows, int width, PerQuery delta,
+                     float scale, float softcap) {
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < width; column += kLanes) {
+      const Floats capped = softcap != 0 ? *vectors(scores, row, column) / softcap : Floats{};
+      Floats& gradient = *vectors(gradients, row, column);
+      gradient = (gradient - values_at(delta, row, column)) * (scale * (1 - capped * capped));
+    }
+  }
+}
+
+void weigh_gradients(float* gradients, float* scores, int rows, int width, PerQuery lse) {
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < width; column += kLanes) {
+      Floats& score = *vectors(scores, row, column);
+      const Floats excess = score - values_at(lse, row, column);
+      score = exp(excess > 0 ? Floats{} : excess);
+      Floats& gradient = *vectors(gradients, row, column);
+      gradient = score == 0 ? Floats{} : gradient * score;
+    }
+  }
+}
+
 }  // namespace
 
 extern const BlockKernels kKernels;
-const BlockKernels kKernels = {TRUETILE_ISA_NAME, product, scale_scores, softmax};
+const BlockKernels kKernels = {TRUETILE_ISA_NAME, product,         scale_scores,
+                               softmax,           scale_gradients, weigh_gradients};
 
 }  // namespace truetile::cpu::TRUETILE_ISA

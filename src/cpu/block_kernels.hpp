@@ -27,6 +27,12 @@ struct SoftmaxRows {
   float* correction;
 };
 
+// One value for each query. The pass for dk and dv has keys in the lanes and queries in the rows.
+struct PerQuery {
+  const float* data;
+  bool in_lanes;
+};
+
 // Each step may stop after the first `width` columns, or go on to the end of the panel.
 struct BlockKernels {
   const char* instruction_set;
@@ -40,6 +46,13 @@ struct BlockKernels {
 
   // Replaces scores by their weights relative to the new maximum.
   void (*softmax)(float* scores, int rows, int width, SoftmaxRows state);
+
+  // g = (g - delta) * the derivative of scale_scores, whose results `scores` holds.
+  void (*scale_gradients)(float* gradients, const float* scores, int rows, int width,
+                          PerQuery delta, float scale, float softcap);
+
+  // s = min(exp(s - lse), 1), then g = g * s. A weight of 0 gives 0, whatever g was.
+  void (*weigh_gradients)(float* gradients, float* scores, int rows, int width, PerQuery lse);
 };
 
 // Those that this processor can run, fastest first.

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "common/types.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::cpu {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct RowIndex {
   std::int64_t batch;
@@ -17,6 +20,13 @@ struct RowIndex {
 // The tensor is (batch, rows, heads, columns), and the row's floats lie `step` apart.
 void read_row(const TensorView& tensor, RowIndex index, float* floats, std::int64_t step);
 void write_row(const TensorView& tensor, RowIndex index, const float* floats, std::int64_t step);
+
+// The tensor is float32 and (batch, heads, rows), as an LSE is.
+inline float& row_scalar(const TensorView& tensor, RowIndex index) {
+  return static_cast<float*>(
+      tensor.data)[index.batch * tensor.strides[0] + index.head * tensor.strides[1] +
+                   index.row * tensor.strides[2]];
+}
 
 float lookup(const kernels::HeadTable& table, std::int64_t batch, std::int64_t head);
 

@@ -1,9 +1,11 @@
 #include "ops/attention_arguments.hpp"
 
+#include <array>
 #include <cmath>
 
 #include "base/text.hpp"
 #include "ops/checks.hpp"
+#include "ops/packing.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -13,9 +15,17 @@ using std::int64_t;
 constexpr int64_t kMaxLength = 1 << 29;
 constexpr int64_t kMaxHeadDim = 256;
 
+constexpr Axes kQueryAxes = {"(batch, queries, heads, head_dim)",
+                             "(total_queries, heads, head_dim)"};
+constexpr Axes kKeyAxes = {"(batch, keys, kv_heads, head_dim)", "(total_keys, kv_heads, head_dim)"};
+constexpr Axes kValueAxes = {"(batch, keys, kv_heads, value_dim)",
+                             "(total_keys, kv_heads, value_dim)"};
+
 // Keep every factor that kernels derive from these, such as scale / softcap, finite in float32.
 constexpr double kLargestFactor = 1e18;
 constexpr double kSmallestSoftcap = 1e-18;
+
+Batching batching_of(const AttentionInputs& inputs) { return {inputs.packing.has_value()}; }
 
 void require_head_dim(const char* name, int64_t dim) {
   if (dim < 8 || dim > kMaxHeadDim || dim % 8 != 0) {
@@ -56,6 +66,7 @@ void require_options(const AttentionOptions& options) {
 }
 
 kernels::HeadTable head_table(Argument table, Argument q) {
+  require_floats(table.name, table.view.dtype);
   require_same_device(table, q);
   const TensorView& view = table.view;
   return {.data = view.data,
@@ -64,10 +75,64 @@ kernels::HeadTable head_table(Argument table, Argument q) {
           .element = element_of(view.dtype)};
 }
 
+kernels::HeadTable slope_table(Argument slopes, const AttentionProblem& problem, Argument q) {
+  const char* const axes =
+      problem.packed ? "(heads,) or (sequences, heads)" : "(heads,) or (batch, heads)";
+  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
+  if (slopes.view.rank == 2) {
+    require_shape(slopes, {sequences, problem.shape.heads}, axes);
+  } else {
+    require_shape(slopes, {problem.shape.heads}, axes);
+  }
+  return head_table(slopes, q);
+}
+
+// All that a forward call reads, followed by `more`.
+template <class... More>
+auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options, More... more) {
+  const std::optional<Packing>& packing = inputs.packing;
+  return std::array{Argument{"q", inputs.q},
+                    Argument{"k", inputs.k},
+                    Argument{"v", inputs.v},
+                    Argument{"cu_seqlens_q", packing ? packing->cu_seqlens_q : kAbsent},
+                    Argument{"cu_seqlens_k", packing ? packing->cu_seqlens_k : kAbsent},
+                    optional_argument("sinks", options.sinks),
+                    optional_argument("alibi_slopes", options.alibi_slopes),
+                    more...};
+}
+
+void require_like_out(Argument tensor, const AttentionShape& shape, const AttentionInputs& inputs) {
+  batching_of(inputs).require_shape(
+      tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim}, kOutAxes);
+  require_same_dtype(tensor, {"q", inputs.q});
+  require_same_device(tensor, {"q", inputs.q});
+}
+
+void require_like_lse(Argument tensor, const AttentionShape& shape, const AttentionInputs& inputs) {
+  batching_of(inputs).require_shape(tensor, {shape.batch, shape.heads, shape.queries}, kLseAxes);
+  require_float32(tensor);
+  require_same_device(tensor, {"q", inputs.q});
+}
+
+// For q, k and v, and for their gradients.
+void require_qkv(Argument q, Argument k, Argument v, const AttentionShape& shape,
+                 const AttentionInputs& inputs) {
+  const auto [batch, queries, keys, heads, kv_heads, head_dim, value_dim] = shape;
+  for (const Argument& tensor : {q, k, v}) {
+    require_same_device(tensor, {"q", inputs.q});
+    require_same_dtype(tensor, {"q", inputs.q});
+  }
+  const Batching batching = batching_of(inputs);
+  batching.require_shape(q, {batch, queries, heads, head_dim}, kQueryAxes);
+  batching.require_shape(k, {batch, keys, kv_heads, head_dim}, kKeyAxes);
+  batching.require_shape(v, {batch, keys, kv_heads, value_dim}, kValueAxes);
+}
+
 }  // namespace
 
 AttentionProblem validate(const AttentionShape& shape, DType dtype,
                           const AttentionOptions& options) {
+  require_floats("q", dtype);
   require_sizes(shape);
   require_options(options);
   const double default_scale = 1 / std::sqrt(static_cast<double>(shape.head_dim));
@@ -84,73 +149,94 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   const Argument q = {"q", inputs.q};
   const Argument k = {"k", inputs.k};
   const Argument v = {"v", inputs.v};
-  constexpr const char* kKeyAxes = "(batch, keys, kv_heads, head_dim)";
-  constexpr const char* kValueAxes = "(batch, keys, kv_heads, value_dim)";
-  require_tensor(q, 4, "(batch, queries, heads, head_dim)");
-  require_tensor(k, 4, kKeyAxes);
-  require_tensor(v, 4, kValueAxes);
-  for (const Argument& tensor : {k, v}) {
-    require_same_device(tensor, q);
-    require_same_dtype(tensor, q);
-  }
+  const Batching batching = batching_of(inputs);
+  batching.require_tensor(q, 4, kQueryAxes);
+  batching.require_tensor(k, 4, kKeyAxes);
+  batching.require_tensor(v, 4, kValueAxes);
+  require_floats(q.name, q.view.dtype);
 
-  const AttentionShape shape = {.batch = q.view.shape[0],
-                                .queries = q.view.shape[1],
-                                .keys = k.view.shape[1],
-                                .heads = q.view.shape[2],
-                                .kv_heads = k.view.shape[2],
-                                .head_dim = q.view.shape[3],
-                                .value_dim = v.view.shape[3]};
-  require_shape(k, {shape.batch, shape.keys, shape.kv_heads, shape.head_dim}, kKeyAxes);
-  require_shape(v, {shape.batch, shape.keys, shape.kv_heads, shape.value_dim}, kValueAxes);
+  const AttentionInputs dense = batched(inputs);
+  const AttentionShape shape = {.batch = dense.q.shape[0],
+                                .queries = dense.q.shape[1],
+                                .keys = dense.k.shape[1],
+                                .heads = dense.q.shape[2],
+                                .kv_heads = dense.k.shape[2],
+                                .head_dim = dense.q.shape[3],
+                                .value_dim = dense.v.shape[3]};
+  require_qkv(q, k, v, shape, inputs);
 
   AttentionProblem problem = validate(shape, q.view.dtype, options);
+  if (inputs.packing) problem.packed = validate(*inputs.packing, shape, q);
   if (options.sinks) {
     const Argument sinks = {"sinks", *options.sinks};
     require_shape(sinks, {shape.heads}, "(heads,)");
     problem.sinks = head_table(sinks, q);
   }
   if (options.alibi_slopes) {
-    const Argument slopes = {"alibi_slopes", *options.alibi_slopes};
-    constexpr const char* kAxes = "(heads,) or (batch, heads)";
-    if (slopes.view.rank == 2) {
-      require_shape(slopes, {shape.batch, shape.heads}, kAxes);
-    } else {
-      require_shape(slopes, {shape.heads}, kAxes);
-    }
-    problem.slopes = head_table(slopes, q);
+    problem.slopes = slope_table({"alibi_slopes", *options.alibi_slopes}, problem, q);
   }
   return problem;
 }
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options) {
-  const Argument q = {"q", inputs.q};
-  const auto require_own_memory = [&](Argument output) {
-    require_same_device(output, q);
-    require_disjoint(output, q);
-    require_disjoint(output, {"k", inputs.k});
-    require_disjoint(output, {"v", inputs.v});
-    if (options.sinks) require_disjoint(output, {"sinks", *options.sinks});
-    if (options.alibi_slopes) require_disjoint(output, {"alibi_slopes", *options.alibi_slopes});
-    require_distinct_elements(output);
-  };
-
   const Argument out = {"out", outputs.out};
-  require_shape(out, {shape.batch, shape.queries, shape.heads, shape.value_dim},
-                "(batch, queries, heads, value_dim)");
-  require_same_dtype(out, q);
-  require_own_memory(out);
+  const Argument lse = optional_argument("lse", outputs.lse);
+  require_like_out(out, shape, inputs);
   if (outputs.lse) {
-    const Argument lse = {"lse", *outputs.lse};
-    require_shape(lse, {shape.batch, shape.heads, shape.queries}, "(batch, heads, queries)");
-    if (lse.view.dtype != DType::float32) {
-      fail("lse has dtype ", lse.view.dtype, "; float32 is accepted");
-    }
+    require_like_lse(lse, shape, inputs);
     require_contiguous(lse);
-    require_own_memory(lse);
-    require_disjoint(lse, out);
   }
+  require_own_memory(std::array{out, lse}, tensors_read(inputs, options));
+}
+
+void validate(const AttentionBackward& tensors, const AttentionShape& shape,
+              const AttentionOptions& options) {
+  const AttentionInputs& inputs = tensors.inputs;
+  const Argument out = {"out", tensors.out};
+  const Argument lse = {"lse", tensors.lse};
+  const Argument dout = {"dout", tensors.dout};
+  const Argument dlse = optional_argument("dlse", tensors.dlse);
+  require_like_out(out, shape, inputs);
+  require_like_lse(lse, shape, inputs);
+  require_contiguous(lse);
+  require_like_out(dout, shape, inputs);
+  if (tensors.dlse) require_like_lse(dlse, shape, inputs);
+
+  const Argument dq = {"dq", tensors.gradients.dq};
+  const Argument dk = {"dk", tensors.gradients.dk};
+  const Argument dv = {"dv", tensors.gradients.dv};
+  const Argument dsinks = optional_argument("dsinks", tensors.gradients.dsinks);
+  require_qkv(dq, dk, dv, shape, inputs);
+  if (tensors.gradients.dsinks) {
+    if (!options.sinks) fail("dsinks is given without sinks; it is accepted only with them");
+    require_shape(dsinks, {shape.heads}, "(heads,)");
+    require_float32(dsinks);
+    require_contiguous(dsinks);
+  }
+  require_own_memory(std::array{dq, dk, dv, dsinks},
+                     tensors_read(inputs, options, out, lse, dout, dlse));
+}
+
+AttentionInputs batched(const AttentionInputs& inputs) {
+  const Batching batching = batching_of(inputs);
+  return {batching.batched(inputs.q), batching.batched(inputs.k), batching.batched(inputs.v)};
+}
+
+AttentionOutputs batched(const AttentionOutputs& outputs, const AttentionInputs& inputs) {
+  const Batching batching = batching_of(inputs);
+  return {batching.batched(outputs.out), batching.batched(outputs.lse)};
+}
+
+AttentionBackward batched(const AttentionBackward& tensors) {
+  const Batching batching = batching_of(tensors.inputs);
+  const auto& [dq, dk, dv, dsinks] = tensors.gradients;
+  return {.inputs = batched(tensors.inputs),
+          .out = batching.batched(tensors.out),
+          .lse = batching.batched(tensors.lse),
+          .dout = batching.batched(tensors.dout),
+          .dlse = batching.batched(tensors.dlse),
+          .gradients = {batching.batched(dq), batching.batched(dk), batching.batched(dv), dsinks}};
 }
 
 }  // namespace truetile::ops

@@ -14,4 +14,12 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options);
 
+void validate(const AttentionBackward& tensors, const AttentionShape& shape,
+              const AttentionOptions& options);
+
+// Valid tensors as back ends take them: a packed batch is a batch of one.
+AttentionInputs batched(const AttentionInputs& inputs);
+AttentionOutputs batched(const AttentionOutputs& outputs, const AttentionInputs& inputs);
+AttentionBackward batched(const AttentionBackward& tensors);
+
 }  // namespace truetile::ops

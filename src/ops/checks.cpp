@@ -28,6 +28,44 @@ ByteRange bytes_spanned(const TensorView& view) {
   return range;
 }
 
+void require_distinct_elements(Argument output) {
+  const auto& [name, view] = output;
+  if (view.size() == 0) return;
+  // Each axis must step over everything that the axes with smaller strides reach.
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t stride = std::abs(view.strides[axis]);
+    int64_t reach = 0;
+    for (int inner = 0; inner < view.rank; ++inner) {
+      const int64_t inner_stride = std::abs(view.strides[inner]);
+      if (inner != axis && inner_stride <= stride) reach += (view.shape[inner] - 1) * inner_stride;
+    }
+    if (view.shape[axis] > 1 && stride <= reach) {
+      fail(name, " has shape ", shape_of(view), " and strides ", strides_of(view),
+           "; only a layout whose elements do not overlap is accepted");
+    }
+  }
+}
+
+void require_disjoint(Argument output, Argument other) {
+  if (output.view.size() == 0 || other.view.size() == 0) return;
+  const ByteRange a = bytes_spanned(output.view);
+  const ByteRange b = bytes_spanned(other.view);
+  if (a.begin < b.end && b.begin < a.end) {
+    fail(output.name, " overlaps the memory of ", other.name,
+         "; only a separate buffer is accepted");
+  }
+}
+
+bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+
+void require_extents(Argument tensor, std::span<const int64_t> shape, const char* axes) {
+  require_tensor(tensor, static_cast<int>(shape.size()), axes);
+  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
+    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape,
+         " is accepted");
+  }
+}
+
 }  // namespace
 
 void require_tensor(Argument tensor, int rank, const char* axes) {
@@ -47,10 +85,46 @@ void require_tensor(Argument tensor, int rank, const char* axes) {
 }
 
 void require_shape(Argument tensor, std::initializer_list<int64_t> shape, const char* axes) {
-  require_tensor(tensor, static_cast<int>(shape.size()), axes);
-  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
-    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ",
-         std::span(shape.begin(), shape.size()), " is accepted");
+  require_extents(tensor, shape, axes);
+}
+
+void Batching::require_tensor(Argument tensor, int rank, Axes axes) const {
+  ops::require_tensor(tensor, packed ? rank - 1 : rank, packed ? axes.packed : axes.dense);
+}
+
+void Batching::require_shape(Argument tensor, std::initializer_list<int64_t> shape,
+                             Axes axes) const {
+  require_extents(tensor, std::span(shape).subspan(packed ? 1 : 0),
+                  packed ? axes.packed : axes.dense);
+}
+
+TensorView Batching::batched(const TensorView& tensor) const {
+  if (!packed) return tensor;
+  TensorView batch = {tensor.data, tensor.dtype, tensor.device, tensor.rank + 1, {1}, {0}};
+  std::ranges::copy(shape_of(tensor), batch.shape.begin() + 1);
+  std::ranges::copy(strides_of(tensor), batch.strides.begin() + 1);
+  return batch;
+}
+
+std::optional<TensorView> Batching::batched(const std::optional<TensorView>& tensor) const {
+  return tensor ? std::optional(batched(*tensor)) : std::nullopt;
+}
+
+void require_floats(const char* name, DType dtype) {
+  if (is_integer(dtype)) {
+    fail(name, " has dtype ", dtype, "; float16, bfloat16 and float32 are accepted");
+  }
+}
+
+void require_float32(Argument tensor) {
+  if (tensor.view.dtype != DType::float32) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; float32 is accepted");
+  }
+}
+
+void require_integers(Argument tensor) {
+  if (!is_integer(tensor.view.dtype)) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; int32 and int64 are accepted");
   }
 }
 
@@ -79,31 +153,14 @@ void require_contiguous(Argument tensor) {
   }
 }
 
-void require_distinct_elements(Argument output) {
-  const auto& [name, view] = output;
-  if (view.size() == 0) return;
-  // Each axis must step over everything that the axes with smaller strides reach.
-  for (int axis = 0; axis < view.rank; ++axis) {
-    const int64_t stride = std::abs(view.strides[axis]);
-    int64_t reach = 0;
-    for (int inner = 0; inner < view.rank; ++inner) {
-      const int64_t inner_stride = std::abs(view.strides[inner]);
-      if (inner != axis && inner_stride <= stride) reach += (view.shape[inner] - 1) * inner_stride;
-    }
-    if (view.shape[axis] > 1 && stride <= reach) {
-      fail(name, " has shape ", shape_of(view), " and strides ", strides_of(view),
-           "; only a layout whose elements do not overlap is accepted");
-    }
-  }
-}
-
-void require_disjoint(Argument output, Argument other) {
-  if (output.view.size() == 0 || other.view.size() == 0) return;
-  const ByteRange a = bytes_spanned(output.view);
-  const ByteRange b = bytes_spanned(other.view);
-  if (a.begin < b.end && b.begin < a.end) {
-    fail(output.name, " overlaps the memory of ", other.name,
-         "; only a separate buffer is accepted");
+void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs) {
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const Argument output = outputs[index];
+    if (&output.view == &kAbsent) continue;
+    require_same_device(output, inputs.front());
+    for (const Argument input : inputs) require_disjoint(output, input);
+    for (const Argument other : outputs.first(index)) require_disjoint(output, other);
+    require_distinct_elements(output);
   }
 }
 

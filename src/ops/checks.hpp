@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
+#include <span>
 
 #include "truetile/tensor.hpp"
 
@@ -13,16 +15,50 @@ struct Argument {
   const TensorView& view;
 };
 
+// Stands in for a tensor that was not given. It has no elements, so it overlaps nothing.
+inline constexpr TensorView kAbsent = {.rank = 1};
+
+inline Argument optional_argument(const char* name, const std::optional<TensorView>& tensor) {
+  return {name, tensor ? *tensor : kAbsent};
+}
+
 // `axes` describes the shape that is expected, such as "(batch, heads)".
 void require_tensor(Argument tensor, int rank, const char* axes);
 void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, const char* axes);
+
+// The description of a shape, with and without its batch axis.
+struct Axes {
+  const char* dense;
+  const char* packed;
+};
+
+inline constexpr Axes kOutAxes = {"(batch, queries, heads, value_dim)",
+                                  "(total_queries, heads, value_dim)"};
+inline constexpr Axes kLseAxes = {"(batch, heads, queries)", "(heads, total_queries)"};
+
+// Lets one check serve dense tensors and packed ones, which lack the batch axis. Ranks and shapes
+// are given with it.
+struct Batching {
+  bool packed;
+
+  void require_tensor(Argument tensor, int rank, Axes axes) const;
+  void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, Axes axes) const;
+
+  // As back ends take it: a packed tensor is a batch of one.
+  TensorView batched(const TensorView& tensor) const;
+  std::optional<TensorView> batched(const std::optional<TensorView>& tensor) const;
+};
+
+void require_floats(const char* name, DType dtype);
+void require_float32(Argument tensor);
+void require_integers(Argument tensor);
 
 void require_same_device(Argument tensor, Argument other);
 void require_same_dtype(Argument tensor, Argument other);
 void require_contiguous(Argument tensor);
 
 // No two elements of an output may share memory, nor an output and anything else that a call uses.
-void require_distinct_elements(Argument output);
-void require_disjoint(Argument output, Argument other);
+// The outputs must be on the device of the first input.
+void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs);
 
 }  // namespace truetile::ops

@@ -56,15 +56,17 @@ std::string describe(const AttentionProblem& problem) {
   const std::int64_t diagonal = shape.keys - shape.queries;
   const std::int64_t left = diagonal - problem.band.begin_offset;
   const std::int64_t right = problem.band.end_offset - 1 - diagonal;
-  std::string description =
-      text("attention, ", problem.dtype, ", batch ", shape.batch, ", ", shape.queries,
-           " queries on ", shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ",
-           shape.head_dim, "/", shape.value_dim);
+  const std::string batch =
+      problem.packed ? text("packed batch ", problem.packed->count) : text("batch ", shape.batch);
+  std::string description = text("attention, ", problem.dtype, ", ", batch, ", ", shape.queries,
+                                 " queries on ", shape.keys, " keys, heads ", shape.heads, "/",
+                                 shape.kv_heads, ", dims ", shape.head_dim, "/", shape.value_dim);
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
   if (problem.softcap > 0) description += text(", softcap ", problem.softcap);
   if (problem.slopes.data != nullptr) description += ", ALiBi";
   if (problem.sinks.data != nullptr) description += ", sinks";
+  if (problem.deterministic) description += ", deterministic";
   return description;
 }
 

@@ -15,6 +15,11 @@ Settings read_settings() {
   if (const auto value = environment("TRUETILE_KERNELS")) {
     settings.kernels = parse_kernels(*value, "TRUETILE_KERNELS");
   }
+  const std::string check = environment("TRUETILE_CHECK_INDICES").value_or("0");
+  if (check != "0" && check != "1") {
+    fail("TRUETILE_CHECK_INDICES is '", check, "'; '0' and '1' are accepted");
+  }
+  settings.check_indices = check == "1";
   return settings;
 }
 

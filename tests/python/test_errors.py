@@ -97,8 +97,12 @@ def test_errors_are_also_the_builtin_kinds():
 
 def test_gradients_are_refused_rather_than_dropped():
     q, k, v = random_qkv("cpu")
-    with pytest.raises(tt.Unsupported, match="requires grad"):
-        tt.attention(q, k, v.requires_grad_())
+    with pytest.raises(tt.Unsupported, match=r"^alibi_slopes requires grad"):
+        tt.attention(q, k, v, alibi_slopes=torch.ones(4, requires_grad=True))
+    with pytest.raises(tt.InvalidArgument, match=r"^out is given, and out requires grad"):
+        tt.attention(q, k, v, out=q.clone().requires_grad_())
+    with pytest.raises(tt.InvalidArgument, match=r"^out is given, and v requires grad"):
+        tt.attention(q, k, v.requires_grad_(), out=q.clone())
 
 
 @pytest.mark.gpu

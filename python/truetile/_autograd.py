@@ -1,0 +1,103 @@
+"""The functions of _core as torch's autograd nodes, for calls that want a gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from truetile import _core
+from truetile._arrays import Kind
+from truetile.errors import InvalidArgument, Unsupported
+
+Values = tuple[Any, ...]
+
+
+def attention(
+    kind: Kind,
+    tensors: Values,
+    packing: Values,
+    options: Values,
+    return_lse: bool,
+    settings: _core.Settings | None,
+) -> Any:
+    *differentiable, alibi_slopes, out = tensors
+    if _requires_grad(alibi_slopes):
+        raise Unsupported(
+            "alibi_slopes requires grad, and only q, k, v and sinks have gradients; "
+            "alibi_slopes.detach() is accepted"
+        )
+    if out is not None:
+        named = zip(("q", "k", "v", "sinks", "out"), (*differentiable, out), strict=True)
+        culprit = next(name for name, tensor in named if _requires_grad(tensor))
+        raise InvalidArgument(
+            f"out is given, and {culprit} requires grad; "
+            "out is accepted only when no gradient is wanted, as under torch.no_grad()"
+        )
+    return_lse = _core.to_flag("return_lse", return_lse)
+    results = Attention.apply((kind, alibi_slopes, packing, options, settings), *differentiable)
+    return results if return_lse else results[0]
+
+
+class Attention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, constants: Values, q: Any, k: Any, v: Any, sinks: Any) -> Any:
+        kind, alibi_slopes, packing, options, settings = constants
+        tensors = (q, k, v, sinks, alibi_slopes)
+        out, lse = _core.attention(kind, (*tensors, None), packing, options, True, settings)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(out, lse, *tensors, *packing[:2])
+        # The window may be a list that the caller goes on to change. Backward may run on another
+        # thread, which does not see this one's settings.
+        causal, window, *others = options
+        ctx.constants = (kind, packing[2:], (causal, tuple(window), *others), settings)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
+        kind, hints, options, settings = ctx.constants
+        saved = ctx.saved_tensors
+        (out, lse), tensors, offsets = saved[:2], saved[2:7], saved[7:]
+        results = (out, lse, *_arriving(out, dout, dlse))
+        return None, *_first_derivative(
+            lambda: _core.attention_backward(
+                kind, tensors, offsets + hints, options, results, settings
+            ),
+            *tensors,
+            dout,
+            dlse,
+        )
+
+
+def _requires_grad(tensor: Any) -> bool:
+    return getattr(tensor, "requires_grad", False)
+
+
+def _arriving(out: Any, dout: Any, dlse: Any) -> tuple[Any, Any]:
+    """The gradients of out and LSE, of which either may be None, as the bindings take them."""
+    return (
+        torch.zeros_like(out) if dout is None else dout.resolve_neg(),
+        None if dlse is None else dlse.resolve_neg(),
+    )
+
+
+def _first_derivative(compute: Callable[[], Values], *dependencies: Any) -> Values:
+    """Return `compute()`. Under create_graph=True, differentiating that raises."""
+    if not torch.is_grad_enabled():
+        return compute()
+    gradients: Values = FirstDerivative.apply(compute, *dependencies)
+    return gradients
+
+
+# torch's once_differentiable looks only at the arriving gradients, so it lets a gradient penalty
+# pass for a constant.
+class FirstDerivative(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Values], *dependencies: Any) -> Values:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Values:
+        raise Unsupported(
+            "a second derivative was asked for, and truetile's operations have only a first; "
+            "detach the gradients that pass through them"
+        )

@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "cpu/attention.hpp"
+#include "cpu/mask.hpp"
+#include "cpu/sequences.hpp"
+
+namespace truetile::cpu {
+namespace {
+
+using kernels::Range;
+using std::int64_t;
+
+// Up to kPanelWidth queries of one head, part of the way through their keys.
+struct QueryPanel {
+  Range rows;
+  Lanes q;
+  Lanes output;
+  Panel<1> max;
+  Panel<1> sum;
+};
+
+// One thread's buffers, and the work on one tile.
+class TileWorker {
+ public:
+  TileWorker(const AttentionProblem& problem, const AttentionInputs& inputs,
+             const AttentionOutputs& outputs)
+      : problem_(problem), inputs_(inputs), outputs_(outputs) {}
+
+  void run(const Sequence& sequence, int64_t head, Range rows) {
+    sequence_ = sequence;
+    head_ = head;
+    const std::span panels(panels_.data(), kernels::ceil_div(rows.size(), kPanelWidth));
+    for (int first = rows.begin; QueryPanel& panel : panels) {
+      start(panel, part_of(rows, first, kPanelWidth));
+      first += kPanelWidth;
+    }
+    const int64_t kv_head = head / (problem_.shape.heads / problem_.shape.kv_heads);
+    const Range keys = sequence.band.keys_seen_by_any(rows);
+    for (int first = keys.begin; first < keys.end; first += kBlockRows) {
+      const Range block = part_of(keys, first, kBlockRows);
+      k_.read(inputs_.k, sequence.key(first, kv_head), block.size());
+      v_.read(inputs_.v, sequence.key(first, kv_head), block.size());
+      for (QueryPanel& panel : panels) attend(panel, block);
+    }
+    for (QueryPanel& panel : panels) finish(panel);
+  }
+
+ private:
+  void start(QueryPanel& panel, Range rows) {
+    panel.rows = rows;
+    panel.q.read(inputs_.q, sequence_.query(rows.begin, head_), rows.size());
+    panel.output.clear(problem_.shape.value_dim);
+    panel.max.fill(std::numeric_limits<float>::lowest());  // finite, so that -inf - max is no NaN
+    panel.sum.fill(0);
+  }
+
+  void attend(QueryPanel& panel, Range block) {
+    if (!any_visible(sequence_, panel.rows, block)) return;
+    const int width = panel.rows.size();
+    k_.multiply(scores_, panel.q, width);
+    kernels_.scale_scores(scores_.data(), block.size(), width, problem_.scale, problem_.softcap);
+    bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, head_);
+    kernels_.softmax(scores_.data(), block.size(), width,
+                     {panel.max.data(), panel.sum.data(), correction_.data()});
+    v_.accumulate(panel.output, scores_, width, correction_);
+  }
+
+  void finish(QueryPanel& panel) {
+    const bool has_sink = problem_.sinks.data != nullptr && sequence_.index != Sequence::kPadding;
+    const double sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
+    for (int lane = 0; lane < panel.rows.size(); ++lane) {
+      const double top = std::max<double>(panel.max[lane], sink);
+      const double share = std::exp(panel.max[lane] - top);
+      const double total = panel.sum[lane] * share + std::exp(sink - top);
+      const double normalizer = total == 0 ? 0 : share / total;
+      for (int column = 0; column < problem_.shape.value_dim; ++column) {
+        float& value = panel.output[column * kPanelWidth + lane];
+        value = static_cast<float>(value * normalizer);
+      }
+      if (outputs_.lse) {
+        row_scalar(*outputs_.lse, sequence_.query(panel.rows.begin + lane, head_)) =
+            static_cast<float>(top + std::log(total));
+      }
+    }
+    panel.output.write(outputs_.out, sequence_.query(panel.rows.begin, head_), panel.rows.size());
+  }
+
+  const BlockKernels& kernels_ = available_kernels().front();
+  const AttentionProblem& problem_;
+  const AttentionInputs& inputs_;
+  const AttentionOutputs& outputs_;
+  Sequence sequence_;
+  int64_t head_ = 0;
+  Block k_;
+  Block v_;
+  std::array<QueryPanel, kTilePanels> panels_;
+  Panel<kBlockRows> scores_;
+  Panel<1> correction_ = {};
+};
+
+}  // namespace
+
+void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
+                       const AttentionOutputs& outputs) {
+  const AttentionShape& shape = problem.shape;
+  if (outputs.out.size() == 0) return;
+  const std::vector<Sequence> sequences = sequences_of(problem);
+  const double flops = 2 * static_cast<double>(shape.heads * (shape.head_dim + shape.value_dim)) *
+                       visible_pairs(sequences);
+  for_each_tile<TileWorker>(sequences, shape.heads, flops, problem, inputs, outputs);
+}
+
+}  // namespace truetile::cpu

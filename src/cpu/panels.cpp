@@ -1,0 +1,44 @@
+#include "cpu/panels.hpp"
+
+#include <algorithm>
+
+namespace truetile::cpu {
+
+void Lanes::clear(std::int64_t dim) { std::fill_n(begin(), dim * kPanelWidth, 0.F); }
+
+void Lanes::read(const TensorView& tensor, RowIndex first, int count) {
+  clear(tensor.shape[3]);
+  for (int lane = 0; lane < count; ++lane, ++first.row) {
+    read_row(tensor, first, data() + lane, kPanelWidth);
+  }
+}
+
+void Lanes::write(const TensorView& tensor, RowIndex first, int count) const {
+  for (int lane = 0; lane < count; ++lane, ++first.row) {
+    write_row(tensor, first, data() + lane, kPanelWidth);
+  }
+}
+
+void Block::read(const TensorView& tensor, RowIndex first, int count) {
+  rows_ = count;
+  dim_ = static_cast<int>(tensor.shape[3]);
+  for (int row = 0; row < count; ++row, ++first.row) {
+    read_row(tensor, first, &values_[row * dim_], 1);
+  }
+  for (int row = count; row % kProductRows != 0; ++row) clear_row(row);
+}
+
+void Block::clear_row(int row) { std::fill_n(&values_[row * dim_], dim_, 0.F); }
+
+void Block::multiply(Panel<kBlockRows>& result, const Lanes& lanes, int width) const {
+  kernels_.product(result.data(), kernels::round_up(rows_, kProductRows), width,
+                   {values_.data(), dim_, 1}, lanes.data(), dim_, nullptr);
+}
+
+void Block::accumulate(Lanes& sums, const Panel<kBlockRows>& weights, int width,
+                       const Panel<1>& keep) const {
+  kernels_.product(sums.data(), dim_, width, {values_.data(), 1, dim_}, weights.data(), rows_,
+                   keep.data());
+}
+
+}  // namespace truetile::cpu

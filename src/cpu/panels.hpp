@@ -1,0 +1,53 @@
+// A thread holds a tile of rows in the lanes of its panels, and streams blocks of rows past it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "common/band.hpp"
+#include "cpu/block_kernels.hpp"
+#include "cpu/elements.hpp"
+
+namespace truetile::cpu {
+
+inline constexpr int kMaxDim = 256;
+inline constexpr int kBlockRows = 64;
+inline constexpr int kTilePanels = 4;  // so many share one conversion of a block
+inline constexpr int kTileRows = kTilePanels * kPanelWidth;
+
+template <int kRows>
+struct alignas(64) Panel : std::array<float, static_cast<std::size_t>(kRows) * kPanelWidth> {};
+
+// Up to `size` of `rows`, from `first` on.
+constexpr kernels::Range part_of(kernels::Range rows, int first, int size) {
+  return {first, kernels::smaller(first + size, rows.end)};
+}
+
+// Consecutive rows of a tensor, one to a lane.
+struct Lanes : Panel<kMaxDim> {
+  void clear(std::int64_t dim);
+  void read(const TensorView& tensor, RowIndex first, int count);
+  void write(const TensorView& tensor, RowIndex first, int count) const;
+};
+
+// Consecutive rows of a tensor, one after another.
+class Block {
+ public:
+  void read(const TensorView& tensor, RowIndex first, int count);
+  void clear_row(int row);
+
+  // result[row][lane] = the dot product of that row and that lane.
+  void multiply(Panel<kBlockRows>& result, const Lanes& lanes, int width) const;
+
+  // sums = sums * keep + the rows, weighted for each lane by weights[row][lane].
+  void accumulate(Lanes& sums, const Panel<kBlockRows>& weights, int width,
+                  const Panel<1>& keep) const;
+
+ private:
+  const BlockKernels& kernels_ = available_kernels().front();
+  int rows_ = 0;
+  int dim_ = 0;
+  std::array<float, static_cast<std::size_t>(kBlockRows) * kMaxDim> values_;
+};
+
+}  // namespace truetile::cpu
