@@ -45,3 +45,11 @@ def dirty_memory(monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Parallel workers would fill it with what their largest tests leave in torch's cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 4 * 2**30:
+        torch.cuda.empty_cache()

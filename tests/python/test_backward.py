@@ -129,7 +129,7 @@ def test_long_keys_take_the_fused_kernel(device, dtype, dim, heads, mask):
 @pytest.mark.parametrize("dims", TUNED_DIMS, ids=str)
 @pytest.mark.parametrize("mask", ["full", "causal", "band"])
 def test_many_tiles(two_cta, dims, mask):
-    problem = dense_problem("cuda", 2100, 3333, batch=1, heads=(12, 6), dims=dims) | MASKS[mask]
+    problem = dense_problem("cuda", 1100, 3333, batch=1, heads=(16, 8), dims=dims) | MASKS[mask]
     with tt.config(two_cta=two_cta):
         first = check_gradients(problem)
         for _ in range(5):

@@ -13,7 +13,7 @@ def test_a_language_model_learns_as_it_does_on_sdpa(where, capsys):
     header, *rows = capsys.readouterr().out.splitlines()
     assert header.split() == ["step", "dense", "dense-sdpa", "packed", "packed-sdpa"]
     _, *curves = zip(*(map(float, row.split()) for row in rows), strict=True)
-    tolerance = 1e-3 if where == "cpu" else 2e-2  # float32 and bfloat16
+    tolerance = 2e-4 if where == "cpu" else 3e-3  # float32 and bfloat16
     for ours, theirs in (curves[:2], curves[2:]):
         assert ours[-1] < 0.7 * ours[0]
         assert ours == pytest.approx(theirs, rel=tolerance)

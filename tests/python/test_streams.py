@@ -1,6 +1,7 @@
 """Threads, streams, graphs and processes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 import torch
@@ -28,9 +29,9 @@ def test_eight_threads_differentiate_at_once(device):
     problems += [packed_problem(device, [30, 100 + index, 7]) for index in range(4)]
     expected = [differentiate(**problem) for problem in problems]
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda problem: differentiate(**problem), problems * 4))
-    for found, wanted in zip(results, expected * 4, strict=True):
-        assert_same(found, wanted)
+        futures = [pool.submit(copy_context().run, differentiate, **each) for each in problems * 4]
+    for future, wanted in zip(futures, expected * 4, strict=True):
+        assert_same(future.result(), wanted)
 
 
 @pytest.mark.gpu
@@ -101,11 +102,15 @@ def test_first_use_during_graph_capture(tmp_path):
     code = """
         import torch, truetile as tt
         q = torch.randn(8, 512, 16, 64, device="cuda").half()
+        def step():
+            leaf = q.detach().requires_grad_()
+            out = tt.attention(leaf, q, q)
+            return out, *torch.autograd.grad(out, leaf, q)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            out = tt.attention(q, q, q)
+            captured = step()
         graph.replay()
-        print(torch.equal(out, tt.attention(q, q, q)))
+        print(all(map(torch.equal, captured, step())))
     """
     assert run_python(code, TRUETILE_CACHE_DIR=tmp_path) == "True"
 

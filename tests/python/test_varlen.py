@@ -166,6 +166,7 @@ def test_a_graph_replays_with_other_offsets(deterministic):
     lengths = [32768, 1, 0, 77]
     problem = packed_problem("cuda", [1, 1, 1, 1], unused=(0, sum(lengths) - 4), heads=(2, 1))
     problem |= {"causal": True, "deterministic": deterministic}
+    differentiate(**problem)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = differentiate(**problem)
@@ -178,7 +179,7 @@ def test_a_graph_replays_with_other_offsets(deterministic):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("longest", [8192, 32768])
+@pytest.mark.parametrize("longest", [32768, 65536])
 def test_scratch_is_linear_in_total_tokens(deterministic, longest):
     problem = packed_problem("cuda", [longest] + [longest // 256] * 255, heads=(2, 2))
     hints = {"max_seqlen_q": longest, "max_seqlen_k": longest}
