@@ -1,10 +1,13 @@
+import math
+
 import pytest
 import torch
 
 import truetile as tt
+from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "gradients")
 
 
 def pytest_collection_modifyitems(items):
@@ -27,6 +30,26 @@ def device(request):
         yield request.param.removesuffix("-2cta")
 
 
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Results and scratch start as NaN, so that what is left unwritten shows."""
+    empty = TorchKind.empty
+
+    def dirty(*arguments):
+        tensor = empty(*arguments)
+        return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+
+    monkeypatch.setattr(TorchKind, "empty", dirty)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Parallel workers would fill it with what their largest tests leave in torch's cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 4 * 2**30:
+        torch.cuda.empty_cache()

@@ -1,11 +1,13 @@
 """Threads, streams, graphs and processes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import pytest
 import torch
 
 import truetile as tt
+from gradients import assert_same, dense_problem, differentiate, packed_problem
 from support import random_qkv, run_python
 
 
@@ -20,6 +22,32 @@ def test_eight_threads_at_once(device):
     with ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda qkv: tt.attention(*qkv, causal=True), problems * 4)
         assert all(map(torch.equal, results, expected * 4))
+
+
+def test_eight_threads_differentiate_at_once(device):
+    problems = [dense_problem(device, 100 + index) for index in range(4)]
+    problems += [packed_problem(device, [30, 100 + index, 7]) for index in range(4)]
+    expected = [differentiate(**problem) for problem in problems]
+    with ThreadPoolExecutor(8) as pool:
+        futures = [pool.submit(copy_context().run, differentiate, **each) for each in problems * 4]
+    for future, wanted in zip(futures, expected * 4, strict=True):
+        assert_same(future.result(), wanted)
+
+
+@pytest.mark.gpu
+def test_backward_follows_the_stream_of_its_forward():
+    problem = packed_problem("cuda", [300, 1000, 77] * 4, heads=(16, 4))
+    expected = differentiate(**problem)
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(4)]:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            late_dout = torch.zeros_like(problem["dout"])
+            torch.cuda._sleep(20_000_000)
+            results.append(differentiate(**problem | {"dout": late_dout.copy_(problem["dout"])}))
+    torch.cuda.synchronize()
+    for found in results:
+        assert_same(found, expected)
 
 
 @pytest.mark.gpu
@@ -74,11 +102,15 @@ def test_first_use_during_graph_capture(tmp_path):
     code = """
         import torch, truetile as tt
         q = torch.randn(8, 512, 16, 64, device="cuda").half()
+        def step():
+            leaf = q.detach().requires_grad_()
+            out = tt.attention(leaf, q, q)
+            return out, *torch.autograd.grad(out, leaf, q)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            out = tt.attention(q, q, q)
+            captured = step()
         graph.replay()
-        print(torch.equal(out, tt.attention(q, q, q)))
+        print(all(map(torch.equal, captured, step())))
     """
     assert run_python(code, TRUETILE_CACHE_DIR=tmp_path) == "True"
 
