@@ -40,7 +40,7 @@ Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
 
 plan::Target target_of(const runtime::Gpu& gpu) {
   static const auto compiler = plan::parse_compiler(runtime::Compiler::get().version());
-  return {gpu.arch(), compiler};
+  return {gpu.arch(), compiler, gpu.multiprocessors()};
 }
 
 runtime::Program program_of(const plan::KernelSpec& spec, int arch) {

@@ -4,9 +4,7 @@
 #include "cuda/attention_backward.hpp"
 #include "cuda/attention_forward.hpp"
 #include "ops/attention_arguments.hpp"
-#include "ops/explain.hpp"
 #include "ops/packing.hpp"
-#include "plan/attention_forward.hpp"
 
 namespace truetile {
 
@@ -38,14 +36,6 @@ void attention_backward(const AttentionBackward& tensors, const AttentionOptions
 
 AttentionShape attention_shape(const AttentionInputs& inputs, const AttentionOptions& options) {
   return ops::validate(inputs, options).shape;
-}
-
-Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& options,
-                       const TargetOverride& target, const Settings& settings) {
-  const AttentionProblem problem = ops::validate(inputs, options);
-  return ops::explain(describe(problem), inputs.q.device, target, [&](const plan::Target& machine) {
-    return plan::rank_forward(problem, machine, settings);
-  });
 }
 
 }  // namespace truetile

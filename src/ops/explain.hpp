@@ -1,53 +1,53 @@
-// From a ranking of kernels to the plan that a user reads.
+// From rankings of kernels to the plan that a user reads.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 
-#include "base/text.hpp"
-#include "cpu/block_kernels.hpp"
 #include "cuda/registry.hpp"
 #include "truetile/plan.hpp"
 
 namespace truetile::ops {
 
-// `rank` maps a target to a ranking.
-template <class Rank>
-Plan explain(const std::string& problem, Device device, const TargetOverride& wanted, Rank rank) {
-  Plan result;
-  result.problem = problem;
-  if (!device.is_cuda() && !wanted.arch) {
-    if (wanted.compiler) fail("compiler is given without arch; tensors on the CPU need both");
-    result.target = "cpu";
-    result.kernel = cpu::kernel_name();
-    result.reason = "the tensors are on the CPU";
-    return result;
-  }
+class Explanation {
+ public:
+  Explanation(std::string problem, Device device, const TargetOverride& wanted);
 
-  const runtime::Gpu* const gpu = device.is_cuda() ? &runtime::Gpu::at(device.index) : nullptr;
-  plan::Target target = {wanted.arch ? plan::parse_arch(*wanted.arch) : gpu->arch()};
-  if (wanted.compiler) {
-    target.compiler = plan::parse_compiler(*wanted.compiler);
-  } else if (gpu != nullptr) {
-    target.compiler = cuda::target_of(*gpu).compiler;
-  }
-  const bool on_this_gpu = !wanted.arch && !wanted.compiler;
-  result.target = plan::describe(target);
-  result.reason = "no kernel can serve this call";
+  // Empty if the CPU serves the call, and there is nothing to choose.
+  const std::optional<plan::Target>& target() const { return target_; }
 
-  for (const auto& [config, reason, objection] : rank(target)) {
-    std::string name = plan::spec_of(config).name;
-    std::string refusal(objection);
-    if (refusal.empty() && on_this_gpu) refusal = cuda::known_failure(*gpu, config);
-    if (refusal.empty() && !result.kernel) {
-      result.kernel = std::move(name);
-      result.reason = reason;
-      result.two_cta = plan::traits_of(config).two_cta;
-    } else {
-      result.passed_over.push_back({name, refusal.empty() ? std::string(reason) : refusal});
+  // Records the candidate that would serve, as the main kernel if it is the first, and returns it.
+  template <class Config>
+  std::optional<Config> choose(const plan::Ranking<Config>& ranking) {
+    std::optional<Config> chosen;
+    for (const auto& [config, reason, objection] : ranking) {
+      KernelChoice choice = {plan::spec_of(config).name, std::string(objection)};
+      if (objection.empty() && gpu_ != nullptr) choice.reason = cuda::known_failure(*gpu_, config);
+      const bool usable = choice.reason.empty();
+      if (usable) choice.reason = reason;
+      if (usable && !chosen) {
+        chosen = config;
+        record(std::move(choice), plan::traits_of(config).two_cta);
+      } else {
+        plan_.passed_over.push_back(std::move(choice));
+      }
     }
+    if (!chosen) give_up();
+    return chosen;
   }
-  return result;
-}
+
+  void add_helper(plan::Helper helper, const char* job);
+
+  Plan plan() && { return std::move(plan_); }
+
+ private:
+  void record(KernelChoice choice, bool two_cta);
+  void give_up();
+
+  Plan plan_;
+  std::optional<plan::Target> target_;
+  const runtime::Gpu* gpu_ = nullptr;  // if the plan is for this very GPU and compiler
+};
 
 }  // namespace truetile::ops

@@ -18,6 +18,7 @@ struct CompilerVersion {
 struct Target {
   int arch = 0;                                  // 90 for sm_90
   std::optional<CompilerVersion> compiler = {};  // if unknown, no rule about compilers applies
+  int multiprocessors = 132;                     // an H100's, unless the GPU is known
 };
 
 int parse_arch(std::string_view name);
