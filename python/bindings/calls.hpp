@@ -39,6 +39,7 @@ auto call(Function function) {
 }
 
 void bind_attention(nb::module_& module);
+void bind_merge(nb::module_& module);
 void bind_system(nb::module_& module);
 
 }  // namespace truetile::python

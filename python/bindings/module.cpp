@@ -50,5 +50,6 @@ NB_MODULE(_core, module) {
   module.def("to_flag", to_flag, nanobind::arg("name"), nanobind::arg("value").none());
   bind_planning(module);
   bind_attention(module);
+  bind_merge(module);
   bind_system(module);
 }

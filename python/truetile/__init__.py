@@ -5,6 +5,7 @@ from truetile._attention import attention, varlen_attention
 from truetile._config import config
 from truetile._core import Plan
 from truetile._explain import explain
+from truetile._merge import merge_attention
 from truetile.errors import Error, InvalidArgument, KernelWarning, Unsupported
 
 __version__ = _core.version()
@@ -18,5 +19,6 @@ __all__ = [
     "attention",
     "config",
     "explain",
+    "merge_attention",
     "varlen_attention",
 ]

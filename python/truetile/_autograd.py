@@ -68,6 +68,35 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         )
 
 
+def merge_attention(kind: Kind, outs: Values, lses: Values) -> Any:
+    return Merge.apply(kind, *outs, *lses)
+
+
+class Merge(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, kind: Kind, *parts: Any) -> Any:
+        results = _core.merge_attention(kind, *_halves(parts))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*parts)
+        ctx.kind = kind
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
+        parts = ctx.saved_tensors
+        arriving = _arriving(parts[0], dout, dlse)
+        return None, *_first_derivative(
+            lambda: _core.merge_attention_backward(ctx.kind, *_halves(parts), *arriving),
+            *parts,
+            dout,
+            dlse,
+        )
+
+
+def _halves(values: Values) -> tuple[Values, Values]:
+    return values[: len(values) // 2], values[len(values) // 2 :]
+
+
 def _requires_grad(tensor: Any) -> bool:
     return getattr(tensor, "requires_grad", False)
 

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "common/gather.hpp"
+#include "common/merge.hpp"
 
 namespace truetile::plan {
 namespace {
@@ -38,6 +39,9 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
 const std::vector<KernelSpec>& helper_specs() {
   static const std::vector<KernelSpec> specs = {
       {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
+      {"merge", "common/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
+      {"merge_backward", "common/merge.cuh", "MergeBackward", "MergeBackwardParams",
+       kernels::kMergeThreads},
   };
   return specs;
 }

@@ -23,7 +23,7 @@ struct ForwardTile {
 std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores);
 
 // The small kernels, each of which has a single variant.
-enum class Helper : std::uint8_t { gather };
+enum class Helper : std::uint8_t { gather, merge, merge_backward };
 
 Traits traits_of(const ForwardConfig& config);
 

@@ -4,20 +4,10 @@
 #include <numeric>
 #include <vector>
 
-#include "truetile/truetile.hpp"
+#include "support.hpp"
 
 namespace truetile {
 namespace {
-
-template <class Failure, class Call>
-std::string message_of(Call call) {
-  try {
-    call();
-  } catch (const Failure& error) {
-    return error.what();
-  }
-  return "nothing was thrown";
-}
 
 // Exact-size buffers, so that ASan sees any access outside them. Row j of V is all j; Q and K are
 // 0.

@@ -1,0 +1,52 @@
+// What the host and merge.cuh agree on.
+#pragma once
+
+#include "common/types.hpp"
+
+namespace truetile::kernels {
+
+inline constexpr int kMergeThreads = 256;
+inline constexpr int kMergeParts = 16;  // in one launch, whose parameters must fit 4 KiB
+inline constexpr int kMergeChunk = 8;   // columns that a thread handles at once
+
+// Where the rows of an output begin, or where the values of an LSE lie. Strides count bytes.
+struct MergeRows {
+  char* data;
+  i64 batch_stride;
+  i64 query_stride;
+  i64 head_stride;
+};
+
+struct MergePart {
+  MergeRows out;
+  i64 column_stride;
+  MergeRows lse;
+};
+
+struct MergeFormat {
+  Element element;
+  bool aligned;  // every chunk is whole, contiguous and on a 16-byte boundary
+};
+
+struct MergeParams {
+  i64 rows;  // batch * queries * heads
+  i64 queries;
+  i64 heads;
+  int columns;
+  int row_lanes_log2;  // a row is shared by this many lanes of one warp
+  int count;
+  MergeFormat part_format;
+  MergeFormat merged_format;
+  MergePart merged;
+  MergePart parts[kMergeParts];
+};
+
+// `merged` holds the gradients that arrive, and its lse.data is null if only that of out does.
+// `part_format` covers `gradients` too.
+struct MergeBackwardParams : MergeParams {
+  MergePart gradients[kMergeParts];
+};
+
+static_assert(sizeof(MergeBackwardParams) <= 4096);
+
+}  // namespace truetile::kernels
