@@ -5,7 +5,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_core NB_DOMAIN truetile NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(_core PRIVATE ${TRUETILE_WARNINGS})
 target_link_libraries(_core PRIVATE truetile)
 install(TARGETS _core LIBRARY DESTINATION truetile)

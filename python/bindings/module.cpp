@@ -46,6 +46,8 @@ void bind_planning(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   using namespace truetile::python;
+  // An autograd graph holds its Settings, and torch may never free one that is alive at exit.
+  nanobind::set_leak_warnings(false);
   install_error_handlers();
   module.def("to_flag", to_flag, nanobind::arg("name"), nanobind::arg("value").none());
   bind_planning(module);
