@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "common/backward_helpers.hpp"
 #include "common/gather.hpp"
+#include "common/merge.hpp"
 #include "common/schedule_packed.hpp"
 
 namespace truetile::plan {
@@ -47,6 +48,9 @@ const std::vector<KernelSpec>& helper_specs() {
       {"add_parts", kBackwardHelpers, "AddParts", "AddPartsParams", kernels::kRowBlockThreads},
       {"sink_gradient", kBackwardHelpers, "SinkGradient", "SinkGradientParams",
        kernels::kSinkThreads},
+      {"merge", "common/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
+      {"merge_backward", "common/merge.cuh", "MergeBackward", "MergeBackwardParams",
+       kernels::kMergeThreads},
   };
   return specs;
 }

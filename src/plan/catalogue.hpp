@@ -57,7 +57,9 @@ enum class Helper : std::uint8_t {
   backward_prepare,
   round_sums,
   add_parts,
-  sink_gradient
+  sink_gradient,
+  merge,
+  merge_backward
 };
 
 Traits traits_of(const ForwardConfig& config);
