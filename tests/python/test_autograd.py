@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from truetile._backward import attention_backward
 
 import truetile as tt
 from gradients import assert_same, dense_problem, differentiate, packed_problem, truetile_attention
 from support import random_qkv, run_python
+from truetile._backward import attention_backward
 
 
 @pytest.fixture(params=["dense", "packed"])
