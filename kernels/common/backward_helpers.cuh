@@ -106,8 +106,7 @@ struct BackwardPrepare {
       const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
       float log_sum = lse * kLog2E;
       if (fabsf(log_sum) > kHugeLogSum) log_sum -= fabsf(log_sum) * kHugeLogSumMargin;
-      params.log_sums[index] = blind ? 0 : log_sum;
-      params.deltas[index] = blind ? 0 : dot - dlse;
+      params.statistics[index] = blind ? Statistic{} : Statistic{log_sum, dot - dlse};
     }
     // The fused pass never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;
@@ -174,7 +173,8 @@ struct SinkGradient {
     for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
       const i64 index =
           (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
-      sum -= ptx::exp2(fminf(sink - params.log_sums[index], 0)) * params.deltas[index];
+      const auto [log_sum, delta] = params.statistics[index];
+      sum -= ptx::exp2(fminf(sink - log_sum, 0)) * delta;
     }
     __shared__ float warp_sums[kSinkThreads / kWarpThreads];
     sum = warp_sum(sum);

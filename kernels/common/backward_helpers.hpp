@@ -1,6 +1,7 @@
 // What the host and backward_helpers.cuh agree on.
 #pragma once
 
+#include "common/statistics.hpp"
 #include "common/types.hpp"
 
 namespace truetile::kernels {
@@ -34,9 +35,8 @@ struct PrepareParams {
   Rows<const u16> out;
   Rows<const u16> dout;
   Rows<const float> dlse;  // null if none arrives
-  const float* lse;        // these three are (batch, heads, rows), contiguous
-  float* log_sums;
-  float* deltas;
+  const float* lse;        // these two are (batch, heads, rows), contiguous
+  Statistic* statistics;
   Rows<float> query_sums;  // null unless the fused pass follows
   int sum_columns;
 };
@@ -57,8 +57,7 @@ struct AddPartsParams {
 
 struct SinkGradientParams {
   HeadTable sinks;
-  const float* log_sums;
-  const float* deltas;
+  const Statistic* statistics;
   float* result;
   i64 batch;
   int rows;

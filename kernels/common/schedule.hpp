@@ -11,25 +11,24 @@ namespace truetile::kernels {
 
 // Row r of a sequence is at (batch, origin + r) in a (batch, rows, heads, columns) tensor.
 //
-// A packed tensor of T rows is addressed through a sliding view: "batch" b is the T rows that end
-// at row b. A sequence takes the batch that ends where it does, so TMA clips at the sequence's end
-// as it does in a dense batch, and no neighbour's NaN is ever read or row overwritten.
+// A packed sequence takes the batch of the sliding view that ends where it does. TMA then clips at
+// the sequence's end as in a dense batch, so no neighbour's NaN is read and no row of it
+// overwritten.
 struct Placement {
   int batch = 0;
   int origin = 0;
 
-  static constexpr Placement packed(Range rows, int total) {
-    return {rows.end, total - rows.size()};
-  }
+  static constexpr Placement packed(Range rows) { return {rows.end, kSlidingRows - rows.size()}; }
 };
 
-// One float for each (batch, head, row), with adjacent rows.
+// One entry for each (batch, head, row), with adjacent rows.
+template <class T>
 struct RowTable {
-  float* data = nullptr;
+  T* data = nullptr;
   i64 batch_stride = 0;
   i64 head_stride = 0;
 
-  constexpr float* of(Placement sequence, int head) const {
+  constexpr T* of(Placement sequence, int head) const {
     return data + sequence.batch * batch_stride + head * head_stride + sequence.origin;
   }
 };

@@ -129,8 +129,8 @@ class SchedulePacked {
       const int width = kind == Kind::real ? columns.size() : 0;
       visit({.band = params.transposed ? Band::of(width, rows.size(), params.reach).transposed()
                                        : Band::of(rows.size(), width, params.reach),
-             .rows = Placement::packed(rows, params.total_rows),
-             .columns = Placement::packed(columns, params.total_columns),
+             .rows = Placement::packed(rows),
+             .columns = Placement::packed(columns),
              .index = index,
              .kind = kind},
             class_of(ceil_div(rows.size(), params.tiling.tile_rows)));

@@ -9,14 +9,13 @@ namespace truetile::kernels {
 
 // The statistics of a block whose rows are queries.
 struct RowStatistics {
-  float log_sums[kThreadRows] = {};
-  float deltas[kThreadRows] = {};
+  Statistic rows[kThreadRows] = {};
 
-  TT_DEVICE float log_sum(int row, int /*index*/) const { return log_sums[row]; }
-  TT_DEVICE float delta(int row, int /*index*/) const { return deltas[row]; }
+  TT_DEVICE float log_sum(int row, int /*index*/) const { return rows[row].log_sum; }
+  TT_DEVICE float delta(int row, int /*index*/) const { return rows[row].delta; }
 
   TT_DEVICE bool any_huge() const {
-    return ptx::any_lane(fmaxf(fabsf(log_sums[0]), fabsf(log_sums[1])) > kHugeLogSum);
+    return ptx::any_lane(fmaxf(fabsf(rows[0].log_sum), fabsf(rows[1].log_sum)) > kHugeLogSum);
   }
 };
 
@@ -26,13 +25,15 @@ struct alignas(16) ColumnStatistics {
   float log_sums[kColumns];
   float deltas[kColumns];
 
-  // Called by a whole warp. Columns past the `present` ones get zeros.
-  TT_DEVICE void start_copy(const float* source, i64 delta_offset, int present) {
+  // Called by a whole warp, which it keeps converged: lanes that went ahead would spin on a barrier
+  // that the others have yet to reach. Columns past the `present` ones get zeros.
+  TT_DEVICE void start_copy(const Statistic* source, int present) {
 #pragma unroll 1
-    for (int index = ptx::lane(); index < kColumns; index += kWarpThreads) {
-      const float* const log_sum = source + smaller(index, present - 1);
-      ptx::copy_float(log_sums[index], log_sum, index < present);
-      ptx::copy_float(deltas[index], log_sum + delta_offset, index < present);
+    for (int first = 0; first < kColumns; first += kWarpThreads) {
+      const int index = smaller(first + ptx::fresh_lane(), kColumns - 1);
+      const Statistic& statistic = source[smaller(index, present - 1)];
+      ptx::copy_float(log_sums[index], &statistic.log_sum, index < present);
+      ptx::copy_float(deltas[index], &statistic.delta, index < present);
     }
   }
 

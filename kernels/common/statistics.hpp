@@ -1,9 +1,12 @@
-// The two numbers that backward needs of each query:
-//   log sum  its LSE in base 2, so that P = exp2(logit - log sum)
-//   delta    dO . O - dLSE, so that dS = P * (dP - delta)
+// What backward keeps for each query.
 #pragma once
 
 namespace truetile::kernels {
+
+struct alignas(8) Statistic {
+  float log_sum;  // the LSE in base 2, so that P = exp2(logit - log_sum)
+  float delta;    // dO . O - dLSE, so that dS = P * (dP - delta)
+};
 
 // Past this size, rounding leaves too little of logit - log sum. Such a log sum is lowered by more
 // than that error, and its weights are cut off at 1: finite, and exact where one key dominates.

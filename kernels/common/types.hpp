@@ -24,6 +24,10 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// A packed tensor is addressed through a sliding view, whose "batch" b is this many rows that end
+// at the tensor's row b.
+inline constexpr int kSlidingRows = 1 << 30;
+
 // One float per (batch, head), such as sinks and ALiBi slopes. Absent when `data` is null.
 struct HeadTable {
   const void* data = nullptr;

@@ -5,7 +5,8 @@
 
 namespace truetile::kernels::ptx {
 
-// The corner of a box in a (batch, row, head, column) tensor.
+// The corner of a box in a (batch, row, head, column) tensor. Maps have a fifth axis, on which
+// every box is at kSlidingRows: see runtime/tensor_map.cpp.
 struct BoxCorner {
   int column;
   int row;
@@ -19,9 +20,10 @@ TT_DEVICE void prefetch_map(const TensorMap& map) {
 
 TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address())
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
+      "r"(kSlidingRows)
       : "memory");
 }
 
@@ -30,18 +32,18 @@ template <int kBlocks>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
                              Mbarrier& loaded) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "h"(static_cast<u16>((1 << kBlocks) - 1))
+      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows)
       : "memory");
 }
 
 TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+      " [%0, {%1, %2, %3, %4, %6}], [%5];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source), "r"(kSlidingRows)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -49,9 +51,9 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
 // Adds the box to the tensor, atomically for each element. It is waited for like a store.
 TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
   asm volatile(
-      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group"
-      " [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
+      "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
+      " [%0, {%1, %2, %3, %4, %6}], [%5];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source), "r"(kSlidingRows)
       : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }

@@ -50,7 +50,7 @@ struct AttentionForward {
     RingBarriers<1> q_ring[kWarpgroups];
     RingBarriers<kStages, kBlocks> k_ring;
     RingBarriers<kStages, kBlocks> v_ring;
-    WorkBoard<kBlocks, kConfig.block_queries(), kKeys, Anchor::last_row> board;
+    WorkBoard<Work, kBlocks, kConfig.block_queries(), kKeys, Anchor::last_row> board;
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);

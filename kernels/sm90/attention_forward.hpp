@@ -40,7 +40,7 @@ struct ForwardParams {
   TensorMap k;
   TensorMap v;
   Output out;
-  RowTable lse;  // null if not wanted
+  RowTable<float> lse;  // null if not wanted
   HeadTable sinks;
   ScoreParams scores;
   Schedule schedule;

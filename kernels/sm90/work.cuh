@@ -40,12 +40,10 @@ struct Work {
 // work, so that the partial tile is the cheapest.
 enum class Anchor { first_row, last_row };
 
-inline constexpr u32 kWorkSlots = 4;
-
 // Lives in shared memory. One thread describes tiles on it, and consumers read a description for as
 // long as they work on the tile. The producer cannot hand out a tile until all have started on the
 // one before, so it never comes round to a slot in use.
-template <int kBlocks, int kBlockRows, int kColumns, Anchor kAnchor>
+template <class Slot, int kBlocks, int kBlockRows, int kColumns, Anchor kAnchor>
 class WorkBoard {
  public:
   TT_DEVICE void init() {
@@ -53,7 +51,7 @@ class WorkBoard {
     run_ = run_start_ = 0;
   }
 
-  TT_DEVICE Work& operator[](u32 tile) { return slots_[tile % kWorkSlots]; }
+  TT_DEVICE Slot& operator[](u32 tile) { return slots_[tile % kSlots]; }
 
   // Every tile but the first needs a draw, which may be made ahead of time.
   TT_DEVICE u32 draw(const Schedule& schedule) const { return queue_.draw(schedule.counter); }
@@ -66,6 +64,7 @@ class WorkBoard {
   }
 
  private:
+  static constexpr u32 kSlots = 4;
   static constexpr int kTileRows = kBlocks * kBlockRows;
 
   // Column blocks start at the first visible column, so none is wasted on alignment.
@@ -100,7 +99,7 @@ class WorkBoard {
     return tile;
   }
 
-  Work slots_[kWorkSlots];
+  Slot slots_[kSlots];
   TileQueue<kBlocks> queue_;
   u32 run_;
   u32 run_start_;

@@ -1,5 +1,6 @@
 #include "cuda/attention_backward.hpp"
 
+#include <mutex>
 #include <optional>
 
 #include "common/statistics.hpp"
@@ -61,10 +62,15 @@ class BackwardLaunch {
 
     const Pair queries = {tensors_.inputs.q, tensors_.dout};
     const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
-    if (passes.keys) launch(*passes.keys, key_grid, keys, queries, key_results, Start::early);
-    if (passes.queries) {
-      launch(*passes.queries, query_grid, queries, keys, {gradients.dq},
-             passes.keys ? Start::early : Start::after_previous);
+    {
+      // Two threads' query passes in a row on one stream would overlap, and share a counter.
+      static std::mutex back_to_back;
+      const std::scoped_lock lock(back_to_back);
+      if (passes.keys) launch(*passes.keys, key_grid, keys, queries, key_results, Start::early);
+      if (passes.queries) {
+        launch(*passes.queries, query_grid, queries, keys, {gradients.dq},
+               passes.keys ? Start::early : Start::after_previous);
+      }
     }
 
     if (query_sums_) round_sums(*query_sums_, problem_.scale, gradients.dq, stream_);
@@ -126,8 +132,7 @@ class BackwardLaunch {
       params.value_gradient = output_of(problem_, results.value,
                                         store_columns(config.value_dim, config.staging_columns));
     }
-    params.statistics = row_table(problem_, statistics_.log_sums);
-    params.delta_offset = statistics_.deltas - statistics_.log_sums;
+    params.statistics = row_table(problem_, statistics_);
     params.scores = plan::score_params(problem_, problem_.slopes.data != nullptr);
     params.scale = problem_.scale;
     params.schedule = grid.schedule;
@@ -141,7 +146,7 @@ class BackwardLaunch {
   runtime::Stream& stream_;
   kernels::sm90::HeadSplit split_;
   std::optional<TensorView> query_sums_;
-  Statistics statistics_;
+  Statistics statistics_ = nullptr;
 };
 
 std::string self_check(const BackwardConfig& config, const runtime::Kernel& kernel,

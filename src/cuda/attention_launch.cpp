@@ -12,22 +12,6 @@ namespace {
 
 using std::int64_t;
 
-// The address may lie outside every allocation, so it is no pointer's arithmetic.
-void* moved_back(void* address, int64_t bytes) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) - bytes);
-}
-
-TensorView as_addressed(const AttentionProblem& problem, TensorView tensor) {
-  if (!problem.packed) return tensor;
-  const int64_t rows = tensor.shape[1];
-  if (rows == 1) tensor.strides[1] = tensor.shape[3];  // it could be anything, and now it counts
-  tensor.data = moved_back(tensor.data, rows * tensor.strides[1] * size_of(tensor.dtype));
-  tensor.shape[0] = rows + 1;
-  tensor.strides[0] = tensor.strides[1];
-  return tensor;
-}
-
 void schedule_packed(const PackedSequences& packed, kernels::Reach reach, bool transposed,
                      const plan::Division& division, runtime::Stream& stream,
                      kernels::Schedule& schedule) {
@@ -66,24 +50,18 @@ void require_writable(const char* name, const TensorView& result) {
 
 kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& tensor, int box_rows,
                           int box_columns) {
-  return runtime::tensor_map(as_addressed(problem, tensor), box_rows, box_columns);
+  return runtime::tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
 }
 
 kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
                                 int box_columns) {
-  const TensorView view = as_addressed(problem, tensor);
-  return {.map = runtime::tensor_map(view, kernels::kWarpRows, box_columns),
-          .data = static_cast<kernels::u16*>(view.data),
-          .batch_stride = view.strides[0],
-          .row_stride = view.strides[1],
-          .head_stride = view.strides[2],
-          .columns = static_cast<int>(view.shape[3])};
-}
-
-kernels::RowTable row_table(const AttentionProblem& problem, float* contiguous) {
-  const int64_t rows = problem.shape.queries;
-  if (!problem.packed) return {contiguous, problem.shape.heads * rows, rows};
-  return {static_cast<float*>(moved_back(contiguous, rows * size_of(DType::float32))), 1, rows};
+  const int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
+  return {.map = map_of(problem, tensor, kernels::kWarpRows, box_columns),
+          .data = slid_back<kernels::u16>(tensor.data, problem.packed ? row_stride : 0),
+          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
+          .row_stride = row_stride,
+          .head_stride = tensor.strides[2],
+          .columns = static_cast<int>(tensor.shape[3])};
 }
 
 Grid schedule(const AttentionProblem& problem, plan::TileShape tile, int64_t heads,

@@ -18,12 +18,27 @@ inline constexpr plan::Resources kTrialResources = {.multiprocessors = 4, .l2_by
 // Results are never copied, so their layout must be one that the kernels can write.
 void require_writable(const char* name, const TensorView& result);
 
+// Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
+// pointer's arithmetic.
+template <class T>
+T* slid_back(const void* data, std::int64_t row_stride) {
+  const std::uintptr_t bytes = sizeof(T) * kernels::kSlidingRows * row_stride;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) - bytes);
+}
+
 // These three address a packed tensor through a sliding view: see kernels::Placement.
 kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& tensor, int box_rows,
                           int box_columns);
 kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
                                 int box_columns);
-kernels::RowTable row_table(const AttentionProblem& problem, float* contiguous);
+
+template <class T>
+kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {
+  const std::int64_t rows = problem.shape.queries;
+  if (problem.packed) return {slid_back<T>(contiguous, 1), 1, rows};
+  return {contiguous, problem.shape.heads * rows, rows};
+}
 
 struct Grid {
   kernels::Schedule schedule;

@@ -39,13 +39,13 @@ void launch_over(const TensorView& tensor, Helper helper, Params params, runtime
 Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
                    runtime::Stream& stream) {
   const int64_t rows = tensors.lse.size();
-  if (rows == 0) return {};
-  auto* const scratch = static_cast<float*>(stream.scratch(2 * rows * sizeof(float)));
+  if (rows == 0) return nullptr;
+  auto* const scratch =
+      static_cast<kernels::Statistic*>(stream.scratch(rows * sizeof(kernels::Statistic)));
   kernels::PrepareParams params = {.out = rows_of<const u16>(tensors.out),
                                    .dout = rows_of<const u16>(tensors.dout),
                                    .lse = static_cast<const float*>(tensors.lse.data),
-                                   .log_sums = scratch,
-                                   .deltas = scratch + rows};
+                                   .statistics = scratch};
   if (tensors.dlse) {
     params.dlse = rows_of<const float>(*tensors.dlse);
     std::swap(params.dlse.row_stride, params.dlse.head_stride);
@@ -55,7 +55,7 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
     params.sum_columns = static_cast<int>(query_sums->shape[3]);
   }
   launch_over(tensors.out, Helper::backward_prepare, params, stream);
-  return {params.log_sums, params.deltas};
+  return scratch;
 }
 
 void round_sums(const TensorView& sums, float scale, const TensorView& result,
@@ -76,8 +76,7 @@ void add_parts(const TensorView& parts, const TensorView& result, runtime::Strea
 void sink_gradient(const AttentionProblem& problem, Statistics statistics, const TensorView& result,
                    runtime::Stream& stream) {
   kernels::SinkGradientParams params = {.sinks = problem.sinks,
-                                        .log_sums = statistics.log_sums,
-                                        .deltas = statistics.deltas,
+                                        .statistics = statistics,
                                         .result = static_cast<float*>(result.data),
                                         .batch = problem.shape.batch,
                                         .rows = static_cast<int>(problem.shape.queries)};

@@ -3,16 +3,14 @@
 
 #include <optional>
 
+#include "common/statistics.hpp"
 #include "plan/attention_problem.hpp"
 #include "runtime/stream.hpp"
 
 namespace truetile::cuda {
 
-// In scratch, each (batch, heads, queries).
-struct Statistics {
-  float* log_sums = nullptr;
-  float* deltas = nullptr;
-};
+// In scratch: (batch, heads, queries).
+using Statistics = const kernels::Statistic*;
 
 // Also clears `query_sums`.
 Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,

@@ -33,20 +33,28 @@ bool tma_can_address(const TensorView& tensor) {
   return tensor.strides[3] == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0;
 }
 
-kernels::TensorMap tensor_map(const TensorView& tensor, int box_rows, int box_columns) {
+// The sliding view starts kSlidingRows rows before the tensor. That cannot be the map's address,
+// which must be readable: TMA fetches it in place of elements that are out of bounds. So the fifth
+// axis makes the step back, with a stride whose product with kSlidingRows wraps round 2^64.
+kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows,
+                              int box_columns) {
+  constexpr std::uint64_t kRows = kernels::kSlidingRows;
+  constexpr std::uint64_t kWrappingStride = (std::uint64_t{1} << 63) / kRows * 2;
   const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
   const auto stride = [&](int axis) {
     return static_cast<std::uint64_t>(stride_bytes(tensor, axis));
   };
-  const std::array sizes = {size(3), size(1), size(2), size(0)};
-  const std::array strides = {stride(1), stride(2), stride(0)};
+  const std::array sizes = {size(3), sliding ? kRows : size(1), size(2),
+                            sliding ? size(1) + 1 : size(0), kRows + 1};
+  const std::array strides = {stride(1), stride(2), stride(sliding ? 1 : 0),
+                              sliding ? -stride(1) % kWrappingStride : 0};
   const std::array box = {static_cast<std::uint32_t>(box_columns),
-                          static_cast<std::uint32_t>(box_rows), 1U, 1U};
-  const std::array steps = {1U, 1U, 1U, 1U};
+                          static_cast<std::uint32_t>(box_rows), 1U, 1U, 1U};
+  const std::array steps = {1U, 1U, 1U, 1U, 1U};
   kernels::TensorMap map;
-  driver().encode_tensor_map(&map, tensor.dtype == DType::float32 ? kFloat32 : kUint16, 4,
-                             tensor.data, sizes.data(), strides.data(), box.data(), steps.data(),
-                             kNoInterleave,
+  driver().encode_tensor_map(&map, tensor.dtype == DType::float32 ? kFloat32 : kUint16,
+                             sizes.size(), tensor.data, sizes.data(), strides.data(), box.data(),
+                             steps.data(), kNoInterleave,
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
                              kPromoteTo128Bytes, kFillWithZero);
   return map;

@@ -10,6 +10,8 @@ namespace truetile::runtime {
 bool tma_can_address(const TensorView& tensor);
 
 // A box is `box_rows` by `box_columns` of one head, swizzled over its width of 64 or 128 bytes.
-kernels::TensorMap tensor_map(const TensorView& tensor, int box_rows, int box_columns);
+// `sliding` maps a packed tensor through its sliding view: see kernels::kSlidingRows.
+kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows,
+                              int box_columns);
 
 }  // namespace truetile::runtime

@@ -3,6 +3,7 @@
 
 #include "common/schedule.hpp"
 #include "common/score_params.hpp"
+#include "common/statistics.hpp"
 #include "sm90/block.hpp"
 
 namespace truetile::kernels::sm90 {
@@ -81,8 +82,7 @@ struct BackwardParams {
   Output head_gradient;  // dQ or dK
   Output value_gradient;
 
-  RowTable statistics;  // the log sums of common/statistics.hpp
-  i64 delta_offset;     // from a log sum to its delta
+  RowTable<const Statistic> statistics;
   ScoreParams scores;
   float scale;
   Schedule schedule;

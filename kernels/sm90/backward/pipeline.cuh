@@ -86,6 +86,10 @@ struct BackwardPipeline {
     }
   };
 
+  struct Assignment : Work {
+    Walk walk;
+  };
+
   struct Shared {
     SharedTile<kWarpgroupRows, kHeadDim> resident_head[kConfig.row_groups()];
     SharedTile<kWarpgroupRows, kValueDim> resident_value[kConfig.row_groups()];
@@ -98,14 +102,15 @@ struct BackwardPipeline {
     RingBarriers<kConfig.head_stages, kBlocks> head_ring;
     RingBarriers<kConfig.value_stages, kBlocks> value_ring;
     Signals signals;
-    WorkBoard<kBlocks, kConfig.block_rows(), kColumns,
+    WorkBoard<Assignment, kBlocks, kConfig.block_rows(), kColumns,
               kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
         board;
-    Walk walks[kWorkSlots];  // beside the board's slots
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
                 kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+  static_assert(kConfig.held_head_dim != kColumns && kConfig.held_value_dim != kColumns,
+                "ptxas 13.0 would give P or dS the registers of the held rows");
 
   class Producer {
    public:
@@ -119,24 +124,22 @@ struct BackwardPipeline {
       for (;; ++tile_) {
         shared_.board.describe(params_.schedule, tile_,
                                tile_ > 0 ? shared_.board.draw(params_.schedule) : 0);
-        walk() = Walk::of(params_, work());
+        work().walk = Walk::of(params_, work());
         if constexpr (kRowsAreKeys) {
           shared_.courier_ring.empty[0].wait(~tile_ & 1);
           shared_.courier_ring.full[0].arrive();
         }
-        if (work().steps > 0) load_block({walk().heads.begin, walk().top});
+        if (work().steps > 0) load_block({work().walk.heads.begin, work().walk.top});
         hand_out();
         if (work().steps < 0) return;
-        walk().for_each([&](Step step) {
+        work().walk.for_each([&](Step step) {
           if (!step.first) load_block(step);
         });
       }
     }
 
    private:
-    TT_DEVICE Work& work() const { return shared_.board[tile_]; }
-
-    TT_DEVICE Walk& walk() const { return shared_.walks[tile_ % kWorkSlots]; }
+    TT_DEVICE Assignment& work() const { return shared_.board[tile_]; }
 
     TT_DEVICE void load_block(Step step) {
       const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
@@ -177,16 +180,15 @@ struct BackwardPipeline {
     HeadCursor heads(shared.head_ring);
     for (RingCursor<1> news(shared.courier_ring);;) {
       news.wait_until_full();
-      const Work& work = shared.board[news.count()];
+      const Assignment& work = shared.board[news.count()];
       if (!work.exists()) return;
       shared.courier_ring.empty[0].arrive(ptx::elect_one());
-      const Walk& walk = shared.walks[news.count() % kWorkSlots];
       news.advance();
-      walk.for_each([&](Step step) {
+      work.walk.for_each([&](Step step) {
         heads.wait_until_empty();
         shared.statistics[heads.stage()].start_copy(
             params.statistics.of(work.sequence.columns, step.head) + step.column,
-            params.delta_offset, work.sequence.band.keys - step.column);
+            work.sequence.band.keys - step.column);
         heads.full().arrive_after_copies();
         heads.advance();
       });
@@ -201,7 +203,7 @@ struct BackwardPipeline {
     RingCursor<1> residents;
     HeadCursor heads;
     ValueCursor values;
-    const Work* work = nullptr;
+    const Assignment* work = nullptr;
     Range rows;  // the warpgroup's
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
@@ -240,7 +242,7 @@ struct BackwardPipeline {
 
     // Calls `visit` for each block that `watching` can see, and lets the others go by.
     TT_DEVICE void walk(Range watching, auto visit) {
-      const Walk walk = shared.walks[residents.count() % kWorkSlots].uniform();
+      const Walk walk = work->walk.uniform();
       Range seen = {walk.bottom, walk.heads.empty() ? 0 : 1};
       if constexpr (kSharesWalk) {
         seen = band().keys_seen_by_any(watching);

@@ -23,10 +23,7 @@ struct QueryPass {
     for (int row = 0; row < kThreadRows; ++row) {
       const int query = consumer.warp_row() + fragment_row(row);
       if (query >= 0 && query < consumer.band().queries) {
-        const float* const log_sum =
-            consumer.params.statistics.of(work.sequence.rows, work.head) + query;
-        statistics.log_sums[row] = log_sum[0];
-        statistics.deltas[row] = log_sum[consumer.params.delta_offset];
+        statistics.rows[row] = consumer.params.statistics.of(work.sequence.rows, work.head)[query];
       }
     }
     __syncwarp();
