@@ -106,7 +106,7 @@ struct BackwardPrepare {
       const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
       float log_sum = lse * kLog2E;
       if (fabsf(log_sum) > kHugeLogSum) log_sum -= fabsf(log_sum) * kHugeLogSumMargin;
-      params.statistics[index] = blind ? Statistic{} : Statistic{log_sum, dot - dlse};
+      params.statistics[index] = blind ? Statistic{} : Statistic{log_sum, dlse - dot};
     }
     // The fused pass never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;
@@ -173,8 +173,8 @@ struct SinkGradient {
     for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
       const i64 index =
           (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
-      const auto [log_sum, delta] = params.statistics[index];
-      sum -= ptx::exp2(fminf(sink - log_sum, 0)) * delta;
+      const auto [log_sum, shift] = params.statistics[index];
+      sum += ptx::exp2(fminf(sink - log_sum, 0)) * shift;
     }
     __shared__ float warp_sums[kSinkThreads / kWarpThreads];
     sum = warp_sum(sum);

@@ -5,7 +5,7 @@ namespace truetile::kernels {
 
 struct alignas(8) Statistic {
   float log_sum;  // the LSE in base 2, so that P = exp2(logit - log_sum)
-  float delta;    // dO . O - dLSE, so that dS = P * (dP - delta)
+  float shift;    // dLSE - dO . O, so that dS = P * (dP + shift)
 };
 
 // Past this size, rounding leaves too little of logit - log sum. Such a log sum is lowered by more

@@ -45,7 +45,6 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
       " [%0, {%1, %2, %3, %4, %6}], [%5];" ::"l"(&map),
       "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source), "r"(kSlidingRows)
       : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Adds the box to the tensor, atomically for each element. It is waited for like a store.
@@ -55,7 +54,6 @@ TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
       " [%0, {%1, %2, %3, %4, %6}], [%5];" ::"l"(&map),
       "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source), "r"(kSlidingRows)
       : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Starts to copy one float to shared memory, or 0 if it is not `present`.
@@ -65,13 +63,17 @@ TT_DEVICE void copy_float(float& destination, const float* source, bool present)
                : "memory");
 }
 
-// Returns once all but this thread's last `kPending` stores have read their shared memory.
+TT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's last `kPending` committed groups have read their shared
+// memory.
 template <int kPending>
 TT_DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Orders this thread's shared-memory writes before reads by the TMA unit or the tensor cores.
+// Orders the shared-memory writes that this thread has made or seen before reads by the TMA unit or
+// the tensor cores.
 TT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace truetile::kernels::ptx

@@ -48,7 +48,7 @@ TT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class T, int kCount>
 TT_DEVICE void pin(T (&values)[kCount]) {
 #pragma unroll
-  for (T& value : values) pin(value);
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
 template <int kN, Element kElement>

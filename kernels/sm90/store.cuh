@@ -27,7 +27,12 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
     }
     ptx::fence_async_proxy();
     __syncwarp();
-    if (ptx::elect_one()) ptx::tma_store(map, corner, buffer.address());
+    // Committing is slow, so it is left to the end unless buffers are reused.
+    constexpr int kPanels = kColumns / kPanelColumns;
+    if (ptx::elect_one()) {
+      ptx::tma_store(map, corner, buffer.address());
+      if (kPanels > kBuffers || panel == kPanels - 1) ptx::commit_stores();
+    }
   }
 }
 

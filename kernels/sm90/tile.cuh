@@ -88,14 +88,15 @@ struct Resident {
   }
 };
 
-// Starts d = a * b^T as one wgmma group.
-template <Element kElement, int kN, int kDepth, int kHeld>
+// Starts d = a * b^T, or d += a * b^T, as one wgmma group.
+template <Element kElement, bool kAdds = false, int kN, int kDepth, int kHeld>
 TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Resident<kDepth, kHeld>& a,
                                         const SharedTile<kN, kDepth>& b) {
   const auto multiply = [&](const auto& slice, int k) {
-    ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(d.values, slice,
-                                                          b.descriptor() + b.offset(0, k), k > 0);
+    ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(
+        d.values, slice, b.descriptor() + b.offset(0, k), kAdds || k > 0);
   };
+  if constexpr (kAdds) ptx::pin(d.values);
   ptx::wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kHeld; k += kMmaDepth) multiply(a.held.slices[k / kMmaDepth], k);

@@ -14,7 +14,7 @@ TT_DEVICE void sync_warpgroup(int consumer) {
 
 // Warpgroups take turns to issue their products, so that the softmax of one runs under the products
 // of another. Each must take the same number of turns.
-template <int kWarpgroups>
+template <int kWarpgroups, bool kEnabled = true>
 class Turns {
  public:
   explicit TT_DEVICE Turns(int warpgroup) : warpgroup_(warpgroup) {
@@ -22,12 +22,12 @@ class Turns {
   }
 
   TT_DEVICE void take() const {
-    ptx::named_barrier_sync(kFirstSharedBarrier + warpgroup_, 2 * kWarpgroupThreads);
+    if (kEnabled) ptx::named_barrier_sync(kFirstSharedBarrier + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   TT_DEVICE void pass() const {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    ptx::named_barrier_arrive(kFirstSharedBarrier + next, 2 * kWarpgroupThreads);
+    if (kEnabled) ptx::named_barrier_arrive(kFirstSharedBarrier + next, 2 * kWarpgroupThreads);
   }
 
  private:

@@ -124,7 +124,7 @@ class BackwardLaunch {
     params.streamed_value = map_of(problem_, mapped.value, streamed_rows, value_box);
     if (query_sums_) {
       params.query_sums =
-          map_of(problem_, *query_sums_, kernels::kWarpRows, kernels::kSumPanelColumns);
+          map_of(problem_, *query_sums_, kernels::kWarpgroupRows, kernels::kSumPanelColumns);
     }
     params.head_gradient =
         output_of(problem_, results.head, store_columns(config.head_dim, config.staging_columns));

@@ -27,7 +27,7 @@ constexpr std::array<BackwardTiles, 6> kTiles = {{
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 96, .staging_columns = 64}, kNever},
      .keys    = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 96, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 128}, kNever}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 80, .staging_columns = 32}, kNever},
-     .keys    = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 96, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 32}, kNever}},
+     .keys    = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 80, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 32}, kNever}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 48, .held_head_dim = 64}, kNever},
      .keys    = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 64, .held_head_dim = 128, .held_value_dim = 128, .staging_columns = 64}, kNever}},
 }};
@@ -85,7 +85,7 @@ KernelSpec spec_of(const BackwardConfig& config) {
                        config.head_stages, ", .value_stages = ", config.value_stages,
                        ", .cluster_blocks = ", config.cluster_blocks, ", .held_head_dim = ",
                        config.held_head_dim, ", .held_value_dim = ", config.held_value_dim,
-                       ", .staging_columns = ", config.staging_columns,
+                       ", .staging_columns = ", config.staging_columns, ", .turns = ", config.turns,
                        ", .modifies_scores = ", config.modifies_scores, "}>"),
           .params = "sm90::BackwardParams",
           .threads = config.threads(),

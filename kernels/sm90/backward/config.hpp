@@ -29,7 +29,8 @@ struct BackwardConfig {
   int cluster_blocks = 1;
   int held_head_dim = 0;  // how much of the resident rows is kept in registers
   int held_value_dim = 0;
-  int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
+  int staging_columns = 0;  // of a result in shared memory at once; 0 stores from registers
+  int turns = 0;
   bool modifies_scores = false;  // by softcap or ALiBi
 
   constexpr bool operator==(const BackwardConfig&) const = default;
@@ -38,21 +39,19 @@ struct BackwardConfig {
   constexpr int row_groups() const { return pass == Pass::keys_by_role ? 1 : warpgroups; }
   constexpr int block_rows() const { return row_groups() * kWarpgroupRows; }
   constexpr int cluster_rows() const { return cluster_blocks * block_rows(); }
+  constexpr int producer_registers() const { return warpgroups == 2 ? 24 : 32; }
 
-  constexpr int producer_registers() const {
-    return warpgroups == 3 ? 32 : pass == Pass::keys_by_role ? 40 : 24;
-  }
-
-  // What the warpgroups pass each other: float32 weights, or two buffers of 16-bit dS.
+  // What the warpgroups pass on: float32 weights, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {
-    return pass == Pass::keys_by_role || pass == Pass::fused ? 4 * block_rows() * block_columns : 0;
+    if (pass == Pass::fused) return 4 * block_columns * (block_rows() + head_dim);
+    return pass == Pass::keys_by_role ? 4 * block_columns * block_rows() : 0;
   }
 
   constexpr int shared_bytes() const {
     const int elements = block_rows() * (head_dim + value_dim) +
                          block_columns * (head_stages * head_dim + value_stages * value_dim) +
                          warpgroups * kWarpgroupRows * staging_columns;
-    const int statistics = head_stages * block_columns * 2 * 4;
+    const int statistics = 4 * block_columns * (head_stages + value_stages);
     return elements * kElementBytes + exchange_bytes() + round_up(statistics, 1024) + kControlBytes;
   }
 };

@@ -3,11 +3,15 @@
 // over the block's 128 keys, added to float32 sums in global memory in no fixed order. That is five
 // products where the two passes take seven, for the price of zeroing and rounding the sums.
 //
-// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ.
+// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ. It leaves that
+// in shared memory too, for the adder: a spare thread, since starting a bulk copy is slow.
 //
 // Barriers
-//   written[b]  both consumers' dS^T is in buffer b. No barrier frees a buffer: a consumer that has
-//               filled the other one is done with this one.
+//   written[b]    both consumers' dS^T is in buffer b. No barrier frees a buffer: a consumer that
+//                 has filled the other one is done with this one.
+//   sums_ring[w]  one stage: consumer w's half of dQ, and where it goes
+//
+// The reader of each runs the proxy fence, so that the writer need not wait for its stores.
 #pragma once
 
 #include "sm90/backward/key_pass.cuh"
@@ -20,19 +24,25 @@ struct FusedPass {
   static constexpr int kQueries = kConfig.block_columns;
   static constexpr int kConsumers = 2;
   static constexpr int kHalf = 64;
+  static constexpr int kSumPanels = kHalf / kSumPanelColumns;
+  static constexpr int kSumRowBytes = kSumPanelColumns * sizeof(float);
   static constexpr bool kHalvesAreColumns = kConfig.head_dim == 2 * kHalf;
-  static_assert(kConfig.warpgroups == kConsumers && kConfig.staging_columns == 2 * kHalf);
+  static_assert(kConfig.warpgroups == kConsumers);
   static_assert(kQueries * kConfig.head_dim == kConsumers * kHalf * kHalf);
 
   struct Exchange {
     SharedTile<kWarpgroupRows, kQueries> ds[2][kConsumers];
+    float sums[kConsumers][kSumPanels][kHalf * kSumPanelColumns];  // swizzled like a tile
   };
 
   struct Signals {
     ptx::Mbarrier written[2];
+    RingBarriers<1> sums_ring[kConsumers];
+    alignas(16) ptx::BoxCorner corners[kConsumers];  // a negative column dismisses the adder
 
     TT_DEVICE void init() {
       for (auto& barrier : written) barrier.init(4 * kConsumers);
+      for (auto& ring : sums_ring) ring.init(1, 4);
     }
   };
 
@@ -40,19 +50,39 @@ struct FusedPass {
   using Consumer = typename Pipeline::Consumer;
   using Step = typename Pipeline::Step;
 
-  class QueryAdder {
+  static TT_DEVICE void add_sums(const BackwardParams& params, typename Pipeline::Shared& shared) {
+    for (u32 count = 0;; ++count) {
+      const int consumer = count % kConsumers;
+      RingBarriers<1>& ring = shared.signals.sums_ring[consumer];
+      ring.full[0].wait(count / kConsumers % 2);
+      ptx::BoxCorner corner = shared.signals.corners[consumer];
+      if (corner.column < 0) return;
+      ptx::fence_async_proxy();
+#pragma unroll
+      for (const auto& panel : shared.exchange.sums[consumer]) {
+        ptx::tma_add(params.query_sums, corner, ptx::shared_address(panel));
+        corner.column += kSumPanelColumns;
+      }
+      ptx::commit_stores();
+      ptx::wait_for_store_reads<0>();
+      ring.empty[0].arrive();
+    }
+  }
+
+  // A consumer's half of dQ.
+  class QueryHalf {
    public:
-    explicit TT_DEVICE QueryAdder(Consumer& consumer) : consumer_(consumer) {}
+    explicit TT_DEVICE QueryHalf(Consumer& consumer) : consumer_(consumer) {}
 
     TT_DEVICE void share(const Operand<kQueries>& ds) const {
       buffer()[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
-      ptx::fence_async_proxy();
-      __syncwarp();
-      written().arrive(ptx::elect_one());
+      if (kConfig.turns & 2) ptx::fence_async_proxy();
+      arrive_as_warp(written());
     }
 
     TT_DEVICE void start(Accumulator<kHalf>& dq) const {
       written().wait(count_ / 2 % 2);
+      if (!(kConfig.turns & 2)) ptx::fence_async_proxy();
       ptx::wgmma_fence();
 #pragma unroll
       for (int key = 0; key < kConsumers * kWarpgroupRows; key += kMmaDepth) {
@@ -66,67 +96,84 @@ struct FusedPass {
       ptx::wgmma_commit();
     }
 
-    // Through the warp's staging panels, whose rows here are 32 floats.
-    TT_DEVICE void add(Accumulator<kHalf>& dq, Step step) {
-      auto& panels = consumer_.staging().template panels<kHalf>();
+    // Called while the product runs, so that only stores are left for afterwards.
+    TT_DEVICE void address(Step step) const {
+      ptx::BoxCorner corner =
+          consumer_.work->column_corner(step.column + query_half() * kHalf, step.head);
+      corner.column = column_half() * kHalf;
+      send_corner(corner);
+    }
+
+    TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
       const int lane = ptx::fresh_lane();
       const int row = fragment_row(0, lane);
-      const u32 first = row * 128 + (place_in_sums(fragment_column(lane)) * 4 ^ row * 16);
-      ptx::wait_for_store_reads<0>();
-      __syncwarp();
+      const u32 first = (consumer_.first_row_of_warp() + row) * kSumRowBytes +
+                        (place_in_sums(fragment_column(lane)) * 4 ^ row * 16);
 #pragma unroll
       for (int index = 0; index < dq.kPerRow; index += 2) {
         const int column = dq.column_offset(index);
-        const u32 address = panels[column / kSumPanelColumns].address() +
-                            (first ^ place_in_sums(column % kSumPanelColumns) * 4);
+        const u32 address =
+            ptx::shared_address(
+                consumer_.shared.exchange.sums[consumer_.warpgroup()][column / kSumPanelColumns]) +
+            (first ^ place_in_sums(column % kSumPanelColumns) * 4);
         ptx::store_pair(address, dq.at(0, index), dq.at(0, index + 1));
-        ptx::store_pair(address + 8 * 128, dq.at(1, index), dq.at(1, index + 1));
+        ptx::store_pair(address + 8 * kSumRowBytes, dq.at(1, index), dq.at(1, index + 1));
       }
-      ptx::fence_async_proxy();
-      __syncwarp();
-      if (ptx::elect_one()) {
-        ptx::BoxCorner corner = consumer_.work->column_corner(
-            step.column + query_half() * kHalf + consumer_.first_row_of_warp(), step.head);
-#pragma unroll
-        for (int panel = 0; panel < 2; ++panel) {
-          corner.column = column_half() * kHalf + panel * kSumPanelColumns;
-          ptx::tma_add(consumer_.params.query_sums, corner, panels[panel].address());
-        }
-      }
+      arrive_as_warp(ring().full[0]);
       ++count_;
     }
 
+    TT_DEVICE void dismiss_adder() const {
+      send_corner({.column = -1});
+      arrive_as_warp(ring().full[0]);
+    }
+
    private:
+    static TT_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
+      __syncwarp();
+      barrier.arrive(ptx::elect_one());
+    }
+
+    TT_DEVICE void send_corner(ptx::BoxCorner corner) const {
+      ring().empty[0].wait(~count_ & 1);
+      if (consumer_.first_row_of_warp() == 0) signals().corners[consumer_.warpgroup()] = corner;
+    }
+
     TT_DEVICE int query_half() const { return kHalvesAreColumns ? 0 : consumer_.warpgroup(); }
     TT_DEVICE int column_half() const { return kHalvesAreColumns ? consumer_.warpgroup() : 0; }
     TT_DEVICE auto& buffer() const { return consumer_.shared.exchange.ds[count_ % 2]; }
-    TT_DEVICE ptx::Mbarrier& written() const {
-      return consumer_.shared.signals.written[count_ % 2];
-    }
+    TT_DEVICE Signals& signals() const { return consumer_.shared.signals; }
+    TT_DEVICE ptx::Mbarrier& written() const { return signals().written[count_ % 2]; }
+    TT_DEVICE RingBarriers<1>& ring() const { return signals().sums_ring[consumer_.warpgroup()]; }
 
     Consumer& consumer_;
     u32 count_ = 0;
   };
 
-  static TT_DEVICE void work_on_tile(Consumer& consumer, QueryAdder& adder) {
+  static TT_DEVICE void work_on_tile(Consumer& consumer, QueryHalf& half) {
     KeyTile<kConfig, Pipeline> tile(consumer);
     const int first_key = ptx::uniform(consumer.work->row);
     consumer.walk({first_key, first_key + kConfig.block_rows()}, [&](Step step) {
       Accumulator<kHalf> dq;
       tile.template absorb<1>(
-          step, [&](const auto& ds) { adder.share(ds); }, [&] { adder.start(dq); });
+          step, [&](const auto& ds) { half.share(ds); }, [&] { half.start(dq); });
+      half.address(step);
       finish_product<0>(dq);
-      if (step.last) consumer.residents.release_and_advance();
-      adder.add(dq, step);
+      half.hand_over(dq);
+      if (step.last()) consumer.residents.release_and_advance();
     });
     tile.write();
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {
-    Pipeline::run(params, [](Consumer& consumer) {
-      QueryAdder adder(consumer);
-      while (consumer.receive()) work_on_tile(consumer, adder);
-    });
+    Pipeline::run(
+        params,
+        [](Consumer& consumer) {
+          QueryHalf half(consumer);
+          while (consumer.receive()) work_on_tile(consumer, half);
+          half.dismiss_adder();
+        },
+        [&](auto& shared) { add_sums(params, shared); });
   }
 };
 

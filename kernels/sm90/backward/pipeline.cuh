@@ -3,14 +3,14 @@
 // Roles
 //   Producer   one thread. Draws tiles and loads by TMA. In a cluster of two it loads half of each
 //              streamed block for both.
-//   Courier    one warp. Copies the statistics of streamed queries, which lack TMA's alignment.
+//   Couriers   two warps. They copy the statistics of streamed queries, which TMA cannot address.
 //   Consumers  two or three warpgroups, which run one of the passes in this folder.
 //
 // Barriers
 //   resident_ring[r]       one stage: the resident rows, and the news of a tile. Each consumer has
 //                          its own, unless they read each other's rows.
-//   courier_ring           one stage: the news of a tile, for the courier
-//   head_ring, value_ring  the streamed blocks. Statistics travel with the head_dim-wide one.
+//   courier_ring           one stage: the news of a tile, for the couriers
+//   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO.
 #pragma once
 
 #include "common/mask.cuh"
@@ -40,6 +40,8 @@ struct BackwardPipeline {
   static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
   static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;  // with rows that see others
+  static constexpr bool kAllHeld =
+      kConfig.held_head_dim + kConfig.held_value_dim == kHeadDim + kValueDim;
 
   using Staging = WarpStaging<kConfig.staging_columns>;
   using HeadCursor = RingCursor<kConfig.head_stages, kBlocks>;
@@ -52,7 +54,18 @@ struct BackwardPipeline {
     int head;
     int column;
     bool first;
-    bool last;
+    bool last_head;
+    int lowest;  // the first column that the consumer sees
+
+    TT_DEVICE bool last() const { return last_head && column <= lowest; }
+
+    // Moves on to the head's next visible block, if it has one.
+    TT_DEVICE bool next() {
+      if (column <= lowest) return false;
+      column -= kColumns;
+      first = false;
+      return true;
+    }
   };
 
   // The streamed blocks of a tile: for each of its heads, the columns from `top` down to `bottom`.
@@ -78,8 +91,8 @@ struct BackwardPipeline {
     TT_DEVICE void for_each(auto visit) const {
 #pragma unroll 1
       for (Step step = {heads.begin, top, true}; step.head < heads.end; step.first = false) {
-        const bool last_of_head = step.column == bottom;
         visit(step);
+        const bool last_of_head = step.column == bottom;
         step.column = last_of_head ? top : step.column - kColumns;
         step.head += last_of_head;
       }
@@ -96,7 +109,8 @@ struct BackwardPipeline {
     SharedTile<kColumns, kHeadDim> head[kConfig.head_stages];
     SharedTile<kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
-    ColumnStatistics<kColumns> statistics[kConfig.head_stages];
+    ColumnValues<kColumns> log_sums[kConfig.head_stages];
+    ColumnValues<kColumns> shifts[kConfig.value_stages];
     RingBarriers<1> resident_ring[kResidentRings];
     RingBarriers<1> courier_ring;
     RingBarriers<kConfig.head_stages, kBlocks> head_ring;
@@ -176,21 +190,23 @@ struct BackwardPipeline {
     u32 tile_ = 0;
   };
 
-  static TT_DEVICE void carry_statistics(const BackwardParams& params, Shared& shared) {
-    HeadCursor heads(shared.head_ring);
-    for (RingCursor<1> news(shared.courier_ring);;) {
+  template <int kStages>
+  static TT_DEVICE void carry(float Statistic::* member, ColumnValues<kColumns> (&stages)[kStages],
+                              RingBarriers<kStages, kBlocks>& ring, const BackwardParams& params,
+                              Shared& shared) {
+    RingCursor<kStages, kBlocks> cursor(ring);
+    for (RingCursor<1> news(shared.courier_ring);; news.advance()) {
       news.wait_until_full();
       const Assignment& work = shared.board[news.count()];
       if (!work.exists()) return;
       shared.courier_ring.empty[0].arrive(ptx::elect_one());
-      news.advance();
       work.walk.for_each([&](Step step) {
-        heads.wait_until_empty();
-        shared.statistics[heads.stage()].start_copy(
-            params.statistics.of(work.sequence.columns, step.head) + step.column,
+        cursor.wait_until_empty();
+        stages[cursor.stage()].start_copy(
+            params.statistics.of(work.sequence.columns, step.head) + step.column, member,
             work.sequence.band.keys - step.column);
-        heads.full().arrive_after_copies();
-        heads.advance();
+        cursor.full().arrive_after_copies();
+        cursor.advance();
       });
     }
   }
@@ -200,6 +216,7 @@ struct BackwardPipeline {
     const BackwardParams& params;
     Shared& shared;
     int warp;  // counted from the first consumer
+    Turns<kConfig.warpgroups, kConfig.turns & 1> turns;
     RingCursor<1> residents;
     HeadCursor heads;
     ValueCursor values;
@@ -210,6 +227,7 @@ struct BackwardPipeline {
         : params(params),
           shared(shared),
           warp(warp),
+          turns(warp / 4),
           residents(shared.resident_ring[kResidentRings == 1 ? 0 : warp / 4]),
           heads(shared.head_ring),
           values(shared.value_ring) {}
@@ -229,7 +247,8 @@ struct BackwardPipeline {
     }
     TT_DEVICE const auto& streamed_head() const { return shared.head[heads.stage()]; }
     TT_DEVICE const auto& streamed_value() const { return shared.value[values.stage()]; }
-    TT_DEVICE const auto& column_statistics() const { return shared.statistics[heads.stage()]; }
+    TT_DEVICE const auto& log_sums() const { return shared.log_sums[heads.stage()]; }
+    TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
 
     // Waits for the next tile. False if there is none.
     TT_DEVICE bool receive() {
@@ -253,14 +272,19 @@ struct BackwardPipeline {
         residents.release_and_advance();
       }
       bool first = true;
-      walk.for_each([&](Step step) {
+      walk.for_each([&](Step& step) {
         if (!kSharesWalk ||
             ptx::any_lane(step.column < seen.end && step.column + kColumns > seen.begin)) {
           step.first = first;
-          step.last = step.head == walk.heads.end - 1 && step.column <= seen.begin;
+          step.last_head = step.head == walk.heads.end - 1;
+          step.lowest = seen.begin;
           first = false;
           visit(step);
         } else {
+          for (int turn = 0; turn < (kConfig.pass == Pass::keys_by_role ? 0 : 2); ++turn) {
+            turns.take();
+            turns.pass();
+          }
           heads.wait_until_full();
           values.wait_until_full();
           sync_warpgroup(warpgroup());
@@ -277,32 +301,24 @@ struct BackwardPipeline {
       return modifier;
     }
 
-    // Turns the next streamed block into P, and dS without the scale.
-    TT_DEVICE void differentiate(const ResidentHead& head, const ResidentValue& value,
-                                 const auto& statistics, const auto& mask, Step step,
-                                 Accumulator<kColumns>& weights, Accumulator<kColumns>& gradients) {
-      const ScoreModifier score_modifier = modifier(step);
-      heads.wait_until_full();
-      start_product_transposed<kElement>(weights, head, streamed_head());
-      values.wait_until_full();
-      start_product_transposed<kElement>(gradients, value, streamed_value());
-      const auto finish_gradients = [&] {
-        finish_product<0>(gradients);
-        if constexpr (!kRowsAreKeys) values.release_and_advance();
-        constexpr bool kAllHeld =
-            kConfig.held_head_dim + kConfig.held_value_dim == kHeadDim + kValueDim;
-        if (kConfig.pass != Pass::fused && (kAllHeld ? step.first : step.last))
-          residents.release_and_advance();
-        subtract_deltas(gradients, statistics);
-      };
+    // Resident rows are free after the tile's last block, or its first if they are in registers.
+    TT_DEVICE void release_residents_after(Step step, bool all_held) {
+      if (all_held ? step.first : step.last()) residents.release_and_advance();
+    }
 
+    // Turns S into P, and dP into dS without the scale. Both products have been started, and
+    // `finish_gradients` waits for the second and leaves dP + shift.
+    TT_DEVICE void differentiate(Step step, Accumulator<kColumns>& weights,
+                                 Accumulator<kColumns>& gradients, const auto& log_sums,
+                                 const auto& mask, auto finish_gradients) {
+      const ScoreModifier score_modifier = modifier(step);
       finish_product<1>(weights);
       // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
       if constexpr (kConfig.modifies_scores) {
         finish_gradients();
         modify_scores(weights, gradients, score_modifier, params.scores, step.column);
       }
-      recover_weights(weights, statistics, params.scores.to_log2);
+      recover_weights(weights, log_sums, params.scores.to_log2);
       mask.apply(weights, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
       gradients.multiply_by(weights);
@@ -321,8 +337,8 @@ struct BackwardPipeline {
     }
   };
 
-  // `pass(consumer)` works through the tiles.
-  static TT_DEVICE void run(const BackwardParams& params, auto pass) {
+  // `pass(consumer)` works through the tiles. `assist(shared)` runs in a spare thread.
+  static TT_DEVICE void run(const BackwardParams& params, auto pass, auto... assist) {
     Shared& shared = shared_memory<Shared>();
     // The query pass needs nothing from the key pass before it, and fills the SMs that it leaves.
     run_roles<kConfig, kRowsAreKeys>(
@@ -332,15 +348,22 @@ struct BackwardPipeline {
           ptx::prefetch_map(params.resident_head);
           ptx::prefetch_map(params.resident_value);
           for (auto& ring : shared.resident_ring) ring.init(kConfig.warpgroups / kResidentRings);
-          shared.head_ring.init(kConfig.warpgroups, kRowsAreKeys ? 1 + kWarpThreads : 1);
-          shared.value_ring.init(kConfig.warpgroups);
-          shared.courier_ring.init(1);
+          constexpr int kLoaders = kRowsAreKeys ? 1 + kWarpThreads : 1;
+          shared.head_ring.init(kConfig.warpgroups, kLoaders);
+          shared.value_ring.init(kConfig.warpgroups, kLoaders);
+          shared.courier_ring.init(2);
           shared.signals.init();
           shared.board.init();
         },
         [&](int warp) {
           if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
-          if (kRowsAreKeys && warp == 1) carry_statistics(params, shared);
+          if constexpr (kRowsAreKeys) {
+            if (warp == 1)
+              carry(&Statistic::log_sum, shared.log_sums, shared.head_ring, params, shared);
+            if (warp == 2)
+              carry(&Statistic::shift, shared.shifts, shared.value_ring, params, shared);
+          }
+          if (sizeof...(assist) > 0 && warp == 3 && ptx::elect_one()) (assist(shared), ...);
         },
         [&](int warp) {
           Consumer consumer(params, shared, warp);

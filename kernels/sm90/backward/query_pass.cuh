@@ -16,22 +16,19 @@ struct QueryPass {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.block_columns;
 
-  static TT_DEVICE RowStatistics read_statistics(const Consumer& consumer) {
-    const Work& work = *consumer.work;
-    RowStatistics statistics;
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      const int query = consumer.warp_row() + fragment_row(row);
-      if (query >= 0 && query < consumer.band().queries) {
-        statistics.rows[row] = consumer.params.statistics.of(work.sequence.rows, work.head)[query];
-      }
+  static TT_DEVICE Statistic read_statistic(const Consumer& consumer, int row) {
+    const int query = consumer.warp_row() + fragment_row(row);
+    Statistic statistic = {};
+    if (query >= 0 && query < consumer.band().queries) {
+      statistic =
+          consumer.params.statistics.of(consumer.work->sequence.rows, consumer.work->head)[query];
     }
     __syncwarp();
-    return statistics;
+    return statistic;
   }
 
   static TT_DEVICE void work_on_tile(Consumer& consumer) {
-    const RowStatistics statistics = read_statistics(consumer);
+    const Statistic statistics[] = {read_statistic(consumer, 0), read_statistic(consumer, 1)};
     const BandMask mask(consumer.band(), consumer.rows, consumer.warp_row());
     const auto q = consumer.resident_head();
     const auto dout = consumer.resident_value();
@@ -41,9 +38,23 @@ struct QueryPass {
       Accumulator<kKeys> weights;
       Accumulator<kKeys> gradients;
       Operand<kKeys> ds;
-      consumer.differentiate(q, dout, statistics, mask, step, weights, gradients);
+      consumer.heads.wait_until_full();
+      consumer.turns.take();
+      start_product_transposed<kElement>(weights, q, consumer.streamed_head());
+      consumer.values.wait_until_full();
+      start_product_transposed<kElement>(gradients, dout, consumer.streamed_value());
+      consumer.turns.pass();
+      const RowLogSums log_sums(statistics[0].log_sum, statistics[1].log_sum);
+      consumer.differentiate(step, weights, gradients, log_sums, mask, [&] {
+        finish_product<0>(gradients);
+        consumer.values.release_and_advance();
+        consumer.release_residents_after(step, Pipeline::kAllHeld);
+        gradients.for_each([&](float& value, int row, int) { value += statistics[row].shift; });
+      });
       gradients.template round_into<kElement>(ds);
+      consumer.turns.take();
       start_accumulating<kElement>(dq, ds, consumer.streamed_head());
+      consumer.turns.pass();
       finish_product<0>(dq, ds);
       consumer.heads.release_and_advance();
     });

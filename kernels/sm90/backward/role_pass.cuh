@@ -24,31 +24,30 @@ struct RolePass {
 
     TT_DEVICE void send(const Accumulator<kQueries>& block) {
       ptx::named_barrier_sync(kEmpty, kThreads);
-      const float* values = block.values;
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad, values += 4) {
-        own(quad) = {values[0], values[1], values[2], values[3]};
+      for (int i = 0; i < 4 * kQuads; i += 4) {
+        own(i / 4) = {block.values[i], block.values[i + 1], block.values[i + 2],
+                      block.values[i + 3]};
       }
       ptx::named_barrier_arrive(kFull, kThreads);
     }
 
     TT_DEVICE void multiply(Accumulator<kQueries>& block) {
       ptx::named_barrier_sync(kFull, kThreads);
-      float* values = block.values;
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad, values += 4) {
-        const float4 factors = own(quad);
-        values[0] *= factors.x;
-        values[1] *= factors.y;
-        values[2] *= factors.z;
-        values[3] *= factors.w;
+      for (int i = 0; i < 4 * kQuads; i += 4) {
+        const float4 factors = own(i / 4);
+        block.values[i] *= factors.x;
+        block.values[i + 1] *= factors.y;
+        block.values[i + 2] *= factors.z;
+        block.values[i + 3] *= factors.w;
       }
       open();
     }
 
    private:
-    static constexpr int kEmpty = kFirstSharedBarrier;
-    static constexpr int kFull = kFirstSharedBarrier + 1;
+    static constexpr int kEmpty = kFirstSharedBarrier + 2;  // after the turns
+    static constexpr int kFull = kEmpty + 1;
     static constexpr int kThreads = 2 * kWarpgroupThreads;
     static constexpr int kQuads = kQueries / 8;
 
@@ -61,40 +60,77 @@ struct RolePass {
   using Consumer = typename Pipeline::Consumer;
   using Step = typename Pipeline::Step;
 
+  // Works through one head's blocks. A turn accumulates one block into `gradient` and starts the
+  // next, so there is one more turn than there are blocks. `convert` makes the operand of a block.
+  template <int kDim>
+  static TT_DEVICE void relay(Consumer& consumer, Step& step, Accumulator<kDim>& gradient,
+                              auto ready, auto start_block, auto convert, auto& cursor,
+                              const auto& stages) {
+    Accumulator<kQueries> block;
+    Operand<kQueries> operand;
+    const auto start_gradient = [&] {
+      cursor.wait_until_full();
+      consumer.turns.take();
+      start_accumulating<kElement>(gradient, operand, stages[cursor.stage()]);
+    };
+    const auto finish_block = [&] {
+      finish_product<0>(block);
+      convert(block, step);
+      block.template round_into<kElement>(operand);
+    };
+
+    ready(block);
+    consumer.turns.take();
+    start_block(block);
+    consumer.turns.pass();
+    finish_block();
+#pragma unroll 1
+    while (step.next()) {
+      ready(block);
+      start_gradient();
+      start_block(block);
+      consumer.turns.pass();
+      finish_product<1>(gradient, operand);
+      cursor.release_and_advance();
+      finish_block();
+    }
+    start_gradient();
+    consumer.turns.pass();
+    finish_product<0>(gradient, operand);
+    cursor.release_and_advance();
+  }
+
   static TT_DEVICE void value_gradients(Consumer& consumer) {
     const ScoreParams& scores = consumer.params.scores;
     const BandMask mask(consumer.band(), consumer.rows, consumer.warp_row());
     const auto k = consumer.resident_head();
     Accumulator<kConfig.value_dim> dv = {};
 
-    const auto absorb = [&](Step step) {
-      const ScoreModifier modifier = consumer.modifier(step);
-      Accumulator<kQueries> weights;
-      Accumulator<kQueries> chain;
-      Operand<kQueries> p;
+    ColumnLogSums<kQueries> log_sums;
+    const auto start_scores = [&](Accumulator<kQueries>& weights) {
       consumer.heads.wait_until_full();
+      if (kConfig.turns & 2) log_sums.read(consumer.log_sums());
       start_product_transposed<kElement>(weights, k, consumer.streamed_head());
-      finish_product<0>(weights);
-      if (kConfig.held_head_dim == kConfig.head_dim ? step.first : step.last) {
-        consumer.residents.release_and_advance();
-      }
+    };
+    const auto weigh = [&](Accumulator<kQueries>& weights, Step step) {
+      consumer.release_residents_after(step, kConfig.held_head_dim == kConfig.head_dim);
+      Accumulator<kQueries> chain;
       if constexpr (kConfig.modifies_scores) {
         chain.for_each([](float& value, int, int) { value = 1; });
-        modify_scores(weights, chain, modifier, scores, step.column);
+        modify_scores(weights, chain, consumer.modifier(step), scores, step.column);
       }
-      recover_weights(weights, consumer.column_statistics(), scores.to_log2);
+      if (!(kConfig.turns & 2)) log_sums.read(consumer.log_sums());
+      recover_weights(weights, log_sums, scores.to_log2);
       mask.apply(weights, step.column, 0);
       if constexpr (kConfig.modifies_scores) chain.multiply_by(weights);
       consumer.shared.exchange.send(kConfig.modifies_scores ? chain : weights);
-
-      weights.template round_into<kElement>(p);
-      consumer.values.wait_until_full();
-      start_accumulating<kElement>(dv, p, consumer.streamed_value());
-      finish_product<0>(dv, p);
-      consumer.heads.release_and_advance();
-      consumer.values.release_and_advance();
+      consumer.heads.release_and_advance();  // sending has waited for every warp's statistics
     };
-    consumer.walk(consumer.rows, absorb);
+    consumer.walk(consumer.rows, [&](Step& step) {
+      relay(
+          consumer, step, dv, [](auto&) {}, start_scores, weigh, consumer.values,
+          consumer.shared.value);
+    });
     consumer.write(dv, 1, consumer.params.value_gradient);
   }
 
@@ -102,26 +138,23 @@ struct RolePass {
     const auto v = consumer.resident_value();
     Accumulator<kConfig.head_dim> dk = {};
 
-    const auto absorb = [&](Step step) {
-      Accumulator<kQueries> gradients;
-      Operand<kQueries> ds;
+    const auto shift = [&](Accumulator<kQueries>& gradients) {
       consumer.values.wait_until_full();
-      start_product_transposed<kElement>(gradients, v, consumer.streamed_value());
-      consumer.heads.wait_until_full();
-      finish_product<0>(gradients);
-      consumer.values.release_and_advance();
-      if (kConfig.held_value_dim == kConfig.value_dim ? step.first : step.last) {
-        consumer.residents.release_and_advance();
-      }
-      subtract_deltas(gradients, consumer.column_statistics());
-      consumer.shared.exchange.multiply(gradients);
-
-      gradients.template round_into<kElement>(ds);
-      start_accumulating<kElement>(dk, ds, consumer.streamed_head());
-      finish_product<0>(dk, ds);
-      consumer.heads.release_and_advance();
+      consumer.shifts().fill(gradients);
+      ptx::pin(gradients.values);
     };
-    consumer.walk(consumer.rows, absorb);
+    const auto start_gradients = [&](Accumulator<kQueries>& gradients) {
+      start_product_transposed<kElement, true>(gradients, v, consumer.streamed_value());
+    };
+    const auto differentiate = [&](Accumulator<kQueries>& gradients, Step step) {
+      consumer.values.release_and_advance();
+      consumer.release_residents_after(step, kConfig.held_value_dim == kConfig.value_dim);
+      consumer.shared.exchange.multiply(gradients);
+    };
+    consumer.walk(consumer.rows, [&](Step& step) {
+      relay(consumer, step, dk, shift, start_gradients, differentiate, consumer.heads,
+            consumer.shared.head);
+    });
     consumer.write(dk, consumer.params.scale, consumer.params.head_gradient);
   }
 
