@@ -1,10 +1,13 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 #include <tuple>
 
 #include "ops/attention_arguments.hpp"
+#include "plan/attention_backward.hpp"
 #include "plan/attention_forward.hpp"
+#include "plan/attention_tiling.hpp"
 
 namespace truetile::plan {
 namespace {
@@ -32,20 +35,60 @@ TEST(Band, CountsPairsLikeEnumeration) {
   }
 }
 
+TEST(Band, TransposesToTheSamePairs) {
+  for (const Window window : {Window{}, Window{2, 0}, Window{0, 9}, Window{-1, 1}}) {
+    const kernels::Band band = make_band({.queries = 9, .keys = 6}, false, window);
+    const auto sees = [](const kernels::Band& rows, int row, int column) {
+      return rows.keys_of(row).begin <= column && column < rows.keys_of(row).end;
+    };
+    for (int pair = 0; pair < 9 * 6; ++pair) {
+      ASSERT_EQ(sees(band, pair / 6, pair % 6), sees(band.transposed(), pair % 6, pair / 6));
+    }
+  }
+}
+
+TEST(HeadSplit, GivesEachQueryHeadToOnePartOfItsGroup) {
+  const AttentionProblem problem = problem_of({1, 4096, 4096, 142, 2, 128, 128});
+  const auto split = split_heads(problem, rank_key_passes(problem, {90}, {}).front().config, 132);
+  ASSERT_EQ(split.parts, 5);
+  int next = 0;
+  for (unsigned part = 0; part < 2 * split.parts; ++part) {
+    const kernels::Range heads = split.query_heads(part);
+    ASSERT_TRUE(heads.begin == next && !heads.empty());
+    ASSERT_TRUE(heads.begin / 71 == split.kv_head(part) &&
+                (heads.end - 1) / 71 == split.kv_head(part));
+    next = heads.end;
+  }
+  EXPECT_EQ(next, 142);
+}
+
+TEST(Planner, NeverFusesADeterministicBackward) {
+  const auto fuses = [](bool deterministic) {
+    const AttentionProblem problem =
+        problem_of({1, 16384, 16384, 8, 8, 128, 128}, {.deterministic = deterministic});
+    return std::ranges::any_of(rank_key_passes(problem, {90}, {}), [](const auto& candidate) {
+      return candidate.config.pass == kernels::sm90::Pass::fused;
+    });
+  };
+  EXPECT_TRUE(fuses(false));
+  EXPECT_FALSE(fuses(true));
+}
+
 TEST(TileOrder, VisitsEveryTileOnceAndEndsOnAShortOne) {
   for (const std::int64_t heads : {1, 7, 100, 333}) {
     const AttentionProblem problem =
         problem_of({3, 1000, 1000, heads, 1, 128, 128}, {.causal = true});
     const ForwardConfig config = rank_forward(problem, {90}, {}).front().config;
-    const kernels::TileOrder order = order_tiles(problem, config, 132, 50 << 20);
+    const kernels::TileOrder order =
+        divide(problem, {false, config.cluster_queries()}, heads, {132, 50 << 20}).order;
     std::set<std::tuple<int, int, int>> visited;
     for (unsigned index = 0; index < order.tiles; ++index) {
-      const auto [batch, head, from_end] = order.at(index);
-      ASSERT_TRUE(batch < 3 && head < heads && from_end < 8);
-      visited.emplace(batch, head, from_end);
+      const auto [batch, head, rank] = order.at(index);
+      ASSERT_TRUE(batch < 3 && head < heads && rank < 8);
+      visited.emplace(batch, head, rank);
     }
     EXPECT_EQ(visited.size(), 3 * heads * 8);
-    EXPECT_EQ(order.at(order.tiles - 1).from_end, 7);
+    EXPECT_EQ(order.at(order.tiles - 1).rank, 7);
   }
 }
 
@@ -59,6 +102,12 @@ TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
       for (const auto& [config, reason, objection] : rank_forward(problem, {90}, {})) {
         ASSERT_TRUE(config.head_dim >= dim && config.value_dim >= value_dim);
         ASSERT_TRUE(names.contains(spec_of(config).name));
+      }
+      for (const auto rank : {rank_key_passes, rank_query_passes}) {
+        for (const auto& [config, reason, objection] : rank(problem, {90}, {})) {
+          ASSERT_TRUE(config.head_dim >= dim && config.value_dim >= value_dim);
+          ASSERT_TRUE(names.contains(spec_of(config).name));
+        }
       }
     }
   }

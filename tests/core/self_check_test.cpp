@@ -22,7 +22,7 @@ bool passes(Sabotage sabotage) {
       sabotage(problem, outputs);
       cpu::attention_forward(problem, inputs, outputs);
     };
-    return trial.run_on_host(backend).empty();
+    return trial.check_forward(nullptr, backend).empty();
   });
 }
 
@@ -45,6 +45,36 @@ TEST(SelfCheck, CatchesWrongScores) {
 TEST(SelfCheck, CatchesUnwrittenResults) {
   EXPECT_FALSE(passes([](auto&, auto& outputs) { --outputs.out.shape[3]; }));
   EXPECT_FALSE(passes([](auto&, auto& outputs) { outputs.lse.reset(); }));
+}
+
+bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
+  const plan::BackwardConfig config = {.head_dim = 32, .value_dim = 32, .modifies_scores = true};
+  return std::ranges::all_of(backward_trials(config), [&](AttentionTrial trial) {
+    const auto backend = [&](AttentionProblem problem, AttentionBackward tensors) {
+      sabotage(problem, tensors);
+      cpu::attention_backward(problem, tensors);
+    };
+    return trial.check_backward(nullptr, kernels::sm90::Pass::fused, backend).empty();
+  });
+}
+
+TEST(BackwardSelfCheck, PassesARightKernel) {
+  EXPECT_TRUE(passes_backward([](auto&, auto&) {}));
+}
+
+TEST(BackwardSelfCheck, CatchesWrongGradients) {
+  EXPECT_FALSE(passes_backward([](auto& problem, auto&) { ++problem.band.end_offset; }));
+  EXPECT_FALSE(passes_backward([](auto& problem, auto&) { ++problem.band.begin_offset; }));
+  EXPECT_FALSE(passes_backward([](auto& problem, auto&) { problem.scale *= 1.01F; }));
+  EXPECT_FALSE(passes_backward([](auto& problem, auto&) { problem.slopes.head_stride = 0; }));
+  EXPECT_FALSE(passes_backward([](auto& problem, auto&) { problem.packed.reset(); }));
+  EXPECT_FALSE(passes_backward([](auto&, auto& tensors) { tensors.dlse.reset(); }));
+}
+
+TEST(BackwardSelfCheck, CatchesUnwrittenGradients) {
+  EXPECT_FALSE(passes_backward([](auto&, auto& tensors) { --tensors.gradients.dq.shape[3]; }));
+  EXPECT_FALSE(passes_backward([](auto&, auto& tensors) { --tensors.gradients.dv.shape[3]; }));
+  EXPECT_FALSE(passes_backward([](auto&, auto& tensors) { tensors.gradients.dsinks.reset(); }));
 }
 
 TEST(Registry, RemembersARefusalButNotAnAccident) {
