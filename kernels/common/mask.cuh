@@ -55,7 +55,7 @@ class BandMask {
     return (distance >> 3) * 2 + smaller(distance & 7, 2);
   }
 
-  const Band& band_;
+  Band band_;
   Range seen_by_all_;
   int warp_row_;
 };

@@ -34,15 +34,16 @@ struct alignas(16) ColumnValues {
   }
 };
 
-// The log sums that a thread needs for a block, in registers. They are read before the block's
-// products start: while those saturate shared memory, a load from it takes some 500 cycles.
+// The log sums that a thread needs for a block, in registers. They are read before
+// the block's products start: while those saturate shared memory, a load from it takes some 500
+// cycles.
 template <int kColumns>
 struct ColumnLogSums {
   float values[kColumns / 4];
   bool huge;
 
   TT_DEVICE void read(const ColumnValues<kColumns>& source) {
-    float largest = 0;
+    float largest = 0;  // between them, the lanes see every column
 #pragma unroll
     for (int first = 0; first < kColumns / 2; first += kWarpThreads) {
       const float2 pair = source.pairs[smaller(first + ptx::lane(), kColumns / 2 - 1)];

@@ -11,30 +11,25 @@ struct TileIndex {
   int rank = 0;  // 0 is the tile with the most work under a causal mask
 };
 
-// Heads are taken a group at a time, so that the rows being streamed stay in L2. Within a group
-// the longest tiles go first, so that the blocks finish together. An incomplete group comes first:
-// it is the last one that needs enough tiles to level the blocks.
+// Heads are taken one at a time, so that the rows being streamed stay in L2. The last few go as a
+// group, with the longest tiles of all of them first, so that the blocks finish together.
 struct TileOrder {
   u32 heads = 1;
   u32 tiles_per_head = 1;
   u32 group_heads = 1;
-  u32 first_group_heads = 1;
   u32 tiles = 0;
 
   constexpr TileIndex at(u32 index) const {
-    u32 first_head = 0;
-    u32 width = first_group_heads;
-    if (index >= first_group_heads * tiles_per_head) {
-      index -= first_group_heads * tiles_per_head;
-      const u32 group = index / (group_heads * tiles_per_head);
-      index -= group * group_heads * tiles_per_head;
-      first_head = first_group_heads + group * group_heads;
-      width = group_heads;
+    const u32 group_start = tiles - group_heads * tiles_per_head;
+    u32 flat_head = smaller(index, group_start) / tiles_per_head;
+    u32 rank = index - flat_head * tiles_per_head;
+    if (index >= group_start) {
+      flat_head += rank % group_heads;
+      rank /= group_heads;
     }
-    const u32 flat_head = first_head + index % width;
     return {.batch = static_cast<int>(flat_head / heads),
             .head = static_cast<int>(flat_head % heads),
-            .rank = static_cast<int>(index / width)};
+            .rank = static_cast<int>(rank)};
   }
 };
 
@@ -57,7 +52,6 @@ struct Tiling {
     return {.heads = static_cast<u32>(heads),
             .tiles_per_head = static_cast<u32>(tiles_per_head),
             .group_heads = static_cast<u32>(group_heads),
-            .first_group_heads = static_cast<u32>((all_heads - 1) % group_heads + 1),
             .tiles = static_cast<u32>(all_heads * tiles_per_head)};
   }
 };

@@ -11,6 +11,12 @@ TT_DEVICE int cluster_rank() {
   return rank;
 }
 
+TT_DEVICE u32 cluster_count() {
+  u32 count;
+  asm volatile("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
 TT_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -137,7 +137,6 @@ struct AttentionForward {
         queries_.wait_until_full();
         const Work& work = shared_.board[queries_.count()];
         if (!work.exists()) break;
-        const int steps = ptx::uniform(work.steps);
         const Range own = work.steps_seen_by<kKeys>(rows_of(work));
         OnlineSoftmax softmax(params_.scores.to_log2);
         Accumulator<kValueDim> output = {};
@@ -151,7 +150,7 @@ struct AttentionForward {
           attend(work, own, softmax, output);
         }
         write(work, softmax.finish(), output);
-        skip(steps - own.end);
+        skip(ptx::uniform(work.steps) - own.end);
       }
       Staging(shared_, warp_).drain();
     }
@@ -265,10 +264,11 @@ struct AttentionForward {
                                     work.row_corner(row, work.head), valid_rows);
 
       // The first two lanes of each four write one of their two rows each.
-      const int own_row = ptx::lane() % 4;
+      const u32 lane = ptx::fresh_lane();
+      const int own_row = lane % 4;
       if (params_.lse.data != nullptr && own_row < kThreadRows &&
-          fragment_row(own_row) < valid_rows) {
-        params_.lse.of(sequence.rows, work.head)[row + fragment_row(own_row)] =
+          fragment_row(own_row, lane) < valid_rows) {
+        params_.lse.of(sequence.rows, work.head)[row + fragment_row(own_row, lane)] =
             own_row == 0 ? totals.lse[0] : totals.lse[1];
       }
     }

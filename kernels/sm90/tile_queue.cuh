@@ -35,7 +35,7 @@ class TileQueue {
   }
 
   TT_DEVICE u32 next(u32 drawn) {
-    const u32 index = gridDim.x / kBlocks + drawn;
+    const u32 index = (kBlocks == 1 ? gridDim.x : ptx::cluster_count()) + drawn;
     if constexpr (kBlocks == 1) return index;
     parity_ ^= 1;
     return leads() ? send(index) : receive();

@@ -54,7 +54,7 @@ def sabotage(tmp_path, file, old, new):
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_one_warning(tmp_path, fault, reason):
-    line = "output.scale_rows(totals.normalizer);"
+    line = "const Sequence& sequence = work.sequence;"
     environment = sabotage(tmp_path, "sm90/attention_forward.cuh", line, fault + line)
     for _ in ("first use", "from the cache"):
         report = call(**environment, TRUETILE_2CTA="on")
@@ -65,11 +65,28 @@ def test_a_faulty_kernel_is_replaced_with_one_warning(tmp_path, fault, reason):
         assert reason in warning
 
 
+def test_two_passes_stand_in_for_a_faulty_fused_kernel(tmp_path):
+    code = """
+        import warnings, torch, truetile as tt
+        qkv = [torch.randn(1, rows, 1, 128).half().requires_grad_() for rows in (64, 4000, 4000)]
+        expected = torch.autograd.grad(tt.attention(*qkv).sum(), qkv)
+        on_gpu = [tensor.cuda() for tensor in qkv]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = torch.autograd.grad(tt.attention(*on_gpu).sum(), qkv)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-2)
+        (warning,) = (each for each in caught if each.category is tt.KernelWarning)
+        print(warning.message, tt.explain("attention_backward", *on_gpu).kernel, sep="\\n")
+    """
+    fault = sabotage(tmp_path, "sm90/backward/fused_pass.cuh", "key > 0", "key > 16")
+    warning, kernel = run_python(code, **fault, TRUETILE_2CTA="off").splitlines()
+    assert "backward_fused" in warning
+    assert "of dq is" in warning
+    assert "backward_dkdv" in kernel
+
+
 def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
-    off_by_one = (
-        "elements_before(keys.end - first_key)",
-        "elements_before(keys.end - first_key + 1)",
-    )
+    off_by_one = ("keys.end - first_key", "keys.end - first_key + 1")
     report = call(**sabotage(tmp_path, "common/mask.cuh", *off_by_one))
     assert report["error"].count("failed its self-check") == 2
     assert report["kernel"] is None
@@ -79,7 +96,9 @@ def test_processes_share_an_empty_cache_and_repair_a_damaged_one(tmp_path):
     processes = [start_python(CALL, TRUETILE_CACHE_DIR=tmp_path) for _ in range(8)]
     assert [json.loads(output_of(process)) for process in processes] == [CLEAN] * 8
     entries = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert sorted(path.suffix for path in entries) == [".cubin", ".verdict", ".version"]
+    assert sorted(path.suffix for path in entries) == [".cubin"] * 2 + [".verdict"] * 2 + [
+        ".version"
+    ]
 
     for path, contents in entries.items():
         path.write_bytes(contents[: len(contents) // 2])

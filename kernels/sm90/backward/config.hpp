@@ -29,8 +29,7 @@ struct BackwardConfig {
   int cluster_blocks = 1;
   int held_head_dim = 0;  // how much of the resident rows is kept in registers
   int held_value_dim = 0;
-  int staging_columns = 0;  // of a result in shared memory at once; 0 stores from registers
-  int turns = 0;
+  int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
   bool modifies_scores = false;  // by softcap or ALiBi
 
   constexpr bool operator==(const BackwardConfig&) const = default;

@@ -30,15 +30,25 @@ struct FusedPass {
   static_assert(kConfig.warpgroups == kConsumers);
   static_assert(kQueries * kConfig.head_dim == kConsumers * kHalf * kHalf);
 
+  static constexpr int query_half(int consumer) { return kHalvesAreColumns ? 0 : consumer; }
+  static constexpr int column_half(int consumer) { return kHalvesAreColumns ? consumer : 0; }
+
   struct Exchange {
     SharedTile<kWarpgroupRows, kQueries> ds[2][kConsumers];
     float sums[kConsumers][kSumPanels][kHalf * kSumPanelColumns];  // swizzled like a tile
   };
 
+  // Where a block's dQ belongs.
+  struct alignas(16) Destination {
+    u32 tile;
+    int column;  // negative dismisses the adder
+    int head;
+  };
+
   struct Signals {
     ptx::Mbarrier written[2];
     RingBarriers<1> sums_ring[kConsumers];
-    alignas(16) ptx::BoxCorner corners[kConsumers];  // a negative column dismisses the adder
+    Destination destinations[kConsumers];
 
     TT_DEVICE void init() {
       for (auto& barrier : written) barrier.init(4 * kConsumers);
@@ -55,8 +65,11 @@ struct FusedPass {
       const int consumer = count % kConsumers;
       RingBarriers<1>& ring = shared.signals.sums_ring[consumer];
       ring.full[0].wait(count / kConsumers % 2);
-      ptx::BoxCorner corner = shared.signals.corners[consumer];
-      if (corner.column < 0) return;
+      const auto [tile, column, head] = shared.signals.destinations[consumer];
+      if (column < 0) return;
+      ptx::BoxCorner corner =
+          shared.board[tile].column_corner(column + query_half(consumer) * kHalf, head);
+      corner.column = column_half(consumer) * kHalf;
       ptx::fence_async_proxy();
 #pragma unroll
       for (const auto& panel : shared.exchange.sums[consumer]) {
@@ -76,13 +89,12 @@ struct FusedPass {
 
     TT_DEVICE void share(const Operand<kQueries>& ds) const {
       buffer()[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
-      if (kConfig.turns & 2) ptx::fence_async_proxy();
       arrive_as_warp(written());
     }
 
     TT_DEVICE void start(Accumulator<kHalf>& dq) const {
       written().wait(count_ / 2 % 2);
-      if (!(kConfig.turns & 2)) ptx::fence_async_proxy();
+      ptx::fence_async_proxy();
       ptx::wgmma_fence();
 #pragma unroll
       for (int key = 0; key < kConsumers * kWarpgroupRows; key += kMmaDepth) {
@@ -90,18 +102,22 @@ struct FusedPass {
         const auto& k = consumer_.shared.resident_head[key / kWarpgroupRows];
         const int row = key % kWarpgroupRows;
         ptx::Wgmma<kHalf, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
-            dq.values, ds.descriptor() + query_half() * ds.kPanelBytes + ds.offset(row, 0),
-            k.descriptor() + column_half() * k.kPanelBytes + k.offset(row, 0), key > 0);
+            dq.values,
+            ds.descriptor() + query_half(consumer_.warpgroup()) * ds.kPanelBytes +
+                ds.offset(row, 0),
+            k.descriptor() + column_half(consumer_.warpgroup()) * k.kPanelBytes + k.offset(row, 0),
+            key > 0);
       }
       ptx::wgmma_commit();
     }
 
+    TT_DEVICE void wait_for_adder() const { ring().empty[0].wait(~count_ & 1); }
+
     // Called while the product runs, so that only stores are left for afterwards.
-    TT_DEVICE void address(Step step) const {
-      ptx::BoxCorner corner =
-          consumer_.work->column_corner(step.column + query_half() * kHalf, step.head);
-      corner.column = column_half() * kHalf;
-      send_corner(corner);
+    TT_DEVICE void announce(Destination destination) const {
+      wait_for_adder();
+      if (consumer_.first_row_of_warp() == 0)
+        signals().destinations[consumer_.warpgroup()] = destination;
     }
 
     TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
@@ -124,7 +140,7 @@ struct FusedPass {
     }
 
     TT_DEVICE void dismiss_adder() const {
-      send_corner({.column = -1});
+      announce({.column = -1});
       arrive_as_warp(ring().full[0]);
     }
 
@@ -134,13 +150,6 @@ struct FusedPass {
       barrier.arrive(ptx::elect_one());
     }
 
-    TT_DEVICE void send_corner(ptx::BoxCorner corner) const {
-      ring().empty[0].wait(~count_ & 1);
-      if (consumer_.first_row_of_warp() == 0) signals().corners[consumer_.warpgroup()] = corner;
-    }
-
-    TT_DEVICE int query_half() const { return kHalvesAreColumns ? 0 : consumer_.warpgroup(); }
-    TT_DEVICE int column_half() const { return kHalvesAreColumns ? consumer_.warpgroup() : 0; }
     TT_DEVICE auto& buffer() const { return consumer_.shared.exchange.ds[count_ % 2]; }
     TT_DEVICE Signals& signals() const { return consumer_.shared.signals; }
     TT_DEVICE ptx::Mbarrier& written() const { return signals().written[count_ % 2]; }
@@ -157,12 +166,13 @@ struct FusedPass {
       Accumulator<kHalf> dq;
       tile.template absorb<1>(
           step, [&](const auto& ds) { half.share(ds); }, [&] { half.start(dq); });
-      half.address(step);
+      half.announce({consumer.residents.count(), step.column, step.head});
       finish_product<0>(dq);
       half.hand_over(dq);
       if (step.last()) consumer.residents.release_and_advance();
     });
     tile.write();
+    half.wait_for_adder();  // which reads the tile's description
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {

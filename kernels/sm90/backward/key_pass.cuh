@@ -33,25 +33,21 @@ class KeyTile {
     Operand<kQueries> ds;
     ColumnLogSums<kQueries> log_sums;
     consumer_.heads.wait_until_full();
-    if (!(kConfig.turns & 4)) log_sums.read(consumer_.log_sums());
     consumer_.values.wait_until_full();
     consumer_.shifts().fill(gradients);
+    log_sums.read(consumer_.log_sums());
     ptx::pin(gradients.values);
     consumer_.turns.take();
     start_product_transposed<kElement>(weights, k_, consumer_.streamed_head());
     start_product_transposed<kElement, true>(gradients, v_, consumer_.streamed_value());
     consumer_.turns.pass();
-    if (kConfig.turns & 4) {
-      finish_product<1>(weights);
-      log_sums.read(consumer_.log_sums());
-    }
     consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
       finish_product<0>(gradients);
       if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step, Pipeline::kAllHeld);
     });
-    weights.template round_into<kElement>(p);
     gradients.template round_into<kElement>(ds);
     share(ds);
+    weights.template round_into<kElement>(p);
     consumer_.turns.take();
     start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
     start_accumulating<kElement>(dv_, p, consumer_.streamed_value());

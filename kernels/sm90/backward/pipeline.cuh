@@ -215,8 +215,8 @@ struct BackwardPipeline {
   struct Consumer {
     const BackwardParams& params;
     Shared& shared;
-    int warp;  // counted from the first consumer
-    Turns<kConfig.warpgroups, kConfig.turns & 1> turns;
+    int warp;                                                  // counted from the first consumer
+    Turns<kConfig.warpgroups, kConfig.warpgroups == 2> turns;  // three do better without
     RingCursor<1> residents;
     HeadCursor heads;
     ValueCursor values;

@@ -109,7 +109,7 @@ struct RolePass {
     ColumnLogSums<kQueries> log_sums;
     const auto start_scores = [&](Accumulator<kQueries>& weights) {
       consumer.heads.wait_until_full();
-      if (kConfig.turns & 2) log_sums.read(consumer.log_sums());
+      log_sums.read(consumer.log_sums());
       start_product_transposed<kElement>(weights, k, consumer.streamed_head());
     };
     const auto weigh = [&](Accumulator<kQueries>& weights, Step step) {
@@ -119,7 +119,6 @@ struct RolePass {
         chain.for_each([](float& value, int, int) { value = 1; });
         modify_scores(weights, chain, consumer.modifier(step), scores, step.column);
       }
-      if (!(kConfig.turns & 2)) log_sums.read(consumer.log_sums());
       recover_weights(weights, log_sums, scores.to_log2);
       mask.apply(weights, step.column, 0);
       if constexpr (kConfig.modifies_scores) chain.multiply_by(weights);
