@@ -10,20 +10,23 @@ namespace {
 using kernels::Element;
 using kernels::sm90::Pass;
 
-// Measured on an H100. Above dim 128 the float32 additions of a fused pass would outrun L2, and two
-// passes are faster in spite of their seven products.
+constexpr int kLong = 6144;
+
+// Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
+// additions to dQ grow as the tile shrinks. Multicast pays only in the fused pass, where those
+// additions compete with the loads for L2.
 // clang-format off
 constexpr std::array<BackwardTiles, 6> kTiles = {{
     {.queries = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
-     .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
-     .fused_from_keys = 900},
+     .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kLong}},
+     .fused_from_keys = 768},
     {.queries = {{.head_dim = 96, .value_dim = 96, .warpgroups = 3, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 96}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
     {.queries = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
-     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kNever}},
-     .fused_from_keys = 1000},
+     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
+     .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
      .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kNever}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
