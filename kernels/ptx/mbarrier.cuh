@@ -14,9 +14,7 @@ class Mbarrier {
                  : "memory");
   }
 
-  // Conditions and the wait loop stay inside the PTX. Seen as branches, they can be merged with the
-  // caller's, after which ptxas no longer knows that a warp is converged and stops using uniform
-  // registers.
+  // The condition is a predicate, not a branch, so the warp stays converged.
   TT_DEVICE void arrive(bool condition = true) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(

@@ -49,7 +49,7 @@ Ranking<BackwardConfig> rank_key_passes(const AttentionProblem& problem, const T
   const BackwardTiles& tiles = tiles_of(problem);
   const kernels::Band band = typical_band(problem);
   Ranker ranker = {problem, target, settings};
-  std::string_view why_two_passes = "dK and dV; at these dims a separate pass for dQ is fastest";
+  std::string_view why_two_passes = "dK and dV; these dims have no fused pass";
   if (tiles.fused) {
     if (problem.deterministic) {
       why_two_passes = "dK and dV; a separate pass for dQ is deterministic";

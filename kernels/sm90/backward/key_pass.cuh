@@ -1,9 +1,10 @@
 // dK and dV. Each consumer keeps 64 rows of K and V, and for each block of queries computes
 //   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
 // Working transposed leaves P and dS in the registers from which the tensor cores take them.
+// Consumers take turns twice a block, and dP starts from the shifts, which saves adding them.
 //
-// Registers: dK (head_dim / 2) + dV (value_dim / 2) + S and dP (block_columns), and held columns
-// / 4.
+// Registers: dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
+// (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
 #include "sm90/backward/pipeline.cuh"
@@ -23,8 +24,7 @@ class KeyTile {
         k_(consumer.resident_head()),
         v_(consumer.resident_value()) {}
 
-  // `share(ds)` runs before the products that accumulate, and `follow()` may start `kFollowing`
-  // more.
+  // `share(ds)` runs before the products for dK and dV, and `follow()` starts `kFollowing` more.
   template <int kFollowing>
   TT_DEVICE void absorb(typename Pipeline::Step step, auto share, auto follow) {
     Accumulator<kQueries> weights;

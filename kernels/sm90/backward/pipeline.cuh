@@ -11,6 +11,12 @@
 //                          its own, unless they read each other's rows.
 //   courier_ring           one stage: the news of a tile, for the couriers
 //   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO.
+//   turns                  named barriers that pass the right to issue products between two
+//                          consumers. Three do better without.
+//
+// Budgets
+//   Shared memory  see shared_bytes(). Its bandwidth is the limit, hence rows held in registers.
+//   Registers      240 a consumer thread with two consumers, 160 with three
 #pragma once
 
 #include "common/mask.cuh"
@@ -39,7 +45,8 @@ struct BackwardPipeline {
   static constexpr bool kRowsAreKeys = kConfig.pass != Pass::queries;
   static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
-  static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;  // with rows that see others
+  // Whether the walk also serves other rows, which may see other blocks.
+  static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;
   static constexpr bool kAllHeld =
       kConfig.held_head_dim + kConfig.held_value_dim == kHeadDim + kValueDim;
 
@@ -215,8 +222,8 @@ struct BackwardPipeline {
   struct Consumer {
     const BackwardParams& params;
     Shared& shared;
-    int warp;                                                  // counted from the first consumer
-    Turns<kConfig.warpgroups, kConfig.warpgroups == 2> turns;  // three do better without
+    int warp;  // counted from the first consumer
+    Turns<kConfig.warpgroups, kConfig.warpgroups == 2> turns;
     RingCursor<1> residents;
     HeadCursor heads;
     ValueCursor values;
@@ -259,7 +266,8 @@ struct BackwardPipeline {
       return work->exists();
     }
 
-    // Calls `visit` for each block that `watching` can see, and lets the others go by.
+    // Calls `visit` for each block that `watching` can see, and lets the others go by. `visit` may
+    // take more blocks through Step::next().
     TT_DEVICE void walk(Range watching, auto visit) {
       const Walk walk = work->walk.uniform();
       Range seen = {walk.bottom, walk.heads.empty() ? 0 : 1};
@@ -273,6 +281,7 @@ struct BackwardPipeline {
       }
       bool first = true;
       walk.for_each([&](Step& step) {
+        // The vote shows ptxas that the branch is uniform.
         if (!kSharesWalk ||
             ptx::any_lane(step.column < seen.end && step.column + kColumns > seen.begin)) {
           step.first = first;
@@ -281,17 +290,23 @@ struct BackwardPipeline {
           first = false;
           visit(step);
         } else {
-          for (int turn = 0; turn < (kConfig.pass == Pass::keys_by_role ? 0 : 2); ++turn) {
-            turns.take();
-            turns.pass();
-          }
-          heads.wait_until_full();
-          values.wait_until_full();
-          sync_warpgroup(warpgroup());
-          heads.release_and_advance();
-          values.release_and_advance();
+          skip_block();
         }
       });
+    }
+
+    // Turns are passed before waiting, since the producer may be waiting for a stage that the other
+    // consumer frees in its turn. Consumers that keep the same rows skip together, and need none.
+    TT_DEVICE void skip_block() {
+      for (int turn = 0; turn < (kConfig.row_groups() == 1 ? 0 : 2); ++turn) {
+        turns.take();
+        turns.pass();
+      }
+      heads.wait_until_full();
+      values.wait_until_full();
+      sync_warpgroup(warpgroup());
+      heads.release_and_advance();
+      values.release_and_advance();
     }
 
     TT_DEVICE ScoreModifier modifier(Step step) const {

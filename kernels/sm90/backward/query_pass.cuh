@@ -2,7 +2,7 @@
 //   S = Q K^T    dP = dO V^T    dQ += dS K
 // The exponentials run under dP, and the rest of the arithmetic under another consumer's products.
 //
-// Registers: dQ (head_dim / 2) + S and dP (block_columns), and held columns / 4.
+// Registers: dQ (head_dim / 2), S and dP (block_columns), and a quarter of the held columns.
 #pragma once
 
 #include "sm90/backward/pipeline.cuh"

@@ -1,10 +1,11 @@
 // dK and dV for wide heads. The two consumers keep the same 64 keys, and split the work by role:
 //   the first   S^T = K Q^T      P     dV += P^T dO
 //   the second  dP^T = V dO^T    dS    dK += dS^T Q
-// Each thread of the first hands its P to its twin in the second. That sets the two half a block
-// apart, so the arithmetic of one runs under the products of the other.
+// Each thread of the first hands its P to its twin in the second. They take turns, so the
+// arithmetic of one runs under the products of the other.
 //
-// Registers: one gradient (dim / 2) + one block (block_columns / 2), and held columns / 4.
+// Registers: one gradient (dim / 2), one block and its operand (3/4 block_columns), the log sums
+// (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
 #include "sm90/backward/pipeline.cuh"
@@ -59,111 +60,130 @@ struct RolePass {
   using Pipeline = BackwardPipeline<kConfig, Handover>;
   using Consumer = typename Pipeline::Consumer;
   using Step = typename Pipeline::Step;
+  using Block = Accumulator<kQueries>;
 
-  // Works through one head's blocks. A turn accumulates one block into `gradient` and starts the
-  // next, so there is one more turn than there are blocks. `convert` makes the operand of a block.
-  template <int kDim>
-  static TT_DEVICE void relay(Consumer& consumer, Step& step, Accumulator<kDim>& gradient,
-                              auto ready, auto start_block, auto convert, auto& cursor,
-                              const auto& stages) {
-    Accumulator<kQueries> block;
+  // A role starts a block with prepare() and start(), and convert() turns that into the left
+  // operand of its gradient. The right one is the block at cursor().
+  struct ValueRole {
+    Consumer& consumer;
+    BandMask<> mask = {consumer.band(), consumer.rows, consumer.warp_row()};
+    typename Pipeline::ResidentHead k = consumer.resident_head();
+    Accumulator<kConfig.value_dim> gradient = {};
+    ColumnLogSums<kQueries> log_sums;
+
+    TT_DEVICE auto& cursor() { return consumer.values; }
+    TT_DEVICE const auto& right_operand() const { return consumer.streamed_value(); }
+
+    TT_DEVICE void prepare(Block& /*scores*/) {}
+
+    TT_DEVICE void start(Block& scores) {
+      consumer.heads.wait_until_full();
+      log_sums.read(consumer.log_sums());
+      start_product_transposed<kElement>(scores, k, consumer.streamed_head());
+    }
+
+    TT_DEVICE void convert(Block& scores, Step step) {
+      const ScoreParams& params = consumer.params.scores;
+      consumer.release_residents_after(step, kConfig.held_head_dim == kConfig.head_dim);
+      Block chain;
+      if constexpr (kConfig.modifies_scores) {
+        chain.for_each([](float& value, int, int) { value = 1; });
+        modify_scores(scores, chain, consumer.modifier(step), params, step.column);
+      }
+      recover_weights(scores, log_sums, params.to_log2);
+      mask.apply(scores, step.column, 0);
+      if constexpr (kConfig.modifies_scores) chain.multiply_by(scores);
+      consumer.shared.exchange.send(kConfig.modifies_scores ? chain : scores);
+      consumer.heads.release_and_advance();
+    }
+
+    TT_DEVICE void write() { consumer.write(gradient, 1, consumer.params.value_gradient); }
+  };
+
+  struct KeyRole {
+    Consumer& consumer;
+    typename Pipeline::ResidentValue v = consumer.resident_value();
+    Accumulator<kConfig.head_dim> gradient = {};
+
+    TT_DEVICE auto& cursor() { return consumer.heads; }
+    TT_DEVICE const auto& right_operand() const { return consumer.streamed_head(); }
+
+    TT_DEVICE void prepare(Block& dp) {
+      consumer.values.wait_until_full();
+      consumer.shifts().fill(dp);
+      ptx::pin(dp.values);
+    }
+
+    TT_DEVICE void start(Block& dp) {
+      start_product_transposed<kElement, true>(dp, v, consumer.streamed_value());
+    }
+
+    TT_DEVICE void convert(Block& dp, Step step) {
+      consumer.values.release_and_advance();
+      consumer.release_residents_after(step, kConfig.held_value_dim == kConfig.value_dim);
+      consumer.shared.exchange.multiply(dp);
+    }
+
+    TT_DEVICE void write() {
+      consumer.write(gradient, consumer.params.scale, consumer.params.head_gradient);
+    }
+  };
+
+  // A turn accumulates one block into the gradient and starts the next, so a head takes one turn
+  // more than it has blocks.
+  template <class Role>
+  static TT_DEVICE void work_on_head(Role& role, Step& step) {
+    const auto& turns = role.consumer.turns;
+    Block block;
     Operand<kQueries> operand;
     const auto start_gradient = [&] {
-      cursor.wait_until_full();
-      consumer.turns.take();
-      start_accumulating<kElement>(gradient, operand, stages[cursor.stage()]);
+      role.cursor().wait_until_full();
+      turns.take();
+      start_accumulating<kElement>(role.gradient, operand, role.right_operand());
     };
     const auto finish_block = [&] {
       finish_product<0>(block);
-      convert(block, step);
+      role.convert(block, step);
       block.template round_into<kElement>(operand);
     };
 
-    ready(block);
-    consumer.turns.take();
-    start_block(block);
-    consumer.turns.pass();
+    role.prepare(block);
+    turns.take();
+    role.start(block);
+    turns.pass();
     finish_block();
 #pragma unroll 1
     while (step.next()) {
-      ready(block);
+      role.prepare(block);
       start_gradient();
-      start_block(block);
-      consumer.turns.pass();
-      finish_product<1>(gradient, operand);
-      cursor.release_and_advance();
+      role.start(block);
+      turns.pass();
+      finish_product<1>(role.gradient, operand);
+      role.cursor().release_and_advance();
       finish_block();
     }
     start_gradient();
-    consumer.turns.pass();
-    finish_product<0>(gradient, operand);
-    cursor.release_and_advance();
+    turns.pass();
+    finish_product<0>(role.gradient, operand);
+    role.cursor().release_and_advance();
   }
 
-  static TT_DEVICE void value_gradients(Consumer& consumer) {
-    const ScoreParams& scores = consumer.params.scores;
-    const BandMask mask(consumer.band(), consumer.rows, consumer.warp_row());
-    const auto k = consumer.resident_head();
-    Accumulator<kConfig.value_dim> dv = {};
-
-    ColumnLogSums<kQueries> log_sums;
-    const auto start_scores = [&](Accumulator<kQueries>& weights) {
-      consumer.heads.wait_until_full();
-      log_sums.read(consumer.log_sums());
-      start_product_transposed<kElement>(weights, k, consumer.streamed_head());
-    };
-    const auto weigh = [&](Accumulator<kQueries>& weights, Step step) {
-      consumer.release_residents_after(step, kConfig.held_head_dim == kConfig.head_dim);
-      Accumulator<kQueries> chain;
-      if constexpr (kConfig.modifies_scores) {
-        chain.for_each([](float& value, int, int) { value = 1; });
-        modify_scores(weights, chain, consumer.modifier(step), scores, step.column);
-      }
-      recover_weights(weights, log_sums, scores.to_log2);
-      mask.apply(weights, step.column, 0);
-      if constexpr (kConfig.modifies_scores) chain.multiply_by(weights);
-      consumer.shared.exchange.send(kConfig.modifies_scores ? chain : weights);
-      consumer.heads.release_and_advance();  // sending has waited for every warp's statistics
-    };
-    consumer.walk(consumer.rows, [&](Step& step) {
-      relay(
-          consumer, step, dv, [](auto&) {}, start_scores, weigh, consumer.values,
-          consumer.shared.value);
-    });
-    consumer.write(dv, 1, consumer.params.value_gradient);
-  }
-
-  static TT_DEVICE void key_gradients(Consumer& consumer) {
-    const auto v = consumer.resident_value();
-    Accumulator<kConfig.head_dim> dk = {};
-
-    const auto shift = [&](Accumulator<kQueries>& gradients) {
-      consumer.values.wait_until_full();
-      consumer.shifts().fill(gradients);
-      ptx::pin(gradients.values);
-    };
-    const auto start_gradients = [&](Accumulator<kQueries>& gradients) {
-      start_product_transposed<kElement, true>(gradients, v, consumer.streamed_value());
-    };
-    const auto differentiate = [&](Accumulator<kQueries>& gradients, Step step) {
-      consumer.values.release_and_advance();
-      consumer.release_residents_after(step, kConfig.held_value_dim == kConfig.value_dim);
-      consumer.shared.exchange.multiply(gradients);
-    };
-    consumer.walk(consumer.rows, [&](Step& step) {
-      relay(consumer, step, dk, shift, start_gradients, differentiate, consumer.heads,
-            consumer.shared.head);
-    });
-    consumer.write(dk, consumer.params.scale, consumer.params.head_gradient);
+  template <class Role>
+  static TT_DEVICE void play(Consumer& consumer) {
+    while (consumer.receive()) {
+      Role role = {consumer};
+      consumer.walk(consumer.rows, [&](Step& step) { work_on_head(role, step); });
+      role.write();
+    }
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {
     Pipeline::run(params, [](Consumer& consumer) {
       if (consumer.warpgroup() == 0) {
-        while (consumer.receive()) value_gradients(consumer);
+        play<ValueRole>(consumer);
       } else {
         Handover::open();
-        while (consumer.receive()) key_gradients(consumer);
+        play<KeyRole>(consumer);
       }
     });
   }
