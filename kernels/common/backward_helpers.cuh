@@ -105,8 +105,9 @@ struct BackwardPrepare {
       const bool blind = lse == -ptx::infinity();
       const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
       float log_sum = lse * kLog2E;
-      if (fabsf(log_sum) > kHugeLogSum) log_sum -= fabsf(log_sum) * kHugeLogSumMargin;
-      params.statistics[index] = blind ? Statistic{} : Statistic{log_sum, dlse - dot};
+      if (fabsf(log_sum) > kUnresolvedLogSum) log_sum *= 1 - copysignf(kLogSumMargin, log_sum);
+      params.statistics[index] =
+          blind ? Statistic{ptx::infinity(), 0} : Statistic{log_sum, dlse - dot};
     }
     // The fused pass never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;

@@ -1,9 +1,8 @@
 // Turns the offsets of a packed batch into a schedule, longest sequences first: a counting sort in
 // one block.
 //
-// Offsets cannot be trusted. Each is replaced by the running maximum of the offsets clamped to the
-// tensor, so that every row has exactly one owner, and a sequence whose offsets this changes is
-// marked broken.
+// Offsets cannot be trusted. Each is replaced by the largest so far that lies inside the tensor, so
+// that every row has exactly one owner, and a sequence whose offsets this changes is marked broken.
 #pragma once
 
 #include "common/schedule_packed.hpp"
@@ -102,7 +101,7 @@ class SchedulePacked {
     TT_DEVICE Extent extent_of(int sequence) {
       const i64 begin = offset(sequence);
       const i64 end = offset(sequence + 1);
-      const int inside = end < 0 ? 0 : end > total ? total : static_cast<int>(end);
+      const int inside = end < 0 || end > total ? 0 : static_cast<int>(end);
       const Prefix highest = scan(inside, larger);
       const int first = larger(reached, highest.before);
       const Range rows = {first, larger(first, inside)};

@@ -8,10 +8,13 @@ struct alignas(8) Statistic {
   float shift;    // dLSE - dO . O, so that dS = P * (dP + shift)
 };
 
-// Past this size, rounding leaves too little of logit - log sum. Such a log sum is lowered by more
-// than that error, and its weights are cut off at 1: finite, and exact where one key dominates.
+// Past this size the rounding of logit - log sum starts to show, and weights are cut off at 1.
 inline constexpr float kHugeLogSum = 0x1p20F;
-inline constexpr float kHugeLogSumMargin = 0x1p-21F;
+
+// Past this size nothing is left of that difference. The log sum is then lowered by more than its
+// error, which keeps the weight exact where one key dominates.
+inline constexpr float kUnresolvedLogSum = 0x1p23F;
+inline constexpr float kLogSumMargin = 0x1p-21F;
 
 // The float32 sums of dQ keep each 32 columns in the order in which threads hold them, which is
 // free of bank conflicts: 8 adjacent columns are two groups of 4 that lie 16 apart.

@@ -44,7 +44,7 @@ std::optional<std::string> to_text(const char* name, nb::handle value) {
 
 Window to_window(nb::handle value) {
   constexpr const char* kComplaint =
-      "is {!r}; a pair (left, right) of integers or None is accepted";
+      "is {!r}; a pair (left, right), each an integer or None, is accepted";
   if (!(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) || nb::len(value) != 2) {
     refuse("window", kComplaint, value);
   }

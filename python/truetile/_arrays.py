@@ -36,6 +36,7 @@ class TorchKind(Kind):
 
         super().__init__(torch, torch.Tensor)
         self.autograd = _autograd
+        self.forward_ad = torch.autograd.forward_ad
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
@@ -44,6 +45,8 @@ class TorchKind(Kind):
         return like.new_empty(shape, dtype=getattr(self.library, dtype))
 
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
+        if self.forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow
+            self.autograd.refuse_tangents(arrays)
         if self.library.is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):

@@ -1,9 +1,10 @@
 """The functions of _core as torch's autograd nodes, for calls that want a gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from truetile import _core
 from truetile._arrays import Kind
@@ -103,10 +104,24 @@ def _requires_grad(tensor: Any) -> bool:
 
 def _arriving(out: Any, dout: Any, dlse: Any) -> tuple[Any, Any]:
     """The gradients of out and LSE, of which either may be None, as the bindings take them."""
-    return (
-        torch.zeros_like(out) if dout is None else dout.resolve_neg(),
-        None if dlse is None else dlse.resolve_neg(),
-    )
+    dout, dlse = _in_memory(dout), _in_memory(dlse)
+    return torch.zeros_like(out) if dout is None else dout, dlse
+
+
+def _in_memory(gradient: Any) -> Any:
+    """Autograd may send a gradient that is sparse, lazily negated, or zero with no memory."""
+    if gradient is None or gradient._is_zerotensor():
+        return None
+    return gradient.to_dense().resolve_neg()
+
+
+def refuse_tangents(tensors: Sequence[Any]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise Unsupported(
+                "an argument is a dual tensor, and truetile's operations have no forward-mode "
+                "derivative; use backward mode, or pass its primal"
+            )
 
 
 def _first_derivative(compute: Callable[[], Values], *dependencies: Any) -> Values:

@@ -74,7 +74,7 @@ class TileWorker {
     for (int lane = 0; lane < panel.rows.size(); ++lane) {
       const double top = std::max<double>(panel.max[lane], sink);
       const double share = std::exp(panel.max[lane] - top);
-      const double total = panel.sum[lane] * share + std::exp(sink - top);
+      const double total = panel.sum[lane] * share + (sink == top ? 1 : std::exp(sink - top));
       const double normalizer = total == 0 ? 0 : share / total;
       for (int column = 0; column < problem_.shape.value_dim; ++column) {
         float& value = panel.output[column * kPanelWidth + lane];

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import truetile as tt
@@ -108,3 +109,24 @@ def test_backward_as_the_first_cuda_work_of_autograds_thread(tmp_path):
     """
     for _ in ("cold cache", "warm cache"):
         assert run_python(code, TRUETILE_CACHE_DIR=tmp_path) == "True"
+
+
+def test_forward_mode_is_refused(device):
+    q, k, v = random_qkv(device)
+    with forward_ad.dual_level():
+        assert tt.attention(q, k, v).shape == q.shape
+        with pytest.raises(tt.Unsupported, match="dual tensor"):
+            tt.attention(q, forward_ad.make_dual(k, k), v)
+
+
+def test_gradients_may_arrive_sparse_or_without_memory(device):
+    q, k, v = random_qkv(device)
+    out, lse = tt.attention(q.requires_grad_(), k, v, return_lse=True)
+
+    def dq(loss):
+        return torch.autograd.grad(loss.sum(), q, retain_graph=True)[0]
+
+    assert (dq(out.sgn()) == 0).all()
+    assert (dq(lse.sgn()) == 0).all()
+    index = torch.zeros(2, 1, 4, 64, dtype=torch.int64, device=device)
+    assert torch.equal(dq(out.gather(1, index, sparse_grad=True)), dq(out.gather(1, index)))

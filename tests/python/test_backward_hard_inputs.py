@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+import truetile as tt
 from gradients import assert_same, check_gradients, dense_problem, differentiate
 from support import LAYOUTS, inside, run_python
+from truetile._backward import attention_backward
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -42,6 +44,33 @@ def test_rows_that_see_no_key(device, dims, queries, keys):
         dense_problem(device, queries, keys, dims=dims, dlse=True), causal=True
     )
     assert (results["dq"][:, : queries - keys] == 0).all()
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_nan_in_rows_that_see_no_key_changes_nothing(device, dims, softcap):
+    problem = dense_problem(device, 150, 61, dims=dims)
+    expected = differentiate(**problem, causal=True, softcap=softcap)
+    for name in ("q", "dout"):
+        problem[name][:, : 150 - 61] = math.nan
+    assert_same(differentiate(**problem, causal=True, softcap=softcap), expected)
+
+
+def test_a_row_with_an_lse_of_minus_infinity_adds_nothing(device):
+    q, k, v, dout = dense_problem(device).values()
+    out, lse = tt.attention(q, k, v, return_lse=True)
+    kept = dout.clone()
+    kept[:, 40:50] = 0
+    expected = attention_backward(q, k, v, out, lse, kept)[:3]
+    lse[:, :, 40:50] = -math.inf
+    assert all(map(torch.equal, attention_backward(q, k, v, out, lse, dout)[:3], expected))
+
+
+@pytest.mark.parametrize("sink", [1e30, torch.finfo().max, math.inf])
+def test_a_huge_sink_takes_all_the_weight(device, sink):
+    results = differentiate(**dense_problem(device), sinks=torch.full((4,), sink, device=device))
+    for name in ("out", *GRADIENTS, "dsinks"):
+        assert (results[name] == 0).all(), name
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (192, 192)], ids=str)

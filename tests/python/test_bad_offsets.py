@@ -21,6 +21,14 @@ BAD_OFFSETS = {
     "far past the end": [0, 70, 2**31 - 1, 250, 400],
     "beyond 32 bits": [0, 70, 200, 2**32 + 250, 400],
 }
+# Which rows each sequence gets. Only those beside the bad entry differ from the good offsets.
+MENDED_OFFSETS = {
+    "negative": [0, 70, 200, 250, 400],
+    "falling": [0, 70, 70, 250, 400],
+    "past the end": [0, 70, 200, 250, 400],
+    "far past the end": [0, 70, 70, 250, 400],
+    "beyond 32 bits": [0, 70, 200, 200, 400],
+}
 
 
 def problem_with(device, side, fault):
@@ -43,7 +51,7 @@ def test_the_cpu_names_the_entry(side, fault):
 @pytest.mark.parametrize("fault", BAD_OFFSETS)
 def test_a_gpu_writes_nan_for_those_sequences_alone(two_cta, side, fault):
     problem = problem_with("cuda", side, fault)
-    mended = problem | {side: problem[side].clamp(0, sum(LENGTHS)).cummax(0).values}
+    mended = problem | {side: problem[side].new_tensor(MENDED_OFFSETS[fault])}
     with tt.config(two_cta=two_cta):
         expected, results = check_gradients(mended), differentiate(**problem)
     wrong = (problem[side] != mended[side]).tolist()

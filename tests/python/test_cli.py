@@ -157,3 +157,7 @@ def test_verify_notices_bits_that_change(monkeypatch, tmp_path):
     spoil(monkeypatch, lambda results: results["dq"][0].fill(next(noise)))
     assert main(["verify", "--device", "cpu"]) == 1
     assert not first_case(tmp_path)["repeatable"]
+
+
+def test_bench_takes_gradients_that_are_zero():
+    assert main(["bench", "--device", "cpu", "--seq-len", "1", "--backward"]) == 0

@@ -34,10 +34,12 @@ class Result:
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, tuple):
-        return all(map(_agree, ours, theirs))
-    expected = as_torch(ours).float()
-    return bool((theirs.float() - expected).norm() <= PEER_AGREEMENT * expected.norm())
+    if not isinstance(ours, tuple):
+        ours, theirs = (ours,), (theirs,)
+    # Against the largest result, because dq and dk may be nothing but rounding noise around 0.
+    expected = [as_torch(result).float() for result in ours]
+    limit = PEER_AGREEMENT * max(result.norm() for result in expected)
+    return all((a.float() - b).norm() <= limit for a, b in zip(theirs, expected, strict=True))
 
 
 def run_case(
