@@ -161,3 +161,13 @@ def test_verify_notices_bits_that_change(monkeypatch, tmp_path):
 
 def test_bench_takes_gradients_that_are_zero():
     assert main(["bench", "--device", "cpu", "--seq-len", "1", "--backward"]) == 0
+
+
+def test_bench_keeps_what_it_measured_before_a_case_failed(tmp_path):
+    path = tmp_path / "out.json"
+    bad_shape = ["--seq-len", "8", "--head-dim", "7"]
+    assert (
+        main(["bench", "window", "--device", "cpu", *bad_shape, "--json", str(path), "--peers"])
+        == 1
+    )
+    assert len(json.loads(path.read_text())["suites"]["window"]) == 3

@@ -16,7 +16,7 @@ from truetile.bench.ceilings import Ceilings
 from truetile.bench.latency import measure_latency
 from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
-from truetile.bench.run import run_case, run_suite
+from truetile.bench.run import Result, run_case, run_suite
 from truetile.bench.suites import SUITES
 from truetile.cli.options import add_device, output_file, positive, print_facts
 
@@ -104,6 +104,16 @@ def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, li
     return suites | ({"shape": [own]} if own else {})
 
 
+def _write_files(
+    options: argparse.Namespace, report: dict[str, Any], results: dict[str, list[Result]]
+) -> None:
+    if options.json:
+        suites = {name: list(map(asdict, found)) for name, found in results.items()}
+        options.json.write_text(json.dumps(report | {"suites": suites}, indent=2) + "\n")
+    if options.csv:
+        options.csv.write_text(as_csv(results))
+
+
 def run(options: argparse.Namespace) -> int:
     machine = Machine.choose(options.device)
     suites = _chosen_cases(options, machine)
@@ -126,17 +136,18 @@ def run(options: argparse.Namespace) -> int:
         f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read"
     )
     measure = partial(run_case, machine, clock=clock, ceilings=ceilings, peers=peers)
-    results = {}
-    for name, cases in suites.items():
-        progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
-        with tt.config(two_cta=options.two_cta):
-            results[name] = list(run_suite(progress, measure))
-        print(f"\n{name}\n{as_table(results[name])}", flush=True)
-
-    if options.json:
-        report["ceilings"] = asdict(ceilings)
-        report["suites"] = {name: list(map(asdict, found)) for name, found in results.items()}
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
-    if options.csv:
-        options.csv.write_text(as_csv(results))
+    report["ceilings"] = asdict(ceilings)
+    results: dict[str, list[Result]] = {}
+    try:
+        for name, cases in suites.items():
+            progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
+            with tt.config(two_cta=options.two_cta):
+                for result in run_suite(progress, measure):
+                    results.setdefault(name, []).append(result)
+            print(f"\n{name}\n{as_table(results[name])}", flush=True)
+    except BaseException:
+        if results:  # what was measured is kept, and an earlier file is not emptied
+            _write_files(options, report, results)
+        raise
+    _write_files(options, report, results)
     return 0

@@ -6,6 +6,9 @@ from typing import Any
 from truetile._case import Case
 
 SAMPLED_ROWS = 256
+# Under a causal mask, a head's largest error lies in its one or two shortest sampled rows. Two
+# maxima over so few values can differ twofold by chance.
+SAMPLED_HEADS = 12
 
 _PER_KEY = ("k", "v", "dk", "dv")
 _PER_ROW = ("lse", "dlse")
@@ -72,16 +75,22 @@ def whole(case: Case) -> list[Part]:
 
 
 def sample(case: Case) -> list[Part]:
-    """Rows from all along the first and last KV heads, of the shortest and longest sequences."""
+    """Rows from all along some KV heads, the first and last among them, of the shortest and longest
+    sequences."""
     by_length = sorted(case.sequences, key=lambda rows: len(rows[0]))
     group = case.heads // case.kv_heads
+    last = case.batch * case.kv_heads - 1
+    heads = (divmod(n * last // (SAMPLED_HEADS - 1), case.kv_heads) for n in range(SAMPLED_HEADS))
     parts = (
-        # An odd step visits every position within a tile.
-        Part(case, batch, kv_heads, queries, keys, step=len(queries) * group // SAMPLED_ROWS | 1)
-        for batch, kv_heads in (
-            (range(1), range(1)),
-            (range(case.batch)[-1:], range(case.kv_heads)[-1:]),
+        Part(
+            case,
+            range(batch, batch + 1),
+            range(kv_head, kv_head + 1),
+            queries,
+            keys,
+            step=len(queries) * group // SAMPLED_ROWS | 1,  # odd, to visit every place in a tile
         )
+        for batch, kv_head in heads
         for queries, keys in (by_length[0], by_length[-1])
     )
     return list(dict.fromkeys(parts))
