@@ -109,7 +109,7 @@ std::vector<KernelSpec> backward_kernels() {
       };
       add(tiles.queries);
       add(tiles.keys);
-      if (tiles.fused && !modifies_scores) add(*tiles.fused);
+      if (const auto& fused = tiles.fused; fused && !modifies_scores) add(*fused);
     }
   }
   return specs;
