@@ -1,9 +1,11 @@
 #pragma once
 
 #include "truetile/attention.hpp"
+#include "truetile/block_scaled.hpp"
 #include "truetile/errors.hpp"
 #include "truetile/execution.hpp"
 #include "truetile/merge.hpp"
 #include "truetile/plan.hpp"
+#include "truetile/scaled_mm.hpp"
 #include "truetile/system.hpp"
 #include "truetile/tensor.hpp"

@@ -6,14 +6,17 @@
 namespace truetile::kernels {
 
 inline constexpr int kGatherThreads = 256;
-inline constexpr int kGatherRank = 4;
+inline constexpr int kGatherRank = 8;
 
+// Axes are listed from the innermost outwards.
 struct GatherParams {
-  const u16* source;
-  u16* destination;  // contiguous
+  const void* source;
+  void* destination;  // contiguous
   i64 shape[kGatherRank];
   i64 strides[kGatherRank];
   i64 count;
+  int rank;
+  int element_bytes;  // 1, 2 or 4
 };
 
 }  // namespace truetile::kernels

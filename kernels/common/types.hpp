@@ -3,6 +3,7 @@
 
 namespace truetile::kernels {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;

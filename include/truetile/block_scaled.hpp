@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "truetile/execution.hpp"
+#include "truetile/tensor.hpp"
+
+namespace truetile {
+
+enum class Format : std::uint8_t { mxfp8, mxfp8_e5m2, mxfp4, nvfp4 };
+
+/// How an MX block's scale is chosen. `rceil` never clips; `floor` is the OCP rule, which can.
+enum class Rounding : std::uint8_t { rceil, floor };
+
+std::string_view name_of(Format format);
+Format parse_format(std::string_view name);
+Rounding parse_rounding(std::string_view name);
+
+/// A (..., rows, K) tensor whose values are data * block scale * global_scale. Blocks run along K:
+/// 16 elements in NVFP4, and else 32. The last may be partial. `data` and `scales` have the
+/// format's own dtypes or uint8, and any strides.
+struct BlockScaled {
+  /// (..., rows, K). FP4 is (..., rows, K / 2), with the even element in the low nibble. Beside
+  /// linear scales, the last axis may also be split into (blocks, bytes of a block).
+  TensorView data;
+  /// (..., rows, blocks). Swizzled scales are padded to multiples of 128 rows and 4 blocks.
+  TensorView scales;
+  Format format = Format::mxfp8;
+  bool swizzled = false;
+  std::optional<TensorView> global_scale = {};  ///< one float32 on the same device; 1 if absent
+};
+
+/// The tensors that hold a quantised tensor.
+struct BlockScaledStorage {
+  std::vector<std::int64_t> data_shape;
+  std::vector<std::int64_t> scales_shape;
+  DType data_dtype;
+  DType scales_dtype;
+  bool needs_global_scale;  ///< quantize() writes one
+};
+
+BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format format, bool swizzled);
+
+/// Checks that the parts of `tensor` fit together, and returns the shape of its values.
+std::vector<std::int64_t> value_shape(const BlockScaled& tensor);
+
+/// Overwrites the contiguous tensors of `out`, padding included, from float32, float16 or bfloat16
+/// values. The CPU and the GPU write the same bits. On a GPU, this function and those below only
+/// enqueue work.
+void quantize(const TensorView& x, const BlockScaled& out, Rounding rounding = Rounding::rceil,
+              const Execution& execution = {});
+
+/// Writes the values to a contiguous float32, float16 or bfloat16 tensor.
+void dequantize(const BlockScaled& tensor, const TensorView& out, const Execution& execution = {});
+
+/// Writes the scales to a contiguous tensor in the other layout: linear if they are swizzled, and
+/// swizzled if they are linear.
+void convert_scales(const BlockScaled& tensor, const TensorView& out,
+                    const Execution& execution = {});
+
+}  // namespace truetile

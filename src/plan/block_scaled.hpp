@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/block_format.hpp"
+#include "truetile/tensor.hpp"
+
+namespace truetile {
+
+// A validated BlockScaled, as back ends take it. Both tensors are uint8, have one rank of 2 or
+// more, and may have any strides.
+struct Quantized {
+  TensorView data;    // (..., rows, bytes)
+  TensorView scales;  // (..., rows, blocks), padded if swizzled
+  kernels::Format format = kernels::Format::mxfp8;
+  bool swizzled = false;
+  float* global_scale = nullptr;  // on the tensors' device; 1 if null
+
+  std::int64_t rows() const { return data.shape[data.rank - 2]; }
+  std::int64_t columns() const { return data.shape[data.rank - 1] * elements_per_byte(format); }
+  std::int64_t blocks() const {
+    return kernels::ceil_div<std::int64_t>(columns(), block_size(format));
+  }
+};
+
+}  // namespace truetile
