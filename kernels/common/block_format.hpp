@@ -20,8 +20,8 @@ struct ScaleLayout {
   bool swizzled;
 
   constexpr i64 row_offset(i64 row) const {
-    if (!swizzled) return row * row_bytes;
-    return (row & -kSwizzleRows) * row_bytes + (row & 31) * 16 + (row >> 5 & 3) * kSwizzleBlocks;
+    const int place = swizzled ? static_cast<int>(row & (kSwizzleRows - 1)) : 0;
+    return (row - place) * row_bytes + ((place & 31) * 16 + (place >> 5) * kSwizzleBlocks);
   }
 
   // A row's scales are contiguous in groups of kSwizzleBlocks, which lie this far apart.

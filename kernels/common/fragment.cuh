@@ -13,6 +13,21 @@ inline constexpr int kMmaDepth = 16;  // the K of one 16-bit matrix instruction
 TT_DEVICE int fragment_row(int row, u32 lane = ptx::lane()) { return lane / 4 + 8 * row; }
 TT_DEVICE int fragment_column(u32 lane = ptx::lane()) { return lane % 4 * 2; }
 
+// Transposes the 4x4 words of four neighbouring lanes.
+TT_DEVICE void transpose_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int step = 1; step <= 2; step *= 2) {
+    const bool upper = ptx::lane() & step;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & step) continue;
+      const u32 received = ptx::exchange(upper ? words[i] : words[i + step], step);
+      words[i] = upper ? received : words[i];
+      words[i + step] = upper ? words[i + step] : received;
+    }
+  }
+}
+
 // A 16-bit left operand, in slices of 16 columns.
 template <int kColumns>
 struct Operand {

@@ -18,8 +18,8 @@ struct alignas(16) ColumnValues {
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += kWarpThreads) {
       const int index = smaller(first + ptx::fresh_lane(), kColumns - 1);
-      ptx::copy_float((&pairs->x)[index], &(source[smaller(index, present - 1)].*member),
-                      index < present);
+      ptx::copy_word(&pairs->x + index, &(source[smaller(index, present - 1)].*member),
+                      index < present ? 4 : 0);
     }
   }
 

@@ -3,15 +3,10 @@
 
 #include "common/band.hpp"
 #include "common/fragment.cuh"
+#include "common/head_table.cuh"
 #include "common/score_params.hpp"
 
 namespace truetile::kernels {
-
-TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
-  const i64 index = batch * table.batch_stride + head * table.head_stride;
-  if (table.element == Element::float32) return static_cast<const float*>(table.data)[index];
-  return ptx::widen(static_cast<const u16*>(table.data)[index], table.element);
-}
 
 // Leaves scores in a unit that `ScoreParams::to_log2` turns into base-2 logits, so that plain
 // attention does nothing here and softmax applies the scale for free.

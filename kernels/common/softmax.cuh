@@ -61,8 +61,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       float sum = sum_[row];
-      sum += ptx::exchange(sum, 1);
-      sum += ptx::exchange(sum, 2);
+      sum = ptx::sum_lanes<4>(sum);
       totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       totals.lse[row] = fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum) * kLn2);
     }
@@ -85,8 +84,7 @@ class OnlineSoftmax {
       chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
     }
     float max = fmaxf(chains[0], chains[1]);
-    max = fmaxf(max, ptx::exchange(max, 1));
-    return fmaxf(max, ptx::exchange(max, 2));
+    return ptx::max_lanes<4>(max);
   }
 
   float to_log2_;

@@ -18,7 +18,7 @@ inline constexpr int kElementBytes = 2;
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-enum class Element : int { float16, bfloat16, float32 };
+enum class Element : int { float16, bfloat16, float32, float8_e4m3 };
 
 // The driver's opaque description of a tensor for the TMA unit.
 struct alignas(64) TensorMap {

@@ -28,6 +28,12 @@ TT_DEVICE u32 address_in_block(u32 address, int rank) {
   return mapped;
 }
 
+TT_DEVICE void store_in_cluster(u32 address, float4 values) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values.x),
+               "f"(values.y), "f"(values.z), "f"(values.w)
+               : "memory");
+}
+
 // Writes a word to another block and counts its four bytes on a barrier there.
 TT_DEVICE void send_word(u32 address, u32 value, u32 barrier) {
   asm volatile(

@@ -37,7 +37,7 @@ class Mbarrier {
                  : "memory");
   }
 
-  // Arrives once this thread's calls of copy_float() have landed.
+  // Arrives once this thread's calls of copy_word() have landed.
   TT_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");

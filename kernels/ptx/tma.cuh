@@ -27,15 +27,15 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
       : "memory");
 }
 
-// Writes the box to the same place in each of the cluster's blocks, and counts it in each.
+// Writes the box to the same place in `kBlocks` of the cluster's blocks, and counts it in each.
 template <int kBlocks>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
-                             Mbarrier& loaded) {
+                             Mbarrier& loaded, int first_block = 0) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows)
+      "h"(static_cast<u16>(((1 << kBlocks) - 1) << first_block)), "r"(kSlidingRows)
       : "memory");
 }
 
@@ -56,12 +56,35 @@ TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
       : "memory");
 }
 
-// Starts to copy one float to shared memory, or 0 if it is not `present`.
-TT_DEVICE void copy_float(float& destination, const float* source, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&destination)),
-               "l"(source), "r"(present ? 4 : 0)
+// Starts to copy an aligned word to shared memory: its first `bytes`, and zeros for the rest.
+TT_DEVICE void copy_word(void* destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(bytes)
                : "memory");
 }
+
+TT_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Whole multiples of 16 bytes.
+TT_DEVICE void prefetch_bytes(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+#define LD(K) asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" K ".v4.u32 {%0,%1,%2,%3}, [%4]; }" : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(address), "r"(int{condition}))
+template <int kKind>
+TT_DEVICE void load_once_if(bool condition, u32* w, const void* address) {
+  if (kKind == 0) LD(".L1::no_allocate");
+  if (kKind == 1) LD(".cs");
+  if (kKind == 2) LD(".L1::no_allocate.L2::256B");
+}
+
+TT_DEVICE void load_byte_if(bool condition, u32& byte, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u8 %0, [%1]; }" : "+r"(byte) : "l"(address), "r"(int{condition}));
+}
+
+TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -27,6 +27,23 @@ TT_DEVICE T exchange(T value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);
 }
 
+// Over each group of `kLanes` neighbours, all of which get the result.
+template <int kLanes>
+TT_DEVICE float sum_lanes(float value) {
+#pragma unroll
+  for (int mask = 1; mask < kLanes; mask *= 2) value += exchange(value, mask);
+  return value;
+}
+
+template <int kLanes>
+TT_DEVICE float max_lanes(float value) {
+#pragma unroll
+  for (int mask = 1; mask < kLanes; mask *= 2) value = fmaxf(value, exchange(value, mask));
+  return value;
+}
+
+TT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
+
 // Zero in the lanes that have none so far below them.
 TT_DEVICE int from_lower_lane(int value, int distance) {
   const int received = __shfl_up_sync(kAllLanes, value, distance);
@@ -76,6 +93,19 @@ TT_DEVICE void load_matrices(u32 (&matrices)[4], u32 address) {
 TT_DEVICE void store_matrices(u32 address, const u32 (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+TT_DEVICE void store_matrices_transposed(u32 address, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+TT_DEVICE void load_four_words(u32* words, u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
                : "memory");
 }
 

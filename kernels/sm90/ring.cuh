@@ -41,13 +41,21 @@ class RingCursor {
 
   // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
   // A completed wgmma implies that: it needs all four to have issued it.
-  TT_DEVICE void release_and_advance() {
+  TT_DEVICE void release_and_advance(int first_block = 0) {
     const int thread = threadIdx.x % kWarpgroupThreads;
     if constexpr (kBlocks == 1) {
       barriers_.empty[stage()].arrive(thread == 0);
     } else {
-      barriers_.empty[stage()].arrive_in_block(thread % kBlocks, thread < kBlocks);
+      barriers_.empty[stage()].arrive_in_block(first_block + thread % kBlocks, thread < kBlocks);
     }
+    advance();
+  }
+
+  // For a stage that is read with ordinary loads. The ring then counts warps as its consumers.
+  TT_DEVICE void release_by_warp_and_advance() {
+    static_assert(kBlocks == 1);
+    __syncwarp();
+    barriers_.empty[stage()].arrive(ptx::lane() == 0);
     advance();
   }
 

@@ -36,21 +36,6 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
   }
 }
 
-// Transposes the 4x4 words of four neighbouring lanes.
-TT_DEVICE void transpose_quad(u32 (&words)[4]) {
-#pragma unroll
-  for (int step = 1; step <= 2; step *= 2) {
-    const bool upper = ptx::lane() & step;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & step) continue;
-      const u32 received = ptx::exchange(upper ? words[i] : words[i + step], step);
-      words[i] = upper ? received : words[i];
-      words[i + step] = upper ? words[i + step] : received;
-    }
-  }
-}
-
 // Straight from registers, 16 bytes a thread, for tiles that leave no shared memory to stage in.
 template <int kColumns>
 TT_DEVICE void store_direct(const Operand<kColumns>& rows, u16* first_row, i64 row_stride,

@@ -25,6 +25,8 @@ struct alignas(1024) SharedTile {
            column % kPanelColumns * kElementBytes;
   }
 
+  static constexpr u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & (kRowBytes - 16)); }
+
   TT_DEVICE u32 address() const { return ptx::shared_address(this); }
 
   TT_DEVICE ptx::Descriptor descriptor() const {
@@ -34,9 +36,8 @@ struct alignas(1024) SharedTile {
   // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).
   TT_DEVICE u32 slice_address(int row, int column, int lane) const {
     const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * 8);
-    const u32 swizzled = start ^ (start >> 3 & (kRowBytes - 16));
     return address() + offset(0, column - column % kPanelColumns) +
-           (swizzled ^ column % kPanelColumns * kElementBytes);
+           (swizzled(start) ^ column % kPanelColumns * kElementBytes);
   }
 
   template <int kBlocks = 1>
@@ -107,17 +108,19 @@ TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Resident<kDept
   ptx::wgmma_commit();
 }
 
-// Starts d += a * b as one wgmma group.
-template <Element kElement, int kN, int kDepth>
-TT_DEVICE void start_accumulating(Accumulator<kN>& d, Operand<kDepth>& a,
-                                  const SharedTile<kDepth, kN>& b) {
+// Starts d += a * b, or with Major::k d += a * b^T, as one wgmma group.
+template <Element kElement, ptx::Major kMajor = ptx::Major::mn, int kN, int kDepth, class Tile>
+TT_DEVICE void start_accumulating(Accumulator<kN>& d, Operand<kDepth>& a, const Tile& b) {
+  constexpr bool kTransposed = kMajor == ptx::Major::k;
+  const SharedTile<kTransposed ? kN : kDepth, kTransposed ? kDepth : kN>& tile = b;
   ptx::pin(d.values);
   ptx::pin(a.slices);
   ptx::wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kMmaDepth) {
-    ptx::Wgmma<kN, kElement>::template run<ptx::Major::mn>(d.values, a.slices[k / kMmaDepth],
-                                                           b.descriptor() + b.offset(k, 0), true);
+    const u32 offset = kTransposed ? tile.offset(0, k) : tile.offset(k, 0);
+    ptx::Wgmma<kN, kElement>::template run<kMajor>(d.values, a.slices[k / kMmaDepth],
+                                                   tile.descriptor() + offset, true);
   }
   ptx::wgmma_commit();
 }

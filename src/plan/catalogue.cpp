@@ -40,6 +40,8 @@ const std::vector<KernelSpec>& helper_specs() {
   constexpr const char* kBackwardHelpers = "common/backward_helpers.cuh";
   static const std::vector<KernelSpec> specs = {
       {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
+      {"widen", "common/widen.cuh", "Widen", "WidenParams", kernels::kWidenThreads},
+      {"fold", "common/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads},
       {"schedule_packed", "common/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
        kernels::kScheduleThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
@@ -111,6 +113,7 @@ std::vector<KernelSpec> all_kernels(int arch) {
   if (!objection({kSm90}, {arch}, {}).empty()) return specs;
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
   std::ranges::move(backward_kernels(), std::back_inserter(specs));
+  std::ranges::move(gemm_kernels(), std::back_inserter(specs));
   std::ranges::copy(helper_specs(), std::back_inserter(specs));
   return specs;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plan/candidate.hpp"
+#include "plan/gemm_catalogue.hpp"
 #include "plan/rules.hpp"
 #include "sm90/attention_forward.hpp"
 #include "sm90/backward/config.hpp"
@@ -53,6 +54,8 @@ BackwardConfig variant_of(const BackwardTile& tile, kernels::Element element, in
 // The small kernels, each of which has a single variant.
 enum class Helper : std::uint8_t {
   gather,
+  widen,
+  fold,
   schedule_packed,
   backward_prepare,
   round_sums,

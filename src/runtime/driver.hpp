@@ -24,6 +24,7 @@ class DriverError : public Error {
 };
 
 struct LaunchAttribute {
+  static constexpr int kClusterDimension = 4;
   static constexpr int kProgrammaticStreamSerialization = 6;
 
   int id;

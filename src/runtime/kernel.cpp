@@ -12,14 +12,21 @@ Kernel::Kernel(const std::string& cubin, const std::string& name, int threads, i
 }
 
 void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params,
-                            Start start) const {
-  LaunchAttribute early = {.id = LaunchAttribute::kProgrammaticStreamSerialization, .value = {1}};
+                            Start start, int cluster_blocks) const {
+  std::array<LaunchAttribute, 2> attributes = {};
+  unsigned count = 0;
+  if (start == Start::early) {
+    attributes[count++] = {LaunchAttribute::kProgrammaticStreamSerialization, {1}};
+  }
+  if (cluster_blocks > 1) {
+    attributes[count++] = {LaunchAttribute::kClusterDimension, {cluster_blocks, 1, 1}};
+  }
   const LaunchConfig config = {.grid = {blocks, 1, 1},
                                .block = {threads_, 1, 1},
                                .shared_bytes = shared_bytes_,
                                .stream = stream.handle(),
-                               .attributes = &early,
-                               .attribute_count = start == Start::early ? 1U : 0U};
+                               .attributes = attributes.data(),
+                               .attribute_count = count};
   driver().launch(&config, function_, &params, nullptr);
 }
 

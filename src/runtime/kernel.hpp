@@ -17,14 +17,17 @@ class Kernel {
 
   Kernel(const std::string& cubin, const std::string& name, int threads, int shared_bytes);
 
-  // `params` is the kernel's only argument.
+  // `params` is the kernel's only argument. `cluster_blocks` is for kernels that are compiled
+  // without a cluster size.
   template <class Params>
-  void launch(const Stream& stream, unsigned blocks, Params& params, Start start) const {
-    launch_untyped(stream, blocks, &params, start);
+  void launch(const Stream& stream, unsigned blocks, Params& params, Start start,
+              int cluster_blocks = 1) const {
+    launch_untyped(stream, blocks, &params, start, cluster_blocks);
   }
 
  private:
-  void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start) const;
+  void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
+                      int cluster_blocks) const;
 
   Handle function_ = nullptr;
   unsigned threads_;

@@ -10,6 +10,7 @@ namespace {
 constexpr int kAlignment = 16;
 constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
 
+constexpr int kUint8 = 0;
 constexpr int kUint16 = 1;
 constexpr int kFloat32 = 7;
 constexpr int kNoInterleave = 0;
@@ -17,6 +18,11 @@ constexpr int kSwizzle64 = 2;
 constexpr int kSwizzle128 = 3;
 constexpr int kPromoteTo128Bytes = 2;
 constexpr int kFillWithZero = 0;
+
+int element_type(DType dtype) {
+  if (dtype == DType::float32) return kFloat32;
+  return size_of(dtype) == 1 ? kUint8 : kUint16;
+}
 
 // The stride of an axis of size 1 is never used, and may be anything.
 std::int64_t stride_bytes(const TensorView& tensor, int axis) {
@@ -52,11 +58,11 @@ kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_ro
                           static_cast<std::uint32_t>(box_rows), 1U, 1U, 1U};
   const std::array steps = {1U, 1U, 1U, 1U, 1U};
   kernels::TensorMap map;
-  driver().encode_tensor_map(&map, tensor.dtype == DType::float32 ? kFloat32 : kUint16,
+  driver().encode_tensor_map(&map, element_type(tensor.dtype),
                              sizes.size(), tensor.data, sizes.data(), strides.data(), box.data(),
                              steps.data(), kNoInterleave,
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
-                             kPromoteTo128Bytes, kFillWithZero);
+                             getenv("PROMO")?atoi(getenv("PROMO")):kPromoteTo128Bytes, kFillWithZero);
   return map;
 }
 

@@ -1,4 +1,4 @@
-// TMA descriptions of (batch, rows, heads, columns) tensors of 16-bit elements or floats.
+// TMA descriptions of (batch, rows, heads, columns) tensors of bytes, 16-bit elements or floats.
 #pragma once
 
 #include "common/types.hpp"

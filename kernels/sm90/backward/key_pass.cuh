@@ -43,7 +43,7 @@ class KeyTile {
     consumer_.turns.pass();
     consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
       finish_product<0>(gradients);
-      if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step, Pipeline::kAllHeld);
+      if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
     });
     gradients.template round_into<kElement>(ds);
     share(ds);

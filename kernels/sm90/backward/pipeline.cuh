@@ -47,8 +47,6 @@ struct BackwardPipeline {
   static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
   // Whether the walk also serves other rows, which may see other blocks.
   static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;
-  static constexpr bool kAllHeld =
-      kConfig.held_head_dim + kConfig.held_value_dim == kHeadDim + kValueDim;
 
   using Staging = WarpStaging<kConfig.staging_columns>;
   using HeadCursor = RingCursor<kConfig.head_stages, kBlocks>;
@@ -317,7 +315,7 @@ struct BackwardPipeline {
     }
 
     // Resident rows are free after the tile's last block, or its first if they are in registers.
-    TT_DEVICE void release_residents_after(Step step, bool all_held) {
+    TT_DEVICE void release_residents_after(Step step, bool all_held = false) {
       if (all_held ? step.first : step.last()) residents.release_and_advance();
     }
 

@@ -48,7 +48,7 @@ struct QueryPass {
       consumer.differentiate(step, weights, gradients, log_sums, mask, [&] {
         finish_product<0>(gradients);
         consumer.values.release_and_advance();
-        consumer.release_residents_after(step, Pipeline::kAllHeld);
+        consumer.release_residents_after(step);
         gradients.for_each([&](float& value, int row, int) { value += statistics[row].shift; });
       });
       gradients.template round_into<kElement>(ds);

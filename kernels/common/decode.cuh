@@ -1,0 +1,158 @@
+// From codes and scales to pairs of bfloat16, exactly wherever bfloat16 has the range.
+#pragma once
+
+#include "common/block_format.hpp"
+#include "ptx/widen.cuh"
+
+namespace truetile::kernels {
+
+inline constexpr u32 kExponentOnes = 0x00800080;  // a 1 in both exponent fields of a pair
+
+TT_DEVICE float2 pair_to_floats(u32 pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+TT_DEVICE u32 truncate_to_pair(float2 floats) {
+  return ptx::pick_bytes(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
+}
+
+// Eight consecutive values. Pair i holds values 2i and 2i + 1, or if interleaved, i and i + 4.
+struct Octet {
+  u32 pairs[4];
+
+  // From a row of 16-bit values in global memory.
+  static TT_DEVICE Octet at(const u8* row, u32 column) {
+    return __builtin_bit_cast(Octet, reinterpret_cast<const uint4*>(row)[column / 8]);
+  }
+
+  // float16 has three bits more than bfloat16. This cuts such values to bfloat16, and returns what
+  // was cut off, exactly.
+  TT_DEVICE Octet split_float16() {
+    const auto minus = [](float whole, float part) { return whole == part ? 0 : whole - part; };
+    Octet rest;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 whole = ptx::halves_to_floats(pairs[i]);
+      pairs[i] = truncate_to_pair(whole);
+      const float2 part = pair_to_floats(pairs[i]);
+      rest.pairs[i] = truncate_to_pair({minus(whole.x, part.x), minus(whole.y, part.y)});
+    }
+    return rest;
+  }
+
+  TT_DEVICE Octet interleaved() const {
+    return {{ptx::pick_bytes(pairs[0], pairs[2], 0x5410), ptx::pick_bytes(pairs[0], pairs[2], 0x7632),
+             ptx::pick_bytes(pairs[1], pairs[3], 0x5410), ptx::pick_bytes(pairs[1], pairs[3], 0x7632)}};
+  }
+
+  TT_DEVICE Octet deinterleaved() const {
+    return {{ptx::pick_bytes(pairs[0], pairs[1], 0x5410), ptx::pick_bytes(pairs[2], pairs[3], 0x5410),
+             ptx::pick_bytes(pairs[0], pairs[1], 0x7632), ptx::pick_bytes(pairs[2], pairs[3], 0x7632)}};
+  }
+
+  TT_DEVICE Octet times(u32 factors) const {
+    Octet products;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) products.pairs[i] = ptx::multiply_pairs(pairs[i], factors);
+    return products;
+  }
+};
+
+template <Format kFormat>
+struct Decoder {
+  static constexpr bool kInterleaves = is_fp4(kFormat);  // the order that costs it least
+  static constexpr int kWords = 2 / elements_per_byte(kFormat);  // the codes of an octet
+
+  // The scale in both halves.
+  static TT_DEVICE u32 scale(u32 byte) {
+    if constexpr (kFormat == Format::nvfp4) {
+      const float value = ptx::halves_to_floats(ptx::e4m3_to_halves(byte)).x;
+      return truncate_to_pair({value, value});
+    } else {
+      // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.
+      const u32 powers = max(byte * kExponentOnes, kExponentOnes / 2);
+      return ptx::multiply_add_pairs(powers, 0, powers);
+    }
+  }
+
+  template <bool kInterleaved = kInterleaves>
+  static TT_DEVICE Octet octet(const u32* codes, u32 scale) {
+    if constexpr (is_fp4(kFormat)) {
+      const Octet values = tiny_octet(codes[0]).times((127 + 126) * kExponentOnes).times(scale);
+      return kInterleaved ? values : values.deinterleaved();
+    } else {
+      // The way through float keeps NaN and infinity, and costs less than testing for them.
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 word = codes[i / 2];
+        const float2 floats = ptx::halves_to_floats(
+            kFormat == Format::mxfp8 ? ptx::e4m3_to_halves(ptx::half_of(word, i % 2))
+                                     : ptx::pick_bytes(word, 0, i % 2 == 0 ? 0x1404 : 0x3424));
+        values[2 * i] = floats.x;
+        values[2 * i + 1] = floats.y;
+      }
+      Octet unscaled;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        unscaled.pairs[i] = kInterleaved ? truncate_to_pair({values[i], values[i + 4]})
+                                         : truncate_to_pair({values[2 * i], values[2 * i + 1]});
+      }
+      return unscaled.times(scale);
+    }
+  }
+
+  // FP4 saves a multiplication where the scale has room for tiny_octet()'s factor: an MX scale up
+  // to this byte does, and any NVFP4 scale does if the values may come out kShortfall too small.
+  static constexpr u32 kMostRaisable = kFormat == Format::nvfp4 ? 255 : 128;
+  static constexpr float kShortfall = kFormat == Format::nvfp4 ? 256 : 1;
+
+  static TT_DEVICE u32 raised_scale(u32 byte) {
+    if constexpr (kFormat == Format::mxfp4) return (byte + 126) * kExponentOnes;
+    return ptx::multiply_pairs(scale(byte), (127 + 118) * kExponentOnes);
+  }
+
+  // Eight FP4 values times 2^-126, interleaved. One product copies a nibble both to the sign and to
+  // the low end of the exponent, where subnormal codes become subnormal numbers.
+  static TT_DEVICE Octet tiny_octet(u32 codes) {
+    Octet values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 word = codes >> i / 2 * 8;
+      const u32 copies = i % 2 == 0 ? (word & 0x000f000f) * 0x1040 : (word & 0x00f000f0) * 0x104;
+      values.pairs[i] = copies & 0x81c081c0;
+    }
+    return values;
+  }
+};
+
+// The codes of `kOctets` consecutive octets of a row, fetched from global memory in one load.
+template <Format kFormat, int kOctets>
+struct alignas(4 * kOctets * Decoder<kFormat>::kWords) Codes {
+  u32 words[kOctets][Decoder<kFormat>::kWords];
+
+  static TT_DEVICE Codes at(const u8* row, int column) {
+    return *reinterpret_cast<const Codes*>(row + static_cast<u32>(column) / elements_per_byte(kFormat));
+  }
+
+  TT_DEVICE Octet decode(int octet, u32 scale, bool interleaved = false) const {
+    return interleaved ? Decoder<kFormat>::template octet<true>(words[octet], scale)
+                       : Decoder<kFormat>::template octet<false>(words[octet], scale);
+  }
+};
+
+// Calls `visit.operator()<format>()`.
+template <bool kOnlyMx = false>
+TT_DEVICE void with_format(Format format, auto visit) {
+  if (format == Format::mxfp8) {
+    visit.template operator()<Format::mxfp8>();
+  } else if (format == Format::mxfp8_e5m2) {
+    visit.template operator()<Format::mxfp8_e5m2>();
+  } else if (kOnlyMx || format == Format::mxfp4) {
+    visit.template operator()<Format::mxfp4>();
+  } else if constexpr (!kOnlyMx) {
+    visit.template operator()<Format::nvfp4>();
+  }
+}
+
+}  // namespace truetile::kernels

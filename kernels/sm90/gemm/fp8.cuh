@@ -1,0 +1,126 @@
+// The product of two folded operands (fold.cuh) on the FP8 tensor cores.
+//
+// Roles     warp 0 loads both operands; two consumer warpgroups have 64 features each.
+// Barriers  one ring.
+// Budget    the tensor cores' own sums keep about 14 bits, so each step's 128 products are added to
+//           float32 sums apart. Those take 128 registers, which leaves room for a step's sums of
+//           half the tokens at a time. One warpgroup adds while the other multiplies.
+#pragma once
+
+#include "common/fold_verdict.cuh"
+#include "ptx/wgmma_fp8.cuh"
+#include "sm90/block.cuh"
+#include "sm90/gemm/epilogue.cuh"
+#include "sm90/ring.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <GemmConfig kConfig>
+class Fp8Gemm {
+ public:
+  static TT_DEVICE void run(const GemmParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const auto set_up = [&] {
+      ptx::prefetch_map(params.weights);
+      ptx::prefetch_map(params.activations);
+      shared.ring.init(kGemmWarpgroups);
+    };
+    const auto produce = [&](int warp) {
+      const Walk walk(params.tiling, folding_is_accurate(params.folding));
+      if (warp == 0 && ptx::elect_one()) load(params, shared, walk);
+    };
+    run_roles<kConfig>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
+  }
+
+ private:
+  static constexpr int kTokens = kConfig.tokens;
+  static constexpr int kHalf = kTokens / 2;
+  static constexpr int kPair = kConfig.cluster_blocks;
+  static constexpr int kStages = kConfig.weight_stages;
+  static constexpr int kDepth = kStepDepth / kElementBytes;  // tiles count pairs of codes
+  static_assert(kTokens == 2 * kWarpgroupThreads && kConfig.token_stages == kStages);
+
+  using Walk = TileWalk<kPair>;
+  using Cursor = RingCursor<kStages, kPair>;
+
+  struct Stage {
+    SharedTile<kWarpgroupRows, kDepth> weights[kGemmWarpgroups];
+    SharedTile<kHalf, kDepth> tokens[2];
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    ResultStaging staging[kGemmWarpgroups];
+    float token_factors[kGemmWarpgroups][kTokens];
+    RingBarriers<kStages, kPair> ring;
+  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Walk& walk) {
+    Cursor cursor(shared.ring);
+    walk.for_each([&](TileCorner corner) {
+      for (int column = 0; column < params.tiling.steps * kStepDepth; column += kStepDepth) {
+        Stage& stage = shared.stages[cursor.stage()];
+        cursor.wait_until_empty();
+        cursor.full().arrive_expecting(sizeof(Stage));
+        walk.load_halves(stage.tokens, params.activations, {column, corner.token}, kHalf,
+                         cursor.full());
+        ptx::tma_load(stage.weights[0].address(), params.weights, {column, corner.feature},
+                      cursor.full());
+        cursor.advance();
+      }
+    });
+  }
+
+  static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
+    const Walk walk(params.tiling, folding_is_accurate(params.folding));
+    const int consumer = warp / 4;
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    const Turns<kGemmWarpgroups, (kConfig.knob & 2) != 0> turns(consumer);
+    float* const token_factors = shared.token_factors[consumer];
+    Cursor cursor(shared.ring);
+
+    walk.for_each([&](TileCorner corner) {
+      const Epilogue epilogue(params, corner, warp);
+      float feature_factors[kThreadRows];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int token = smaller(corner.token + i * kHalf + thread, params.result.tokens - 1);
+        ptx::copy_word(token_factors + i * kHalf + thread, params.token_factors + token, 4);
+        feature_factors[i] = params.feature_factors[smaller(epilogue.feature(i), params.result.features - 1)];
+      }
+
+      Accumulator<kTokens> sums = {};
+      for (int step = 0; step < params.tiling.steps; ++step) {
+        const Stage& stage = shared.stages[cursor.stage()];
+        cursor.wait_until_full();
+        const Resident<kDepth, (kConfig.knob & 1) * kDepth> weights(stage.weights[consumer], warp % 4 * kWarpRows);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Accumulator<kHalf> part;
+          turns.take();
+          start_product_transposed<Element::float8_e4m3>(part, weights, stage.tokens[half]);
+          turns.pass();
+          finish_product<0>(part);
+          if (half == 1) cursor.release_and_advance();
+#pragma unroll
+          for (int i = 0; i < kHalf / 2; ++i) sums.values[half * kHalf / 2 + i] += part.values[i];
+          ptx::pin(sums.values);
+        }
+      }
+
+      ptx::wait_for_copies();
+      sync_warpgroup(consumer);
+      const float* const factors = token_factors + fragment_column(ptx::fresh_lane());
+      sums.for_each([&](float& sum, int row, int index) {
+        sum = sum * factors[sums.column_offset(index)] * feature_factors[row];
+      });
+      sync_warpgroup(consumer);
+      epilogue.write(sums, &shared.staging[consumer]);
+    });
+    ptx::wait_for_store_reads<0>();
+  }
+};
+
+}  // namespace truetile::kernels::sm90

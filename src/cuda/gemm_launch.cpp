@@ -1,0 +1,186 @@
+#include "cuda/gemm_launch.hpp"
+
+#include <algorithm>
+
+#include "cuda/gather.hpp"
+#include "plan/attention_problem.hpp"
+#include "runtime/tensor_map.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using kernels::BlockMatrix;
+using kernels::ceil_div;
+using kernels::kStepDepth;
+using kernels::round_up;
+using kernels::sm90::GemmParams;
+using kernels::sm90::kTileFeatures;
+using std::int64_t;
+
+constexpr int kRowAlignment = 16;
+constexpr auto kEarly = runtime::Kernel::Start::early;
+
+// A matrix as TMA maps take it.
+TensorView with_four_axes(const void* data, DType dtype, int64_t rows, int64_t columns,
+                          int64_t row_stride) {
+  TensorView view = TensorView::contiguous(const_cast<void*>(data), dtype, {1, rows, 1, columns});
+  view.strides[1] = row_stride;
+  return view;
+}
+
+kernels::TensorMap byte_map(const void* data, int64_t rows, int64_t bytes, int64_t row_bytes,
+                            int box_rows, int box_bytes) {
+  return runtime::tensor_map(with_four_axes(data, DType::uint8, rows, bytes, row_bytes), false,
+                             box_rows, box_bytes);
+}
+
+kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out) {
+  const Quantized* const a = problem.quantized_a();
+  kernels::GemmResult result = {
+      .data = out.data,
+      .row_stride = out.strides[0],
+      .element = element_of(out.dtype),
+      .tokens = static_cast<int>(problem.m),
+      .features = static_cast<int>(problem.n),
+      .alpha = problem.alpha,
+      .factors = {problem.device_alpha, a != nullptr ? a->global_scale : nullptr,
+                  problem.b.global_scale}};
+  if (problem.bias) {
+    result.bias = {.data = problem.bias->data,
+                   .head_stride = problem.bias->strides[0],
+                   .element = element_of(problem.bias->dtype)};
+  }
+  return result;
+}
+
+class Launcher {
+ public:
+  Launcher(const ScaledMmProblem& problem, const TensorView& out, runtime::Stream& stream)
+      : problem_(problem), out_(out), stream_(stream), padded_k_(round_up<int64_t>(problem.k, kStepDepth)) {
+    if (problem.k == 0) return;
+    b_ = as_matrix(problem.b, kRowAlignment, stream);
+    if (const Quantized* const a = problem.quantized_a()) {
+      a_ = as_matrix(*a, kRowAlignment, stream);
+    } else {
+      const TensorView plain = as_matrix(std::get<TensorView>(problem.a), kRowAlignment, stream);
+      a_ = {static_cast<const kernels::u8*>(plain.data), plain.strides[0] * size_of(plain.dtype)};
+      a_element_ = element_of(plain.dtype);
+    }
+  }
+
+  // The widened activations take the place of the folded operands: only one of them is used.
+  void fold_and_multiply(const GemmKernel& kernel) {
+    const auto [m, n, k] = std::tie(problem_.m, problem_.n, problem_.k);
+    const int blocks = stream_.gpu().multiprocessors();
+    const int64_t operand_bytes = std::max((m + n) * k, widened_bytes());
+    const int64_t report_bytes = blocks * sizeof(kernels::FoldReport);
+    auto* const codes = static_cast<kernels::u8*>(
+        operands_ = stream_.scratch(operand_bytes + report_bytes + (m + n) * sizeof(float)));
+    auto* const factors = reinterpret_cast<float*>(codes + operand_bytes + report_bytes);
+    folding_ = {reinterpret_cast<kernels::FoldReport*>(codes + operand_bytes), blocks};
+
+    kernels::FoldParams fold = {.operands = {{a_, codes, factors, static_cast<int>(m)},
+                                             {b_, codes + m * k, factors + m, static_cast<int>(n)}},
+                                .reports = folding_.data,
+                                .columns = static_cast<int>(k)};
+    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, fold, kEarly);
+
+    GemmParams params = {.token_factors = factors, .feature_factors = factors + m};
+    params.weights = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
+    params.activations = byte_map(codes, m, k, k, kernel.proven.config.tokens / 2, kStepDepth);
+    multiply(kernel, params);
+  }
+
+  void widen_and_multiply(const GemmKernel& kernel) {
+    const plan::GemmConfig& config = kernel.proven.config;
+    GemmParams params = {.scales = b_.scales,
+                         .scale_layout = b_.layout,
+                         .scale_blocks = static_cast<int>(problem_.b.blocks())};
+    if (operands_ == nullptr) operands_ = stream_.scratch(std::max<int64_t>(widened_bytes(), 1));
+    widen();  // even of nothing, since the product leaves it to wait for earlier work
+    if (problem_.k > 0) {
+      params.weights = byte_map(b_.data, problem_.n, problem_.b.data.shape[1], b_.row_bytes,
+                                kTileFeatures, config.weight_row_bytes());
+      params.activations = runtime::tensor_map(
+          with_four_axes(operands_, DType::bfloat16, plan::widened_rows(problem_), padded_k_, padded_k_),
+          false, config.tokens / 2, kernels::sm90::kPanelDepth);
+    }
+    multiply(kernel, params);
+  }
+
+  void multiply_skinny(const GemmKernel& kernel) {
+    kernels::sm90::SkinnyParams params = {.weights = b_,
+                                          .activations = a_,
+                                          .element = a_element_,
+                                          .columns = static_cast<int>(problem_.k),
+                                          .rounds_ahead = kernel.grid.tiling.group,
+                                          .result = result_of(problem_, out_)};
+    kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, kEarly);
+  }
+
+ private:
+  int64_t widened_bytes() const {
+    return plan::widened_rows(problem_) * padded_k_ * kernels::kElementBytes;
+  }
+
+  void widen() {
+    constexpr int64_t kWarps = kernels::kWidenThreads / kernels::kWarpThreads;
+    constexpr int64_t kBlocksPerMultiprocessor = 6;
+    kernels::WidenParams params = {.source = a_,
+                                   .element = a_element_,
+                                   .widened = static_cast<kernels::u16*>(operands_),
+                                   .rows = static_cast<int>(problem_.m),
+                                   .columns = static_cast<int>(problem_.k),
+                                   .interleaved = is_fp4(problem_.b.format),
+                                   .folding = folding_};
+    const int64_t spans = problem_.m * ceil_div<int64_t>(problem_.k, kernels::kWidenSpan);
+    const int64_t blocks = std::clamp<int64_t>(
+        ceil_div(spans, kWarps), 1, (getenv("WB")?atoi(getenv("WB")):kBlocksPerMultiprocessor) * stream_.gpu().multiprocessors());
+    companion(stream_.gpu(), plan::Helper::widen).launch(stream_, blocks, params, kEarly);
+  }
+
+  void multiply(const GemmKernel& kernel, GemmParams& params) {
+    const auto& [config, code] = kernel.proven;
+    params.tiling = kernel.grid.tiling;
+    params.folding = folding_;
+    params.result = result_of(problem_, out_);
+    const TensorView view =
+        with_four_axes(out_.data, out_.dtype, problem_.m, problem_.n, out_.strides[0]);
+    params.result_is_mapped = config.stages_result() && size_of(out_.dtype) == kernels::kElementBytes &&
+                           params.tiling.tile_tokens >= kernels::sm90::kStagedTokens &&
+                           runtime::tma_can_address(view);
+    if (params.result_is_mapped) {
+      params.result_map =
+          runtime::tensor_map(view, false, kernels::sm90::kStagedTokens, kernels::kWarpgroupRows);
+    }
+    code.launch(stream_, kernel.grid.blocks, params, kEarly,
+                config.cluster_blocks * params.tiling.splits);
+  }
+
+  const ScaledMmProblem& problem_;
+  const TensorView& out_;
+  runtime::Stream& stream_;
+  int64_t padded_k_;
+  BlockMatrix a_ = {};
+  BlockMatrix b_ = {};
+  kernels::Element a_element_ = kernels::Element::bfloat16;
+  void* operands_ = nullptr;
+  kernels::FoldReports folding_;
+};
+
+}  // namespace
+
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
+                 const std::optional<GemmKernel>& exact, const std::optional<GemmKernel>& fp8,
+                 runtime::Stream& stream) {
+  Launcher launcher(problem, out, stream);
+  if (fp8) launcher.fold_and_multiply(*fp8);
+  if (!exact) return;
+  if (exact->proven.config.route == kernels::sm90::Route::skinny) {
+    launcher.multiply_skinny(*exact);
+  } else {
+    launcher.widen_and_multiply(*exact);
+  }
+}
+
+}  // namespace truetile::cuda

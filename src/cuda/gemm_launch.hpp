@@ -1,0 +1,22 @@
+// The launches of a block-scaled product, for kernels that have been chosen.
+#pragma once
+
+#include <optional>
+
+#include "cuda/registry.hpp"
+#include "plan/scaled_mm.hpp"
+
+namespace truetile::cuda {
+
+struct GemmKernel {
+  Proven<plan::GemmConfig> proven;
+  plan::GemmGrid grid;
+};
+
+// With `fp8`, the operands are folded first, and the device decides which of the two kernels
+// writes the result. `exact` may be absent only in a self-check.
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
+                 const std::optional<GemmKernel>& exact, const std::optional<GemmKernel>& fp8,
+                 runtime::Stream& stream);
+
+}  // namespace truetile::cuda
