@@ -20,6 +20,10 @@ std::string_view name_of(Format format);
 Format parse_format(std::string_view name);
 Rounding parse_rounding(std::string_view name);
 
+/// A format's own dtypes.
+DType data_dtype_of(Format format);
+DType scales_dtype_of(Format format);
+
 /// A (..., rows, K) tensor whose values are data * block scale * global_scale. Blocks run along K:
 /// 16 elements in NVFP4, and else 32. The last may be partial. `data` and `scales` have the
 /// format's own dtypes or uint8, and any strides.
@@ -27,7 +31,8 @@ struct BlockScaled {
   /// (..., rows, K). FP4 is (..., rows, K / 2), with the even element in the low nibble. Beside
   /// linear scales, the last axis may also be split into (blocks, bytes of a block).
   TensorView data;
-  /// (..., rows, blocks). Swizzled scales are padded to multiples of 128 rows and 4 blocks.
+  /// (..., rows, blocks). Swizzled scales are padded to multiples of 128 rows and 4 blocks, and
+  /// those two axes may be flattened into one.
   TensorView scales;
   Format format = Format::mxfp8;
   bool swizzled = false;
@@ -43,6 +48,7 @@ struct BlockScaledStorage {
   bool needs_global_scale;  ///< quantize() writes one
 };
 
+/// What quantize() writes for an `x` of this shape.
 BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format format, bool swizzled);
 
 /// Checks that the parts of `tensor` fit together, and returns the shape of its values.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <variant>
 
@@ -26,6 +28,9 @@ struct ScaledMmOptions {
 /// with a last stride of 1. On a GPU it only enqueues work.
 void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out,
                const ScaledMmOptions& options = {}, const Execution& execution = {});
+
+/// Checks the operands, and returns the shape of `out`.
+std::array<std::int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs);
 
 Plan explain_scaled_mm(const ScaledMmInputs& inputs, const ScaledMmOptions& options = {},
                        const TargetOverride& target = {},

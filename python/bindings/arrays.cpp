@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <string>
 
 #include "values.hpp"
 
@@ -10,38 +11,37 @@ namespace truetile::python {
 namespace {
 
 void require_few_axes(const char* name, int rank) {
-  if (rank > TensorView::kMaxRank) refuse(name, "has {} axes; at most 4 are accepted", rank);
-}
-
-struct KnownDType {
-  DType dtype;
-  int dlpack_code;
-};
-
-constexpr std::array<KnownDType, 5> kDTypes = {{{DType::bfloat16, dlpack::kBfloat},
-                                                {DType::float16, dlpack::kFloat},
-                                                {DType::float32, dlpack::kFloat},
-                                                {DType::int32, dlpack::kInt},
-                                                {DType::int64, dlpack::kInt}}};
-
-// The first dtype that suits the role and that `matches` takes for the array's.
-template <class Matches>
-DType find_dtype(const char* name, nb::handle array, Role role, Matches matches) {
-  const bool integers = role == Role::indices;
-  for (const KnownDType& known : kDTypes) {
-    if ((known.dlpack_code == dlpack::kInt) == integers && matches(known)) return known.dtype;
+  if (rank > TensorView::kMaxRank) {
+    refuse(name, "has {} axes; at most {} are accepted", rank, TensorView::kMaxRank);
   }
-  refuse(name, "has dtype {}; {} are accepted", array.attr("dtype"),
-         integers ? "int32 and int64" : "float16, bfloat16 and float32");
 }
 
-TensorView view_dlpack(const char* name, nb::handle array, Role role,
+// The first of the accepted dtypes that `matches` takes for the array's.
+template <class Matches>
+DType find_dtype(const char* name, nb::handle array, DTypes accepted, Matches matches) {
+  if (const auto found = std::ranges::find_if(accepted, matches); found != accepted.end()) {
+    return *found;
+  }
+  std::string names(name_of(accepted.front()));
+  for (const DType dtype : accepted.subspan(1)) {
+    names.append(dtype == accepted.back() ? " and " : ", ").append(name_of(dtype));
+  }
+  refuse(name, "has dtype {}; {} {} accepted", array.attr("dtype"), names.c_str(),
+         accepted.size() == 1 ? "is" : "are");
+}
+
+bool holds(const dlpack::Tensor& tensor, DType dtype) {
+  using namespace dlpack;
+  constexpr std::array kCodes = {kFloat, kBfloat, kFloat, kInt,  kInt,
+                                 kUint,  kE4m3,   kE5m2,  kE8m0, kE2m1};
+  const int lanes = dtype == DType::float4_e2m1fn_x2 ? 2 : 1;
+  return tensor.type_code == kCodes[static_cast<std::size_t>(dtype)] &&
+         tensor.type_lanes == lanes && tensor.type_bits * lanes == 8 * size_of(dtype);
+}
+
+TensorView view_dlpack(const char* name, nb::handle array, DType dtype,
                        const dlpack::Tensor& tensor) {
-  TensorView view;
-  view.dtype = find_dtype(name, array, role, [&](KnownDType known) {
-    return tensor.type_code == known.dlpack_code && tensor.type_bits == 8 * size_of(known.dtype) &&
-           tensor.type_lanes == 1;
-  });
+  TensorView view = {.dtype = dtype};
   if (tensor.device_type == dlpack::kCuda) {
     view.device = Device::cuda(tensor.device_index);
   } else if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedCpu) {
@@ -59,20 +59,19 @@ TensorView view_dlpack(const char* name, nb::handle array, Role role,
   return view;
 }
 
-DType numpy_dtype(const char* name, nb::handle array, Role role) {
+DType numpy_dtype(const char* name, nb::handle array, DTypes accepted) {
   const nb::object dtype = array.attr("dtype");
   const auto scalar = nb::borrow<nb::str>(dtype.attr("type").attr("__name__"));
   // NumPy has a second 64-bit integer, under the name of its C type.
   const std::string_view spelled = scalar.c_str();
   const std::string_view wanted = spelled == "longlong" ? name_of(DType::int64) : spelled;
-  return find_dtype(name, array, role, [&](KnownDType known) {
-    return name_of(known.dtype) == wanted && nb::cast<bool>(dtype.attr("isnative"));
+  return find_dtype(name, array, accepted, [&](DType known) {
+    return name_of(known) == wanted && nb::cast<bool>(dtype.attr("isnative"));
   });
 }
 
-TensorView view_numpy(const char* name, nb::handle array, Role role) {
-  TensorView view;
-  view.dtype = numpy_dtype(name, array, role);
+TensorView view_numpy(const char* name, nb::handle array, DType dtype, Role role) {
+  TensorView view = {.dtype = dtype};
   // Asking for no format lets NumPy export dtypes that the buffer protocol cannot name.
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
@@ -109,29 +108,35 @@ Arrays::Arrays(nb::handle kind, nb::handle first)
   }
 }
 
-TensorView Arrays::input(const char* name, nb::handle array) {
-  return view(name, array, Role::input);
+TensorView Arrays::input(const char* name, nb::handle array, DTypes accepted) {
+  return view(name, array, accepted, Role::input);
 }
 
-TensorView Arrays::output(const char* name, nb::handle array) {
-  return view(name, array, Role::output);
+TensorView Arrays::output(const char* name, nb::handle array, DTypes accepted) {
+  return view(name, array, accepted, Role::output);
 }
 
 TensorView Arrays::indices(const char* name, nb::handle array) {
-  return view(name, array, Role::indices);
+  return input(name, array, std::array{DType::int32, DType::int64});
 }
 
-std::optional<TensorView> Arrays::optional_input(const char* name, nb::handle array) {
-  return array.is_none() ? std::nullopt : std::optional(input(name, array));
+std::optional<TensorView> Arrays::optional_input(const char* name, nb::handle array,
+                                                 DTypes accepted) {
+  return array.is_none() ? std::nullopt : std::optional(input(name, array, accepted));
 }
 
-TensorView Arrays::view(const char* name, nb::handle array, Role role) {
-  if (!nb::isinstance(array, type_)) {
+TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, Role role) {
+  if (!is_array(array)) {
     refuse(name, "has type {}; it must be a {}, like the first argument", nb::inst_name(array),
            nb::type_name(type_));
   }
-  return is_torch_ ? view_dlpack(name, array, role, borrow(name, array))
-                   : view_numpy(name, array, role);
+  if (!is_torch_) return view_numpy(name, array, numpy_dtype(name, array, accepted), role);
+  const dlpack::Tensor tensor = borrow(name, array);
+  const DType dtype = find_dtype(name, array, accepted, [&](DType known) {
+    // Without the exchange API, narrow floats are exported as bytes.
+    return exchange_ != nullptr ? holds(tensor, known) : names_dtype(array.attr("dtype"), known);
+  });
+  return view_dlpack(name, array, dtype, tensor);
 }
 
 dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor) {
@@ -164,6 +169,11 @@ nb::object Arrays::empty(std::span<const std::int64_t> shape, const char* dtype)
 Fresh Arrays::empty_like(const char* name, const TensorView& model, const char* dtype) {
   const nb::object array = empty(std::span(model.shape).first(model.rank), dtype);
   return {array, output(name, array)};
+}
+
+Fresh Arrays::fresh(const char* name, std::span<const std::int64_t> shape, DType dtype) {
+  const nb::object array = empty(shape, std::string(name_of(dtype)).c_str());
+  return {array, output(name, array, std::array{dtype, DType::uint8})};
 }
 
 void Arrays::mark_written(nb::handle array) const { kind_.attr("mark_written")(array); }

@@ -9,8 +9,13 @@ inline constexpr int kCpu = 1;
 inline constexpr int kCuda = 2;
 inline constexpr int kPinnedCpu = 3;
 inline constexpr int kInt = 0;
+inline constexpr int kUint = 1;
 inline constexpr int kFloat = 2;
 inline constexpr int kBfloat = 4;
+inline constexpr int kE4m3 = 10;
+inline constexpr int kE5m2 = 12;
+inline constexpr int kE8m0 = 14;
+inline constexpr int kE2m1 = 17;
 
 struct Tensor {
   void* data;

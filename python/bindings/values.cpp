@@ -56,11 +56,19 @@ Window to_window(nb::handle value) {
   return {to_bound(value[0]), to_bound(value[1])};
 }
 
+bool names_dtype(nb::handle value, DType dtype) {
+  constexpr std::string_view kTorch = "torch.";
+  const nb::object label = value.is_type() ? value.attr("__name__") : nb::borrow(value);
+  const nb::str text(nb::handle{label});
+  const std::string_view name = text.c_str();
+  return name.substr(name.starts_with(kTorch) ? kTorch.size() : 0) == name_of(dtype);
+}
+
 DType to_dtype(const char* name, nb::handle value) {
   for (const DType known : {DType::float16, DType::bfloat16, DType::float32}) {
-    if (to_text(name, value) == name_of(known)) return known;
+    if (names_dtype(value, known)) return known;
   }
-  refuse(name, "is {!r}; 'float16', 'bfloat16' and 'float32' are accepted", value);
+  refuse(name, "is {!r}; float16, bfloat16 and float32 are accepted", value);
 }
 
 Settings to_settings(nb::handle value) {

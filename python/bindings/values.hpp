@@ -23,6 +23,9 @@ std::optional<double> to_number(const char* name, nb::handle value);
 std::optional<std::int64_t> to_integer(const char* name, nb::handle value);  // saturates
 std::optional<std::string> to_text(const char* name, nb::handle value);
 Window to_window(nb::handle value);
+
+// A dtype is given by its name, as a dtype of torch or NumPy, or as a scalar type of NumPy.
+bool names_dtype(nb::handle value, DType dtype);
 DType to_dtype(const char* name, nb::handle value);
 
 // None stands for the environment's settings.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from truetile.errors import InvalidArgument
+from truetile.errors import InvalidArgument, Unsupported
 
 
 class Kind:
@@ -19,10 +19,38 @@ class Kind:
         self.type = array_type
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
-        return self.library.empty(shape, dtype or like.dtype)
+        return self.library.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
+
+    def dtype(self, name: str) -> Any:
+        """The dtype of this name, or uint8 in place of a narrow one that the library lacks."""
+        import ml_dtypes
+
+        return getattr(self.library, name, None) or getattr(ml_dtypes, name, self.library.uint8)
+
+    def device(self, array: Any) -> Any:
+        return "cpu"
+
+    def move(self, array: Any, device: Any) -> Any:
+        if str(device) != "cpu":
+            raise InvalidArgument(f"device is {device!r}; NumPy arrays accept only 'cpu'")
+        return array
+
+    def stored(self, array: Any, dtype: str) -> Any:
+        """The array's bits as a contiguous array of `dtype`, copied only if it has to be."""
+        return self.library.asarray(array.view(self.dtype(dtype)), order="C")
+
+    def on_cpu(self, values: Any, dtype: str) -> Any:
+        return self.library.array(values, self.dtype(dtype))
 
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         return False
+
+    def refuse_gradient(self, operation: str, arrays: Sequence[Any]) -> None:
+        if self.wants_gradient(arrays):
+            raise Unsupported(
+                f"an argument requires grad, and {operation} has no derivative; "
+                "call it under torch.no_grad(), or detach() the argument"
+            )
 
     def mark_written(self, array: Any) -> None:
         """Note that the caller's array was changed in place."""
@@ -42,7 +70,25 @@ class TorchKind(Kind):
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         if dtype is None:
             return like.new_empty(shape)
-        return like.new_empty(shape, dtype=getattr(self.library, dtype))
+        return like.new_empty(shape, dtype=self.dtype(dtype))
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.library, name, self.library.uint8)
+
+    def device(self, array: Any) -> Any:
+        return array.device
+
+    def move(self, array: Any, device: Any) -> Any:
+        device = self.library.device(device)  # Tensor.to() would take a dtype too
+        if array.dtype == self.dtype("float4_e2m1fn_x2"):  # which not every copy kernel knows
+            return array.view(self.library.uint8).to(device).view(array.dtype)
+        return array.to(device)
+
+    def stored(self, array: Any, dtype: str) -> Any:
+        return array.detach().view(self.dtype(dtype)).contiguous()
+
+    def on_cpu(self, values: Any, dtype: str) -> Any:
+        return self.library.tensor(values, dtype=self.dtype(dtype), device="cpu")
 
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         if self.forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow
@@ -59,6 +105,8 @@ class TorchKind(Kind):
 
     # These two serve versions of torch that lack the exchange API.
     def export(self, tensor: Any) -> object:
+        if tensor.element_size() == 1:
+            tensor = tensor.view(self.library.uint8)
         return self.library.utils.dlpack.to_dlpack(tensor.detach())
 
     def stream(self, tensor: Any) -> int:

@@ -6,6 +6,7 @@ from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import attention, varlen_attention
 from truetile._config import settings
+from truetile._scaled_mm import operands, scaled_mm
 from truetile.errors import InvalidArgument
 
 _TENSORS = ("q", "k", "v", "sinks", "alibi_slopes")
@@ -16,6 +17,7 @@ _FORWARD_OF: dict[str, Callable[..., Any]] = {
     "varlen_attention": varlen_attention,
     "attention_backward": attention,
     "varlen_attention_backward": varlen_attention,
+    "scaled_mm": scaled_mm,
 }
 
 
@@ -32,14 +34,17 @@ def explain(
     arguments of the forward call. `arch` ("sm_90") and `compiler` ("12.9") plan for another
     machine; the tensors may then be on the CPU.
     """
-    name = getattr(op, "__name__", op) if op in (attention, varlen_attention) else op
+    name = getattr(op, "__name__", op) if op in _FORWARD_OF.values() else op
     if not isinstance(name, str) or name not in _FORWARD_OF:
         raise InvalidArgument(
-            f"op is {op!r}; truetile.attention, truetile.varlen_attention and the names "
-            f"{', '.join(map(repr, _FORWARD_OF))} are accepted"
+            f"op is {op!r}; truetile.attention, truetile.varlen_attention, truetile.scaled_mm "
+            f"and the names {', '.join(map(repr, _FORWARD_OF))} are accepted"
         )
     call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
     call.apply_defaults()
+    if name == "scaled_mm":
+        a, b, *rest = call.arguments.values()
+        return _core.explain_scaled_mm(*operands(a, b), tuple(rest), arch, compiler, settings.get())
     tensors, packing, options = (
         tuple(call.arguments[key] for key in group if key in call.arguments)
         for group in (_TENSORS, _PACKING, _OPTIONS)

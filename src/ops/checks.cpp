@@ -58,14 +58,6 @@ void require_disjoint(Argument output, Argument other) {
 
 bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
-void require_extents(Argument tensor, std::span<const int64_t> shape, const char* axes) {
-  require_tensor(tensor, static_cast<int>(shape.size()), axes);
-  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
-    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape,
-         " is accepted");
-  }
-}
-
 }  // namespace
 
 void require_tensor(Argument tensor, int rank, const char* axes) {
@@ -81,6 +73,14 @@ void require_tensor(Argument tensor, int rank, const char* axes) {
       reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
     fail(name, " has address ", view.data, "; memory aligned to its ", size_of(view.dtype),
          "-byte elements is accepted");
+  }
+}
+
+void require_extents(Argument tensor, std::span<const int64_t> shape, const char* axes) {
+  require_tensor(tensor, static_cast<int>(shape.size()), axes);
+  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
+    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape,
+         " is accepted");
   }
 }
 
@@ -111,7 +111,7 @@ std::optional<TensorView> Batching::batched(const std::optional<TensorView>& ten
 }
 
 void require_floats(const char* name, DType dtype) {
-  if (is_integer(dtype)) {
+  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32) {
     fail(name, " has dtype ", dtype, "; float16, bfloat16 and float32 are accepted");
   }
 }
@@ -126,6 +126,16 @@ void require_integers(Argument tensor) {
   if (!is_integer(tensor.view.dtype)) {
     fail(tensor.name, " has dtype ", tensor.view.dtype, "; int32 and int64 are accepted");
   }
+}
+
+float* validate_scalar(Argument scalar, Argument other) {
+  require_tensor(scalar, scalar.view.rank, "one element");
+  if (scalar.view.size() != 1) {
+    fail(scalar.name, " has shape ", shape_of(scalar.view), "; one element is accepted");
+  }
+  require_float32(scalar);
+  require_same_device(scalar, other);
+  return static_cast<float*>(scalar.view.data);
 }
 
 void require_same_device(Argument tensor, Argument other) {

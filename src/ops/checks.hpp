@@ -25,6 +25,7 @@ inline Argument optional_argument(const char* name, const std::optional<TensorVi
 // `axes` describes the shape that is expected, such as "(batch, heads)".
 void require_tensor(Argument tensor, int rank, const char* axes);
 void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, const char* axes);
+void require_extents(Argument tensor, std::span<const std::int64_t> shape, const char* axes);
 
 // The description of a shape, with and without its batch axis.
 struct Axes {
@@ -52,6 +53,9 @@ struct Batching {
 void require_floats(const char* name, DType dtype);
 void require_float32(Argument tensor);
 void require_integers(Argument tensor);
+
+// The address of a tensor that is one float32 on the device of `other`.
+float* validate_scalar(Argument scalar, Argument other);
 
 void require_same_device(Argument tensor, Argument other);
 void require_same_dtype(Argument tensor, Argument other);

@@ -37,6 +37,9 @@ def dirty_memory(monkeypatch):
 
     def dirty(*arguments):
         tensor = empty(*arguments)
+        if tensor.element_size() == 1:
+            tensor.view(torch.uint8).fill_(255)
+            return tensor
         return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
 
     monkeypatch.setattr(TorchKind, "empty", dirty)

@@ -1,0 +1,83 @@
+// `a` is the parts of a BlockScaled, or a tuple of one plain array. `keywords` holds those of
+// truetile.scaled_mm, in their order.
+#include "block_scaled.hpp"
+#include "calls.hpp"
+#include "values.hpp"
+
+namespace truetile::python {
+namespace {
+
+enum Keyword : std::uint8_t { kAlpha, kBias, kOutDType, kFast, kOut };
+
+ScaledMmInputs view_inputs(Arrays& arrays, const nb::tuple& a, const nb::tuple& b) {
+  using Operand = decltype(ScaledMmInputs::a);
+  return {a.size() == 1
+              ? Operand(arrays.input("a", a[0], std::array{DType::float16, DType::bfloat16}))
+              : Operand(view_block_scaled(arrays, a, {"a.data", "a.scales", "a.global_scale"})),
+          view_block_scaled(arrays, b, {"b.data", "b.scales", "b.global_scale"})};
+}
+
+ScaledMmOptions view_options(Arrays& arrays, const nb::tuple& keywords) {
+  ScaledMmOptions options = {.bias = arrays.optional_input("bias", keywords[kBias]),
+                             .fast = to_flag("fast", keywords[kFast])};
+  if (const nb::handle alpha = keywords[kAlpha]; arrays.is_array(alpha)) {
+    options.alpha = arrays.input("alpha", alpha, kFloat32);
+  } else {
+    options.alpha = static_cast<float>(to_number("alpha", alpha).value_or(1));
+  }
+  return options;
+}
+
+DType to_out_dtype(nb::handle value) {
+  return value.is_none() ? DType::bfloat16 : to_dtype("out_dtype", value);
+}
+
+Fresh given_out(Arrays& arrays, nb::handle out, nb::handle out_dtype) {
+  const TensorView view = arrays.output("out", out);
+  if (!out_dtype.is_none() && to_out_dtype(out_dtype) != view.dtype) {
+    refuse("out", "has dtype {}; it must be {}, like out_dtype", out.attr("dtype"), out_dtype);
+  }
+  return {nb::borrow(out), view};
+}
+
+nb::object multiply(nb::handle kind, const nb::tuple& a, const nb::tuple& b,
+                    const nb::tuple& keywords, nb::handle settings) {
+  Arrays arrays(kind, a[0]);
+  const ScaledMmInputs inputs = view_inputs(arrays, a, b);
+  const ScaledMmOptions options = view_options(arrays, keywords);
+  const bool in_place = !keywords[kOut].is_none();
+  const Fresh out =
+      in_place ? given_out(arrays, keywords[kOut], keywords[kOutDType])
+               : arrays.fresh("out", scaled_mm_shape(inputs), to_out_dtype(keywords[kOutDType]));
+  const Execution execution = arrays.execution(inputs.b.data.device, to_settings(settings));
+  call([&] { scaled_mm(inputs, out.view, options, execution); });
+  if (in_place) arrays.mark_written(out.array);
+  return out.array;
+}
+
+Plan explain(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& keywords,
+             nb::handle arch, nb::handle compiler, nb::handle settings) {
+  Arrays arrays(kind, a[0]);
+  const ScaledMmInputs inputs = view_inputs(arrays, a, b);
+  const ScaledMmOptions options = view_options(arrays, keywords);
+  const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
+  const Settings chosen = to_settings(settings);
+  return call([&] { return explain_scaled_mm(inputs, options, target, chosen); });
+}
+
+Cost cost(nb::handle kind, const nb::tuple& a, const nb::tuple& b, nb::handle out_dtype) {
+  Arrays arrays(kind, a[0]);
+  return scaled_mm_cost(view_inputs(arrays, a, b), to_out_dtype(out_dtype));
+}
+
+}  // namespace
+
+void bind_scaled_mm(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("scaled_mm", multiply, "kind"_a, "a"_a, "b"_a, "options"_a, "settings"_a.none());
+  module.def("explain_scaled_mm", explain, "kind"_a, "a"_a, "b"_a, "options"_a, "arch"_a.none(),
+             "compiler"_a.none(), "settings"_a.none());
+  module.def("scaled_mm_cost", cost, "kind"_a, "a"_a, "b"_a, "out_dtype"_a.none());
+}
+
+}  // namespace truetile::python

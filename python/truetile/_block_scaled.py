@@ -1,0 +1,178 @@
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from truetile import _core, _state_dict
+from truetile._arrays import Kind, kind_of
+from truetile._config import settings
+from truetile.errors import InvalidArgument
+
+# The arguments of BlockScaled, which is how _core takes one.
+Parts = tuple[Any, Any, str, bool, Any]
+
+
+class BlockScaled:
+    """A (..., rows, K) tensor whose values are data * block scale * global_scale.
+
+    It wraps its arrays without copying them. Blocks run along K and hold 32 elements, or 16 in
+    NVFP4. The last may be partial.
+
+    Args:
+        data: (..., rows, K), or (..., rows, K / 2) for FP4, in the format's dtype or uint8. With
+            linear scales, (..., rows, blocks, bytes of a block) works too, as in gpt-oss.
+        scales: (..., rows, blocks), in the format's dtype or uint8. Swizzled scales are padded to
+            multiples of 128 rows and 4 blocks, and those two axes may be flattened into one.
+        format: "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4".
+        swizzled: The scales lie in the 128x4 tiles that Blackwell's tensor cores read.
+        global_scale: A float, or an array of one float32 on the device of the data.
+    """
+
+    __module__ = "truetile"  # the name that pickles keep
+    __slots__ = ("_kind", "_parts", "_shape")
+
+    _kind: Kind
+    _parts: Parts
+    _shape: tuple[int, ...]
+
+    def __init__(
+        self, data: Any, scales: Any, format: str, swizzled: bool = False, global_scale: Any = None
+    ) -> None:
+        self._wrap((data, scales, format, swizzled, global_scale))
+
+    def _wrap(self, parts: Parts) -> None:
+        data, scales, format, swizzled, global_scale = parts
+        self._kind = kind_of("data", data)
+        if isinstance(global_scale, numbers.Real) and not isinstance(global_scale, bool):
+            number, global_scale = float(global_scale), self._kind.empty(data, (), "float32")
+            global_scale[...] = number
+        self._parts = (data, scales, format, _core.to_flag("swizzled", swizzled), global_scale)
+        self._shape = _core.value_shape(self._kind, self._parts)
+
+    @property
+    def data(self) -> Any:
+        return self._parts[0]
+
+    @property
+    def scales(self) -> Any:
+        return self._parts[1]
+
+    @property
+    def format(self) -> str:
+        return self._parts[2]
+
+    @property
+    def swizzled(self) -> bool:
+        return self._parts[3]
+
+    @property
+    def global_scale(self) -> Any:
+        """An array of one float32, or None for 1."""
+        return self._parts[4]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values."""
+        return self._shape
+
+    @property
+    def device(self) -> Any:
+        """A torch.device, or "cpu" for NumPy arrays."""
+        return self._kind.device(self.data)
+
+    def __repr__(self) -> str:
+        return (
+            f"BlockScaled(shape={self.shape}, format={self.format!r}, swizzled={self.swizzled}, "
+            f"device='{self.device}')"
+        )
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> BlockScaled:
+        """Index the batch axes, and the rows too if the scales are linear. Nothing is copied."""
+        indices = index if isinstance(index, tuple) else (index,)
+        axes = len(self.shape) - (2 if self.swizzled else 1)
+        if len(indices) > axes or not all(map(_is_basic_index, indices)):
+            raise InvalidArgument(
+                f"index is {index!r}; integers and slices are accepted, for the first {axes} axes "
+                f"of {self!r}"
+            )
+        return BlockScaled(self.data[index], self.scales[index], *self._parts[2:])
+
+    def to(self, device: Any) -> BlockScaled:
+        """The same tensor on `device`. Arrays that are there already are shared."""
+        data, scales, global_scale = (
+            None if array is None else self._kind.move(array, device)
+            for array in (self.data, self.scales, self.global_scale)
+        )
+        return BlockScaled(data, scales, self.format, self.swizzled, global_scale)
+
+    def to_swizzled(self) -> BlockScaled:
+        """The same tensor with swizzled scales. The data is shared."""
+        return self if self.swizzled else self._in_other_layout()
+
+    def to_linear(self) -> BlockScaled:
+        """The same tensor with linear scales. The data is shared."""
+        return self._in_other_layout() if self.swizzled else self
+
+    def _in_other_layout(self) -> BlockScaled:
+        self._kind.refuse_gradient("a change of layout", (self.scales,))
+        scales = _core.convert_scales(self._kind, self._parts, settings.get())
+        data = self.data
+        if data.ndim > len(self.shape):  # only linear scales go with data that is split into blocks
+            data = data.reshape(*self.shape[:-1], data.shape[-2] * data.shape[-1])
+        return BlockScaled(data, scales, self.format, not self.swizzled, self.global_scale)
+
+    def state_dict(self, prefix: str = "") -> dict[str, Any]:
+        """Contiguous arrays of plain dtypes, as safetensors takes them, that hold everything."""
+        return _state_dict.store(self._kind, self._parts, prefix)
+
+    @classmethod
+    def from_state_dict(cls, tensors: Mapping[str, Any], prefix: str = "") -> BlockScaled:
+        """Wrap what `state_dict(prefix)` gave in this or an earlier release."""
+        return cls(*_state_dict.load(tensors, prefix))
+
+    # Unlike the arrays themselves, whose narrow dtypes torch cannot always pickle or clone.
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._wrap(_state_dict.load(state, ""))
+
+
+def _is_basic_index(index: object) -> bool:
+    return isinstance(index, numbers.Integral | slice) and not isinstance(index, bool)
+
+
+def require_block_scaled(name: str, value: object) -> None:
+    if not isinstance(value, BlockScaled):
+        raise InvalidArgument(
+            f"{name} has type {type(value).__name__}; a truetile.BlockScaled is accepted, "
+            "such as truetile.quantize returns"
+        )
+
+
+def quantize(
+    x: Any, format: str, *, rounding: str = "rceil", swizzled: bool = False
+) -> BlockScaled:
+    """Quantise blocks along the last axis. The CPU and the GPU give the same bits.
+
+    Args:
+        x: (..., K), float16, bfloat16 or float32. FP4 needs an even K.
+        format: "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4". NVFP4 gets one global scale for all of x.
+        rounding: How an MX scale is chosen. "rceil" never clips; "floor" is the OCP rule, which
+            can. NVFP4 takes only the default.
+        swizzled: Lay the scales out in the 128x4 tiles that Blackwell's tensor cores read.
+    """
+    kind = kind_of("x", x)
+    kind.refuse_gradient("quantize", (x,))
+    tensor = BlockScaled.__new__(BlockScaled)  # what _core has just made needs no second check
+    tensor._parts = _core.quantize(kind, x, format, rounding, swizzled, settings.get())
+    tensor._kind, tensor._shape = kind, tuple(x.shape)
+    return tensor
+
+
+def dequantize(t: BlockScaled, dtype: Any) -> Any:
+    """The values of `t` as a float16, bfloat16 or float32 array."""
+    require_block_scaled("t", t)
+    t._kind.refuse_gradient("dequantize", t._parts)
+    return _core.dequantize(t._kind, t._parts, dtype, settings.get())

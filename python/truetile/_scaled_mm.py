@@ -1,0 +1,41 @@
+from typing import Any
+
+from truetile import _core
+from truetile._arrays import Kind, kind_of
+from truetile._block_scaled import BlockScaled, Parts, require_block_scaled
+from truetile._config import settings
+
+
+def scaled_mm(
+    a: Any,
+    b: BlockScaled,
+    *,
+    alpha: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    fast: bool = False,
+    out: Any = None,
+) -> Any:
+    """Compute alpha * a b^T + bias, summed in float32. It has no derivative.
+
+    Args:
+        a: (M, K): a BlockScaled, or a float16 or bfloat16 array. K is a multiple of 16, or of 32
+            if either operand is FP4.
+        b: (N, K). Two quantised operands are both MX or both NVFP4.
+        alpha: A float, or an array of one float32 on the device of b. 1 by default.
+        bias: (N,), float16, bfloat16 or float32.
+        out_dtype: float16, bfloat16 or float32. By default that of `out`, or else bfloat16.
+        fast: Use FP8 tensor cores where they are faster and about as accurate as bfloat16.
+        out: Write the result, (M, N), into this array, whose last stride is 1.
+    """
+    kind, left, right = operands(a, b)
+    kind.refuse_gradient("scaled_mm", (*left, *right, alpha, bias, out))
+    return _core.scaled_mm(kind, left, right, (alpha, bias, out_dtype, fast, out), settings.get())
+
+
+def operands(a: Any, b: BlockScaled) -> tuple[Kind, tuple[Any, ...], Parts]:
+    """The operands as _core takes them."""
+    require_block_scaled("b", b)
+    if isinstance(a, BlockScaled):
+        return a._kind, a._parts, b._parts
+    return kind_of("a", a), (a,), b._parts

@@ -1,0 +1,128 @@
+#include "ops/scaled_mm_arguments.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.hpp"
+#include "ops/block_scaled_arguments.hpp"
+
+namespace truetile::ops {
+namespace {
+
+using std::int64_t;
+
+constexpr PartNames kPartsOfA = {"a.data", "a.scales", "a.global_scale"};
+constexpr PartNames kPartsOfB = {"b.data", "b.scales", "b.global_scale"};
+
+struct Matrix {
+  int64_t rows;
+  int64_t columns;
+};
+
+Matrix validate_matrix(const char* name, std::span<const int64_t> shape, const char* axes) {
+  if (shape.size() != 2) fail(name, " has shape ", shape, "; ", axes, " is accepted");
+  if (std::ranges::max(shape) > kMaxProductSize) {
+    fail(name, " has shape ", shape, "; sizes up to 2^30 are accepted");
+  }
+  return {shape[0], shape[1]};
+}
+
+// Sets problem.a, given problem.b.
+Matrix validate_a(const BlockScaled& a, ScaledMmProblem& problem) {
+  const auto [quantized, values] = validate(a, kPartsOfA);
+  require_same_device({"a", a.data}, {"b", problem.b.data});
+  const bool nvfp4 = problem.b.format == kernels::Format::nvfp4;
+  if ((a.format == Format::nvfp4) != nvfp4) {
+    fail("a has format ", name_of(a.format), " and b has ", format_name(problem.b.format), "; ",
+         nvfp4 ? "nvfp4" : "mxfp8, mxfp8_e5m2, mxfp4", ", float16 and bfloat16 are accepted for a");
+  }
+  problem.a = quantized;
+  return validate_matrix("a", values.span(), "(M, K)");
+}
+
+Matrix validate_a(const TensorView& a, ScaledMmProblem& problem) {
+  require_tensor({"a", a}, 2, "(M, K)");
+  require_same_device({"a", a}, {"b", problem.b.data});
+  if (a.dtype != DType::float16 && a.dtype != DType::bfloat16) {
+    fail("a has dtype ", a.dtype, "; float16, bfloat16 and a BlockScaled are accepted");
+  }
+  problem.a = a;
+  return validate_matrix("a", shape_of(a), "(M, K)");
+}
+
+void require_depth(const ScaledMmProblem& problem, Matrix a) {
+  if (a.columns != problem.k) {
+    fail("a has shape (", a.rows, ", ", a.columns, "); (M, K) = (", a.rows, ", ", problem.k,
+         ") is accepted, since b has shape (", problem.n, ", ", problem.k, ")");
+  }
+  const Quantized* quantized = problem.quantized_a();
+  const bool fp4 = is_fp4(problem.b.format) || (quantized != nullptr && is_fp4(quantized->format));
+  if (problem.k % (fp4 ? 32 : 16) != 0) {
+    fail("a and b have K = ", problem.k, "; a multiple of ",
+         fp4 ? "32 is accepted with FP4" : "16 is accepted");
+  }
+}
+
+void validate_options(const ScaledMmOptions& options, ScaledMmProblem& problem) {
+  const Argument b = {"b", problem.b.data};
+  if (const auto* alpha = std::get_if<TensorView>(&options.alpha)) {
+    problem.device_alpha = validate_scalar({"alpha", *alpha}, b);
+  } else {
+    problem.alpha = std::get<float>(options.alpha);
+    if (!std::isfinite(problem.alpha)) {
+      fail("alpha is ", problem.alpha, " as a float32; a finite number is accepted");
+    }
+  }
+  if (options.bias) {
+    const Argument bias = {"bias", *options.bias};
+    require_shape(bias, {problem.n}, "(N,)");
+    require_floats(bias.name, bias.view.dtype);
+    require_same_device(bias, b);
+  }
+  problem.bias = options.bias;
+  problem.fast = options.fast;
+}
+
+}  // namespace
+
+ScaledMmProblem validate(const ScaledMmInputs& inputs, const ScaledMmOptions& options) {
+  const auto [quantized, values] = validate(inputs.b, kPartsOfB);
+  const Matrix b = validate_matrix("b", values.span(), "(N, K)");
+  ScaledMmProblem problem = {.n = b.rows, .k = b.columns, .b = quantized};
+  const Matrix a =
+      std::visit([&](const auto& held) { return validate_a(held, problem); }, inputs.a);
+  problem.m = a.rows;
+  require_depth(problem, a);
+  validate_options(options, problem);
+  return problem;
+}
+
+TensorView validate(const TensorView& out, const ScaledMmProblem& problem,
+                    const ScaledMmInputs& inputs, const ScaledMmOptions& options) {
+  const std::array outputs = {Argument{"out", out}};
+  require_shape(outputs[0], {problem.m, problem.n}, "(M, N)");
+  require_floats("out", out.dtype);
+  if (problem.m > 0 && problem.n > 1 && out.strides[1] != 1) {
+    fail("out has strides ", strides_of(out), "; only a last stride of 1 is accepted");
+  }
+
+  require_own_memory(outputs, parts_of(inputs.b, kPartsOfB));
+  if (const auto* a = std::get_if<BlockScaled>(&inputs.a)) {
+    require_own_memory(outputs, parts_of(*a, kPartsOfA));
+  }
+  const auto if_tensor = [](const char* name, const auto& argument) {
+    const auto* tensor = std::get_if<TensorView>(&argument);
+    return Argument{name, tensor != nullptr ? *tensor : kAbsent};
+  };
+  require_own_memory(outputs, std::array{Argument{"b", inputs.b.data}, if_tensor("a", inputs.a),
+                                         if_tensor("alpha", options.alpha),
+                                         optional_argument("bias", options.bias)});
+
+  // The stride of an axis of size 1 can be anything.
+  TensorView plain = out;
+  plain.strides[1] = 1;
+  if (problem.m == 1) plain.strides[0] = problem.n;
+  return plain;
+}
+
+}  // namespace truetile::ops
