@@ -1,0 +1,66 @@
+// Conversions between float and the 8-bit and 4-bit formats.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <limits>
+
+#include "common/scale_rules.hpp"
+
+namespace truetile {
+
+// Rounds to nearest, ties to even, and saturates. NaN sets every bit but the sign, which in E2M1
+// is the code of 6. Branch-free, so that loops over it vectorise.
+constexpr std::uint8_t encode(kernels::Minifloat type, float value) {
+  const auto bits = std::bit_cast<std::int32_t>(value);
+  const std::int32_t magnitude = bits & 0x7fffffff;
+  const std::int32_t saturated = std::min<std::int32_t>(magnitude, type.largest_bits);
+  const std::int32_t first_binade = 127 + type.min_exponent;
+  const std::int32_t binade = std::max(saturated >> 23, first_binade);
+  // Floats just above this one are spaced like the binade's codes, so the addition rounds.
+  const std::int32_t offset = (binade + 23 - type.mantissa_bits) << 23;
+  const std::int32_t steps =
+      std::bit_cast<std::int32_t>(std::bit_cast<float>(saturated) + std::bit_cast<float>(offset)) -
+      offset;
+  const std::int32_t code = ((binade - first_binade) << type.mantissa_bits) + steps;
+  const std::int32_t nan = magnitude > 0x7f800000 ? -1 : 0;
+  return (code | (bits >> 31 & type.sign_bit & ~nan)) | (nan & (type.sign_bit - 1));
+}
+
+constexpr float decode(kernels::Minifloat type, unsigned code) {
+  using Limits = std::numeric_limits<float>;
+  const int magnitude = static_cast<int>(code) & (type.sign_bit - 1);
+  const int binade = std::max((magnitude >> type.mantissa_bits) - 1, 0);
+  const int steps = magnitude - (binade << type.mantissa_bits);
+  const int step_exponent = type.min_exponent + binade - type.mantissa_bits;
+  float value = static_cast<float>(steps) * std::bit_cast<float>((127 + step_exponent) << 23);
+  if (value > std::bit_cast<float>(type.largest_bits)) {
+    const bool starts_binade = steps == 1 << type.mantissa_bits;
+    value = starts_binade ? Limits::infinity() : Limits::quiet_NaN();
+  }
+  return (code & type.sign_bit) != 0 ? -value : value;
+}
+
+// The value of every byte, by format. An FP4 code is the low nibble.
+inline constexpr auto kElementValues = [] {
+  std::array<std::array<float, 256>, 4> values{};
+  for (std::size_t format = 0; format < values.size(); ++format) {
+    for (unsigned code = 0; code < values[format].size(); ++code) {
+      values[format][code] = decode(element_type(static_cast<kernels::Format>(format)), code);
+    }
+  }
+  return values;
+}();
+
+constexpr float decode_element(kernels::Format format, unsigned code) {
+  return kElementValues[static_cast<std::size_t>(format)][code];
+}
+
+constexpr float decode_scale(kernels::Format format, std::uint8_t code) {
+  return format == kernels::Format::nvfp4 ? decode_element(kernels::Format::mxfp8, code)
+                                          : std::bit_cast<float>(kernels::mx_scale_bits(code));
+}
+
+}  // namespace truetile
