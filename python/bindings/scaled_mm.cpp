@@ -1,4 +1,4 @@
-// `a` is the parts of a BlockScaled, or a tuple of one plain array. `keywords` holds those of
+// `a` is the parts of a BlockScaled, or a tuple of one plain array. `values` holds the keywords of
 // truetile.scaled_mm, in their order.
 #include "block_scaled.hpp"
 #include "calls.hpp"
@@ -7,7 +7,12 @@
 namespace truetile::python {
 namespace {
 
-enum Keyword : std::uint8_t { kAlpha, kBias, kOutDType, kFast, kOut };
+struct Keywords {
+  explicit Keywords(const nb::tuple& values)
+      : alpha(values[0]), bias(values[1]), out_dtype(values[2]), fast(values[3]), out(values[4]) {}
+
+  nb::handle alpha, bias, out_dtype, fast, out;
+};
 
 ScaledMmInputs view_inputs(Arrays& arrays, const nb::tuple& a, const nb::tuple& b) {
   using Operand = decltype(ScaledMmInputs::a);
@@ -17,13 +22,13 @@ ScaledMmInputs view_inputs(Arrays& arrays, const nb::tuple& a, const nb::tuple& 
           view_block_scaled(arrays, b, {"b.data", "b.scales", "b.global_scale"})};
 }
 
-ScaledMmOptions view_options(Arrays& arrays, const nb::tuple& keywords) {
-  ScaledMmOptions options = {.bias = arrays.optional_input("bias", keywords[kBias]),
-                             .fast = to_flag("fast", keywords[kFast])};
-  if (const nb::handle alpha = keywords[kAlpha]; arrays.is_array(alpha)) {
-    options.alpha = arrays.input("alpha", alpha, kFloat32);
+ScaledMmOptions view_options(Arrays& arrays, const Keywords& keywords) {
+  ScaledMmOptions options = {.bias = arrays.optional_input("bias", keywords.bias),
+                             .fast = to_flag("fast", keywords.fast)};
+  if (arrays.is_array(keywords.alpha)) {
+    options.alpha = arrays.input("alpha", keywords.alpha, kFloat32);
   } else {
-    options.alpha = static_cast<float>(to_number("alpha", alpha).value_or(1));
+    options.alpha = static_cast<float>(to_number("alpha", keywords.alpha).value_or(1));
   }
   return options;
 }
@@ -41,25 +46,26 @@ Fresh given_out(Arrays& arrays, nb::handle out, nb::handle out_dtype) {
 }
 
 nb::object multiply(nb::handle kind, const nb::tuple& a, const nb::tuple& b,
-                    const nb::tuple& keywords, nb::handle settings) {
+                    const nb::tuple& values, nb::handle settings) {
   Arrays arrays(kind, a[0]);
   const ScaledMmInputs inputs = view_inputs(arrays, a, b);
+  const Keywords keywords(values);
   const ScaledMmOptions options = view_options(arrays, keywords);
-  const bool in_place = !keywords[kOut].is_none();
+  const bool in_place = !keywords.out.is_none();
   const Fresh out =
-      in_place ? given_out(arrays, keywords[kOut], keywords[kOutDType])
-               : arrays.fresh("out", scaled_mm_shape(inputs), to_out_dtype(keywords[kOutDType]));
+      in_place ? given_out(arrays, keywords.out, keywords.out_dtype)
+               : arrays.fresh("out", scaled_mm_shape(inputs), to_out_dtype(keywords.out_dtype));
   const Execution execution = arrays.execution(inputs.b.data.device, to_settings(settings));
   call([&] { scaled_mm(inputs, out.view, options, execution); });
   if (in_place) arrays.mark_written(out.array);
   return out.array;
 }
 
-Plan explain(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& keywords,
+Plan explain(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& values,
              nb::handle arch, nb::handle compiler, nb::handle settings) {
   Arrays arrays(kind, a[0]);
   const ScaledMmInputs inputs = view_inputs(arrays, a, b);
-  const ScaledMmOptions options = view_options(arrays, keywords);
+  const ScaledMmOptions options = view_options(arrays, Keywords(values));
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
   return call([&] { return explain_scaled_mm(inputs, options, target, chosen); });
