@@ -28,7 +28,8 @@ ScaledMmOptions view_options(Arrays& arrays, const Keywords& keywords) {
   if (arrays.is_array(keywords.alpha)) {
     options.alpha = arrays.input("alpha", keywords.alpha, kFloat32);
   } else {
-    options.alpha = static_cast<float>(to_number("alpha", keywords.alpha).value_or(1));
+    constexpr const char* kAccepted = "a float, one float32 in an array like b's, or None";
+    options.alpha = static_cast<float>(to_number("alpha", keywords.alpha, kAccepted).value_or(1));
   }
   return options;
 }

@@ -21,11 +21,11 @@ bool to_flag(const char* name, nb::handle value) {
   return PyObject_IsTrue(value.ptr()) == 1;
 }
 
-std::optional<double> to_number(const char* name, nb::handle value) {
+std::optional<double> to_number(const char* name, nb::handle value, const char* accepted) {
   if (value.is_none()) return std::nullopt;
   double number = 0;
   if (!(PyFloat_Check(value.ptr()) || is_number(value, "Real")) || !nb::try_cast(value, number)) {
-    refuse(name, "is {!r}; a float or None is accepted", value);
+    refuse(name, "is {!r}; {} is accepted", value, accepted);
   }
   return number;
 }

@@ -12,6 +12,8 @@ from truetile.errors import InvalidArgument
 # The arguments of BlockScaled, which is how _core takes one.
 Parts = tuple[Any, Any, str, bool, Any]
 
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
+
 
 class BlockScaled:
     """A (..., rows, K) tensor whose values are data * block scale * global_scale.
@@ -45,8 +47,7 @@ class BlockScaled:
         data, scales, format, swizzled, global_scale = parts
         self._kind = kind_of("data", data)
         if isinstance(global_scale, numbers.Real) and not isinstance(global_scale, bool):
-            number, global_scale = float(global_scale), self._kind.empty(data, (), "float32")
-            global_scale[...] = number
+            global_scale = _scale_beside(data, self._kind, global_scale)
         self._parts = (data, scales, format, _core.to_flag("swizzled", swizzled), global_scale)
         self._shape = _core.value_shape(self._kind, self._parts)
 
@@ -137,6 +138,14 @@ class BlockScaled:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._wrap(_state_dict.load(state, ""))
+
+
+def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
+    if not abs(number) <= _LARGEST_FLOAT32:
+        raise InvalidArgument(f"global_scale is {number}; a finite float32 is accepted")
+    scale = kind.empty(data, (), "float32")
+    scale[...] = float(number)
+    return scale
 
 
 def _is_basic_index(index: object) -> bool:
