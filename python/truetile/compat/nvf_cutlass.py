@@ -1,7 +1,8 @@
 """The block-scaled products of nvFuser's `nvfuser_direct.nvf_cutlass`, without Blackwell.
 
-They accept and refuse what nvFuser's do, with two exceptions. Tensors may be on the CPU. And where
+They accept and refuse what nvFuser's do, but for three things. Tensors may be on the CPU. Where
 K % 128 is 16, nvFuser's MXFP8 scales lack the last block's column, so the full shape is required.
+And a wanted gradient is refused, not dropped.
 """
 
 from typing import NamedTuple
