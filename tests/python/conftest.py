@@ -7,7 +7,7 @@ import truetile as tt
 from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 
-pytest.register_assert_rewrite("support", "gradients")
+pytest.register_assert_rewrite("support", "gradients", "operands")
 
 
 def pytest_collection_modifyitems(items):
@@ -37,6 +37,9 @@ def dirty_memory(monkeypatch):
 
     def dirty(*arguments):
         tensor = empty(*arguments)
+        if tensor.element_size() == 1:
+            tensor.view(torch.uint8).fill_(255)
+            return tensor
         return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
 
     monkeypatch.setattr(TorchKind, "empty", dirty)
