@@ -1,15 +1,12 @@
 // Combines attention over separate sets of keys: out = sum of softmax(lses)[part] * outs[part].
 #pragma once
 
+#include "common/chunk.cuh"
 #include "common/merge.hpp"
 #include "ptx/math.cuh"
 
 namespace truetile::kernels {
 namespace merge {
-
-struct alignas(16) Chunk {
-  float values[kMergeChunk];
-};
 
 // A thread's row, and its share of the columns.
 class Row {
@@ -25,8 +22,8 @@ class Row {
   }
 
   TT_DEVICE bool exists() const { return exists_; }
-  TT_DEVICE int first_column() const { return (threadIdx.x & (lanes_ - 1)) * kMergeChunk; }
-  TT_DEVICE int column_step() const { return lanes_ * kMergeChunk; }
+  TT_DEVICE int first_column() const { return (threadIdx.x & (lanes_ - 1)) * kChunkColumns; }
+  TT_DEVICE int column_step() const { return lanes_ * kChunkColumns; }
 
   TT_DEVICE char* out(const MergePart& part, int column) const {
     return start(part.out) + column * part.column_stride;
@@ -56,78 +53,6 @@ class Row {
   i64 query_;
   i64 head_;
 };
-
-// Moves chunks in one MergeFormat. A chunk may reach past the `columns` that are left in its row;
-// those read as 0.
-template <Element kElement, bool kAligned>
-struct Access {
-  static constexpr bool kWide = kElement == Element::float32;
-
-  static TT_DEVICE Chunk load(const char* address, i64 stride, int columns) {
-    Chunk chunk;
-    if constexpr (kAligned && kWide) {
-      chunk = *reinterpret_cast<const Chunk*>(address);
-    } else if constexpr (kAligned) {
-      const uint4 words = *reinterpret_cast<const uint4*>(address);
-      const u32 pairs[] = {words.x, words.y, words.z, words.w};
-#pragma unroll
-      for (int i = 0; i < kMergeChunk; ++i) {
-        chunk.values[i] = ptx::widen(static_cast<u16>(pairs[i / 2] >> (i % 2 * 16)), kElement);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kMergeChunk; ++i, address += stride) {
-        chunk.values[i] = i < columns ? load_element(address) : 0;
-      }
-    }
-    return chunk;
-  }
-
-  static TT_DEVICE void store(char* address, i64 stride, int columns, const Chunk& chunk) {
-    if constexpr (kAligned && kWide) {
-      *reinterpret_cast<Chunk*>(address) = chunk;
-    } else if constexpr (kAligned) {
-      const auto pair = [&](int i) {
-        return ptx::pack<kElement>(chunk.values[i], chunk.values[i + 1]);
-      };
-      *reinterpret_cast<uint4*>(address) = uint4{pair(0), pair(2), pair(4), pair(6)};
-    } else {
-#pragma unroll
-      for (int i = 0; i < kMergeChunk; ++i, address += stride) {
-        if (i < columns) store_element(address, chunk.values[i]);
-      }
-    }
-  }
-
- private:
-  static TT_DEVICE float load_element(const char* address) {
-    if constexpr (kWide) {
-      return *reinterpret_cast<const float*>(address);
-    } else {
-      return ptx::widen(*reinterpret_cast<const u16*>(address), kElement);
-    }
-  }
-
-  static TT_DEVICE void store_element(char* address, float value) {
-    if constexpr (kWide) {
-      *reinterpret_cast<float*>(address) = value;
-    } else {
-      *reinterpret_cast<u16*>(address) = static_cast<u16>(ptx::pack<kElement>(value, 0));
-    }
-  }
-};
-
-// Calls body(Access). Branching outside the loops over parts lets their loads overlap.
-template <class Body>
-TT_DEVICE void with_access(MergeFormat format, Body body) {
-  const auto with_element = [&]<bool kAligned>() {
-    if (format.element == Element::bfloat16) return body(Access<Element::bfloat16, kAligned>{});
-    if (format.element == Element::float16) return body(Access<Element::float16, kAligned>{});
-    return body(Access<Element::float32, kAligned>{});
-  };
-  if (format.aligned) return with_element.template operator()<true>();
-  return with_element.template operator()<false>();
-}
 
 TT_DEVICE bool is_absent(float lse) { return lse == -ptx::infinity(); }
 
@@ -160,7 +85,7 @@ TT_DEVICE Chunk weighted(Chunk chunk, float weight, float lse) {
 TT_DEVICE float dot(const Chunk& a, const Chunk& b) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kMergeChunk; ++i) sum += a.values[i] * b.values[i];
+  for (int i = 0; i < kChunkColumns; ++i) sum += a.values[i] * b.values[i];
   return sum;
 }
 
@@ -184,7 +109,7 @@ struct Merge {
           const float correction = softmax.add(lse);
           const Chunk share = weighted(values, softmax.weight(lse), lse);
 #pragma unroll
-          for (int i = 0; i < kMergeChunk; ++i) {
+          for (int i = 0; i < kChunkColumns; ++i) {
             total.values[i] = total.values[i] * correction + share.values[i];
           }
         }

@@ -1,13 +1,12 @@
 // What the host and merge.cuh agree on.
 #pragma once
 
-#include "common/types.hpp"
+#include "common/chunk.hpp"
 
 namespace truetile::kernels {
 
 inline constexpr int kMergeThreads = 256;
 inline constexpr int kMergeParts = 16;  // in one launch, whose parameters must fit 4 KiB
-inline constexpr int kMergeChunk = 8;   // columns that a thread handles at once
 
 // Where the rows of an output begin, or where the values of an LSE lie. Strides count bytes.
 struct MergeRows {
@@ -23,11 +22,6 @@ struct MergePart {
   MergeRows lse;
 };
 
-struct MergeFormat {
-  Element element;
-  bool aligned;  // every chunk is whole, contiguous and on a 16-byte boundary
-};
-
 struct MergeParams {
   i64 rows;  // batch * queries * heads
   i64 queries;
@@ -35,8 +29,8 @@ struct MergeParams {
   int columns;
   int row_lanes_log2;  // a row is shared by this many lanes of one warp
   int count;
-  MergeFormat part_format;
-  MergeFormat merged_format;
+  ChunkFormat part_format;
+  ChunkFormat merged_format;
   MergePart merged;
   MergePart parts[kMergeParts];
 };

@@ -6,6 +6,7 @@
 
 #include "base/checked.hpp"
 #include "common/merge.hpp"
+#include "cuda/enqueue.hpp"
 #include "cuda/merge_trial.hpp"
 #include "cuda/registry.hpp"
 #include "plan/attention_problem.hpp"
@@ -14,7 +15,7 @@ namespace truetile::cuda {
 namespace {
 
 using kernels::ceil_div;
-using kernels::kMergeChunk;
+using kernels::kChunkColumns;
 using runtime::Kernel;
 using runtime::Stream;
 using std::int64_t;
@@ -40,17 +41,17 @@ bool is_aligned(const AttentionPart& part) {
   const TensorView& out = part.out;
   const int64_t starts = reinterpret_cast<std::intptr_t>(out.data) | stride_bytes(out, 0) |
                          stride_bytes(out, 1) | stride_bytes(out, 2);
-  return starts % 16 == 0 && out.strides[3] == 1 && out.shape[3] % kMergeChunk == 0;
+  return starts % 16 == 0 && out.strides[3] == 1 && out.shape[3] % kChunkColumns == 0;
 }
 
-kernels::MergeFormat format_of(Parts parts) {
+kernels::ChunkFormat format_of(Parts parts) {
   return {element_of(parts.front().out.dtype), std::ranges::all_of(parts, is_aligned)};
 }
 
 kernels::MergeParams params_of(Parts parts, const AttentionPart& merged) {
   const auto& shape = merged.out.shape;
   const auto chunks =
-      std::min<int64_t>(ceil_div<int64_t>(shape[3], kMergeChunk), kernels::kWarpThreads);
+      std::min<int64_t>(ceil_div<int64_t>(shape[3], kChunkColumns), kernels::kWarpThreads);
   kernels::MergeParams params = {
       .rows = shape[0] * shape[1] * shape[2],
       .queries = shape[1],
@@ -149,14 +150,6 @@ void backward(const MergeBackward& tensors, Stream& stream) {
               group_of(tensors.gradients, group)},
              stream);
   }
-}
-
-template <class Work>
-void enqueue(Device device, const Execution& execution, Work work) {
-  const runtime::Gpu& gpu = runtime::Gpu::at(device.index);
-  const runtime::CurrentGpu current(gpu);
-  Stream stream(gpu, execution.stream, &execution.scratch);
-  work(stream);
 }
 
 }  // namespace

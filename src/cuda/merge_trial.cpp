@@ -146,14 +146,6 @@ std::string first_fault(const Placement& place, const Trial::Call& backend,
 
 }  // namespace
 
-Placement on_gpu(runtime::Stream& stream) {
-  return [&stream](std::vector<char>& memory, const std::function<void(char*)>& work) {
-    char* const copy = stream.upload(memory);
-    work(copy);
-    stream.download(copy, memory);
-  };
-}
-
 std::string try_merge(const Placement& place, const MergeBackend& backend) {
   const auto call_of = [](const MergeBackend& merge) {
     return [merge](Parts tensors) { merge(tensors.first(kParts), tensors[kFirstResult]); };

@@ -3,18 +3,11 @@
 
 #include <functional>
 #include <string>
-#include <vector>
 
-#include "runtime/stream.hpp"
+#include "cuda/placement.hpp"
 #include "truetile/merge.hpp"
 
 namespace truetile::cuda {
-
-// Calls `work` with the address of `memory` as a back end sees it, and brings back what changed.
-using Placement =
-    std::function<void(std::vector<char>& memory, const std::function<void(char*)>& work)>;
-
-Placement on_gpu(runtime::Stream& stream);
 
 using MergeBackend = std::function<void(std::span<const AttentionPart>, const AttentionPart&)>;
 using MergeBackwardBackend = std::function<void(const MergeBackward&)>;

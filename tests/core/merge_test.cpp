@@ -67,10 +67,6 @@ TEST_F(Merge, RefusesBadResults) {
 }
 
 // The CPU back end, and faulty versions of it, stand in for the kernels.
-void on_host(std::vector<char>& memory, const std::function<void(char*)>& work) {
-  work(memory.data());
-}
-
 TEST(MergeSelfCheck, PassesRightKernels) {
   EXPECT_EQ(cuda::try_merge(on_host, cpu::merge_attention), "");
   EXPECT_EQ(cuda::try_merge_backward(on_host, cpu::merge_attention_backward), "");

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <random>
 #include <string>
@@ -19,6 +20,11 @@ std::string message_of(Call call) {
     return error.what();
   }
   return "nothing was thrown";
+}
+
+// The placement with which the CPU back end can stand in for a kernel in its self-check.
+inline void on_host(std::vector<char>& memory, const std::function<void(char*)>& work) {
+  work(memory.data());
 }
 
 // A float32 tensor in a buffer of its exact size, so that ASan sees any access outside it.
