@@ -50,6 +50,7 @@ constexpr u32 mx_multiplier_bits(u32 scale) {
 }
 
 // NVFP4 has two levels. The global scale gives the tensor's largest block the largest E4M3 scale.
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
 inline constexpr float kLargestE2M1 = 6;
 inline constexpr float kLargestE4M3 = 448;
 inline constexpr float kSmallestNvfp4Scale = 0x1p-6F;
@@ -64,7 +65,7 @@ constexpr float nvfp4_global_scale(float largest_finite) {
 constexpr float nvfp4_scale(float largest, float global_scale) {
   const float scale = largest / kLargestE2M1 / global_scale;
   if (scale < kSmallestNvfp4Scale) return kSmallestNvfp4Scale;
-  return scale < 2 * kLargestE4M3 ? scale : scale * 0;
+  return largest <= kLargestFloat ? scale : largest * 0;
 }
 
 constexpr float nvfp4_multiplier(float rounded_scale, float global_scale) {

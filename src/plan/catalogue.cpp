@@ -7,6 +7,7 @@
 #include "common/backward_helpers.hpp"
 #include "common/gather.hpp"
 #include "common/merge.hpp"
+#include "common/quantize.hpp"
 #include "common/schedule_packed.hpp"
 
 namespace truetile::plan {
@@ -35,6 +36,10 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
 }};
 // clang-format on
 
+KernelSpec quantizing(const char* name, const char* file, const char* type, const char* params) {
+  return {name, text("common/", file, ".cuh"), type, params, kernels::kQuantizeThreads};
+}
+
 // In the order of Helper.
 const std::vector<KernelSpec>& helper_specs() {
   constexpr const char* kBackwardHelpers = "common/backward_helpers.cuh";
@@ -51,6 +56,12 @@ const std::vector<KernelSpec>& helper_specs() {
       {"merge", "common/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
       {"merge_backward", "common/merge.cuh", "MergeBackward", "MergeBackwardParams",
        kernels::kMergeThreads},
+      quantizing("quantize_fp16", "quantize", "Quantize<Element::float16>", "QuantizeParams"),
+      quantizing("quantize_bf16", "quantize", "Quantize<Element::bfloat16>", "QuantizeParams"),
+      quantizing("quantize_fp32", "quantize", "Quantize<Element::float32>", "QuantizeParams"),
+      quantizing("global_scale", "global_scale", "GlobalScale", "GlobalScaleParams"),
+      quantizing("dequantize", "dequantize", "Dequantize", "DequantizeParams"),
+      quantizing("convert_scales", "convert_scales", "ConvertScales", "ConvertScalesParams"),
   };
   return specs;
 }

@@ -59,7 +59,13 @@ enum class Helper : std::uint8_t {
   add_parts,
   sink_gradient,
   merge,
-  merge_backward
+  merge_backward,
+  quantize_fp16,
+  quantize_bf16,
+  quantize_fp32,
+  global_scale,
+  dequantize,
+  convert_scales
 };
 
 Traits traits_of(const ForwardConfig& config);

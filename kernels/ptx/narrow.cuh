@@ -1,0 +1,82 @@
+// The instructions that quantising needs. A pair is two 16-bit values in one word.
+#pragma once
+
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels::ptx {
+
+// Each nibble of `selector` picks one of the eight bytes, or with 8 added fills with its sign.
+TT_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// Of two floats or two pairs. NaN wins, and the signs of the result mean nothing.
+template <Element kElement>
+TT_DEVICE u32 larger_magnitude(u32 a, u32 b) {
+  u32 result;
+  if constexpr (kElement == Element::bfloat16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else if constexpr (kElement == Element::float16) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f32 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
+TT_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// |a| * b + c, rounded once.
+TT_DEVICE u32 fma_magnitude_bf16x2(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("{ .reg .b32 a; abs.bf16x2 a, %1; fma.rn.bf16x2 %0, a, %2, %3; }"
+      : "=r"(result)
+      : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// NaN loses.
+TT_DEVICE u32 min_bf16x2(u32 a, u32 b) {
+  u32 result;
+  asm("min.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+TT_DEVICE u32 min_u16x2(u32 a, u32 b) {
+  u32 result;
+  asm("min.u16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+// These two round to nearest, ties to even, and saturate. NaN becomes 0x7f.
+TT_DEVICE u32 to_e4m3x4(float4 values) {
+  u32 codes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return codes;
+}
+
+TT_DEVICE u32 to_e5m2x4(float4 values) {
+  u32 codes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e5m2x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return codes;
+}
+
+TT_DEVICE u32 e4m3x2_to_f16x2(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
+}  // namespace truetile::kernels::ptx
