@@ -7,6 +7,15 @@
 
 namespace truetile::kernels {
 
+// Calls body<format>(), so that one kernel serves every format and branches only once.
+template <class Body>
+TT_DEVICE void with_format(Format format, Body body) {
+  if (format == Format::mxfp8) return body.template operator()<Format::mxfp8>();
+  if (format == Format::mxfp4) return body.template operator()<Format::mxfp4>();
+  if (format == Format::nvfp4) return body.template operator()<Format::nvfp4>();
+  body.template operator()<Format::mxfp8_e5m2>();
+}
+
 TT_DEVICE float from_e4m3(u8 code) {
   return ptx::widen(static_cast<u16>(ptx::e4m3x2_to_f16x2(code)), Element::float16);
 }
@@ -14,7 +23,7 @@ TT_DEVICE float from_e4m3(u8 code) {
 // E5M2 is the upper byte of a float16.
 TT_DEVICE u32 e5m2x2_to_f16x2(u16 codes) { return ptx::pick_bytes(codes, 0, 0x1404); }
 
-TT_DEVICE float decode_scale(Format format, u8 code) {
+TT_DEVICE float scale_value(Format format, u8 code) {
   return format == Format::nvfp4 ? from_e4m3(code) : __uint_as_float(mx_scale_bits(code));
 }
 

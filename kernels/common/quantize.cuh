@@ -17,10 +17,7 @@ class Quantize {
     if (thread_in_grid() >= params.grid.threads) return;
 
     const TeamStrips<kElement> values(params.source, team);
-    if (params.format == Format::mxfp8) return quantize<Format::mxfp8>(params, team, values);
-    if (params.format == Format::mxfp4) return quantize<Format::mxfp4>(params, team, values);
-    if (params.format == Format::nvfp4) return quantize<Format::nvfp4>(params, team, values);
-    quantize<Format::mxfp8_e5m2>(params, team, values);
+    with_format(params.format, [&]<Format kFormat>() { quantize<kFormat>(params, team, values); });
   }
 
  private:

@@ -26,7 +26,7 @@ class Team {
   }
 
   // Among the threads that work on these rows.
-  TT_DEVICE i64 position() const { return position_; }
+  TT_DEVICE u64 position() const { return position_; }
 
   TT_DEVICE bool has_values(int member) const { return member * kTeamRowStep < rows_; }
   TT_DEVICE bool has_scales(int member) const { return member * kTeamRowStep < scale_rows_; }
@@ -53,7 +53,7 @@ class Team {
   const TeamGrid& grid_;
   i64 matrix_;
   i64 first_row_;
-  i64 position_;
+  u64 position_;
   int rows_;
   int scale_rows_;
 };

@@ -40,7 +40,7 @@ TeamGrid grid_of(const Quantized& tensor, int64_t row_threads, bool joined) {
                             row_threads);
 }
 
-// A block writes 64 bytes or more, so no GPU has the memory to exceed the limit of 2^31 blocks.
+// Nearly every block writes 128 bytes or more, so no GPU has the memory for 2^31 of them.
 int64_t blocks_of(const TeamGrid& grid) {
   return ceil_div<int64_t>(grid.threads, kernels::kQuantizeThreads);
 }
