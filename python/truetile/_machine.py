@@ -5,7 +5,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -68,6 +68,11 @@ class Machine:
     def name(self) -> str:
         return _core.gpus()[0].name if self.on_gpu else processor_name()
 
+    @property
+    def cluster_settings(self) -> tuple[Literal["on", "off"], ...]:
+        """The values of `two_cta` that lead to different kernels."""
+        return ("off", "on") if self.on_gpu else ("off",)
+
     def describe(self) -> dict[str, str]:
         facts = {"truetile": _core.version(), "device": self.name}
         if self.on_gpu:
@@ -78,6 +83,13 @@ class Machine:
         if torch := find_torch():
             facts["torch"] = str(torch.__version__)
         return facts
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            importlib.import_module("torch").cuda.synchronize()
+
+    def dtype(self, name: str) -> Any:
+        return getattr(find_torch(), name) if self.on_gpu else np.dtype(DTYPES[name])
 
     def place(self, array: NDArray[Any]) -> Any:
         return as_torch(array).cuda() if self.on_gpu else array

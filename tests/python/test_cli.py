@@ -9,7 +9,7 @@ from support import run_python
 from truetile._case import Case
 from truetile.bench.suites import SUITES
 from truetile.cli import main
-from truetile.conformance import calls, verify
+from truetile.conformance import calls, quantize, scaled_mm, verify
 
 SMALL_SHAPE = ["--seq-len", "100", "--kv-len", "200", "--heads", "4", "--kv-heads", "2"]
 
@@ -84,6 +84,9 @@ def test_bench_compares_packed_and_deterministic_cases_with_their_baseline(
         (["--seq-len", "8", "--deterministic"], "--deterministic needs --backward"),
         (["--lengths", "8", "9", "--batch", "2"], "--batch does not go with --lengths"),
         (["--lengths", "8", "2147483647"], "--lengths add up to more than"),
+        (["--fast"], "--fast needs --gemm"),
+        (["--format", "mxfp4"], "--format needs --gemm or --quantize"),
+        (["--gemm", "8", "8", "40"], "multiple of 16"),
         (["--seq-len", "8", "--head-dim", "7"], "head dim 7"),
         (["--seq-len", "500000000", "--batch", "99999"], "FLOP count does not fit 64 bits"),
     ],
@@ -99,6 +102,8 @@ def one_case(monkeypatch, tmp_path):
     case = replace(case, backward=True, dlse=True, deterministic=True)
     case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
     monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
+    monkeypatch.setattr(quantize, "quantize_cases", list)
+    monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [])
     monkeypatch.chdir(tmp_path)
 
 

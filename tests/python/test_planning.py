@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import truetile as tt
+from products import FAST_SHAPE, unfilled
 from support import run_python
 from truetile import _core
+from truetile._block_scaled_cases import FORMATS
 from truetile._case import Case
-from truetile.conformance import calls
+from truetile._machine import Machine
+from truetile.conformance import calls, quantize, scaled_mm
 from truetile.conformance.cases import conformance_cases
 
 
@@ -85,20 +88,60 @@ def test_all_lengths_share_a_few_kernels():
     assert len({plan(length, 128).kernel for length in range(1, 16385, 7)}) == 2
 
 
-def test_conformance_cases_reach_every_kernel():
-    class Unfilled:
-        def randn(self, shape, dtype, seed):
-            return np.broadcast_to(np.zeros((), dtype), shape)
+def product_plan(a, b, **options):
+    return tt.explain(tt.scaled_mm, a, b, arch="sm_90", **options)
 
-        def place(self, array):
-            return array
 
-    reached = {"gather", "merge", "merge_backward"}  # which have checks of their own
+def kernels_of(planned):
+    return {planned.kernel, *planned.helpers}
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_all_token_counts_share_a_few_kernels(fast):
+    a, b = unfilled((16384, 7168), "mxfp8"), unfilled((7168, 7168), "mxfp8")
+    used = set().union(*(kernels_of(product_plan(a[:m], b, fast=fast)) for m in range(1, 16385)))
+    assert None not in used
+    assert len(used) <= 12
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "folds"),
+    [
+        (FAST_SHAPE, "mxfp8", True),
+        ((8192, 8192, 8192), "mxfp4", True),
+        ((128, 7168, 7168), "mxfp8", False),
+        (FAST_SHAPE, "nvfp4", False),
+    ],
+)
+def test_fast_is_planned_only_where_it_can_pay(shape, format, folds):
+    m, n, k = shape
+    a, b = unfilled((m, k), format), unfilled((n, k), format)
+    fast, exact = (kernels_of(product_plan(a, b, fast=flag)) for flag in (True, False))
+    assert (fast != exact) == folds
+
+
+class Unfilled(Machine):
+    def randn(self, shape, dtype, seed):
+        return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def conformance_plans():
+    machine = Unfilled("cpu")
     for case in conformance_cases(("bfloat16", "float16")):
-        for two_cta in ("on", "off"):
-            with tt.config(two_cta=two_cta):
-                planned = calls.plan(case, case.arguments(Unfilled()), arch="sm_90")
-            reached |= {planned.kernel, *planned.helpers}
+        yield calls.plan(case, case.arguments(machine), arch="sm_90")
+    for case in scaled_mm.product_cases(on_gpu=True):
+        if case.a in FORMATS:
+            a, b = unfilled((case.m, case.k), case.a), unfilled((case.n, case.k), case.b)
+            yield product_plan(a, b, fast=case.fast)
+
+
+def test_conformance_cases_reach_every_kernel():
+    reached = {"gather", "merge", "merge_backward", *quantize.CONVERSIONS}  # which have no plan
+    for case in quantize.quantize_cases():
+        reached.update(quantize.kernels_of(True, case))
+    for two_cta in ("on", "off"):
+        with tt.config(two_cta=two_cta):
+            reached.update(*map(kernels_of, conformance_plans()))
     assert reached == set(_core.kernel_names("sm_90"))
 
 

@@ -1,1 +1,1 @@
-"""Timing truetile beside the attention kernels that ship in torch."""
+"""Timing truetile beside the kernels that ship in torch."""

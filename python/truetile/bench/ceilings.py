@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from truetile._machine import Machine
 from truetile.bench.timing import time_on_cpu, time_on_gpu
+from truetile.conformance.algebra import library_of
 
 
 @dataclass(frozen=True)
 class Ceilings:
     flops_per_second: float  # of a large matrix product
     bytes_per_second: float  # of a large read
+    copy_bytes_per_second: float  # read and written by a large copy
 
     @classmethod
     def measure(cls, machine: Machine) -> "Ceilings":
@@ -18,7 +20,17 @@ class Ceilings:
         a, b = (machine.randn((size, size), dtype, seed) for seed in range(2))
         floats = 2**28 if machine.on_gpu else 2**25
         memory = machine.randn((floats,), "float32", 0)
-        return cls(2 * size**3 / clock(lambda: a @ b), 4 * floats / clock(memory.max))
+        target = library_of(memory).empty_like(memory)
+
+        def copy() -> None:
+            target[...] = memory
+
+        flops, size_in_bytes = 2 * size**3, 4 * floats
+        return cls(
+            flops / clock(lambda: a @ b),
+            size_in_bytes / clock(memory.max),
+            2 * size_in_bytes / clock(copy),
+        )
 
     def floor_seconds(self, flops: int, moved_bytes: int) -> float:
         return max(flops / self.flops_per_second, moved_bytes / self.bytes_per_second)

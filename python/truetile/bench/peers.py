@@ -94,7 +94,7 @@ PEERS: dict[str, Callable[[Case, Any, Any, Any], Peer | None]] = {
 
 def default_peers(machine: Machine) -> list[str]:
     """FlexAttention is left out: it compiles for many seconds a case."""
-    return ["cudnn", "fa2"] if machine.on_gpu else ["sdpa"]
+    return ["cudnn", "fa2", "bf16", "fp8"] if machine.on_gpu else ["sdpa", "bf16"]
 
 
 def make_peer(name: str, case: Case, inputs: dict[str, Any]) -> Work | None:

@@ -22,8 +22,8 @@ def as_table(results: Sequence[Result]) -> str:
     for peer in peers:
         rows[0] += [f"{peer} us", f"vs {peer}"]
     for result in results:
-        row = [result.case, f"{result.us:.1f}", f"{result.tflops:.3g}", f"{result.gbps:.4g}"]
-        row.append(f"{result.share_of_ceiling:.0%}")
+        row = [result.case, f"{result.us:.1f}", f"{result.tflops:.4g}" if result.tflops else "-"]
+        row += [f"{result.gbps:.4g}", f"{result.share_of_ceiling:.0%}"]
         if has_baselines:
             row.append(f"{result.share_of_baseline:.2f}x" if result.baseline else "-")
         for peer in peers:

@@ -8,8 +8,9 @@ import truetile as tt
 from truetile._case import Case
 from truetile._machine import Machine, as_torch
 from truetile.bench.ceilings import Ceilings
-from truetile.bench.peers import make_peer
+from truetile.bench.peers import PEERS, make_peer
 from truetile.bench.spot_check import spot_check
+from truetile.bench.suites import AnyCase
 from truetile.bench.timing import Work
 from truetile.bench.work import our_work
 from truetile.conformance import calls
@@ -23,7 +24,9 @@ MOST_PLAUSIBLE_SHARE = 1.5
 class Result:
     case: str
     kernel: str
-    error: float  # the largest in the output, or for backward in dq, dk and dv
+    # Attention: the largest in the output, or for backward in dq, dk and dv.
+    # scaled_mm: the relative error of a float32 output.
+    error: float
     us: float
     tflops: float
     gbps: float
@@ -42,6 +45,11 @@ def _agree(ours: Any, theirs: Any) -> bool:
     return all((a.float() - b).norm() <= limit for a, b in zip(theirs, expected, strict=True))
 
 
+def require_plausible(case: object, flops: int, seconds: float, ceilings: Ceilings) -> None:
+    if flops > MOST_PLAUSIBLE_SHARE * ceilings.flops_per_second * seconds:
+        raise tt.Error(f"{case} took {seconds:.3g} s, which is faster than the hardware")
+
+
 def run_case(
     machine: Machine,
     case: Case,
@@ -56,11 +64,11 @@ def run_case(
     errors = spot_check(case, arguments, arriving)
     ours = our_work(case, arguments, arriving)
     seconds = clock(ours)
-    if machine.on_gpu and cost.flops > MOST_PLAUSIBLE_SHARE * ceilings.flops_per_second * seconds:
-        raise tt.Error(f"{case} took {seconds:.3g} s, which is faster than the hardware")
+    if machine.on_gpu:
+        require_plausible(case, cost.flops, seconds, ceilings)
 
     peers_us = {}
-    for name in peers:
+    for name in filter(PEERS.__contains__, peers):
         if (peer := make_peer(name, case, arguments | arriving)) is None:
             continue
         if not _agree(ours(), peer()):
@@ -80,12 +88,12 @@ def run_case(
     )
 
 
-def run_suite(cases: Iterable[Case], run: Callable[[Case], Result]) -> Iterator[Result]:
+def run_suite(cases: Iterable[AnyCase], run: Callable[[AnyCase], Result]) -> Iterator[Result]:
     """The baseline of a packed or deterministic case is the last case before it that is neither."""
     baseline = None
     for case in cases:
         result = run(case)
-        if not (case.packed or case.deterministic):
+        if not (isinstance(case, Case) and (case.packed or case.deterministic)):
             baseline = result
         elif baseline is not None:
             share = result.tflops / baseline.tflops

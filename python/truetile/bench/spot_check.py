@@ -9,6 +9,11 @@ from truetile.conformance.accuracy import Errors, Expectation, acceptable
 from truetile.conformance.algebra import library_of
 
 
+def require_right(case: object, errors: Errors) -> None:
+    if not acceptable(errors):
+        raise tt.Error(f"{case} gives a wrong result, so it is not timed: {errors}")
+
+
 def spot_check(case: Case, arguments: dict[str, Any], arriving: dict[str, Any]) -> Errors:
     """Compare a sample of the rows with the reference, and raise if they are off."""
     sample = parts.sample(case)
@@ -19,6 +24,5 @@ def spot_check(case: Case, arguments: dict[str, Any], arriving: dict[str, Any]) 
             part.view(name, sparse[name])[...] = part.view(name, array)
     results = calls.compute(case, arguments, sparse)
     errors = Expectation(case, sample, arguments | sparse).errors(results)
-    if not acceptable(errors):
-        raise tt.Error(f"{case} gives a wrong result, so it is not timed: {errors}")
+    require_right(case, errors)
     return errors

@@ -7,9 +7,11 @@ from itertools import product
 
 import numpy as np
 
+from truetile._block_scaled_cases import FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
 
-Suite = Callable[[bool], Iterator[Case]]
+AnyCase = Case | ProductCase | QuantizeCase
+Suite = Callable[[bool], Iterator[AnyCase]]
 
 DIMS_AND_HEADS = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
 
@@ -54,7 +56,24 @@ def cpu(on_gpu: bool) -> Iterator[Case]:
         yield Case(1, 2048, 2048, 8, 8, 64, 64, "bfloat16" if on_gpu else "float32", causal)
 
 
-def _backward_of(suite: Suite) -> Suite:
+def gemm(on_gpu: bool) -> Iterator[ProductCase]:
+    shrink = 1 if on_gpu else 16
+    for m, n, k in ((8192, 8192, 8192), (4096, 4096, 4096), (4096, 7168, 2048)):
+        for fast in (False, True):
+            yield ProductCase(m // shrink, n // shrink, k // shrink, fast=fast)
+    for m, n, k in ((128, 7168, 7168), (16, 7168, 7168), (1, 7168, 16384)):
+        for a, b in (("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("nvfp4", "nvfp4")):
+            yield ProductCase(m, n // shrink, k // shrink, a, b)
+            yield ProductCase(m, n // shrink, k // shrink, "bfloat16", b)
+
+
+def quantize(on_gpu: bool) -> Iterator[QuantizeCase]:
+    size = 8192 if on_gpu else 1024
+    for format, swizzled in product(FORMATS, (False, True)):
+        yield QuantizeCase((size, size), format, swizzled=swizzled)
+
+
+def _backward_of(suite: Callable[[bool], Iterator[Case]]) -> Suite:
     return lambda on_gpu: (replace(case, backward=True) for case in suite(on_gpu))
 
 
@@ -66,4 +85,6 @@ SUITES: dict[str, Suite] = {
     "deterministic": deterministic,
     "varlen": varlen,
     "cpu": cpu,
+    "gemm": gemm,
+    "quantize": quantize,
 }

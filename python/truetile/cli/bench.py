@@ -2,22 +2,24 @@
 
 import argparse
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 import truetile as tt
+from truetile._block_scaled_cases import ACTIVATION_DTYPES, FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
 from truetile._machine import DTYPES, Machine
 from truetile.bench import timing
+from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
 from truetile.bench.ceilings import Ceilings
 from truetile.bench.latency import measure_latency
 from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
 from truetile.bench.run import Result, run_case, run_suite
-from truetile.bench.suites import SUITES
+from truetile.bench.suites import SUITES, AnyCase
 from truetile.cli.options import add_device, output_file, positive, print_facts
 
 SUITE_NAMES = (*SUITES, "latency")
@@ -39,13 +41,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "suites", nargs="*", metavar="suite", help=f"{', '.join(SUITE_NAMES)}; default: dense"
     )
     add_device(parser)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: cudnn fa2, or sdpa")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=(*PEERS, *PRODUCT_PEERS),
+        help="default: cudnn fa2 bf16 fp8, or on a CPU sdpa bf16",
+    )
     parser.add_argument("--two-cta", choices=("auto", "on", "off"))
     parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
     parser.add_argument("--json", type=output_file, metavar="FILE")
     parser.add_argument("--csv", type=output_file, metavar="FILE")
 
-    shape = parser.add_argument_group("a shape of your own, which needs --seq-len or --lengths")
+    shape = parser.add_argument_group(
+        "an attention shape of your own, which needs --seq-len or --lengths"
+    )
     for flag, meaning in SIZE_FLAGS.items():
         shape.add_argument(f"--{flag.replace('_', '-')}", type=positive, metavar="N", help=meaning)
     shape.add_argument(
@@ -58,6 +67,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--softcap", type=float)
     for flag in SWITCHES:
         shape.add_argument(f"--{flag}", action="store_true")
+
+    blocks = parser.add_argument_group("a block-scaled shape of your own")
+    blocks.add_argument("--gemm", nargs=3, type=positive, metavar=("M", "N", "K"))
+    blocks.add_argument("--quantize", nargs=2, type=positive, metavar=("ROWS", "K"))
+    blocks.add_argument("--format", choices=FORMATS, help="of weights or result; default mxfp8")
+    blocks.add_argument(
+        "--activations", choices=(*FORMATS, *ACTIVATION_DTYPES), help="default: --format"
+    )
+    blocks.add_argument("--swizzled", action="store_true")
+    blocks.add_argument("--fast", action="store_true")
 
 
 def _refuse(options: argparse.Namespace, flags: tuple[str, ...], complaint: str) -> None:
@@ -94,14 +113,28 @@ def _own_case(options: argparse.Namespace) -> Case | None:
     return case.pack(options.lengths) if options.lengths else case
 
 
-def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[Case]]:
+def _own_block_scaled_cases(options: argparse.Namespace) -> Iterator[AnyCase]:
+    format = options.format or "mxfp8"
+    if options.gemm:
+        m, n, k = options.gemm
+        layout = "ab" if options.swizzled else ""
+        yield ProductCase(m, n, k, options.activations or format, format, layout, fast=options.fast)
+    else:
+        _refuse(options, ("activations", "fast"), "needs --gemm as well")
+    if options.quantize:
+        yield QuantizeCase(tuple(options.quantize), format, swizzled=options.swizzled)
+    elif not options.gemm:
+        _refuse(options, ("format", "swizzled"), "needs --gemm or --quantize as well")
+
+
+def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[AnyCase]]:
     for name in options.suites:
         if name not in SUITE_NAMES:
             raise tt.InvalidArgument(f"suite is {name!r}; {', '.join(SUITE_NAMES)} are accepted")
-    own = _own_case(options)
+    own = [case for case in (_own_case(options), *_own_block_scaled_cases(options)) if case]
     names = options.suites or ([] if own else ["dense"])
     suites = {name: list(SUITES[name](machine.on_gpu)) for name in names if name in SUITES}
-    return suites | ({"shape": [own]} if own else {})
+    return suites | ({"shape": own} if own else {})
 
 
 def _write_files(
@@ -114,14 +147,29 @@ def _write_files(
         options.csv.write_text(as_csv(results))
 
 
+def _measurer(
+    options: argparse.Namespace, machine: Machine, ceilings: Ceilings
+) -> Callable[[AnyCase], Result]:
+    gpu_clock = timing.time_sustained if options.sustained else timing.time_on_gpu
+    clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
+    peers = default_peers(machine) if options.peers is None else options.peers
+    block_scaled = BlockScaledBench(machine, clock, ceilings, peers)
+
+    def measure(case: AnyCase) -> Result:
+        if isinstance(case, ProductCase):
+            return block_scaled.run_product(case)
+        if isinstance(case, QuantizeCase):
+            return block_scaled.run_quantize(case)
+        return run_case(machine, case, clock, ceilings, peers)
+
+    return measure
+
+
 def run(options: argparse.Namespace) -> int:
     machine = Machine.choose(options.device)
     suites = _chosen_cases(options, machine)
     if options.sustained and not machine.on_gpu:
         raise tt.Unsupported("--sustained is for GPUs, and this run is on the CPU")
-    gpu_clock = timing.time_sustained if options.sustained else timing.time_on_gpu
-    clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
-    peers = default_peers(machine) if options.peers is None else options.peers
 
     report: dict[str, Any] = machine.describe()
     print_facts(report)
@@ -133,9 +181,10 @@ def run(options: argparse.Namespace) -> int:
     ceilings = Ceilings.measure(machine)
     print(
         f"\nceilings: {ceilings.flops_per_second / 1e12:.3g} TFLOP/s in a matrix product, "
-        f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read"
+        f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read, "
+        f"{ceilings.copy_bytes_per_second / 1e9:.0f} GB/s in a copy"
     )
-    measure = partial(run_case, machine, clock=clock, ceilings=ceilings, peers=peers)
+    measure = _measurer(options, machine, ceilings)
     report["ceilings"] = asdict(ceilings)
     results: dict[str, list[Result]] = {}
     try:

@@ -9,11 +9,14 @@ from typing import Any
 
 from truetile._machine import Machine
 from truetile.cli.options import add_device, output_file, print_facts
-from truetile.conformance.verify import call_all_cases, verify
+from truetile.conformance.verify import OPERATIONS, call_all_cases, verify
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
+    parser.add_argument(
+        "--only", nargs="+", choices=OPERATIONS, default=OPERATIONS, help="default: all of them"
+    )
     outcome = parser.add_mutually_exclusive_group()
     outcome.add_argument(
         "--output", type=output_file, help="the JSON report; by default a new file in this folder"
@@ -40,15 +43,17 @@ def _one_case_a_line(report: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     machine = Machine.choose(options.device)
     if options.calls_only:
-        print_facts(machine.describe() | {"cases": f"{call_all_cases(machine)} ran, unchecked"})
+        called = call_all_cases(machine, options.only)
+        print_facts(machine.describe() | {"cases": f"{called} ran, unchecked"})
         return 0
     path = options.output or _new_report_path(machine)
-    report = verify(machine)
+    report = verify(machine, options.only)
     for case in report["cases"]:
         if not case["passed"]:
             print("failed:", json.dumps(case))
-    for kernel in report["kernels_not_run"]:
-        print("not run:", kernel)
+    if set(options.only) == set(OPERATIONS):
+        for kernel in report["kernels_not_run"]:
+            print("not run:", kernel)
     cases, kernels = len(report["cases"]), report["kernels"]
     summary = {
         "cases": f"{cases - report['cases_failed']} of {cases} passed",

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truetile._machine import DTYPES
 
@@ -27,6 +28,21 @@ def arange(count: int, like: Any) -> Any:
     if isinstance(like, np.ndarray):
         return np.arange(count)
     return library_of(like).arange(count, device=like.device)
+
+
+def beside(array: NDArray[Any], like: Any) -> Any:
+    """The array in the library of `like`, and on its device."""
+    if isinstance(like, np.ndarray):
+        return array
+    return library_of(like).as_tensor(array, device=like.device)
+
+
+def on_host(array: Any) -> NDArray[Any]:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.cpu())
+
+
+def as_bytes(array: Any) -> Any:
+    return array.view(library_of(array).uint8)
 
 
 def join(arrays: list[Any]) -> Any:

@@ -25,6 +25,10 @@ class Outcome:
         details["repeatable"] = repeatable
         return cls(case, kernel, acceptable(errors) and repeatable, details, helpers)
 
+    @classmethod
+    def refused(cls, case: str, error: Exception) -> "Outcome":
+        return cls(case, "none", False, {"error": str(error)})
+
     def as_json(self) -> dict[str, Any]:
         summary = {"case": self.case, "kernel": self.kernel, "passed": self.passed}
         return summary | self.details | ({"helpers": self.helpers} if self.helpers else {})

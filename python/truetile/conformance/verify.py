@@ -1,12 +1,12 @@
 """Running the conformance cases, and the report."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -14,12 +14,15 @@ import truetile as tt
 from truetile import _core
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.conformance import calls, merge, parts
+from truetile.conformance import calls, merge, parts, quantize, scaled_mm
 from truetile.conformance.accuracy import Expectation
 from truetile.conformance.algebra import same
 from truetile.conformance.cases import conformance_cases
 from truetile.conformance.outcome import Outcome
 
+OPERATIONS = ("attention", "quantize", "scaled_mm")
+
+AnyCase = TypeVar("AnyCase")
 Found = TypeVar("Found")
 
 
@@ -34,14 +37,10 @@ def _dtypes(machine: Machine) -> tuple[str, ...]:
     return ("bfloat16", "float16") + (() if machine.on_gpu else ("float32",))
 
 
-def _cluster_settings(machine: Machine) -> tuple[Literal["on", "off"], ...]:
-    return ("off", "on") if machine.on_gpu else ("off",)
-
-
-def _for_each_case(
-    machine: Machine, work: Callable[[Machine, Case], Found]
-) -> Iterator[tuple[Case, Found]]:
-    cases = list(conformance_cases(_dtypes(machine)))
+def _for_each(
+    machine: Machine, cases: Iterable[AnyCase], work: Callable[[Machine, AnyCase], Found]
+) -> Iterator[tuple[AnyCase, Found]]:
+    cases = list(cases)
     # Threads, because on a GPU most of the time goes into compiling.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         job = partial(work, machine)
@@ -52,7 +51,7 @@ def _for_each_case(
 def _run(machine: Machine, case: Case) -> list[Run] | tt.Error:
     arguments, arriving = case.arguments(machine), case.arriving_gradients(machine)
     runs = []
-    for two_cta in _cluster_settings(machine):
+    for two_cta in machine.cluster_settings:
         with tt.config(two_cta=two_cta):
             try:
                 results, again = (calls.compute(case, arguments, arriving) for _ in range(2))
@@ -82,11 +81,26 @@ def check_gather(machine: Machine) -> Outcome:
     return Outcome(f"{case} transposed k", "gather", same(tt.attention(**arguments), expected))
 
 
-def run_cases(machine: Machine) -> Iterator[Outcome]:
+def _check_all(
+    machine: Machine,
+    cases: Iterable[AnyCase],
+    check: Callable[[Machine, AnyCase], Iterator[Outcome]],
+) -> Iterator[Outcome]:
+    def outcomes_of(machine: Machine, case: AnyCase) -> list[Outcome]:
+        try:
+            return list(check(machine, case))
+        except tt.Error as error:
+            return [Outcome.refused(str(case), error)]
+
+    for _, outcomes in _for_each(machine, cases, outcomes_of):
+        yield from outcomes
+
+
+def _check_attention(machine: Machine) -> Iterator[Outcome]:
     # The references are left to this one thread: many would only fight over the GIL.
-    for case, runs in _for_each_case(machine, _run):
+    for case, runs in _for_each(machine, conformance_cases(_dtypes(machine)), _run):
         if isinstance(runs, tt.Error):
-            yield Outcome(str(case), "none", False, {"error": str(runs)})
+            yield Outcome.refused(str(case), runs)
         else:
             yield from _judge(machine, case, runs)
     for merge_case in merge.merge_cases(_dtypes(machine)):
@@ -95,29 +109,50 @@ def run_cases(machine: Machine) -> Iterator[Outcome]:
         yield check_gather(machine)
 
 
+def run_cases(machine: Machine, operations: Collection[str]) -> Iterator[Outcome]:
+    if "attention" in operations:
+        yield from _check_attention(machine)
+    if "quantize" in operations:
+        yield from _check_all(machine, quantize.quantize_cases(), quantize.check)
+    if "scaled_mm" in operations:
+        yield from _check_all(machine, scaled_mm.product_cases(machine.on_gpu), scaled_mm.check)
+
+
 def call_case(machine: Machine, case: Case) -> None:
     """Launch the kernels of a case and nothing else, for a memory checker to watch."""
     arguments, arriving = case.arguments(machine), case.arriving_gradients(machine)
-    for two_cta in _cluster_settings(machine):
+    for two_cta in machine.cluster_settings:
         with tt.config(two_cta=two_cta):
             calls.compute(case, arguments, arriving)
 
 
-def call_all_cases(machine: Machine) -> int:
+def call_all_cases(machine: Machine, operations: Collection[str] = OPERATIONS) -> int:
     """Returns how many there were."""
-    count = len(list(_for_each_case(machine, call_case)))
-    merge_cases = merge.merge_cases(_dtypes(machine))
-    for merge_case in merge_cases:
-        merge.compute(merge_case.inputs(machine))
-    if machine.on_gpu:
-        check_gather(machine)  # last, as it also waits for the GPU
-    return count + len(merge_cases) + machine.on_gpu
+
+    def call(cases: Iterable[AnyCase], work: Callable[[Machine, AnyCase], object]) -> int:
+        return sum(1 for _ in _for_each(machine, cases, work))
+
+    count = 0
+    if "attention" in operations:
+        count += call(conformance_cases(_dtypes(machine)), call_case)
+        for merge_case in merge.merge_cases(_dtypes(machine)):
+            merge.compute(merge_case.inputs(machine))
+            count += 1
+        if machine.on_gpu:
+            check_gather(machine)
+            count += 1
+    if "quantize" in operations:
+        count += call(quantize.quantize_cases(), quantize.compute)
+    if "scaled_mm" in operations:
+        count += call(scaled_mm.product_cases(machine.on_gpu), scaled_mm.compute)
+    machine.wait()
+    return count
 
 
-def verify(machine: Machine) -> dict[str, Any]:
-    """The report. It passes if every case does and every kernel has served one."""
+def verify(machine: Machine, operations: Collection[str] = OPERATIONS) -> dict[str, Any]:
+    """The report. It passes if every case does and, in a full run, every kernel has served one."""
     facts = machine.describe()
-    outcomes = list(run_cases(machine))
+    outcomes = list(run_cases(machine, operations))
     kernels = _core.kernel_names(facts["arch"]) if machine.on_gpu else [_core.cpu_kernel()]
     served = {kernel for outcome in outcomes for kernel in (outcome.kernel, *outcome.helpers)}
     unproven = sorted(set(kernels) - served)
@@ -125,7 +160,8 @@ def verify(machine: Machine) -> dict[str, Any]:
     return {
         **facts,
         "date": datetime.now(timezone.utc).date().isoformat(),
-        "passed": not failed and not unproven,
+        "operations": [name for name in OPERATIONS if name in operations],
+        "passed": not failed and not (unproven and set(operations) == set(OPERATIONS)),
         "kernels": len(kernels),
         "kernels_not_run": unproven,
         "cases_failed": failed,
