@@ -1,0 +1,159 @@
+"""fast=True keeps within its limit on any input, by folding or by declining to."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import truetile as tt
+from products import (
+    FAST_SHAPE,
+    OUT_DTYPES,
+    check_product,
+    normal_values,
+    opposed,
+    random_operands,
+    with_parts,
+)
+from truetile._block_scaled_cases import MX_FORMATS
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+
+def shape_on(device):
+    return FAST_SHAPE if device == "cuda" else (40, 50, 512)
+
+
+def quantized(values, format="mxfp8"):
+    return [tt.quantize(each, format) for each in values]
+
+
+def both(change):
+    return lambda x, w: (change(x), change(w))
+
+
+def with_outliers(x, share=1e-3):
+    return torch.where(torch.rand_like(x) < share, 1000 * x, x)
+
+
+def with_outlier_channels(x, columns=slice(5, None, 397)):
+    x[:, columns] *= 1000
+    return x
+
+
+INPUTS = {
+    "normal": lambda x, w: (x, w),
+    "all positive": both(torch.abs),
+    "uniform": both(torch.rand_like),
+    "nearly constant": both(lambda x: 1 + x / 16),
+    "log-normal": both(torch.exp),
+    "wide log-normal": both(lambda x: (3 * x).exp()),
+    "outliers": both(with_outliers),
+    "all-positive outliers": both(lambda x: with_outliers(x.abs())),
+    "outlier channels": lambda x, w: (with_outlier_channels(x), w),
+    "all-positive outlier channels": lambda x, w: (with_outlier_channels(x.abs()), w.abs()),
+    "an outlier first in both": both(lambda x: with_outlier_channels(x.abs(), 0)),
+    "rows of all sizes": both(lambda x: x * (60 * torch.rand_like(x[:, :1]) - 30).exp2()),
+    "sparse": both(lambda x: x * (torch.rand_like(x) < 0.02)),
+    **{f"opposed blocks {e}": partial(opposed, exponent=e) for e in (3, 4, 5, 6, 8, 12, 20)},
+    **{f"opposed stretches {e}": partial(opposed, exponent=e, run=256) for e in (4, 6, 20)},
+    **{f"opposed channels {e}": partial(opposed, exponent=e, run=1) for e in (2, 4, 6, 10)},
+}
+
+
+@pytest.mark.parametrize("format", MX_FORMATS)
+@pytest.mark.parametrize("inputs", INPUTS)
+def test_any_input_keeps_within_the_limit(device, inputs, format):
+    values = INPUTS[inputs](*normal_values(device, *shape_on(device)))
+    check_product(*quantized(values, format), torch.bfloat16, fast=True)
+
+
+@pytest.mark.parametrize("inputs", ["normal", "all positive"])
+def test_long_sums(device, inputs):
+    shape = (2048, 2048, 32768) if device == "cuda" else (8, 8, 32768)
+    values = INPUTS[inputs](*normal_values(device, *shape))
+    check_product(*quantized(values), torch.bfloat16, fast=True)
+
+
+@pytest.mark.parametrize("a", MX_FORMATS)
+@pytest.mark.parametrize("b", MX_FORMATS)
+def test_every_pair_with_partial_tiles_and_options(device, a, b):
+    m, n, k = shape_on(device)
+    k -= 32 if "mxfp4" in (a, b) else 16
+    operands = random_operands(device, m + 3, n - 5, k, a, b, swizzled="ab" if a == b else "")
+    options = {
+        "alpha": torch.tensor(-0.3, device=device),
+        "bias": torch.randn(n - 5, device=device),
+    }
+    check_product(*operands, OUT_DTYPES[MX_FORMATS.index(a)], fast=True, **options)
+
+
+def routes_agree(a, b):
+    fast, exact = (tt.scaled_mm(a, b, out_dtype=torch.float32, fast=flag) for flag in (True, False))
+    return torch.equal(fast.view(torch.int32), exact.view(torch.int32))
+
+
+def test_a_gpu_folds_normal_data_and_repeats_its_bits(device):
+    a, b = quantized(normal_values(device, *shape_on(device)))
+    assert routes_agree(a, b) == (device == "cpu")
+    assert torch.equal(tt.scaled_mm(a, b, fast=True), tt.scaled_mm(a, b, fast=True))
+
+
+def test_zero_blocks_and_rows_do_not_stop_folding(device):
+    x, w = normal_values(device, *shape_on(device))
+    x[:, 64:128] = x[7] = w[-1] = 0
+    a, b = quantized((x, w))
+    out = check_product(a, b, torch.bfloat16, fast=True)
+    assert not out[7].any()
+    assert not out[:, -1].any()
+    assert routes_agree(a, b) == (device == "cpu")
+
+
+def test_opposed_scales_take_the_exact_route(device):
+    assert routes_agree(*quantized(opposed(*normal_values(device, *shape_on(device)), 12)))
+
+
+def test_one_pair_of_opposed_rows_is_noticed(device):
+    """An audit of some rows would miss them, and folding would lose their whole product."""
+    x, w = normal_values(device, *shape_on(device))
+    x[17:18], w[33:34] = opposed(x[17:18], w[33:34], 12)
+    x[:17] = x[18:] = w[:33] = w[34:] = 0
+    check_product(*quantized((x, w)), fast=True)
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["a", "b"])
+@pytest.mark.parametrize(
+    ("format", "part", "byte"),
+    [("mxfp8", "scales", 255), ("mxfp8", "data", 0x7F), ("mxfp8_e5m2", "data", 0x7C)],
+)
+def test_values_that_are_not_finite_take_the_exact_route(device, format, part, byte, side):
+    operands = quantized(normal_values(device, *shape_on(device)), format)
+    getattr(operands[side], part).view(torch.uint8)[-3, -2] = byte
+    assert not tt.scaled_mm(*operands, fast=True).isfinite().all()
+    assert routes_agree(*operands)
+
+
+@pytest.mark.parametrize("shift", [-110, 110])
+def test_scales_near_the_ends_of_their_range(device, shift):
+    def shifted(tensor, by):
+        return with_parts(tensor, change_scales=lambda scales: (scales.int() + by).byte())
+
+    a, b = quantized(normal_values(device, *shape_on(device)))
+    check_product(shifted(a, shift), shifted(b, -shift), torch.bfloat16, fast=True)
+
+
+@pytest.mark.parametrize("pair", [("nvfp4", "nvfp4"), ("bfloat16", "mxfp8")])
+def test_where_folding_cannot_help_it_is_the_exact_route(device, pair):
+    assert routes_agree(*random_operands(device, *shape_on(device), *pair))
+
+
+def test_nothing_is_written_around_out(device):
+    m, n, k = shape_on(device)
+    a, b = quantized(normal_values(device, m - 3, n - 5, k))
+    for before in (8, 1):
+        whole = torch.full((m + 300, n + 16), 7, dtype=torch.bfloat16, device=device)
+        out = whole[1 : m - 2, before : before + n - 5]
+        tt.scaled_mm(a, b, fast=True, out=out)
+        assert torch.equal(out, tt.scaled_mm(a, b, fast=True))
+        out.fill_(7)
+        assert (whole == 7).all()
