@@ -1,0 +1,54 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLE = Path(__file__).parents[2] / "examples/quantize_language_model.py"
+WORDS = 64
+BITS = {"16-bit": 16, "mxfp8": 8.25, "mxfp8_e5m2": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
+
+
+def save_tiny_model(folder, architecture):
+    """With a text that the model itself wrote, which a damaged model finds less likely."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 96} if architecture == "llama" else {}
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=WORDS, initializer_range=0.15, eos_token_id=None, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.5)
+    model.save_pretrained(folder)
+
+    tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    start = torch.ones(1, 1, dtype=torch.long)
+    (text,) = model.generate(start, do_sample=True, top_k=0, max_new_tokens=200).tolist()
+    (folder / "text").write_text(" ".join(map(str, text)))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("architecture", "layers"), [("llama", 14), ("gpt2", 8)])
+def test_a_quantised_model_is_smaller_and_nearly_as_good(
+    architecture, layers, where, tmp_path, capsys
+):
+    save_tiny_model(tmp_path, architecture)
+    arguments = ["--device", where, "--model", str(tmp_path), "--text", str(tmp_path / "text")]
+    runpy.run_path(str(EXAMPLE))["main"](arguments)
+    title, _, *lines = capsys.readouterr().out.replace(",", "").splitlines()
+    assert title.endswith(f"{layers} linear layers 200 tokens")
+
+    rows = [(name, int(size), float(score)) for name, _, size, score in map(str.split, lines)]
+    (_, full_size, baseline), *quantised = rows
+    assert baseline < 0.7 * WORDS
+    assert len(quantised) == 8
+    for format, size, score in quantised:
+        assert size == full_size * BITS[format] / 16
+        assert score != baseline
+        assert score == pytest.approx(baseline, rel=0.03 if format == "mxfp8" else 0.3)
