@@ -5,7 +5,7 @@ import torch
 import truetile as tt
 from truetile._block_scaled_cases import FORMATS
 from truetile.conformance.accuracy import acceptable
-from truetile.conformance.formats import SPECIFICATIONS, swizzled_shape
+from truetile.conformance.formats import SPECIFICATIONS
 from truetile.conformance.product_accuracy import ExpectedProduct
 
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -30,13 +30,13 @@ def random_operands(device, m, n, k, a="mxfp8", b="mxfp8", swizzled=""):
     return operand(values(m), a, "a" in swizzled), operand(values(n), b, "b" in swizzled)
 
 
-def unfilled(shape, format, swizzled=False):
-    """A quantised tensor to plan with, whose memory is never touched."""
+def unfilled(shape, format):
+    """An operand to plan with, whose memory is never touched."""
+    if format not in FORMATS:
+        return torch.empty(shape, dtype=getattr(torch, format))
     (rows, k), specification = shape, SPECIFICATIONS[format]
     data = torch.empty(rows, k // 2 if specification.packed else k, dtype=torch.uint8)
-    blocks = -(-k // specification.block)
-    scales = data.new_empty(swizzled_shape(rows, blocks) if swizzled else (rows, blocks))
-    return tt.BlockScaled(data, scales, format, swizzled)
+    return tt.BlockScaled(data, data.new_empty(rows, -(-k // specification.block)), format)
 
 
 def normal_values(device, m, n, k):
@@ -50,8 +50,7 @@ def opposed(x, w, exponent, run=32):
     return x * factors, w / factors
 
 
-def with_parts(tensor, change_data=torch.clone, change_scales=torch.clone):
-    """A quantised tensor made from the changed bytes of another."""
+def with_changed_bytes(tensor, change_data=torch.clone, change_scales=torch.clone):
     data, scales = tensor.data.view(torch.uint8), tensor.scales.view(torch.uint8)
     parts = change_data(data), change_scales(scales)
     return tt.BlockScaled(*parts, tensor.format, tensor.swizzled, tensor.global_scale)

@@ -7,7 +7,6 @@ import truetile as tt
 from products import FAST_SHAPE, unfilled
 from support import run_python
 from truetile import _core
-from truetile._block_scaled_cases import FORMATS
 from truetile._case import Case
 from truetile._machine import Machine
 from truetile.conformance import calls, quantize, scaled_mm
@@ -130,9 +129,8 @@ def conformance_plans():
     for case in conformance_cases(("bfloat16", "float16")):
         yield calls.plan(case, case.arguments(machine), arch="sm_90")
     for case in scaled_mm.product_cases(on_gpu=True):
-        if case.a in FORMATS:
-            a, b = unfilled((case.m, case.k), case.a), unfilled((case.n, case.k), case.b)
-            yield product_plan(a, b, fast=case.fast)
+        a, b = unfilled((case.m, case.k), case.a), unfilled((case.n, case.k), case.b)
+        yield product_plan(a, b, fast=case.fast)
 
 
 def test_conformance_cases_reach_every_kernel():

@@ -13,7 +13,7 @@ from products import (
     normal_values,
     opposed,
     random_operands,
-    with_parts,
+    with_changed_bytes,
 )
 from truetile._block_scaled_cases import MX_FORMATS
 
@@ -136,7 +136,7 @@ def test_values_that_are_not_finite_take_the_exact_route(device, format, part, b
 @pytest.mark.parametrize("shift", [-110, 110])
 def test_scales_near_the_ends_of_their_range(device, shift):
     def shifted(tensor, by):
-        return with_parts(tensor, change_scales=lambda scales: (scales.int() + by).byte())
+        return with_changed_bytes(tensor, change_scales=lambda scales: (scales.int() + by).byte())
 
     a, b = quantized(normal_values(device, *shape_on(device)))
     check_product(shifted(a, shift), shifted(b, -shift), torch.bfloat16, fast=True)

@@ -13,7 +13,7 @@ from products import (
     assert_accurate,
     check_product,
     random_operands,
-    with_parts,
+    with_changed_bytes,
 )
 from truetile._block_scaled_cases import FORMATS, MX_FORMATS
 from truetile.conformance.formats import SPECIFICATIONS, decode, nearest_codes, swizzle
@@ -43,7 +43,7 @@ MATRIX_LAYOUTS = {
 
 def lay_out(operand, layout):
     is_quantised = isinstance(operand, tt.BlockScaled)
-    return with_parts(operand, layout, layout) if is_quantised else layout(operand)
+    return with_changed_bytes(operand, layout, layout) if is_quantised else layout(operand)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def lay_out(operand, layout):
 def test_nan_in_swizzled_padding_is_never_read(device, format, shape):
     def spoil_padding(tensor):
         padding = torch.from_numpy(swizzle(np.ones(tensor.scales.shape, np.uint8)) == 0).to(device)
-        return with_parts(
+        return with_changed_bytes(
             tensor.to_swizzled(), change_scales=lambda scales: scales.masked_fill(padding, NAN_BYTE)
         )
 

@@ -82,7 +82,8 @@ class BlockScaledBench:
         if (m, n, k) not in self._peers_us:
             found = self._peers_us[m, n, k] = {}
             for name in self._peers:
-                a, b = (self._machine.randn((rows, k), "bfloat16", rows) for rows in (m, n))
+                a = self._machine.randn((m, k), "bfloat16", seed=0)
+                b = self._machine.randn((n, k), "bfloat16", seed=1)
                 multiply, weights = _peer(name, as_torch(a), as_torch(b))
                 try:
                     multiply(weights)

@@ -19,7 +19,7 @@ PAIRS = (
 )
 
 # One for each height of tile, filling it in part.
-_TOKENS = (13, 29, 50, 127, 250)
+_TOKENS = (5, 13, 29, 50, 127, 250)
 
 
 def _tile_cases(on_gpu: bool) -> Iterator[ProductCase]:
