@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/chunk.hpp"
-#include "ptx/math.cuh"
+#include "common/element.cuh"
 
 namespace truetile::kernels {
 
@@ -47,7 +47,7 @@ struct Access {
     } else {
 #pragma unroll
       for (int i = 0; i < kChunkColumns; ++i, address += stride) {
-        if (i < columns) store_element(address, chunk.values[i]);
+        if (i < columns) *reinterpret_cast<Stored<kElement>*>(address) = narrowed<kElement>(chunk.values[i]);
       }
     }
   }
@@ -60,26 +60,15 @@ struct Access {
       return ptx::widen(*reinterpret_cast<const u16*>(address), kElement);
     }
   }
-
-  static TT_DEVICE void store_element(char* address, float value) {
-    if constexpr (kWide) {
-      *reinterpret_cast<float*>(address) = value;
-    } else {
-      *reinterpret_cast<u16*>(address) = static_cast<u16>(ptx::pack<kElement>(value, 0));
-    }
-  }
 };
 
 // Calls body(Access). Branching outside a loop lets its loads overlap.
 template <class Body>
 TT_DEVICE void with_access(ChunkFormat format, Body body) {
-  const auto with_element = [&]<bool kAligned>() {
-    if (format.element == Element::bfloat16) return body(Access<Element::bfloat16, kAligned>{});
-    if (format.element == Element::float16) return body(Access<Element::float16, kAligned>{});
-    return body(Access<Element::float32, kAligned>{});
-  };
-  if (format.aligned) return with_element.template operator()<true>();
-  return with_element.template operator()<false>();
+  with_element(format.element, [&]<Element kElement>() {
+    if (format.aligned) return body(Access<kElement, true>{});
+    return body(Access<kElement, false>{});
+  });
 }
 
 }  // namespace truetile::kernels

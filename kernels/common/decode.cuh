@@ -1,8 +1,7 @@
 // From codes and scales to pairs of bfloat16, exactly wherever bfloat16 has the range.
 #pragma once
 
-#include "common/block_format.hpp"
-#include "ptx/widen.cuh"
+#include "common/minifloats.cuh"
 
 namespace truetile::kernels {
 
@@ -10,6 +9,11 @@ inline constexpr u32 kExponentOnes = 0x00800080;  // a 1 in both exponent fields
 
 TT_DEVICE float2 pair_to_floats(u32 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+TT_DEVICE float2 halves_to_floats(u32 pair) {
+  return {ptx::widen(ptx::half_of(pair, 0), Element::float16),
+          ptx::widen(ptx::half_of(pair, 1), Element::float16)};
 }
 
 TT_DEVICE u32 truncate_to_pair(float2 floats) {
@@ -32,7 +36,7 @@ struct Octet {
     Octet rest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 whole = ptx::halves_to_floats(pairs[i]);
+      const float2 whole = halves_to_floats(pairs[i]);
       pairs[i] = truncate_to_pair(whole);
       const float2 part = pair_to_floats(pairs[i]);
       rest.pairs[i] = truncate_to_pair({minus(whole.x, part.x), minus(whole.y, part.y)});
@@ -53,7 +57,7 @@ struct Octet {
   TT_DEVICE Octet times(u32 factors) const {
     Octet products;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) products.pairs[i] = ptx::multiply_pairs(pairs[i], factors);
+    for (int i = 0; i < 4; ++i) products.pairs[i] = ptx::multiply_bf16x2(pairs[i], factors);
     return products;
   }
 };
@@ -66,12 +70,12 @@ struct Decoder {
   // The scale in both halves.
   static TT_DEVICE u32 scale(u32 byte) {
     if constexpr (kFormat == Format::nvfp4) {
-      const float value = ptx::halves_to_floats(ptx::e4m3_to_halves(byte)).x;
+      const float value = from_e4m3(byte);
       return truncate_to_pair({value, value});
     } else {
       // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.
       const u32 powers = max(byte * kExponentOnes, kExponentOnes / 2);
-      return ptx::multiply_add_pairs(powers, 0, powers);
+      return ptx::fma_bf16x2(powers, 0, powers);
     }
   }
 
@@ -86,8 +90,8 @@ struct Decoder {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 word = codes[i / 2];
-        const float2 floats = ptx::halves_to_floats(
-            kFormat == Format::mxfp8 ? ptx::e4m3_to_halves(ptx::half_of(word, i % 2))
+        const float2 floats = halves_to_floats(
+            kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(ptx::half_of(word, i % 2))
                                      : ptx::pick_bytes(word, 0, i % 2 == 0 ? 0x1404 : 0x3424));
         values[2 * i] = floats.x;
         values[2 * i + 1] = floats.y;
@@ -102,14 +106,13 @@ struct Decoder {
     }
   }
 
-  // FP4 saves a multiplication where the scale has room for tiny_octet()'s factor: an MX scale up
-  // to this byte does, and any NVFP4 scale does if the values may come out kShortfall too small.
-  static constexpr u32 kMostRaisable = kFormat == Format::nvfp4 ? 255 : 128;
+  // FP4 saves a multiplication where the scale has room for tiny_octet()'s factor. An MX scale whose
+  // byte is below 128 does, and any NVFP4 scale if the values may come out kShortfall too small.
   static constexpr float kShortfall = kFormat == Format::nvfp4 ? 256 : 1;
 
   static TT_DEVICE u32 raised_scale(u32 byte) {
     if constexpr (kFormat == Format::mxfp4) return (byte + 126) * kExponentOnes;
-    return ptx::multiply_pairs(scale(byte), (127 + 118) * kExponentOnes);
+    return ptx::multiply_bf16x2(scale(byte), (127 + 118) * kExponentOnes);
   }
 
   // Eight FP4 values times 2^-126, interleaved. One product copies a nibble both to the sign and to
@@ -135,24 +138,21 @@ struct alignas(4 * kOctets * Decoder<kFormat>::kWords) Codes {
     return *reinterpret_cast<const Codes*>(row + static_cast<u32>(column) / elements_per_byte(kFormat));
   }
 
+  // For codes that will not be read again, and should not push others out of the L2 cache.
+  static TT_DEVICE Codes streamed(const u8* row, u32 column) {
+    const u8* const address = row + column / elements_per_byte(kFormat);
+    const auto load = [&]<class Word>() {
+      return __builtin_bit_cast(Codes, __ldcs(reinterpret_cast<const Word*>(address)));
+    };
+    if constexpr (sizeof(Codes) == 16) return load.template operator()<uint4>();
+    if constexpr (sizeof(Codes) == 8) return load.template operator()<uint2>();
+    if constexpr (sizeof(Codes) == 4) return load.template operator()<u32>();
+  }
+
   TT_DEVICE Octet decode(int octet, u32 scale, bool interleaved = false) const {
     return interleaved ? Decoder<kFormat>::template octet<true>(words[octet], scale)
                        : Decoder<kFormat>::template octet<false>(words[octet], scale);
   }
 };
-
-// Calls `visit.operator()<format>()`.
-template <bool kOnlyMx = false>
-TT_DEVICE void with_format(Format format, auto visit) {
-  if (format == Format::mxfp8) {
-    visit.template operator()<Format::mxfp8>();
-  } else if (format == Format::mxfp8_e5m2) {
-    visit.template operator()<Format::mxfp8_e5m2>();
-  } else if (kOnlyMx || format == Format::mxfp4) {
-    visit.template operator()<Format::mxfp4>();
-  } else if constexpr (!kOnlyMx) {
-    visit.template operator()<Format::nvfp4>();
-  }
-}
 
 }  // namespace truetile::kernels

@@ -31,7 +31,7 @@ class Fold {
       const int side = row >= params.operands[0].rows;
       if (side == 1) row -= params.operands[0].rows;
       if (row >= params.operands[side].rows) break;
-      with_format<true>(params.operands[side].source.format, [&]<Format kFormat>() {
+      with_mx_format(params.operands[side].source.format, [&]<Format kFormat>() {
         const u32 depth = fold_row<kFormat>(params.operands[side], row, params.columns);
         if (ptx::lane() == 0) atomicMax(&depths[side], depth);
       });
@@ -49,8 +49,9 @@ class Fold {
   static constexpr int kBias = 127;
   static constexpr int kTopExponent = kBias + 8;  // of e4m3's largest values
   static constexpr u32 kUnfoldable = 255;         // as a depth
-  // A sum of codes times two such factors can overflow only if the result does.
-  static constexpr int kMostTopScale = kBias + 64;
+  static constexpr int kNoBlock = -1;             // likewise
+  // Two rows' factors within this range leave float32 room for the sum of codes and for alpha.
+  static constexpr int kMostTopPower = 44;
 
   // One row of an operand, as a warp sees it.
   struct Row {
@@ -65,9 +66,14 @@ class Fold {
           codes(source.data + row * source.row_bytes),
           scales(source.scales + source.layout.row_offset(row)),
           shift(source.format == Format::mxfp8 ? 0 : source.format == Format::mxfp4 ? 6 : -7) {
-#pragma unroll 8
-      for (int column = ptx::lane() * kBlock; column < columns; column += kWarpThreads * kBlock) {
-        top_scale = max(top_scale, scale_at(column));
+      constexpr int kLoads = 8;
+#pragma unroll 1
+      for (int first = 0; first < columns; first += kLoads * kWarpThreads * kBlock) {
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const int column = first + (i * kWarpThreads + ptx::lane()) * kBlock;
+          top_scale = max(top_scale, scale_at(smaller(column, columns - 1)));
+        }
       }
       top_scale = ptx::warp_max(top_scale);
     }
@@ -83,16 +89,27 @@ class Fold {
 
     TT_DEVICE float factor() const { return scalbnf(1, top_scale - shift - kBias); }
 
-    TT_DEVICE Octet unrounded(int column) const {
-      Octet values;
-      with_format<true>(source.format, [&]<Format kFormat>() {
-        values = Codes<kFormat, 1>::at(codes, column).decode(0, multiplier(scale_at(column)));
+    // An octet from each of four blocks in a row, not yet rounded.
+    TT_DEVICE void sample(int first, int columns, Octet (&octets)[4]) const {
+      with_mx_format(source.format, [&]<Format kFormat>() {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int column = smaller(first + i * kBlock, columns - 8);
+          const u32 scale = multiplier(scale_at(column));
+          octets[i] = Codes<kFormat, 1>::at(codes, column).decode(0, first + i * kBlock < columns ? scale : 0);
+        }
       });
-      return values;
     }
   };
 
-  static TT_DEVICE u16 rounded(u32 pair) { return ptx::floats_to_e4m3(pair_to_floats(pair)); }
+  // The codes of half an octet.
+  static TT_DEVICE u32 rounded(const Octet& octet, int half) {
+    const float2 low = pair_to_floats(octet.pairs[2 * half]);
+    const float2 high = pair_to_floats(octet.pairs[2 * half + 1]);
+    return ptx::to_e4m3x4({low.x, low.y, high.x, high.y});
+  }
+
+  static TT_DEVICE u32 larger(u32 a, u32 b) { return ptx::larger_magnitude<Element::bfloat16>(a, b); }
 
   // Returns the depth of the row's deepest block that is not all zero.
   template <Format kFormat>
@@ -102,8 +119,9 @@ class Fold {
     constexpr int kLoads = 4;
     const Row row(operand.source, index, columns);
     u8* const folded = operand.codes + index * columns;
-    u32 depth = row.top_scale > kMostTopScale ? kUnfoldable : 0;
+    int depth = kNoBlock;
 
+#pragma unroll 1
     for (int start = 0; start < columns; start += kLoads * kWarpColumns) {
       const int first = start + ptx::lane() * kLaneColumns;
       Codes<kFormat, 2> codes[kLoads] = {};
@@ -112,7 +130,7 @@ class Fold {
       for (int load = 0; load < kLoads; ++load) {
         const int column = first + load * kWarpColumns;
         if (column >= columns) continue;
-        codes[load] = Codes<kFormat, 2>::at(row.codes, column);
+        codes[load] = Codes<kFormat, 2>::streamed(row.codes, column);
         scales[load] = row.scale_at(column);
       }
 #pragma unroll
@@ -122,15 +140,13 @@ class Fold {
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
           const Octet values = codes[load].decode(word / 2, row.multiplier(scales[load]));
-          const u32 low = values.pairs[word % 2 * 2];
-          const u32 high = values.pairs[word % 2 * 2 + 1];
-          largest = ptx::larger_magnitudes(largest, ptx::larger_magnitudes(low, high));
-          words[word] = ptx::pick_bytes(rounded(low), rounded(high), 0x5410);
+          largest = larger(largest, larger(values.pairs[word % 2 * 2], values.pairs[word % 2 * 2 + 1]));
+          words[word] = rounded(values, word % 2);
         }
-        largest = ptx::larger_magnitudes(largest, ptx::exchange(largest, 1));
-        const u32 exponent = ptx::larger_magnitudes(largest, largest << 16) >> 23 & 0xff;
+        largest = larger(largest, ptx::exchange(largest, 1));
+        const u32 exponent = larger(largest, largest << 16) >> 23 & 0xff;
         // Infinity and NaN wrap round to a great depth.
-        if (exponent != 0) depth = max(depth, kTopExponent - exponent);
+        if (exponent != 0) depth = max(depth, static_cast<u8>(kTopExponent - exponent));
         const int column = first + load * kWarpColumns;
         if (column < columns) {
           *reinterpret_cast<uint4*>(folded + column) = {words[0], words[1], words[2], words[3]};
@@ -138,7 +154,8 @@ class Fold {
       }
     }
     if (ptx::lane() == 0) operand.factors[index] = row.factor();
-    return min(ptx::warp_max(depth), kUnfoldable);
+    const bool in_range = depth == kNoBlock ? row.top_scale != 255 : abs(row.top_scale - kBias) <= kMostTopPower;
+    return ptx::warp_max(in_range ? max(depth, 0) : kUnfoldable);
   }
 
   // Hopper's FP8 tensor cores add 32 products and the sum so far after cutting each to 13 bits
@@ -162,25 +179,30 @@ class Fold {
     float exact = 0;
     float fast = 0;
     float squares = 0;
+#pragma unroll 1
     for (int start = 0; start < params.columns; start += kWarpThreads / 4 * kQuadColumns) {
       const int first = start + ptx::lane() / 4 * kQuadColumns + ptx::lane() % 4 * 8;
+      Octet left[4];
+      Octet right[4];
+      a.sample(first, params.columns, left);
+      b.sample(first, params.columns, right);
       float sum = 0;
-      for (int column = first; column < first + kQuadColumns; column += kBlock) {
-        const Octet left = column < params.columns ? a.unrounded(column) : Octet{};
-        const Octet right = column < params.columns ? b.unrounded(column) : Octet{};
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
         float products[8];
         float largest = fabsf(sum);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const auto half = [&](float2 pair) { return i % 2 == 0 ? pair.x : pair.y; };
-          const auto folded = [&](u32 pair) {
-            return half(ptx::halves_to_floats(ptx::e4m3_to_halves(rounded(pair))));
+          const auto of_pair = [&](float2 pair) { return i % 2 == 0 ? pair.x : pair.y; };
+          const auto value = [&](const Octet& octet) { return of_pair(pair_to_floats(octet.pairs[i / 2])); };
+          const auto folded = [&](const Octet& octet) {
+            const u16 codes = ptx::half_of(rounded(octet, i / 4), i / 2 % 2);
+            return of_pair(halves_to_floats(ptx::e4m3x2_to_f16x2(codes)));
           };
-          const float product =
-              half(pair_to_floats(left.pairs[i / 2])) * half(pair_to_floats(right.pairs[i / 2]));
+          const float product = value(left[block]) * value(right[block]);
           exact += product;
           squares += product * product;
-          products[i] = folded(left.pairs[i / 2]) * folded(right.pairs[i / 2]);
+          products[i] = folded(left[block]) * folded(right[block]);
           largest = fmaxf(largest, fabsf(products[i]));
         }
         largest = ptx::max_lanes<4>(largest);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/gemm_result.hpp"
-#include "common/head_table.cuh"
+#include "common/element.cuh"
 
 namespace truetile::kernels {
 
@@ -20,13 +20,9 @@ TT_DEVICE float bias_of(const GemmResult& result, int feature) {
   return lookup(result.bias, 0, smaller(feature, result.features - 1));
 }
 
-// Without branches, since kernels unroll many of these.
-TT_DEVICE void write_if(bool exists, const GemmResult& result, i64 offset, float value) {
-  const u16 bits = result.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(value, 0)
-                                                       : ptx::pack<Element::float16>(value, 0);
-  const bool wide = result.element == Element::float32;
-  if (exists && wide) static_cast<float*>(result.data)[offset] = value;
-  if (exists && !wide) static_cast<u16*>(result.data)[offset] = bits;
+template <Element kElement>
+TT_DEVICE Stored<kElement>* row_of(const GemmResult& result, int token) {
+  return static_cast<Stored<kElement>*>(result.data) + token * result.row_stride;
 }
 
 }  // namespace truetile::kernels

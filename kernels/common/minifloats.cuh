@@ -7,13 +7,18 @@
 
 namespace truetile::kernels {
 
-// Calls body<format>(), so that one kernel serves every format and branches only once.
+// These call body<format>(), so that one kernel serves every format and branches only once.
 template <class Body>
-TT_DEVICE void with_format(Format format, Body body) {
+TT_DEVICE void with_mx_format(Format format, Body body) {
   if (format == Format::mxfp8) return body.template operator()<Format::mxfp8>();
   if (format == Format::mxfp4) return body.template operator()<Format::mxfp4>();
-  if (format == Format::nvfp4) return body.template operator()<Format::nvfp4>();
   body.template operator()<Format::mxfp8_e5m2>();
+}
+
+template <class Body>
+TT_DEVICE void with_format(Format format, Body body) {
+  if (format == Format::nvfp4) return body.template operator()<Format::nvfp4>();
+  with_mx_format(format, body);
 }
 
 TT_DEVICE float from_e4m3(u8 code) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/band.hpp"
+#include "common/element.cuh"
 #include "common/fragment.cuh"
-#include "common/head_table.cuh"
 #include "common/score_params.hpp"
 
 namespace truetile::kernels {

@@ -18,15 +18,9 @@ namespace truetile::kernels {
 class Widen {
  public:
   static TT_DEVICE void run(const WidenParams& params) {
-    // After a folding pass, the kernel before has already waited for all that is read here.
-    if (params.folding.data == nullptr) ptx::wait_for_previous_grid();
-    ptx::let_next_grid_launch();
-    if (folding_is_accurate(params.folding)) {
-      if (blockIdx.x == 0) ptx::wait_for_previous_grid();
-      return;
-    }
+    if (leaves_to_fast_route(params.folding)) return;
     ptx::wait_for_previous_grid();
-
+    ptx::let_next_grid_launch();
     if (params.source.scales != nullptr) {
       with_format(params.source.format, [&]<Format kFormat>() { widen_codes<kFormat>(params); });
     } else {
@@ -45,7 +39,7 @@ class Widen {
     const int padded = round_up(params.columns, kStepDepth);
     const u32 spans = ceil_div(params.columns, kWidenSpan);
     const int lane_column = lane / 16 * kStepDepth + lane % 4 * 32 + lane / 4 % 4 * 8;
-    for (u32 item = blockIdx.x * kWarps + threadIdx.x / kWarpThreads; item < params.rows * spans;
+    for (u32 item = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads); item < params.rows * spans;
          item += gridDim.x * kWarps) {
       const i64 row = item / spans;
       const int start = item % spans * kWidenSpan;
@@ -78,7 +72,7 @@ class Widen {
     };
     const BlockMatrix& source = params.source;
     const auto load = [&](i64 row, u32 column) {
-      return Loaded{Codes<kFormat, 1>::at(source.data + row * source.row_bytes, column),
+      return Loaded{Codes<kFormat, 1>::streamed(source.data + row * source.row_bytes, column),
                     source.scale(row, column / block_size(kFormat))};
     };
     for_each_octet(params, load, [&](const Loaded& loaded, auto store) {

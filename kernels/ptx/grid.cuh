@@ -11,6 +11,12 @@ TT_DEVICE int cluster_rank() {
   return rank;
 }
 
+TT_DEVICE u32 cluster_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
 TT_DEVICE u32 cluster_count() {
   u32 count;
   asm volatile("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
@@ -21,17 +27,16 @@ TT_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Publishes no writes, and so waits for none. Threads that have exited count as arrived.
+TT_DEVICE void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // The same shared-memory location in another block of the cluster.
 TT_DEVICE u32 address_in_block(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
-}
-
-TT_DEVICE void store_in_cluster(u32 address, float4 values) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values.x),
-               "f"(values.y), "f"(values.z), "f"(values.w)
-               : "memory");
 }
 
 // Writes a word to another block and counts its four bytes on a barrier there.
@@ -40,6 +45,13 @@ TT_DEVICE void send_word(u32 address, u32 value, u32 barrier) {
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
           address),
       "r"(value), "r"(barrier)
+      : "memory");
+}
+
+TT_DEVICE void send_floats(u32 address, float4 values, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
       : "memory");
 }
 

@@ -1,4 +1,4 @@
-// The instructions that quantising needs. A pair is two 16-bit values in one word.
+// The instructions that the 8-bit and 4-bit formats need. A pair is two 16-bit values in one word.
 #pragma once
 
 #include "ptx/warp.cuh"
@@ -10,6 +10,13 @@ TT_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   u32 bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
+}
+
+// Unlike a shift, this becomes part of the instruction that uses it.
+TT_DEVICE u16 half_of(u32 pair, int index) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  return halves[index];
 }
 
 // Of two floats or two pairs. NaN wins, and the signs of the result mean nothing.
@@ -30,6 +37,12 @@ TT_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
   u32 product;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+
+TT_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // |a| * b + c, rounded once.

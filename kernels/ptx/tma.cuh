@@ -18,7 +18,21 @@ TT_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+TT_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(kSlidingRows));
+}
+
+template <int kOnce = 0>
 TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded) {
+  if (kOnce) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6], policy; }" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
+      "r"(kSlidingRows)
+      : "memory");
+   return; }
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %7}], [%6];" ::"r"(destination),
@@ -27,15 +41,15 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
       : "memory");
 }
 
-// Writes the box to the same place in `kBlocks` of the cluster's blocks, and counts it in each.
+// Writes the box to the same place in each of the cluster's blocks, and counts it in each.
 template <int kBlocks>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
-                             Mbarrier& loaded, int first_block = 0) {
+                             Mbarrier& loaded) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "h"(static_cast<u16>(((1 << kBlocks) - 1) << first_block)), "r"(kSlidingRows)
+      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows)
       : "memory");
 }
 
@@ -61,27 +75,6 @@ TT_DEVICE void copy_word(void* destination, const void* source, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
                "l"(source), "r"(bytes)
                : "memory");
-}
-
-TT_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// Whole multiples of 16 bytes.
-TT_DEVICE void prefetch_bytes(const void* address, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
-#define LD(K) asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" K ".v4.u32 {%0,%1,%2,%3}, [%4]; }" : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(address), "r"(int{condition}))
-template <int kKind>
-TT_DEVICE void load_once_if(bool condition, u32* w, const void* address) {
-  if (kKind == 0) LD(".L1::no_allocate");
-  if (kKind == 1) LD(".cs");
-  if (kKind == 2) LD(".L1::no_allocate.L2::256B");
-}
-
-TT_DEVICE void load_byte_if(bool condition, u32& byte, const void* address) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u8 %0, [%1]; }" : "+r"(byte) : "l"(address), "r"(int{condition}));
 }
 
 TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

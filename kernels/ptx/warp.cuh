@@ -22,6 +22,15 @@ TT_DEVICE int fresh_lane() {
 // Tells the compiler that all lanes hold the same value, which may then live in a uniform register.
 TT_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Makes the compiler hold a value in a register here, and forget how it was worked out.
+TT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+TT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+TT_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+TT_DEVICE void pin(const u8*& global) {
+  asm volatile("" : "+l"(global)::"memory");
+  __builtin_assume(__isGlobal(global));
+}
+
 template <class T>
 TT_DEVICE T exchange(T value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);

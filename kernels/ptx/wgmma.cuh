@@ -42,9 +42,6 @@ TT_DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving a register's uses across the fence or wait beside this call.
-TT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-TT_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 template <class T, int kCount>
 TT_DEVICE void pin(T (&values)[kCount]) {
 #pragma unroll

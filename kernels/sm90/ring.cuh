@@ -41,12 +41,12 @@ class RingCursor {
 
   // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
   // A completed wgmma implies that: it needs all four to have issued it.
-  TT_DEVICE void release_and_advance(int first_block = 0) {
+  TT_DEVICE void release_and_advance() {
     const int thread = threadIdx.x % kWarpgroupThreads;
     if constexpr (kBlocks == 1) {
       barriers_.empty[stage()].arrive(thread == 0);
     } else {
-      barriers_.empty[stage()].arrive_in_block(first_block + thread % kBlocks, thread < kBlocks);
+      barriers_.empty[stage()].arrive_in_block(thread % kBlocks, thread < kBlocks);
     }
     advance();
   }

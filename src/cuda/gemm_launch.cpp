@@ -86,22 +86,20 @@ class Launcher {
     companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, fold, kEarly);
 
     GemmParams params = {.token_factors = factors, .feature_factors = factors + m};
-    params.weights = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
-    params.activations = byte_map(codes, m, k, k, kernel.proven.config.tokens / 2, kStepDepth);
+    params.weight_map = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
+    params.activation_map = byte_map(codes, m, k, k, kernel.proven.config.tokens / 2, kStepDepth);
     multiply(kernel, params);
   }
 
   void widen_and_multiply(const GemmKernel& kernel) {
     const plan::GemmConfig& config = kernel.proven.config;
-    GemmParams params = {.scales = b_.scales,
-                         .scale_layout = b_.layout,
+    GemmParams params = {.weights = b_,
                          .scale_blocks = static_cast<int>(problem_.b.blocks())};
     if (operands_ == nullptr) operands_ = stream_.scratch(std::max<int64_t>(widened_bytes(), 1));
     widen();  // even of nothing, since the product leaves it to wait for earlier work
     if (problem_.k > 0) {
-      params.weights = byte_map(b_.data, problem_.n, problem_.b.data.shape[1], b_.row_bytes,
-                                kTileFeatures, config.weight_row_bytes());
-      params.activations = runtime::tensor_map(
+      params.weight_map = weight_map(kTileFeatures, config.weight_row_bytes());
+      params.activation_map = runtime::tensor_map(
           with_four_axes(operands_, DType::bfloat16, plan::widened_rows(problem_), padded_k_, padded_k_),
           false, config.tokens / 2, kernels::sm90::kPanelDepth);
     }
@@ -113,12 +111,17 @@ class Launcher {
                                           .activations = a_,
                                           .element = a_element_,
                                           .columns = static_cast<int>(problem_.k),
-                                          .rounds_ahead = kernel.grid.tiling.group,
+                                          .pass_features = kernel.grid.pass_features,
                                           .result = result_of(problem_, out_)};
+    if (problem_.k > 0) params.weight_map = weight_map(params.pass_features, kernels::sm90::kSkinnyRowBytes);
     kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, kEarly);
   }
 
  private:
+  kernels::TensorMap weight_map(int box_rows, int box_bytes) const {
+    return byte_map(b_.data, problem_.n, problem_.b.data.shape[1], b_.row_bytes, box_rows, box_bytes);
+  }
+
   int64_t widened_bytes() const {
     return plan::widened_rows(problem_) * padded_k_ * kernels::kElementBytes;
   }

@@ -28,9 +28,12 @@ GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int
       .tile_tokens = tile_tokens,
       .group = 8,
       .steps = count(problem.k, kernels::kStepDepth),
-      .splits = splits};
+      .splits = splits,
+      .split_steps = count(count(problem.k, kernels::kStepDepth), splits)};
   if (config.route == kernels::sm90::Route::skinny) {
-    return {tiling, static_cast<unsigned>(std::min(count(problem.n, 8), multiprocessors))};
+    const int passes = count(problem.n, int64_t{multiprocessors} * kernels::sm90::kSkinnyFeatures);
+    const int features = 8 * count(problem.n, int64_t{8} * passes * multiprocessors);
+    return {tiling, static_cast<unsigned>(std::min(count(problem.n, features), multiprocessors)), features};
   }
   const int tiles = tiling.feature_tiles * tiling.token_tiles;
   const int clusters = splits > 1 ? tiles : std::min(tiles, multiprocessors / pair);

@@ -11,6 +11,7 @@ std::int64_t widened_rows(const ScaledMmProblem& problem);
 struct GemmGrid {
   kernels::sm90::GemmTiling tiling;
   unsigned blocks;
+  int pass_features = 0;  // of the skinny kernel
 };
 
 GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int splits,

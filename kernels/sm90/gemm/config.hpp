@@ -21,7 +21,9 @@ constexpr int scale_words(Format format) { return kStepDepth / block_size(format
 
 inline constexpr int kSkinnyTokens = 16;
 inline constexpr int kSkinnyTiles = 8;                         // of eight features, in one pass
-inline constexpr int kSkinnyRowFloats = 8 * kSkinnyTiles + 8;  // padded against bank conflicts
+inline constexpr int kSkinnyFeatures = 8 * kSkinnyTiles;
+inline constexpr int kSkinnyRowBytes = 64;  // of one warp in one round
+inline constexpr int kSkinnyPartFloats = kSkinnyFeatures + 8;  // padded against bank conflicts
 
 enum class Route : int { exact, fp8, skinny };
 
@@ -46,7 +48,11 @@ struct GemmConfig {
   constexpr bool stages_result() const { return tokens >= kStagedTokens; }
 
   constexpr int shared_bytes() const {
-    if (route == Route::skinny) return kSkinnyTokens * kSkinnyTokens * kSkinnyRowFloats * 4;
+    if (route == Route::skinny) {
+      const int stage = kSkinnyFeatures * (kSkinnyRowBytes + 4 * scale_words(format));
+      const int warp = weight_stages * stage + kSkinnyTokens * kSkinnyPartFloats * 4;
+      return threads() / kWarpThreads * warp + kControlBytes;
+    }
     const int scales = route == Route::exact ? weight_stages * kTileFeatures * scale_words(format)
                                              : warpgroups * tokens;
     return weight_stages * kTileFeatures * weight_row_bytes() + token_stages * tokens * 128 +
@@ -62,11 +68,12 @@ struct GemmTiling {
   int group;        // the token tiles that are walked together, to share the L2 cache
   int steps;        // along K
   int splits;       // of K over a cluster, which then has only one tile
+  int split_steps;
 };
 
 struct GemmParams {
-  TensorMap weights;
-  TensorMap activations;
+  TensorMap weight_map;
+  TensorMap activation_map;
   TensorMap result_map;
   bool result_is_mapped;
   GemmResult result;
@@ -74,8 +81,7 @@ struct GemmParams {
   FoldReports folding;
 
   // The exact route's.
-  const u8* scales;
-  ScaleLayout scale_layout;
+  BlockMatrix weights;
   int scale_blocks;
 
   // The FP8 route's.
@@ -84,11 +90,12 @@ struct GemmParams {
 };
 
 struct SkinnyParams {
+  TensorMap weight_map;
   BlockMatrix weights;
   BlockMatrix activations;  // without scales, its data is 16-bit
   Element element;          // of 16-bit data
   int columns;
-  int rounds_ahead;
+  int pass_features;  // a multiple of eight
   GemmResult result;
 };
 

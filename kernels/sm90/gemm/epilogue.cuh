@@ -19,105 +19,147 @@ class Epilogue {
         result_(params.result),
         corner_(corner),
         tokens_(smaller(params.tiling.tile_tokens, result_.tokens - corner.token)),
-        warp_(warp),
-        factor_(factor_of(result_)),
-        bias_{bias_of(result_, feature(0)), bias_of(result_, feature(1))} {}
-
-  TT_DEVICE int feature(int row) const {
-    return corner_.feature + warp_ * kWarpRows + fragment_row(row, ptx::fresh_lane());
+        warp_(warp) {
+    const float factor = factor_of(result_);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const int feature = smaller(first_feature() + 8 * row, result_.features - 1);
+      factors_[row] = params.feature_factors == nullptr ? factor : factor * params.feature_factors[feature];
+      biases_[row] = bias_of(result_, feature);
+    }
   }
 
-  // Through shared memory and TMA where the result allows it. `staging` is the warpgroup's own.
+  // Through shared memory and TMA where the result allows it. `staging` is the warpgroup's own, and
+  // `adjust(sum, token)` gives a sum its last factor, counting tokens from the thread's first.
   template <int kTokens>
-  TT_DEVICE void write(Accumulator<kTokens>& sums, ResultStaging* staging) const {
-    if constexpr (kTokens >= kStagedTokens) {
-      if (params_.result_is_mapped && result_.element == Element::bfloat16) {
-        return write_staged<Element::bfloat16>(sums, *staging);
+  TT_DEVICE void write(Accumulator<kTokens>& sums, ResultStaging* staging, auto adjust) const {
+    with_element(result_.element, [&]<Element kElement>() {
+      if constexpr (kTokens >= kStagedTokens && kElement != Element::float32) {
+        if (params_.result_is_mapped) return write_staged<kElement>(sums, *staging, adjust);
       }
-      if (params_.result_is_mapped) return write_staged<Element::float16>(sums, *staging);
-    }
+      DirectWriter<kElement> writer(*this, 0);
 #pragma unroll
-    for (int group = 0; group < kTokens / 8; ++group) write_group(group_of(sums, group), group);
+      for (int group = 0; group < kTokens / 8; ++group) writer.write(group_of(sums, group, adjust), 1);
+    });
     __syncwarp();
   }
 
   // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are dealt
   // out among the blocks, and `inbox` may be any shared memory that the mainloop has done with.
-  template <int kTokens, int kPair>
-  TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, const TileWalk<kPair>& walk,
-                                      int splits, float4* inbox) const {
+  template <int kTokens>
+  TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, float4* inbox,
+                                      ptx::Mbarrier& delivered) const {
     constexpr int kThreads = kGemmWarpgroups * kWarpgroupThreads;
-    inbox += warp_ * kWarpThreads + ptx::lane();
-    ptx::cluster_sync();
+    constexpr u32 kGroupBytes = kThreads * sizeof(float4);
+    const int splits = params_.tiling.splits;
+    const int split = ptx::cluster_rank();
+    const int groups = ceil_div(tokens_, 8);
+    const int own_groups = ceil_div(groups - split, splits);
+    inbox += warp_ * kWarpThreads + ptx::fresh_lane();
+    if (warp_ == 0 && ptx::elect_one()) delivered.arrive_expecting(own_groups * splits * kGroupBytes);
+    ptx::cluster_sync_relaxed();
+
     int owner = 0;
-    u32 slot = ptx::shared_address(inbox + walk.split() * kThreads);
+    u32 slot = ptx::shared_address(inbox) + split * kGroupBytes;
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
-      const u32 address = ptx::address_in_block(slot, owner * kPair + walk.place_in_pair());
-      if (group * 8 < tokens_) ptx::store_in_cluster(address, group_of(sums, group));
+      if (group >= groups) break;
+      ptx::send_floats(ptx::address_in_block(slot, owner), group_of(sums, group, unadjusted),
+                       ptx::address_in_block(delivered.address(), owner));
       if (++owner == splits) {
         owner = 0;
-        slot += splits * kThreads * sizeof(float4);
+        slot += splits * kGroupBytes;
       }
     }
-    ptx::cluster_sync();
-    for (int group = walk.split(); group * 8 < tokens_; group += splits) {
-      float4 sum = {};
-      for (int split = 0; split < splits; ++split, inbox += kThreads) {
-        const float4 part = *inbox;
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+
+    with_element(result_.element, [&]<Element kElement>() {
+      DirectWriter<kElement> writer(*this, split);
+      delivered.wait(0);
+#pragma unroll 1
+      for (int group = 0; group < own_groups; ++group) {
+        float4 sum = {};
+#pragma unroll 2
+        for (int source = 0; source < splits; ++source, inbox += kThreads) {
+          const float4 part = *inbox;
+          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        writer.write(sum, splits);
       }
-      write_group(sum, group);
-    }
-    __syncwarp();
+    });
   }
 
-  // The share of add_splits_and_write() that falls to the other warps.
-  static TT_DEVICE void witness_splits() {
-    ptx::cluster_sync();
-    ptx::cluster_sync();
-  }
+  static constexpr auto unadjusted = [](float sum, int) { return sum; };
 
  private:
-  TT_DEVICE float finish(float sum, int row) const { return fmaf(sum, factor_, bias_[row]); }
+  TT_DEVICE int first_feature() const {
+    return corner_.feature + warp_ * kWarpRows + fragment_row(0, ptx::fresh_lane());
+  }
 
+  TT_DEVICE float finish(float sum, int row) const { return fmaf(sum, factors_[row], biases_[row]); }
+
+  // The thread's two tokens of a group, for its first feature and then its second.
   template <int kTokens>
-  static TT_DEVICE float4 group_of(Accumulator<kTokens>& sums, int group) {
-    return {sums.at(0, 2 * group), sums.at(0, 2 * group + 1), sums.at(1, 2 * group),
-            sums.at(1, 2 * group + 1)};
+  static TT_DEVICE float4 group_of(Accumulator<kTokens>& sums, int group, auto adjust) {
+    const auto at = [&](int row, int i) { return adjust(sums.at(row, 2 * group + i), 8 * group + i); };
+    return {at(0, 0), at(0, 1), at(1, 0), at(1, 1)};
   }
 
-  TT_DEVICE void write_group(float4 sums, int group) const {
-    const float values[kThreadRows][2] = {{sums.x, sums.y}, {sums.z, sums.w}};
-    const int first_token = group * 8 + fragment_column();
-    const int first_feature = feature(0);
+  // For any result. Eight lanes write consecutive features.
+  template <Element kElement>
+  class DirectWriter {
+   public:
+    TT_DEVICE DirectWriter(const Epilogue& epilogue, int first_group) : epilogue_(epilogue) {
+      const int token = 8 * first_group + fragment_column(ptx::fresh_lane());
+      const int feature = epilogue.first_feature();
+      next_ = row_of<kElement>(epilogue.result_, epilogue.corner_.token + token) + feature;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = i % 2;
-      const int token = first_token + i / 2;
-      const int feature = first_feature + 8 * row;
-      write_if(token < tokens_ && feature < result_.features, result_,
-               (corner_.token + token) * result_.row_stride + feature, finish(values[row][i / 2], row));
+      for (int row = 0; row < kThreadRows; ++row) {
+        tokens_left_[row] = feature + 8 * row < epilogue.result_.features ? epilogue.tokens_ - token : 0;
+      }
     }
-  }
 
+    TT_DEVICE void write(float4 sums, int groups_to_next) {
+      const i64 stride = epilogue_.result_.row_stride;
+      const float values[kThreadRows][2] = {{sums.x, sums.y}, {sums.z, sums.w}};
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const auto value = narrowed<kElement>(epilogue_.finish(values[row][i], row));
+          if (i < tokens_left_[row]) next_[i * stride + 8 * row] = value;
+        }
+        tokens_left_[row] -= 8 * groups_to_next;
+      }
+      next_ += 8 * groups_to_next * stride;
+    }
+
+   private:
+    const Epilogue& epilogue_;
+    Stored<kElement>* next_;
+    int tokens_left_[kThreadRows];
+  };
+
+  // The arithmetic for one load of the staging tile runs while TMA reads the one before.
   template <Element kElement, int kTokens>
-  TT_DEVICE void write_staged(Accumulator<kTokens>& sums, ResultStaging& staging) const {
+  TT_DEVICE void write_staged(Accumulator<kTokens>& sums, ResultStaging& staging, auto adjust) const {
     const int consumer = warp_ / 4;
-    const int lane = ptx::fresh_lane();
-    Operand<kTokens> rounded;
-    sums.for_each([&](float& sum, int row, int) { sum = finish(sum, row); });
-    sums.template round_into<kElement>(rounded);
 #pragma unroll
     for (int first = 0; first < kTokens; first += kStagedTokens) {
       if (first >= tokens_) break;
+      Operand<kStagedTokens> transposed;
+#pragma unroll
+      for (int group = 0; group < kStagedTokens / 8; ++group) {
+        const float4 values = group_of(sums, first / 8 + group, adjust);
+        auto& slice = transposed.slices[group / 2];
+        slice[group % 2] = ptx::pack<kElement>(finish(values.x, 0), finish(values.y, 0));
+        slice[group % 2 + 2] = ptx::pack<kElement>(finish(values.z, 1), finish(values.w, 1));
+      }
       ptx::wait_for_store_reads<0>();
       sync_warpgroup(consumer);
+      const u32 address = staging.slice_address(0, warp_ % 4 * kWarpRows, ptx::fresh_lane());
 #pragma unroll
       for (int token = 0; token < kStagedTokens; token += kMmaDepth) {
-        const auto& slice = rounded.slices[(first + token) / kMmaDepth];
-        ptx::store_matrices_transposed(staging.slice_address(token, warp_ % 4 * kWarpRows, lane),
-                                       {slice[0], slice[2], slice[1], slice[3]});
+        ptx::store_matrices_transposed(address + staging.offset(token, 0), transposed.slices[token / kMmaDepth]);
       }
       ptx::fence_async_proxy();
       sync_warpgroup(consumer);
@@ -135,8 +177,8 @@ class Epilogue {
   TileCorner corner_;
   int tokens_;  // of the tile that exist
   int warp_;
-  float factor_;
-  float bias_[kThreadRows];
+  float factors_[kThreadRows];
+  float biases_[kThreadRows];
 };
 
 }  // namespace truetile::kernels::sm90

@@ -1,9 +1,9 @@
 // The exact block-scaled product. The weights stay packed until they are in registers, where they
 // are widened to bfloat16 as wgmma's left operand. The activations come widened (widen.cuh).
 //
-// Roles     warp 0 loads the weights and warp 1 their scales, into one ring; warp 2 loads the
+// Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads the
 //           activations into another; two consumer warpgroups have 64 features each.
-// Barriers  the two rings. Only warp 2 waits for the widening pass, so weights stream under it.
+// Barriers  the two rings. Only warp 1 waits for the widening pass, so weights stream under it.
 // Budget    a step is 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while
 //           the tensor cores multiply the one before.
 #pragma once
@@ -12,6 +12,7 @@
 #include "common/fold_verdict.cuh"
 #include "sm90/block.cuh"
 #include "sm90/gemm/epilogue.cuh"
+#include "sm90/gemm/scale_row.cuh"
 #include "sm90/ring.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -20,20 +21,21 @@ template <GemmConfig kConfig>
 class ExactGemm {
  public:
   static TT_DEVICE void run(const GemmParams& params) {
+    if (leaves_to_fast_route(params.folding)) return;
     Shared& shared = shared_memory<Shared>();
     const auto set_up = [&] {
-      ptx::prefetch_map(params.weights);
-      ptx::prefetch_map(params.activations);
-      shared.weight_ring.init(4 * kGemmWarpgroups, 1 + kWarpThreads);
+      ptx::prefetch_map(params.weight_map);
+      ptx::prefetch_map(params.activation_map);
+      shared.weight_ring.init(4 * kGemmWarpgroups, 1 + kScaleThreads);
       shared.token_ring.init(kGemmWarpgroups);
+      shared.splits_delivered.init(1);
     };
     const auto produce = [&](int warp) {
-      const Walk walk(params.tiling, !folding_is_accurate(params.folding));
-      if (warp == 0 && ptx::elect_one()) load_weights(params, shared, walk);
-      if (warp == 1) load_scales(params, shared, walk);
-      if (warp == 2 && ptx::elect_one()) load_activations(params, shared, walk);
-      __syncwarp();
-      if (params.tiling.splits > 1) walk.for_each([](TileCorner) { Epilogue::witness_splits(); });
+      if (warp >= 2) {
+        load_scales(params, shared);
+      } else if (ptx::elect_one()) {
+        warp == 0 ? load_weights(params, shared) : load_activations(params, shared);
+      }
     };
     run_roles<kConfig, false>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
   }
@@ -45,6 +47,7 @@ class ExactGemm {
   static constexpr int kRowBytes = kConfig.weight_row_bytes();
   static constexpr int kScaleWords = scale_words(kFormat);
   static constexpr int kLaneScales = kScaleWords - 1;  // for its 32 elements of a row
+  static constexpr int kScaleThreads = 2 * kWarpThreads;
 
   using Walk = TileWalk<kPair>;
   using Decode = Decoder<kFormat>;
@@ -63,6 +66,7 @@ class ExactGemm {
     Scales scales[kConfig.weight_stages];
     RingBarriers<kConfig.weight_stages> weight_ring;
     RingBarriers<kConfig.token_stages, kPair> token_ring;
+    ptx::Mbarrier splits_delivered;
   };
   static constexpr int kStagingBytes = kConfig.stages_result() ? 2 * sizeof(ResultStaging) : 0;
   static_assert(sizeof(Shared) + kStagingBytes <= kConfig.shared_bytes());
@@ -70,51 +74,43 @@ class ExactGemm {
   static_assert(sizeof(Rings) >= (kTokens / 8 + kMostClusterBlocks - 1) * 8 * kTileFeatures * 4,
                 "the rings serve as the inbox of a split");
 
-  static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared, const Walk& walk) {
+  static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared) {
+    const Walk walk(params.tiling);
     WeightCursor cursor(shared.weight_ring);
     walk.for_each([&](TileCorner corner) {
+#pragma unroll 1
       for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
         cursor.wait_until_empty();
         cursor.full().arrive_expecting(WeightTile::kBytes);
-        ptx::tma_load(shared.weights[cursor.stage()].address(), params.weights,
+        ptx::tma_load<kConfig.knob & 4>(shared.weights[cursor.stage()].address(), params.weight_map,
                       {step * kRowBytes, corner.feature}, cursor.full());
         cursor.advance();
       }
     });
   }
 
-  // Rows of scales are too short and too odd for TMA. They are copied in aligned words, so a row's
-  // first scale lies this far into its first word.
-  static TT_DEVICE u32 misalignment(const GemmParams& params, int feature) {
-    return reinterpret_cast<u64>(params.scales + params.scale_layout.row_offset(feature)) % 4;
-  }
-
-  // Scales that do not exist, such as the padding of the swizzled layout, arrive as zero bytes.
-  static TT_DEVICE void load_scales(const GemmParams& params, Shared& shared, const Walk& walk) {
-    constexpr int kLaneRows = kTileFeatures / kWarpThreads;
-    const bool aligned = (misalignment(params, 0) | misalignment(params, 1)) == 0;
+  static TT_DEVICE void load_scales(const GemmParams& params, Shared& shared) {
+    constexpr int kThreadFeatures = kTileFeatures / kScaleThreads;
+    const int thread = threadIdx.x % kScaleThreads;
+    const Walk walk(params.tiling);
     WeightCursor cursor(shared.weight_ring);
     walk.for_each([&](TileCorner corner) {
-      const u8* rows[kLaneRows];
-      int ends[kLaneRows];
+      ScaleRow rows[kThreadFeatures];
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        const int feature = corner.feature + i * kWarpThreads + ptx::lane();
-        const u32 skipped = misalignment(params, feature);
-        rows[i] = params.scales + params.scale_layout.row_offset(feature) - skipped;
-        ends[i] = feature < params.result.features ? skipped + params.scale_blocks : 0;
+      for (int i = 0; i < kThreadFeatures; ++i) {
+        const int feature = corner.feature + i * kScaleThreads + thread;
+        rows[i] = ScaleRow(params.weights, feature, feature < params.result.features ? params.scale_blocks : 0);
       }
+#pragma unroll 1
       for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
         cursor.wait_until_empty();
 #pragma unroll
         for (int word = 0; word < kScaleWords; ++word) {
-          if (word == kLaneScales && aligned) break;
-          const int group = step * kLaneScales + word;
-          const i64 offset = i64{group} * params.scale_layout.group_bytes();
+          if (word == kScaleWords - 1 && !ScaleRow::any_skew(params.weights)) break;
 #pragma unroll
-          for (int i = 0; i < kLaneRows; ++i) {
-            ptx::copy_word(&shared.scales[cursor.stage()][word][i * kWarpThreads + ptx::lane()],
-                           rows[i] + offset, clamped(ends[i] - 4 * group, 0, 4));
+          for (int i = 0; i < kThreadFeatures; ++i) {
+            rows[i].start_copy(shared.scales[cursor.stage()][word][i * kScaleThreads + thread],
+                               params.weights.layout, step * kLaneScales + word);
           }
         }
         cursor.full().arrive_after_copies();
@@ -123,18 +119,19 @@ class ExactGemm {
     });
   }
 
-  static TT_DEVICE void load_activations(const GemmParams& params, Shared& shared,
-                                         const Walk& walk) {
+  static TT_DEVICE void load_activations(const GemmParams& params, Shared& shared) {
     // A tile's second half is the next tokens, or the second terms of the same ones.
     const int distance = params.tiling.tile_tokens == kTokens ? kTokens / 2 : params.result.tokens;
+    const Walk walk(params.tiling);
     TokenCursor cursor(shared.token_ring);
-    ptx::wait_for_previous_grid();
     walk.for_each([&](TileCorner corner) {
+      ptx::wait_for_previous_grid();
+#pragma unroll 1
       for (int panel = 2 * walk.first_step(), end = 2 * walk.end_step(); panel < end; ++panel) {
         cursor.wait_until_empty();
         cursor.full().arrive_expecting(TokenTile::kBytes);
-        walk.load_halves(shared.tokens[cursor.stage()], params.activations,
-                         {panel * kPanelDepth, corner.token}, distance, cursor.full());
+        load_halves<kPair>(shared.tokens[cursor.stage()], params.activation_map,
+                           {panel * kPanelDepth, corner.token}, distance, cursor.full());
         cursor.advance();
       }
     });
@@ -161,16 +158,17 @@ class ExactGemm {
 
   class WeightReader {
    public:
-    TT_DEVICE WeightReader(const GemmParams& params, TileCorner corner, int warp) {
+    TT_DEVICE WeightReader(const GemmParams& params, int warp) {
       const int quad_lane = ptx::lane() % 4;
-      const int first_row = warp * kWarpRows + fragment_row(0);
-      codes_ = WeightTile::swizzled(first_row * kRowBytes + quad_lane * kRowBytes / 4);
+      const int row = warp * kWarpRows + fragment_row(0);
+      codes_ = WeightTile::swizzled(row * kRowBytes + quad_lane * kRowBytes / 4);
+      ptx::pin(codes_);
 #pragma unroll
-      for (int i = 0; i < kThreadRows * kLaneScales; ++i) {
-        const int row = first_row + i % 2 * 8;
-        const u32 byte = misalignment(params, corner.feature + row) + quad_lane * kLaneScales + i / 2;
-        scales_[i] = (byte / 4 * kTileFeatures + row) * 4 + byte % 4;
+      for (int i = 0; i < kLaneScales; ++i) {
+        const u32 index = ScaleRow::skew(params.weights, row) + quad_lane * kLaneScales + i;
+        scales_[i] = scale_offset<kTileFeatures>(row, index);
       }
+      ptx::pin(scales_);
     }
 
     TT_DEVICE Packed read(const WeightTile& tile, const Scales& scales) const {
@@ -182,27 +180,27 @@ class ExactGemm {
       }
 #pragma unroll
       for (int i = 0; i < kThreadRows * kLaneScales; ++i) {
-        packed.scales[i % 2][i / 2] = Decode::scale(reinterpret_cast<const u8*>(scales)[scales_[i]]);
+        const u32 offset = scales_[i / 2] + i % 2 * 8 * sizeof(u32);
+        packed.scales[i % 2][i / 2] = Decode::scale(reinterpret_cast<const u8*>(scales)[offset]);
       }
       return packed;
     }
 
    private:
     u32 codes_;  // offsets within a stage
-    u32 scales_[kThreadRows * kLaneScales];
+    u32 scales_[kLaneScales];
   };
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
-    const Walk walk(params.tiling, !folding_is_accurate(params.folding));
+    const Walk walk(params.tiling);
     const int steps = walk.end_step() - walk.first_step();
-    const int first_of_pair = walk.first_of_pair();
+    const WeightReader reader(params, warp);
     WeightCursor weights(shared.weight_ring);
     TokenCursor tokens(shared.token_ring);
     TokenCursor used_tokens(shared.token_ring);
 
     walk.for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
-      const WeightReader reader(params, corner, warp);
       Accumulator<kTokens> sums = {};
       Operand<kPanelDepth> panels[2] = {};
       for (int step = 0; step < steps; ++step) {
@@ -219,21 +217,21 @@ class ExactGemm {
           start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
                                                            shared.tokens[tokens.stage()]);
           tokens.advance();
-          if (step > 0 || panel > 0) used_tokens.release_and_advance(first_of_pair);
+          if (step > 0 || panel > 0) used_tokens.release_and_advance();
         }
       }
       finish_product<0>(sums, panels[1]);
-      if (steps > 0) used_tokens.release_and_advance(first_of_pair);
+      if (steps > 0) used_tokens.release_and_advance();
 
       if (params.tiling.tile_tokens < kTokens) {
 #pragma unroll
         for (int i = 0; i < kTokens / 4; ++i) sums.values[i] += sums.values[i + kTokens / 4];
       }
-      if (params.tiling.splits > 1) {
-        epilogue.add_splits_and_write(sums, walk, params.tiling.splits,
-                                      reinterpret_cast<float4*>(static_cast<Rings*>(&shared)));
+      if (walk.splits() > 1) {
+        epilogue.add_splits_and_write(sums, reinterpret_cast<float4*>(static_cast<Rings*>(&shared)),
+                                      shared.splits_delivered);
       } else {
-        epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4);
+        epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4, Epilogue::unadjusted);
       }
     });
     ptx::wait_for_store_reads<0>();

@@ -21,13 +21,12 @@ class Fp8Gemm {
   static TT_DEVICE void run(const GemmParams& params) {
     Shared& shared = shared_memory<Shared>();
     const auto set_up = [&] {
-      ptx::prefetch_map(params.weights);
-      ptx::prefetch_map(params.activations);
+      ptx::prefetch_map(params.weight_map);
+      ptx::prefetch_map(params.activation_map);
       shared.ring.init(kGemmWarpgroups);
     };
     const auto produce = [&](int warp) {
-      const Walk walk(params.tiling, folding_is_accurate(params.folding));
-      if (warp == 0 && ptx::elect_one()) load(params, shared, walk);
+      if (warp == 0 && folding_is_accurate(params.folding) && ptx::elect_one()) load(params, shared);
     };
     run_roles<kConfig>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
   }
@@ -57,16 +56,17 @@ class Fp8Gemm {
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
 
-  static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Walk& walk) {
+  static TT_DEVICE void load(const GemmParams& params, Shared& shared) {
     Cursor cursor(shared.ring);
-    walk.for_each([&](TileCorner corner) {
+    Walk(params.tiling).for_each([&](TileCorner corner) {
+#pragma unroll 1
       for (int column = 0; column < params.tiling.steps * kStepDepth; column += kStepDepth) {
         Stage& stage = shared.stages[cursor.stage()];
         cursor.wait_until_empty();
         cursor.full().arrive_expecting(sizeof(Stage));
-        walk.load_halves(stage.tokens, params.activations, {column, corner.token}, kHalf,
+        load_halves<kPair>(stage.tokens, params.activation_map, {column, corner.token}, kHalf,
                          cursor.full());
-        ptx::tma_load(stage.weights[0].address(), params.weights, {column, corner.feature},
+        ptx::tma_load(stage.weights[0].address(), params.weight_map, {column, corner.feature},
                       cursor.full());
         cursor.advance();
       }
@@ -74,36 +74,40 @@ class Fp8Gemm {
   }
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
-    const Walk walk(params.tiling, folding_is_accurate(params.folding));
+    if (!folding_is_accurate(params.folding)) return;
     const int consumer = warp / 4;
     const int thread = threadIdx.x % kWarpgroupThreads;
     const Turns<kGemmWarpgroups, (kConfig.knob & 2) != 0> turns(consumer);
     float* const token_factors = shared.token_factors[consumer];
     Cursor cursor(shared.ring);
+    Cursor used(shared.ring);
 
-    walk.for_each([&](TileCorner corner) {
+    Walk(params.tiling).for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
-      float feature_factors[kThreadRows];
+      sync_warpgroup(consumer);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int token = smaller(corner.token + i * kHalf + thread, params.result.tokens - 1);
-        ptx::copy_word(token_factors + i * kHalf + thread, params.token_factors + token, 4);
-        feature_factors[i] = params.feature_factors[smaller(epilogue.feature(i), params.result.features - 1)];
+      for (int i = thread; i < thread + kTokens; i += kWarpgroupThreads) {
+        const int token = smaller(corner.token + i, params.result.tokens - 1);
+        ptx::copy_word(token_factors + i, params.token_factors + token, 4);
       }
 
       Accumulator<kTokens> sums = {};
-      for (int step = 0; step < params.tiling.steps; ++step) {
+      cursor.wait_until_full();
+      for (int step = 1; step <= params.tiling.steps; ++step) {
         const Stage& stage = shared.stages[cursor.stage()];
-        cursor.wait_until_full();
-        const Resident<kDepth, (kConfig.knob & 1) * kDepth> weights(stage.weights[consumer], warp % 4 * kWarpRows);
+        const Resident<kDepth, 0> weights(stage.weights[consumer], 0);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           Accumulator<kHalf> part;
           turns.take();
           start_product_transposed<Element::float8_e4m3>(part, weights, stage.tokens[half]);
           turns.pass();
+          if (half == 1) {
+            cursor.advance();
+            if (step < params.tiling.steps) cursor.wait_until_full();
+          }
           finish_product<0>(part);
-          if (half == 1) cursor.release_and_advance();
+          if (half == 1) used.release_and_advance();
 #pragma unroll
           for (int i = 0; i < kHalf / 2; ++i) sums.values[half * kHalf / 2 + i] += part.values[i];
           ptx::pin(sums.values);
@@ -113,11 +117,8 @@ class Fp8Gemm {
       ptx::wait_for_copies();
       sync_warpgroup(consumer);
       const float* const factors = token_factors + fragment_column(ptx::fresh_lane());
-      sums.for_each([&](float& sum, int row, int index) {
-        sum = sum * factors[sums.column_offset(index)] * feature_factors[row];
-      });
-      sync_warpgroup(consumer);
-      epilogue.write(sums, &shared.staging[consumer]);
+      epilogue.write(sums, &shared.staging[consumer],
+                     [&](float sum, int token) { return sum * factors[token]; });
     });
     ptx::wait_for_store_reads<0>();
   }

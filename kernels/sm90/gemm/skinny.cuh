@@ -1,21 +1,19 @@
 // The exact block-scaled product for up to 16 tokens, where the job is one read of the weights. It
 // is a single launch with no scratch.
 //
-// Roles     none. The features are shared evenly among the blocks, eight at a time. A block takes up
-//           to 64 in a pass, and its warps take turns along K: in a round, each has 64 bytes of every
-//           row. A warp widens its own activations once a round, as mma's left operand.
-// Barriers  two a pass, round the sum over the warps.
-// Budget    128 registers: 32 of sums, 32 of codes, up to 32 of activations. Loads wait only for the
-//           L2 cache, which is asked for each round some rounds ahead.
+// Roles     none. A block takes up to 64 features in a pass, as tiles of eight, so that any N fills
+//           the GPU evenly. Its warps take turns along K: in a round, each has 64 bytes of every
+//           row. The weights are mma's right operand, and the warp's own activations its left.
+// Barriers  each warp fills its own stages, and waits for the others only to add up a pass.
+// Budget    128 registers: 32 of sums, and up to 32 of activations before and after widening.
 #pragma once
 
-#include "common/decode.cuh"
-#include "common/fragment.cuh"
 #include "common/gemm_result.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/tma.cuh"
 #include "sm90/block.cuh"
-#include "sm90/gemm/config.hpp"
+#include "sm90/gemm/scale_row.cuh"
+#include "sm90/gemm/skinny_activations.cuh"
+#include "sm90/tile.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -23,301 +21,241 @@ template <GemmConfig kConfig>
 class SkinnyGemm {
  public:
   static TT_DEVICE void run(const SkinnyParams& params) {
+    Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-    const int rounds = ceil_div(params.columns, kRoundColumns);
-    const Share share(params.result.features);
-
-    // Asking the cache is harmless while the kernel before may still write.
-    Prefetcher prefetcher(params, share, rounds);
+    Stream weights(params, shared, warp);
+    const Activations activations(params);
     ptx::let_next_grid_launch();
-    for (int round = 0; round < params.rounds_ahead; ++round) prefetcher.next(warp);
     ptx::wait_for_previous_grid();
-    const float factor = factor_of(params.result) * Decode::kShortfall;
+    weights.start();
 
-    for (int pass = 0; pass < share.passes; ++pass) {
-      const Features features = share.of_pass(pass);
+    for (int first = first_feature(params); first < params.result.features; first += feature_step(params)) {
       float sums[kSkinnyTiles][4] = {};
-      Weights weights(params.weights, features);
-      for (int round = 0; round < rounds; ++round) {
-        const int column = round * kRoundColumns + warp * kWarpColumns;
-        if (params.rounds_ahead > 0) prefetcher.next(warp);
-        if (column >= params.columns) continue;
-        // Lanes past the end read the last columns again, and their activations count as zero.
-        const int wanted = column + ptx::fresh_lane() % 4 * kLaneColumns;
-        const int present = smaller(wanted, params.columns - kLaneColumns);
-        Activations activations = {};
-        weights.load(present);
-        if (params.result.tokens > 8) {
-          widen_activations<2>(params, present, activations);
-        } else {
-          widen_activations<1>(params, present, activations);
-        }
-        if (column + kWarpColumns > params.columns) keep_if(wanted == present, activations);
-        weights.multiply(activations, sums);
+      for (int column = warp * kWarpColumns; column < params.columns; column += kRoundColumns) {
+        typename Activations::Octets octets;
+        activations.fetch(column + ptx::fresh_lane() % 4 * kLaneColumns, octets);
+        weights.wait();
+        multiply(weights, octets, params.pass_features, sums);
+        weights.refill();
       }
-      if (pass > 0) __syncthreads();
-      add_warps_and_write(params, features, warp, factor, sums);
+      add_warps_and_write(params, shared, first, warp, sums);
     }
   }
 
  private:
   static constexpr Format kFormat = kConfig.format;
+  static constexpr int kStages = kConfig.weight_stages;
   static constexpr int kWarps = kConfig.threads() / kWarpThreads;
   static constexpr int kLaneColumns = 16 * elements_per_byte(kFormat);
   static constexpr int kWarpColumns = 4 * kLaneColumns;
   static constexpr int kRoundColumns = kWarps * kWarpColumns;
   static constexpr int kOctets = kLaneColumns / 8;
   static constexpr int kLaneScales = ceil_div(kLaneColumns, block_size(kFormat));
+  static constexpr int kScaleWords = scale_words(kFormat);
 
   using Decode = Decoder<kFormat>;
-  using Activations = Octet[kThreadRows][kOctets];
+  using Activations = SkinnyActivations<kFormat, kOctets>;
+  using Tile = SharedTile<kSkinnyFeatures, kSkinnyRowBytes / kElementBytes>;
 
-  struct Features {
-    int first;
-    int count;
+  struct Shared {
+    Tile codes[kWarps][kStages];
+    u32 scales[kWarps][kStages][kScaleWords][kSkinnyFeatures];
+    float2 parts[kWarps][kSkinnyTokens][kSkinnyPartFloats / 2];
+    ptx::Mbarrier full[kWarps][kStages];
+  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  static TT_DEVICE int first_feature(const SkinnyParams& params) { return blockIdx.x * params.pass_features; }
+  static TT_DEVICE int feature_step(const SkinnyParams& params) { return gridDim.x * params.pass_features; }
+
+  // What a lane holds of a tile: 16 bytes of one row.
+  struct Packed {
+    u32 codes[kOctets][Decode::kWords];
+    u32 scales[kLaneScales];
   };
 
-  // This block's features, in passes of nearly equal size.
-  struct Share {
-    int features;
-    int first_tile;
-    int tiles;
-    int passes;
-
-    explicit TT_DEVICE Share(int features) : features(features) {
-      const u32 all_tiles = ceil_div(features, 8);
-      const u32 longer_shares = all_tiles % gridDim.x;
-      first_tile = blockIdx.x * (all_tiles / gridDim.x) + min(blockIdx.x, longer_shares);
-      tiles = all_tiles / gridDim.x + (blockIdx.x < longer_shares);
-      passes = ceil_div(tiles, kSkinnyTiles);
-      pass_tiles = ceil_div(tiles, passes);
-    }
-
-    TT_DEVICE Features of_pass(int pass) const {
-      const int first = (first_tile + pass * pass_tiles) * 8;
-      const int end = smaller((first_tile + tiles) * 8, features);
-      return {first, smaller(pass_tiles * 8, end - first)};
-    }
-
-    int pass_tiles;
-  };
-
-  class Prefetcher {
+  // One warp's rounds of weights, over all its block's passes.
+  class Stream {
    public:
-    TT_DEVICE Prefetcher(const SkinnyParams& params, const Share& share, int rounds)
-        : params_(params), share_(share), rounds_(rounds) {}
-
-    // Asks for the next round's codes, and with a pass's first round for all its scales.
-    TT_DEVICE void next(int warp) {
-      constexpr int kRoundBytes = kRoundColumns / elements_per_byte(kFormat);
-      constexpr int kRowThreads = kConfig.threads() / (8 * kSkinnyTiles);
-      const BlockMatrix& weights = params_.weights;
-      const Features features = share_.of_pass(pass_);
-      const int first_byte = round_ * kRoundBytes;
-      const int bytes = smaller(kRoundBytes, params_.columns / elements_per_byte(kFormat) - first_byte);
-      const int row = threadIdx.x / kRowThreads;
-      if (kConfig.knob & 4) {
-        const int byte = threadIdx.x % kRowThreads * 128;
-        if (row < features.count && byte < bytes) ptx::prefetch_line(weights.data + (features.first + row) * weights.row_bytes + first_byte + byte);
-      } else if (ptx::elect_one()) {
-#pragma unroll 1
-        for (int row = warp; row < features.count; row += kWarps) {
-          ptx::prefetch_bytes(weights.data + (features.first + row) * weights.row_bytes + first_byte, bytes);
-        }
+    TT_DEVICE Stream(const SkinnyParams& params, Shared& shared, int warp)
+        : params_(params), shared_(shared), warp_(warp) {
+      const int row = fragment_row(0);
+      const int quad_lane = ptx::lane() % 4;
+      const u32 block = (warp * kWarpColumns + quad_lane * kLaneColumns) / block_size(kFormat);
+      const u32 first_block = warp * kWarpColumns / block_size(kFormat) / 4 * 4;
+      codes_offset_ = Tile::swizzled(row * kSkinnyRowBytes + quad_lane * 16);
+      ptx::pin(codes_offset_);
+#pragma unroll
+      for (int i = 0; i < kLaneScales; ++i) {
+        const u32 index = ScaleRow::skew(params.weights, row) + block - first_block + i;
+        scale_offsets_[i] = scale_offset<kSkinnyFeatures>(row, index);
+        ptx::pin(scale_offsets_[i]);
       }
-      if (round_ == 0 && row < features.count) {
-        const u8* const scales = weights.scales + weights.layout.row_offset(features.first + row);
-        const int step = weights.layout.swizzled ? kSwizzleBlocks : 32;  // to the next sector
-#pragma unroll 1
-        for (int block = threadIdx.x % kRowThreads * step;
-             block < ceil_div(params_.columns, block_size(kFormat)); block += kRowThreads * step) {
-          ptx::prefetch_line(scales + weights.layout.offset(0, block));
+      if (ptx::elect_one()) {
+        ptx::prefetch_map(params.weight_map);
+        for (auto& barrier : shared.full[warp]) barrier.init(1 + kWarpThreads);
+        ptx::fence_barrier_init();
+      }
+      __syncwarp();
+      begin_pass(first_feature(params));
+      if (ptx::elect_one()) {
+        for (int i = 0; i < (kConfig.knob & 3); ++i) {
+          if (column_ + i * kRoundColumns < params.columns) ptx::tma_prefetch(params.weight_map, {(column_ + i * kRoundColumns) / elements_per_byte(kFormat), feature_});
         }
       }
       __syncwarp();
-      if (++round_ == rounds_) {
-        round_ = 0;
-        ++pass_;
-      }
+    }
+
+    TT_DEVICE void start() {
+#pragma unroll 1
+      for (int stage = 0; stage < kStages; ++stage) fill(stage);
+    }
+
+    TT_DEVICE void wait() const { shared_.full[warp_][stage()].wait(taken_ / kStages % 2); }
+
+    TT_DEVICE Packed read(int tile) const {
+      const auto* const scales = reinterpret_cast<const u8*>(shared_.scales[warp_][stage()]);
+      Packed packed;
+      ptx::load_four_words(packed.codes[0], shared_.codes[warp_][stage()].address() + codes_offset_ + 8 * tile * kSkinnyRowBytes);
+#pragma unroll
+      for (int i = 0; i < kLaneScales; ++i) packed.scales[i] = scales[scale_offsets_[i] + 8 * tile * sizeof(u32)];
+      return packed;
+    }
+
+    TT_DEVICE bool scales_can_be_raised() const {
+      if constexpr (kFormat != Format::mxfp4) return kFormat == Format::nvfp4;
+      const auto* const words = reinterpret_cast<const uint2*>(shared_.scales[warp_][stage()]) + ptx::fresh_lane();
+      const uint2 skewed = ScaleRow::any_skew(params_.weights) ? words[kWarpThreads] : uint2{};
+      return !ptx::any_lane((words->x | words->y | skewed.x | skewed.y) & 0x80808080);
+    }
+
+    TT_DEVICE void refill() {
+      __syncwarp();
+      fill(stage());
+      ++taken_;
     }
 
    private:
+    static constexpr int kLaneRows = kSkinnyFeatures / kWarpThreads;
+
+    TT_DEVICE int stage() const { return taken_ % kStages; }
+
+    TT_DEVICE void begin_pass(int first) {
+      const int features = smaller(params_.pass_features, params_.result.features - first);
+      feature_ = first;
+      column_ = features > 0 ? warp_ * kWarpColumns : params_.columns;
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row = i * kWarpThreads + ptx::fresh_lane();
+        const int blocks = ceil_div(params_.columns, block_size(kFormat));
+        scale_rows_[i] = ScaleRow(params_.weights, first + row, row < features ? blocks : 0);
+      }
+    }
+
+    TT_DEVICE void fill(int stage) {
+      if (column_ >= params_.columns) return;
+      ptx::Mbarrier& full = shared_.full[warp_][stage];
+      if (ptx::elect_one()) {
+        full.arrive_expecting(params_.pass_features * kSkinnyRowBytes);
+        ptx::tma_load<kConfig.knob & 4>(shared_.codes[warp_][stage].address(), params_.weight_map,
+                      {column_ / elements_per_byte(kFormat), feature_}, full);
+      }
+      __syncwarp();
+      const int group = static_cast<u32>(column_) / block_size(kFormat) / 4;
+#pragma unroll
+      for (int word = 0; word < kScaleWords; ++word) {
+        if (word == kScaleWords - 1 && !ScaleRow::any_skew(params_.weights)) break;
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) {
+          scale_rows_[i].start_copy(shared_.scales[warp_][stage][word][i * kWarpThreads + ptx::lane()],
+                                    params_.weights.layout, group + word);
+        }
+      }
+      full.arrive_after_copies();
+      column_ += kRoundColumns;
+      if (column_ >= params_.columns) begin_pass(feature_ + feature_step(params_));
+    }
+
     const SkinnyParams& params_;
-    const Share& share_;
-    int rounds_;
-    int pass_ = 0;
-    int round_ = 0;
+    Shared& shared_;
+    int warp_;
+    u32 codes_offset_;  // within a stage
+    u32 scale_offsets_[kLaneScales];
+    u32 taken_ = 0;
+
+    // The next round to load.
+    int feature_;
+    int column_;
+    ScaleRow scale_rows_[kLaneRows];
   };
 
-  // Tokens past the last repeat it.
-  static TT_DEVICE i64 token_of(const SkinnyParams& params, int row) {
-    return smaller(fragment_row(row, ptx::fresh_lane()), params.result.tokens - 1);
-  }
-
-  template <Format kSource, int kRows>
-  static TT_DEVICE void widen_codes(const SkinnyParams& params, u32 column, Activations& activations) {
-    constexpr int kLoads = kOctets / 2;
-    const BlockMatrix& source = params.activations;
-    Codes<kSource, 2> codes[kRows][kLoads];
-    u32 scales[kRows][kLoads];
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const i64 token = token_of(params, row);
-      const u8* const first = source.data + token * source.row_bytes + column / elements_per_byte(kSource);
-      const u8* const scale = source.scales + source.layout.offset(token, column / block_size(kSource));
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        codes[row][i] = Codes<kSource, 2>::at(first, 16 * i);
-        scales[row][i] = scale[16 * i / block_size(kSource)];
-      }
-    }
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-#pragma unroll
-      for (int i = 0; i < kOctets; ++i) {
-        activations[row][i] = codes[row][i / 2].decode(
-            i % 2, Decoder<kSource>::scale(scales[row][i / 2]), Decode::kInterleaves);
-      }
-    }
-  }
-
-  // float16 comes as two terms, of which the second takes the place of tokens 8 to 15.
-  template <int kRows>
-  static TT_DEVICE void widen_plain(const SkinnyParams& params, int column, Activations& activations) {
-    const BlockMatrix& source = params.activations;
-#pragma unroll
-    for (int i = 0; i < kRows * kOctets; ++i) {
-      const u8* const first = source.data + token_of(params, i / kOctets) * source.row_bytes + 2 * column;
-      const Octet octet = Octet::at(first, i % kOctets * 8);
-      activations[i / kOctets][i % kOctets] = Decode::kInterleaves ? octet.interleaved() : octet;
-    }
-    if (kRows == 2 || params.element != Element::float16) return;
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) activations[1][i] = activations[0][i].split_float16();
-  }
-
-  // `kRows` is 2 if there are more than eight tokens.
-  template <int kRows>
-  static TT_DEVICE void widen_activations(const SkinnyParams& params, int column,
-                                          Activations& activations) {
-    if (params.activations.scales == nullptr) {
-      widen_plain<kRows>(params, column, activations);
-    } else if constexpr (kFormat == Format::nvfp4) {
-      widen_codes<kFormat, kRows>(params, column, activations);
-    } else {
-      with_format<true>(params.activations.format,
-                        [&]<Format kSource>() { widen_codes<kSource, kRows>(params, column, activations); });
-    }
-  }
-
-  static TT_DEVICE void keep_if(bool condition, Activations& activations) {
-#pragma unroll
-    for (int i = 0; i < kThreadRows * kOctets; ++i) {
-      if (!condition) activations[i % 2][i / 2] = {};
-    }
-  }
-
-  // A lane's part of a round: 16 bytes of one row in each tile. Rows past the last hold anything.
-  class Weights {
-   public:
-    TT_DEVICE Weights(const BlockMatrix& matrix, Features features)
-        : matrix_(matrix), count_(features.count) {
-      const int feature = features.first + ptx::lane() / 4;
-      row_ = matrix.data + feature * matrix.row_bytes;
-      scale_row_ = matrix.scales + matrix.layout.row_offset(feature);
+  static TT_DEVICE void multiply(const Stream& weights, const typename Activations::Octets& activations,
+                                 int features, float (&sums)[kSkinnyTiles][4]) {
+    Packed next = weights.read(0);
+    const auto multiply_with = [&](auto decode) {
 #pragma unroll
       for (int tile = 0; tile < kSkinnyTiles; ++tile) {
-        scale_offsets_[tile] = matrix.layout.row_offset(features.first + 8 * tile) -
-                               matrix.layout.row_offset(features.first);
-      }
-    }
-
-    TT_DEVICE void load(u32 column) {
-      const int rows = count_ - ptx::fresh_lane() / 4;
-      const u8* const codes = row_ + column / elements_per_byte(kFormat);
-      const u8* const scales = scale_row_ + matrix_.layout.offset(0, column / block_size(kFormat));
-#pragma unroll
-      for (int tile = 0; tile < kSkinnyTiles; ++tile) {
-        ptx::load_once_if<kConfig.knob & 3>(8 * tile < rows, codes_[tile][0], codes + 8 * tile * matrix_.row_bytes);
-#pragma unroll
-        for (int i = 0; i < kLaneScales; ++i) {
-          ptx::load_byte_if(8 * tile < rows, scales_[tile][i], scales + scale_offsets_[tile] + i);
-        }
-      }
-    }
-
-    TT_DEVICE void multiply(const Activations& activations, float (&sums)[kSkinnyTiles][4]) const {
-      if constexpr (is_fp4(kFormat)) {
-        u32 largest = 0;
-#pragma unroll
-        for (int tile = 0; tile < kSkinnyTiles; ++tile) largest = max(largest, scales_[tile][0]);
-        if (kFormat == Format::nvfp4 || !ptx::any_lane(largest > Decode::kMostRaisable)) {
-          return multiply(activations, sums, [](const u32* codes, u32 scale) {
-            return Decode::tiny_octet(*codes).times(Decode::raised_scale(scale));
-          });
-        }
-      }
-      multiply(activations, sums,
-               [](const u32* codes, u32 scale) { return Decode::octet(codes, Decode::scale(scale)); });
-    }
-
-   private:
-    TT_DEVICE void multiply(const Activations& activations, float (&sums)[kSkinnyTiles][4],
-                            auto decode) const {
-#pragma unroll
-      for (int tile = 0; tile < kSkinnyTiles; ++tile) {
-        if (8 * tile >= count_) break;
+        const Packed packed = next;
+        if (tile + 1 < kSkinnyTiles) next = weights.read(tile + 1);
 #pragma unroll
         for (int i = 0; i < kOctets; ++i) {
-          const Octet octet = decode(codes_[tile][i], scales_[tile][i * kLaneScales / kOctets]);
+          const Octet right = decode(packed.codes[i], packed.scales[i * kLaneScales / kOctets]);
           const auto& upper = activations[0][i].pairs;
           const auto& lower = activations[1][i].pairs;
 #pragma unroll
           for (int p = 0; p < 4; p += 2) {
-            ptx::mma(sums[tile], {upper[p], lower[p], upper[p + 1], lower[p + 1]}, octet.pairs[p],
-                     octet.pairs[p + 1]);
+            ptx::mma(sums[tile], {upper[p], lower[p], upper[p + 1], lower[p + 1]}, right.pairs[p],
+                     right.pairs[p + 1]);
           }
         }
+        if (8 * (tile + 1) >= features) break;
       }
+    };
+    if (weights.scales_can_be_raised()) {
+      multiply_with([](const u32* codes, u32 scale) {
+        return Decode::tiny_octet(*codes).times(Decode::raised_scale(scale));
+      });
+    } else {
+      multiply_with([](const u32* codes, u32 scale) { return Decode::octet(codes, Decode::scale(scale)); });
     }
+  }
 
-    const BlockMatrix& matrix_;
-    int count_;
-    const u8* row_;
-    const u8* scale_row_;
-    int scale_offsets_[kSkinnyTiles];
-    u32 codes_[kSkinnyTiles][kOctets][Decode::kWords] = {};
-    u32 scales_[kSkinnyTiles][kLaneScales] = {};
-  };
-
-  // Warp w then writes token w.
-  static TT_DEVICE void add_warps_and_write(const SkinnyParams& params, Features features, int warp,
-                                            float factor, float (&sums)[kSkinnyTiles][4]) {
-    using Parts = float2[kWarps][kSkinnyTokens][kSkinnyRowFloats / 2];
-    static_assert(sizeof(Parts) == kConfig.shared_bytes() && kWarps == kSkinnyTokens);
-    Parts& parts = shared_memory<Parts>();
+  // Warp w writes token w.
+  static TT_DEVICE void add_warps_and_write(const SkinnyParams& params, Shared& shared, int first,
+                                            int warp, float (&sums)[kSkinnyTiles][4]) {
+    static_assert(kWarps == kSkinnyTokens);
     const GemmResult& result = params.result;
     const int lane = ptx::fresh_lane();
-    const int feature = features.first + 2 * lane;
-    const float2 bias = {bias_of(result, feature), bias_of(result, feature + 1)};
+    const int feature = first + 2 * lane;
+    const float factor = factor_of(result) * Decode::kShortfall;
+    const float biases[] = {bias_of(result, feature), bias_of(result, feature + 1)};
     const bool two_terms = params.element == Element::float16;
+    if (first != first_feature(params)) __syncthreads();
 #pragma unroll
     for (int tile = 0; tile < kSkinnyTiles; ++tile) {
       const float* const sum = sums[tile];
-      parts[warp][lane / 4][4 * tile + lane % 4] =
-          two_terms ? float2{sum[0] + sum[2], sum[1] + sum[3]} : float2{sum[0], sum[1]};
-      if (result.tokens > 8) parts[warp][lane / 4 + 8][4 * tile + lane % 4] = {sum[2], sum[3]};
+      float2* const part = &shared.parts[warp][lane / 4][4 * tile + lane % 4];
+      *part = two_terms ? float2{sum[0] + sum[2], sum[1] + sum[3]} : float2{sum[0], sum[1]};
+      if (result.tokens > 8) part[8 * kSkinnyPartFloats / 2] = {sum[2], sum[3]};
     }
     __syncthreads();
     if (warp >= result.tokens) return;
-    float2 total = {};
+    float totals[2] = {};
 #pragma unroll
-    for (int part = 0; part < kWarps; ++part) {
-      total = {total.x + parts[part][warp][lane].x, total.y + parts[part][warp][lane].y};
+    for (int source = 0; source < kWarps; ++source) {
+      const float2 part = shared.parts[source][warp][lane];
+      totals[0] += part.x;
+      totals[1] += part.y;
     }
-    const i64 offset = warp * result.row_stride + feature;
-    write_if(2 * lane < features.count, result, offset, fmaf(total.x, factor, bias.x));
-    write_if(2 * lane + 1 < features.count, result, offset + 1, fmaf(total.y, factor, bias.y));
+    const int end = smaller(first + params.pass_features, result.features);
+    with_element(result.element, [&]<Element kElement>() {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (feature + i >= end) break;
+        row_of<kElement>(result, warp)[feature + i] = narrowed<kElement>(fmaf(totals[i], factor, biases[i]));
+      }
+    });
+    __syncwarp();
   }
 };
 
