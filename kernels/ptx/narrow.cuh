@@ -39,6 +39,12 @@ TT_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
   return product;
 }
 
+TT_DEVICE u32 multiply_f16x2(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 TT_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -67,13 +73,22 @@ TT_DEVICE u32 min_u16x2(u32 a, u32 b) {
   return result;
 }
 
-// These two round to nearest, ties to even, and saturate. NaN becomes 0x7f.
+// These three round to nearest, ties to even, and saturate. NaN becomes 0x7f.
 TT_DEVICE u32 to_e4m3x4(float4 values) {
   u32 codes;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
       : "=r"(codes)
       : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return codes;
+}
+
+TT_DEVICE u32 f16x4_to_e4m3x4(u32 low, u32 high) {
+  u32 codes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 high, %2; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "r"(low), "r"(high));
   return codes;
 }
 

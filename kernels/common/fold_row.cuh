@@ -1,0 +1,73 @@
+// MX scales are powers of two, so each can move into its block's exponents, relative to the largest
+// scale of the row. That leaves e4m3 codes and one factor a row.
+#pragma once
+
+#include "common/decode.cuh"
+
+namespace truetile::kernels {
+
+// One row of an operand, as a warp sees it.
+class FoldRow {
+ public:
+  static constexpr int kBlock = 32;
+
+  TT_DEVICE FoldRow(const BlockMatrix& source, i64 row, int columns)
+      : source_(source),
+        codes_(source.data + row * source.row_bytes),
+        scales_(source.scales + source.layout.row_offset(row)),
+        columns_(columns) {}
+
+  // Must come before all that depends on the scales.
+  TT_DEVICE void find_top_scale() {
+    constexpr int kLoads = 8;
+#pragma unroll 1
+    for (int first = 0; first < columns_; first += kLoads * kWarpThreads * kBlock) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        top_scale_ = max(top_scale_, scale_at(first + (i * kWarpThreads + ptx::lane()) * kBlock));
+      }
+    }
+    top_scale_ = ptx::warp_max(top_scale_);
+  }
+
+  TT_DEVICE int top_scale() const { return top_scale_; }
+
+  // Columns past the last get the last one's.
+  TT_DEVICE int scale_at(int column) const {
+    const u32 block = static_cast<u32>(smaller(column, columns_ - 1)) / kBlock;
+    return scales_[block / 4 * source_.layout.group_bytes() + block % 4];
+  }
+
+  // Columns past the last are zero.
+  template <Format kFormat, int kOctets>
+  TT_DEVICE Codes<kFormat, kOctets> codes_at(int column) const {
+    return column < columns_ ? Codes<kFormat, kOctets>::streamed(codes_, column) : Codes<kFormat, kOctets>{};
+  }
+
+  // The power of two that folds a block of this scale: the largest code of the row's top block
+  // lands in e4m3's largest binade.
+  template <Format kFormat>
+  TT_DEVICE int power(int scale) const {
+    return scale - top_scale_ + (kFormat == Format::mxfp8 ? 0 : kFormat == Format::mxfp4 ? 6 : -7);
+  }
+
+ private:
+  const BlockMatrix& source_;
+  const u8* codes_;
+  const u8* scales_;
+  int columns_;
+  int top_scale_ = 0;
+};
+
+// Stops at 2^-126.
+TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127, 1) << 23); }
+
+// Pair `index` of an octet, as float16.
+template <Format kFormat>
+TT_DEVICE u32 halves_of(const u32* codes, int index) {
+  const u32 word = is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> index / 2 * 16) : codes[index / 2];
+  const u16 pair = ptx::half_of(word, index % 2);
+  return kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(pair) : e5m2x2_to_f16x2(pair);
+}
+
+}  // namespace truetile::kernels
