@@ -47,7 +47,8 @@ struct Access {
     } else {
 #pragma unroll
       for (int i = 0; i < kChunkColumns; ++i, address += stride) {
-        if (i < columns) *reinterpret_cast<Stored<kElement>*>(address) = narrowed<kElement>(chunk.values[i]);
+        if (i < columns)
+          *reinterpret_cast<Stored<kElement>*>(address) = narrowed<kElement>(chunk.values[i]);
       }
     }
   }

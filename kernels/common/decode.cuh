@@ -20,6 +20,11 @@ TT_DEVICE u32 truncate_to_pair(float2 floats) {
   return ptx::pick_bytes(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
 }
 
+TT_DEVICE u32 in_both_halves(float value) {
+  const u16 truncated = ptx::half_of(__float_as_uint(value), 1);
+  return ptx::pair_of(truncated, truncated);
+}
+
 // Eight consecutive values. Pair i holds values 2i and 2i + 1, or if interleaved, i and i + 4.
 struct Octet {
   u32 pairs[4];
@@ -45,13 +50,15 @@ struct Octet {
   }
 
   TT_DEVICE Octet interleaved() const {
-    return {{ptx::pick_bytes(pairs[0], pairs[2], 0x5410), ptx::pick_bytes(pairs[0], pairs[2], 0x7632),
-             ptx::pick_bytes(pairs[1], pairs[3], 0x5410), ptx::pick_bytes(pairs[1], pairs[3], 0x7632)}};
+    return {
+        {ptx::pick_bytes(pairs[0], pairs[2], 0x5410), ptx::pick_bytes(pairs[0], pairs[2], 0x7632),
+         ptx::pick_bytes(pairs[1], pairs[3], 0x5410), ptx::pick_bytes(pairs[1], pairs[3], 0x7632)}};
   }
 
   TT_DEVICE Octet deinterleaved() const {
-    return {{ptx::pick_bytes(pairs[0], pairs[1], 0x5410), ptx::pick_bytes(pairs[2], pairs[3], 0x5410),
-             ptx::pick_bytes(pairs[0], pairs[1], 0x7632), ptx::pick_bytes(pairs[2], pairs[3], 0x7632)}};
+    return {
+        {ptx::pick_bytes(pairs[0], pairs[1], 0x5410), ptx::pick_bytes(pairs[2], pairs[3], 0x5410),
+         ptx::pick_bytes(pairs[0], pairs[1], 0x7632), ptx::pick_bytes(pairs[2], pairs[3], 0x7632)}};
   }
 
   TT_DEVICE Octet times(u32 factors) const {
@@ -64,14 +71,13 @@ struct Octet {
 
 template <Format kFormat>
 struct Decoder {
-  static constexpr bool kInterleaves = is_fp4(kFormat);  // the order that costs it least
+  static constexpr bool kInterleaves = is_fp4(kFormat);          // the order that costs it least
   static constexpr int kWords = 2 / elements_per_byte(kFormat);  // the codes of an octet
 
   // The scale in both halves.
   static TT_DEVICE u32 scale(u32 byte) {
     if constexpr (kFormat == Format::nvfp4) {
-      const float value = from_e4m3(byte);
-      return truncate_to_pair({value, value});
+      return in_both_halves(from_e4m3(byte));
     } else {
       // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.
       const u32 powers = max(byte * kExponentOnes, kExponentOnes / 2);
@@ -106,26 +112,27 @@ struct Decoder {
     }
   }
 
-  // FP4 saves a multiplication where the scale has room for tiny_octet()'s factor. An MX scale whose
-  // byte is below 128 does, and any NVFP4 scale if the values may come out kShortfall too small.
+  // FP4 saves a multiplication where the scale has room for tiny_octet()'s factor. An MX scale
+  // whose byte is below 128 does, and any NVFP4 scale if the values may come out kShortfall too
+  // small.
   static constexpr float kShortfall = kFormat == Format::nvfp4 ? 256 : 1;
 
-  static TT_DEVICE u32 raised_scale(u32 byte) {
-    if constexpr (kFormat == Format::mxfp4) return (byte + 126) * kExponentOnes;
-    return ptx::multiply_bf16x2(scale(byte), (127 + 118) * kExponentOnes);
+  static TT_DEVICE Octet quick_octet(u32 codes, u32 byte) {
+    return tiny_octet(codes).times(kFormat == Format::mxfp4
+                                       ? (byte + 126) * kExponentOnes
+                                       : in_both_halves(from_e4m3(byte) * 0x1p118F));
   }
 
-  // Eight FP4 values times 2^-126, interleaved. One product copies a nibble both to the sign and to
-  // the low end of the exponent, where subnormal codes become subnormal numbers.
+ private:
+  // Eight FP4 values times 2^-126, interleaved. A code's magnitude goes to the low end of the
+  // exponent, where subnormal codes become subnormal numbers. That is six bits further from its
+  // sign, and the two codes of a byte can make the move together.
   static TT_DEVICE Octet tiny_octet(u32 codes) {
-    Octet values;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 word = codes >> i / 2 * 8;
-      const u32 copies = i % 2 == 0 ? (word & 0x000f000f) * 0x1040 : (word & 0x00f000f0) * 0x104;
-      values.pairs[i] = copies & 0x81c081c0;
-    }
-    return values;
+    constexpr u32 kSigns = 0x88008800;
+    constexpr u32 kValue = 0x81c081c0;
+    const u32 low = ptx::pick_bits(kSigns, codes << 8, codes << 2);
+    const u32 high = ptx::pick_bits(kSigns, codes, codes >> 6);
+    return {{low << 4 & kValue, low & kValue, high << 4 & kValue, high & kValue}};
   }
 };
 
@@ -134,11 +141,7 @@ template <Format kFormat, int kOctets>
 struct alignas(4 * kOctets * Decoder<kFormat>::kWords) Codes {
   u32 words[kOctets][Decoder<kFormat>::kWords];
 
-  static TT_DEVICE Codes at(const u8* row, int column) {
-    return *reinterpret_cast<const Codes*>(row + static_cast<u32>(column) / elements_per_byte(kFormat));
-  }
-
-  // For codes that will not be read again, and should not push others out of the L2 cache.
+  // They will not be read again, and should not push others out of the L2 cache.
   static TT_DEVICE Codes streamed(const u8* row, u32 column) {
     const u8* const address = row + column / elements_per_byte(kFormat);
     const auto load = [&]<class Word>() {

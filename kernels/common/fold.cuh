@@ -22,7 +22,8 @@ class Fold {
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
     const int sample = warp % kAuditsPerBlock;
     const int part = warp / kAuditsPerBlock;
-    audits[sample][part] = Audit::of(params, blockIdx.x * kAuditsPerBlock + sample, part, kAuditWarps);
+    audits[sample][part] =
+        Audit::of(params, blockIdx.x * kAuditsPerBlock + sample, part, kAuditWarps);
 
     while (true) {
       const u32 taken = ptx::uniform(ptx::lane() == 0 ? atomicAdd(&rows_taken, 1) : 0);
@@ -67,14 +68,17 @@ class Fold {
       const u32 low = halves_of<kFormat>(codes.words[i / 2], i % 2 * 2);
       const u32 high = halves_of<kFormat>(codes.words[i / 2], i % 2 * 2 + 1);
       largest = i == 0 ? larger(low, high) : larger(largest, larger(low, high));
-      words[i] = ptx::f16x4_to_e4m3x4(ptx::multiply_f16x2(low, factor), ptx::multiply_f16x2(high, factor));
+      words[i] =
+          ptx::f16x4_to_e4m3x4(ptx::multiply_f16x2(low, factor), ptx::multiply_f16x2(high, factor));
     }
     folded = {words[0], words[1], words[2], words[3]};
     largest = larger(largest, ptx::exchange(largest, 1));
     const int bits = larger(largest, largest << 16) >> 16 & 0x7fff;
     constexpr int kInfinity = 0x7c00;
     constexpr int kTopExponent = 15 + 8;  // of e4m3's largest binade, in float16
-    return bits == 0 ? kNoBlock : bits >= kInfinity ? kUnfoldable : kTopExponent - (bits >> 10) - power;
+    return bits == 0           ? kNoBlock
+           : bits >= kInfinity ? kUnfoldable
+                               : kTopExponent - (bits >> 10) - power;
   }
 
   // Returns the depth of the row's deepest block.
@@ -82,10 +86,7 @@ class Fold {
   static TT_DEVICE u32 fold(const FoldedOperand& operand, i64 index, int columns) {
     constexpr int kLaneColumns = FoldRow::kBlock / 2;
     constexpr int kWarpColumns = kWarpThreads * kLaneColumns;
-#ifndef LOADS
-#define LOADS 4
-#endif
-    constexpr int kLoads = LOADS;
+    constexpr int kLoads = 4;
     FoldRow row(operand.source, index, columns);
     u8* const destination = operand.codes + index * columns;
     int depth = kNoBlock;

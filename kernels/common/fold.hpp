@@ -10,7 +10,7 @@ inline constexpr int kAuditsPerBlock = 2;
 
 // What one block of the folding pass found.
 struct alignas(8) FoldReport {
-  u16 depths[2];       // of each operand: the most binades by which a block lies below its row's top
+  u16 depths[2];  // of each operand: the most binades by which a block lies below its row's top
   float squared_error;  // summed over its audits
 };
 

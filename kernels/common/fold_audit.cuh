@@ -49,7 +49,8 @@ struct Audit {
       read(b, params.operands[1].source.format, first, right);
       float sum = 0;
 #pragma unroll
-      for (int block = 0; block < kQuadBlocks; ++block) sum = audit.step(sum, left[block], right[block]);
+      for (int block = 0; block < kQuadBlocks; ++block)
+        sum = audit.step(sum, left[block], right[block]);
       audit.error += sum / 4;
     }
     return {ptx::sum_lanes<kWarpThreads>(audit.exact),
@@ -61,13 +62,14 @@ struct Audit {
   static constexpr int kQuadBlocks = kQuadColumns / FoldRow::kBlock;
 
   // An octet of each of a quad's blocks, folded but not yet rounded.
-  static TT_DEVICE void read(const FoldRow& row, Format format, int first, Octet (&octets)[kQuadBlocks]) {
+  static TT_DEVICE void read(const FoldRow& row, Format format, int first,
+                             Octet (&octets)[kQuadBlocks]) {
     with_mx_format(format, [&]<Format kFormat>() {
 #pragma unroll
       for (int block = 0; block < kQuadBlocks; ++block) {
         const int column = first + block * FoldRow::kBlock;
         const float factor = power_of_two(row.power<kFormat>(row.scale_at(column)));
-        octets[block] = row.codes_at<kFormat, 1>(column).decode(0, truncate_to_pair({factor, factor}));
+        octets[block] = row.codes_at<kFormat, 1>(column).decode(0, in_both_halves(factor));
       }
     });
   }

@@ -41,7 +41,8 @@ class FoldRow {
   // Columns past the last are zero.
   template <Format kFormat, int kOctets>
   TT_DEVICE Codes<kFormat, kOctets> codes_at(int column) const {
-    return column < columns_ ? Codes<kFormat, kOctets>::streamed(codes_, column) : Codes<kFormat, kOctets>{};
+    return column < columns_ ? Codes<kFormat, kOctets>::streamed(codes_, column)
+                             : Codes<kFormat, kOctets>{};
   }
 
   // The power of two that folds a block of this scale: the largest code of the row's top block
@@ -65,7 +66,8 @@ TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127,
 // Pair `index` of an octet, as float16.
 template <Format kFormat>
 TT_DEVICE u32 halves_of(const u32* codes, int index) {
-  const u32 word = is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> index / 2 * 16) : codes[index / 2];
+  const u32 word =
+      is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> index / 2 * 16) : codes[index / 2];
   const u16 pair = ptx::half_of(word, index % 2);
   return kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(pair) : e5m2x2_to_f16x2(pair);
 }

@@ -24,7 +24,8 @@ TT_DEVICE bool folding_is_accurate(const FoldReports& reports) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int index = first + i * kWarpThreads + ptx::lane();
-      words[i] = index < reports.count ? __ldcg(reinterpret_cast<const u64*>(reports.data + index)) : 0;
+      words[i] =
+          index < reports.count ? __ldcg(reinterpret_cast<const u64*>(reports.data + index)) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

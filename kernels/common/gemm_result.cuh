@@ -1,7 +1,7 @@
 #pragma once
 
-#include "common/gemm_result.hpp"
 #include "common/element.cuh"
+#include "common/gemm_result.hpp"
 
 namespace truetile::kernels {
 

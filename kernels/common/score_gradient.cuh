@@ -19,7 +19,7 @@ struct alignas(16) ColumnValues {
     for (int first = 0; first < kColumns; first += kWarpThreads) {
       const int index = smaller(first + ptx::fresh_lane(), kColumns - 1);
       ptx::copy_word(&pairs->x + index, &(source[smaller(index, present - 1)].*member),
-                      index < present ? 4 : 0);
+                     index < present ? 4 : 0);
     }
   }
 

@@ -39,8 +39,8 @@ class Widen {
     const int padded = round_up(params.columns, kStepDepth);
     const u32 spans = ceil_div(params.columns, kWidenSpan);
     const int lane_column = lane / 16 * kStepDepth + lane % 4 * 32 + lane / 4 % 4 * 8;
-    for (u32 item = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads); item < params.rows * spans;
-         item += gridDim.x * kWarps) {
+    for (u32 item = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
+         item < params.rows * spans; item += gridDim.x * kWarps) {
       const i64 row = item / spans;
       const int start = item % spans * kWidenSpan;
       decltype(load(0, 0)) loaded[kLoads] = {};

@@ -12,7 +12,20 @@ TT_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return bytes;
 }
 
-// Unlike a shift, this becomes part of the instruction that uses it.
+// The bits of `ones` where `selector` has ones, and else those of `zeros`.
+TT_DEVICE u32 pick_bits(u32 selector, u32 ones, u32 zeros) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(selector), "r"(ones), "r"(zeros));
+  return bits;
+}
+
+// Unlike shifts, these two can become part of the instruction that uses them.
+TT_DEVICE u32 pair_of(u16 low, u16 high) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low), "h"(high));
+  return pair;
+}
+
 TT_DEVICE u16 half_of(u32 pair, int index) {
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));

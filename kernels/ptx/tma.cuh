@@ -18,21 +18,13 @@ TT_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Into the L2 cache.
 TT_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(kSlidingRows));
 }
 
-template <int kOnce = 0>
 TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded) {
-  if (kOnce) {
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6], policy; }" ::"r"(destination),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "r"(kSlidingRows)
-      : "memory");
-   return; }
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %7}], [%6];" ::"r"(destination),

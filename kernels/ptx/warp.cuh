@@ -106,9 +106,10 @@ TT_DEVICE void store_matrices(u32 address, const u32 (&matrices)[4]) {
 }
 
 TT_DEVICE void store_matrices_transposed(u32 address, const u32 (&matrices)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
 }
 
 TT_DEVICE void load_four_words(u32* words, u32 address) {

@@ -1,5 +1,5 @@
-// The same product for e4m3 operands, whose K is 32. It has the same 32 bytes, so tiles and
-// fragments of 16-bit elements serve, with a pair of codes in each element.
+// The same product for e4m3 operands, whose K is 32. It has the same 32 bytes, so tiles of 16-bit
+// elements serve, with a pair of codes in each element.
 #pragma once
 
 #include "ptx/wgmma.cuh"
@@ -17,16 +17,6 @@ namespace truetile::kernels::ptx {
                    i0 ", " i1 ", p, 1, 1; }"                                                      \
                    : d_operands                                                                   \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}));                         \
-    }                                                                                             \
-    template <Major kMajorB> requires(kMajorB == Major::k)                                        \
-    static TT_DEVICE void run(float (&d)[n / 2], const u32 (&a)[4], Descriptor b,                 \
-                              bool accumulate) {                                                  \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, " i5 ", 0;"                                    \
-                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32" types " {" d_list "}, {"    \
-                   i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p, 1, 1; }"                             \
-                   : d_operands                                                                   \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                   \
-                     "r"(int{accumulate}));                                                       \
     }                                                                                             \
   };
 // clang-format on

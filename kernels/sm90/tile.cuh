@@ -99,8 +99,10 @@ TT_DEVICE void start_product_transposed(Accumulator<kN>& d, const Resident<kDept
   };
   if constexpr (kAdds) ptx::pin(d.values);
   ptx::wgmma_fence();
+  if constexpr (kHeld > 0) {
 #pragma unroll
-  for (int k = 0; k < kHeld; k += kMmaDepth) multiply(a.held.slices[k / kMmaDepth], k);
+    for (int k = 0; k < kHeld; k += kMmaDepth) multiply(a.held.slices[k / kMmaDepth], k);
+  }
 #pragma unroll
   for (int k = kHeld; k < kDepth; k += kMmaDepth) {
     multiply(a.tile.descriptor() + a.tile.offset(0, k), k);

@@ -100,7 +100,8 @@ TensorView as_matrix(const TensorView& tensor, int alignment, runtime::Stream& s
 
 kernels::BlockMatrix as_matrix(const Quantized& tensor, int alignment, runtime::Stream& stream) {
   const TensorView data = as_matrix(tensor.data, alignment, stream);
-  TensorView scales = as_matrix(tensor.scales, tensor.swizzled ? kernels::kSwizzleBlocks : 1, stream);
+  TensorView scales =
+      as_matrix(tensor.scales, tensor.swizzled ? kernels::kSwizzleBlocks : 1, stream);
   // The swizzle is defined on the flat order of the elements.
   if (tensor.swizzled && scales.strides[0] != scales.shape[1]) {
     scales = contiguous_copy(scales, stream);

@@ -14,7 +14,8 @@ TensorView addressable(const TensorView& tensor, runtime::Stream& stream);
 // is a contiguous copy in scratch, for which a row's bytes must be a multiple of `alignment`.
 TensorView as_matrix(const TensorView& tensor, int alignment, runtime::Stream& stream);
 
-// The same for a quantised tensor, whose data gets the `alignment`. Swizzled scales start on a word.
+// The same for a quantised tensor, whose data gets the `alignment`. Swizzled scales start on a
+// word.
 kernels::BlockMatrix as_matrix(const Quantized& tensor, int alignment, runtime::Stream& stream);
 
 }  // namespace truetile::cuda

@@ -56,7 +56,10 @@ kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& 
 class Launcher {
  public:
   Launcher(const ScaledMmProblem& problem, const TensorView& out, runtime::Stream& stream)
-      : problem_(problem), out_(out), stream_(stream), padded_k_(round_up<int64_t>(problem.k, kStepDepth)) {
+      : problem_(problem),
+        out_(out),
+        stream_(stream),
+        padded_k_(round_up<int64_t>(problem.k, kStepDepth)) {
     if (problem.k == 0) return;
     b_ = as_matrix(problem.b, kRowAlignment, stream);
     if (const Quantized* const a = problem.quantized_a()) {
@@ -93,15 +96,15 @@ class Launcher {
 
   void widen_and_multiply(const GemmKernel& kernel) {
     const plan::GemmConfig& config = kernel.proven.config;
-    GemmParams params = {.weights = b_,
-                         .scale_blocks = static_cast<int>(problem_.b.blocks())};
+    GemmParams params = {.weights = b_, .scale_blocks = static_cast<int>(problem_.b.blocks())};
     if (operands_ == nullptr) operands_ = stream_.scratch(std::max<int64_t>(widened_bytes(), 1));
     widen();  // even of nothing, since the product leaves it to wait for earlier work
     if (problem_.k > 0) {
-      params.weight_map = weight_map(kTileFeatures, config.weight_row_bytes());
-      params.activation_map = runtime::tensor_map(
-          with_four_axes(operands_, DType::bfloat16, plan::widened_rows(problem_), padded_k_, padded_k_),
-          false, config.tokens / 2, kernels::sm90::kPanelDepth);
+      params.weight_map = code_map(b_, problem_.n, kTileFeatures);
+      params.activation_map =
+          runtime::tensor_map(with_four_axes(operands_, DType::bfloat16,
+                                             plan::widened_rows(problem_), padded_k_, padded_k_),
+                              false, config.tokens / 2, kernels::sm90::kPanelDepth);
     }
     multiply(kernel, params);
   }
@@ -110,16 +113,29 @@ class Launcher {
     kernels::sm90::SkinnyParams params = {.weights = b_,
                                           .activations = a_,
                                           .element = a_element_,
-                                          .columns = static_cast<int>(problem_.k),
+                                          .steps = kernel.grid.tiling.steps,
+                                          .scale_blocks = static_cast<int>(problem_.b.blocks()),
                                           .pass_features = kernel.grid.pass_features,
                                           .result = result_of(problem_, out_)};
-    if (problem_.k > 0) params.weight_map = weight_map(params.pass_features, kernels::sm90::kSkinnyRowBytes);
+    if (problem_.k > 0) {
+      const int part = kernels::sm90::skinny_part_features(b_.format);
+      params.weight_maps[0] = code_map(b_, problem_.n, std::min(params.pass_features, part));
+      if (params.pass_features > part)
+        params.weight_maps[1] = code_map(b_, problem_.n, params.pass_features - part);
+      const int tokens = params.result.tokens;
+      params.activation_map = a_.scales != nullptr
+                                  ? code_map(a_, tokens, tokens)
+                                  : byte_map(a_.data, tokens, problem_.k * kernels::kElementBytes,
+                                             a_.row_bytes, tokens, 128);
+    }
     kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, kEarly);
   }
 
  private:
-  kernels::TensorMap weight_map(int box_rows, int box_bytes) const {
-    return byte_map(b_.data, problem_.n, problem_.b.data.shape[1], b_.row_bytes, box_rows, box_bytes);
+  // A box is one step of `box_rows`.
+  kernels::TensorMap code_map(const BlockMatrix& matrix, int64_t rows, int box_rows) const {
+    return byte_map(matrix.data, rows, problem_.k / elements_per_byte(matrix.format),
+                    matrix.row_bytes, box_rows, kernels::sm90::step_bytes(matrix.format));
   }
 
   int64_t widened_bytes() const {
@@ -138,7 +154,7 @@ class Launcher {
                                    .folding = folding_};
     const int64_t spans = problem_.m * ceil_div<int64_t>(problem_.k, kernels::kWidenSpan);
     const int64_t blocks = std::clamp<int64_t>(
-        ceil_div(spans, kWarps), 1, (getenv("WB")?atoi(getenv("WB")):kBlocksPerMultiprocessor) * stream_.gpu().multiprocessors());
+        ceil_div(spans, kWarps), 1, kBlocksPerMultiprocessor * stream_.gpu().multiprocessors());
     companion(stream_.gpu(), plan::Helper::widen).launch(stream_, blocks, params, kEarly);
   }
 
@@ -149,9 +165,9 @@ class Launcher {
     params.result = result_of(problem_, out_);
     const TensorView view =
         with_four_axes(out_.data, out_.dtype, problem_.m, problem_.n, out_.strides[0]);
-    params.result_is_mapped = config.stages_result() && size_of(out_.dtype) == kernels::kElementBytes &&
-                           params.tiling.tile_tokens >= kernels::sm90::kStagedTokens &&
-                           runtime::tma_can_address(view);
+    params.result_is_mapped = config.stages_result() &&
+                              size_of(out_.dtype) == kernels::kElementBytes &&
+                              runtime::tma_can_address(view);
     if (params.result_is_mapped) {
       params.result_map =
           runtime::tensor_map(view, false, kernels::sm90::kStagedTokens, kernels::kWarpgroupRows);
@@ -173,16 +189,15 @@ class Launcher {
 
 }  // namespace
 
-void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
-                 const std::optional<GemmKernel>& exact, const std::optional<GemmKernel>& fp8,
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
                  runtime::Stream& stream) {
   Launcher launcher(problem, out, stream);
-  if (fp8) launcher.fold_and_multiply(*fp8);
-  if (!exact) return;
-  if (exact->proven.config.route == kernels::sm90::Route::skinny) {
-    launcher.multiply_skinny(*exact);
+  if (kernels.fp8) launcher.fold_and_multiply(*kernels.fp8);
+  if (!kernels.exact) return;
+  if (kernels.exact->proven.config.kernel == plan::Gemm::skinny) {
+    launcher.multiply_skinny(*kernels.exact);
   } else {
-    launcher.widen_and_multiply(*exact);
+    launcher.widen_and_multiply(*kernels.exact);
   }
 }
 

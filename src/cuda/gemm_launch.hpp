@@ -14,9 +14,13 @@ struct GemmKernel {
 };
 
 // With `fp8`, the operands are folded first, and the device decides which of the two kernels
-// writes the result. `exact` may be absent only in a self-check.
-void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
-                 const std::optional<GemmKernel>& exact, const std::optional<GemmKernel>& fp8,
+// writes the result. `exact` is absent only in a self-check.
+struct GemmKernels {
+  std::optional<GemmKernel> exact;
+  std::optional<GemmKernel> fp8;
+};
+
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
                  runtime::Stream& stream);
 
 }  // namespace truetile::cuda

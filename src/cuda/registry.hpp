@@ -72,18 +72,26 @@ struct Proven {
   const runtime::Kernel& kernel;
 };
 
-// The best candidate that passes `self_check(config, kernel, stream)`. Throws if there is none.
+// The best candidate that passes `self_check(config, kernel, stream)`.
 template <class Config, class Check>
-Proven<Config> first_proven(const runtime::Gpu& gpu, const plan::Ranking<Config>& ranking,
-                            Check self_check) {
+std::optional<Proven<Config>> find_proven(const runtime::Gpu& gpu,
+                                          const plan::Ranking<Config>& ranking, Check self_check) {
   for (const plan::Candidate<Config>& candidate : ranking) {
     if (!candidate.objection.empty()) continue;
     const Config& config = candidate.config;
     const Admission& admission = Registry<Config>::shared().get(gpu.index(), config, [&] {
       return admit(gpu, plan::spec_of(config), std::bind_front(self_check, config));
     });
-    if (admission.kernel) return {config, *admission.kernel};
+    if (admission.kernel) return Proven<Config>{config, *admission.kernel};
   }
+  return {};
+}
+
+// The same, but throws if there is none.
+template <class Config, class Check>
+Proven<Config> first_proven(const runtime::Gpu& gpu, const plan::Ranking<Config>& ranking,
+                            Check self_check) {
+  if (const auto proven = find_proven(gpu, ranking, self_check)) return *proven;
   std::string refusals;
   for (const auto& [config, reason, objection] : ranking) {
     refusals +=

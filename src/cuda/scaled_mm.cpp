@@ -1,11 +1,48 @@
 #include "cuda/scaled_mm.hpp"
 
-#include "base/text.hpp"
+#include "cuda/enqueue.hpp"
+#include "cuda/gemm_launch.hpp"
+#include "cuda/gemm_trial.hpp"
 
 namespace truetile::cuda {
+namespace {
 
-void scaled_mm(const ScaledMmProblem&, const TensorView&, const Execution&) {
-  fail<Unsupported>("scaled_mm has no GPU kernel yet");
+using plan::GemmConfig;
+
+std::string self_check(const GemmConfig& config, const runtime::Kernel& kernel,
+                       runtime::Stream& stream) {
+  return try_gemm(
+      on_gpu(stream), config,
+      [&](const ScaledMmProblem& problem, const TensorView& out, int splits) {
+        GemmKernels kernels;
+        (config.kernel == plan::Gemm::fp8 ? kernels.fp8 : kernels.exact)
+            .emplace(GemmKernel{{config, kernel},
+                                plan::gemm_grid(problem, config, splits, kTrialMultiprocessors)});
+        launch_gemm(problem, out, kernels, stream);
+      });
+}
+
+}  // namespace
+
+void scaled_mm(const ScaledMmProblem& problem, const TensorView& out, const Execution& execution) {
+  if (out.size() == 0) return;
+  enqueue(out.device, execution, [&](runtime::Stream& stream) {
+    const plan::Target target = target_of(stream.gpu());
+    const auto with_grid = [&](const Proven<GemmConfig>& proven) {
+      const int splits = plan::best_splits(problem, proven.config, target.multiprocessors);
+      return GemmKernel{proven,
+                        plan::gemm_grid(problem, proven.config, splits, target.multiprocessors)};
+    };
+    GemmKernels kernels;
+    kernels.exact.emplace(with_grid(first_proven(
+        stream.gpu(), plan::rank_exact(problem, target, execution.settings), self_check)));
+    // Without an FP8 kernel that works, the exact route serves alone.
+    if (const auto fp8 = find_proven(
+            stream.gpu(), plan::rank_fp8(problem, target, execution.settings), self_check)) {
+      kernels.fp8.emplace(with_grid(*fp8));
+    }
+    launch_gemm(problem, out, kernels, stream);
+  });
 }
 
 }  // namespace truetile::cuda

@@ -17,10 +17,6 @@ constexpr kernels::Format kernel_format(Format format) {
   return static_cast<kernels::Format>(format);
 }
 
-inline std::string_view format_name(kernels::Format format) {
-  return name_of(static_cast<Format>(format));
-}
-
 // A shape that is not on the heap, since every product makes several.
 struct Shape {
   int rank = 0;

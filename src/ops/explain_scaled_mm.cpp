@@ -1,13 +1,13 @@
 #include "base/text.hpp"
-#include "ops/block_scaled_arguments.hpp"
 #include "ops/explain.hpp"
 #include "ops/scaled_mm_arguments.hpp"
+#include "plan/scaled_mm.hpp"
 
 namespace truetile {
 namespace {
 
 std::string describe(const Quantized& operand) {
-  return text(operand.swizzled ? "swizzled " : "", ops::format_name(operand.format));
+  return text(operand.swizzled ? "swizzled " : "", format_name(operand.format));
 }
 
 std::string describe(const TensorView& operand) { return text(operand.dtype); }
@@ -18,12 +18,26 @@ std::string describe(const ScaledMmProblem& problem) {
               ", K ", problem.k, problem.bias ? ", bias" : "", problem.fast ? ", fast" : "");
 }
 
+void explain_kernels(const ScaledMmProblem& problem, const plan::Target& target,
+                     const Settings& settings, ops::Explanation& explanation) {
+  const auto fp8 = plan::rank_fp8(problem, target, settings);
+  if (!fp8.empty() && explanation.choose(fp8)) {
+    explanation.add_helper(plan::Helper::fold,
+                           "moves the scales into the codes, and judges the loss");
+  }
+  const auto exact = explanation.choose(plan::rank_exact(problem, target, settings));
+  if (exact && exact->kernel == plan::Gemm::wide) {
+    explanation.add_helper(plan::Helper::widen, "turns the activations into bfloat16");
+  }
+}
+
 }  // namespace
 
 Plan explain_scaled_mm(const ScaledMmInputs& inputs, const ScaledMmOptions& options,
-                       const TargetOverride& target, const Settings& /*settings*/) {
+                       const TargetOverride& target, const Settings& settings) {
   const ScaledMmProblem problem = ops::validate(inputs, options);
   ops::Explanation explanation(describe(problem), problem.b.data.device, target);
+  if (const auto& gpu = explanation.target()) explain_kernels(problem, *gpu, settings, explanation);
   return std::move(explanation).plan();
 }
 

@@ -3,9 +3,13 @@
 #include <cstdint>
 
 #include "common/block_format.hpp"
-#include "truetile/tensor.hpp"
+#include "truetile/block_scaled.hpp"
 
 namespace truetile {
+
+inline std::string_view format_name(kernels::Format format) {
+  return name_of(static_cast<Format>(format));
+}
 
 // A validated BlockScaled, as back ends take it. Both tensors are uint8, have one rank of 2 or
 // more, and may have any strides.

@@ -10,14 +10,14 @@
 
 namespace truetile::plan {
 
+using kernels::sm90::Gemm;
 using kernels::sm90::GemmConfig;
 
-inline constexpr std::array kTokenTiles = {16, 32, 64, 128, 256};
+// Only the widest loads enough activations for a pair of blocks to gain by sharing them.
+inline constexpr std::array kTokenTiles = {32, 64, 128, 256};
 
-// With fewer tokens, the activations are too small to be worth sharing.
-inline constexpr int kFewestTokensForPairs = 64;
-
-GemmConfig exact_gemm(kernels::Format weights, int tokens, int cluster_blocks);
+GemmConfig skinny_gemm(kernels::Format weights);
+GemmConfig wide_gemm(kernels::Format weights, int tokens, int cluster_blocks);
 GemmConfig fp8_gemm(int cluster_blocks);
 
 Traits traits_of(const GemmConfig& config);

@@ -1,42 +1,171 @@
 #include "plan/scaled_mm.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace truetile::plan {
 namespace {
 
-using kernels::ceil_div;
+using kernels::sm90::GemmTiling;
 using std::int64_t;
+
+// The cost model, in microseconds, as measured on an H100.
+constexpr double kBytesPerMicrosecond = 2.7e6;
+constexpr double kWideningStep = 0.53;  // a step of the wide kernel takes at least this
+constexpr double kWideStep = 0.28;
+constexpr double kWideStepPerToken = 4e-3;
+constexpr double kFp8Step = 0.69;
+constexpr double kEpiloguePerToken = 1e-2;
+constexpr double kSplitWave = 1.5;  // to start a cluster, and to add up its splits
+constexpr double kFastLaunches = 6;
+
+constexpr int kTokenTilesInGroup = 4;
+constexpr int64_t kMostTokensWithoutScratch = 128;
+
+int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
 
 int terms_of(const ScaledMmProblem& problem) {
   const auto* const plain = std::get_if<TensorView>(&problem.a);
   return plain != nullptr && plain->dtype == DType::float16 ? 2 : 1;
 }
 
+GemmTiling tiling_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits) {
+  const int tile_tokens = config.tokens / terms_of(problem);
+  const int steps = count(problem.k, kernels::kStepDepth);
+  return {.feature_tiles =
+              count(problem.n, int64_t{config.cluster_blocks} * kernels::sm90::kTileFeatures),
+          .token_tiles = count(problem.m, tile_tokens),
+          .tile_tokens = tile_tokens,
+          .group = kTokenTilesInGroup,
+          .steps = steps,
+          .splits = splits,
+          .split_steps = count(steps, splits)};
+}
+
+int64_t tiles_of(const GemmTiling& tiling) {
+  return int64_t{tiling.feature_tiles} * tiling.token_tiles;
+}
+
+// A cluster lies within one GPC, and those have 16 or 18 multiprocessors.
+int clusters_at_once(int blocks, int multiprocessors) {
+  return std::max(1, blocks <= 2 ? multiprocessors / blocks : multiprocessors / 18 * (16 / blocks));
+}
+
+double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
+               int multiprocessors) {
+  const GemmTiling tiling = tiling_of(problem, config, splits);
+  const double step = config.kernel == Gemm::fp8
+                          ? kFp8Step
+                          : std::max(kWideningStep, kWideStep + kWideStepPerToken * config.tokens);
+  const double tile =
+      tiling.split_steps * step + kEpiloguePerToken * config.tokens + (splits > 1 ? kSplitWave : 0);
+  return count(tiles_of(tiling),
+               clusters_at_once(config.cluster_blocks * splits, multiprocessors)) *
+         tile;
+}
+
+double best_time_of(const ScaledMmProblem& problem, const GemmConfig& config, int multiprocessors) {
+  return time_of(problem, config, best_splits(problem, config, multiprocessors), multiprocessors);
+}
+
+GemmConfig best_wide_gemm(const ScaledMmProblem& problem, int multiprocessors) {
+  const auto with_tokens = [&](int tokens) { return wide_gemm(problem.b.format, tokens, 1); };
+  return with_tokens(std::ranges::min(kTokenTiles, {}, [&](int tokens) {
+    return best_time_of(problem, with_tokens(tokens), multiprocessors);
+  }));
+}
+
+struct Ranker {
+  const ScaledMmProblem& problem;
+  const Target& target;
+  const Settings& settings;
+  Ranking<GemmConfig> ranking = {};
+
+  void add(const GemmConfig& config, std::string_view reason) {
+    ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
+  }
+
+  // Sharing the activations saves power, so a pair wins wherever it wastes no time.
+  void add_with_pair(const GemmConfig& single, std::string_view reason) {
+    GemmConfig pair = single;
+    pair.cluster_blocks = 2;
+    const bool pays = best_time_of(problem, pair, target.multiprocessors) <=
+                      best_time_of(problem, single, target.multiprocessors);
+    const bool paired = pays || settings.two_cta == TwoCta::on;
+    add(paired ? pair : single, reason);
+    add(paired ? single : pair, "the second choice of cluster size");
+  }
+};
+
+bool folding_pays(const ScaledMmProblem& problem, int multiprocessors) {
+  const Quantized* const a = problem.quantized_a();
+  if (a == nullptr || a->format == kernels::Format::nvfp4) return false;
+  if (problem.m <= kMostTokensWithoutScratch) return false;
+  // The time to read an operand and write `bytes` for each of its values.
+  const auto pass = [&](const Quantized& operand, double bytes) {
+    return (bytes + 1.0 / elements_per_byte(operand.format)) *
+           static_cast<double>(operand.rows() * problem.k) / kBytesPerMicrosecond;
+  };
+  const double fast = kFastLaunches + pass(*a, 1) + pass(problem.b, 1) +
+                      best_time_of(problem, fp8_gemm(1), multiprocessors);
+  return fast < pass(*a, 2) + best_time_of(problem, best_wide_gemm(problem, multiprocessors),
+                                           multiprocessors);
+}
+
 }  // namespace
 
 int64_t widened_rows(const ScaledMmProblem& problem) { return problem.m * terms_of(problem); }
 
+Ranking<GemmConfig> rank_exact(const ScaledMmProblem& problem, const Target& target,
+                               const Settings& settings) {
+  Ranker ranker = {problem, target, settings};
+  if (widened_rows(problem) <= kernels::sm90::kSkinnyTokens) {
+    ranker.add(skinny_gemm(problem.b.format), "so few tokens need only one read of the weights");
+    ranker.add(wide_gemm(problem.b.format, kTokenTiles.front(), 1), "the narrowest tile");
+    return std::move(ranker.ranking);
+  }
+  constexpr std::string_view kFastest = "exact; the tile that the cost model finds fastest";
+  const GemmConfig best = best_wide_gemm(problem, target.multiprocessors);
+  if (best.tokens == kTokenTiles.back()) {
+    ranker.add_with_pair(best, kFastest);
+  } else {
+    ranker.add(best, kFastest);
+  }
+  for (const int tokens : kTokenTiles | std::views::reverse) {
+    if (tokens != best.tokens) ranker.add(wide_gemm(problem.b.format, tokens, 1), "a slower tile");
+  }
+  return std::move(ranker.ranking);
+}
+
+Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& target,
+                             const Settings& settings) {
+  Ranker ranker = {problem, target, settings};
+  if (problem.fast && folding_pays(problem, target.multiprocessors)) {
+    ranker.add_with_pair(fp8_gemm(1), "fast; folding pays at this size, if the values allow it");
+  }
+  return std::move(ranker.ranking);
+}
+
+int best_splits(const ScaledMmProblem& problem, const GemmConfig& config, int multiprocessors) {
+  if (config.kernel != Gemm::wide || config.cluster_blocks > 1) return 1;
+  return std::ranges::min(std::views::iota(1, kernels::sm90::kMostSplits + 1), {}, [&](int splits) {
+    return time_of(problem, config, splits, multiprocessors);
+  });
+}
+
 GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
                    int multiprocessors) {
-  const auto count = [](int64_t size, int64_t tile) { return static_cast<int>(ceil_div(size, tile)); };
-  const int pair = config.cluster_blocks;
-  const int tile_tokens = config.tokens / terms_of(problem);
-  const kernels::sm90::GemmTiling tiling = {
-      .feature_tiles = count(problem.n, pair * kernels::sm90::kTileFeatures),
-      .token_tiles = count(problem.m, tile_tokens),
-      .tile_tokens = tile_tokens,
-      .group = 8,
-      .steps = count(problem.k, kernels::kStepDepth),
-      .splits = splits,
-      .split_steps = count(count(problem.k, kernels::kStepDepth), splits)};
-  if (config.route == kernels::sm90::Route::skinny) {
+  const GemmTiling tiling = tiling_of(problem, config, splits);
+  if (config.kernel == Gemm::skinny) {
     const int passes = count(problem.n, int64_t{multiprocessors} * kernels::sm90::kSkinnyFeatures);
     const int features = 8 * count(problem.n, int64_t{8} * passes * multiprocessors);
-    return {tiling, static_cast<unsigned>(std::min(count(problem.n, features), multiprocessors)), features};
+    return {tiling, static_cast<unsigned>(std::min(count(problem.n, features), multiprocessors)),
+            features};
   }
-  const int tiles = tiling.feature_tiles * tiling.token_tiles;
-  const int clusters = splits > 1 ? tiles : std::min(tiles, multiprocessors / pair);
+  const int pair = config.cluster_blocks;
+  const int64_t clusters =
+      splits > 1 ? tiles_of(tiling)
+                 : std::min<int64_t>(tiles_of(tiling), clusters_at_once(pair, multiprocessors));
   return {tiling, static_cast<unsigned>(clusters * pair * splits)};
 }
 

@@ -1,3 +1,4 @@
+// Chooses the kernels of a block-scaled product, and divides their work.
 #pragma once
 
 #include "plan/gemm_catalogue.hpp"
@@ -8,11 +9,20 @@ namespace truetile::plan {
 // The rows of the widened activations: float16 ones become two terms.
 std::int64_t widened_rows(const ScaledMmProblem& problem);
 
+Ranking<GemmConfig> rank_exact(const ScaledMmProblem& problem, const Target& target,
+                               const Settings& settings);
+
+// Empty unless the call asks for the fast route, and that can pay.
+Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& target,
+                             const Settings& settings);
+
 struct GemmGrid {
   kernels::sm90::GemmTiling tiling;
   unsigned blocks;
   int pass_features = 0;  // of the skinny kernel
 };
+
+int best_splits(const ScaledMmProblem& problem, const GemmConfig& config, int multiprocessors);
 
 GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
                    int multiprocessors);

@@ -11,8 +11,8 @@ Kernel::Kernel(const std::string& cubin, const std::string& name, int threads, i
   driver().set_function_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);
 }
 
-void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params,
-                            Start start, int cluster_blocks) const {
+void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
+                            int cluster_blocks) const {
   std::array<LaunchAttribute, 2> attributes = {};
   unsigned count = 0;
   if (start == Start::early) {

@@ -58,11 +58,10 @@ kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_ro
                           static_cast<std::uint32_t>(box_rows), 1U, 1U, 1U};
   const std::array steps = {1U, 1U, 1U, 1U, 1U};
   kernels::TensorMap map;
-  driver().encode_tensor_map(&map, element_type(tensor.dtype),
-                             sizes.size(), tensor.data, sizes.data(), strides.data(), box.data(),
-                             steps.data(), kNoInterleave,
+  driver().encode_tensor_map(&map, element_type(tensor.dtype), sizes.size(), tensor.data,
+                             sizes.data(), strides.data(), box.data(), steps.data(), kNoInterleave,
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
-                             getenv("PROMO")?atoi(getenv("PROMO")):kPromoteTo128Bytes, kFillWithZero);
+                             kPromoteTo128Bytes, kFillWithZero);
   return map;
 }
 

@@ -1,7 +1,7 @@
-// What the host and the product kernels agree on.
+// What the host and the kernels of the block-scaled product agree on.
 //
-// Both kernels compute the transposed product: the weights' rows ("features") are the rows of a
-// tile and the activations' rows ("tokens") its columns, which can be as few as 16.
+// "Features" are the rows of the weights and "tokens" those of the activations. The wide and FP8
+// kernels compute the transposed product, so that a tile can have as few as 32 tokens.
 #pragma once
 
 #include "common/gemm_result.hpp"
@@ -14,55 +14,60 @@ inline constexpr int kGemmWarpgroups = 2;
 inline constexpr int kTileFeatures = kGemmWarpgroups * kWarpgroupRows;
 inline constexpr int kPanelDepth = 64;     // the K of 128 bytes of widened activations
 inline constexpr int kStagedTokens = 128;  // of the result in shared memory at once
-inline constexpr int kMostClusterBlocks = 8;
-
-// Of a row's scales in one step, and one more in case they start inside a word.
-constexpr int scale_words(Format format) { return kStepDepth / block_size(format) / 4 + 1; }
+inline constexpr int kMostSplits = 8;      // the largest portable cluster
 
 inline constexpr int kSkinnyTokens = 16;
-inline constexpr int kSkinnyTiles = 8;                         // of eight features, in one pass
-inline constexpr int kSkinnyFeatures = 8 * kSkinnyTiles;
-inline constexpr int kSkinnyRowBytes = 64;  // of one warp in one round
-inline constexpr int kSkinnyPartFloats = kSkinnyFeatures + 8;  // padded against bank conflicts
+inline constexpr int kSkinnyFeatures = 64;  // the most in one pass
+inline constexpr int kSkinnyWarps = 16;
+inline constexpr int kSkinnyStages = 2;
 
-enum class Route : int { exact, fp8, skinny };
+// Of one row in one step.
+constexpr int step_bytes(Format format) { return kStepDepth / elements_per_byte(format); }
+
+// Likewise, and one more in case the row's scales start inside a word.
+constexpr int scale_words(Format format) { return kStepDepth / block_size(format) / 4 + 1; }
+
+// As many as fill 4 KiB.
+constexpr int skinny_part_features(Format format) { return 4096 / step_bytes(format); }
+
+enum class Gemm : int { skinny, wide, fp8 };
 
 struct GemmConfig {
   static constexpr int warpgroups = kGemmWarpgroups;
 
-  Route route = Route::exact;
+  Gemm kernel = Gemm::wide;
   Format format = Format::mxfp8;  // of the weights
   int tokens = 0;
   int cluster_blocks = 1;  // that share the activations
   int weight_stages = 0;
   int token_stages = 0;  // of 128 bytes a token
-  int knob = 0;
 
   constexpr bool operator==(const GemmConfig&) const = default;
 
   constexpr int threads() const {
-    return route == Route::skinny ? kSkinnyTokens * kWarpThreads : (1 + warpgroups) * kWarpgroupThreads;
+    return kernel == Gemm::skinny ? kSkinnyWarps * kWarpThreads
+                                  : (1 + warpgroups) * kWarpgroupThreads;
   }
   constexpr int producer_registers() const { return 40; }
-  constexpr int weight_row_bytes() const { return kStepDepth / elements_per_byte(format); }
-  constexpr bool stages_result() const { return tokens >= kStagedTokens; }
+  constexpr bool stages_result() const { return tokens > kStagedTokens; }
 
   constexpr int shared_bytes() const {
-    if (route == Route::skinny) {
-      const int stage = kSkinnyFeatures * (kSkinnyRowBytes + 4 * scale_words(format));
-      const int warp = weight_stages * stage + kSkinnyTokens * kSkinnyPartFloats * 4;
-      return threads() / kWarpThreads * warp + kControlBytes;
+    const int row_bytes = step_bytes(format) + (kernel == Gemm::fp8 ? 0 : 4 * scale_words(format));
+    if (kernel == Gemm::skinny) {
+      const int activations = tokens * (kStepDepth * kElementBytes + 4 * scale_words(format));
+      return kSkinnyWarps *
+                 (kSkinnyStages * skinny_part_features(format) * row_bytes + activations) +
+             kControlBytes;
     }
-    const int scales = route == Route::exact ? weight_stages * kTileFeatures * scale_words(format)
-                                             : warpgroups * tokens;
-    return weight_stages * kTileFeatures * weight_row_bytes() + token_stages * tokens * 128 +
-           (stages_result() ? kStagedTokens * kTileFeatures * kElementBytes : 0) +
-           round_up(scales * 4, 1024) + kControlBytes;
+    const int rings = weight_stages * kTileFeatures * row_bytes + token_stages * tokens * 128;
+    const int staging = stages_result() ? kStagedTokens * kTileFeatures * kElementBytes : 0;
+    const int factors = kernel == Gemm::fp8 ? warpgroups * tokens * 4 : 0;
+    return round_up(rings + staging + factors, 1024) + kControlBytes;
   }
 };
 
 struct GemmTiling {
-  int feature_tiles;  // of a whole cluster
+  int feature_tiles;  // of a whole pair of blocks, where there are pairs
   int token_tiles;
   int tile_tokens;  // half the kernel's, if activations come as two terms
   int group;        // the token tiles that are walked together, to share the L2 cache
@@ -80,21 +85,23 @@ struct GemmParams {
   GemmTiling tiling;
   FoldReports folding;
 
-  // The exact route's.
+  // The wide kernel's.
   BlockMatrix weights;
   int scale_blocks;
 
-  // The FP8 route's.
+  // The FP8 kernel's.
   const float* token_factors;
   const float* feature_factors;
 };
 
 struct SkinnyParams {
-  TensorMap weight_map;
+  TensorMap weight_maps[2];  // for each part of a pass
+  TensorMap activation_map;
   BlockMatrix weights;
   BlockMatrix activations;  // without scales, its data is 16-bit
   Element element;          // of 16-bit data
-  int columns;
+  int steps;
+  int scale_blocks;
   int pass_features;  // a multiple of eight
   GemmResult result;
 };

@@ -24,7 +24,8 @@ class Epilogue {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int feature = smaller(first_feature() + 8 * row, result_.features - 1);
-      factors_[row] = params.feature_factors == nullptr ? factor : factor * params.feature_factors[feature];
+      factors_[row] =
+          params.feature_factors == nullptr ? factor : factor * params.feature_factors[feature];
       biases_[row] = bias_of(result_, feature);
     }
   }
@@ -34,18 +35,20 @@ class Epilogue {
   template <int kTokens>
   TT_DEVICE void write(Accumulator<kTokens>& sums, ResultStaging* staging, auto adjust) const {
     with_element(result_.element, [&]<Element kElement>() {
-      if constexpr (kTokens >= kStagedTokens && kElement != Element::float32) {
+      if constexpr (kTokens > kStagedTokens && kElement != Element::float32) {
         if (params_.result_is_mapped) return write_staged<kElement>(sums, *staging, adjust);
       }
       DirectWriter<kElement> writer(*this, 0);
 #pragma unroll
-      for (int group = 0; group < kTokens / 8; ++group) writer.write(group_of(sums, group, adjust), 1);
+      for (int group = 0; group < kTokens / 8; ++group)
+        writer.write(group_of(sums, group, adjust), 1);
     });
     __syncwarp();
   }
 
-  // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are dealt
-  // out among the blocks, and `inbox` may be any shared memory that the mainloop has done with.
+  // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are
+  // dealt out among the blocks, and `inbox` may be any shared memory that the mainloop has done
+  // with.
   template <int kTokens>
   TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, float4* inbox,
                                       ptx::Mbarrier& delivered) const {
@@ -56,7 +59,8 @@ class Epilogue {
     const int groups = ceil_div(tokens_, 8);
     const int own_groups = ceil_div(groups - split, splits);
     inbox += warp_ * kWarpThreads + ptx::fresh_lane();
-    if (warp_ == 0 && ptx::elect_one()) delivered.arrive_expecting(own_groups * splits * kGroupBytes);
+    if (warp_ == 0 && ptx::elect_one())
+      delivered.arrive_expecting(own_groups * splits * kGroupBytes);
     ptx::cluster_sync_relaxed();
 
     int owner = 0;
@@ -95,12 +99,16 @@ class Epilogue {
     return corner_.feature + warp_ * kWarpRows + fragment_row(0, ptx::fresh_lane());
   }
 
-  TT_DEVICE float finish(float sum, int row) const { return fmaf(sum, factors_[row], biases_[row]); }
+  TT_DEVICE float finish(float sum, int row) const {
+    return fmaf(sum, factors_[row], biases_[row]);
+  }
 
   // The thread's two tokens of a group, for its first feature and then its second.
   template <int kTokens>
   static TT_DEVICE float4 group_of(Accumulator<kTokens>& sums, int group, auto adjust) {
-    const auto at = [&](int row, int i) { return adjust(sums.at(row, 2 * group + i), 8 * group + i); };
+    const auto at = [&](int row, int i) {
+      return adjust(sums.at(row, 2 * group + i), 8 * group + i);
+    };
     return {at(0, 0), at(0, 1), at(1, 0), at(1, 1)};
   }
 
@@ -114,7 +122,8 @@ class Epilogue {
       next_ = row_of<kElement>(epilogue.result_, epilogue.corner_.token + token) + feature;
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
-        tokens_left_[row] = feature + 8 * row < epilogue.result_.features ? epilogue.tokens_ - token : 0;
+        tokens_left_[row] =
+            feature + 8 * row < epilogue.result_.features ? epilogue.tokens_ - token : 0;
       }
     }
 
@@ -141,7 +150,8 @@ class Epilogue {
 
   // The arithmetic for one load of the staging tile runs while TMA reads the one before.
   template <Element kElement, int kTokens>
-  TT_DEVICE void write_staged(Accumulator<kTokens>& sums, ResultStaging& staging, auto adjust) const {
+  TT_DEVICE void write_staged(Accumulator<kTokens>& sums, ResultStaging& staging,
+                              auto adjust) const {
     const int consumer = warp_ / 4;
 #pragma unroll
     for (int first = 0; first < kTokens; first += kStagedTokens) {
@@ -159,12 +169,14 @@ class Epilogue {
       const u32 address = staging.slice_address(0, warp_ % 4 * kWarpRows, ptx::fresh_lane());
 #pragma unroll
       for (int token = 0; token < kStagedTokens; token += kMmaDepth) {
-        ptx::store_matrices_transposed(address + staging.offset(token, 0), transposed.slices[token / kMmaDepth]);
+        ptx::store_matrices_transposed(address + staging.offset(token, 0),
+                                       transposed.slices[token / kMmaDepth]);
       }
       ptx::fence_async_proxy();
       sync_warpgroup(consumer);
       if (warp_ % 4 == 0 && ptx::elect_one()) {
-        ptx::tma_store(params_.result_map, {corner_.feature + consumer * kWarpgroupRows, corner_.token + first},
+        ptx::tma_store(params_.result_map,
+                       {corner_.feature + consumer * kWarpgroupRows, corner_.token + first},
                        staging.address());
         ptx::commit_stores();
       }

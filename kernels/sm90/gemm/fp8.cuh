@@ -26,7 +26,8 @@ class Fp8Gemm {
       shared.ring.init(kGemmWarpgroups);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0 && folding_is_accurate(params.folding) && ptx::elect_one()) load(params, shared);
+      if (warp == 0 && folding_is_accurate(params.folding) && ptx::elect_one())
+        load(params, shared);
     };
     run_roles<kConfig>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
   }
@@ -65,7 +66,7 @@ class Fp8Gemm {
         cursor.wait_until_empty();
         cursor.full().arrive_expecting(sizeof(Stage));
         load_halves<kPair>(stage.tokens, params.activation_map, {column, corner.token}, kHalf,
-                         cursor.full());
+                           cursor.full());
         ptx::tma_load(stage.weights[0].address(), params.weight_map, {column, corner.feature},
                       cursor.full());
         cursor.advance();
@@ -77,14 +78,13 @@ class Fp8Gemm {
     if (!folding_is_accurate(params.folding)) return;
     const int consumer = warp / 4;
     const int thread = threadIdx.x % kWarpgroupThreads;
-    const Turns<kGemmWarpgroups, (kConfig.knob & 2) != 0> turns(consumer);
     float* const token_factors = shared.token_factors[consumer];
     Cursor cursor(shared.ring);
     Cursor used(shared.ring);
 
     Walk(params.tiling).for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
-      sync_warpgroup(consumer);
+      sync_warpgroup(consumer);  // the last tile has done with its factors
 #pragma unroll
       for (int i = thread; i < thread + kTokens; i += kWarpgroupThreads) {
         const int token = smaller(corner.token + i, params.result.tokens - 1);
@@ -99,9 +99,8 @@ class Fp8Gemm {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           Accumulator<kHalf> part;
-          turns.take();
           start_product_transposed<Element::float8_e4m3>(part, weights, stage.tokens[half]);
-          turns.pass();
+          // Waiting for the next stage here keeps it out of the time between two products.
           if (half == 1) {
             cursor.advance();
             if (step < params.tiling.steps) cursor.wait_until_full();

@@ -20,7 +20,9 @@ class TileWalk {
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
   TT_DEVICE int first_step() const { return split() * tiling_.split_steps; }
-  TT_DEVICE int end_step() const { return smaller(first_step() + tiling_.split_steps, tiling_.steps); }
+  TT_DEVICE int end_step() const {
+    return smaller(first_step() + tiling_.split_steps, tiling_.steps);
+  }
 
   TT_DEVICE void for_each(auto visit) const {
     const u32 tiles = tiling_.feature_tiles * tiling_.token_tiles;
@@ -44,8 +46,12 @@ class TileWalk {
 template <int kPair, class Tile>
 TT_DEVICE void load_halves(Tile& tile, const TensorMap& map, ptx::BoxCorner corner, int distance,
                            ptx::Mbarrier& loaded) {
-  const auto address = [&](int half) { return ptx::shared_address(&tile) + half * sizeof(Tile) / 2; };
-  const auto at = [&](int half) { return ptx::BoxCorner{corner.column, corner.row + half * distance}; };
+  const auto address = [&](int half) {
+    return ptx::shared_address(&tile) + half * sizeof(Tile) / 2;
+  };
+  const auto at = [&](int half) {
+    return ptx::BoxCorner{corner.column, corner.row + half * distance};
+  };
   if constexpr (kPair == 1) {
     ptx::tma_load(address(0), map, at(0), loaded);
     ptx::tma_load(address(1), map, at(1), loaded);

@@ -1,24 +1,25 @@
-// The exact block-scaled product. The weights stay packed until they are in registers, where they
-// are widened to bfloat16 as wgmma's left operand. The activations come widened (widen.cuh).
+// The exact block-scaled product for any number of tokens. The weights stay packed until they are
+// in registers, where they are widened to bfloat16 as wgmma's left operand. The activations come
+// widened (widen.cuh).
 //
-// Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads the
+// Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads
+// the
 //           activations into another; two consumer warpgroups have 64 features each.
 // Barriers  the two rings. Only warp 1 waits for the widening pass, so weights stream under it.
 // Budget    a step is 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while
 //           the tensor cores multiply the one before.
 #pragma once
 
-#include "common/decode.cuh"
 #include "common/fold_verdict.cuh"
 #include "sm90/block.cuh"
 #include "sm90/gemm/epilogue.cuh"
-#include "sm90/gemm/scale_row.cuh"
+#include "sm90/gemm/packed.cuh"
 #include "sm90/ring.cuh"
 
 namespace truetile::kernels::sm90 {
 
 template <GemmConfig kConfig>
-class ExactGemm {
+class WideGemm {
  public:
   static TT_DEVICE void run(const GemmParams& params) {
     if (leaves_to_fast_route(params.folding)) return;
@@ -44,18 +45,15 @@ class ExactGemm {
   static constexpr Format kFormat = kConfig.format;
   static constexpr int kTokens = kConfig.tokens;
   static constexpr int kPair = kConfig.cluster_blocks;
-  static constexpr int kRowBytes = kConfig.weight_row_bytes();
-  static constexpr int kScaleWords = scale_words(kFormat);
-  static constexpr int kLaneScales = kScaleWords - 1;  // for its 32 elements of a row
+  static constexpr int kRowBytes = step_bytes(kFormat);
   static constexpr int kScaleThreads = 2 * kWarpThreads;
 
   using Walk = TileWalk<kPair>;
-  using Decode = Decoder<kFormat>;
+  using Reader = BlockReader<kFormat, kTileFeatures>;
   using WeightCursor = RingCursor<kConfig.weight_stages>;
   using TokenCursor = RingCursor<kConfig.token_stages, kPair>;
-  using WeightTile = SharedTile<kTileFeatures, kRowBytes / kElementBytes>;
+  using WeightTile = Reader::Tile;
   using TokenTile = SharedTile<kTokens, kPanelDepth>;
-  using Scales = u32[kScaleWords][kTileFeatures];
 
   struct Rings {
     TokenTile tokens[kConfig.token_stages];
@@ -63,7 +61,7 @@ class ExactGemm {
   };
 
   struct Shared : Rings {
-    Scales scales[kConfig.weight_stages];
+    Reader::Scales scales[kConfig.weight_stages];
     RingBarriers<kConfig.weight_stages> weight_ring;
     RingBarriers<kConfig.token_stages, kPair> token_ring;
     ptx::Mbarrier splits_delivered;
@@ -71,7 +69,7 @@ class ExactGemm {
   static constexpr int kStagingBytes = kConfig.stages_result() ? 2 * sizeof(ResultStaging) : 0;
   static_assert(sizeof(Shared) + kStagingBytes <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
-  static_assert(sizeof(Rings) >= (kTokens / 8 + kMostClusterBlocks - 1) * 8 * kTileFeatures * 4,
+  static_assert(sizeof(Rings) >= (kTokens / 8 + kMostSplits - 1) * 8 * kTileFeatures * 4,
                 "the rings serve as the inbox of a split");
 
   static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared) {
@@ -82,7 +80,7 @@ class ExactGemm {
       for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
         cursor.wait_until_empty();
         cursor.full().arrive_expecting(WeightTile::kBytes);
-        ptx::tma_load<kConfig.knob & 4>(shared.weights[cursor.stage()].address(), params.weight_map,
+        ptx::tma_load(shared.weights[cursor.stage()].address(), params.weight_map,
                       {step * kRowBytes, corner.feature}, cursor.full());
         cursor.advance();
       }
@@ -99,20 +97,13 @@ class ExactGemm {
 #pragma unroll
       for (int i = 0; i < kThreadFeatures; ++i) {
         const int feature = corner.feature + i * kScaleThreads + thread;
-        rows[i] = ScaleRow(params.weights, feature, feature < params.result.features ? params.scale_blocks : 0);
+        rows[i] = ScaleRow(params.weights, feature,
+                           feature < params.result.features ? params.scale_blocks : 0);
       }
 #pragma unroll 1
       for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
         cursor.wait_until_empty();
-#pragma unroll
-        for (int word = 0; word < kScaleWords; ++word) {
-          if (word == kScaleWords - 1 && !ScaleRow::any_skew(params.weights)) break;
-#pragma unroll
-          for (int i = 0; i < kThreadFeatures; ++i) {
-            rows[i].start_copy(shared.scales[cursor.stage()][word][i * kScaleThreads + thread],
-                               params.weights.layout, step * kLaneScales + word);
-          }
-        }
+        start_copies<kFormat>(params.weights, rows, step, shared.scales[cursor.stage()], thread);
         cursor.full().arrive_after_copies();
         cursor.advance();
       }
@@ -137,64 +128,23 @@ class ExactGemm {
     });
   }
 
-  // What one lane holds of a step: in each of its two rows, 32 consecutive weights.
-  struct Packed {
-    u32 codes[kThreadRows][4][Decode::kWords];
-    u32 scales[kThreadRows][kLaneScales];
-
-    TT_DEVICE void widen_into(Operand<kPanelDepth>& operand, int panel) const {
+  static TT_DEVICE void widen(const PackedBlock<kFormat> (&blocks)[kThreadRows], int panel,
+                              Operand<kPanelDepth>& operand) {
 #pragma unroll
-      for (int i = 0; i < 2 * kThreadRows; ++i) {
-        const int row = i % 2;
-        const Octet octet =
-            Decode::octet(codes[row][2 * panel + i / 2], scales[row][panel % kLaneScales]);
+    for (int i = 0; i < 2 * kThreadRows; ++i) {
+      const int row = i % 2;
+      const Octet octet = blocks[row].octet(2 * panel + i / 2);
 #pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          operand.slices[i / 2 * 2 + pair / 2][pair % 2 * 2 + row] = octet.pairs[pair];
-        }
+      for (int pair = 0; pair < 4; ++pair) {
+        operand.slices[i / 2 * 2 + pair / 2][pair % 2 * 2 + row] = octet.pairs[pair];
       }
     }
-  };
-
-  class WeightReader {
-   public:
-    TT_DEVICE WeightReader(const GemmParams& params, int warp) {
-      const int quad_lane = ptx::lane() % 4;
-      const int row = warp * kWarpRows + fragment_row(0);
-      codes_ = WeightTile::swizzled(row * kRowBytes + quad_lane * kRowBytes / 4);
-      ptx::pin(codes_);
-#pragma unroll
-      for (int i = 0; i < kLaneScales; ++i) {
-        const u32 index = ScaleRow::skew(params.weights, row) + quad_lane * kLaneScales + i;
-        scales_[i] = scale_offset<kTileFeatures>(row, index);
-      }
-      ptx::pin(scales_);
-    }
-
-    TT_DEVICE Packed read(const WeightTile& tile, const Scales& scales) const {
-      Packed packed;
-#pragma unroll
-      for (int i = 0; i < kThreadRows * Decode::kWords; ++i) {
-        ptx::load_four_words(packed.codes[i % 2][i / 2 * 2],
-                        tile.address() + (codes_ ^ i / 2 * 16) + i % 2 * 8 * kRowBytes);
-      }
-#pragma unroll
-      for (int i = 0; i < kThreadRows * kLaneScales; ++i) {
-        const u32 offset = scales_[i / 2] + i % 2 * 8 * sizeof(u32);
-        packed.scales[i % 2][i / 2] = Decode::scale(reinterpret_cast<const u8*>(scales)[offset]);
-      }
-      return packed;
-    }
-
-   private:
-    u32 codes_;  // offsets within a stage
-    u32 scales_[kLaneScales];
-  };
+  }
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
     const Walk walk(params.tiling);
     const int steps = walk.end_step() - walk.first_step();
-    const WeightReader reader(params, warp);
+    const Reader reader(params.weights, warp * kWarpRows + fragment_row(0));
     WeightCursor weights(shared.weight_ring);
     TokenCursor tokens(shared.token_ring);
     TokenCursor used_tokens(shared.token_ring);
@@ -205,17 +155,20 @@ class ExactGemm {
       Operand<kPanelDepth> panels[2] = {};
       for (int step = 0; step < steps; ++step) {
         weights.wait_until_full();
-        const Packed packed =
-            reader.read(shared.weights[weights.stage()], shared.scales[weights.stage()]);
+        const auto read = [&](int row) {
+          return reader.read(shared.weights[weights.stage()], shared.scales[weights.stage()],
+                             8 * row);
+        };
+        const PackedBlock<kFormat> blocks[] = {read(0), read(1)};
         weights.release_by_warp_and_advance();
 #pragma unroll
         for (int panel = 0; panel < 2; ++panel) {
-          packed.widen_into(panels[panel], panel);
+          widen(blocks, panel, panels[panel]);
           ptx::pin(panels[panel].slices);
           tokens.wait_until_full();
           finish_product<0>(sums, panels[1 - panel]);
           start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
-                                                           shared.tokens[tokens.stage()]);
+                                                               shared.tokens[tokens.stage()]);
           tokens.advance();
           if (step > 0 || panel > 0) used_tokens.release_and_advance();
         }
@@ -231,7 +184,8 @@ class ExactGemm {
         epilogue.add_splits_and_write(sums, reinterpret_cast<float4*>(static_cast<Rings*>(&shared)),
                                       shared.splits_delivered);
       } else {
-        epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4, Epilogue::unadjusted);
+        epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4,
+                       Epilogue::unadjusted);
       }
     });
     ptx::wait_for_store_reads<0>();
