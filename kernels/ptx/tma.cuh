@@ -80,8 +80,8 @@ TT_DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Orders the shared-memory writes that this thread has made or seen before reads by the TMA unit or
-// the tensor cores.
+// Orders the shared-memory accesses that this thread has made or seen before those of the TMA unit
+// or the tensor cores. Reads need it too: TMA can overwrite what an earlier load has yet to fetch.
 TT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace truetile::kernels::ptx

@@ -23,11 +23,8 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
     set_up();
     ptx::fence_barrier_init();
   }
-  if constexpr (kBlocks == 1) {
-    __syncthreads();
-  } else {
-    ptx::cluster_sync();
-  }
+  __syncthreads();
+  if constexpr (kBlocks > 1) ptx::cluster_sync_relaxed();
   if constexpr (kWaitsFirst) {
     ptx::wait_for_previous_grid();
   } else {

@@ -51,14 +51,6 @@ class RingCursor {
     advance();
   }
 
-  // For a stage that is read with ordinary loads. The ring then counts warps as its consumers.
-  TT_DEVICE void release_by_warp_and_advance() {
-    static_assert(kBlocks == 1);
-    __syncwarp();
-    barriers_.empty[stage()].arrive(ptx::lane() == 0);
-    advance();
-  }
-
  private:
   TT_DEVICE u32 parity() const { return count_ / kStages % 2; }
 

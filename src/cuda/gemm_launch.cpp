@@ -165,9 +165,11 @@ class Launcher {
     params.result = result_of(problem_, out_);
     const TensorView view =
         with_four_axes(out_.data, out_.dtype, problem_.m, problem_.n, out_.strides[0]);
+    // TMA clips a row only to the next 16 bytes.
+    const bool whole_vectors = problem_.n * kernels::kElementBytes % kRowAlignment == 0;
     params.result_is_mapped = config.stages_result() &&
                               size_of(out_.dtype) == kernels::kElementBytes &&
-                              runtime::tma_can_address(view);
+                              runtime::tma_can_address(view) && whole_vectors;
     if (params.result_is_mapped) {
       params.result_map =
           runtime::tensor_map(view, false, kernels::sm90::kStagedTokens, kernels::kWarpgroupRows);

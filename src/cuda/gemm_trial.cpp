@@ -175,10 +175,10 @@ std::vector<Shape> shapes_for(const plan::GemmConfig& config) {
             {9, 33, 416, beside(Format::mxfp8_e5m2), b, true, DType::float32}};
   }
   const int64_t m = config.tokens + 13;
-  return {{m, 391, 672, beside(Format::mxfp8), b, true, DType::bfloat16},
+  return {{m, 392, 672, beside(Format::mxfp8), b, true, DType::bfloat16},
           {m / 2, 131, 928, DType::float16, b, false, DType::float32,
            config.cluster_blocks == 1 ? 3 : 1},
-          {5, 9, 96, DType::bfloat16, b, false, DType::float16},
+          {m, 9, 96, DType::bfloat16, b, false, DType::float16},
           {m, 9, 96, beside(Format::mxfp4), b, false, DType::float32},
           {5, 9, 96, beside(Format::mxfp8_e5m2), b, true, DType::float32}};
 }

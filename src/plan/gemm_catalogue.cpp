@@ -1,5 +1,7 @@
 #include "plan/gemm_catalogue.hpp"
 
+#include <bit>
+
 #include "base/text.hpp"
 #include "plan/block_scaled.hpp"
 
@@ -25,13 +27,13 @@ GemmConfig skinny_gemm(Format weights) {
   return {.kernel = Gemm::skinny, .format = weights, .tokens = kernels::sm90::kSkinnyTokens};
 }
 
-// The activations get about 2 us of stages, and the weights what is left.
+// The activations get from 16 stages down to 4, and the weights what is left.
 GemmConfig wide_gemm(Format weights, int tokens, int cluster_blocks) {
   GemmConfig config = {.format = weights,
                        .tokens = tokens,
                        .cluster_blocks = cluster_blocks,
                        .weight_stages = 16,
-                       .token_stages = tokens == kTokenTiles.back() ? 4 : 8};
+                       .token_stages = 4 * std::countr_zero(512U / tokens)};
   while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes) --config.weight_stages;
   return config;
 }

@@ -15,11 +15,12 @@ constexpr double kWideningStep = 0.53;  // a step of the wide kernel takes at le
 constexpr double kWideStep = 0.28;
 constexpr double kWideStepPerToken = 4e-3;
 constexpr double kFp8Step = 0.69;
-constexpr double kEpiloguePerToken = 1e-2;
-constexpr double kSplitWave = 1.5;  // to start a cluster, and to add up its splits
-constexpr double kFastLaunches = 6;
+constexpr double kEpiloguePerToken = 2e-2;  // up to a staged tile
+constexpr double kSplitWave = 1.5;          // to start a cluster, and then to add up its splits
+constexpr double kSplitPerToken = 1.2e-2;
+constexpr double kFastLaunches = 11;  // what the fast route adds, whatever the size
 
-constexpr int kTokenTilesInGroup = 4;
+constexpr int kTokenTilesInGroup = 8;
 constexpr int64_t kMostTokensWithoutScratch = 128;
 
 int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
@@ -57,8 +58,10 @@ double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int spl
   const double step = config.kernel == Gemm::fp8
                           ? kFp8Step
                           : std::max(kWideningStep, kWideStep + kWideStepPerToken * config.tokens);
-  const double tile =
-      tiling.split_steps * step + kEpiloguePerToken * config.tokens + (splits > 1 ? kSplitWave : 0);
+  const double epilogue =
+      kEpiloguePerToken * std::min(config.tokens, kernels::sm90::kStagedTokens) +
+      (splits > 1 ? kSplitWave + kSplitPerToken * config.tokens : 0);
+  const double tile = tiling.split_steps * step + epilogue;
   return count(tiles_of(tiling),
                clusters_at_once(config.cluster_blocks * splits, multiprocessors)) *
          tile;
@@ -85,12 +88,13 @@ struct Ranker {
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
   }
 
-  // Sharing the activations saves power, so a pair wins wherever it wastes no time.
+  // Sharing the activations saves power, so over several waves a pair wins if it adds none.
   void add_with_pair(const GemmConfig& single, std::string_view reason) {
     GemmConfig pair = single;
     pair.cluster_blocks = 2;
-    const bool pays = best_time_of(problem, pair, target.multiprocessors) <=
-                      best_time_of(problem, single, target.multiprocessors);
+    const bool pays = tiles_of(tiling_of(problem, single, 1)) > target.multiprocessors &&
+                      best_time_of(problem, pair, target.multiprocessors) <=
+                          best_time_of(problem, single, target.multiprocessors);
     const bool paired = pays || settings.two_cta == TwoCta::on;
     add(paired ? pair : single, reason);
     add(paired ? single : pair, "the second choice of cluster size");

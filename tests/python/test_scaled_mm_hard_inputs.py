@@ -226,7 +226,9 @@ def test_weights_of_more_than_2_to_the_32_bytes():
         assert not out[:, : 2**18].any()
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(7, 300, 8192), (100, 300, 4096), (600, 700, 512)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(7, 300, 8192), (100, 300, 4096), (600, 700, 512), (64, 20_000, 416)]
+)
 def test_bits_repeat(device, m, n, k):
     a, b = random_operands(device, m, n, k, "bfloat16")
     runs = 50 if device == "cuda" else 3

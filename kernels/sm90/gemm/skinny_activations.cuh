@@ -71,6 +71,7 @@ class SkinnyActivations {
       for (Octet& octet : octets[1]) octet = {};
       widen<1>(octets);
     }
+    ptx::fence_async_proxy();
     __syncwarp();
   }
 

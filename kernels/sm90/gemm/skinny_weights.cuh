@@ -88,6 +88,7 @@ class SkinnyWeights {
   }
 
   TT_DEVICE void refill_and_advance() {
+    ptx::fence_async_proxy();
     __syncwarp();
     fill(stage());
     ++taken_;

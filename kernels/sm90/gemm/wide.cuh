@@ -27,7 +27,7 @@ class WideGemm {
     const auto set_up = [&] {
       ptx::prefetch_map(params.weight_map);
       ptx::prefetch_map(params.activation_map);
-      shared.weight_ring.init(4 * kGemmWarpgroups, 1 + kScaleThreads);
+      shared.weight_ring.init(kGemmWarpgroups, 1 + kScaleThreads);
       shared.token_ring.init(kGemmWarpgroups);
       shared.splits_delivered.init(1);
     };
@@ -147,7 +147,13 @@ class WideGemm {
     const Reader reader(params.weights, warp * kWarpRows + fragment_row(0));
     WeightCursor weights(shared.weight_ring);
     TokenCursor tokens(shared.token_ring);
+    // A stage is free once the product that used it is complete: only then have its loads finished.
+    WeightCursor used_weights(shared.weight_ring);
     TokenCursor used_tokens(shared.token_ring);
+    const auto release_last_step = [&] {
+      used_tokens.release_and_advance();
+      used_weights.release_and_advance();
+    };
 
     walk.for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
@@ -160,7 +166,7 @@ class WideGemm {
                              8 * row);
         };
         const PackedBlock<kFormat> blocks[] = {read(0), read(1)};
-        weights.release_by_warp_and_advance();
+        weights.advance();
 #pragma unroll
         for (int panel = 0; panel < 2; ++panel) {
           widen(blocks, panel, panels[panel]);
@@ -170,11 +176,12 @@ class WideGemm {
           start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
                                                                shared.tokens[tokens.stage()]);
           tokens.advance();
-          if (step > 0 || panel > 0) used_tokens.release_and_advance();
+          if (panel == 1) used_tokens.release_and_advance();
+          if (panel == 0 && step > 0) release_last_step();
         }
       }
       finish_product<0>(sums, panels[1]);
-      if (steps > 0) used_tokens.release_and_advance();
+      if (steps > 0) release_last_step();
 
       if (params.tiling.tile_tokens < kTokens) {
 #pragma unroll

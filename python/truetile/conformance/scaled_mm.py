@@ -26,7 +26,8 @@ def _tile_cases(on_gpu: bool) -> Iterator[ProductCase]:
     """So few tiles that K is split, and more tiles than multiprocessors."""
     shapes = [(m, 331, 2080) for m in _TOKENS]
     if on_gpu:
-        shapes += [(m, 35_000, 288) for m in _TOKENS] + [(8352, 1536, 2880), (4100, 4090, 416)]
+        shapes += [(m, 35_000, 288) for m in _TOKENS]
+        shapes += [(127, 33_000, 1184), (8352, 1536, 2880), (4100, 4090, 416)]
     layouts = cycle(("", "ab", "b"))
     # Neighbours need different kernels, so that threads do not wait for each other's compilation.
     for shape, format in product(shapes, FORMATS):
