@@ -33,22 +33,37 @@ def save_tiny_model(folder, architecture):
     (folder / "text").write_text(" ".join(map(str, text)))
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("architecture", "layers"), [("llama", 14), ("gpt2", 8)])
-def test_a_quantised_model_is_smaller_and_nearly_as_good(
-    architecture, layers, where, tmp_path, capsys
-):
-    save_tiny_model(tmp_path, architecture)
-    arguments = ["--device", where, "--model", str(tmp_path), "--text", str(tmp_path / "text")]
+def run_example(folder, where, capsys):
+    arguments = ["--device", where, "--model", str(folder), "--text", str(folder / "text")]
     runpy.run_path(str(EXAMPLE))["main"](arguments)
     title, _, *lines = capsys.readouterr().out.replace(",", "").splitlines()
-    assert title.endswith(f"{layers} linear layers 200 tokens")
+    return title, [
+        (name, inputs, int(size), float(score))
+        for name, inputs, size, score in map(str.split, lines)
+    ]
 
-    rows = [(name, int(size), float(score)) for name, _, size, score in map(str.split, lines)]
-    (_, full_size, baseline), *quantised = rows
+
+@pytest.mark.parametrize(("architecture", "layers"), [("llama", 14), ("gpt2", 8)])
+def test_a_quantised_model_is_smaller_and_nearly_as_good(architecture, layers, tmp_path, capsys):
+    save_tiny_model(tmp_path, architecture)
+    title, ((*_, full_size, baseline), *quantised) = run_example(tmp_path, "cpu", capsys)
+    assert title.endswith(f"{layers} linear layers 200 tokens")
     assert baseline < 0.7 * WORDS
     assert len(quantised) == 8
-    for format, size, score in quantised:
+    for format, _, size, score in quantised:
         assert size == full_size * BITS[format] / 16
         assert score != baseline
         assert score == pytest.approx(baseline, rel=0.03 if format == "mxfp8" else 0.3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_gpu_scores_a_model_as_the_cpu_does(architecture, tmp_path, capsys):
+    save_tiny_model(tmp_path, architecture)
+    (_, on_cpu), (_, on_gpu) = (run_example(tmp_path, where, capsys) for where in ("cpu", "cuda"))
+    for (*kind, score), (*gpu_kind, gpu_score) in zip(on_cpu, on_gpu, strict=True):
+        assert gpu_kind == kind
+        # A last bit of difference can flip the rounding of a quantised activation.
+        assert gpu_score == pytest.approx(
+            score, rel=0.1 if kind[0] == kind[1] != "16-bit" else 0.01
+        )

@@ -1,0 +1,68 @@
+#include <gtest/gtest.h>
+
+#include "cpu/scaled_mm.hpp"
+#include "cuda/gemm_trial.hpp"
+#include "plan/scaled_mm.hpp"
+#include "support.hpp"
+
+namespace truetile {
+namespace {
+
+using std::int64_t;
+
+constexpr auto kFp4 = kernels::Format::mxfp4;
+constexpr plan::Target kHopper = {.arch = 90};
+
+ScaledMmProblem problem_of(int64_t m, int64_t n, int64_t k) {
+  const auto operand = [&](int64_t rows) {
+    return Quantized{TensorView::contiguous(nullptr, DType::uint8, {rows, k})};
+  };
+  return {.m = m, .n = n, .k = k, .a = operand(m), .b = operand(n)};
+}
+
+plan::GemmGrid grid_of(const ScaledMmProblem& problem) {
+  const plan::GemmConfig config = plan::rank_exact(problem, kHopper, {}).front().config;
+  const int splits = plan::best_splits(problem, config, kHopper.multiprocessors);
+  return plan::gemm_grid(problem, config, splits, kHopper.multiprocessors);
+}
+
+TEST(GemmPlan, FewTokensFillTheGpu) {
+  for (const int64_t n : {1024, 2880, 4096, 7168, 14336, 128256}) {
+    EXPECT_GE(grid_of(problem_of(16, n, 7168)).blocks, 115) << n;
+    EXPECT_GE(grid_of(problem_of(64, n, 7168)).blocks, 56) << n;
+  }
+}
+
+TEST(GemmPlan, PassesCoverTheFeaturesWithNoEmptyBlock) {
+  for (int64_t n = 1; n < 40000; n += 37) {
+    const plan::GemmGrid grid = grid_of(problem_of(1, n, 128));
+    ASSERT_LE(grid.pass_features, kernels::sm90::kSkinnyFeatures) << n;
+    ASSERT_EQ(grid.pass_features % 8, 0) << n;
+    ASSERT_LT((grid.blocks - 1) * grid.pass_features, n);
+  }
+}
+
+TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
+  const auto right = [](const ScaledMmProblem& problem, const TensorView& out, int) {
+    cpu::scaled_mm(problem, out);
+  };
+  const auto drops_the_bias = [](ScaledMmProblem problem, const TensorView& out, int) {
+    problem.bias.reset();
+    cpu::scaled_mm(problem, out);
+  };
+  const auto writes_past_a_row = [](const ScaledMmProblem& problem, const TensorView& out, int) {
+    cpu::scaled_mm(problem, out);
+    std::fill_n(static_cast<char*>(out.data) + problem.n * size_of(out.dtype), size_of(out.dtype),
+                0);
+  };
+  for (const plan::GemmConfig& config : {plan::skinny_gemm(kFp4), plan::wide_gemm(kFp4, 32, 1)}) {
+    EXPECT_EQ(cuda::try_gemm(on_host, config, right), "");
+    EXPECT_NE(cuda::try_gemm(on_host, config, drops_the_bias), "");
+    EXPECT_NE(cuda::try_gemm(on_host, config, writes_past_a_row), "");
+  }
+  // It multiplies operands that it should have left to the exact route.
+  EXPECT_NE(cuda::try_gemm(on_host, plan::fp8_gemm(1), right).find("M 130"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace truetile
