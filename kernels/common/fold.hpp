@@ -8,15 +8,10 @@ namespace truetile::kernels {
 inline constexpr int kFoldThreads = 1024;
 inline constexpr int kAuditsPerBlock = 2;
 
-// What one block of the folding pass found.
-struct alignas(8) FoldReport {
-  u16 depths[2];  // of each operand: the most binades by which a block lies below its row's top
-  float squared_error;  // summed over its audits
-};
-
-// Absent where nothing was folded.
+// From each block of the pass, the sum of its audits' squared relative errors, or infinity if one
+// of its rows does not fold well. Absent where nothing was folded.
 struct FoldReports {
-  FoldReport* data = nullptr;
+  float* data = nullptr;
   int count = 0;
 };
 
@@ -29,7 +24,7 @@ struct FoldedOperand {
 
 struct FoldParams {
   FoldedOperand operands[2];
-  FoldReport* reports;  // one for each block
+  float* reports;  // one for each block
   int columns;
 };
 

@@ -63,13 +63,16 @@ class FoldRow {
 // Stops at 2^-126.
 TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127, 1) << 23); }
 
-// Pair `index` of an octet, as float16.
+// Half an octet as four bytes: e4m3 if it is that, and else e5m2.
 template <Format kFormat>
-TT_DEVICE u32 halves_of(const u32* codes, int index) {
-  const u32 word =
-      is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> index / 2 * 16) : codes[index / 2];
-  const u16 pair = ptx::half_of(word, index % 2);
-  return kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(pair) : e5m2x2_to_f16x2(pair);
+TT_DEVICE u32 bytes_of(const u32* codes, int half) {
+  return is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> 16 * half) : codes[half];
+}
+
+template <Format kFormat>
+TT_DEVICE u32 halves_of(u32 bytes, int pair) {
+  const u16 codes = ptx::half_of(bytes, pair);
+  return kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(codes) : e5m2x2_to_f16x2(codes);
 }
 
 }  // namespace truetile::kernels

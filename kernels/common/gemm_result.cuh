@@ -5,14 +5,23 @@
 
 namespace truetile::kernels {
 
-TT_DEVICE float factor_of(const GemmResult& result) {
-  float factor = result.alpha;
+// alpha times the factors, as two floats, since their product may lie outside float32's range where
+// the result does not.
+struct Factor {
+  float first;  // 1, unless the whole is extreme
+  float second;
+
+  explicit TT_DEVICE Factor(const GemmResult& result) {
+    double whole = result.alpha;
 #pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    if (result.factors[i] != nullptr) factor *= *result.factors[i];
+    for (int i = 0; i < 3; ++i) {
+      if (result.factors[i] != nullptr) whole *= *result.factors[i];
+    }
+    const double rest = fabs(whole) > 0x1p60 ? 0x1p-64 : fabs(whole) < 0x1p-60 ? 0x1p64 : 1;
+    first = rest < 1 ? 0x1p64F : rest > 1 ? 0x1p-64F : 1;
+    second = static_cast<float>(whole * rest);
   }
-  return factor;
-}
+};
 
 // Any feature past the last gets the last one's.
 TT_DEVICE float bias_of(const GemmResult& result, int feature) {

@@ -51,6 +51,7 @@ TT_DEVICE float max_lanes(float value) {
   return value;
 }
 
+TT_DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 TT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 // Zero in the lanes that have none so far below them.

@@ -29,7 +29,11 @@ ScaledMmOptions view_options(Arrays& arrays, const Keywords& keywords) {
     options.alpha = arrays.input("alpha", keywords.alpha, kFloat32);
   } else {
     constexpr const char* kAccepted = "a float, one float32 in an array like b's, or None";
-    options.alpha = static_cast<float>(to_number("alpha", keywords.alpha, kAccepted).value_or(1));
+    const double alpha = to_number("alpha", keywords.alpha, kAccepted).value_or(1);
+    if (alpha != 0 && static_cast<float>(alpha) == 0) {
+      refuse("alpha", "is {!r}; as a float32 it would be 0", keywords.alpha);
+    }
+    options.alpha = static_cast<float>(alpha);
   }
   return options;
 }

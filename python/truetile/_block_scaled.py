@@ -101,6 +101,10 @@ class BlockScaled:
 
     def to(self, device: Any) -> BlockScaled:
         """The same tensor on `device`. Arrays that are there already are shared."""
+        if type(device).__name__ == "dtype" or isinstance(device, type):
+            raise InvalidArgument(
+                f"device is {device}; a device is accepted, and dequantize() takes a dtype"
+            )
         data, scales, global_scale = (
             None if array is None else self._kind.move(array, device)
             for array in (self.data, self.scales, self.global_scale)
@@ -143,6 +147,8 @@ class BlockScaled:
 def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
     if not abs(number) <= _LARGEST_FLOAT32:
         raise InvalidArgument(f"global_scale is {number}; a finite float32 is accepted")
+    if 0 < abs(number) <= 2.0**-150:
+        raise InvalidArgument(f"global_scale is {number}; as a float32 it would be 0")
     scale = kind.empty(data, (), "float32")
     scale[...] = float(number)
     return scale

@@ -75,6 +75,8 @@ void validate_options(const ScaledMmOptions& options, ScaledMmProblem& problem) 
   }
   if (options.bias) {
     const Argument bias = {"bias", *options.bias};
+    if (bias.view.rank != 1)
+      fail("bias has shape ", shape_of(bias.view), "; (N,) = (", problem.n, ",) is accepted");
     require_shape(bias, {problem.n}, "(N,)");
     require_floats(bias.name, bias.view.dtype);
     require_same_device(bias, b);

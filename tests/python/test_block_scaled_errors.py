@@ -47,6 +47,7 @@ BAD_PARTS = {
     "global_scale has dtype torch.float64; float32 is": (
         lambda t: {"global_scale": torch.ones(1, device=t.device).double()}
     ),
+    "global_scale is 1e-60; as a float32 it would be 0": lambda t: {"global_scale": 1e-60},
     "global_scale is 1e+39; a finite float32": lambda t: {"global_scale": 1e39},
     "global_scale is nan": lambda t: {"global_scale": math.nan},
     "global_scale has type bool": lambda t: {"global_scale": True},
@@ -144,6 +145,7 @@ BAD_PRODUCTS = {
         lambda x: {"a": x[:1].expand(2**40, 64), "out": None}
     ),
     "alpha is '2'; a float, one float32 in an array": lambda x: {"alpha": "2"},
+    "alpha is 1e-60; as a float32 it would be 0": lambda x: {"alpha": 1e-60},
     "alpha is inf as a float32; a finite number": lambda x: {"alpha": 1e39},
     "alpha has dtype torch.bfloat16; float32 is": lambda x: {"alpha": x[0, 0]},
     "alpha has shape (64,); one element": lambda x: {"alpha": x[0].float()},
@@ -202,3 +204,8 @@ def test_mixed_devices():
     for name, tensor in [("a", x), ("a", b.to("cpu")), *on_cpu.items()]:
         with refused(f"{name} is on cpu; it must be on cuda:0, like b"):
             tt.scaled_mm(**{"a": b, "b": b, name: tensor})
+
+
+def test_a_dtype_is_not_a_device():
+    with pytest.raises(tt.InvalidArgument, match=r"device is torch\.float16.*dequantize"):
+        tt.quantize(torch.ones(2, 32), "mxfp8").to(torch.float16)

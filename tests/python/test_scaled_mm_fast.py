@@ -41,7 +41,18 @@ def with_outlier_channels(x, columns=slice(5, None, 397)):
     return x
 
 
+def massive_in_a_dead_channel(x, w, columns, size):
+    """In one row, which the audit does not sample, and which then holds most of the result."""
+    x[18, columns], w[:, columns] = size, 0
+    x[18] *= 100
+    return x, w
+
+
 INPUTS = {
+    "one massive value": partial(massive_in_a_dead_channel, columns=5, size=2e4),
+    "massive in each block": partial(
+        massive_in_a_dead_channel, columns=slice(5, None, 32), size=1e7
+    ),
     "normal": lambda x, w: (x, w),
     "all positive": both(torch.abs),
     "uniform": both(torch.rand_like),

@@ -134,6 +134,16 @@ def test_global_scales_far_from_one(device, size):
     check_product(x.bfloat16(), tt.quantize(w * size, "nvfp4"), alpha=1 / size)
 
 
+@pytest.mark.parametrize("m", [9, 70, 300])
+def test_factors_whose_product_is_outside_float32(device, m):
+    a, b = (
+        tt.quantize(torch.randn(rows, 4096, device=device) * 2**-62, "nvfp4") for rows in (m, 70)
+    )
+    tiny = tt.scaled_mm(a, b, out_dtype=torch.float32).double()
+    a, b = (tt.dequantize(each, torch.float32).double() for each in (a, b))
+    assert ((tiny - a @ b.T).norm() / (a @ b.T).norm()).item() < 1e-5
+
+
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp4"), ("nvfp4", "nvfp4"), ("float16", "mxfp8")])
 @pytest.mark.parametrize("swizzled", ["", "ab"])
 @pytest.mark.parametrize(("m", "n"), [(0, 70), (5, 0), (0, 0)])

@@ -20,7 +20,9 @@ class Epilogue {
         corner_(corner),
         tokens_(smaller(params.tiling.tile_tokens, result_.tokens - corner.token)),
         warp_(warp) {
-    const float factor = factor_of(result_);
+    const Factor whole(result_);
+    const float factor = whole.second;
+    first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int feature = smaller(first_feature() + 8 * row, result_.features - 1);
@@ -34,6 +36,7 @@ class Epilogue {
   // `adjust(sum, token)` gives a sum its last factor, counting tokens from the thread's first.
   template <int kTokens>
   TT_DEVICE void write(Accumulator<kTokens>& sums, ResultStaging* staging, auto adjust) const {
+    apply_first_factor(sums);
     with_element(result_.element, [&]<Element kElement>() {
       if constexpr (kTokens > kStagedTokens && kElement != Element::float32) {
         if (params_.result_is_mapped) return write_staged<kElement>(sums, *staging, adjust);
@@ -61,6 +64,7 @@ class Epilogue {
     inbox += warp_ * kWarpThreads + ptx::fresh_lane();
     if (warp_ == 0 && ptx::elect_one())
       delivered.arrive_expecting(own_groups * splits * kGroupBytes);
+    apply_first_factor(sums);
     ptx::cluster_sync_relaxed();
 
     int owner = 0;
@@ -97,6 +101,11 @@ class Epilogue {
  private:
   TT_DEVICE int first_feature() const {
     return corner_.feature + warp_ * kWarpRows + fragment_row(0, ptx::fresh_lane());
+  }
+
+  template <int kTokens>
+  TT_DEVICE void apply_first_factor(Accumulator<kTokens>& sums) const {
+    if (ptx::any_lane(first_factor_ != 1)) sums.scale_rows({first_factor_, first_factor_});
   }
 
   TT_DEVICE float finish(float sum, int row) const {
@@ -189,6 +198,7 @@ class Epilogue {
   TileCorner corner_;
   int tokens_;  // of the tile that exist
   int warp_;
+  float first_factor_;
   float factors_[kThreadRows];
   float biases_[kThreadRows];
 };

@@ -119,8 +119,8 @@ class SkinnyGemm {
     const GemmResult& result = params.result;
     const int lane = ptx::fresh_lane();
     const int feature = first + 2 * lane;
-    const float factor =
-        factor_of(result) * Decoder<kFormat>::kShortfall * Activations::shortfall(params);
+    const Factor factor(result);
+    const float shortfall = Decoder<kFormat>::kShortfall * Activations::shortfall(params);
     const float biases[] = {bias_of(result, feature), bias_of(result, feature + 1)};
     const bool two_terms = params.element == Element::float16;
 #pragma unroll
@@ -145,8 +145,8 @@ class SkinnyGemm {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (feature + i >= end) break;
-        row_of<kElement>(result, warp)[feature + i] =
-            narrowed<kElement>(fmaf(totals[i], factor, biases[i]));
+        row_of<kElement>(result, warp)[feature + i] = narrowed<kElement>(
+            fmaf(totals[i] * shortfall * factor.first, factor.second, biases[i]));
       }
     });
     __syncwarp();
