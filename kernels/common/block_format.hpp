@@ -39,6 +39,7 @@ struct BlockMatrix {
   const u8* scales;
   ScaleLayout layout;
   Format format;
+  u32 cut_scale_word = 1;  // the low bits of the address of a word that the scales end inside
 
   constexpr u8 scale(i64 row, i64 block) const { return scales[layout.offset(row, block)]; }
 };

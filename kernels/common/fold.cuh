@@ -11,8 +11,9 @@ class Fold {
  public:
   static TT_DEVICE void run(const FoldParams& params) {
     __shared__ u32 rows_taken;
+    __shared__ u32 one_signed;
     __shared__ Audit audits[kAuditsPerBlock][kAuditWarps];
-    if (threadIdx.x == 0) rows_taken = 0;
+    if (threadIdx.x == 0) rows_taken = one_signed = 0;
     __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
@@ -31,7 +32,9 @@ class Fold {
       if (side == 1) row -= params.operands[0].rows;
       if (row >= params.operands[side].rows) break;
       with_mx_format(params.operands[side].source.format, [&]<Format kFormat>() {
-        folds_well &= fold<kFormat>(params.operands[side], row, params.columns);
+        const Findings findings = fold<kFormat>(params.operands[side], row, params.columns);
+        folds_well &= findings.folds_well;
+        if (findings.one_signed && ptx::lane() == 0) atomicOr(&one_signed, 1 << side);
       });
     }
 
@@ -43,7 +46,7 @@ class Fold {
       for (const Audit& audit : parts) whole.add(audit);
       report += whole.squared_relative_error();
     }
-    params.reports[blockIdx.x] = report;
+    params.reports[blockIdx.x] = {report, one_signed};
   }
 
  private:
@@ -65,14 +68,23 @@ class Fold {
     static constexpr int kNoBlock = -1;
 
     int depth = kNoBlock;  // of the deepest block that is not zero
-    int subnormal_excess = 0;
+    int values = 0;        // that were counted and are not zero
+    int subnormal = 0;
+    int negative = 0;
 
     TT_DEVICE void count(u32 source, u32 folded) {
       constexpr u32 kLowBits = 0x7f7f7f7f;
       const u32 nonzero = (source & kLowBits) + kLowBits & ~kLowBits;
       const u32 normal = (folded & 0x78787878) + kLowBits;
-      subnormal_excess += kValuesPerSubnormal * __popc(nonzero & ~normal) - __popc(nonzero);
+      values += __popc(nonzero);
+      subnormal += __popc(nonzero & ~normal);
+      negative += __popc(nonzero & source);
     }
+  };
+
+  struct Findings {
+    bool folds_well;  // as far as this lane saw
+    bool one_signed;  // three values in four, of enough for that to be no accident
   };
 
   // The block's other half is the next lane's. Only the `sampled`th word's values are counted.
@@ -102,9 +114,8 @@ class Fold {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  // Says whether the lane found nothing against the row.
   template <Format kFormat>
-  static TT_DEVICE bool fold(const FoldedOperand& operand, i64 index, int columns) {
+  static TT_DEVICE Findings fold(const FoldedOperand& operand, i64 index, int columns) {
     constexpr int kLaneColumns = FoldRow::kBlock / 2;
     constexpr int kWarpColumns = kWarpThreads * kLaneColumns;
     constexpr int kLoads = 4;
@@ -136,7 +147,10 @@ class Fold {
     const int top_power = row.top_scale() - kBias;
     const bool in_range =
         top_power <= kMostTopPower && (top_power >= -kMostTopPower || loss.depth == Loss::kNoBlock);
-    return ptx::warp_sum(loss.subnormal_excess) <= 0 && loss.depth <= kMostDepth && in_range;
+    const int values = ptx::warp_sum(loss.values);
+    const bool few_subnormal = ptx::warp_sum(loss.subnormal) <= values / kValuesPerSubnormal;
+    return {few_subnormal && loss.depth <= kMostDepth && in_range,
+            abs(values - 2 * ptx::warp_sum(loss.negative)) > values / 2 + 16};
   }
 };
 

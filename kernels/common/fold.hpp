@@ -8,10 +8,15 @@ namespace truetile::kernels {
 inline constexpr int kFoldThreads = 1024;
 inline constexpr int kAuditsPerBlock = 2;
 
-// From each block of the pass, the sum of its audits' squared relative errors, or infinity if one
-// of its rows does not fold well. Absent where nothing was folded.
+// What one block of the pass found.
+struct alignas(8) FoldReport {
+  float squared_error;  // summed over its audits; infinite if one of its rows does not fold well
+  u32 one_signed;       // bit i: operand i has a row whose values mostly share a sign
+};
+
+// Absent where nothing was folded.
 struct FoldReports {
-  float* data = nullptr;
+  FoldReport* data = nullptr;
   int count = 0;
 };
 
@@ -24,7 +29,7 @@ struct FoldedOperand {
 
 struct FoldParams {
   FoldedOperand operands[2];
-  float* reports;  // one for each block
+  FoldReport* reports;  // one for each block
   int columns;
 };
 

@@ -33,20 +33,23 @@ struct Audit {
   static TT_DEVICE Audit of(const FoldParams& params, u32 sample, int part, int parts) {
     Audit audit = {};
     if (part * kWarpColumns >= params.columns) return audit;
-    const auto pick = [&](const FoldedOperand& operand, u32 step) {
-      FoldRow row(operand.source, __umulhi(sample * step, operand.rows), params.columns);
-      row.find_top_scale();
-      return row;
-    };
-    const FoldRow a = pick(params.operands[0], 0xc13fa9a9);  // the R2 low-discrepancy sequence
-    const FoldRow b = pick(params.operands[1], 0x91e10da5);
+    // The R2 low-discrepancy sequence, and every other sample on the diagonal, where the products
+    // of a matrix with itself are all positive.
+    const auto& [first_operand, second_operand] = params.operands;
+    const u32 row = __umulhi(sample * 0xc13fa9a9, first_operand.rows);
+    const u32 column = sample % 2 == 0 ? __umulhi(sample * 0x91e10da5, second_operand.rows)
+                                       : row % second_operand.rows;
+    FoldRow a(first_operand.source, row, params.columns);
+    FoldRow b(second_operand.source, column, params.columns);
+    a.find_top_scale();
+    b.find_top_scale();
 #pragma unroll 1
     for (int start = part * kWarpColumns; start < params.columns; start += parts * kWarpColumns) {
       const int first = start + ptx::lane() / 4 * kQuadColumns + ptx::lane() % 4 * 8;
       Octet left[kQuadBlocks];
       Octet right[kQuadBlocks];
-      read(a, params.operands[0].source.format, first, left);
-      read(b, params.operands[1].source.format, first, right);
+      read(a, first_operand.source.format, first, left);
+      read(b, second_operand.source.format, first, right);
       float sum = 0;
 #pragma unroll
       for (int block = 0; block < kQuadBlocks; ++block)

@@ -16,16 +16,22 @@ TT_DEVICE bool folding_is_accurate(const FoldReports& reports) {
   constexpr int kLoads = 5;  // all at once, for up to 160 reports
   float sum = 0;
   float worst = 0;
+  u32 one_signed = 0;
 #pragma unroll 1
   for (int first = 0; first < reports.count; first += kLoads * kWarpThreads) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int index = first + i * kWarpThreads + ptx::lane();
-      const float report = index < reports.count ? __ldcg(reports.data + index) : 0;
-      sum += report;
-      worst = fmaxf(worst, report);
+      const auto report = __builtin_bit_cast(
+          FoldReport,
+          index < reports.count ? __ldcg(reinterpret_cast<const u64*>(reports.data + index)) : 0);
+      sum += report.squared_error;
+      worst = fmaxf(worst, report.squared_error);
+      one_signed |= report.one_signed;
     }
   }
+  // Two such rows meet in one element, whose truncated products may add up where no audit looks.
+  if (ptx::any_lane(one_signed & 1) && ptx::any_lane(one_signed & 2)) return false;
   const float mean = ptx::sum_lanes<kWarpThreads>(sum) / (kAuditsPerBlock * reports.count);
   return !ptx::any_lane(!(mean <= kMostAuditedError * kMostAuditedError) ||
                         worst > kMostSingleError * kMostSingleError);

@@ -106,11 +106,15 @@ kernels::BlockMatrix as_matrix(const Quantized& tensor, int alignment, runtime::
   if (tensor.swizzled && scales.strides[0] != scales.shape[1]) {
     scales = contiguous_copy(scales, stream);
   }
+  const auto end =
+      static_cast<kernels::u32>(reinterpret_cast<std::uintptr_t>(scales.data) +
+                                (scales.shape[0] - 1) * scales.strides[0] + scales.shape[1]);
   return {.data = static_cast<const kernels::u8*>(data.data),
           .row_bytes = data.strides[0],
           .scales = static_cast<const kernels::u8*>(scales.data),
           .layout = {scales.strides[0], tensor.swizzled},
-          .format = tensor.format};
+          .format = tensor.format,
+          .cut_scale_word = end % 4 == 0 ? 1 : end - end % 4};
 }
 
 }  // namespace truetile::cuda

@@ -76,11 +76,11 @@ class Launcher {
     const auto [m, n, k] = std::tie(problem_.m, problem_.n, problem_.k);
     const int blocks = stream_.gpu().multiprocessors();
     const int64_t operand_bytes = std::max((m + n) * k, widened_bytes());
-    const int64_t report_bytes = blocks * sizeof(float);
+    const int64_t report_bytes = blocks * sizeof(kernels::FoldReport);
     auto* const codes = static_cast<kernels::u8*>(
         operands_ = stream_.scratch(operand_bytes + report_bytes + (m + n) * sizeof(float)));
     auto* const factors = reinterpret_cast<float*>(codes + operand_bytes + report_bytes);
-    folding_ = {reinterpret_cast<float*>(codes + operand_bytes), blocks};
+    folding_ = {reinterpret_cast<kernels::FoldReport*>(codes + operand_bytes), blocks};
 
     kernels::FoldParams fold = {.operands = {{a_, codes, factors, static_cast<int>(m)},
                                              {b_, codes + m * k, factors + m, static_cast<int>(n)}},

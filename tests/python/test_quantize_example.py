@@ -61,9 +61,9 @@ def test_a_quantised_model_is_smaller_and_nearly_as_good(architecture, layers, t
 def test_the_gpu_scores_a_model_as_the_cpu_does(architecture, tmp_path, capsys):
     save_tiny_model(tmp_path, architecture)
     (_, on_cpu), (_, on_gpu) = (run_example(tmp_path, where, capsys) for where in ("cpu", "cuda"))
-    for (*kind, score), (*gpu_kind, gpu_score) in zip(on_cpu, on_gpu, strict=True):
-        assert gpu_kind == kind
+    for (format, inputs, size, score), (*_, gpu_size, gpu_score) in zip(
+        on_cpu, on_gpu, strict=True
+    ):
+        assert gpu_size == size
         # A last bit of difference can flip the rounding of a quantised activation.
-        assert gpu_score == pytest.approx(
-            score, rel=0.1 if kind[0] == kind[1] != "16-bit" else 0.01
-        )
+        assert gpu_score == pytest.approx(score, rel=0.1 if inputs == format else 0.01)

@@ -48,7 +48,20 @@ def massive_in_a_dead_channel(x, w, columns, size):
     return x, w
 
 
+def one_positive_row(x, w):
+    x[18], w = 1 + x[18].abs() / 10, 1.5 + w.abs() / 10
+    x[18, ::128], w[:, ::128] = 128, 128
+    return x, w
+
+
+def gram_matrix(x, _):
+    x = x * (1 + 99 * (torch.rand_like(x) < 1e-3))
+    return x, x
+
+
 INPUTS = {
+    "one positive row": one_positive_row,
+    "a matrix with outliers, by itself": gram_matrix,
     "one massive value": partial(massive_in_a_dead_channel, columns=5, size=2e4),
     "massive in each block": partial(
         massive_in_a_dead_channel, columns=slice(5, None, 32), size=1e7

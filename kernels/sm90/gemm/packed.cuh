@@ -31,9 +31,20 @@ class ScaleRow {
     ptx::pin(end_);
   }
 
-  TT_DEVICE void start_copy(u32& destination, const ScaleLayout& layout, int word) const {
-    ptx::copy_word(&destination, words_ + i64{word} * layout.group_bytes(),
-                   clamped(end_ - 4 * word, 0, 4));
+  // `kInner` promises that the word lies wholly within the row, if that exists.
+  template <bool kInner>
+  TT_DEVICE void start_copy(u32& destination, const BlockMatrix& matrix, int word) const {
+    const u8* const source = words_ + i64{word} * matrix.layout.group_bytes();
+    const int bytes = kInner ? smaller(end_, 4) : clamped(end_ - 4 * word, 0, 4);
+    if (kInner || static_cast<u32>(reinterpret_cast<u64>(source)) != matrix.cut_scale_word) {
+      return ptx::copy_word(&destination, source, bytes);
+    }
+    // A copy reads its whole word, and the end of this one is outside the tensor.
+    u32 scales = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales |= i < bytes ? source[i] << 8 * i : 0;
+    destination = scales;
+    __threadfence_block();
   }
 
  private:
@@ -43,18 +54,27 @@ class ScaleRow {
 
 // Starts to copy a step's scales of the thread's rows, which are spread evenly over the stage.
 template <Format kFormat, int kThreadRows, int kRows>
-TT_DEVICE void start_copies(const BlockMatrix& matrix, const ScaleRow (&rows)[kThreadRows],
-                            int step, u32 (&stage)[scale_words(kFormat)][kRows], int first_row) {
+TT_DEVICE void start_copies(const BlockMatrix& matrix, int blocks,
+                            const ScaleRow (&rows)[kThreadRows], int step,
+                            u32 (&stage)[scale_words(kFormat)][kRows], int first_row) {
   constexpr int kWholeWords = scale_words(kFormat) - 1;
+  const auto copy = [&]<bool kInner>() {
 #pragma unroll
-  for (int word = 0; word <= kWholeWords; ++word) {
-    if (word == kWholeWords && !ScaleRow::any_skew(matrix)) break;
+    for (int word = 0; word <= kWholeWords; ++word) {
+      if (word == kWholeWords && !ScaleRow::any_skew(matrix)) break;
 #pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      rows[i].start_copy(stage[word][first_row + i * kRows / kThreadRows], matrix.layout,
-                         step * kWholeWords + word);
+      for (int i = 0; i < kThreadRows; ++i) {
+        rows[i].template start_copy<kInner>(stage[word][first_row + i * kRows / kThreadRows],
+                                            matrix, step * kWholeWords + word);
+      }
     }
+  };
+  if (4 * (step + 1) * kWholeWords + (ScaleRow::any_skew(matrix) ? 4 : 0) <= blocks) {
+    copy.template operator()<true>();
+  } else {
+    copy.template operator()<false>();
   }
+  __syncwarp();
 }
 
 // What a lane holds of one row in a step: 32 consecutive values.

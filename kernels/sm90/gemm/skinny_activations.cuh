@@ -53,8 +53,8 @@ class SkinnyActivations {
       for (int first = 0; first < kWords; first += 2) {
         const int word = first + lane / kSkinnyTokens;
         if (word >= kWords) break;
-        scale_row_.start_copy(control_.scales[word][lane % kSkinnyTokens], source_.layout,
-                              step * (kWords - 1) + word);
+        scale_row_.start_copy<false>(control_.scales[word][lane % kSkinnyTokens], source_,
+                                     step * (kWords - 1) + word);
       }
     }
     control_.full.arrive_after_copies();

@@ -59,10 +59,11 @@ class SkinnyWeights {
     auto& scales = control_.scales[stage];
     const int lane = ptx::fresh_lane();
     if constexpr (kParts == 1) {
-      start_copies<kFormat>(params_.weights, scale_rows_, step_, scales, lane);
+      start_copies<kFormat>(params_.weights, params_.scale_blocks, scale_rows_, step_, scales,
+                            lane);
     } else {
       const ScaleRow rows[] = {part == 0 ? scale_rows_[0] : scale_rows_[1]};
-      start_copies<kFormat>(params_.weights, rows, step_, scales, lane);
+      start_copies<kFormat>(params_.weights, params_.scale_blocks, rows, step_, scales, lane);
     }
     full.arrive_after_copies();
 

@@ -103,7 +103,8 @@ class WideGemm {
 #pragma unroll 1
       for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
         cursor.wait_until_empty();
-        start_copies<kFormat>(params.weights, rows, step, shared.scales[cursor.stage()], thread);
+        start_copies<kFormat>(params.weights, params.scale_blocks, rows, step,
+                              shared.scales[cursor.stage()], thread);
         cursor.full().arrive_after_copies();
         cursor.advance();
       }
