@@ -10,9 +10,10 @@ namespace truetile::kernels {
 template <bool kHidesMissingRows = false>
 class BandMask {
  public:
-  // `group_rows` are the rows that branch together; `warp_row` is the first one of this warp.
-  TT_DEVICE BandMask(const Band& band, Range group_rows, int warp_row)
-      : band_(band), warp_row_(warp_row) {
+  // `group_rows` are the queries that branch together, and `warp_row` is the first row of this
+  // warp. Each query has `query_rows` rows.
+  TT_DEVICE BandMask(const Band& band, Range group_rows, int warp_row, u32 query_rows = 1)
+      : band_(band), warp_row_(warp_row), query_rows_(query_rows) {
     const bool ragged = kHidesMissingRows && group_rows.end > band.queries;
     const Range clear = ragged ? Range{} : band.keys_seen_by_all(group_rows);
     seen_by_all_ = {ptx::uniform(clear.begin), ptx::uniform(clear.end)};
@@ -28,7 +29,7 @@ class BandMask {
     u32 visible[kThreadRows][kWords];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const int query = warp_row_ + fragment_row(row, lane);
+      const int query = (warp_row_ + fragment_row(row, lane)) / query_rows_;
       const Range keys =
           kHidesMissingRows && query >= band_.queries ? Range{} : band_.keys_of(query);
       const int begin = elements_before(keys.begin - first_key, lane);
@@ -58,6 +59,7 @@ class BandMask {
   Band band_;
   Range seen_by_all_;
   int warp_row_;
+  u32 query_rows_;
 };
 
 }  // namespace truetile::kernels

@@ -40,4 +40,37 @@ class ScoreModifier {
   float slope_ = 0;
 };
 
+// The same steps where each of the thread's rows has its own position and head, and where the keys
+// have a scale of their own.
+class PackedScoreModifier {
+ public:
+  TT_DEVICE PackedScoreModifier(const ScoreParams& params, float key_scale)
+      : params_(params),
+        first_factor_((params.softcap ? params.before_tanh : params.before_bias) * key_scale) {}
+
+  TT_DEVICE void place_row(int row, int position, int batch, int head) {
+    diagonals_[row] = position - fragment_column();
+    slopes_[row] = params_.slopes.data != nullptr ? lookup(params_.slopes, batch, head) : 0;
+  }
+
+  template <int kKeys>
+  TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key) const {
+    if (params_.softcap) {
+      scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * first_factor_); });
+    }
+    const float factor = params_.softcap ? params_.before_bias : first_factor_;
+    scores.for_each([&](float& score, int row, int index) {
+      const float distance =
+          static_cast<float>(diagonals_[row] - first_key) - scores.column_offset(index);
+      score = fmaf(-slopes_[row], fabsf(distance), score * factor);
+    });
+  }
+
+ private:
+  const ScoreParams& params_;
+  float first_factor_;
+  int diagonals_[kThreadRows];
+  float slopes_[kThreadRows];
+};
+
 }  // namespace truetile::kernels

@@ -11,14 +11,11 @@ struct RowTotals {
   float lse[kThreadRows];
 
   // A sink is one more logit in the denominator, with no value.
-  TT_DEVICE void add_sink(float sink) {
+  TT_DEVICE void add_sink(int row, float sink) {
     if (sink == -ptx::infinity()) return;
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      const float lighter = ptx::exp2(-fabsf(lse[row] - sink) * kLog2E);
-      normalizer[row] *= (lse[row] >= sink ? 1 : lighter) * ptx::reciprocal(1 + lighter);
-      lse[row] = fmaxf(lse[row], sink) + ptx::log2(1 + lighter) * kLn2;
-    }
+    const float lighter = ptx::exp2(-fabsf(lse[row] - sink) * kLog2E);
+    normalizer[row] *= (lse[row] >= sink ? 1 : lighter) * ptx::reciprocal(1 + lighter);
+    lse[row] = fmaxf(lse[row], sink) + ptx::log2(1 + lighter) * kLn2;
   }
 };
 

@@ -49,6 +49,19 @@ struct IndexTable {
   }
 };
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
 template <class T>
 constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;

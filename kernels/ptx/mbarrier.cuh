@@ -43,6 +43,11 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Keeps the phase from completing until then, but does not count as an arrival.
+  TT_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity is complete. A new barrier counts parity 1 as complete.
   TT_DEVICE void wait(u32 parity) {
 #ifdef TRUETILE_TRAP_ON_HANG

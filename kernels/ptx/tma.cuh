@@ -69,6 +69,13 @@ TT_DEVICE void copy_word(void* destination, const void* source, int bytes) {
                : "memory");
 }
 
+// The same for 16 bytes, or zeros if they are not `present`.
+TT_DEVICE void copy_chunk(u32 destination, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(present ? 16 : 0)
+               : "memory");
+}
+
 TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

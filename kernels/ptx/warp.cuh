@@ -55,10 +55,18 @@ TT_DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); 
 TT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 // Zero in the lanes that have none so far below them.
-TT_DEVICE int from_lower_lane(int value, int distance) {
-  const int received = __shfl_up_sync(kAllLanes, value, distance);
+template <class T>
+TT_DEVICE T from_lower_lane(T value, int distance) {
+  const T received = __shfl_up_sync(kAllLanes, value, distance);
   return lane() >= distance ? received : 0;
 }
+
+template <class T>
+TT_DEVICE T from_lane(T value, int source) {
+  return __shfl_sync(kAllLanes, value, source);
+}
+
+TT_DEVICE u32 lanes_where(bool predicate) { return __ballot_sync(kAllLanes, predicate); }
 
 TT_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
 
@@ -117,6 +125,12 @@ TT_DEVICE void load_four_words(u32* words, u32 address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
+               : "memory");
+}
+
+TT_DEVICE void store_four_words(u32 address, const u32 (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 

@@ -20,12 +20,9 @@
 
 #include "common/mask.cuh"
 #include "common/scores.cuh"
-#include "common/softmax.cuh"
-#include "sm90/attention_forward.hpp"
 #include "sm90/block.cuh"
-#include "sm90/ring.cuh"
+#include "sm90/forward_mainloop.cuh"
 #include "sm90/store.cuh"
-#include "sm90/turns.cuh"
 #include "sm90/work.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -127,10 +124,8 @@ struct AttentionForward {
         : params_(params),
           shared_(shared),
           warp_(warp),
-          turns_(warp / 4),
-          queries_(shared.q_ring[warp / 4]),
-          keys_(shared.k_ring),
-          values_(shared.v_ring) {}
+          mainloop_(shared, warp),
+          queries_(shared.q_ring[warp / 4]) {}
 
     TT_DEVICE void run() {
       for (;;) {
@@ -140,17 +135,16 @@ struct AttentionForward {
         const Range own = work.steps_seen_by<kKeys>(rows_of(work));
         OnlineSoftmax softmax(params_.scores.to_log2);
         Accumulator<kValueDim> output = {};
-        skip(own.begin);
+        mainloop_.skip(own.begin);
         if (own.empty()) {
-          turns_.take();
-          turns_.pass();
+          mainloop_.pass_turn();
           sync_warpgroup(warpgroup());
           queries_.release_and_advance();
         } else {
           attend(work, own, softmax, output);
         }
         write(work, softmax.finish(), output);
-        skip(ptx::uniform(work.steps) - own.end);
+        mainloop_.skip(ptx::uniform(work.steps) - own.end);
       }
       Staging(shared_, warp_).drain();
     }
@@ -164,23 +158,6 @@ struct AttentionForward {
       return {first, first + kWarpgroupRows};
     }
 
-    // Lets key blocks go by that only other warpgroups need. The turn is passed before waiting,
-    // since the producer may be waiting for a stage that a later warpgroup frees in its turn.
-    TT_DEVICE void skip(int blocks) {
-#pragma unroll 1
-      for (; blocks > 0; --blocks) {
-        turns_.take();
-        turns_.pass();
-        keys_.wait_until_full();
-        values_.wait_until_full();
-        sync_warpgroup(warpgroup());
-        keys_.release_and_advance();
-        values_.release_and_advance();
-      }
-    }
-
-    // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
-    // the block before.
     TT_DEVICE void attend(const Work& work, Range blocks, OnlineSoftmax& softmax,
                           Accumulator<kValueDim>& output) {
       const Band& band = work.sequence.band;
@@ -189,63 +166,14 @@ struct AttentionForward {
       const BandMask mask(band, rows, warp_row);
       ScoreModifier modifier(params_.scores, band.position(warp_row));
       if constexpr (kConfig.alibi) modifier.read_slope(work.sequence.index, work.head);
-      int key = ptx::uniform(work.top_column) - blocks.begin * kKeys;
-      const int last_key = key - (blocks.end - 1 - blocks.begin) * kKeys;
-
-      const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(shared_.q[warpgroup()],
-                                                                        first_row_of_warp());
-      Accumulator<kKeys> scores;
-      Operand<kKeys> weights;
-
-      const auto start_scores = [&] {
-        start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
-      };
-      const auto weigh_scores = [&](bool first_block) {
-        keys_.release_and_advance();
-        if (kConfig.q_in_registers ? first_block : key == last_key) queries_.release_and_advance();
+      const auto modify = [&](Accumulator<kKeys>& scores, int key) {
         if constexpr (kConfig.softcap) modifier.cap(scores);
         if constexpr (kConfig.alibi) modifier.bias(scores, key);
         mask.apply(scores, key, -ptx::infinity());
-        softmax.absorb(scores);
       };
-      const auto start_output = [&] {
-        values_.wait_until_full();
-        start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
-      };
-      const auto finish_output = [&] {
-        finish_product<0>(output, weights);
-        values_.release_and_advance();
-      };
-
-      keys_.wait_until_full();
-      turns_.take();
-      start_scores();
-      turns_.pass();
-      finish_product<0>(scores);
-      weigh_scores(true);
-      scores.template round_into<kElement>(weights);
-
-#pragma unroll 1
-      while (key != last_key) {
-        key -= kKeys;
-        keys_.wait_until_full();
-        turns_.take();
-        start_scores();
-        start_output();
-        turns_.pass();
-        finish_product<1>(scores);
-        weigh_scores(false);
-        // ptxas lifts this wait above the exponentials and interleaves them with what follows.
-        // Holding it down measures 4% slower: the other warpgroups fill the tensor cores anyway.
-        finish_output();
-        scores.template round_into<kElement>(weights);
-        softmax.template rescale<kConfig.lazy_rescale>(output);
-      }
-
-      turns_.take();
-      start_output();
-      turns_.pass();
-      finish_output();
+      mainloop_.attend(shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
+                       blocks.end - blocks.begin, softmax, output, modify,
+                       [&] { queries_.release_and_advance(); });
     }
 
     TT_DEVICE void write(const Work& work, RowTotals totals, Accumulator<kValueDim>& output) {
@@ -257,7 +185,8 @@ struct AttentionForward {
       if (sequence.kind == Sequence::Kind::broken) {
         totals = {{ptx::nan(), ptx::nan()}, {ptx::nan(), ptx::nan()}};
       } else if (params_.sinks.data != nullptr && sequence.kind == Sequence::Kind::real) {
-        totals.add_sink(lookup(params_.sinks, 0, work.head));
+        const float sink = lookup(params_.sinks, 0, work.head);
+        for (int i = 0; i < kThreadRows; ++i) totals.add_sink(i, sink);
       }
       Staging(shared_, warp_)
           .template store<kElement>(output, totals.normalizer, params_.out,
@@ -276,10 +205,8 @@ struct AttentionForward {
     const ForwardParams& params_;
     Shared& shared_;
     int warp_;  // counted from the first consumer
-    Turns<kWarpgroups> turns_;
+    ForwardMainloop<kConfig, Shared> mainloop_;
     RingCursor<1> queries_;
-    KeyValueCursor keys_;
-    KeyValueCursor values_;
   };
 
   static TT_DEVICE void run(const ForwardParams& params) {

@@ -13,11 +13,12 @@ TT_DEVICE Shared& shared_memory() {
 }
 
 // `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
-// of the first warpgroup, and `consume` in each of the others, with its number among its kind.
-// A kernel that needs nothing from the one before it need not wait for it first.
+// of the warpgroups before the consumers, and `consume` in each of the others, with its number
+// among its kind. A kernel that needs nothing from the one before it need not wait for it first.
 template <auto kConfig, bool kWaitsFirst = true>
 TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
   constexpr int kBlocks = kConfig.cluster_blocks;
+  constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp == 0 && ptx::elect_one()) {
     set_up();
@@ -32,12 +33,13 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
   }
   ptx::let_next_grid_launch();
 
-  if (warp < 4) {
+  if (warp < 4 * kProducers) {
     ptx::shrink_registers<kConfig.producer_registers()>();
     produce(warp);
   } else {
-    ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers())>();
-    consume(warp - 4);
+    ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
+                                           kProducers)>();
+    consume(warp - 4 * kProducers);
   }
   // What follows this kernel takes its end for the end of the one before as well.
   if constexpr (!kWaitsFirst) ptx::wait_for_previous_grid();

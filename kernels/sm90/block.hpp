@@ -8,11 +8,11 @@ namespace truetile::kernels::sm90 {
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 inline constexpr int kControlBytes = 1024;  // barriers and work descriptions
 
-// What each consumer thread can have of the register file, beside a producer warpgroup that has
+// What each consumer thread can have of the register file, beside producer warpgroups that have
 // `producer_registers` a thread.
-constexpr int consumer_registers(int consumers, int producer_registers) {
-  const int at_launch = 512 / (1 + consumers) / 8 * 8;
-  return (at_launch * (1 + consumers) - producer_registers) / consumers / 8 * 8;
+constexpr int consumer_registers(int consumers, int producer_registers, int producers = 1) {
+  const int at_launch = 512 / (producers + consumers) / 8 * 8;
+  return (at_launch * (producers + consumers) - producers * producer_registers) / consumers / 8 * 8;
 }
 
 // The width of a TMA store, for rows that pass through `staging_columns` of shared memory.

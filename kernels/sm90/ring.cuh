@@ -30,6 +30,7 @@ class RingCursor {
   TT_DEVICE u32 count() const { return count_; }
   TT_DEVICE int stage() const { return count_ % kStages; }
   TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
+  TT_DEVICE ptx::Mbarrier& empty() const { return barriers_.empty[stage()]; }
 
   TT_DEVICE void wait_until_empty() const { barriers_.empty[stage()].wait(parity() ^ 1); }
   TT_DEVICE void wait_until_full() const { full().wait(parity()); }

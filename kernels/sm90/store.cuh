@@ -37,23 +37,20 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
 }
 
 // Straight from registers, 16 bytes a thread, for tiles that leave no shared memory to stage in.
+// `row` is one of the thread's two.
 template <int kColumns>
-TT_DEVICE void store_direct(const Operand<kColumns>& rows, u16* first_row, i64 row_stride,
-                            int valid_rows, int valid_columns) {
+TT_DEVICE void store_row(const Operand<kColumns>& rows, int row, u16* destination,
+                         int valid_columns) {
   const int lane_column = ptx::lane() % 4 * 8;
 #pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) {
-    u16* const destination = first_row + fragment_row(row) * row_stride + lane_column;
-    const int limit = fragment_row(row) < valid_rows ? valid_columns - lane_column : 0;
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 2 * kMmaDepth) {
-      const auto& left = rows.slices[column / kMmaDepth];
-      const auto& right = rows.slices[column / kMmaDepth + 1];
-      u32 words[4] = {left[row], left[row + 2], right[row], right[row + 2]};
-      transpose_quad(words);
-      if (column < limit) {
-        *reinterpret_cast<uint4*>(destination + column) = {words[0], words[1], words[2], words[3]};
-      }
+  for (int column = 0; column < kColumns; column += 2 * kMmaDepth) {
+    const auto& left = rows.slices[column / kMmaDepth];
+    const auto& right = rows.slices[column / kMmaDepth + 1];
+    u32 words[4] = {left[row], left[row + 2], right[row], right[row + 2]};
+    transpose_quad(words);
+    if (column < valid_columns - lane_column) {
+      *reinterpret_cast<uint4*>(destination + lane_column + column) = {words[0], words[1], words[2],
+                                                                       words[3]};
     }
   }
 }
@@ -86,7 +83,11 @@ class WarpStaging {
     } else {
       u16* const first_row = output.data + corner.batch * output.batch_stride +
                              corner.head * output.head_stride + corner.row * output.row_stride;
-      store_direct(result, first_row, output.row_stride, valid_rows, output.columns);
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) {
+        store_row(result, row, first_row + fragment_row(row) * output.row_stride,
+                  fragment_row(row) < valid_rows ? output.columns : 0);
+      }
     }
   }
 

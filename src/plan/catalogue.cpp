@@ -49,6 +49,10 @@ const std::vector<KernelSpec>& helper_specs() {
       {"fold", "common/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads},
       {"schedule_packed", "common/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
        kernels::kScheduleThreads},
+      {"schedule_paged", "common/schedule_paged.cuh", "SchedulePaged", "SchedulePagedParams",
+       kernels::kScheduleThreads},
+      {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "PagedResults",
+       kernels::kMergeSplitsThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
        kernels::kRowBlockThreads},
       {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowBlockThreads},
@@ -96,6 +100,18 @@ std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool mod
 
 Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
+std::string source_of(const ForwardConfig& config) {
+  return text("sm90::ForwardConfig{.element = Element::",
+              config.element == Element::float16 ? "float16" : "bfloat16",
+              ", .head_dim = ", config.head_dim, ", .value_dim = ", config.value_dim,
+              ", .warpgroups = ", config.warpgroups, ", .block_keys = ", config.block_keys,
+              ", .stages = ", config.stages, ", .cluster_blocks = ", config.cluster_blocks,
+              ", .q_in_registers = ", config.q_in_registers,
+              ", .lazy_rescale = ", config.lazy_rescale,
+              ", .staging_columns = ", config.staging_columns, ", .softcap = ", config.softcap,
+              ", .alibi = ", config.alibi, "}");
+}
+
 KernelSpec spec_of(const ForwardConfig& config) {
   const bool half = config.element == Element::float16;
   return {.name = text("sm90_attention_forward_", half ? "fp16" : "bf16", "_d", config.head_dim,
@@ -103,14 +119,7 @@ KernelSpec spec_of(const ForwardConfig& config) {
                        config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
                        config.cluster_blocks == 2 ? "_2cta" : ""),
           .header = "sm90/attention_forward.cuh",
-          .type = text("sm90::AttentionForward<sm90::ForwardConfig{.element = Element::",
-                       half ? "float16" : "bfloat16", ", .head_dim = ", config.head_dim,
-                       ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
-                       ", .block_keys = ", config.block_keys, ", .stages = ", config.stages,
-                       ", .cluster_blocks = ", config.cluster_blocks, ", .q_in_registers = ",
-                       config.q_in_registers, ", .lazy_rescale = ", config.lazy_rescale,
-                       ", .staging_columns = ", config.staging_columns,
-                       ", .softcap = ", config.softcap, ", .alibi = ", config.alibi, "}>"),
+          .type = text("sm90::AttentionForward<", source_of(config), ">"),
           .params = "sm90::ForwardParams",
           .threads = config.threads(),
           .shared_bytes = config.shared_bytes(),
@@ -124,6 +133,7 @@ std::vector<KernelSpec> all_kernels(int arch) {
   if (!objection({kSm90}, {arch}, {}).empty()) return specs;
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
   std::ranges::move(backward_kernels(), std::back_inserter(specs));
+  std::ranges::move(paged_kernels(), std::back_inserter(specs));
   std::ranges::move(gemm_kernels(), std::back_inserter(specs));
   std::ranges::copy(helper_specs(), std::back_inserter(specs));
   return specs;

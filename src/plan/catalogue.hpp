@@ -8,6 +8,7 @@
 
 #include "plan/candidate.hpp"
 #include "plan/gemm_catalogue.hpp"
+#include "plan/paged_attention.hpp"
 #include "plan/rules.hpp"
 #include "sm90/attention_forward.hpp"
 #include "sm90/backward/config.hpp"
@@ -57,6 +58,8 @@ enum class Helper : std::uint8_t {
   widen,
   fold,
   schedule_packed,
+  schedule_paged,
+  merge_splits,
   backward_prepare,
   round_sums,
   add_parts,
@@ -73,6 +76,9 @@ enum class Helper : std::uint8_t {
 
 Traits traits_of(const ForwardConfig& config);
 Traits traits_of(const BackwardConfig& config);
+
+// As C++ that builds it.
+std::string source_of(const ForwardConfig& config);
 
 KernelSpec spec_of(const ForwardConfig& config);
 KernelSpec spec_of(const BackwardConfig& config);

@@ -1,0 +1,81 @@
+// Combines the partial results of split requests, a warp to a row, in the order of the splits.
+#pragma once
+
+#include "common/element.cuh"
+#include "common/paged_schedule.hpp"
+#include "ptx/grid.cuh"
+
+namespace truetile::kernels {
+
+class MergeSplits {
+ public:
+  static TT_DEVICE void run(const PagedResults& results) {
+    constexpr int kWarps = kMergeSplitsThreads / kWarpThreads;
+    ptx::let_next_grid_launch();
+    ptx::wait_for_previous_grid();
+    u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
+    // There is room for a row for every warp, so the first can be fetched beside the count.
+    MergedRow row = results.merged[index];
+    for (const u32 rows = results.totals->merged_rows; index < rows;) {
+      for (int first = 0; first < results.value_dim; first += 4 * kWarpThreads)
+        merge(results, row, first);
+      index += gridDim.x * kWarps;
+      if (index < rows) row = results.merged[index];
+    }
+  }
+
+ private:
+  static constexpr int kLoads = 16;
+  static constexpr float kNoMaximum = -3.402823466e38F;
+
+  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int first_column) {
+    const int column = smaller(first_column + 4 * ptx::lane(), results.value_dim - 4);
+    const float sink =
+        results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) : -ptx::infinity();
+    float largest = fmaxf(sink, kNoMaximum);
+    float sum = sink == -ptx::infinity() ? 0 : 1;
+    float4 out = {};
+#pragma unroll 1
+    for (int first = 0; first < row.splits; first += kLoads) {
+      const auto partial = [&](int i) {
+        return row.first_partial + (first + i) * row.partial_stride;
+      };
+      const bool has_lse = ptx::lane() < smaller(row.splits - first, kLoads);
+      const float lse = has_lse ? results.partial_lse[partial(ptx::lane())] : -ptx::infinity();
+      float4 parts[kLoads] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const float* const part =
+            results.partial_out + i64{partial(i)} * results.value_dim + column;
+        if (first + i < row.splits) parts[i] = *reinterpret_cast<const float4*>(part);
+      }
+      const float before = largest;
+      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(lse));
+      const float correction = before == largest ? 1 : ptx::exp2((before - largest) * kLog2E);
+      const float weight = ptx::exp2((lse - largest) * kLog2E);
+      sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(weight));
+      out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const float w = ptx::from_lane(weight, i);
+        out = {fmaf(w, parts[i].x, out.x), fmaf(w, parts[i].y, out.y), fmaf(w, parts[i].z, out.z),
+               fmaf(w, parts[i].w, out.w)};
+      }
+    }
+
+    const float normalizer = sum == 0 ? 0 : ptx::reciprocal(sum);
+    const auto pair = [&](float low, float high) {
+      low *= normalizer;
+      high *= normalizer;
+      return results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
+                                                  : ptx::pack<Element::float16>(low, high);
+    };
+    // Lanes past the last column write it again, with the same values.
+    *reinterpret_cast<uint2*>(results.out + row.out_offset + column) = {pair(out.x, out.y),
+                                                                        pair(out.z, out.w)};
+    if (results.lse != nullptr && ptx::lane() == 0)
+      results.lse[row.lse_offset] = fmaf(ptx::log2(sum), kLn2, largest);
+  }
+};
+
+}  // namespace truetile::kernels

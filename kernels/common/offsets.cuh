@@ -1,0 +1,65 @@
+// Offsets cannot be trusted. Each is replaced by the largest so far that lies inside the tensor, so
+// that every row has exactly one owner, and a sequence whose offsets this changes is marked broken.
+#pragma once
+
+#include "common/schedule_packed.hpp"
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels {
+
+struct Prefix {
+  int before;  // of the threads before this one
+  int total;
+};
+
+// Over the block, for values of which 0 is the identity.
+template <class Combine>
+TT_DEVICE Prefix scan(int value, Combine combine) {
+  constexpr int kWarps = kScheduleThreads / kWarpThreads;
+  __shared__ int warp_totals[kWarps];
+  const int warp = threadIdx.x / kWarpThreads;
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    value = combine(value, ptx::from_lower_lane(value, distance));
+  }
+  __syncthreads();
+  if (ptx::lane() == kWarpThreads - 1) warp_totals[warp] = value;
+  __syncthreads();
+  Prefix prefix = {ptx::from_lower_lane(value, 1), 0};
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) {
+    if (other < warp) prefix.before = combine(prefix.before, warp_totals[other]);
+    prefix.total = combine(prefix.total, warp_totals[other]);
+  }
+  return prefix;
+}
+
+// Read by the whole block, a block's worth at a time. Sequences -1 and `count` are the gaps.
+struct Offsets {
+  struct Extent {
+    Range rows;
+    bool intact;
+  };
+
+  const IndexTable& offsets;
+  int count;
+  int total;
+  int reached = 0;
+
+  TT_DEVICE i64 offset(int index) const {
+    return index < 0 ? 0 : index > count ? total : offsets[index];
+  }
+
+  TT_DEVICE Extent extent_of(int sequence) {
+    const i64 begin = offset(sequence);
+    const i64 end = offset(sequence + 1);
+    const int inside = end < 0 || end > total ? 0 : static_cast<int>(end);
+    const Prefix highest = scan(inside, larger);
+    const int first = larger(reached, highest.before);
+    const Range rows = {first, larger(first, inside)};
+    reached = larger(reached, highest.total);
+    return {rows, rows.begin == begin && rows.end == end};
+  }
+};
+
+}  // namespace truetile::kernels

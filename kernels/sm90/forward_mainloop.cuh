@@ -1,0 +1,119 @@
+// A consumer warpgroup's walk over the key blocks of one tile, whatever loads them.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "sm90/attention_forward.hpp"
+#include "sm90/ring.cuh"
+#include "sm90/tile.cuh"
+#include "sm90/turns.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// `Shared` has the stages `k` and `v`, and their barriers `k_ring` and `v_ring`.
+template <ForwardConfig kConfig, class Shared>
+class ForwardMainloop {
+ public:
+  // `warp` is counted from the first consumer.
+  TT_DEVICE ForwardMainloop(Shared& shared, int warp)
+      : shared_(shared),
+        warp_(warp),
+        turns_(warp / 4),
+        keys_(shared.k_ring),
+        values_(shared.v_ring) {}
+
+  // Lets key blocks go by that only other warpgroups need. The turn is passed before waiting,
+  // since the producer may be waiting for a stage that a later warpgroup frees in its turn.
+  TT_DEVICE void skip(int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; --blocks) {
+      pass_turn();
+      keys_.wait_until_full();
+      values_.wait_until_full();
+      sync_warpgroup(warp_ / 4);
+      keys_.release_and_advance();
+      values_.release_and_advance();
+    }
+  }
+
+  // In place of attend(), for a warpgroup that sees no block.
+  TT_DEVICE void pass_turn() {
+    turns_.take();
+    turns_.pass();
+  }
+
+  // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
+  // softmax, and `release_q()` runs once Q has been read for the last time.
+  //
+  // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
+  // the block before.
+  TT_DEVICE void attend(const SharedTile<kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
+                        int blocks, OnlineSoftmax& softmax, Accumulator<kConfig.value_dim>& output,
+                        auto modify, auto release_q) {
+    const int last_key = key - (blocks - 1) * kKeys;
+    const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(q_tile,
+                                                                      warp_ % 4 * kWarpRows);
+    Accumulator<kKeys> scores;
+    Operand<kKeys> weights;
+
+    const auto start_scores = [&] {
+      start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
+    };
+    const auto weigh_scores = [&](bool first_block) {
+      keys_.release_and_advance();
+      if (kConfig.q_in_registers ? first_block : key == last_key) release_q();
+      modify(scores, key);
+      softmax.absorb(scores);
+    };
+    const auto start_output = [&] {
+      values_.wait_until_full();
+      start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
+    };
+    const auto finish_output = [&] {
+      finish_product<0>(output, weights);
+      values_.release_and_advance();
+    };
+
+    keys_.wait_until_full();
+    turns_.take();
+    start_scores();
+    turns_.pass();
+    finish_product<0>(scores);
+    weigh_scores(true);
+    scores.template round_into<kElement>(weights);
+
+#pragma unroll 1
+    while (key != last_key) {
+      key -= kKeys;
+      keys_.wait_until_full();
+      turns_.take();
+      start_scores();
+      start_output();
+      turns_.pass();
+      finish_product<1>(scores);
+      weigh_scores(false);
+      // ptxas lifts this wait above the exponentials and interleaves them with what follows.
+      // Holding it down measures 4% slower: the other warpgroups fill the tensor cores anyway.
+      finish_output();
+      scores.template round_into<kElement>(weights);
+      softmax.template rescale<kConfig.lazy_rescale>(output);
+    }
+
+    turns_.take();
+    start_output();
+    turns_.pass();
+    finish_output();
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kHeadDim = kConfig.head_dim;
+
+  Shared& shared_;
+  int warp_;
+  Turns<kConfig.warpgroups> turns_;
+  RingCursor<kConfig.stages, kConfig.cluster_blocks> keys_;
+  RingCursor<kConfig.stages, kConfig.cluster_blocks> values_;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,203 @@
+// A consumer warpgroup of the paged kernel: the forward mainloop, on packed rows.
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/scores.cuh"
+#include "sm90/forward_mainloop.cuh"
+#include "sm90/paged/items.cuh"
+#include "sm90/store.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <ForwardConfig kConfig, class Shared>
+class PagedConsumer {
+ public:
+  TT_DEVICE PagedConsumer(const PagedParams& params, Shared& shared, int warp)
+      : params_(params),
+        q_(shared.q[warp / 4]),
+        warp_(warp),
+        items_(shared.board),
+        mainloop_(shared, warp) {}
+
+  TT_DEVICE void run() {
+    start_loading_q(items_.wait());
+    items_.for_each([&](const Item& item) {
+      const float key_scale = scale_of(params_.k.scale, item);
+      OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
+      Accumulator<kValueDim> output = {};
+      const Range own = steps_seen(item);
+      mainloop_.skip(own.begin);
+      if (own.empty()) {
+        mainloop_.pass_turn();
+      } else {
+        attend(item, own, key_scale, softmax, output);
+      }
+      mainloop_.skip(ptx::uniform(item.steps) - own.end);
+      start_loading_q(items_.wait(1));
+      write(item, softmax.finish(), output);
+    });
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kValueDim = kConfig.value_dim;
+
+  // A packed row of a request.
+  struct Row {
+    int token;
+    int head;
+    bool exists;
+  };
+
+  TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
+
+  TT_DEVICE Row unpack(const Item& item, int row) const {
+    const u32 group = params_.heads.group;
+    const u32 token = static_cast<u32>(row) / group;
+    return {static_cast<int>(token), static_cast<int>(item.kv_head * group + row - token * group),
+            row >= 0 && token < item.request.band.queries};
+  }
+
+  TT_DEVICE Range tokens_of_warpgroup(const Item& item) const {
+    const int first = ptx::uniform(item.row) + warp_ / 4 * kWarpgroupRows;
+    return tokens_of({first, first + kWarpgroupRows}, params_.heads.group);
+  }
+
+  TT_DEVICE Range steps_seen(const Item& item) const {
+    const Range keys = item.request.band.keys_seen_by_any(tokens_of_warpgroup(item));
+    const int top = item.top_key + kKeys;
+    const Range steps = {larger(top - keys.end, 0) / kKeys,
+                         smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
+    const bool none = keys.empty() || steps.empty();
+    return {ptx::uniform(none ? 0 : steps.begin), ptx::uniform(none ? 0 : steps.end)};
+  }
+
+  // A scale that is not positive spoils the result.
+  static TT_DEVICE float scale_of(const CacheFactor& factor, const Item& item) {
+    if (factor.table.data == nullptr) return factor.constant;
+    const float scale = factor.constant * lookup(factor.table, 0, item.kv_head);
+    return scale > 0 ? scale : ptx::nan();
+  }
+
+  // Each warp copies its own rows, which need not be evenly spaced. Those that do not exist are
+  // zero.
+  TT_DEVICE void start_loading_q(const Item& item) {
+    if (!item.exists() || steps_seen(item).empty()) return;
+    const int lane = ptx::fresh_lane();
+#pragma unroll 2
+    for (int first = 0; first < kWarpRows; first += 4) {
+      const int index = first + lane / 8;
+      const Row row = unpack(item, warp_row(item) + index);
+      const u16* const source = params_.q + params_.q_strides.of(item.request, row.token, row.head);
+      const u32 destination =
+          q_.address() + q_.swizzled(q_.offset(warp_ % 4 * kWarpRows + index, lane % 8 * 8));
+#pragma unroll
+      for (int panel = 0; panel < q_.kPanels; ++panel) {
+        const int column = panel * q_.kPanelColumns + lane % 8 * 8;
+        ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + column,
+                        row.exists && column < params_.head_dim);
+      }
+    }
+  }
+
+  TT_DEVICE void attend(const Item& item, Range steps, float key_scale, OnlineSoftmax& softmax,
+                        Accumulator<kValueDim>& output) {
+    const Band& band = item.request.band;
+    const BandMask mask(band, tokens_of_warpgroup(item), warp_row(item), params_.heads.group);
+    PackedScoreModifier modifier(params_.scores, key_scale);
+    if constexpr (kConfig.alibi) {
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        const Row row = unpack(item, warp_row(item) + fragment_row(i, ptx::fresh_lane()));
+        modifier.place_row(i, band.position(row.token), item.request.index, row.head);
+      }
+    }
+    ptx::wait_for_copies();
+    if (!kConfig.q_in_registers) ptx::fence_async_proxy();
+    __syncwarp();
+    const auto modify = [&](Accumulator<kKeys>& scores, int key) {
+      if constexpr (kConfig.alibi) modifier.apply(scores, key);
+      mask.apply(scores, key, -ptx::infinity());
+    };
+    mainloop_.attend(q_, ptx::uniform(item.top_key) - steps.begin * kKeys, steps.size(), softmax,
+                     output, modify, [] {});
+  }
+
+  TT_DEVICE void write(const Item& item, RowTotals totals, Accumulator<kValueDim>& output) const {
+    const PagedRequest& request = item.request;
+    const PagedResults& results = params_.results;
+    const int lane = ptx::fresh_lane();
+    const Row rows[] = {unpack(item, warp_row(item) + fragment_row(0, lane)),
+                        unpack(item, warp_row(item) + fragment_row(1, lane))};
+    if (!ptx::any_lane(rows[0].exists || rows[1].exists)) return;
+
+    const bool whole = ptx::uniform(request.splits) == 1;
+    const bool real = request.kind == Sequence::Kind::real;
+    const float value_scale = real ? scale_of(params_.v.scale, item) : 1;
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (request.kind == Sequence::Kind::broken) totals.normalizer[i] = totals.lse[i] = ptx::nan();
+      if (whole && real && results.sinks.data != nullptr)
+        totals.add_sink(i, lookup(results.sinks, 0, rows[i].head));
+      totals.normalizer[i] *= value_scale;
+    }
+    output.scale_rows(totals.normalizer);
+
+    if (whole) {
+      Operand<kValueDim> rounded;
+      output.template round_into<kConfig.element>(rounded);
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        const auto [token, head, exists] = rows[i];
+        store_row(rounded, i, results.out + params_.out_strides.of(request, token, head),
+                  exists ? results.value_dim : 0);
+        if (results.lse != nullptr && exists && lane % 4 == 0) {
+          results.lse[params_.lse_strides.of(request, token, head)] = totals.lse[i];
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        if (rows[i].exists) write_partial(item, rows[i], i, totals.lse[i], output);
+      }
+    }
+    __syncwarp();
+  }
+
+  TT_DEVICE void write_partial(const Item& item, Row row, int thread_row, float lse,
+                               Accumulator<kValueDim>& output) const {
+    const PagedRequest& request = item.request;
+    const PagedResults& results = params_.results;
+    const u32 heads = params_.heads.kv_heads * params_.heads.group;
+    const u32 stride = request.band.queries * heads;
+    const u32 index = row.token * heads + row.head;
+    const u32 partial = request.first_partial + item.split * stride + index;
+    const int first_column = fragment_column(ptx::fresh_lane());
+    float* const destination =
+        results.partial_out + i64{partial} * results.value_dim + first_column;
+#pragma unroll
+    for (int column = 0; column < kValueDim; column += 8) {
+      if (column >= results.value_dim) break;
+      *reinterpret_cast<float2*>(destination + column) = {output.at(thread_row, column / 4),
+                                                          output.at(thread_row, column / 4 + 1)};
+    }
+    if (first_column != 0) return;
+    results.partial_lse[partial] = lse;
+    if (item.split != 0) return;
+    results.merged[request.first_merged + index] = {
+        params_.out_strides.of(request, row.token, row.head),
+        params_.lse_strides.of(request, row.token, row.head),
+        partial,
+        stride,
+        request.splits,
+        row.head};
+  }
+
+  const PagedParams& params_;
+  SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
+  int warp_;  // counted from the first consumer
+  ItemCursor items_;
+  ForwardMainloop<kConfig, Shared> mainloop_;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,64 @@
+// What a block needs between landing and the tensor cores. A slot that no query sees may hold NaN.
+// The mask takes care of its key, but its value must be zero, since 0 * NaN is NaN.
+#pragma once
+
+#include "common/band.hpp"
+#include "common/decode.cuh"
+#include "sm90/tile.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// By one warp.
+template <int kRows, int kColumns>
+TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns>& tile, Range kept) {
+  if (kept.begin <= 0 && kept.end >= kRows) return;
+#pragma unroll 1
+  for (int row = ptx::lane(); row < kRows; row += kWarpThreads) {
+    if (row >= kept.begin && row < kept.end) continue;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 8) {
+      ptx::store_four_words(tile.address() + tile.swizzled(tile.offset(row, column)), {0, 0, 0, 0});
+    }
+  }
+}
+
+// From e4m3, by one warpgroup. Neighbouring threads take neighbouring rows, which the swizzle puts
+// in different banks.
+template <Element kElement, int kRows, int kColumns>
+TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
+                          SharedTile<kRows, kColumns>& tile, Range kept) {
+  constexpr int kRowThreads = kWarpgroupThreads / kRows;
+  constexpr int kChunks = kColumns / 16 / kRowThreads;
+  constexpr int kBatch = kChunks % 4 == 0 ? 4 : 2;
+  const int thread =
+      threadIdx.x % kWarpgroupThreads / kWarpThreads * kWarpThreads + ptx::fresh_lane();
+  const int row = thread % kRows;
+  const int first_column = thread / kRows * 16;
+  const bool keeps = row >= kept.begin && row < kept.end;
+#pragma unroll
+  for (int first = 0; first < kChunks; first += kBatch) {
+    const auto column_of = [&](int i) { return first_column + (first + i) * kRowThreads * 16; };
+    u32 words[kBatch][4] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (keeps)
+        ptx::load_four_words(words[i],
+                             codes.address() + codes.swizzled(codes.offset(row, column_of(i) / 2)));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i) {
+      u32 pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const u32 halves =
+            ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
+        pairs[pair] =
+            kElement == Element::float16 ? halves : truncate_to_pair(halves_to_floats(halves));
+      }
+      ptx::store_four_words(
+          tile.address() + tile.swizzled(tile.offset(row, column_of(i / 2) + i % 2 * 8)), pairs);
+    }
+  }
+}
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,131 @@
+// The items of work of the paged kernel: how one warp finds them, and what it tells the other
+// roles.
+#pragma once
+
+#include "sm90/paged/config.hpp"
+#include "sm90/ring.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// Its key blocks are walked from `top_key` down.
+struct Item {
+  PagedRequest request;
+  Range keys;  // that the tile sees, in any split. The cache may hold anything outside them
+  int kv_head;
+  int row;  // the first packed one, negative in a partial tile
+  int split;
+  int top_key;
+  int steps;  // negative when no item is left
+
+  TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
+};
+
+constexpr Range tokens_of(Range rows, u32 group) {
+  if (rows.end <= 0) return {};
+  return {static_cast<int>(larger(rows.begin, 0) / group),
+          static_cast<int>((rows.end - 1) / group + 1)};
+}
+
+// Lives in shared memory.
+struct ItemBoard {
+  static constexpr int kSlots = 4;
+
+  Item slots[kSlots];
+  RingBarriers<kSlots> ring;
+  ptx::Mbarrier wanted;  // drawing an item only shortly before it is needed keeps the blocks level
+
+  TT_DEVICE void init(int reading_warps) {
+    ring.init(reading_warps);
+    wanted.init(1);
+  }
+};
+
+// One warp's place on the board.
+class ItemCursor {
+ public:
+  explicit TT_DEVICE ItemCursor(ItemBoard& board) : board_(board) {}
+
+  TT_DEVICE Item& wait(u32 ahead = 0) const {
+    const u32 count = count_ + ahead;
+    board_.ring.full[count % ItemBoard::kSlots].wait(count / ItemBoard::kSlots % 2);
+    return board_.slots[count % ItemBoard::kSlots];
+  }
+
+  TT_DEVICE void release_and_advance() {
+    __syncwarp();
+    board_.ring.empty[count_++ % ItemBoard::kSlots].arrive(ptx::lane() == 0);
+  }
+
+  TT_DEVICE void for_each(auto visit) {
+#pragma unroll 1
+    for (;; release_and_advance()) {
+      Item& item = wait();
+      if (!item.exists()) return;
+      visit(item);
+    }
+  }
+
+ private:
+  ItemBoard& board_;
+  u32 count_ = 0;
+};
+
+// Within a request, KV heads change fastest, then splits, and then tiles, from the last. Key blocks
+// start on a piece of a page.
+template <int kKeys>
+TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u32 index) {
+  const auto [kv_heads, group] = params.heads;
+  const u32 unit = (index - request.first_item) / kv_heads;
+  const int rank = unit / request.splits;
+  Item item = {
+      .request = request,
+      .kv_head = static_cast<int>((index - request.first_item) % kv_heads),
+      .row = round_up(request.band.queries * group, kWarpgroupRows) - (rank + 1) * kPagedTileRows,
+      .split = static_cast<int>(unit % request.splits)};
+  item.keys =
+      request.band.keys_seen_by_any(tokens_of({item.row, item.row + kPagedTileRows}, group));
+  const int start = item.keys.begin & -params.piece_rows;
+  const u32 blocks = item.keys.empty() ? 0 : ceil_div(item.keys.end - start, kKeys);
+  const auto first_block = [&](u32 split) {
+    return split * (blocks / request.splits) + min(split, blocks % request.splits);
+  };
+  item.steps = first_block(item.split + 1) - first_block(item.split);
+  item.top_key = start + (static_cast<int>(first_block(item.split + 1)) - 1) * kKeys;
+  return item;
+}
+
+// A block starts on the item with its own number, and draws the others first come, first served.
+template <int kKeys>
+TT_DEVICE void post_items(const PagedParams& params, ItemBoard& board) {
+  PagedTotals* const totals = params.results.totals;
+  const u32 requests = totals->requests;
+  const u32 items = totals->items;
+  RingCursor<ItemBoard::kSlots> cursor(board.ring);
+  u32 place = 0;
+#pragma unroll 1
+  for (u32 index = blockIdx.x;;) {
+    // Indices only rise, so the search goes on from the last item's request.
+    for (int started = kWarpThreads; started == kWarpThreads;) {
+      const u32 first_item = params.requests[place + ptx::lane()].first_item;
+      started = __popc(
+          ptx::lanes_where(place + ptx::lane() < requests && first_item <= index && index < items));
+      place += larger(started - 1, 0);
+    }
+    const Item item =
+        index < items ? item_of<kKeys>(params, params.requests[place], index) : Item{.steps = -1};
+    cursor.wait_until_empty();
+    if (ptx::lane() == 0) {
+      board.slots[cursor.stage()] = item;
+      cursor.full().arrive();
+    }
+    __syncwarp();
+    if (index >= items) return;
+    board.wanted.wait(cursor.count() % 2);
+    cursor.advance();
+    index = gridDim.x >= items
+                ? items
+                : gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->drawn, 1) : 0);
+  }
+}
+
+}  // namespace truetile::kernels::sm90

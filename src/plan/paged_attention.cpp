@@ -1,0 +1,114 @@
+#include "plan/paged_attention.hpp"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "base/text.hpp"
+#include "plan/attention_tiling.hpp"
+#include "plan/catalogue.hpp"
+
+namespace truetile::plan {
+namespace {
+
+using kernels::Element;
+using std::int64_t;
+
+struct PagedTile {
+  PagedConfig wide_cache;
+  PagedConfig fp8_cache;
+};
+
+// An e4m3 cache needs shared memory to land in, and registers for the warpgroup that widens it.
+// clang-format off
+constexpr std::array<PagedTile, 5> kPagedTiles = {{
+    {{{.head_dim =  64, .value_dim =  64, .block_keys = 128, .stages = 4}},
+     {{.head_dim =  64, .value_dim =  64, .block_keys = 128}, 4}},
+    {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .stages = 3, .q_in_registers = true, .lazy_rescale = true}},
+     {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .lazy_rescale = true}, 2}},
+    {{{.head_dim = 192, .value_dim = 128, .block_keys = 128}},
+     {{.head_dim = 192, .value_dim = 128, .block_keys =  64, .lazy_rescale = true}, 4}},
+    {{{.head_dim = 192, .value_dim = 192, .block_keys =  96, .lazy_rescale = true}},
+     {{.head_dim = 192, .value_dim = 192, .block_keys =  64, .lazy_rescale = true}, 3}},
+    {{{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true}},
+     {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true}, 1}},
+}};
+// clang-format on
+
+PagedConfig variant_of(const PagedTile& tile, bool fp8, Element element, bool modifies_scores) {
+  PagedConfig config = fp8 ? tile.fp8_cache : tile.wide_cache;
+  config.forward.element = element;
+  config.forward.alibi = modifies_scores;
+  config.forward.q_in_registers &= !modifies_scores;
+  return config;
+}
+
+}  // namespace
+
+Traits traits_of(const PagedConfig& /*config*/) { return {kSm90}; }
+
+KernelSpec spec_of(const PagedConfig& config) {
+  const ForwardConfig& forward = config.forward;
+  return {
+      .name = text("sm90_paged_attention_", forward.element == Element::float16 ? "fp16" : "bf16",
+                   config.fp8() ? "_e4m3" : "", "_d", forward.head_dim, "_v", forward.value_dim,
+                   forward.alibi ? "_softcap_alibi" : ""),
+      .header = "sm90/paged/attention.cuh",
+      .type = text("sm90::PagedAttention<sm90::PagedConfig{", source_of(forward), ", ",
+                   config.fp8_stages, "}>"),
+      .params = "sm90::PagedParams",
+      .threads = config.threads(),
+      .shared_bytes = config.shared_bytes()};
+}
+
+std::vector<KernelSpec> paged_kernels() {
+  constexpr int kVariants = 8;
+  std::vector<KernelSpec> specs;
+  for (const PagedTile& tile : kPagedTiles) {
+    for (int bits = 0; bits < kVariants; ++bits) {
+      const Element element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;
+      specs.push_back(spec_of(variant_of(tile, (bits & 2) != 0, element, (bits & 4) != 0)));
+    }
+  }
+  return specs;
+}
+
+Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& target,
+                                const Settings& settings) {
+  const AttentionProblem& attention = problem.attention;
+  require_16_bits(attention);
+  // Only these kernels scale before taking the maximum, as a scale of 0 or less needs.
+  const bool modifies_scores =
+      attention.softcap > 0 || attention.slopes.data != nullptr ||
+      attention.scale * problem.k_scale.constant < std::numeric_limits<float>::min();
+  Ranking<PagedConfig> ranking;
+  for (const PagedTile& tile : kPagedTiles) {
+    const PagedConfig config = variant_of(tile, problem.k.dtype == DType::float8_e4m3fn,
+                                          element_of(attention.dtype), modifies_scores);
+    if (config.forward.head_dim < attention.shape.head_dim ||
+        config.forward.value_dim < attention.shape.value_dim)
+      continue;
+    ranking.push_back(
+        {config,
+         ranking.empty() ? "the smallest tile that holds these dims" : "a tile for larger dims",
+         objection(traits_of(config), target, settings)});
+  }
+  return ranking;
+}
+
+SplitRows most_split_rows(const PagedProblem& problem, int multiprocessors) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t all_rows = shape.batch * shape.queries * shape.heads;
+  const int64_t item_rows =
+      std::min<int64_t>(kernels::kPagedTileRows, shape.queries * shape.heads / shape.kv_heads);
+  if (problem.num_splits > 0) {
+    const int64_t merged = problem.num_splits == 1
+                               ? 0
+                               : std::min(all_rows, problem.requests * shape.kv_heads * item_rows);
+    return {merged, merged * problem.num_splits};
+  }
+  const int64_t partial = item_rows * kernels::kMostWavesOfSplits * multiprocessors;
+  return {std::min(all_rows, partial / 2), partial};
+}
+
+}  // namespace truetile::plan
