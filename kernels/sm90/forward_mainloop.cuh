@@ -10,7 +10,7 @@
 namespace truetile::kernels::sm90 {
 
 // `Shared` has the stages `k` and `v`, and their barriers `k_ring` and `v_ring`.
-template <ForwardConfig kConfig, class Shared>
+template <ForwardConfig kConfig, class Shared, bool kInHalves = false>
 class ForwardMainloop {
  public:
   // `warp` is counted from the first consumer.
@@ -66,7 +66,11 @@ class ForwardMainloop {
     };
     const auto start_output = [&] {
       values_.wait_until_full();
-      start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
+      if constexpr (kInHalves) {
+        start_accumulating_in_halves<kElement>(output, weights, shared_.v[values_.stage()]);
+      } else {
+        start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
+      }
     };
     const auto finish_output = [&] {
       finish_product<0>(output, weights);

@@ -127,6 +127,24 @@ TT_DEVICE void start_accumulating(Accumulator<kN>& d, Operand<kDepth>& a, const 
   ptx::wgmma_commit();
 }
 
+// The same in two halves of N. ptxas refuses an instruction with more operands than a thread has
+// registers at launch, which is 128 in a block of four warpgroups.
+template <Element kElement, int kN, int kDepth>
+TT_DEVICE void start_accumulating_in_halves(Accumulator<kN>& d, Operand<kDepth>& a,
+                                            const SharedTile<kDepth, kN>& b) {
+  auto& halves = reinterpret_cast<float (&)[2][kN / 4]>(d.values);
+  ptx::pin(d.values);
+  ptx::pin(a.slices);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 2 * kDepth / kMmaDepth; ++i) {
+    ptx::Wgmma<kN / 2, kElement>::template run<ptx::Major::mn>(
+        halves[i % 2], a.slices[i / 2],
+        b.descriptor() + b.offset(i / 2 * kMmaDepth, i % 2 * kN / 2), true);
+  }
+  ptx::wgmma_commit();
+}
+
 // Waits for the product that writes `d`, after which `kLater` more were started.
 template <int kLater, int kN>
 TT_DEVICE void finish_product(Accumulator<kN>& d) {

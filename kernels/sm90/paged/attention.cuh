@@ -46,7 +46,7 @@ class PagedAttention {
       if (warp >= (kFp8 ? 4 : 3)) finish(shared);
     };
     run_roles<kConfig>(set_up, produce, [&](int warp) {
-      PagedConsumer<kForward, Shared>(params, shared, warp).run();
+      PagedConsumer<kConfig, Shared>(params, shared, warp).run();
     });
   }
 

@@ -9,7 +9,7 @@
 
 namespace truetile::kernels::sm90 {
 
-template <ForwardConfig kConfig, class Shared>
+template <PagedConfig kPaged, class Shared>
 class PagedConsumer {
  public:
   TT_DEVICE PagedConsumer(const PagedParams& params, Shared& shared, int warp)
@@ -39,6 +39,7 @@ class PagedConsumer {
   }
 
  private:
+  static constexpr ForwardConfig kConfig = kPaged.forward;
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kValueDim = kConfig.value_dim;
 
@@ -197,7 +198,7 @@ class PagedConsumer {
   SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
   ItemCursor items_;
-  ForwardMainloop<kConfig, Shared> mainloop_;
+  ForwardMainloop<kConfig, Shared, kPaged.fp8() && kValueDim == 256> mainloop_;
 };
 
 }  // namespace truetile::kernels::sm90
