@@ -36,7 +36,8 @@ class Trial {
     const ScaledMmProblem problem = problem_at(memory_.data());
     std::visit([&](const auto& a) { draw(a, shape.m, shape.steepness); }, problem.a);
     draw(problem.b, shape.n, -shape.steepness);
-    draw(TensorView::contiguous(problem.bias->data, DType::float16, {1, shape.n}), 1, 0);
+    char* const bias = memory_.data() + kBias * slot_bytes();
+    draw(TensorView::contiguous(bias, DType::float16, {1, shape.n}), 1, 0);
   }
 
   // An error counts relative to the root mean square of the result.
