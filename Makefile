@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+# Few of the installed modules are ever imported, so bytecode is written on import, not by pip.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include kernels python src -type f -not -name '*.pyc')
 CXX_FILES = $(shell find include kernels python src tests -name '*.[ch]pp' -o -name '*.cuh')
@@ -15,16 +17,20 @@ demo: $(VENV)/.package
 	@if nvidia-smi -L >/dev/null 2>&1; then $(PIP) -c requirements-dev.txt torch; fi
 	truetile demo
 
-test: test-core test-python
+# The tools download while the C++ tests build.
+test:
+	$(MAKE) --no-print-directory --jobs test-core $(VENV)/.tools
+	$(MAKE) --no-print-directory test-python
 
 test-core: $(VENV)/.builders
-	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1' \
+	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
 		-DTRUETILE_TESTS=ON -DTRUETILE_SANITIZE=ON
 	cmake --build build/core
 	build/core/tests/core/core_tests --gtest_brief=1
 
+# Without stealing, one worker is dealt most of the kernels to compile while the others idle.
 test-python: $(VENV)/.package $(VENV)/.tools
-	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8
+	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 lint: $(VENV)/.package $(VENV)/.tools
 	ruff format --check .
@@ -32,7 +38,8 @@ lint: $(VENV)/.package $(VENV)/.tools
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
 	cmake -S . -B build/lint -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTRUETILE_TESTS=ON \
-		-DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+		-DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.tools
