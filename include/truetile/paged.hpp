@@ -45,6 +45,9 @@ struct PagedOptions {
 void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
                      const PagedOptions& options = {}, const Execution& execution = {});
 
+/// Checks the arguments and returns the sizes that the outputs need. Ragged queries have batch 1.
+AttentionShape paged_attention_shape(const PagedInputs& inputs, const PagedOptions& options = {});
+
 Plan explain_paged_attention(const PagedInputs& inputs, const PagedOptions& options = {},
                              const TargetOverride& target = {},
                              const Settings& settings = Settings::from_environment());

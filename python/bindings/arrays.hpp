@@ -38,6 +38,7 @@ class Arrays {
 
   bool is_array(nb::handle value) const { return nb::isinstance(value, type_); }
 
+  TensorView view(const char* name, nb::handle array, DTypes accepted, Role role);
   TensorView input(const char* name, nb::handle array, DTypes accepted = kFloats);
   std::optional<TensorView> optional_input(const char* name, nb::handle array,
                                            DTypes accepted = kFloats);
@@ -58,7 +59,6 @@ class Arrays {
   Execution execution(Device device, const Settings& settings);
 
  private:
-  TensorView view(const char* name, nb::handle array, DTypes accepted, Role role);
   dlpack::Tensor borrow(const char* name, nb::handle tensor);
 
   nb::handle kind_;

@@ -1,6 +1,7 @@
+#include "attention.hpp"
+
 #include <nanobind/stl/array.h>
 
-#include "arrays.hpp"
 #include "calls.hpp"
 #include "values.hpp"
 
@@ -14,22 +15,12 @@ struct AttentionCall {
       : arrays(kind, tensors[0]),
         inputs{arrays.input("q", tensors[0]), arrays.input("k", tensors[1]),
                arrays.input("v", tensors[2])},
-        options{.causal = to_flag("causal", values[0]),
-                .window = to_window(values[1]),
-                .scale = to_number("scale", values[2]),
-                .softcap = to_number("softcap", values[3]),
-                .sinks = arrays.optional_input("sinks", tensors[3]),
-                .alibi_slopes = arrays.optional_input("alibi_slopes", tensors[4]),
-                .deterministic = to_flag("deterministic", values[4])} {
+        options(view_options(arrays, values, tensors[3], tensors[4])) {
+    options.deterministic = to_flag("deterministic", values[4]);
     if (packing.empty()) return;
     inputs.packing = {
         arrays.indices("cu_seqlens_q", packing[0]), arrays.indices("cu_seqlens_k", packing[1]),
         to_integer("max_seqlen_q", packing[2]), to_integer("max_seqlen_k", packing[3])};
-  }
-
-  // Drops the batch axis of `shape` if the inputs are packed.
-  nb::object empty(std::initializer_list<std::int64_t> shape, const char* dtype = nullptr) const {
-    return arrays.empty(std::span(shape).subspan(inputs.packing ? 1 : 0), dtype);
   }
 
   Execution execution(nb::handle settings) {
@@ -44,21 +35,12 @@ struct AttentionCall {
 nb::object forward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
                    const nb::tuple& options, nb::handle return_lse, nb::handle settings) {
   AttentionCall arguments(kind, tensors, packing, options);
-  Arrays& arrays = arguments.arrays;
-  const AttentionShape shape = attention_shape(arguments.inputs, arguments.options);
-  nb::object out = tensors[5];
-  const bool in_place = !out.is_none();
-  if (!in_place) out = arguments.empty({shape.batch, shape.queries, shape.heads, shape.value_dim});
-  AttentionOutputs outputs = {arrays.output("out", out)};
-  nb::object lse;
-  if (to_flag("return_lse", return_lse)) {
-    lse = arguments.empty({shape.batch, shape.heads, shape.queries}, "float32");
-    outputs.lse = arrays.output("lse", lse);
-  }
+  const AttentionResults results(arguments.arrays,
+                                 attention_shape(arguments.inputs, arguments.options),
+                                 !packing.empty(), tensors[5], return_lse);
   const Execution execution = arguments.execution(settings);
-  call([&] { attention(arguments.inputs, outputs, arguments.options, execution); });
-  if (in_place) arrays.mark_written(out);
-  return lse.is_valid() ? nb::object(nb::make_tuple(out, lse)) : out;
+  call([&] { attention(arguments.inputs, results.views(), arguments.options, execution); });
+  return results.finish();
 }
 
 // `results` is (out, lse, dout, dlse).
@@ -105,6 +87,36 @@ Cost cost(const std::array<std::int64_t, 7>& sizes, nb::handle dtype, bool causa
 }
 
 }  // namespace
+
+AttentionOptions view_options(Arrays& arrays, const nb::tuple& values, nb::handle sinks,
+                              nb::handle alibi_slopes) {
+  return {.causal = to_flag("causal", values[0]),
+          .window = to_window(values[1]),
+          .scale = to_number("scale", values[2]),
+          .softcap = to_number("softcap", values[3]),
+          .sinks = arrays.optional_input("sinks", sinks),
+          .alibi_slopes = arrays.optional_input("alibi_slopes", alibi_slopes)};
+}
+
+AttentionResults::AttentionResults(Arrays& arrays, const AttentionShape& shape, bool packed,
+                                   nb::handle out, nb::handle return_lse)
+    : arrays_(arrays), in_place_(!out.is_none()) {
+  const auto empty = [&](std::initializer_list<std::int64_t> sizes, const char* dtype) {
+    return arrays.empty(std::span(sizes).subspan(packed ? 1 : 0), dtype);
+  };
+  out_ = in_place_ ? nb::borrow(out)
+                   : empty({shape.batch, shape.queries, shape.heads, shape.value_dim}, nullptr);
+  views_.out = arrays.output("out", out_);
+  if (to_flag("return_lse", return_lse)) {
+    lse_ = empty({shape.batch, shape.heads, shape.queries}, "float32");
+    views_.lse = arrays.output("lse", lse_);
+  }
+}
+
+nb::object AttentionResults::finish() const {
+  if (in_place_) arrays_.mark_written(out_);
+  return lse_.is_valid() ? nb::object(nb::make_tuple(out_, lse_)) : out_;
+}
 
 void bind_attention(nb::module_& module) {
   using namespace nb::literals;

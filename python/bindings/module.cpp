@@ -52,6 +52,7 @@ NB_MODULE(_core, module) {
   module.def("to_flag", to_flag, nanobind::arg("name"), nanobind::arg("value").none());
   bind_planning(module);
   bind_attention(module);
+  bind_paged(module);
   bind_merge(module);
   bind_block_scaled(module);
   bind_scaled_mm(module);

@@ -7,6 +7,7 @@ from truetile._config import config
 from truetile._core import Plan
 from truetile._explain import explain
 from truetile._merge import merge_attention
+from truetile._paged import append_kv, paged_attention
 from truetile._scaled_mm import scaled_mm
 from truetile.errors import Error, InvalidArgument, KernelWarning, Unsupported
 
@@ -19,11 +20,13 @@ __all__ = [
     "KernelWarning",
     "Plan",
     "Unsupported",
+    "append_kv",
     "attention",
     "config",
     "dequantize",
     "explain",
     "merge_attention",
+    "paged_attention",
     "quantize",
     "scaled_mm",
     "varlen_attention",

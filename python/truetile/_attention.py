@@ -12,15 +12,17 @@ Window = tuple[int | None, int | None]
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
 
-    class Options(TypedDict, Generic[Array], total=False):
+    class ForwardOptions(TypedDict, Generic[Array], total=False):
         causal: bool
         window: Window
         scale: float | None
         softcap: float | None
         sinks: Array | None
         alibi_slopes: Array | None
-        deterministic: bool
         out: Array | None
+
+    class Options(ForwardOptions[Array], total=False):
+        deterministic: bool
 
     class VarlenOptions(Options[Array], total=False):
         max_seqlen_q: int | None

@@ -86,6 +86,28 @@ def attention_cost(
 def attention_backward_cost(
     sizes: tuple[int, ...], dtype: str, causal: bool, window: tuple[int | None, int | None]
 ) -> Cost: ...
+def paged_attention(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    cache: tuple[Any, ...],
+    requests: tuple[Any, ...],
+    options: tuple[Any, ...],
+    return_lse: bool,
+    settings: Settings | None,
+) -> Any: ...
+def explain_paged_attention(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    cache: tuple[Any, ...],
+    requests: tuple[Any, ...],
+    options: tuple[Any, ...],
+    arch: str | None,
+    compiler: str | None,
+    settings: Settings | None,
+) -> Plan: ...
+def append_kv(
+    kind: Kind, k: Any, v: Any, cache: tuple[Any, ...], slots: Any, settings: Settings | None
+) -> None: ...
 def merge_attention(
     kind: Kind, outs: tuple[Any, ...], lses: tuple[Any, ...]
 ) -> tuple[Any, Any]: ...

@@ -6,17 +6,28 @@ from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import attention, varlen_attention
 from truetile._config import settings
+from truetile._paged import paged_attention
 from truetile._scaled_mm import operands, scaled_mm
 from truetile.errors import InvalidArgument
 
-_TENSORS = ("q", "k", "v", "sinks", "alibi_slopes")
-_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-_OPTIONS = ("causal", "window", "scale", "softcap", "deterministic")
+# The arguments in the tuples that _core takes.
+_GROUPS = (
+    ("q", "k", "v", "sinks", "alibi_slopes"),
+    ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
+    ("causal", "window", "scale", "softcap", "deterministic"),
+)
+_PAGED_GROUPS = (
+    ("q", "sinks", "alibi_slopes"),
+    ("k_cache", "v_cache", "k_scale", "v_scale"),
+    ("page_table", "kv_lens", "cu_seqlens_q"),
+    ("causal", "window", "scale", "softcap", "num_splits"),
+)
 _FORWARD_OF: dict[str, Callable[..., Any]] = {
     "attention": attention,
     "varlen_attention": varlen_attention,
     "attention_backward": attention,
     "varlen_attention_backward": varlen_attention,
+    "paged_attention": paged_attention,
     "scaled_mm": scaled_mm,
 }
 
@@ -37,20 +48,23 @@ def explain(
     name = getattr(op, "__name__", op) if op in _FORWARD_OF.values() else op
     if not isinstance(name, str) or name not in _FORWARD_OF:
         raise InvalidArgument(
-            f"op is {op!r}; truetile.attention, truetile.varlen_attention, truetile.scaled_mm "
-            f"and the names {', '.join(map(repr, _FORWARD_OF))} are accepted"
+            f"op is {op!r}; truetile.attention, truetile.varlen_attention, truetile.paged_attention, "
+            f"truetile.scaled_mm and the names {', '.join(map(repr, _FORWARD_OF))} are accepted"
         )
     call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
     call.apply_defaults()
+    target = (arch, compiler, settings.get())
     if name == "scaled_mm":
         a, b, *rest = call.arguments.values()
-        return _core.explain_scaled_mm(*operands(a, b), tuple(rest), arch, compiler, settings.get())
-    tensors, packing, options = (
-        tuple(call.arguments[key] for key in group if key in call.arguments)
-        for group in (_TENSORS, _PACKING, _OPTIONS)
-    )
-    kind = kind_of("q", tensors[0])
+        return _core.explain_scaled_mm(*operands(a, b), tuple(rest), *target)
+
+    def values(group: tuple[str, ...]) -> tuple[Any, ...]:
+        return tuple(call.arguments[key] for key in group if key in call.arguments)
+
+    kind = kind_of("q", call.arguments["q"])
+    if name == "paged_attention":
+        tensors, cache, requests, options = map(values, _PAGED_GROUPS)
+        return _core.explain_paged_attention(kind, tensors, cache, requests, options, *target)
+    tensors, packing, options = map(values, _GROUPS)
     backward = name.endswith("_backward")
-    return _core.explain_attention(
-        kind, tensors, packing, options, backward, arch, compiler, settings.get()
-    )
+    return _core.explain_attention(kind, tensors, packing, options, backward, *target)

@@ -13,6 +13,21 @@ namespace {
 using kernels::Range;
 using std::int64_t;
 
+// With a table, k and v are paged caches.
+struct Operands {
+  const TensorView& q;
+  const TensorView& k;
+  const TensorView& v;
+  const kernels::PageTable* table = nullptr;
+  kernels::CacheFactor k_scale = {};
+  kernels::CacheFactor v_scale = {};
+
+  RowIndex key(const Sequence& sequence, int row, int64_t kv_head) const {
+    if (table == nullptr) return sequence.key(row, kv_head);
+    return {table->id(sequence.index, row / table->page_size), row % table->page_size, kv_head};
+  }
+};
+
 // Up to kPanelWidth queries of one head, part of the way through their keys.
 struct QueryPanel {
   Range rows;
@@ -25,7 +40,7 @@ struct QueryPanel {
 // One thread's buffers, and the work on one tile.
 class TileWorker {
  public:
-  TileWorker(const AttentionProblem& problem, const AttentionInputs& inputs,
+  TileWorker(const AttentionProblem& problem, const Operands& inputs,
              const AttentionOutputs& outputs)
       : problem_(problem), inputs_(inputs), outputs_(outputs) {}
 
@@ -38,14 +53,16 @@ class TileWorker {
       first += kPanelWidth;
     }
     const int64_t kv_head = head / (problem_.shape.heads / problem_.shape.kv_heads);
+    const float scale = problem_.scale * lookup(inputs_.k_scale, kv_head);
     const Range keys = sequence.band.keys_seen_by_any(rows);
     for (int first = keys.begin; first < keys.end; first += kBlockRows) {
       const Range block = part_of(keys, first, kBlockRows);
-      k_.read(inputs_.k, sequence.key(first, kv_head), block.size());
-      v_.read(inputs_.v, sequence.key(first, kv_head), block.size());
-      for (QueryPanel& panel : panels) attend(panel, block);
+      const auto locate = [&](int row) { return inputs_.key(sequence, first + row, kv_head); };
+      k_.gather(inputs_.k, block.size(), locate);
+      v_.gather(inputs_.v, block.size(), locate);
+      for (QueryPanel& panel : panels) attend(panel, block, scale);
     }
-    for (QueryPanel& panel : panels) finish(panel);
+    for (QueryPanel& panel : panels) finish(panel, lookup(inputs_.v_scale, kv_head));
   }
 
  private:
@@ -57,25 +74,25 @@ class TileWorker {
     panel.sum.fill(0);
   }
 
-  void attend(QueryPanel& panel, Range block) {
+  void attend(QueryPanel& panel, Range block, float scale) {
     if (!any_visible(sequence_, panel.rows, block)) return;
     const int width = panel.rows.size();
     k_.multiply(scores_, panel.q, width);
-    kernels_.scale_scores(scores_.data(), block.size(), width, problem_.scale, problem_.softcap);
+    kernels_.scale_scores(scores_.data(), block.size(), width, scale, problem_.softcap);
     bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, head_);
     kernels_.softmax(scores_.data(), block.size(), width,
                      {panel.max.data(), panel.sum.data(), correction_.data()});
     v_.accumulate(panel.output, scores_, width, correction_);
   }
 
-  void finish(QueryPanel& panel) {
+  void finish(QueryPanel& panel, float v_scale) {
     const bool has_sink = problem_.sinks.data != nullptr && sequence_.index != Sequence::kPadding;
     const double sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
     for (int lane = 0; lane < panel.rows.size(); ++lane) {
       const double top = std::max<double>(panel.max[lane], sink);
       const double share = std::exp(panel.max[lane] - top);
       const double total = panel.sum[lane] * share + (sink == top ? 1 : std::exp(sink - top));
-      const double normalizer = total == 0 ? 0 : share / total;
+      const double normalizer = total == 0 ? 0 : v_scale * share / total;
       for (int column = 0; column < problem_.shape.value_dim; ++column) {
         float& value = panel.output[column * kPanelWidth + lane];
         value = static_cast<float>(value * normalizer);
@@ -90,7 +107,7 @@ class TileWorker {
 
   const BlockKernels& kernels_ = available_kernels().front();
   const AttentionProblem& problem_;
-  const AttentionInputs& inputs_;
+  const Operands& inputs_;
   const AttentionOutputs& outputs_;
   Sequence sequence_;
   int64_t head_ = 0;
@@ -101,16 +118,27 @@ class TileWorker {
   Panel<1> correction_ = {};
 };
 
+void attend(const AttentionProblem& problem, const std::vector<Sequence>& sequences,
+            const Operands& inputs, const AttentionOutputs& outputs) {
+  const AttentionShape& shape = problem.shape;
+  const double flops = 2 * static_cast<double>(shape.heads * (shape.head_dim + shape.value_dim)) *
+                       visible_pairs(sequences);
+  for_each_tile<TileWorker>(sequences, shape.heads, flops, problem, inputs, outputs);
+}
+
 }  // namespace
 
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs) {
-  const AttentionShape& shape = problem.shape;
   if (outputs.out.size() == 0) return;
-  const std::vector<Sequence> sequences = sequences_of(problem);
-  const double flops = 2 * static_cast<double>(shape.heads * (shape.head_dim + shape.value_dim)) *
-                       visible_pairs(sequences);
-  for_each_tile<TileWorker>(sequences, shape.heads, flops, problem, inputs, outputs);
+  attend(problem, sequences_of(problem), {inputs.q, inputs.k, inputs.v}, outputs);
+}
+
+void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs) {
+  if (outputs.out.size() == 0) return;
+  attend(problem.attention, sequences_of(problem),
+         {problem.q, problem.k, problem.v, &problem.table, problem.k_scale, problem.v_scale},
+         outputs);
 }
 
 }  // namespace truetile::cpu

@@ -1,14 +1,18 @@
 #include "cpu/elements.hpp"
 
 #include "base/floats.hpp"
+#include "base/minifloats.hpp"
 
 namespace truetile::cpu {
 namespace {
 
 using std::int64_t;
 using std::uint16_t;
+using std::uint8_t;
 
 float unchanged(float value) { return value; }
+float from_e4m3(uint8_t code) { return decode_element(kernels::Format::mxfp8, code); }
+uint8_t to_e4m3(float value) { return encode(kernels::kE4M3, value); }
 
 template <auto kConvert, class From, class To>
 void convert(const From* from, int64_t from_step, To* to, int64_t to_step, int64_t count) {
@@ -34,6 +38,8 @@ void read_row(const TensorView& tensor, RowIndex index, float* floats, int64_t s
     convert<unchanged>(row_start<float>(tensor, index), stride, floats, step, count);
   } else if (tensor.dtype == DType::float16) {
     convert<from_float16>(row_start<uint16_t>(tensor, index), stride, floats, step, count);
+  } else if (tensor.dtype == DType::float8_e4m3fn) {
+    convert<from_e4m3>(row_start<uint8_t>(tensor, index), stride, floats, step, count);
   } else {
     convert<from_bfloat16>(row_start<uint16_t>(tensor, index), stride, floats, step, count);
   }
@@ -46,6 +52,8 @@ void write_row(const TensorView& tensor, RowIndex index, const float* floats, in
     convert<unchanged>(floats, step, row_start<float>(tensor, index), stride, count);
   } else if (tensor.dtype == DType::float16) {
     convert<to_float16>(floats, step, row_start<uint16_t>(tensor, index), stride, count);
+  } else if (tensor.dtype == DType::float8_e4m3fn) {
+    convert<to_e4m3>(floats, step, row_start<uint8_t>(tensor, index), stride, count);
   } else {
     convert<to_bfloat16>(floats, step, row_start<uint16_t>(tensor, index), stride, count);
   }
@@ -57,6 +65,10 @@ float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
     return static_cast<const float*>(table.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(table.data)[index];
   return table.element == kernels::Element::float16 ? from_float16(bits) : from_bfloat16(bits);
+}
+
+float lookup(const kernels::CacheFactor& factor, int64_t kv_head) {
+  return factor.constant * (factor.table.data != nullptr ? lookup(factor.table, 0, kv_head) : 1);
 }
 
 }  // namespace truetile::cpu

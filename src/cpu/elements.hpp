@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/types.hpp"
+#include "common/page_table.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::cpu {
@@ -29,5 +29,6 @@ inline float& row_scalar(const TensorView& tensor, RowIndex index) {
 }
 
 float lookup(const kernels::HeadTable& table, std::int64_t batch, std::int64_t head);
+float lookup(const kernels::CacheFactor& factor, std::int64_t kv_head);
 
 }  // namespace truetile::cpu

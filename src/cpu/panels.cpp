@@ -20,12 +20,7 @@ void Lanes::write(const TensorView& tensor, RowIndex first, int count) const {
 }
 
 void Block::read(const TensorView& tensor, RowIndex first, int count) {
-  rows_ = count;
-  dim_ = static_cast<int>(tensor.shape[3]);
-  for (int row = 0; row < count; ++row, ++first.row) {
-    read_row(tensor, first, &values_[row * dim_], 1);
-  }
-  for (int row = count; row % kProductRows != 0; ++row) clear_row(row);
+  gather(tensor, count, [&](int row) { return RowIndex{first.batch, first.row + row, first.head}; });
 }
 
 void Block::clear_row(int row) { std::fill_n(&values_[row * dim_], dim_, 0.F); }

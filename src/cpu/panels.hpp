@@ -30,11 +30,20 @@ struct Lanes : Panel<kMaxDim> {
   void write(const TensorView& tensor, RowIndex first, int count) const;
 };
 
-// Consecutive rows of a tensor, one after another.
+// Rows of a tensor, one after another.
 class Block {
  public:
   void read(const TensorView& tensor, RowIndex first, int count);
   void clear_row(int row);
+
+  // Reads rows that lie anywhere: row i is at locate(i).
+  template <class Locate>
+  void gather(const TensorView& tensor, int count, Locate locate) {
+    rows_ = count;
+    dim_ = static_cast<int>(tensor.shape[3]);
+    for (int row = 0; row < count; ++row) read_row(tensor, locate(row), &values_[row * dim_], 1);
+    for (int row = count; row % kProductRows != 0; ++row) clear_row(row);
+  }
 
   // result[row][lane] = the dot product of that row and that lane.
   void multiply(Panel<kBlockRows>& result, const Lanes& lanes, int width) const;

@@ -1,4 +1,4 @@
-// Dense and packed batches as one list of sequences, and the sharing of their rows among threads.
+// Dense, packed and paged batches as one list of sequences, and the sharing of their rows among threads.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include "cpu/panels.hpp"
 #include "cpu/parallel.hpp"
 #include "plan/attention_problem.hpp"
+#include "plan/paged_problem.hpp"
 
 namespace truetile::cpu {
 
@@ -32,6 +33,9 @@ struct Sequence {
 
 // Every query and every key of the tensors is in exactly one.
 std::vector<Sequence> sequences_of(const AttentionProblem& problem);
+
+// Every query is in exactly one. Their keys are found through the page table, by `index`.
+std::vector<Sequence> sequences_of(const PagedProblem& problem);
 
 // Up to kTileRows queries of a sequence.
 struct Tile {

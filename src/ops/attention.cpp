@@ -12,7 +12,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const AttentionOptions& options, const Execution& execution) {
   const AttentionProblem problem = ops::validate(inputs, options);
   ops::validate(outputs, problem.shape, inputs, options);
-  ops::check_offsets(problem, inputs.q.device, execution);
+  ops::check_offsets(inputs, execution);
   if (inputs.q.device.is_cuda()) {
     cuda::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs),
                             execution);
@@ -24,10 +24,9 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
 void attention_backward(const AttentionBackward& tensors, const AttentionOptions& options,
                         const Execution& execution) {
   const AttentionProblem problem = ops::validate(tensors.inputs, options);
-  const Device device = tensors.inputs.q.device;
   ops::validate(tensors, problem.shape, options);
-  ops::check_offsets(problem, device, execution);
-  if (device.is_cuda()) {
+  ops::check_offsets(tensors.inputs, execution);
+  if (tensors.inputs.q.device.is_cuda()) {
     cuda::attention_backward(problem, ops::batched(tensors), execution);
   } else {
     cpu::attention_backward(problem, ops::batched(tensors));

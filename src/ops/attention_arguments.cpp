@@ -15,8 +15,6 @@ using std::int64_t;
 constexpr int64_t kMaxLength = 1 << 29;
 constexpr int64_t kMaxHeadDim = 256;
 
-constexpr Axes kQueryAxes = {"(batch, queries, heads, head_dim)",
-                             "(total_queries, heads, head_dim)"};
 constexpr Axes kKeyAxes = {"(batch, keys, kv_heads, head_dim)", "(total_keys, kv_heads, head_dim)"};
 constexpr Axes kValueAxes = {"(batch, keys, kv_heads, value_dim)",
                              "(total_keys, kv_heads, value_dim)"};
@@ -39,15 +37,15 @@ void require_length(const char* name, int64_t length) {
   }
 }
 
-void require_sizes(const AttentionShape& shape) {
+void require_sizes(const AttentionShape& shape, KeyNames names) {
   if (shape.batch < 0) fail("q has batch ", shape.batch, "; 0 or more is accepted");
   require_length("q", shape.queries);
-  require_length("k", shape.keys);
+  require_length(names.k, shape.keys);
   require_head_dim("q", shape.head_dim);
-  require_head_dim("v", shape.value_dim);
+  require_head_dim(names.v, shape.value_dim);
   if (shape.heads < 1 || shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0) {
-    fail("q has ", shape.heads, " heads and k has ", shape.kv_heads,
-         "; q's must be a positive multiple of k's");
+    fail("q has ", shape.heads, " heads and ", names.k, " has ", shape.kv_heads,
+         "; q's must be a positive multiple of ", names.k, "'s");
   }
 }
 
@@ -65,28 +63,6 @@ void require_options(const AttentionOptions& options) {
   }
 }
 
-kernels::HeadTable head_table(Argument table, Argument q) {
-  require_floats(table.name, table.view.dtype);
-  require_same_device(table, q);
-  const TensorView& view = table.view;
-  return {.data = view.data,
-          .batch_stride = view.rank == 2 ? view.strides[0] : 0,
-          .head_stride = view.strides[view.rank - 1],
-          .element = element_of(view.dtype)};
-}
-
-kernels::HeadTable slope_table(Argument slopes, const AttentionProblem& problem, Argument q) {
-  const char* const axes =
-      problem.packed ? "(heads,) or (sequences, heads)" : "(heads,) or (batch, heads)";
-  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
-  if (slopes.view.rank == 2) {
-    require_shape(slopes, {sequences, problem.shape.heads}, axes);
-  } else {
-    require_shape(slopes, {problem.shape.heads}, axes);
-  }
-  return head_table(slopes, q);
-}
-
 // All that a forward call reads, followed by `more`.
 template <class... More>
 auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options, More... more) {
@@ -101,17 +77,16 @@ auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options
                     more...};
 }
 
-void require_like_out(Argument tensor, const AttentionShape& shape, const AttentionInputs& inputs) {
-  batching_of(inputs).require_shape(
-      tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim}, kOutAxes);
-  require_same_dtype(tensor, {"q", inputs.q});
-  require_same_device(tensor, {"q", inputs.q});
+void require_like_out(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
+  batching.require_shape(tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim}, kOutAxes);
+  require_same_dtype(tensor, q);
+  require_same_device(tensor, q);
 }
 
-void require_like_lse(Argument tensor, const AttentionShape& shape, const AttentionInputs& inputs) {
-  batching_of(inputs).require_shape(tensor, {shape.batch, shape.heads, shape.queries}, kLseAxes);
+void require_like_lse(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
+  batching.require_shape(tensor, {shape.batch, shape.heads, shape.queries}, kLseAxes);
   require_float32(tensor);
-  require_same_device(tensor, {"q", inputs.q});
+  require_same_device(tensor, q);
 }
 
 // For q, k and v, and for their gradients.
@@ -131,9 +106,9 @@ void require_qkv(Argument q, Argument k, Argument v, const AttentionShape& shape
 }  // namespace
 
 AttentionProblem validate(const AttentionShape& shape, DType dtype,
-                          const AttentionOptions& options) {
+                          const AttentionOptions& options, KeyNames names) {
   require_floats("q", dtype);
-  require_sizes(shape);
+  require_sizes(shape, names);
   require_options(options);
   const double default_scale = 1 / std::sqrt(static_cast<double>(shape.head_dim));
   return {.shape = shape,
@@ -143,6 +118,35 @@ AttentionProblem validate(const AttentionShape& shape, DType dtype,
           .softcap = static_cast<float>(options.softcap.value_or(0)),
           .reach = reach_of(options.causal, options.window),
           .deterministic = options.deterministic};
+}
+
+kernels::HeadTable head_table(Argument table, Argument q) {
+  require_floats(table.name, table.view.dtype);
+  require_same_device(table, q);
+  const TensorView& view = table.view;
+  return {.data = view.data,
+          .batch_stride = view.rank == 2 ? view.strides[0] : 0,
+          .head_stride = view.size() > 1 ? view.strides[view.rank - 1] : 0,
+          .element = element_of(view.dtype)};
+}
+
+void add_head_tables(AttentionProblem& problem, const AttentionOptions& options, Argument q,
+                     int64_t sequences, const char* slope_axes) {
+  const int64_t heads = problem.shape.heads;
+  if (options.sinks) {
+    const Argument sinks = {"sinks", *options.sinks};
+    require_shape(sinks, {heads}, "(heads,)");
+    problem.sinks = head_table(sinks, q);
+  }
+  if (options.alibi_slopes) {
+    const Argument slopes = {"alibi_slopes", *options.alibi_slopes};
+    if (slopes.view.rank == 2) {
+      require_shape(slopes, {sequences, heads}, slope_axes);
+    } else {
+      require_shape(slopes, {heads}, slope_axes);
+    }
+    problem.slopes = head_table(slopes, q);
+  }
 }
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options) {
@@ -167,41 +171,45 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
 
   AttentionProblem problem = validate(shape, q.view.dtype, options);
   if (inputs.packing) problem.packed = validate(*inputs.packing, shape, q);
-  if (options.sinks) {
-    const Argument sinks = {"sinks", *options.sinks};
-    require_shape(sinks, {shape.heads}, "(heads,)");
-    problem.sinks = head_table(sinks, q);
-  }
-  if (options.alibi_slopes) {
-    problem.slopes = slope_table({"alibi_slopes", *options.alibi_slopes}, problem, q);
+  if (problem.packed) {
+    add_head_tables(problem, options, q, problem.packed->count, "(heads,) or (sequences, heads)");
+  } else {
+    add_head_tables(problem, options, q, shape.batch, "(heads,) or (batch, heads)");
   }
   return problem;
 }
 
-void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-              const AttentionInputs& inputs, const AttentionOptions& options) {
+void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
+              std::span<const Argument> read) {
   const Argument out = {"out", outputs.out};
   const Argument lse = optional_argument("lse", outputs.lse);
-  require_like_out(out, shape, inputs);
+  require_like_out(out, shape, batching, read.front());
   if (outputs.lse) {
-    require_like_lse(lse, shape, inputs);
+    require_like_lse(lse, shape, batching, read.front());
     require_contiguous(lse);
   }
-  require_own_memory(std::array{out, lse}, tensors_read(inputs, options));
+  require_own_memory(std::array{out, lse}, read);
+}
+
+void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
+              const AttentionInputs& inputs, const AttentionOptions& options) {
+  validate(outputs, shape, batching_of(inputs), tensors_read(inputs, options));
 }
 
 void validate(const AttentionBackward& tensors, const AttentionShape& shape,
               const AttentionOptions& options) {
   const AttentionInputs& inputs = tensors.inputs;
+  const Batching batching = batching_of(inputs);
+  const Argument q = {"q", inputs.q};
   const Argument out = {"out", tensors.out};
   const Argument lse = {"lse", tensors.lse};
   const Argument dout = {"dout", tensors.dout};
   const Argument dlse = optional_argument("dlse", tensors.dlse);
-  require_like_out(out, shape, inputs);
-  require_like_lse(lse, shape, inputs);
+  require_like_out(out, shape, batching, q);
+  require_like_lse(lse, shape, batching, q);
   require_contiguous(lse);
-  require_like_out(dout, shape, inputs);
-  if (tensors.dlse) require_like_lse(dlse, shape, inputs);
+  require_like_out(dout, shape, batching, q);
+  if (tensors.dlse) require_like_lse(dlse, shape, batching, q);
 
   const Argument dq = {"dq", tensors.gradients.dq};
   const Argument dk = {"dk", tensors.gradients.dk};

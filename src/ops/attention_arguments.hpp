@@ -1,15 +1,36 @@
 // From the arguments of an attention call to a problem that back ends can trust.
 #pragma once
 
+#include "ops/checks.hpp"
 #include "plan/attention_problem.hpp"
 
 namespace truetile::ops {
 
+inline constexpr Axes kQueryAxes = {"(batch, queries, heads, head_dim)",
+                                    "(total_queries, heads, head_dim)"};
+
+// What errors call the keys and the values.
+struct KeyNames {
+  const char* k = "k";
+  const char* v = "v";
+};
+
 // Checks what does not depend on tensors.
 AttentionProblem validate(const AttentionShape& shape, DType dtype,
-                          const AttentionOptions& options);
+                          const AttentionOptions& options, KeyNames names = {});
+
+// A tensor of floats on the device of q, whose shape has been checked. One element serves all heads.
+kernels::HeadTable head_table(Argument table, Argument q);
+
+// Checks the sinks and the ALiBi slopes, which may have a row for each of the `sequences`.
+void add_head_tables(AttentionProblem& problem, const AttentionOptions& options, Argument q,
+                     std::int64_t sequences, const char* slope_axes);
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
+
+// `read` is every tensor that the call reads, with q first.
+void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
+              std::span<const Argument> read);
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options);

@@ -10,24 +10,6 @@ namespace {
 
 using std::int64_t;
 
-struct ByteRange {
-  int64_t begin;
-  int64_t end;
-};
-
-ByteRange bytes_spanned(const TensorView& view) {
-  constexpr const char* kWhat = "the extent of a tensor's strides";
-  const auto address = reinterpret_cast<std::intptr_t>(view.data);
-  ByteRange range = {address, address + size_of(view.dtype)};
-  for (int axis = 0; axis < view.rank; ++axis) {
-    const int64_t reach =
-        checked_product(kWhat, {view.shape[axis] - 1, view.strides[axis], size_of(view.dtype)});
-    int64_t& side = reach < 0 ? range.begin : range.end;
-    side = checked_sum(kWhat, side, reach);
-  }
-  return range;
-}
-
 void require_distinct_elements(Argument output) {
   const auto& [name, view] = output;
   if (view.size() == 0) return;
@@ -46,19 +28,59 @@ void require_distinct_elements(Argument output) {
   }
 }
 
+bool spans_meet(const TensorView& first, const TensorView& second) {
+  if (first.size() == 0 || second.size() == 0) return false;
+  const ByteRange a = bytes_spanned(first);
+  const ByteRange b = bytes_spanned(second);
+  return a.begin < b.end && b.begin < a.end;
+}
+
 void require_disjoint(Argument output, Argument other) {
-  if (output.view.size() == 0 || other.view.size() == 0) return;
-  const ByteRange a = bytes_spanned(output.view);
-  const ByteRange b = bytes_spanned(other.view);
-  if (a.begin < b.end && b.begin < a.end) {
+  if (spans_meet(output.view, other.view)) {
     fail(output.name, " overlaps the memory of ", other.name,
          "; only a separate buffer is accepted");
   }
 }
 
+// Takes off outer axes for as long as the two step along them together. A slice spans at most one
+// step, so it can meet only the other's nearest slices.
+bool may_share_elements(TensorView a, TensorView b) {
+  if (!spans_meet(a, b)) return false;
+  const auto step_along = [&](int axis) { return a.shape[axis] > 1 ? std::abs(a.strides[axis]) : 0; };
+  int outer = a.rank - 1;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (step_along(axis) > step_along(outer)) outer = axis;
+  }
+  if (outer == a.rank - 1 || a.strides[outer] != b.strides[outer]) return true;
+  const int64_t step = step_along(outer) * size_of(a.dtype);
+  const int64_t slices = a.shape[outer];
+  a.shape[outer] = b.shape[outer] = 1;
+  const int64_t nearest = (bytes_spanned(a).begin - bytes_spanned(b).begin) / step;
+  char* const first = static_cast<char*>(b.data);
+  for (const int64_t slice : {nearest - 1, nearest, nearest + 1}) {
+    if (std::abs(slice) >= slices) continue;
+    b.data = first + slice * step;
+    if (may_share_elements(a, b)) return true;
+  }
+  return false;
+}
+
 bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
 }  // namespace
+
+ByteRange bytes_spanned(const TensorView& view) {
+  constexpr const char* kWhat = "the extent of a tensor's strides";
+  const auto address = reinterpret_cast<std::intptr_t>(view.data);
+  ByteRange range = {address, address + size_of(view.dtype)};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t reach =
+        checked_product(kWhat, {view.shape[axis] - 1, view.strides[axis], size_of(view.dtype)});
+    int64_t& side = reach < 0 ? range.begin : range.end;
+    side = checked_sum(kWhat, side, reach);
+  }
+  return range;
+}
 
 void require_tensor(Argument tensor, int rank, const char* axes) {
   const auto& [name, view] = tensor;
@@ -128,6 +150,12 @@ void require_integers(Argument tensor) {
   }
 }
 
+kernels::IndexTable index_table(Argument indices, Argument other) {
+  require_integers(indices);
+  require_same_device(indices, other);
+  return last_axis(indices.view);
+}
+
 float* validate_scalar(Argument scalar, Argument other) {
   require_tensor(scalar, scalar.view.rank, "one element");
   if (scalar.view.size() != 1) {
@@ -171,6 +199,13 @@ void require_own_memory(std::span<const Argument> outputs, std::span<const Argum
     for (const Argument input : inputs) require_disjoint(output, input);
     for (const Argument other : outputs.first(index)) require_disjoint(output, other);
     require_distinct_elements(output);
+  }
+}
+
+void require_no_common_element(Argument output, Argument other) {
+  if (may_share_elements(output.view, other.view)) {
+    fail(output.name, " overlaps the memory of ", other.name,
+         "; separate buffers are accepted, and so are views that interleave with equal strides");
   }
 }
 

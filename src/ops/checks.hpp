@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "common/types.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::ops {
@@ -21,6 +22,14 @@ inline constexpr TensorView kAbsent = {.rank = 1};
 inline Argument optional_argument(const char* name, const std::optional<TensorView>& tensor) {
   return {name, tensor ? *tensor : kAbsent};
 }
+
+struct ByteRange {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+// The addresses between which the elements lie. There must be some.
+ByteRange bytes_spanned(const TensorView& view);
 
 // `axes` describes the shape that is expected, such as "(batch, heads)".
 void require_tensor(Argument tensor, int rank, const char* axes);
@@ -54,6 +63,13 @@ void require_floats(const char* name, DType dtype);
 void require_float32(Argument tensor);
 void require_integers(Argument tensor);
 
+inline kernels::IndexTable last_axis(const TensorView& indices) {
+  return {indices.data, indices.strides[indices.rank - 1], indices.dtype == DType::int64};
+}
+
+// The last axis of a tensor of integers on the device of `other`.
+kernels::IndexTable index_table(Argument indices, Argument other);
+
 // The address of a tensor that is one float32 on the device of `other`.
 float* validate_scalar(Argument scalar, Argument other);
 
@@ -64,5 +80,9 @@ void require_contiguous(Argument tensor);
 // No two elements of an output may share memory, nor an output and anything else that a call uses.
 // The outputs must be on the device of the first input.
 void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs);
+
+// For two outputs that may interleave. Each has its own memory otherwise, and they differ only in
+// their strides and in the size of the last axis.
+void require_no_common_element(Argument output, Argument other);
 
 }  // namespace truetile::ops

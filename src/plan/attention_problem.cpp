@@ -51,6 +51,12 @@ DType dtype_of(Element element) {
   return element == Element::float16 ? DType::float16 : DType::bfloat16;
 }
 
+std::string describe_scores(const AttentionProblem& problem) {
+  return text(problem.softcap > 0 ? text(", softcap ", problem.softcap) : "",
+              problem.slopes.data != nullptr ? ", ALiBi" : "",
+              problem.sinks.data != nullptr ? ", sinks" : "");
+}
+
 std::string describe(const AttentionProblem& problem) {
   const AttentionShape& shape = problem.shape;
   const std::int64_t diagonal = shape.keys - shape.queries;
@@ -63,9 +69,7 @@ std::string describe(const AttentionProblem& problem) {
                                  shape.kv_heads, ", dims ", shape.head_dim, "/", shape.value_dim);
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
-  if (problem.softcap > 0) description += text(", softcap ", problem.softcap);
-  if (problem.slopes.data != nullptr) description += ", ALiBi";
-  if (problem.sinks.data != nullptr) description += ", sinks";
+  description += describe_scores(problem);
   if (problem.deterministic) description += ", deterministic";
   return description;
 }

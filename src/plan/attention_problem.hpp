@@ -47,4 +47,7 @@ DType dtype_of(kernels::Element element);
 
 std::string describe(const AttentionProblem& problem);
 
+// The part of that about softcap, ALiBi and sinks, each after a comma.
+std::string describe_scores(const AttentionProblem& problem);
+
 }  // namespace truetile

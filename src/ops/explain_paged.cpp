@@ -1,0 +1,34 @@
+#include "base/text.hpp"
+#include "ops/explain.hpp"
+#include "ops/paged_arguments.hpp"
+
+namespace truetile {
+namespace {
+
+std::string describe(const PagedProblem& problem) {
+  const AttentionProblem& attention = problem.attention;
+  const AttentionShape& shape = attention.shape;
+  std::string description =
+      text("paged attention, ", attention.dtype, ", ", problem.requests, " requests with ",
+           shape.queries, problem.query_offsets ? " queries in all" : " queries each", " on up to ",
+           shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ", shape.head_dim,
+           "/", shape.value_dim, ", ", problem.k.dtype, " pages of ", problem.table.page_size);
+  const auto [left, right] = attention.reach;
+  constexpr int kUnbounded = kernels::Reach::kUnbounded;
+  if (right < kUnbounded) description += right == 0 ? ", causal" : text(", right bound ", right);
+  if (left < kUnbounded) description += text(", left bound ", left);
+  description += describe_scores(attention);
+  if (problem.num_splits > 0) description += text(", ", problem.num_splits, " splits");
+  return description;
+}
+
+}  // namespace
+
+Plan explain_paged_attention(const PagedInputs& inputs, const PagedOptions& options,
+                             const TargetOverride& target, const Settings& /*settings*/) {
+  const PagedProblem problem = ops::validate(inputs, options);
+  ops::Explanation explanation(describe(problem), inputs.q.device, target);
+  return std::move(explanation).plan();
+}
+
+}  // namespace truetile

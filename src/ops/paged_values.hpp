@@ -1,0 +1,17 @@
+// Checks of the indices and scales that live on the device, in calls that are valid otherwise. They
+// are always made on the CPU, and on a GPU if the settings ask for them.
+#pragma once
+
+#include "plan/paged_problem.hpp"
+#include "truetile/paged.hpp"
+
+namespace truetile::ops {
+
+void check_requests(const PagedProblem& problem, const PagedInputs& inputs,
+                    const Execution& execution);
+
+void check_slots(const TensorView& slots, const PagedCache& cache, const Execution& execution);
+
+void check_scales(const PagedCache& cache, const Execution& execution);
+
+}  // namespace truetile::ops
