@@ -60,9 +60,6 @@ class FoldRow {
   int top_scale_ = 0;
 };
 
-// Stops at 2^-126.
-TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127, 1) << 23); }
-
 // Half an octet as four bytes: e4m3 if it is that, and else e5m2.
 template <Format kFormat>
 TT_DEVICE u32 bytes_of(const u32* codes, int half) {

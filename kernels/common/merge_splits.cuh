@@ -37,18 +37,16 @@ class MergeSplits {
     float4 out = {};
 #pragma unroll 1
     for (int first = 0; first < row.splits; first += kLoads) {
-      const auto partial = [&](int i) {
-        return row.first_partial + (first + i) * row.partial_stride;
-      };
-      const bool has_lse = ptx::lane() < smaller(row.splits - first, kLoads);
-      const float lse = has_lse ? results.partial_lse[partial(ptx::lane())] : -ptx::infinity();
+      const int count = smaller(row.splits - first, kLoads);
+      const u32 partial = row.first_partial + first * row.partial_stride;
+      const float* part = results.partial_out + i64{partial} * results.value_dim + column;
       float4 parts[kLoads] = {};
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float* const part =
-            results.partial_out + i64{partial(i)} * results.value_dim + column;
-        if (first + i < row.splits) parts[i] = *reinterpret_cast<const float4*>(part);
+      for (int i = 0; i < kLoads; ++i, part += i64{row.partial_stride} * results.value_dim) {
+        if (i < count) parts[i] = *reinterpret_cast<const float4*>(part);
       }
+      const float lse = ptx::lane() < count ? results.partial_lse[partial + ptx::lane() * row.partial_stride] : -ptx::infinity();
+      __syncwarp();  // keeps ptxas from holding some of the loads back until the first has arrived
       const float before = largest;
       largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(lse));
       const float correction = before == largest ? 1 : ptx::exp2((before - largest) * kLog2E);

@@ -23,6 +23,8 @@ struct alignas(16) PagedRequest {
   u32 first_item;
   u32 first_partial;  // these two count rows, of which a request has queries * heads
   u32 first_merged;
+  int size_class;  // these two serve the sort
+  u32 rank_in_class;
 };
 
 struct PagedTotals {
@@ -33,8 +35,10 @@ struct PagedTotals {
 };
 
 struct PagedHeads {
-  int kv_heads;
-  int group;
+  Divisor kv_heads;
+  Divisor group;
+
+  constexpr u32 all() const { return kv_heads.value * group.value; }
 };
 
 struct SchedulePagedParams {
@@ -45,7 +49,7 @@ struct SchedulePagedParams {
   int most_keys;
   Reach reach;
   PagedHeads heads;
-  int block_keys;
+  Divisor block_keys;
   int multiprocessors;
   int fixed_splits;  // 0 for automatic ones
   PagedTotals* totals;

@@ -7,6 +7,7 @@
 #include "common/offsets.cuh"
 #include "common/paged_schedule.hpp"
 #include "ptx/grid.cuh"
+#include "ptx/math.cuh"
 
 namespace truetile::kernels {
 
@@ -35,40 +36,27 @@ class SchedulePaged {
     }
     __syncthreads();
 
-    // Visits each request that has queries, with the place that it has claimed in its class.
+    // Whole warps visit, but only for places that one of their lanes has.
     const auto for_each_request = [&](auto visit) {
-      for (int first = 0; first < count; first += kScheduleThreads) {
+      for (int first = 0; first + threadIdx.x / kWarpThreads * kWarpThreads < count; first += kScheduleThreads) {
         const int place = first + threadIdx.x;
-        PagedRequest request = first == 0 || place >= count ? kept : params.unsorted[place];
-        bool waiting = place < count && request.band.queries > 0;
-        request.splits = splits_of(params, request, shared.blocks);
-        const u64 items = units_of(params, request) * request.splits;
-        const int own_class = class_of(blocks_of(params, request) / request.splits);
-        while (const u32 lanes = ptx::lanes_where(waiting)) {
-          const int served_class = ptx::from_lane(own_class, __ffs(lanes) - 1);
-          const bool served = waiting && own_class == served_class;
-          const u64 claimed = claim(shared.classes[served_class], served ? items << 32 | 1 : 0);
-          if (served) visit(request, claimed);
-          waiting &= !served;
-        }
+        const bool stored = first > 0 && place < count;
+        PagedRequest request = stored ? params.unsorted[place] : kept;
+        visit(request, place < count && request.band.queries > 0);
+        if (first == 0) kept = request;
+        if (stored) params.unsorted[place] = request;
       }
     };
-    for_each_request([](PagedRequest&, u64) {});
+    for_each_request([&](PagedRequest& request, bool exists) { classify(params, shared, request, exists); });
     __syncthreads();
     if (threadIdx.x < kWarpThreads) start_classes(params, shared);
     __syncthreads();
-
-    for_each_request([&](PagedRequest& request, u64 place) {
-      request.first_item = place >> 32;
-      if (request.splits > 1) {
-        const u32 rows = request.band.queries * params.heads.kv_heads * params.heads.group;
-        request.first_partial = atomicAdd(&shared.partial_rows, rows * request.splits);
-        request.first_merged = atomicAdd(&shared.merged_rows, rows);
-      }
-      params.sorted[static_cast<u32>(place)] = request;
+    for_each_request([&](PagedRequest& request, bool exists) {
+      if (!exists) return;
+      const u64 start = shared.classes[request.size_class];
+      request.first_item += start >> 32;
+      params.sorted[static_cast<u32>(start) + request.rank_in_class] = request;
     });
-    __syncthreads();
-    if (threadIdx.x == 0) params.totals->merged_rows = shared.merged_rows;
   }
 
  private:
@@ -77,7 +65,7 @@ class SchedulePaged {
   static constexpr int kAmpleBlocks = 16;  // that make an item's fixed costs negligible
 
   struct Shared {
-    u64 classes[kClasses];  // items << 32 | requests: a class's size, and then its next free place
+    u64 classes[kClasses];  // items << 32 | requests: a class's size, and then its start
     u64 blocks;
     u32 partial_rows;
     u32 merged_rows;
@@ -116,37 +104,55 @@ class SchedulePaged {
   }
 
   static TT_DEVICE u32 units_of(const SchedulePagedParams& params, const PagedRequest& request) {
-    return ceil_div(request.band.queries * params.heads.group, kPagedTileRows) *
-           params.heads.kv_heads;
+    return ceil_div<u32>(request.band.queries * params.heads.group.value, kPagedTileRows) * params.heads.kv_heads.value;
   }
 
   // Of the last tile, which is about the longest.
   static TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& request) {
     const Band& band = request.band;
-    const int tokens = ceil_div<u32>(kPagedTileRows, params.heads.group);
-    return ceil_div<u32>(band.keys_seen_by_any({band.queries - tokens, band.queries}).size(),
-                         params.block_keys);
+    const int tokens = params.heads.group.divide(kPagedTileRows - 1) + 1;
+    const int keys = band.keys_seen_by_any({band.queries - tokens, band.queries}).size();
+    return params.block_keys.divide(keys + params.block_keys.value - 1);
   }
 
   // Rounding down keeps the items of split requests within whole waves, which bounds the scratch.
-  static TT_DEVICE int splits_of(const SchedulePagedParams& params, const PagedRequest& request,
-                                 u64 all_blocks) {
-    const int blocks = blocks_of(params, request);
+  static TT_DEVICE int splits_of(const SchedulePagedParams& params, const PagedRequest& request, int blocks, float all_blocks) {
     if (params.fixed_splits > 0) {
-      const bool one_tile = request.band.queries * params.heads.group <= kPagedTileRows;
+      const bool one_tile = request.band.queries * params.heads.group.value <= kPagedTileRows;
       return one_tile ? clamped(blocks, 1, params.fixed_splits) : 1;
     }
-    int waves = 1;
-    while (waves < kMostWavesOfSplits &&
-           all_blocks >= (waves + 1) * params.multiprocessors * kAmpleBlocks)
-      ++waves;
-    const u64 share = u64{1} * blocks * waves * params.multiprocessors;
-    return share <= all_blocks ? 1
-                               : clamped(share / all_blocks, 1, larger(blocks / kFewestBlocks, 1));
+#ifndef WAVES
+#define WAVES kMostWavesOfSplits
+#endif
+    const int waves = clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, WAVES);
+    const float share = blocks * ptx::reciprocal(all_blocks + 1e-3F) * (waves * params.multiprocessors);
+    return clamped(share, 1, larger(blocks / kFewestBlocks, 1));
+  }
+
+  // Gives the request its splits and their scratch, and its place and first item within its class.
+  static TT_DEVICE void classify(const SchedulePagedParams& params, Shared& shared, PagedRequest& request, bool exists) {
+    const int blocks = blocks_of(params, request);
+    request.splits = splits_of(params, request, blocks, shared.blocks);
+    request.size_class = class_of(blocks * ptx::reciprocal(request.splits));
+    if (exists && request.splits > 1) {
+      const u32 rows = request.band.queries * params.heads.all();
+      request.first_partial = atomicAdd(&shared.partial_rows, rows * request.splits);
+      request.first_merged = atomicAdd(&shared.merged_rows, rows);
+    }
+    const u64 items = units_of(params, request) * request.splits;
+    for (bool waiting = exists; const u32 lanes = ptx::lanes_where(waiting);) {
+      const int served_class = ptx::from_lane(request.size_class, __ffs(lanes) - 1);
+      const bool served = waiting && request.size_class == served_class;
+      const u64 claimed = claim(shared.classes[served_class], served ? items << 32 | 1 : 0);
+      if (!served) continue;
+      request.first_item = claimed >> 32;
+      request.rank_in_class = claimed;
+      waiting = false;
+    }
   }
 
   // Two to an octave, with the longest first.
-  static TT_DEVICE int class_of(u32 blocks) {
+  static TT_DEVICE int class_of(float blocks) {
     const int halves_of_octaves = (__float_as_int(blocks + 1.0F) >> 22) - 2 * 127;
     return larger(kClasses - 1 - halves_of_octaves, 0);
   }
@@ -156,7 +162,7 @@ class SchedulePaged {
     const u64 end = sum_so_far(size);
     shared.classes[ptx::lane()] = end - size;
     if (ptx::lane() == kClasses - 1)
-      *params.totals = {static_cast<u32>(end), static_cast<u32>(end >> 32)};
+      *params.totals = {static_cast<u32>(end), static_cast<u32>(end >> 32), shared.merged_rows};
   }
 };
 

@@ -76,6 +76,20 @@ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 constexpr int clamped(int value, int low, int high) { return smaller(larger(value, low), high); }
 
+// Divides numbers below 2^31 by a multiplication.
+struct Divisor {
+  u32 value;
+  u32 shift = 0;
+  u32 multiplier;
+
+  constexpr explicit Divisor(u32 value) : value(value) {
+    while (u64{1} << shift < value) ++shift;
+    multiplier = static_cast<u32>(ceil_div<u64>(u64{1} << (31 + shift), value));
+  }
+
+  constexpr u32 divide(u32 number) const { return static_cast<u32>(static_cast<u64>(2 * number) * multiplier >> 32) >> shift; }
+};
+
 // Shared tiles are stored as panels whose rows are one swizzle span: 128 bytes, or else 64.
 constexpr int panel_columns(int columns) { return columns % 64 == 0 ? 64 : 32; }
 

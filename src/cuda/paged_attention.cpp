@@ -89,8 +89,7 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
   }
   const TensorView q = addressable(problem.q, stream);
   const Workspace workspace(problem, split_rows, stream);
-  const kernels::PagedHeads heads = {static_cast<int>(shape.kv_heads),
-                                     static_cast<int>(shape.heads / shape.kv_heads)};
+  const kernels::PagedHeads heads = {kernels::Divisor(shape.kv_heads), kernels::Divisor(shape.heads / shape.kv_heads)};
 
   kernels::SchedulePagedParams schedule = {
       .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),
@@ -100,7 +99,7 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
       .most_keys = problem.table.most_keys,
       .reach = problem.attention.reach,
       .heads = heads,
-      .block_keys = tile.block_keys,
+      .block_keys = kernels::Divisor(tile.block_keys),
       .multiprocessors = multiprocessors,
       .fixed_splits = problem.num_splits,
       .totals = workspace.totals,
@@ -117,6 +116,7 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
       .k = side_of(problem.k, problem.k_scale, tile.head_dim, piece_rows),
       .v = side_of(problem.v, problem.v_scale, tile.value_dim, piece_rows),
       .table = problem.table,
+      .page_size = kernels::Divisor(problem.table.page_size),
       .piece_rows = piece_rows,
       .q = static_cast<const kernels::u16*>(q.data),
       .head_dim = static_cast<int>(shape.head_dim),

@@ -41,9 +41,9 @@ class PagedAttention {
     };
     const auto produce = [&](int warp) {
       if (warp == 0) post_items<kKeys>(params, shared.board);
-      if (warp == 1) load<true>(params, params.k, shared);
-      if (warp == 2) load<false>(params, params.v, shared);
-      if (warp >= (kFp8 ? 4 : 3)) finish(shared);
+      if (warp == 1) load<true>(params, shared);
+      if (warp == 2) load<false>(params, shared);
+      if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
     };
     run_roles<kConfig>(set_up, produce, [&](int warp) {
       PagedConsumer<kConfig, Shared>(params, shared, warp).run();
@@ -68,6 +68,7 @@ class PagedAttention {
     SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
     SharedTile<kKeys, kForward.head_dim> k[kStages];
     SharedTile<kKeys, kForward.value_dim> v[kStages];
+    RowOffsets row_offsets[2];
     ItemBoard board;
     RingBarriers<kLandingStages> k_landed;
     RingBarriers<kLandingStages> v_landed;
@@ -106,19 +107,32 @@ class PagedAttention {
   };
 
   template <bool kOfKeys>
-  static TT_DEVICE void load(const PagedParams& params, const CacheSide& cache, Shared& shared) {
+  static TT_DEVICE void load(const PagedParams& params, Shared& shared) {
+    if (params.piece_rows >= kFewestTmaRows) {
+      load_items<kOfKeys, false>(params, shared);
+    } else {
+      load_items<kOfKeys, true>(params, shared);
+    }
+  }
+
+  template <bool kOfKeys, bool kByRows>
+  static TT_DEVICE void load_items(const PagedParams& params, Shared& shared) {
     constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
     Side<kOfKeys> side = {shared};
-    const PageLoader<kKeys, kConfig.cache_element_bytes()> loader(params, cache);
     ItemCursor(shared.board).for_each([&](Item& item) {
+      PageLoader<kKeys, kConfig.cache_element_bytes(), kByRows> loader(params, kOfKeys ? params.k : params.v, item, shared.row_offsets[kOfKeys]);
       int left = ptx::uniform(item.steps);
+      int key = ptx::uniform(item.top_key);
       const int draw_at = smaller(left, kStepsToDraw);
+      if (left > 0) loader.look_up(key);
 #pragma unroll 1
-      for (int key = ptx::uniform(item.top_key);; key -= kKeys, --left) {
+      for (;; key -= kKeys, --left) {
         if (kOfKeys && left == draw_at) shared.board.wanted.arrive(ptx::lane() == 0);
         if (left == 0) break;
-        loader.load(item, key, side.landing_tile(), side.landed.full(),
-                    [&] { kFp8 ? side.landed.wait_until_empty() : side.ring.wait_until_empty(); });
+        kFp8 ? side.landed.wait_until_empty() : side.ring.wait_until_empty();
+        loader.load(key, side.landing_tile(), side.landed.full(), [&] {
+          if (left > 1) loader.look_up(key - kKeys);
+        });
         side.advance();
       }
     });
@@ -126,15 +140,15 @@ class PagedAttention {
 
   // `seen` are the rows of the block that hold keys of the item.
   template <bool kOfKeys>
-  static TT_DEVICE void finish_block(Side<kOfKeys>& side, Range seen) {
+  static TT_DEVICE void finish_block(Side<kOfKeys>& side, Range seen, bool by_rows) {
     side.landed.wait_until_full();
     if constexpr (kFp8) {
       side.ring.wait_until_empty();
-      widen_rows<kForward.element>(side.landing_tile(), side.tile(), seen);
-    } else if constexpr (!kOfKeys) {
-      zero_rows_outside(side.tile(), seen);
+      widen_rows(side.landing_tile(), side.tile(), seen);
     }
-    ptx::fence_async_proxy();
+    const bool zeroes = !kFp8 && !kOfKeys && ptx::any_lane(seen.begin > 0 || seen.end < kKeys);
+    if (zeroes) zero_rows_outside(side.tile(), seen);
+    if (kFp8 || zeroes || by_rows) ptx::fence_async_proxy();
     __syncwarp();
     side.ring.full().arrive(ptx::lane() == 0);
     if constexpr (kFp8) side.landed.empty().arrive(ptx::lane() == 0);
@@ -142,7 +156,7 @@ class PagedAttention {
   }
 
   // In the order in which the consumers need the blocks: V runs one behind K.
-  static TT_DEVICE void finish(Shared& shared) {
+  static TT_DEVICE void finish(Shared& shared, bool by_rows) {
     Side<true> keys = {shared};
     Side<false> values = {shared};
     ItemCursor(shared.board).for_each([&](const Item& item) {
@@ -150,8 +164,8 @@ class PagedAttention {
       Range seen = {item.keys.begin - item.top_key, item.keys.end - item.top_key};
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step, seen = {seen.begin + kKeys, seen.end + kKeys}) {
-        if (step < steps) finish_block(keys, seen);
-        if (step > 0) finish_block(values, {seen.begin - kKeys, seen.end - kKeys});
+        if (step < steps) finish_block(keys, seen, by_rows);
+        if (step > 0) finish_block(values, {seen.begin - kKeys, seen.end - kKeys}, by_rows);
       }
     });
   }

@@ -8,6 +8,7 @@ namespace truetile::kernels::sm90 {
 
 // Pieces of pages with fewer rows are copied a row at a time.
 inline constexpr int kFewestTmaRows = 8;
+inline constexpr int kMostPagedKeys = 128;  // in a block
 
 struct PagedConfig {
   static constexpr int warpgroups = kPagedTileRows / kWarpgroupRows;
@@ -21,11 +22,12 @@ struct PagedConfig {
   constexpr bool fp8() const { return fp8_stages > 0; }
   constexpr int cache_element_bytes() const { return fp8() ? 1 : kElementBytes; }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
-  constexpr int producer_registers() const { return fp8() ? 48 : 56; }
+  constexpr int producer_registers() const { return 56; }
   constexpr int threads() const { return (producer_warpgroups() + warpgroups) * kWarpgroupThreads; }
 
   constexpr int shared_bytes() const {
-    return forward.shared_bytes() +
+    constexpr int kRowOffsetBytes = 2 * kMostPagedKeys * sizeof(i64);
+    return forward.shared_bytes() + kRowOffsetBytes +
            fp8_stages * forward.block_keys * (forward.head_dim + forward.value_dim);
   }
 };
@@ -45,6 +47,7 @@ struct PagedParams {
   CacheSide k;
   CacheSide v;
   PageTable table;
+  Divisor page_size;
   int piece_rows;  // a power of two that divides both a page and a key block
 
   const u16* q;

@@ -4,6 +4,7 @@
 #include "common/mask.cuh"
 #include "common/scores.cuh"
 #include "sm90/forward_mainloop.cuh"
+#include "sm90/paged/half_queries.cuh"
 #include "sm90/paged/items.cuh"
 #include "sm90/store.cuh"
 
@@ -22,10 +23,10 @@ class PagedConsumer {
   TT_DEVICE void run() {
     start_loading_q(items_.wait());
     items_.for_each([&](const Item& item) {
-      const float key_scale = scale_of(params_.k.scale, item);
+      const Range own = steps_seen(item);
+      const float key_scale = own.empty() ? 1 : scale_of(params_.k.scale, item) * finish_loading_q();
       OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
       Accumulator<kValueDim> output = {};
-      const Range own = steps_seen(item);
       mainloop_.skip(own.begin);
       if (own.empty()) {
         mainloop_.pass_turn();
@@ -40,6 +41,11 @@ class PagedConsumer {
 
  private:
   static constexpr ForwardConfig kConfig = kPaged.forward;
+  static constexpr ForwardConfig kProducts = [] {
+    ForwardConfig config = kConfig;
+    if (kPaged.fp8()) config.element = Element::float16;
+    return config;
+  }();
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kValueDim = kConfig.value_dim;
 
@@ -53,24 +59,15 @@ class PagedConsumer {
   TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
 
   TT_DEVICE Row unpack(const Item& item, int row) const {
-    const u32 group = params_.heads.group;
-    const u32 token = static_cast<u32>(row) / group;
-    return {static_cast<int>(token), static_cast<int>(item.kv_head * group + row - token * group),
+    const Divisor& group = params_.heads.group;
+    const u32 token = group.divide(row);
+    return {static_cast<int>(token), static_cast<int>((item.kv_head - token) * group.value + row),
             row >= 0 && token < item.request.band.queries};
   }
 
-  TT_DEVICE Range tokens_of_warpgroup(const Item& item) const {
-    const int first = ptx::uniform(item.row) + warp_ / 4 * kWarpgroupRows;
-    return tokens_of({first, first + kWarpgroupRows}, params_.heads.group);
-  }
-
   TT_DEVICE Range steps_seen(const Item& item) const {
-    const Range keys = item.request.band.keys_seen_by_any(tokens_of_warpgroup(item));
-    const int top = item.top_key + kKeys;
-    const Range steps = {larger(top - keys.end, 0) / kKeys,
-                         smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
-    const bool none = keys.empty() || steps.empty();
-    return {ptx::uniform(none ? 0 : steps.begin), ptx::uniform(none ? 0 : steps.end)};
+    const Range steps = item.of_warpgroup[warp_ / 4].steps;
+    return {ptx::uniform(steps.begin), ptx::uniform(steps.end)};
   }
 
   // A scale that is not positive spoils the result.
@@ -85,7 +82,7 @@ class PagedConsumer {
   TT_DEVICE void start_loading_q(const Item& item) {
     if (!item.exists() || steps_seen(item).empty()) return;
     const int lane = ptx::fresh_lane();
-#pragma unroll 2
+#pragma unroll
     for (int first = 0; first < kWarpRows; first += 4) {
       const int index = first + lane / 8;
       const Row row = unpack(item, warp_row(item) + index);
@@ -101,10 +98,21 @@ class PagedConsumer {
     }
   }
 
+  // Returns a further factor of the scores.
+  TT_DEVICE float finish_loading_q() {
+    ptx::wait_for_copies();
+    __syncwarp();
+    float factor = 1;
+    if constexpr (kProducts.element != kConfig.element) factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
+    if (!kConfig.q_in_registers) ptx::fence_async_proxy();
+    __syncwarp();
+    return factor;
+  }
+
   TT_DEVICE void attend(const Item& item, Range steps, float key_scale, OnlineSoftmax& softmax,
                         Accumulator<kValueDim>& output) {
     const Band& band = item.request.band;
-    const BandMask mask(band, tokens_of_warpgroup(item), warp_row(item), params_.heads.group);
+    const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item), params_.heads.group.value);
     PackedScoreModifier modifier(params_.scores, key_scale);
     if constexpr (kConfig.alibi) {
 #pragma unroll
@@ -113,9 +121,6 @@ class PagedConsumer {
         modifier.place_row(i, band.position(row.token), item.request.index, row.head);
       }
     }
-    ptx::wait_for_copies();
-    if (!kConfig.q_in_registers) ptx::fence_async_proxy();
-    __syncwarp();
     const auto modify = [&](Accumulator<kKeys>& scores, int key) {
       if constexpr (kConfig.alibi) modifier.apply(scores, key);
       mask.apply(scores, key, -ptx::infinity());
@@ -169,7 +174,7 @@ class PagedConsumer {
                                Accumulator<kValueDim>& output) const {
     const PagedRequest& request = item.request;
     const PagedResults& results = params_.results;
-    const u32 heads = params_.heads.kv_heads * params_.heads.group;
+    const u32 heads = params_.heads.all();
     const u32 stride = request.band.queries * heads;
     const u32 index = row.token * heads + row.head;
     const u32 partial = request.first_partial + item.split * stride + index;
@@ -198,7 +203,7 @@ class PagedConsumer {
   SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
   ItemCursor items_;
-  ForwardMainloop<kConfig, Shared, kPaged.fp8() && kValueDim == 256> mainloop_;
+  ForwardMainloop<kProducts, Shared, kPaged.fp8() && kValueDim == 256> mainloop_;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -6,12 +6,14 @@
 #include "common/decode.cuh"
 #include "sm90/tile.cuh"
 
+#ifndef BATCH
+#define BATCH 4
+#endif
 namespace truetile::kernels::sm90 {
 
 // By one warp.
 template <int kRows, int kColumns>
 TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns>& tile, Range kept) {
-  if (kept.begin <= 0 && kept.end >= kRows) return;
 #pragma unroll 1
   for (int row = ptx::lane(); row < kRows; row += kWarpThreads) {
     if (row >= kept.begin && row < kept.end) continue;
@@ -22,14 +24,14 @@ TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns>& tile, Range kept) 
   }
 }
 
-// From e4m3, by one warpgroup. Neighbouring threads take neighbouring rows, which the swizzle puts
+// From e4m3 to float16, by one warpgroup. Neighbouring threads take neighbouring rows, which the swizzle puts
 // in different banks.
-template <Element kElement, int kRows, int kColumns>
+template <int kRows, int kColumns>
 TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
                           SharedTile<kRows, kColumns>& tile, Range kept) {
   constexpr int kRowThreads = kWarpgroupThreads / kRows;
   constexpr int kChunks = kColumns / 16 / kRowThreads;
-  constexpr int kBatch = kChunks % 4 == 0 ? 4 : 2;
+  constexpr int kBatch = kChunks == 6 ? 3 : smaller(kChunks, BATCH);
   const int thread =
       threadIdx.x % kWarpgroupThreads / kWarpThreads * kWarpThreads + ptx::fresh_lane();
   const int row = thread % kRows;
@@ -50,10 +52,7 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
       u32 pairs[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const u32 halves =
-            ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
-        pairs[pair] =
-            kElement == Element::float16 ? halves : truncate_to_pair(halves_to_floats(halves));
+        pairs[pair] = ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
       }
       ptx::store_four_words(
           tile.address() + tile.swizzled(tile.offset(row, column_of(i / 2) + i % 2 * 8)), pairs);

@@ -17,14 +17,14 @@ struct Item {
   int top_key;
   int steps;  // negative when no item is left
 
+  // Worked out here, where it holds up no product.
+  struct OfWarpgroup {
+    Range tokens;
+    Range steps;
+  } of_warpgroup[PagedConfig::warpgroups];
+
   TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
 };
-
-constexpr Range tokens_of(Range rows, u32 group) {
-  if (rows.end <= 0) return {};
-  return {static_cast<int>(larger(rows.begin, 0) / group),
-          static_cast<int>((rows.end - 1) / group + 1)};
-}
 
 // Lives in shared memory.
 struct ItemBoard {
@@ -74,23 +74,31 @@ class ItemCursor {
 // start on a piece of a page.
 template <int kKeys>
 TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u32 index) {
-  const auto [kv_heads, group] = params.heads;
-  const u32 unit = (index - request.first_item) / kv_heads;
-  const int rank = unit / request.splits;
-  Item item = {
-      .request = request,
-      .kv_head = static_cast<int>((index - request.first_item) % kv_heads),
-      .row = round_up(request.band.queries * group, kWarpgroupRows) - (rank + 1) * kPagedTileRows,
-      .split = static_cast<int>(unit % request.splits)};
-  item.keys =
-      request.band.keys_seen_by_any(tokens_of({item.row, item.row + kPagedTileRows}, group));
-  const int start = item.keys.begin & -params.piece_rows;
-  const u32 blocks = item.keys.empty() ? 0 : ceil_div(item.keys.end - start, kKeys);
-  const auto first_block = [&](u32 split) {
-    return split * (blocks / request.splits) + min(split, blocks % request.splits);
+  const auto& [kv_heads, group] = params.heads;
+  const auto tokens_of = [&](int first_row, int rows) {
+    if (first_row + rows <= 0) return Range{};
+    return Range{static_cast<int>(group.divide(larger(first_row, 0))), static_cast<int>(group.divide(first_row + rows - 1) + 1)};
   };
+  const u32 splits = request.splits;
+  const u32 unit = kv_heads.divide(index - request.first_item);
+  Item item = {.request = request,
+               .kv_head = static_cast<int>(index - request.first_item - unit * kv_heads.value),
+               .row = static_cast<int>(round_up<u32>(request.band.queries * group.value, kWarpgroupRows) - (unit / splits + 1) * kPagedTileRows),
+               .split = static_cast<int>(unit % splits)};
+  item.keys = request.band.keys_seen_by_any(tokens_of(item.row, kPagedTileRows));
+  const int start = item.keys.begin & -params.piece_rows;
+  const u32 blocks = item.keys.empty() ? 0 : ceil_div<u32>(item.keys.end - start, kKeys);
+  const auto first_block = [&](u32 split) -> int { return split * (blocks / splits) + min(split, blocks % splits); };
+  const int top = start + first_block(item.split + 1) * kKeys;
+  item.top_key = top - kKeys;
   item.steps = first_block(item.split + 1) - first_block(item.split);
-  item.top_key = start + (static_cast<int>(first_block(item.split + 1)) - 1) * kKeys;
+#pragma unroll
+  for (int i = 0; i < PagedConfig::warpgroups; ++i) {
+    const Range tokens = tokens_of(item.row + i * kWarpgroupRows, kWarpgroupRows);
+    const Range keys = request.band.keys_seen_by_any(tokens);
+    const Range steps = {larger(top - keys.end, 0) / kKeys, smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
+    item.of_warpgroup[i] = {tokens, keys.empty() || steps.empty() ? Range{} : steps};
+  }
   return item;
 }
 
@@ -107,6 +115,7 @@ TT_DEVICE void post_items(const PagedParams& params, ItemBoard& board) {
     // Indices only rise, so the search goes on from the last item's request.
     for (int started = kWarpThreads; started == kWarpThreads;) {
       const u32 first_item = params.requests[place + ptx::lane()].first_item;
+      ptx::prefetch_line(&params.requests[place + ptx::lane()]);
       started = __popc(
           ptx::lanes_where(place + ptx::lane() < requests && first_item <= index && index < items));
       place += larger(started - 1, 0);
