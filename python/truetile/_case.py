@@ -18,6 +18,15 @@ class Cost:
     bytes: int
 
 
+def _pair(first: object, second: object) -> str:
+    return str(first) if first == second else f"{first}/{second}"
+
+
+def spread(lengths: Sequence[int]) -> str:
+    shortest, longest = min(lengths), max(lengths)
+    return str(longest) if shortest == longest else f"{shortest}..{longest}"
+
+
 @dataclass(frozen=True)
 class Case:
     batch: int
@@ -80,18 +89,17 @@ class Case:
     def plain_scores(self) -> bool:
         return not (self.softcap or self.sinks or self.alibi)
 
-    def __str__(self) -> str:
-        def pair(first: int, second: int) -> str:
-            return str(first) if first == second else f"{first}/{second}"
-
+    def _describe_batch(self) -> str:
+        if not self.packed:
+            return f"b{self.batch} s{_pair(self.queries, self.keys)}"
         lengths = [len(queries) for queries, _ in self.sequences]
-        shortest, longest = min(lengths), max(lengths)
-        spread = str(longest) if shortest == longest else f"{shortest}..{longest}"
-        dense = f"b{self.batch} s{pair(self.queries, self.keys)}"
+        return f"packed b{len(lengths)} s{spread(lengths)}"
+
+    def __str__(self) -> str:
         words = [
-            f"d{pair(self.head_dim, self.value_dim)}",
-            f"h{pair(self.heads, self.kv_heads)}",
-            f"packed b{len(lengths)} s{spread}" if self.packed else dense,
+            f"d{_pair(self.head_dim, self.value_dim)}",
+            f"h{_pair(self.heads, self.kv_heads)}",
+            self._describe_batch(),
             "causal" if self.causal else "" if self.windowed else "full",
             "window({},{})".format(*self.window) if self.windowed else "",
             "" if self.scale is None else f"scale({self.scale:g})",
@@ -125,12 +133,7 @@ class Case:
             name: machine.randn(shape, self.dtype, seed)
             for seed, (name, shape) in enumerate(shapes.items())
         }
-        for option in ("causal", "window", "scale", "softcap", "deterministic"):
-            arguments[option] = getattr(self, option)
-        sinks = np.linspace(1, 5, self.heads, dtype=np.float32)
-        slopes = np.geomspace(2**-4, 2**-8, self.heads, dtype=np.float32)
-        arguments["sinks"] = machine.place(sinks) if self.sinks else None
-        arguments["alibi_slopes"] = machine.place(slopes) if self.alibi else None
+        arguments |= self._mask_and_scores(machine) | {"deterministic": self.deterministic}
         if self.packed:
             for side, offsets in (("q", self.query_offsets), ("k", self.key_offsets)):
                 arguments[f"cu_seqlens_{side}"] = machine.place(np.array(offsets, np.int32))
@@ -147,6 +150,14 @@ class Case:
             shape = self._shape(self.heads, self.queries)
             gradients["dlse"] = machine.randn(shape, "float32", seed=4)
         return gradients
+
+    def _mask_and_scores(self, machine: Machine) -> dict[str, Any]:
+        sinks = np.linspace(1, 5, self.heads, dtype=np.float32)
+        slopes = np.geomspace(2**-4, 2**-8, self.heads, dtype=np.float32)
+        return {name: getattr(self, name) for name in ("causal", "window", "scale", "softcap")} | {
+            "sinks": machine.place(sinks) if self.sinks else None,
+            "alibi_slopes": machine.place(slopes) if self.alibi else None,
+        }
 
     def _shape(self, *sizes: int) -> tuple[int, ...]:
         return sizes if self.packed else (self.batch, *sizes)

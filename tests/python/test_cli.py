@@ -9,7 +9,7 @@ from support import run_python
 from truetile._case import Case
 from truetile.bench.suites import SUITES
 from truetile.cli import main
-from truetile.conformance import calls, quantize, scaled_mm, verify
+from truetile.conformance import append_kv, calls, quantize, scaled_mm, verify
 
 SMALL_SHAPE = ["--seq-len", "100", "--kv-len", "200", "--heads", "4", "--kv-heads", "2"]
 
@@ -102,6 +102,8 @@ def one_case(monkeypatch, tmp_path):
     case = replace(case, backward=True, dlse=True, deterministic=True)
     case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
     monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
+    monkeypatch.setattr(verify, "paged_cases", lambda dtypes: [])
+    monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: [])
     monkeypatch.setattr(quantize, "quantize_cases", list)
     monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [])
     monkeypatch.chdir(tmp_path)

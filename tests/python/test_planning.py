@@ -9,8 +9,9 @@ from support import run_python
 from truetile import _core
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.conformance import calls, quantize, scaled_mm
+from truetile.conformance import append_kv, calls, quantize, scaled_mm
 from truetile.conformance.cases import conformance_cases
+from truetile.conformance.paged_cases import paged_cases
 
 
 def plan(length=16384, dim=256, arch="sm_90", **options):
@@ -137,6 +138,9 @@ def test_conformance_cases_reach_every_kernel():
     reached = {"gather", "merge", "merge_backward", *quantize.CONVERSIONS}  # which have no plan
     for case in quantize.quantize_cases():
         reached.update(quantize.kernels_of(True, case))
+    reached.add(append_kv.KERNEL)
+    for case in paged_cases(("bfloat16", "float16")):
+        reached.update(kernels_of(calls.plan(case, case.arguments(Machine("cpu")), arch="sm_90")))
     for two_cta in ("on", "off"):
         with tt.config(two_cta=two_cta):
             reached.update(*map(kernels_of, conformance_plans()))

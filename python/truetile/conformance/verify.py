@@ -14,13 +14,14 @@ import truetile as tt
 from truetile import _core
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.conformance import calls, merge, parts, quantize, scaled_mm
+from truetile.conformance import append_kv, calls, merge, paged, parts, quantize, scaled_mm
 from truetile.conformance.accuracy import Expectation
 from truetile.conformance.algebra import same
 from truetile.conformance.cases import conformance_cases
 from truetile.conformance.outcome import Outcome
+from truetile.conformance.paged_cases import paged_cases
 
-OPERATIONS = ("attention", "quantize", "scaled_mm")
+OPERATIONS = ("attention", "paged_attention", "append_kv", "quantize", "scaled_mm")
 
 AnyCase = TypeVar("AnyCase")
 Found = TypeVar("Found")
@@ -112,6 +113,10 @@ def _check_attention(machine: Machine) -> Iterator[Outcome]:
 def run_cases(machine: Machine, operations: Collection[str]) -> Iterator[Outcome]:
     if "attention" in operations:
         yield from _check_attention(machine)
+    if "paged_attention" in operations:
+        yield from _check_all(machine, paged_cases(_dtypes(machine)), paged.check)
+    if "append_kv" in operations:
+        yield from _check_all(machine, append_kv.append_cases(_dtypes(machine)), append_kv.check)
     if "quantize" in operations:
         yield from _check_all(machine, quantize.quantize_cases(), quantize.check)
     if "scaled_mm" in operations:
@@ -141,6 +146,10 @@ def call_all_cases(machine: Machine, operations: Collection[str] = OPERATIONS) -
         if machine.on_gpu:
             check_gather(machine)
             count += 1
+    if "paged_attention" in operations:
+        count += call(paged_cases(_dtypes(machine)), paged.call)
+    if "append_kv" in operations:
+        count += call(append_kv.append_cases(_dtypes(machine)), append_kv.call)
     if "quantize" in operations:
         count += call(quantize.quantize_cases(), quantize.compute)
     if "scaled_mm" in operations:

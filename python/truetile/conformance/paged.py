@@ -1,0 +1,35 @@
+"""Calling paged_attention, and holding it to the reference of packed attention."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from truetile._machine import Machine
+from truetile._paged_case import PagedCase
+from truetile.conformance import calls, parts
+from truetile.conformance.accuracy import Expectation
+from truetile.conformance.algebra import same
+from truetile.conformance.outcome import Outcome
+
+
+def compute(case: PagedCase, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The results as those of a packed batch, whatever the shape of q."""
+    results = calls.forward(case, arguments)
+    if case.ragged:
+        return results
+    return {
+        "out": results["out"].reshape(case.queries, case.heads, case.value_dim),
+        "lse": results["lse"].swapaxes(0, 1).reshape(case.heads, case.queries),
+    }
+
+
+def call(machine: Machine, case: PagedCase) -> None:
+    compute(case, case.arguments(machine))
+
+
+def check(machine: Machine, case: PagedCase) -> Iterator[Outcome]:
+    arguments = case.arguments(machine)
+    results, again = compute(case, arguments), compute(case, arguments)
+    plan = calls.plan(case, arguments)
+    errors = Expectation(case, parts.whole(case), case.unpaged(arguments)).errors(results)
+    repeatable = all(same(results[name], again[name]) for name in results)
+    yield Outcome.of(str(case), str(plan.kernel), errors, repeatable, tuple(plan.helpers))
