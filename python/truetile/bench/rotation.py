@@ -14,7 +14,13 @@ ROTATED_BYTES = 600 * 10**6
 MOST_COPIES = 256
 
 
+def _bytes_of(operand: Any) -> int:
+    return sum(map(stored_bytes, operand)) if isinstance(operand, tuple) else stored_bytes(operand)
+
+
 def _copy_of(operand: Any) -> Any:
+    if isinstance(operand, tuple):
+        return tuple(map(_copy_of, operand))
     parts = [as_bytes(part).clone().view(part.dtype) for part in parts_of(operand)]
     if not isinstance(operand, tt.BlockScaled):
         return parts[0]
@@ -29,7 +35,8 @@ def time_rotating(
     operand: Any,
     keep_results: bool = False,
 ) -> float:
-    """The seconds of one call. A GPU replays a graph of calls on many copies of the operand.
+    """The seconds of one call. A GPU replays a graph of calls on many copies of the operand,
+    which may be a tuple of arrays.
 
     With `keep_results`, each of those calls also writes to memory of its own.
     """
@@ -37,7 +44,7 @@ def time_rotating(
         return clock(partial(call, operand))
     import torch
 
-    count = min(-(-ROTATED_BYTES // stored_bytes(operand)), MOST_COPIES)
+    count = min(-(-ROTATED_BYTES // _bytes_of(operand)), MOST_COPIES)
     copies = [_copy_of(operand) for _ in range(count)]
     call(operand)  # so that nothing is compiled or set up during capture
     graph, results = torch.cuda.CUDAGraph(), []

@@ -7,6 +7,7 @@ from typing import Any
 import truetile as tt
 from truetile._case import Case
 from truetile._machine import Machine, as_torch
+from truetile._paged_case import PagedCase
 from truetile.bench.ceilings import Ceilings
 from truetile.bench.peers import PEERS, make_peer
 from truetile.bench.spot_check import spot_check
@@ -36,18 +37,46 @@ class Result:
     share_of_baseline: float | None = None  # of its TFLOP/s
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def require_agreement(peer: str, case: Case, ours: Any, theirs: Any) -> None:
     if not isinstance(ours, tuple):
         ours, theirs = (ours,), (theirs,)
     # Against the largest result, because dq and dk may be nothing but rounding noise around 0.
     expected = [as_torch(result).float() for result in ours]
     limit = PEER_AGREEMENT * max(result.norm() for result in expected)
-    return all((a.float() - b).norm() <= limit for a, b in zip(theirs, expected, strict=True))
+    if not all((a.float() - b).norm() <= limit for a, b in zip(theirs, expected, strict=True)):
+        raise tt.Error(f"{peer} and truetile disagree on {case}")
 
 
 def require_plausible(case: object, flops: int, seconds: float, ceilings: Ceilings) -> None:
     if flops > MOST_PLAUSIBLE_SHARE * ceilings.flops_per_second * seconds:
         raise tt.Error(f"{case} took {seconds:.3g} s, which is faster than the hardware")
+
+
+def attention_result(
+    case: Case,
+    arguments: dict[str, Any],
+    error: float,
+    seconds: float,
+    ceilings: Ceilings,
+    peers_us: dict[str, float],
+) -> Result:
+    cost = case.cost()
+    return Result(
+        case=str(case),
+        kernel=str(calls.plan(case, arguments).kernel),
+        error=error,
+        us=seconds * 1e6,
+        tflops=cost.flops / seconds / 1e12,
+        gbps=cost.bytes / seconds / 1e9,
+        share_of_ceiling=ceilings.floor_seconds(cost.flops, cost.bytes) / seconds,
+        peers_us=peers_us,
+    )
+
+
+def flops_to_time(case: Case) -> int:
+    if (flops := case.cost().flops) == 0:
+        raise tt.InvalidArgument(f"{case} has no visible pairs, so there is nothing to time")
+    return flops
 
 
 def run_case(
@@ -57,43 +86,36 @@ def run_case(
     ceilings: Ceilings,
     peers: Sequence[str],
 ) -> Result:
-    cost = case.cost()
-    if cost.flops == 0:
-        raise tt.InvalidArgument(f"{case} has no visible pairs, so there is nothing to time")
+    flops = flops_to_time(case)
     arguments, arriving = case.arguments(machine), case.arriving_gradients(machine)
     errors = spot_check(case, arguments, arriving)
     ours = our_work(case, arguments, arriving)
     seconds = clock(ours)
     if machine.on_gpu:
-        require_plausible(case, cost.flops, seconds, ceilings)
+        require_plausible(case, flops, seconds, ceilings)
 
     peers_us = {}
     for name in filter(PEERS.__contains__, peers):
         if (peer := make_peer(name, case, arguments | arriving)) is None:
             continue
-        if not _agree(ours(), peer()):
-            raise tt.Error(f"{name} and truetile disagree on {case}")
+        require_agreement(name, case, ours(), peer())
         peers_us[name] = clock(peer) * 1e6
-    return Result(
-        case=str(case),
-        kernel=str(calls.plan(case, arguments).kernel),
-        error=max(
-            errors[name].found for name in (("dq", "dk", "dv") if case.backward else ("out",))
-        ),
-        us=seconds * 1e6,
-        tflops=cost.flops / seconds / 1e12,
-        gbps=cost.bytes / seconds / 1e9,
-        share_of_ceiling=ceilings.floor_seconds(cost.flops, cost.bytes) / seconds,
-        peers_us=peers_us,
-    )
+    error = max(errors[name].found for name in (("dq", "dk", "dv") if case.backward else ("out",)))
+    return attention_result(case, arguments, error, seconds, ceilings, peers_us)
+
+
+def _has_baseline(case: AnyCase) -> bool:
+    if isinstance(case, PagedCase):
+        return case.fp8_scales is not None
+    return isinstance(case, Case) and (case.packed or case.deterministic)
 
 
 def run_suite(cases: Iterable[AnyCase], run: Callable[[AnyCase], Result]) -> Iterator[Result]:
-    """The baseline of a packed or deterministic case is the last case before it that is neither."""
+    """The baseline of a packed, deterministic or FP8 case is the last plain case before it."""
     baseline = None
     for case in cases:
         result = run(case)
-        if not (isinstance(case, Case) and (case.packed or case.deterministic)):
+        if not _has_baseline(case):
             baseline = result
         elif baseline is not None:
             share = result.tflops / baseline.tflops

@@ -9,11 +9,13 @@ import numpy as np
 
 from truetile._block_scaled_cases import FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
+from truetile._paged_case import PagedCase
 
 AnyCase = Case | ProductCase | QuantizeCase
 Suite = Callable[[bool], Iterator[AnyCase]]
 
 DIMS_AND_HEADS = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
+SERVING = PagedCase(1, 0, 0, 32, 8, 128, 128)
 
 
 def dense(on_gpu: bool) -> Iterator[Case]:
@@ -51,6 +53,30 @@ def varlen(on_gpu: bool) -> Iterator[Case]:
         yield case.pack(spread)
 
 
+def prefill(on_gpu: bool) -> Iterator[Case]:
+    batch, length = (8, 2048) if on_gpu else (2, 64)
+    for page_size in (1, 16, 128, 256):
+        yield replace(SERVING, page_size=page_size).serve([(length, 2 * length)] * batch)
+    yield Case(batch, length, 2 * length, SERVING.heads, SERVING.kv_heads, 128, 128, causal=True)
+
+
+def decode(on_gpu: bool) -> Iterator[Case]:
+    shrink = 1 if on_gpu else 32
+
+    def decodes(count: int, keys: int) -> list[tuple[int, int]]:
+        return [(1, keys // shrink)] * count
+
+    dense_q = replace(SERVING, ragged=False)
+    large = dense_q.serve(decodes(64, 4096))
+    yield large
+    yield replace(large, fp8_scales="float")
+    yield replace(large, page_size=256)
+    yield dense_q.serve(decodes(8, 2048))
+    yield dense_q.serve(decodes(1, 131072))
+    yield dense_q.serve(decodes(1, 65536) + decodes(63, 1024))
+    yield SERVING.serve([(2048 // shrink, 4096 // shrink), *decodes(63, 4096)])
+
+
 def cpu(on_gpu: bool) -> Iterator[Case]:
     for causal in (False, True):
         yield Case(1, 2048, 2048, 8, 8, 64, 64, "bfloat16" if on_gpu else "float32", causal)
@@ -84,6 +110,8 @@ SUITES: dict[str, Suite] = {
     "window-backward": _backward_of(window),
     "deterministic": deterministic,
     "varlen": varlen,
+    "prefill": prefill,
+    "decode": decode,
     "cpu": cpu,
     "gemm": gemm,
     "quantize": quantize,

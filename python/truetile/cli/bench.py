@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import random
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -12,28 +13,31 @@ import truetile as tt
 from truetile._block_scaled_cases import ACTIVATION_DTYPES, FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
 from truetile._machine import DTYPES, Machine
+from truetile._paged_case import PagedCase
 from truetile.bench import timing
 from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
 from truetile.bench.ceilings import Ceilings
 from truetile.bench.latency import measure_latency
+from truetile.bench.paged import PagedBench
 from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
 from truetile.bench.run import Result, run_case, run_suite
-from truetile.bench.suites import SUITES, AnyCase
-from truetile.cli.options import add_device, output_file, positive, print_facts
+from truetile.bench.suites import SERVING, SUITES, AnyCase
+from truetile.cli.options import add_device, not_negative, output_file, positive, print_facts
 
 SUITE_NAMES = (*SUITES, "latency")
 SIZE_FLAGS = {
     "batch": "default 1",
     "seq_len": "queries",
     "kv_len": "keys; default: --seq-len",
-    "heads": "default 16",
-    "kv_heads": "default: --heads",
+    "heads": "default 16, or 32 with --cache-len",
+    "kv_heads": "default: --heads, or 8 where that is left out with --cache-len",
     "head_dim": "default 128",
     "value_dim": "default: --head-dim",
 }
 SWITCHES = ("causal", "sinks", "alibi", "backward", "deterministic")
 SHAPE_FLAGS = (*SIZE_FLAGS, *SWITCHES, "dtype", "window", "softcap")
+PAGED_FLAGS = ("page_size", "random_lengths", "fp8")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +72,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     for flag in SWITCHES:
         shape.add_argument(f"--{flag}", action="store_true")
 
+    paged = parser.add_argument_group("the same shape, causal, over a paged cache")
+    paged.add_argument(
+        "--cache-len", type=not_negative, metavar="N", help="tokens before the --seq-len new ones"
+    )
+    paged.add_argument("--page-size", type=positive, metavar="N", help="default 16")
+    paged.add_argument(
+        "--random-lengths",
+        action="store_true",
+        help="draw each request's two lengths, up to those given",
+    )
+    paged.add_argument("--fp8", action="store_true", help="an e4m3 cache")
+
     blocks = parser.add_argument_group("a block-scaled shape of your own")
     blocks.add_argument("--gemm", nargs=3, type=positive, metavar=("M", "N", "K"))
     blocks.add_argument("--quantize", nargs=2, type=positive, metavar=("ROWS", "K"))
@@ -85,7 +101,41 @@ def _refuse(options: argparse.Namespace, flags: tuple[str, ...], complaint: str)
             raise tt.InvalidArgument(f"--{flag.replace('_', '-')} {complaint}")
 
 
+def _widths_and_scores(options: argparse.Namespace, heads: int, kv_heads: int) -> dict[str, Any]:
+    """`heads` and `kv_heads` are the defaults."""
+    head_dim = options.head_dim or 128
+    return {
+        "heads": options.heads or heads,
+        "kv_heads": options.kv_heads or options.heads or kv_heads,
+        "head_dim": head_dim,
+        "value_dim": options.value_dim or head_dim,
+        "dtype": options.dtype or "bfloat16",
+        "window": tuple(None if bound == -1 else bound for bound in options.window or (-1, -1)),
+        **{flag: getattr(options, flag) for flag in ("softcap", *SWITCHES)},
+    }
+
+
+def _own_paged_case(options: argparse.Namespace) -> PagedCase:
+    refused = ("lengths", "kv_len", "backward", "deterministic")
+    _refuse(options, refused, "does not go with --cache-len")
+    batch, new, cached = options.batch or 1, options.seq_len or 1, options.cache_len
+    page_size = options.page_size or SERVING.page_size
+    if batch * (new + cached + page_size) >= 2**31:
+        raise tt.InvalidArgument("the requests need more slots than 32-bit indices hold")
+    lengths = [(new, cached)] * batch
+    if options.random_lengths:
+        draw = random.Random(0).randint
+        lengths = [(draw(1, new), draw(min(1, cached), cached)) for _ in lengths]
+    fields = _widths_and_scores(options, SERVING.heads, SERVING.kv_heads)
+    fields.update(causal=True, page_size=page_size, fp8_scales="float" if options.fp8 else None)
+    case = replace(SERVING, **fields)
+    return case.serve([(queries, queries + earlier) for queries, earlier in lengths])
+
+
 def _own_case(options: argparse.Namespace) -> Case | None:
+    if options.cache_len is not None:
+        return _own_paged_case(options)
+    _refuse(options, PAGED_FLAGS, "needs --cache-len as well")
     if options.lengths:
         _refuse(options, ("batch", "seq_len", "kv_len"), "does not go with --lengths")
         if sum(options.lengths) >= 2**31:
@@ -95,21 +145,8 @@ def _own_case(options: argparse.Namespace) -> Case | None:
         return None
     if not options.backward:
         _refuse(options, ("deterministic",), "needs --backward as well: forward always is")
-    heads, head_dim = options.heads or 16, options.head_dim or 128
-    left, right = (None if bound == -1 else bound for bound in options.window or (-1, -1))
-    case = Case(
-        batch=options.batch or 1,
-        queries=options.seq_len,
-        keys=options.kv_len or options.seq_len,
-        heads=heads,
-        kv_heads=options.kv_heads or heads,
-        head_dim=head_dim,
-        value_dim=options.value_dim or head_dim,
-        dtype=options.dtype or "bfloat16",
-        window=(left, right),
-        softcap=options.softcap,
-        **{flag: getattr(options, flag) for flag in SWITCHES},
-    )
+    lengths = options.seq_len, options.kv_len or options.seq_len
+    case = Case(options.batch or 1, *lengths, **_widths_and_scores(options, 16, 16))
     return case.pack(options.lengths) if options.lengths else case
 
 
@@ -154,8 +191,11 @@ def _measurer(
     clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
     peers = default_peers(machine) if options.peers is None else options.peers
     block_scaled = BlockScaledBench(machine, clock, ceilings, peers)
+    paged = PagedBench(machine, clock, ceilings, peers)
 
     def measure(case: AnyCase) -> Result:
+        if isinstance(case, PagedCase):
+            return paged.run(case)
         if isinstance(case, ProductCase):
             return block_scaled.run_product(case)
         if isinstance(case, QuantizeCase):

@@ -28,6 +28,12 @@ def positive(value: str) -> int:
     return int(value)
 
 
+def not_negative(value: str) -> int:
+    if not value.isdecimal():
+        raise argparse.ArgumentTypeError(f"{value} is neither 0 nor a positive integer")
+    return int(value)
+
+
 def print_facts(facts: dict[str, str]) -> None:
     width = max(map(len, facts)) + 2
     for name, value in facts.items():
