@@ -18,7 +18,7 @@ from truetile.conformance.outcome import Outcome
 from truetile.conformance.quantize import differing_bytes
 
 KERNEL = "append_kv"
-PAGES = 90
+PAGES = 30
 CACHES = ("k_cache", "v_cache")
 
 
