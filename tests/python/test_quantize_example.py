@@ -4,30 +4,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from tiny_models import WORDS, save_tiny_model
+
 EXAMPLE = Path(__file__).parents[2] / "examples/quantize_language_model.py"
-WORDS = 64
 BITS = {"16-bit": 16, "mxfp8": 8.25, "mxfp8_e5m2": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
 
 
-def save_tiny_model(folder, architecture):
-    """With a text that the model itself wrote, which a damaged model finds less likely."""
-    transformers = pytest.importorskip("transformers")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"intermediate_size": 96} if architecture == "llama" else {}
-    config = transformers.AutoConfig.for_model(
-        architecture, vocab_size=WORDS, initializer_range=0.15, eos_token_id=None, **sizes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(parameter, std=0.5)
-    model.save_pretrained(folder)
-
-    tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+def save_model_and_text(folder, architecture):
+    """A text that the model itself wrote, which a damaged model finds less likely."""
+    sizes = {"intermediate_size": 96} if architecture == "llama" else {}
+    model = save_tiny_model(folder, architecture, num_attention_heads=2, **sizes)
     start = torch.ones(1, 1, dtype=torch.long)
     (text,) = model.generate(start, do_sample=True, top_k=0, max_new_tokens=200).tolist()
     (folder / "text").write_text(" ".join(map(str, text)))
@@ -45,7 +31,7 @@ def run_example(folder, where, capsys):
 
 @pytest.mark.parametrize(("architecture", "layers"), [("llama", 14), ("gpt2", 8)])
 def test_a_quantised_model_is_smaller_and_nearly_as_good(architecture, layers, tmp_path, capsys):
-    save_tiny_model(tmp_path, architecture)
+    save_model_and_text(tmp_path, architecture)
     title, ((*_, full_size, baseline), *quantised) = run_example(tmp_path, "cpu", capsys)
     assert title.endswith(f"{layers} linear layers 200 tokens")
     assert baseline < 0.7 * WORDS
@@ -59,7 +45,7 @@ def test_a_quantised_model_is_smaller_and_nearly_as_good(architecture, layers, t
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_gpu_scores_a_model_as_the_cpu_does(architecture, tmp_path, capsys):
-    save_tiny_model(tmp_path, architecture)
+    save_model_and_text(tmp_path, architecture)
     (_, on_cpu), (_, on_gpu) = (run_example(tmp_path, where, capsys) for where in ("cpu", "cuda"))
     for (format, inputs, size, score), (*_, gpu_size, gpu_score) in zip(
         on_cpu, on_gpu, strict=True
