@@ -1,6 +1,7 @@
 // Values whose element type is known only at run time.
 #pragma once
 
+#include "common/page_table.hpp"
 #include "ptx/math.cuh"
 
 namespace truetile::kernels {
@@ -29,6 +30,13 @@ TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
   const i64 index = batch * table.batch_stride + head * table.head_stride;
   if (table.element == Element::float32) return static_cast<const float*>(table.data)[index];
   return ptx::widen(static_cast<const u16*>(table.data)[index], table.element);
+}
+
+// NaN for a scale that is not positive.
+TT_DEVICE float value_of(const CacheFactor& factor, int kv_head) {
+  if (factor.table.data == nullptr) return factor.constant;
+  const float scale = factor.constant * lookup(factor.table, 0, kv_head);
+  return scale > 0 ? scale : ptx::nan();
 }
 
 }  // namespace truetile::kernels

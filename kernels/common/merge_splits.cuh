@@ -45,7 +45,9 @@ class MergeSplits {
       for (int i = 0; i < kLoads; ++i, part += i64{row.partial_stride} * results.value_dim) {
         if (i < count) parts[i] = *reinterpret_cast<const float4*>(part);
       }
-      const float lse = ptx::lane() < count ? results.partial_lse[partial + ptx::lane() * row.partial_stride] : -ptx::infinity();
+      const float lse = ptx::lane() < count
+                            ? results.partial_lse[partial + ptx::lane() * row.partial_stride]
+                            : -ptx::infinity();
       __syncwarp();  // keeps ptxas from holding some of the loads back until the first has arrived
       const float before = largest;
       largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(lse));

@@ -38,7 +38,8 @@ class SchedulePaged {
 
     // Whole warps visit, but only for places that one of their lanes has.
     const auto for_each_request = [&](auto visit) {
-      for (int first = 0; first + threadIdx.x / kWarpThreads * kWarpThreads < count; first += kScheduleThreads) {
+      for (int first = 0; first + threadIdx.x / kWarpThreads * kWarpThreads < count;
+           first += kScheduleThreads) {
         const int place = first + threadIdx.x;
         const bool stored = first > 0 && place < count;
         PagedRequest request = stored ? params.unsorted[place] : kept;
@@ -47,7 +48,8 @@ class SchedulePaged {
         if (stored) params.unsorted[place] = request;
       }
     };
-    for_each_request([&](PagedRequest& request, bool exists) { classify(params, shared, request, exists); });
+    for_each_request(
+        [&](PagedRequest& request, bool exists) { classify(params, shared, request, exists); });
     __syncthreads();
     if (threadIdx.x < kWarpThreads) start_classes(params, shared);
     __syncthreads();
@@ -104,7 +106,8 @@ class SchedulePaged {
   }
 
   static TT_DEVICE u32 units_of(const SchedulePagedParams& params, const PagedRequest& request) {
-    return ceil_div<u32>(request.band.queries * params.heads.group.value, kPagedTileRows) * params.heads.kv_heads.value;
+    return ceil_div<u32>(request.band.queries * params.heads.group.value, kPagedTileRows) *
+           params.heads.kv_heads.value;
   }
 
   // Of the last tile, which is about the longest.
@@ -116,7 +119,8 @@ class SchedulePaged {
   }
 
   // Rounding down keeps the items of split requests within whole waves, which bounds the scratch.
-  static TT_DEVICE int splits_of(const SchedulePagedParams& params, const PagedRequest& request, int blocks, float all_blocks) {
+  static TT_DEVICE int splits_of(const SchedulePagedParams& params, const PagedRequest& request,
+                                 int blocks, float all_blocks) {
     if (params.fixed_splits > 0) {
       const bool one_tile = request.band.queries * params.heads.group.value <= kPagedTileRows;
       return one_tile ? clamped(blocks, 1, params.fixed_splits) : 1;
@@ -124,13 +128,16 @@ class SchedulePaged {
 #ifndef WAVES
 #define WAVES kMostWavesOfSplits
 #endif
-    const int waves = clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, WAVES);
-    const float share = blocks * ptx::reciprocal(all_blocks + 1e-3F) * (waves * params.multiprocessors);
+    const int waves =
+        clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, WAVES);
+    const float share =
+        blocks * ptx::reciprocal(all_blocks + 1e-3F) * (waves * params.multiprocessors);
     return clamped(share, 1, larger(blocks / kFewestBlocks, 1));
   }
 
   // Gives the request its splits and their scratch, and its place and first item within its class.
-  static TT_DEVICE void classify(const SchedulePagedParams& params, Shared& shared, PagedRequest& request, bool exists) {
+  static TT_DEVICE void classify(const SchedulePagedParams& params, Shared& shared,
+                                 PagedRequest& request, bool exists) {
     const int blocks = blocks_of(params, request);
     request.splits = splits_of(params, request, blocks, shared.blocks);
     request.size_class = class_of(blocks * ptx::reciprocal(request.splits));

@@ -87,7 +87,9 @@ struct Divisor {
     multiplier = static_cast<u32>(ceil_div<u64>(u64{1} << (31 + shift), value));
   }
 
-  constexpr u32 divide(u32 number) const { return static_cast<u32>(static_cast<u64>(2 * number) * multiplier >> 32) >> shift; }
+  constexpr u32 divide(u32 number) const {
+    return static_cast<u32>(static_cast<u64>(2 * number) * multiplier >> 32) >> shift;
+  }
 };
 
 // Shared tiles are stored as panels whose rows are one swizzle span: 128 bytes, or else 64.

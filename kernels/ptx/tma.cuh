@@ -76,7 +76,9 @@ TT_DEVICE void copy_chunk(u32 destination, const void* source, bool present) {
                : "memory");
 }
 
-TT_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+TT_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

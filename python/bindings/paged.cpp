@@ -1,4 +1,5 @@
-// The tuples are those that truetile._paged builds. `cache` is (k_cache, v_cache, k_scale, v_scale).
+// The tuples are those that truetile._paged builds. `cache` is (k_cache, v_cache, k_scale,
+// v_scale).
 #include <cmath>
 
 #include "attention.hpp"

@@ -20,7 +20,8 @@ void Lanes::write(const TensorView& tensor, RowIndex first, int count) const {
 }
 
 void Block::read(const TensorView& tensor, RowIndex first, int count) {
-  gather(tensor, count, [&](int row) { return RowIndex{first.batch, first.row + row, first.head}; });
+  gather(tensor, count,
+         [&](int row) { return RowIndex{first.batch, first.row + row, first.head}; });
 }
 
 void Block::clear_row(int row) { std::fill_n(&values_[row * dim_], dim_, 0.F); }

@@ -47,8 +47,9 @@ std::vector<Sequence> sequences_of(const PagedProblem& problem) {
   const auto& offsets = problem.query_offsets;
   std::vector<Sequence> sequences;
   const auto add = [&](int64_t index, Range queries, int64_t keys) {
-    sequences.push_back({index, offsets ? 0 : index, queries.begin, 0,
-                         Band::of(queries.size(), static_cast<int>(keys), problem.attention.reach)});
+    sequences.push_back(
+        {index, offsets ? 0 : index, queries.begin, 0,
+         Band::of(queries.size(), static_cast<int>(keys), problem.attention.reach)});
   };
   for (int64_t index = 0; index < problem.requests; ++index) {
     add(index, offsets ? rows(*offsets, index, index + 1) : all, problem.table.lengths[index]);

@@ -1,4 +1,5 @@
-// Dense, packed and paged batches as one list of sequences, and the sharing of their rows among threads.
+// Dense, packed and paged batches as one list of sequences, and the sharing of their rows among
+// threads.
 #pragma once
 
 #include <cstdint>

@@ -89,7 +89,8 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
   }
   const TensorView q = addressable(problem.q, stream);
   const Workspace workspace(problem, split_rows, stream);
-  const kernels::PagedHeads heads = {kernels::Divisor(shape.kv_heads), kernels::Divisor(shape.heads / shape.kv_heads)};
+  const kernels::PagedHeads heads = {kernels::Divisor(shape.kv_heads),
+                                     kernels::Divisor(shape.heads / shape.kv_heads)};
 
   kernels::SchedulePagedParams schedule = {
       .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),

@@ -78,7 +78,8 @@ auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options
 }
 
 void require_like_out(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
-  batching.require_shape(tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim}, kOutAxes);
+  batching.require_shape(tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim},
+                         kOutAxes);
   require_same_dtype(tensor, q);
   require_same_device(tensor, q);
 }
@@ -105,8 +106,8 @@ void require_qkv(Argument q, Argument k, Argument v, const AttentionShape& shape
 
 }  // namespace
 
-AttentionProblem validate(const AttentionShape& shape, DType dtype,
-                          const AttentionOptions& options, KeyNames names) {
+AttentionProblem validate(const AttentionShape& shape, DType dtype, const AttentionOptions& options,
+                          KeyNames names) {
   require_floats("q", dtype);
   require_sizes(shape, names);
   require_options(options);

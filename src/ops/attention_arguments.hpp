@@ -16,10 +16,11 @@ struct KeyNames {
 };
 
 // Checks what does not depend on tensors.
-AttentionProblem validate(const AttentionShape& shape, DType dtype,
-                          const AttentionOptions& options, KeyNames names = {});
+AttentionProblem validate(const AttentionShape& shape, DType dtype, const AttentionOptions& options,
+                          KeyNames names = {});
 
-// A tensor of floats on the device of q, whose shape has been checked. One element serves all heads.
+// A tensor of floats on the device of q, whose shape has been checked. One element serves all
+// heads.
 kernels::HeadTable head_table(Argument table, Argument q);
 
 // Checks the sinks and the ALiBi slopes, which may have a row for each of the `sequences`.

@@ -46,7 +46,9 @@ void require_disjoint(Argument output, Argument other) {
 // step, so it can meet only the other's nearest slices.
 bool may_share_elements(TensorView a, TensorView b) {
   if (!spans_meet(a, b)) return false;
-  const auto step_along = [&](int axis) { return a.shape[axis] > 1 ? std::abs(a.strides[axis]) : 0; };
+  const auto step_along = [&](int axis) {
+    return a.shape[axis] > 1 ? std::abs(a.strides[axis]) : 0;
+  };
   int outer = a.rank - 1;
   for (int axis = 0; axis < a.rank; ++axis) {
     if (step_along(axis) > step_along(outer)) outer = axis;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/text.hpp"
+#include "common/append_kv.hpp"
 #include "common/backward_helpers.hpp"
 #include "common/gather.hpp"
 #include "common/merge.hpp"
@@ -53,6 +54,7 @@ const std::vector<KernelSpec>& helper_specs() {
        kernels::kScheduleThreads},
       {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "PagedResults",
        kernels::kMergeSplitsThreads},
+      {"append_kv", "common/append_kv.cuh", "AppendKv", "AppendParams", kernels::kAppendThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
        kernels::kRowBlockThreads},
       {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowBlockThreads},

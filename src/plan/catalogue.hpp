@@ -60,6 +60,7 @@ enum class Helper : std::uint8_t {
   schedule_packed,
   schedule_paged,
   merge_splits,
+  append_kv,
   backward_prepare,
   round_sums,
   add_parts,

@@ -120,7 +120,8 @@ class PagedAttention {
     constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
     Side<kOfKeys> side = {shared};
     ItemCursor(shared.board).for_each([&](Item& item) {
-      PageLoader<kKeys, kConfig.cache_element_bytes(), kByRows> loader(params, kOfKeys ? params.k : params.v, item, shared.row_offsets[kOfKeys]);
+      PageLoader<kKeys, kConfig.cache_element_bytes(), kByRows> loader(
+          params, kOfKeys ? params.k : params.v, item, shared.row_offsets[kOfKeys]);
       int left = ptx::uniform(item.steps);
       int key = ptx::uniform(item.top_key);
       const int draw_at = smaller(left, kStepsToDraw);

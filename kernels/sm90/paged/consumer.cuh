@@ -24,7 +24,8 @@ class PagedConsumer {
     start_loading_q(items_.wait());
     items_.for_each([&](const Item& item) {
       const Range own = steps_seen(item);
-      const float key_scale = own.empty() ? 1 : scale_of(params_.k.scale, item) * finish_loading_q();
+      const float key_scale =
+          own.empty() ? 1 : value_of(params_.k.scale, item.kv_head) * finish_loading_q();
       OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
       Accumulator<kValueDim> output = {};
       mainloop_.skip(own.begin);
@@ -70,13 +71,6 @@ class PagedConsumer {
     return {ptx::uniform(steps.begin), ptx::uniform(steps.end)};
   }
 
-  // A scale that is not positive spoils the result.
-  static TT_DEVICE float scale_of(const CacheFactor& factor, const Item& item) {
-    if (factor.table.data == nullptr) return factor.constant;
-    const float scale = factor.constant * lookup(factor.table, 0, item.kv_head);
-    return scale > 0 ? scale : ptx::nan();
-  }
-
   // Each warp copies its own rows, which need not be evenly spaced. Those that do not exist are
   // zero.
   TT_DEVICE void start_loading_q(const Item& item) {
@@ -103,7 +97,8 @@ class PagedConsumer {
     ptx::wait_for_copies();
     __syncwarp();
     float factor = 1;
-    if constexpr (kProducts.element != kConfig.element) factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
+    if constexpr (kProducts.element != kConfig.element)
+      factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
     if (!kConfig.q_in_registers) ptx::fence_async_proxy();
     __syncwarp();
     return factor;
@@ -112,7 +107,8 @@ class PagedConsumer {
   TT_DEVICE void attend(const Item& item, Range steps, float key_scale, OnlineSoftmax& softmax,
                         Accumulator<kValueDim>& output) {
     const Band& band = item.request.band;
-    const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item), params_.heads.group.value);
+    const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item),
+                        params_.heads.group.value);
     PackedScoreModifier modifier(params_.scores, key_scale);
     if constexpr (kConfig.alibi) {
 #pragma unroll
@@ -139,7 +135,7 @@ class PagedConsumer {
 
     const bool whole = ptx::uniform(request.splits) == 1;
     const bool real = request.kind == Sequence::Kind::real;
-    const float value_scale = real ? scale_of(params_.v.scale, item) : 1;
+    const float value_scale = real ? value_of(params_.v.scale, item.kv_head) : 1;
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       if (request.kind == Sequence::Kind::broken) totals.normalizer[i] = totals.lse[i] = ptx::nan();

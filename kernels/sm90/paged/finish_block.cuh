@@ -24,8 +24,8 @@ TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns>& tile, Range kept) 
   }
 }
 
-// From e4m3 to float16, by one warpgroup. Neighbouring threads take neighbouring rows, which the swizzle puts
-// in different banks.
+// From e4m3 to float16, by one warpgroup. Neighbouring threads take neighbouring rows, which the
+// swizzle puts in different banks.
 template <int kRows, int kColumns>
 TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
                           SharedTile<kRows, kColumns>& tile, Range kept) {
@@ -52,7 +52,8 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
       u32 pairs[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        pairs[pair] = ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
+        pairs[pair] =
+            ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
       }
       ptx::store_four_words(
           tile.address() + tile.swizzled(tile.offset(row, column_of(i / 2) + i % 2 * 8)), pairs);

@@ -22,7 +22,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kWarpgroupRows, kColumns>& q, int
   };
 
   float largest = 0;  // of the finite values
-  for_each_slice([&](const u32 (&pairs)[4], u32) {
+  for_each_slice([&](const u32(&pairs)[4], u32) {
 #pragma unroll
     for (const u32 pair : pairs) {
       const float2 values = pair_to_floats(ptx::fma_bf16x2(pair, 0, pair));  // Inf * 0 is NaN
@@ -34,7 +34,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kWarpgroupRows, kColumns>& q, int
   const int shortfall = larger(exponent - 127 - kTopPower, -64);
 
   const float factor = power_of_two(-shortfall);
-  for_each_slice([&](u32 (&pairs)[4], u32 address) {
+  for_each_slice([&](u32(&pairs)[4], u32 address) {
 #pragma unroll
     for (u32& pair : pairs) {
       const float2 values = pair_to_floats(pair);

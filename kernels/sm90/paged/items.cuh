@@ -77,18 +77,23 @@ TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u
   const auto& [kv_heads, group] = params.heads;
   const auto tokens_of = [&](int first_row, int rows) {
     if (first_row + rows <= 0) return Range{};
-    return Range{static_cast<int>(group.divide(larger(first_row, 0))), static_cast<int>(group.divide(first_row + rows - 1) + 1)};
+    return Range{static_cast<int>(group.divide(larger(first_row, 0))),
+                 static_cast<int>(group.divide(first_row + rows - 1) + 1)};
   };
   const u32 splits = request.splits;
   const u32 unit = kv_heads.divide(index - request.first_item);
-  Item item = {.request = request,
-               .kv_head = static_cast<int>(index - request.first_item - unit * kv_heads.value),
-               .row = static_cast<int>(round_up<u32>(request.band.queries * group.value, kWarpgroupRows) - (unit / splits + 1) * kPagedTileRows),
-               .split = static_cast<int>(unit % splits)};
+  Item item = {
+      .request = request,
+      .kv_head = static_cast<int>(index - request.first_item - unit * kv_heads.value),
+      .row = static_cast<int>(round_up<u32>(request.band.queries * group.value, kWarpgroupRows) -
+                              (unit / splits + 1) * kPagedTileRows),
+      .split = static_cast<int>(unit % splits)};
   item.keys = request.band.keys_seen_by_any(tokens_of(item.row, kPagedTileRows));
   const int start = item.keys.begin & -params.piece_rows;
   const u32 blocks = item.keys.empty() ? 0 : ceil_div<u32>(item.keys.end - start, kKeys);
-  const auto first_block = [&](u32 split) -> int { return split * (blocks / splits) + min(split, blocks % splits); };
+  const auto first_block = [&](u32 split) -> int {
+    return split * (blocks / splits) + min(split, blocks % splits);
+  };
   const int top = start + first_block(item.split + 1) * kKeys;
   item.top_key = top - kKeys;
   item.steps = first_block(item.split + 1) - first_block(item.split);
@@ -96,7 +101,8 @@ TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u
   for (int i = 0; i < PagedConfig::warpgroups; ++i) {
     const Range tokens = tokens_of(item.row + i * kWarpgroupRows, kWarpgroupRows);
     const Range keys = request.band.keys_seen_by_any(tokens);
-    const Range steps = {larger(top - keys.end, 0) / kKeys, smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
+    const Range steps = {larger(top - keys.end, 0) / kKeys,
+                         smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
     item.of_warpgroup[i] = {tokens, keys.empty() || steps.empty() ? Range{} : steps};
   }
   return item;

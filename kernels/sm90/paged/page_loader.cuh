@@ -1,5 +1,6 @@
-// One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none of
-// an item's keys are neither looked up nor loaded, and their rows of the stage may hold anything.
+// One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none
+// of an item's keys are neither looked up nor loaded, and their rows of the stage may hold
+// anything.
 #pragma once
 
 #include "sm90/paged/items.cuh"
@@ -19,7 +20,8 @@ struct alignas(16) RowOffsets {
 template <int kKeys, int kCacheElementBytes, bool kByRows>
 class PageLoader {
  public:
-  TT_DEVICE PageLoader(const PagedParams& params, const CacheSide& side, Item& item, RowOffsets& offsets)
+  TT_DEVICE PageLoader(const PagedParams& params, const CacheSide& side, Item& item,
+                       RowOffsets& offsets)
       : params_(params), side_(side), item_(item), offsets_(offsets), keys_(item.keys) {}
 
   // Starts to read the table, which takes as long as a block may. Nothing here waits for it.
@@ -30,11 +32,13 @@ class PageLoader {
 #pragma unroll
       for (int i = 0; i < kPlaces; ++i) {
         const int key = key_of(first_key, i);
-        if (is_needed(key, i)) ids_[i] = ids[first_entry + params_.page_size.divide(key) * table.ids.stride];
+        if (is_needed(key, i))
+          ids_[i] = ids[first_entry + params_.page_size.divide(key) * table.ids.stride];
       }
     };
     // Unsigned, since extending a sign would wait for the load.
-    table.ids.wide ? read(static_cast<const u64*>(table.ids.data)) : read(static_cast<const u32*>(table.ids.data));
+    table.ids.wide ? read(static_cast<const u64*>(table.ids.data))
+                   : read(static_cast<const u32*>(table.ids.data));
   }
 
   // Loads the block that was last looked up, into a free stage.
@@ -50,7 +54,9 @@ class PageLoader {
       if (needed && !in_pool) item_.request.kind = Sequence::Kind::broken;
       page = needed && in_pool ? static_cast<int>(ids_[i]) : -1;
       if constexpr (kByRows) {
-        offsets_.bytes[row_of(i)] = page < 0 ? RowOffsets::kNoRow : page * side_.page_bytes + slot_of(key) * side_.slot_bytes;
+        offsets_.bytes[row_of(i)] = page < 0
+                                        ? RowOffsets::kNoRow
+                                        : page * side_.page_bytes + slot_of(key) * side_.slot_bytes;
       }
     }
     look_ahead();
@@ -67,9 +73,13 @@ class PageLoader {
   static constexpr int kPlaces = kByRows ? kKeys / kWarpThreads : 1;
 
   TT_DEVICE int rows() const { return kByRows ? 1 : params_.piece_rows; }
-  TT_DEVICE int row_of(int place) const { return (place * kWarpThreads + ptx::fresh_lane()) * rows(); }
+  TT_DEVICE int row_of(int place) const {
+    return (place * kWarpThreads + ptx::fresh_lane()) * rows();
+  }
   TT_DEVICE int key_of(int first_key, int place) const { return first_key + row_of(place); }
-  TT_DEVICE int slot_of(int key) const { return key - params_.page_size.divide(key) * params_.table.page_size; }
+  TT_DEVICE int slot_of(int key) const {
+    return key - params_.page_size.divide(key) * params_.table.page_size;
+  }
 
   TT_DEVICE bool is_needed(int key, int place) const {
     return row_of(place) < kKeys && key < keys_.end && key + rows() > keys_.begin;
@@ -83,8 +93,9 @@ class PageLoader {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int column = panel * Tile::kRowBytes / kCacheElementBytes;
-      ptx::tma_load(tile.address() + panel * Tile::kPanelBytes + row_of(0) * Tile::kRowBytes, side_.map,
-                    {column, slot_of(key_of(first_key, 0)), item_.kv_head, page}, landed);
+      ptx::tma_load(tile.address() + panel * Tile::kPanelBytes + row_of(0) * Tile::kRowBytes,
+                    side_.map, {column, slot_of(key_of(first_key, 0)), item_.kv_head, page},
+                    landed);
     }
   }
 
@@ -105,15 +116,18 @@ class PageLoader {
       ptx::pin(start);
       longlong2 pairs[kBatch / 2];
 #pragma unroll
-      for (int i = 0; i < kBatch / 2; ++i) pairs[i] = reinterpret_cast<const longlong2*>(offsets_.bytes + first)[i];
+      for (int i = 0; i < kBatch / 2; ++i)
+        pairs[i] = reinterpret_cast<const longlong2*>(offsets_.bytes + first)[i];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const i64 offset = i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y;
 #pragma unroll
         for (int panel = 0; panel < Tile::kPanels; ++panel) {
           const int skipped = panel * Tile::kRowBytes;
-          ptx::copy_chunk((start ^ Tile::swizzled(i * Tile::kRowBytes)) + panel * Tile::kPanelBytes, head + offset + skipped,
-                          static_cast<int>(offset) != RowOffsets::kNoRow && byte + skipped < side_.row_bytes);
+          ptx::copy_chunk(
+              (start ^ Tile::swizzled(i * Tile::kRowBytes)) + panel * Tile::kPanelBytes,
+              head + offset + skipped,
+              static_cast<int>(offset) != RowOffsets::kNoRow && byte + skipped < side_.row_bytes);
         }
       }
     }

@@ -1,0 +1,230 @@
+#include "cuda/paged_trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "base/text.hpp"
+#include "cpu/append_kv.hpp"
+#include "cpu/attention.hpp"
+#include "cpu/elements.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using std::int64_t;
+
+constexpr int64_t kKvHeads = 2;
+
+// One buffer that starts as NaN, in which tensors are known by their offsets.
+class Arena {
+ public:
+  struct Tensor {
+    std::size_t offset = 0;
+    TensorView view;
+
+    TensorView at(char* base) const {
+      TensorView placed = view;
+      placed.data = base + offset;
+      return placed;
+    }
+  };
+
+  Tensor add(DType dtype, std::initializer_list<int64_t> shape) {
+    const Tensor tensor = {memory.size(), TensorView::contiguous(nullptr, dtype, shape)};
+    memory.resize(
+        memory.size() + kernels::round_up<int64_t>(tensor.view.size() * size_of(dtype), 16),
+        '\xff');
+    return tensor;
+  }
+
+  template <class T>
+  Tensor add(const std::vector<T>& values) {
+    const Tensor tensor =
+        add(std::is_same_v<T, float> ? DType::float32 : DType::int32, {std::ssize(values)});
+    std::memcpy(memory.data() + tensor.offset, values.data(), values.size() * sizeof(T));
+    return tensor;
+  }
+
+  // Every head of one row, or of one slot of a page.
+  void draw(const Tensor& tensor, int64_t batch, int64_t row) {
+    std::vector<float> values(tensor.view.shape[3]);
+    for (int64_t head = 0; head < tensor.view.shape[2]; ++head) {
+      for (float& value : values) value = static_cast<float>(random_() % 1024) / 256 - 2;
+      cpu::write_row(tensor.at(memory.data()), {batch, row, head}, values.data(), 1);
+    }
+  }
+
+  Tensor add_random(DType dtype, int64_t batch, int64_t rows, int64_t heads, int64_t columns) {
+    const Tensor tensor = add(dtype, {batch, rows, heads, columns});
+    for (int64_t row = 0; row < batch * rows; ++row) draw(tensor, row / rows, row % rows);
+    return tensor;
+  }
+
+  std::vector<char> memory;
+
+ private:
+  std::minstd_rand random_;
+};
+
+struct Batch {
+  std::vector<int> offsets;  // of ragged queries; if empty, each request has two
+  std::vector<int> lengths;
+  int group;
+  int page_size;
+  int narrower_by;  // than the kernel's dims
+  kernels::Reach reach;
+  int num_splits;
+};
+
+class PagedTrial {
+ public:
+  PagedTrial(const PagedTrialShape& shape, const Batch& batch) : batch_(batch), shape_(shape) {
+    const bool ragged = !batch.offsets.empty();
+    const int64_t requests = std::ssize(batch.lengths);
+    const int64_t first_axis = ragged ? 1 : requests;
+    const int64_t queries = ragged ? batch.offsets.back() + 2 : 2;
+    const int64_t heads = kKvHeads * batch.group;
+    q_ = arena_.add_random(shape.dtype, first_axis, queries, heads,
+                           shape.head_dim - batch.narrower_by);
+    fill_cache();
+    offsets_ = arena_.add(ragged ? batch.offsets : std::vector{0});
+    lengths_ = arena_.add(batch.lengths);
+    std::vector<float> per_head(heads);
+    for (int64_t head = 0; head < heads; ++head)
+      per_head[head] = 0.03F * static_cast<float>(head + 1);
+    per_head_ = arena_.add(per_head);
+    out_ = arena_.add(shape.dtype, {first_axis, queries, heads, v_.view.shape[3]});
+    lse_ = arena_.add(DType::float32, {first_axis, heads, queries});
+  }
+
+  std::string run(const Placement& place, const PagedBackend& backend) {
+    std::vector<char> theirs = arena_.memory;
+    place(theirs, [&](char* base) { backend(problem_at(base), {out_.at(base), lse_.at(base)}); });
+    char* const ours = arena_.memory.data();
+    cpu::paged_attention(problem_at(ours), {out_.at(ours), lse_.at(ours)});
+    return compare("out", out_, theirs, 0.02F) + compare("lse", lse_, theirs, 2e-3F);
+  }
+
+ private:
+  // Pages are handed out backwards, and the slots that no request uses stay NaN.
+  void fill_cache() {
+    const int size = batch_.page_size;
+    table_width_ = kernels::ceil_div(std::ranges::max(batch_.lengths), size) + 1;
+    int pages = 1;
+    for (const int length : batch_.lengths) pages += kernels::ceil_div(length, size);
+    const DType dtype = shape_.fp8_cache ? DType::float8_e4m3fn : shape_.dtype;
+    k_ = arena_.add(dtype, {pages, size, kKvHeads, q_.view.shape[3]});
+    v_ = arena_.add(dtype, {pages, size, kKvHeads, shape_.value_dim - batch_.narrower_by});
+    std::vector<int> ids(batch_.lengths.size() * table_width_, -1);
+    for (std::size_t request = 0; request < batch_.lengths.size(); ++request) {
+      for (int key = 0; key < batch_.lengths[request]; ++key) {
+        if (key % size == 0) ids[request * table_width_ + key / size] = --pages;
+        arena_.draw(k_, pages, key % size);
+        arena_.draw(v_, pages, key % size);
+      }
+    }
+    ids_ = arena_.add(ids);
+  }
+
+  PagedProblem problem_at(char* base) const {
+    const auto& q = q_.view.shape;
+    const int most_keys = table_width_ * batch_.page_size;
+    const kernels::HeadTable per_head = {.data = per_head_.at(base).data, .head_stride = 1};
+    PagedProblem problem = {
+        .attention = {.shape = {q[0], q[1], most_keys, q[2], kKvHeads, q[3], v_.view.shape[3]},
+                      .dtype = shape_.dtype,
+                      .scale = 1 / std::sqrt(static_cast<float>(q[3])),
+                      .softcap = shape_.modifies_scores && batch_.num_splits == 0 ? 3.F : 0.F,
+                      .sinks = batch_.reach.right == 0 ? per_head : kernels::HeadTable{},
+                      .slopes = shape_.modifies_scores ? per_head : kernels::HeadTable{},
+                      .reach = batch_.reach},
+        .requests = std::ssize(batch_.lengths),
+        .q = q_.at(base),
+        .k = k_.at(base),
+        .v = v_.at(base),
+        .table = {.ids = {ids_.at(base).data},
+                  .request_stride = table_width_,
+                  .lengths = {lengths_.at(base).data},
+                  .page_size = batch_.page_size,
+                  .pages = static_cast<int>(k_.view.shape[0]),
+                  .most_keys = most_keys},
+        .k_scale = {30, per_head},
+        .v_scale = {0.7F},
+        .num_splits = batch_.num_splits};
+    if (!batch_.offsets.empty()) problem.query_offsets = {offsets_.at(base).data};
+    return problem;
+  }
+
+  std::string compare(const char* name, const Arena::Tensor& tensor, std::vector<char>& theirs,
+                      float tolerance) {
+    const auto read = [&](std::vector<char>& memory) {
+      std::vector<float> values(tensor.view.size());
+      cpu::read_row(TensorView::contiguous(tensor.at(memory.data()).data, tensor.view.dtype,
+                                           {1, 1, 1, tensor.view.size()}),
+                    {0, 0, 0}, values.data(), 1);
+      return values;
+    };
+    const std::vector<float> got = read(theirs);
+    const std::vector<float> wanted = read(arena_.memory);
+    const auto [first, second] = std::ranges::mismatch(
+        got, wanted, [&](float a, float b) { return a == b || std::abs(a - b) <= tolerance; });
+    if (first == got.end()) return {};
+    return text(name, " element ", first - got.begin(), " is ", *first, " where the CPU gives ",
+                *second, " (pages of ", batch_.page_size, "). ");
+  }
+
+  Batch batch_;
+  PagedTrialShape shape_;
+  Arena arena_;
+  int table_width_ = 0;
+  Arena::Tensor q_, k_, v_, ids_, offsets_, lengths_, per_head_, out_, lse_;
+};
+
+}  // namespace
+
+std::string try_paged(const Placement& place, const PagedTrialShape& shape,
+                      const PagedBackend& backend) {
+  const std::vector<Batch> batches = {
+      // A chunked prefill, a speculative step, decodes, and requests without queries or keys.
+      {{1, 92, 96, 96, 97, 98, 99}, {301, 77, 5, 0, 1, 650}, 3, 16, 0, {.right = 0}, 0},
+      {{0, 50, 51}, {333, 290}, 5, 3, 16, {.left = 150, .right = 2}, 0},
+      {{}, {700, 130, 1}, 4, 256, 16, {.left = 500, .right = 0}, 3},
+      {{}, {1500}, 1, 24, 0, {}, 0}};
+  for (const Batch& batch : batches) {
+    std::string fault = PagedTrial(shape, batch).run(place, backend);
+    if (!fault.empty()) return fault;
+  }
+  return {};
+}
+
+std::string try_append(const Placement& place,
+                       const std::function<void(const AppendProblem&)>& backend) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    for (const DType stored : {dtype, DType::float8_e4m3fn}) {
+      Arena arena;
+      const auto slots = arena.add(std::vector{14, -1, 0, 7, 8});
+      const auto scales = arena.add(std::vector{0.3F, 0.004F, 7.F, 1.F, 90.F});
+      const auto k = arena.add_random(dtype, 1, 5, 5, 240);
+      auto v = arena.add_random(dtype, 1, 5, 5, 48);
+      v.view.shape[3] = 16;
+      v.view.strides[3] = 3;
+      const auto k_cache = arena.add(stored, {5, 3, 5, 240});
+      const auto v_cache = arena.add(stored, {5, 3, 5, 16});
+      const auto problem_at = [&](char* base) {
+        return AppendProblem{
+            {k.at(base), k_cache.at(base), {1, {.data = scales.at(base).data, .head_stride = 1}}},
+            {v.at(base), v_cache.at(base), {0.7F}},
+            {slots.at(base).data}};
+      };
+      std::vector<char> theirs = arena.memory;
+      place(theirs, [&](char* base) { backend(problem_at(base)); });
+      cpu::append_kv(problem_at(arena.memory.data()));
+      if (theirs != arena.memory) return text("a cache of ", stored, " differs from the CPU's");
+    }
+  }
+  return {};
+}
+
+}  // namespace truetile::cuda

@@ -1,0 +1,29 @@
+// The small, awkward problems on which the kernels of a paged cache prove themselves.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "cuda/placement.hpp"
+#include "plan/append_problem.hpp"
+#include "plan/paged_problem.hpp"
+
+namespace truetile::cuda {
+
+struct PagedTrialShape {
+  DType dtype;
+  bool fp8_cache;
+  int head_dim;
+  int value_dim;
+  bool modifies_scores;  // with softcap and ALiBi
+};
+
+using PagedBackend = std::function<void(const PagedProblem&, const AttentionOutputs&)>;
+
+// Each says how the back end's results differ from those of the CPU; empty if they do not.
+std::string try_paged(const Placement& place, const PagedTrialShape& shape,
+                      const PagedBackend& backend);
+std::string try_append(const Placement& place,
+                       const std::function<void(const AppendProblem&)>& backend);
+
+}  // namespace truetile::cuda

@@ -1,0 +1,50 @@
+#include <gtest/gtest.h>
+
+#include "cpu/append_kv.hpp"
+#include "cpu/attention.hpp"
+#include "cuda/paged_trial.hpp"
+#include "support.hpp"
+
+namespace truetile {
+namespace {
+
+TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
+  const cuda::PagedTrialShape shape = {DType::bfloat16, true, 64, 64, true};
+  const auto drops_the_value_scale = [](PagedProblem problem, const AttentionOutputs& outputs) {
+    problem.v_scale = {};
+    cpu::paged_attention(problem, outputs);
+  };
+  const auto sees_one_key_too_few = [](PagedProblem problem, const AttentionOutputs& outputs) {
+    --problem.attention.reach.left;
+    cpu::paged_attention(problem, outputs);
+  };
+  EXPECT_EQ(cuda::try_paged(on_host, shape, cpu::paged_attention), "");
+  EXPECT_NE(cuda::try_paged(on_host, shape, drops_the_value_scale), "");
+  EXPECT_NE(cuda::try_paged(on_host, {DType::float16, false, 64, 64, false}, sees_one_key_too_few),
+            "");
+}
+
+TEST(AppendSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
+  const auto drops_the_key_scales = [](AppendProblem problem) {
+    problem.k.scale = {};
+    cpu::append_kv(problem);
+  };
+  EXPECT_EQ(cuda::try_append(on_host, cpu::append_kv), "");
+  EXPECT_NE(cuda::try_append(on_host, drops_the_key_scales), "");
+}
+
+TEST(Divisor, AgreesWithDivision) {
+  constexpr std::uint32_t kLargest = 0x7fffffff;
+  for (const std::uint32_t value :
+       {1U, 2U, 3U, 7U, 71U, 96U, 672U, 65537U, 1U << 29, (1U << 29) - 1}) {
+    const kernels::Divisor divisor(value);
+    const std::uint32_t last_multiple = kLargest / value * value;
+    for (const std::uint32_t number :
+         {0U, value - 1, value, last_multiple - 1, last_multiple, kLargest}) {
+      EXPECT_EQ(divisor.divide(number), number / value) << number << " / " << value;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace truetile
