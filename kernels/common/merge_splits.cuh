@@ -25,7 +25,7 @@ class MergeSplits {
   }
 
  private:
-  static constexpr int kLoads = 16;
+  static constexpr int kLoads = kSplitsMergedAtOnce;
   static constexpr float kNoMaximum = -3.402823466e38F;
 
   static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int first_column) {

@@ -12,6 +12,7 @@ namespace truetile::kernels {
 
 inline constexpr int kPagedTileRows = 2 * kWarpgroupRows;
 inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a block
+inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
 
 struct alignas(16) PagedRequest {

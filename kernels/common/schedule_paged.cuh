@@ -125,14 +125,11 @@ class SchedulePaged {
       const bool one_tile = request.band.queries * params.heads.group.value <= kPagedTileRows;
       return one_tile ? clamped(blocks, 1, params.fixed_splits) : 1;
     }
-#ifndef WAVES
-#define WAVES kMostWavesOfSplits
-#endif
-    const int waves =
-        clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, WAVES);
-    const float share =
-        blocks * ptx::reciprocal(all_blocks + 1e-3F) * (waves * params.multiprocessors);
-    return clamped(share, 1, larger(blocks / kFewestBlocks, 1));
+    // More waves level the blocks, but only up to the splits that merge in one round trip.
+    const int waves = clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, kMostWavesOfSplits);
+    const float in_one_wave = blocks * ptx::reciprocal(all_blocks + 1e-3F) * params.multiprocessors;
+    const int splits = larger(in_one_wave, smaller(in_one_wave * waves, kSplitsMergedAtOnce));
+    return clamped(splits, 1, larger(blocks / kFewestBlocks, 1));
   }
 
   // Gives the request its splits and their scratch, and its place and first item within its class.

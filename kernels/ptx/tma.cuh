@@ -33,6 +33,28 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
       : "memory");
 }
 
+// How readily the L2 cache gives up what a load brings in.
+struct EvictionPolicy {
+  u64 bits;
+
+  explicit TT_DEVICE EvictionPolicy(bool read_once) {
+    u64 first;
+    u64 normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    bits = read_once ? first : normal;
+  }
+};
+
+TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded, EvictionPolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6], %8;" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
+      "r"(kSlidingRows), "l"(policy.bits)
+      : "memory");
+}
+
 // Writes the box to the same place in each of the cluster's blocks, and counts it in each.
 template <int kBlocks>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,

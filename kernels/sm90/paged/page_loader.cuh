@@ -89,6 +89,9 @@ class PageLoader {
   TT_DEVICE void copy_pieces(int first_key, int page, Tile& tile, ptx::Mbarrier& landed) const {
     const int pieces = __popc(ptx::lanes_where(page >= 0));
     if (ptx::lane() == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
+    // What only one tile reads should not push the tables and partial results out of the cache.
+    const bool one_tile = item_.request.band.queries * params_.heads.group.value <= kPagedTileRows;
+    const ptx::EvictionPolicy policy(ptx::any_lane(one_tile));
     if (page < 0) return;
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
