@@ -48,10 +48,10 @@ def test_every_layout_gives_the_same_bits(device, page_size, fp8_scales):
 def test_queries_and_output_may_be_slices_of_wider_tensors(device):
     problem = paged_problem(device, MIXED)
     q = problem["q"]
-    fused = q.new_full((len(q), 3, *q.shape[1:]), 7)
-    tt.paged_attention(**problem | {"q": fused[:, 0].copy_(q)}, out=fused[:, 1])
-    assert torch.equal(fused[:, 1], attend(problem)[0])
-    assert (fused[:, 2] == 7).all()
+    wide_q, wide_out = q.new_full((2, len(q), 3, *q.shape[1:]), 7)
+    tt.paged_attention(**problem | {"q": wide_q[:, 1].copy_(q)}, out=wide_out[:, 1])
+    assert torch.equal(wide_out[:, 1], attend(problem)[0])
+    assert (wide_out[:, ::2] == 7).all()
 
 
 def test_each_request_may_have_its_own_slopes(device):
