@@ -178,3 +178,9 @@ def test_more_requests_than_a_grid_axis_holds(device, ragged):
 @pytest.mark.parametrize("heads", [(28, 4), (40, 8), (24, 4), (64, 4), (71, 1), (200, 1)], ids=str)
 def test_any_whole_ratio_of_heads(device, heads):
     check_paged(paged_problem(device, [(1, 700), (37, 90), (2, 300)], heads=heads, sinks=True))
+
+
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
+def test_an_fp8_cache_takes_queries_beyond_the_range_of_float16(device, factor):
+    problem = paged_problem(device, MIXED, fp8_scales="float")
+    check_paged(problem | {"q": factor * problem["q"], "scale": 0.125 / factor})
