@@ -30,8 +30,8 @@ class MergeSplits {
 
   static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int first_column) {
     const int column = smaller(first_column + 4 * ptx::lane(), results.value_dim - 4);
-    const float sink =
-        results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) : -ptx::infinity();
+    const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
+                                                     : -ptx::infinity();
     float largest = fmaxf(sink, kNoMaximum);
     float sum = sink == -ptx::infinity() ? 0 : 1;
     float4 out = {};
@@ -45,14 +45,14 @@ class MergeSplits {
       for (int i = 0; i < kLoads; ++i, part += i64{row.partial_stride} * results.value_dim) {
         if (i < count) parts[i] = *reinterpret_cast<const float4*>(part);
       }
-      const float lse = ptx::lane() < count
-                            ? results.partial_lse[partial + ptx::lane() * row.partial_stride]
-                            : -ptx::infinity();
+      const Weight own = ptx::lane() < count
+                             ? results.partial_weights[partial + ptx::lane() * row.partial_stride]
+                             : Weight{-ptx::infinity(), 0};
       __syncwarp();  // keeps ptxas from holding some of the loads back until the first has arrived
       const float before = largest;
-      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(lse));
-      const float correction = before == largest ? 1 : ptx::exp2((before - largest) * kLog2E);
-      const float weight = ptx::exp2((lse - largest) * kLog2E);
+      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(own.power));
+      const float correction = before == largest ? 1 : ptx::exp2(before - largest);
+      const float weight = own.sum * ptx::exp2(own.power - largest);
       sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(weight));
       out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
 #pragma unroll
@@ -74,7 +74,7 @@ class MergeSplits {
     *reinterpret_cast<uint2*>(results.out + row.out_offset + column) = {pair(out.x, out.y),
                                                                         pair(out.z, out.w)};
     if (results.lse != nullptr && ptx::lane() == 0)
-      results.lse[row.lse_offset] = fmaf(ptx::log2(sum), kLn2, largest);
+      results.lse[row.lse_offset] = (largest + ptx::log2(sum)) * kLn2;
   }
 };
 

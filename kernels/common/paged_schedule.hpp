@@ -64,9 +64,15 @@ struct RowStrides {
   i64 token;
   i64 head;
 
-  constexpr i64 of(const PagedRequest& owner, int token_in_request, int head_index) const {
-    return owner.index * request + (owner.first_token + token_in_request) * token +
-           head_index * head;
+  constexpr i64 of(const PagedRequest& owner) const {
+    return owner.index * request + owner.first_token * token;
+  }
+  constexpr i64 within(u32 token_in_request, u32 head_index) const {
+    return token_in_request * token + head_index * head;
+  }
+
+  constexpr i64 of(const PagedRequest& owner, u32 token_in_request, u32 head_index) const {
+    return of(owner) + within(token_in_request, head_index);
   }
 };
 
@@ -89,7 +95,7 @@ struct PagedResults {
 
   PagedTotals* totals;
   float* partial_out;  // normalised, and without the sinks
-  float* partial_lse;
+  Weight* partial_weights;
   MergedRow* merged;
 };
 

@@ -126,7 +126,8 @@ class SchedulePaged {
       return one_tile ? clamped(blocks, 1, params.fixed_splits) : 1;
     }
     // More waves level the blocks, but only up to the splits that merge in one round trip.
-    const int waves = clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks), 1, kMostWavesOfSplits);
+    const int waves = clamped(all_blocks * ptx::reciprocal(params.multiprocessors * kAmpleBlocks),
+                              1, kMostWavesOfSplits);
     const float in_one_wave = blocks * ptx::reciprocal(all_blocks + 1e-3F) * params.multiprocessors;
     const int splits = larger(in_one_wave, smaller(in_one_wave * waves, kSplitsMergedAtOnce));
     return clamped(splits, 1, larger(blocks / kFewestBlocks, 1));

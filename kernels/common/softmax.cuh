@@ -9,6 +9,7 @@ namespace truetile::kernels {
 struct RowTotals {
   float normalizer[kThreadRows];
   float lse[kThreadRows];
+  Weight weight[kThreadRows];  // without a sink
 
   // A sink is one more logit in the denominator, with no value.
   TT_DEVICE void add_sink(int row, float sink) {
@@ -61,6 +62,7 @@ class OnlineSoftmax {
       sum = ptx::sum_lanes<4>(sum);
       totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       totals.lse[row] = fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum) * kLn2);
+      totals.weight[row] = {sum == 0 ? -ptx::infinity() : max_[row] * to_log2_, sum};
     }
     return totals;
   }

@@ -76,6 +76,12 @@ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 constexpr int clamped(int value, int low, int high) { return smaller(larger(value, low), high); }
 
+// The denominator of a softmax, sum * 2^power. An LSE would lose the sum beside a huge power.
+struct alignas(8) Weight {
+  float power;
+  float sum;
+};
+
 // Divides numbers below 2^31 by a multiplication.
 struct Divisor {
   u32 value;

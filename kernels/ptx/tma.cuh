@@ -46,7 +46,8 @@ struct EvictionPolicy {
   }
 };
 
-TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded, EvictionPolicy policy) {
+TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded,
+                        EvictionPolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5, %7}], [%6], %8;" ::"r"(destination),

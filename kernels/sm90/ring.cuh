@@ -28,7 +28,7 @@ class RingCursor {
   explicit TT_DEVICE RingCursor(RingBarriers<kStages, kBlocks>& barriers) : barriers_(barriers) {}
 
   TT_DEVICE u32 count() const { return count_; }
-  TT_DEVICE int stage() const { return count_ % kStages; }
+  TT_DEVICE int stage() const { return count_ % kLap; }
   TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
   TT_DEVICE ptx::Mbarrier& empty() const { return barriers_.empty[stage()]; }
 
@@ -37,7 +37,7 @@ class RingCursor {
 
   TT_DEVICE void advance() {
     ++count_;
-    if (kStages & (kStages - 1) && count_ == 2 * kStages) count_ = 0;
+    if (kLap != kStages && stage() == kStages) count_ += kLap - kStages;
   }
 
   // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
@@ -53,7 +53,10 @@ class RingCursor {
   }
 
  private:
-  TT_DEVICE u32 parity() const { return count_ / kStages % 2; }
+  // The count skips to a power of two after each lap, which spares divisions.
+  static constexpr u32 kLap = kStages & (kStages - 1) ? 256 : kStages;
+
+  TT_DEVICE u32 parity() const { return count_ / kLap % 2; }
 
   RingBarriers<kStages, kBlocks>& barriers_;
   u32 count_ = 0;

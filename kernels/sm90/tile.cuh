@@ -29,6 +29,24 @@ struct alignas(1024) SharedTile {
 
   TT_DEVICE u32 address() const { return ptx::shared_address(this); }
 
+  // The address of an element, from which others in its row cost one instruction each.
+  struct Place {
+    u32 address;
+
+    // Within a panel, `columns` must have no bits in common with the element's column.
+    TT_DEVICE u32 further(int columns) const {
+      return (address ^ columns % kPanelColumns * kElementBytes) +
+             columns / kPanelColumns * kPanelBytes;
+    }
+  };
+
+  // `column` lies in the first panel.
+  TT_DEVICE Place place(u32 row, u32 column) const {
+    Place place = {address() + swizzled(row * kRowBytes + column * kElementBytes)};
+    ptx::pin(place.address);
+    return place;
+  }
+
   TT_DEVICE ptx::Descriptor descriptor() const {
     return ptx::Descriptor::of(address(), kRowBytes, kPanelBytes);
   }

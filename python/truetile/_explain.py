@@ -48,8 +48,9 @@ def explain(
     name = getattr(op, "__name__", op) if op in _FORWARD_OF.values() else op
     if not isinstance(name, str) or name not in _FORWARD_OF:
         raise InvalidArgument(
-            f"op is {op!r}; truetile.attention, truetile.varlen_attention, truetile.paged_attention, "
-            f"truetile.scaled_mm and the names {', '.join(map(repr, _FORWARD_OF))} are accepted"
+            f"op is {op!r}; truetile.attention, truetile.varlen_attention, "
+            "truetile.paged_attention, truetile.scaled_mm and the names "
+            f"{', '.join(map(repr, _FORWARD_OF))} are accepted"
         )
     call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
     call.apply_defaults()

@@ -33,7 +33,7 @@ struct Workspace {
   PagedRequest* sorted = nullptr;
   kernels::MergedRow* merged = nullptr;
   float* partial_out = nullptr;
-  float* partial_lse = nullptr;
+  kernels::Weight* partial_weights = nullptr;
 
   Workspace(const PagedProblem& problem, plan::SplitRows rows, runtime::Stream& stream) {
     const int64_t requests = problem.requests + kernels::kGapSequences;
@@ -43,7 +43,7 @@ struct Workspace {
       visit(sorted, requests + kernels::kWarpThreads);
       visit(merged, rows.merged + kMergeWarps);
       visit(partial_out, rows.partial * problem.attention.shape.value_dim);
-      visit(partial_lse, rows.partial);
+      visit(partial_weights, rows.partial);
     };
     std::size_t bytes = 0;
     for_each_part([&]<class T>(T*, int64_t count) { bytes += count * sizeof(T); });
@@ -112,11 +112,16 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
     return RowStrides{problem.query_offsets ? 0 : request, token, head};
   };
   const TensorView& out = outputs.out;
+  const kernels::PageTable& table = problem.table;
+  const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
   const int piece_rows = piece_rows_of(problem, tile.block_keys);
   kernels::sm90::PagedParams params = {
       .k = side_of(problem.k, problem.k_scale, tile.head_dim, piece_rows),
       .v = side_of(problem.v, problem.v_scale, tile.value_dim, piece_rows),
-      .table = problem.table,
+      .entries = static_cast<const kernels::u8*>(table.ids.data),
+      .entry_strides = {table.request_stride * entry_bytes, table.ids.stride * entry_bytes},
+      .wide_entries = table.ids.wide,
+      .pages = static_cast<kernels::u32>(table.pages),
       .page_size = kernels::Divisor(problem.table.page_size),
       .piece_rows = piece_rows,
       .q = static_cast<const kernels::u16*>(q.data),
@@ -131,7 +136,7 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
                   .sinks = problem.attention.sinks,
                   .totals = workspace.totals,
                   .partial_out = workspace.partial_out,
-                  .partial_lse = workspace.partial_lse,
+                  .partial_weights = workspace.partial_weights,
                   .merged = workspace.merged},
       .scores = plan::score_params(problem.attention, tile.alibi),
       .heads = heads,

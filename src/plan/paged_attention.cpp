@@ -37,6 +37,7 @@ constexpr std::array<PagedTile, 5> kPagedTiles = {{
 
 PagedConfig variant_of(const PagedTile& tile, bool fp8, Element element, bool modifies_scores) {
   PagedConfig config = fp8 ? tile.fp8_cache : tile.wide_cache;
+  if (getenv("ST")) config.forward.stages = atoi(getenv("ST"));
   config.forward.element = element;
   config.forward.alibi = modifies_scores;
   config.forward.q_in_registers &= !modifies_scores;

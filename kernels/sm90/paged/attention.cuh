@@ -131,7 +131,7 @@ class PagedAttention {
         if (kOfKeys && left == draw_at) shared.board.wanted.arrive(ptx::lane() == 0);
         if (left == 0) break;
         kFp8 ? side.landed.wait_until_empty() : side.ring.wait_until_empty();
-        loader.load(key, side.landing_tile(), side.landed.full(), [&] {
+        loader.load(side.landing_tile(), side.landed.full(), [&] {
           if (left > 1) loader.look_up(key - kKeys);
         });
         side.advance();

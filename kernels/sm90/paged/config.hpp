@@ -46,7 +46,10 @@ struct CacheSide {
 struct PagedParams {
   CacheSide k;
   CacheSide v;
-  PageTable table;
+  const u8* entries;     // of the page table
+  i64 entry_strides[2];  // in bytes
+  bool wide_entries;
+  u32 pages;
   Divisor page_size;
   int piece_rows;  // a power of two that divides both a page and a key block
 

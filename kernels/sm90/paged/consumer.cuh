@@ -52,18 +52,32 @@ class PagedConsumer {
 
   // A packed row of a request.
   struct Row {
-    int token;
-    int head;
+    u32 token;
+    u32 head;
     bool exists;
+  };
+
+  // The warp's 16 rows of an item. It is a copy, since reads of the board queue behind the
+  // products.
+  struct WarpRows {
+    int first;
+    int first_head;
+    u32 queries;
+    const Divisor& group;
+
+    TT_DEVICE Row operator[](int index) const {
+      const u32 token = group.divide(first + index);
+      return {token, first_head + first + index - token * group.value,
+              first >= 0 && token < queries};
+    }
   };
 
   TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
 
-  TT_DEVICE Row unpack(const Item& item, int row) const {
+  TT_DEVICE WarpRows rows_of(const Item& item) const {
     const Divisor& group = params_.heads.group;
-    const u32 token = group.divide(row);
-    return {static_cast<int>(token), static_cast<int>((item.kv_head - token) * group.value + row),
-            row >= 0 && token < item.request.band.queries};
+    return {warp_row(item), static_cast<int>(item.kv_head * group.value),
+            static_cast<u32>(item.request.band.queries), group};
   }
 
   TT_DEVICE Range steps_seen(const Item& item) const {
@@ -76,17 +90,18 @@ class PagedConsumer {
   TT_DEVICE void start_loading_q(const Item& item) {
     if (!item.exists() || steps_seen(item).empty()) return;
     const int lane = ptx::fresh_lane();
+    const WarpRows rows = rows_of(item);
+    const u16* const request = params_.q + params_.q_strides.of(item.request) + lane % 8 * 8;
 #pragma unroll
     for (int first = 0; first < kWarpRows; first += 4) {
-      const int index = first + lane / 8;
-      const Row row = unpack(item, warp_row(item) + index);
-      const u16* const source = params_.q + params_.q_strides.of(item.request, row.token, row.head);
-      const u32 destination =
-          q_.address() + q_.swizzled(q_.offset(warp_ % 4 * kWarpRows + index, lane % 8 * 8));
+      const int index = first + static_cast<u32>(lane) / 8;
+      const Row row = rows[index];
+      const u16* const source = request + params_.q_strides.within(row.token, row.head);
+      const u32 destination = q_.place(warp_ % 4 * kWarpRows + index, lane % 8 * 8).address;
 #pragma unroll
       for (int panel = 0; panel < q_.kPanels; ++panel) {
         const int column = panel * q_.kPanelColumns + lane % 8 * 8;
-        ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + column,
+        ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + panel * q_.kPanelColumns,
                         row.exists && column < params_.head_dim);
       }
     }
@@ -113,7 +128,7 @@ class PagedConsumer {
     if constexpr (kConfig.alibi) {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i) {
-        const Row row = unpack(item, warp_row(item) + fragment_row(i, ptx::fresh_lane()));
+        const Row row = rows_of(item)[fragment_row(i, ptx::fresh_lane())];
         modifier.place_row(i, band.position(row.token), item.request.index, row.head);
       }
     }
@@ -126,11 +141,10 @@ class PagedConsumer {
   }
 
   TT_DEVICE void write(const Item& item, RowTotals totals, Accumulator<kValueDim>& output) const {
-    const PagedRequest& request = item.request;
+    const PagedRequest request = item.request;
     const PagedResults& results = params_.results;
     const int lane = ptx::fresh_lane();
-    const Row rows[] = {unpack(item, warp_row(item) + fragment_row(0, lane)),
-                        unpack(item, warp_row(item) + fragment_row(1, lane))};
+    const Row rows[] = {rows_of(item)[fragment_row(0, lane)], rows_of(item)[fragment_row(1, lane)]};
     if (!ptx::any_lane(rows[0].exists || rows[1].exists)) return;
 
     const bool whole = ptx::uniform(request.splits) == 1;
@@ -138,7 +152,8 @@ class PagedConsumer {
     const float value_scale = real ? value_of(params_.v.scale, item.kv_head) : 1;
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      if (request.kind == Sequence::Kind::broken) totals.normalizer[i] = totals.lse[i] = ptx::nan();
+      if (request.kind == Sequence::Kind::broken)
+        totals.normalizer[i] = totals.lse[i] = totals.weight[i].sum = ptx::nan();
       if (whole && real && results.sinks.data != nullptr)
         totals.add_sink(i, lookup(results.sinks, 0, rows[i].head));
       totals.normalizer[i] *= value_scale;
@@ -160,13 +175,13 @@ class PagedConsumer {
     } else {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i) {
-        if (rows[i].exists) write_partial(item, rows[i], i, totals.lse[i], output);
+        if (rows[i].exists) write_partial(item, rows[i], i, totals.weight[i], output);
       }
     }
     __syncwarp();
   }
 
-  TT_DEVICE void write_partial(const Item& item, Row row, int thread_row, float lse,
+  TT_DEVICE void write_partial(const Item& item, Row row, int thread_row, Weight weight,
                                Accumulator<kValueDim>& output) const {
     const PagedRequest& request = item.request;
     const PagedResults& results = params_.results;
@@ -184,7 +199,7 @@ class PagedConsumer {
                                                           output.at(thread_row, column / 4 + 1)};
     }
     if (first_column != 0) return;
-    results.partial_lse[partial] = lse;
+    results.partial_weights[partial] = weight;
     if (item.split != 0) return;
     results.merged[request.first_merged + index] = {
         params_.out_strides.of(request, row.token, row.head),
@@ -192,7 +207,7 @@ class PagedConsumer {
         partial,
         stride,
         request.splits,
-        row.head};
+        static_cast<int>(row.head)};
   }
 
   const PagedParams& params_;

@@ -22,41 +22,53 @@ class PageLoader {
  public:
   TT_DEVICE PageLoader(const PagedParams& params, const CacheSide& side, Item& item,
                        RowOffsets& offsets)
-      : params_(params), side_(side), item_(item), offsets_(offsets), keys_(item.keys) {}
+      : params_(params),
+        side_(side),
+        item_(item),
+        offsets_(offsets),
+        entries_(params.entries + item.request.index * params.entry_strides[0]),
+        kv_head_(ptx::uniform(item.kv_head)),
+        // What only one tile reads should not push the tables and partial results out of the cache.
+        policy_(
+            ptx::any_lane(item.request.band.queries * params.heads.group.value <= kPagedTileRows)),
+        row_(ptx::fresh_lane() * rows()),
+        first_needed_(item.keys.begin - rows() + 1),
+        needed_(row_ < kKeys ? item.keys.end - first_needed_ : 0) {
+    ptx::pin(entries_);
+    ptx::pin(row_);
+  }
 
   // Starts to read the table, which takes as long as a block may. Nothing here waits for it.
   TT_DEVICE void look_up(int first_key) {
-    const PageTable& table = params_.table;
-    const i64 first_entry = item_.request.index * table.request_stride;
-    const auto read = [&]<class Id>(const Id* ids) {
 #pragma unroll
-      for (int i = 0; i < kPlaces; ++i) {
-        const int key = key_of(first_key, i);
-        if (is_needed(key, i))
-          ids_[i] = ids[first_entry + params_.page_size.divide(key) * table.ids.stride];
-      }
-    };
-    // Unsigned, since extending a sign would wait for the load.
-    table.ids.wide ? read(static_cast<const u64*>(table.ids.data))
-                   : read(static_cast<const u32*>(table.ids.data));
+    for (int i = 0; i < kPlaces; ++i) {
+      const int key = first_key + row_ + i * kWarpThreads;
+      const u32 page = params_.page_size.divide(key);
+      const bool needed = static_cast<u32>(key - first_needed_) < needed_;
+      const auto* const entry =
+          reinterpret_cast<const u32*>(entries_ + page * params_.entry_strides[1]);
+      places_[i] = {.id = needed ? entry[0] : 0,
+                    .id_high = needed && params_.wide_entries ? entry[1] : 0,
+                    .slot = needed ? static_cast<int>(key - page * params_.page_size.value) : -1};
+    }
   }
 
   // Loads the block that was last looked up, into a free stage.
   template <class Tile>
-  TT_DEVICE void load(int first_key, Tile& tile, ptx::Mbarrier& landed, auto look_ahead) {
-    int page = -1;  // stays so if there is nothing to load
+  TT_DEVICE void load(Tile& tile, ptx::Mbarrier& landed, auto look_ahead) {
+    Place place;
 #pragma unroll
     for (int i = 0; i < kPlaces; ++i) {
-      const int key = key_of(first_key, i);
-      const bool needed = is_needed(key, i);
-      const bool in_pool = ids_[i] < params_.table.pages;
-      // Consumers read the mark after the block has landed.
-      if (needed && !in_pool) item_.request.kind = Sequence::Kind::broken;
-      page = needed && in_pool ? static_cast<int>(ids_[i]) : -1;
+      place = places_[i];
+      if (place.slot >= 0 && (place.id >= params_.pages || place.id_high != 0)) {
+        item_.request.kind = Sequence::Kind::broken;  // read after the block has landed
+        place.slot = -1;
+      }
       if constexpr (kByRows) {
-        offsets_.bytes[row_of(i)] = page < 0
-                                        ? RowOffsets::kNoRow
-                                        : page * side_.page_bytes + slot_of(key) * side_.slot_bytes;
+        offsets_.bytes[row_ + i * kWarpThreads] =
+            place.slot < 0
+                ? RowOffsets::kNoRow
+                : place.id * side_.page_bytes + static_cast<u32>(place.slot) * side_.slot_bytes;
       }
     }
     look_ahead();
@@ -64,7 +76,7 @@ class PageLoader {
     if constexpr (kByRows) {
       copy_rows(tile, landed);
     } else {
-      copy_pieces(first_key, page, tile, landed);
+      copy_pieces(place, tile, landed);
     }
     __syncwarp();
   }
@@ -72,33 +84,24 @@ class PageLoader {
  private:
   static constexpr int kPlaces = kByRows ? kKeys / kWarpThreads : 1;
 
-  TT_DEVICE int rows() const { return kByRows ? 1 : params_.piece_rows; }
-  TT_DEVICE int row_of(int place) const {
-    return (place * kWarpThreads + ptx::fresh_lane()) * rows();
-  }
-  TT_DEVICE int key_of(int first_key, int place) const { return first_key + row_of(place); }
-  TT_DEVICE int slot_of(int key) const {
-    return key - params_.page_size.divide(key) * params_.table.page_size;
-  }
+  struct Place {
+    u32 id;
+    u32 id_high;
+    int slot;  // negative if there is nothing to load
+  };
 
-  TT_DEVICE bool is_needed(int key, int place) const {
-    return row_of(place) < kKeys && key < keys_.end && key + rows() > keys_.begin;
-  }
+  TT_DEVICE int rows() const { return kByRows ? 1 : params_.piece_rows; }
 
   template <class Tile>
-  TT_DEVICE void copy_pieces(int first_key, int page, Tile& tile, ptx::Mbarrier& landed) const {
-    const int pieces = __popc(ptx::lanes_where(page >= 0));
-    if (ptx::lane() == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
-    // What only one tile reads should not push the tables and partial results out of the cache.
-    const bool one_tile = item_.request.band.queries * params_.heads.group.value <= kPagedTileRows;
-    const ptx::EvictionPolicy policy(ptx::any_lane(one_tile));
-    if (page < 0) return;
+  TT_DEVICE void copy_pieces(Place place, Tile& tile, ptx::Mbarrier& landed) const {
+    const int pieces = __popc(ptx::lanes_where(place.slot >= 0));
+    if (row_ == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
+    if (place.slot < 0) return;
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int column = panel * Tile::kRowBytes / kCacheElementBytes;
-      ptx::tma_load(tile.address() + panel * Tile::kPanelBytes + row_of(0) * Tile::kRowBytes,
-                    side_.map, {column, slot_of(key_of(first_key, 0)), item_.kv_head, page},
-                    landed);
+      ptx::tma_load(tile.address() + panel * Tile::kPanelBytes + row_ * Tile::kRowBytes, side_.map,
+                    {column, place.slot, kv_head_, static_cast<int>(place.id)}, landed, policy_);
     }
   }
 
@@ -111,7 +114,7 @@ class PageLoader {
     constexpr int kBatch = 8;
     const int lane = ptx::fresh_lane();
     const int byte = lane % kRowLanes * 16;
-    const u8* const head = side_.data + item_.kv_head * side_.head_bytes + byte;
+    const u8* const head = side_.data + kv_head_ * side_.head_bytes + byte;
 #pragma unroll 1
     for (int done = 0; done < kTeamRows; done += kBatch) {
       const int first = lane / kRowLanes * kTeamRows + done;
@@ -143,8 +146,13 @@ class PageLoader {
   const CacheSide& side_;
   Item& item_;
   RowOffsets& offsets_;
-  Range keys_;
-  u64 ids_[kPlaces] = {};
+  const u8* entries_;  // of the request
+  int kv_head_;
+  ptx::EvictionPolicy policy_;
+  int row_;           // the first of the lane's piece
+  int first_needed_;  // pieces that start at these keys hold some of the item's
+  u32 needed_;
+  Place places_[kPlaces];
 };
 
 }  // namespace truetile::kernels::sm90
