@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
+import pytest
 import torch
 
 import truetile as tt
@@ -93,6 +95,13 @@ def check_attention(q, k, v, **options):
 def check_lse(lse, exact, options):
     tolerance = 2**-11 if options.get("softcap") else 2e-5  # the GPU's tanh is that accurate
     torch.testing.assert_close(lse, exact.float(), rtol=tolerance, atol=tolerance)
+
+
+def check_refusal(function, arguments, message, spoil):
+    """Replaces the argument with which `message` starts by what `spoil` makes of it."""
+    name = re.match(r"\w+", message)[0]
+    with pytest.raises(tt.InvalidArgument, match="^" + re.escape(message)):
+        function(**arguments | {name: spoil(arguments.get(name))})
 
 
 def start_python(code, **environment):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import truetile as tt
-from support import check_attention, random_qkv, run_python
+from support import check_attention, check_refusal, random_qkv, run_python
 from truetile._backward import attention_backward
 from truetile._machine import why_no_gpu
 
@@ -73,13 +73,6 @@ def packed_arguments(device):
     q, k, v = (tensor[0] for tensor in random_qkv(device))
     cu_seqlens_q, cu_seqlens_k = torch.tensor([[0, 50, 150], [0, 9, 210]], device=device)
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-
-
-def check_refusal(function, arguments, message, spoil):
-    """Replaces the argument with which `message` starts by what `spoil` makes of it."""
-    name = re.match(r"\w+", message)[0]
-    with pytest.raises(tt.InvalidArgument, match="^" + re.escape(message)):
-        function(**arguments | {name: spoil(arguments.get(name))})
 
 
 BAD_PACKED_ARGUMENTS = {
