@@ -32,11 +32,11 @@ TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
   return ptx::widen(static_cast<const u16*>(table.data)[index], table.element);
 }
 
-// NaN for a scale that is not positive.
+// NaN for a scale that is not positive and finite.
 TT_DEVICE float value_of(const CacheFactor& factor, int kv_head) {
   if (factor.table.data == nullptr) return factor.constant;
   const float scale = factor.constant * lookup(factor.table, 0, kv_head);
-  return scale > 0 ? scale : ptx::nan();
+  return scale > 0 && scale < ptx::infinity() ? scale : ptx::nan();
 }
 
 }  // namespace truetile::kernels

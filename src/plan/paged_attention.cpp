@@ -31,13 +31,12 @@ constexpr std::array<PagedTile, 5> kPagedTiles = {{
     {{{.head_dim = 192, .value_dim = 192, .block_keys =  96, .lazy_rescale = true}},
      {{.head_dim = 192, .value_dim = 192, .block_keys =  64, .lazy_rescale = true}, 3}},
     {{{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true}},
-     {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true}, 1}},
+     {{.head_dim = 256, .value_dim = 256, .block_keys =  32, .stages = 3, .lazy_rescale = true}, 4}},
 }};
 // clang-format on
 
 PagedConfig variant_of(const PagedTile& tile, bool fp8, Element element, bool modifies_scores) {
   PagedConfig config = fp8 ? tile.fp8_cache : tile.wide_cache;
-  if (getenv("ST")) config.forward.stages = atoi(getenv("ST"));
   config.forward.element = element;
   config.forward.alibi = modifies_scores;
   config.forward.q_in_registers &= !modifies_scores;

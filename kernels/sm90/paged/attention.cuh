@@ -13,7 +13,8 @@
 //   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
 //   k_ring, v_ring      from the finisher to the consumers, and back to whoever writes the stages
 //
-// Budgets are the forward kernel's, with more stages in place of its staging for O.
+// Budgets are the forward kernel's, with more stages in place of its staging for O. The loaders and
+// the finisher share their schedulers with softmax, so each of their instructions counts.
 #pragma once
 
 #include "sm90/block.cuh"

@@ -22,7 +22,10 @@ struct PagedConfig {
   constexpr bool fp8() const { return fp8_stages > 0; }
   constexpr int cache_element_bytes() const { return fp8() ? 1 : kElementBytes; }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
-  constexpr int producer_registers() const { return fp8() && forward.value_dim == 256 ? 48 : 56; }
+  // Copying rows of three panels takes more, and consumers with narrow values can spare it.
+  constexpr int producer_registers() const {
+    return !fp8() && forward.head_dim > forward.value_dim ? 72 : 56;
+  }
   constexpr int threads() const { return (producer_warpgroups() + warpgroups) * kWarpgroupThreads; }
 
   constexpr int shared_bytes() const {
