@@ -33,7 +33,7 @@ class MergeSplits {
     const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
                                                      : -ptx::infinity();
     float largest = fmaxf(sink, kNoMaximum);
-    float sum = sink == -ptx::infinity() ? 0 : 1;
+    float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
     float4 out = {};
 #pragma unroll 1
     for (int first = 0; first < row.splits; first += kLoads) {
@@ -49,10 +49,12 @@ class MergeSplits {
                              ? results.partial_weights[partial + ptx::lane() * row.partial_stride]
                              : Weight{-ptx::infinity(), 0};
       __syncwarp();  // keeps ptxas from holding some of the loads back until the first has arrived
+      const float power =
+          fminf(fmaxf(own.power, kNoMaximum), -kNoMaximum);  // those that overflow tie
       const float before = largest;
-      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(own.power));
+      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(power));
       const float correction = before == largest ? 1 : ptx::exp2(before - largest);
-      const float weight = own.sum * ptx::exp2(own.power - largest);
+      const float weight = own.sum * ptx::exp2(power - largest);
       sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(weight));
       out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
 #pragma unroll

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "base/text.hpp"
 #include "plan/attention_tiling.hpp"
@@ -77,10 +76,10 @@ Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& targe
                                 const Settings& settings) {
   const AttentionProblem& attention = problem.attention;
   require_16_bits(attention);
-  // Only these kernels scale before taking the maximum, as a scale of 0 or less needs.
-  const bool modifies_scores =
-      attention.softcap > 0 || attention.slopes.data != nullptr ||
-      attention.scale * problem.k_scale.constant < std::numeric_limits<float>::min();
+  // Only these kernels scale before taking the maximum, as a scale of 0 or less needs, and one
+  // so small that the factor of converted queries could make it 0.
+  const bool modifies_scores = attention.softcap > 0 || attention.slopes.data != nullptr ||
+                               attention.scale * problem.k_scale.constant < 0x1p-60F;
   Ranking<PagedConfig> ranking;
   for (const PagedTile& tile : kPagedTiles) {
     const PagedConfig config = variant_of(tile, problem.k.dtype == DType::float8_e4m3fn,

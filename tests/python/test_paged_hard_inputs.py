@@ -123,6 +123,32 @@ def test_extreme_equal_scores_give_the_mean(device, key, scale, num_splits):
     torch.testing.assert_close(attend(problem)[0].double(), mean, rtol=2**-8, atol=1e-6)
 
 
+@pytest.mark.parametrize("key", [1e30, -1e30])
+def test_splits_whose_logits_overflow_give_the_mean(device, key):
+    if device == "cpu":
+        pytest.skip("the CPU does not split")
+    problem = paged_problem(device, [(1, 1000)], heads=(2, 2), scale=1e7, num_splits=5)
+    problem["q"].fill_(1)
+    problem["k_cache"].fill_(key)
+    mean = problem["v_cache"].double().nanmean((0, 1))[None]
+    torch.testing.assert_close(attend(problem)[0].double(), mean, rtol=2**-8, atol=1e-6)
+
+
+@in_each_cache_dtype
+def test_a_tiny_scale_is_as_good_as_zero(device, fp8_scales):
+    problem = paged_problem(device, [(1, 100)], fp8_scales=fp8_scales)
+    problem["q"].zero_()
+    assert torch.equal(attend(problem, scale=1e-30)[0], attend(problem, scale=0)[0])
+
+
+@pytest.mark.parametrize("num_splits", [1, 5])
+def test_a_sink_that_is_nan_shows(device, num_splits):
+    problem = paged_problem(device, [(1, 1000)], heads=(2, 2), num_splits=num_splits)
+    out = attend(problem, sinks=torch.tensor([math.nan, 0], device=device))[0]
+    assert out[:, 0].isnan().all()
+    assert out[:, 1].isfinite().all()
+
+
 @pytest.mark.parametrize("num_splits", [1, None])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_long_sums(device, dtype, num_splits):
