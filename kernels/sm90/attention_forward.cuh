@@ -171,9 +171,10 @@ struct AttentionForward {
         if constexpr (kConfig.alibi) modifier.bias(scores, key);
         mask.apply(scores, key, -ptx::infinity());
       };
-      mainloop_.attend(shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
-                       blocks.end - blocks.begin, softmax, output, modify,
-                       [&] { queries_.release_and_advance(); });
+      mainloop_.attend(
+          shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
+          blocks.end - blocks.begin, softmax, output, modify,
+          [&] { queries_.release_and_advance(); }, [] {});
     }
 
     TT_DEVICE void write(const Work& work, RowTotals totals, Accumulator<kValueDim>& output) {

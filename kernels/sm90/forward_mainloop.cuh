@@ -42,13 +42,14 @@ class ForwardMainloop {
   }
 
   // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
-  // softmax, and `release_q()` runs once Q has been read for the last time.
+  // softmax, `release_q()` runs once Q has been read for the last time, and `wind_up()` under the
+  // last product.
   //
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.
   TT_DEVICE void attend(const SharedTile<kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
                         int blocks, OnlineSoftmax& softmax, Accumulator<kConfig.value_dim>& output,
-                        auto modify, auto release_q) {
+                        auto modify, auto release_q, auto wind_up) {
     const int last_key = key - (blocks - 1) * kKeys;
     const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(q_tile,
                                                                       warp_ % 4 * kWarpRows);
@@ -105,6 +106,7 @@ class ForwardMainloop {
     turns_.take();
     start_output();
     turns_.pass();
+    wind_up();
     finish_output();
   }
 

@@ -67,7 +67,12 @@ kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFa
   if (piece_rows >= kernels::sm90::kFewestTmaRows) {
     const int panel_bytes = kernels::panel_columns(tile_columns * size / kernels::kElementBytes) *
                             kernels::kElementBytes;
-    side.map = runtime::tensor_map(cache, false, piece_rows, panel_bytes / size);
+    // A row's panels are asked for far apart in time, and memory is faster with both at once.
+    const bool in_pairs_of_lines = (reinterpret_cast<std::intptr_t>(side.data) | side.page_bytes |
+                                    side.slot_bytes | side.head_bytes | side.row_bytes) %
+                                       256 ==
+                                   0;
+    side.map = runtime::tensor_map(cache, false, piece_rows, panel_bytes / size, in_pairs_of_lines);
   }
   return side;
 }

@@ -17,6 +17,7 @@ constexpr int kNoInterleave = 0;
 constexpr int kSwizzle64 = 2;
 constexpr int kSwizzle128 = 3;
 constexpr int kPromoteTo128Bytes = 2;
+constexpr int kPromoteTo256Bytes = 3;
 constexpr int kFillWithZero = 0;
 
 int element_type(DType dtype) {
@@ -42,8 +43,8 @@ bool tma_can_address(const TensorView& tensor) {
 // The sliding view starts kSlidingRows rows before the tensor. That cannot be the map's address,
 // which must be readable: TMA fetches it in place of elements that are out of bounds. So the fifth
 // axis makes the step back, with a stride whose product with kSlidingRows wraps round 2^64.
-kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows,
-                              int box_columns) {
+kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows, int box_columns,
+                              bool fetches_256_bytes) {
   constexpr std::uint64_t kRows = kernels::kSlidingRows;
   constexpr std::uint64_t kWrappingStride = (std::uint64_t{1} << 63) / kRows * 2;
   const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
@@ -61,7 +62,8 @@ kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_ro
   driver().encode_tensor_map(&map, element_type(tensor.dtype), sizes.size(), tensor.data,
                              sizes.data(), strides.data(), box.data(), steps.data(), kNoInterleave,
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
-                             kPromoteTo128Bytes, kFillWithZero);
+                             fetches_256_bytes ? kPromoteTo256Bytes : kPromoteTo128Bytes,
+                             kFillWithZero);
   return map;
 }
 

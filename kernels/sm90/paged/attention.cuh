@@ -3,7 +3,7 @@
 // Roles
 //   Warp 0       draws items and posts them on the board.
 //   Warps 1, 2   look up pages, and load the blocks of K and of V.
-//   Finisher     makes a block that has landed fit for the tensor cores (finish_block.cuh). It is
+//   Finisher     makes the blocks that need it fit for the tensor cores (finish_block.cuh). It is
 //                warp 3, or for an e4m3 cache a whole further warpgroup.
 //   Consumers    two warpgroups with 64 packed rows each, which load their own Q. In a decode only
 //                the second has rows.
@@ -11,7 +11,7 @@
 // Barriers
 //   board               the items, and the K loader's wish for the next
 //   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
-//   k_ring, v_ring      from the finisher to the consumers, and back to whoever writes the stages
+//   k_ring, v_ring      from a loader or the finisher to the consumers, and back
 //
 // Budgets are the forward kernel's, with more stages in place of its staging for O. The loaders and
 // the finisher share their schedulers with softmax, so each of their instructions counts.
@@ -69,7 +69,7 @@ class PagedAttention {
     SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
     SharedTile<kKeys, kForward.head_dim> k[kStages];
     SharedTile<kKeys, kForward.value_dim> v[kStages];
-    RowOffsets row_offsets[2];
+    RowAddresses row_addresses[2];
     ItemBoard board;
     RingBarriers<kLandingStages> k_landed;
     RingBarriers<kLandingStages> v_landed;
@@ -101,8 +101,18 @@ class PagedAttention {
         return shared.v_codes[landed.stage()];
     }
 
-    TT_DEVICE void advance() {
-      landed.advance();
+    // `seen` are the rows of the block that hold keys of the item.
+    static TT_DEVICE bool needs_zeros(Range seen) {
+      return !kFp8 && !kOfKeys && (seen.begin > 0 || seen.end < kKeys);
+    }
+
+    // Other blocks go straight from the loader to the consumers.
+    static TT_DEVICE bool needs_finishing(Range seen, bool by_rows) {
+      return kFp8 || by_rows || needs_zeros(seen);
+    }
+
+    TT_DEVICE void advance(bool finished) {
+      if (finished) landed.advance();
       ring.advance();
     }
   };
@@ -122,9 +132,10 @@ class PagedAttention {
     Side<kOfKeys> side = {shared};
     ItemCursor(shared.board).for_each([&](Item& item) {
       PageLoader<kKeys, kConfig.cache_element_bytes(), kByRows> loader(
-          params, kOfKeys ? params.k : params.v, item, shared.row_offsets[kOfKeys]);
+          params, kOfKeys ? params.k : params.v, item, shared.row_addresses[kOfKeys]);
       int left = ptx::uniform(item.steps);
       int key = ptx::uniform(item.top_key);
+      const Range keys = {ptx::uniform(item.keys.begin), ptx::uniform(item.keys.end)};
       const int draw_at = smaller(left, kStepsToDraw);
       if (left > 0) loader.look_up(key);
 #pragma unroll 1
@@ -132,29 +143,31 @@ class PagedAttention {
         if (kOfKeys && left == draw_at) shared.board.wanted.arrive(ptx::lane() == 0);
         if (left == 0) break;
         kFp8 ? side.landed.wait_until_empty() : side.ring.wait_until_empty();
-        loader.load(side.landing_tile(), side.landed.full(), [&] {
+        const bool finished = side.needs_finishing({keys.begin - key, keys.end - key}, kByRows);
+        loader.load(side.landing_tile(), finished ? side.landed.full() : side.ring.full(), [&] {
           if (left > 1) loader.look_up(key - kKeys);
         });
-        side.advance();
+        side.advance(finished);
       }
     });
   }
 
-  // `seen` are the rows of the block that hold keys of the item.
   template <bool kOfKeys>
   static TT_DEVICE void finish_block(Side<kOfKeys>& side, Range seen, bool by_rows) {
-    side.landed.wait_until_full();
-    if constexpr (kFp8) {
-      side.ring.wait_until_empty();
-      widen_rows(side.landing_tile(), side.tile(), seen);
+    const bool finishes = side.needs_finishing(seen, by_rows);
+    if (finishes) {
+      side.landed.wait_until_full();
+      if constexpr (kFp8) {
+        side.ring.wait_until_empty();
+        widen_rows(side.landing_tile(), side.tile(), seen);
+      }
+      if (side.needs_zeros(seen)) zero_rows_outside(side.tile(), seen);
+      ptx::fence_async_proxy();
+      __syncwarp();
+      side.ring.full().arrive(ptx::lane() == 0);
+      if constexpr (kFp8) side.landed.empty().arrive(ptx::lane() == 0);
     }
-    const bool zeroes = !kFp8 && !kOfKeys && ptx::any_lane(seen.begin > 0 || seen.end < kKeys);
-    if (zeroes) zero_rows_outside(side.tile(), seen);
-    if (kFp8 || zeroes || by_rows) ptx::fence_async_proxy();
-    __syncwarp();
-    side.ring.full().arrive(ptx::lane() == 0);
-    if constexpr (kFp8) side.landed.empty().arrive(ptx::lane() == 0);
-    side.advance();
+    side.advance(finishes);
   }
 
   // In the order in which the consumers need the blocks: V runs one behind K.
@@ -163,7 +176,8 @@ class PagedAttention {
     Side<false> values = {shared};
     ItemCursor(shared.board).for_each([&](const Item& item) {
       const int steps = ptx::uniform(item.steps);
-      Range seen = {item.keys.begin - item.top_key, item.keys.end - item.top_key};
+      Range seen = {ptx::uniform(item.keys.begin - item.top_key),
+                    ptx::uniform(item.keys.end - item.top_key)};
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step, seen = {seen.begin + kKeys, seen.end + kKeys}) {
         if (step < steps) finish_block(keys, seen, by_rows);

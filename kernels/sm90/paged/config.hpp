@@ -29,8 +29,8 @@ struct PagedConfig {
   constexpr int threads() const { return (producer_warpgroups() + warpgroups) * kWarpgroupThreads; }
 
   constexpr int shared_bytes() const {
-    constexpr int kRowOffsetBytes = 2 * kMostPagedKeys * sizeof(i64);
-    return forward.shared_bytes() + kRowOffsetBytes +
+    constexpr int kRowAddressBytes = 2 * kMostPagedKeys * sizeof(i64);
+    return forward.shared_bytes() + kRowAddressBytes +
            fp8_stages * forward.block_keys * (forward.head_dim + forward.value_dim);
   }
 };

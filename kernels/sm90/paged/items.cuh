@@ -2,6 +2,7 @@
 // roles.
 #pragma once
 
+#include "common/tile_order.hpp"
 #include "sm90/paged/config.hpp"
 #include "sm90/ring.cuh"
 
@@ -24,6 +25,34 @@ struct Item {
   } of_warpgroup[PagedConfig::warpgroups];
 
   TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
+};
+
+struct PackedRow {
+  u32 token;
+  u32 head;
+  bool exists;
+};
+
+// An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
+class PackedRows {
+ public:
+  TT_DEVICE PackedRows(const Item& item, int first, const Divisor& group)
+      : first_(first),
+        first_head_(item.kv_head * group.value),
+        queries_(item.request.band.queries),
+        group_(group) {}
+
+  TT_DEVICE PackedRow operator[](int index) const {
+    const u32 token = group_.divide(first_ + index);
+    return {token, first_head_ + first_ + index - token * group_.value,
+            first_ >= 0 && token < queries_};
+  }
+
+ private:
+  int first_;
+  u32 first_head_;
+  u32 queries_;
+  const Divisor& group_;
 };
 
 // Lives in shared memory.
@@ -70,10 +99,28 @@ class ItemCursor {
   u32 count_ = 0;
 };
 
-// Within a request, KV heads change fastest, then splits, and then tiles, from the last. Key blocks
-// start on a piece of a page.
+// The KV head of a request's `index`th item, and its rank among that head's splits and tiles.
+// Tiles share a head's keys, so they go in TileOrder. A decode's heads share pages, and change
+// fastest.
+TT_DEVICE TileIndex place_in_request(const Divisor& kv_heads, u32 index, u32 tiles, u32 splits,
+                                     u32 items_from_request) {
+  if (tiles == 1) {
+    const u32 rank = kv_heads.divide(index);
+    return {.head = static_cast<int>(index - rank * kv_heads.value),
+            .rank = static_cast<int>(rank)};
+  }
+  constexpr int kLevellingWaves = 3;
+  const u32 per_head = tiles * splits;
+  const u32 items = per_head * kv_heads.value;
+  const int grouped = kLevellingWaves * gridDim.x - (items_from_request - items);
+  const u32 group_heads = clamped(grouped / static_cast<int>(per_head), 1, kv_heads.value);
+  return TileOrder{kv_heads.value, per_head, group_heads, items}.at(index);
+}
+
+// Splits change faster than tiles, which go from the last. Key blocks start on a piece of a page.
 template <int kKeys>
-TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u32 index) {
+TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u32 index,
+                       u32 items) {
   const auto& [kv_heads, group] = params.heads;
   const auto tokens_of = [&](int first_row, int rows) {
     if (first_row + rows <= 0) return Range{};
@@ -81,13 +128,14 @@ TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u
                  static_cast<int>(group.divide(first_row + rows - 1) + 1)};
   };
   const u32 splits = request.splits;
-  const u32 unit = kv_heads.divide(index - request.first_item);
-  Item item = {
-      .request = request,
-      .kv_head = static_cast<int>(index - request.first_item - unit * kv_heads.value),
-      .row = static_cast<int>(round_up<u32>(request.band.queries * group.value, kWarpgroupRows) -
-                              (unit / splits + 1) * kPagedTileRows),
-      .split = static_cast<int>(unit % splits)};
+  const u32 rows = round_up<u32>(request.band.queries * group.value, kWarpgroupRows);
+  const auto [_, kv_head, rank] =
+      place_in_request(kv_heads, index - request.first_item, ceil_div<u32>(rows, kPagedTileRows),
+                       splits, items - request.first_item);
+  Item item = {.request = request,
+               .kv_head = kv_head,
+               .row = static_cast<int>(rows - (rank / splits + 1) * kPagedTileRows),
+               .split = static_cast<int>(rank % splits)};
   item.keys = request.band.keys_seen_by_any(tokens_of(item.row, kPagedTileRows));
   const int start = item.keys.begin & -params.piece_rows;
   const u32 blocks = item.keys.empty() ? 0 : ceil_div<u32>(item.keys.end - start, kKeys);
@@ -126,8 +174,8 @@ TT_DEVICE void post_items(const PagedParams& params, ItemBoard& board) {
           ptx::lanes_where(place + ptx::lane() < requests && first_item <= index && index < items));
       place += larger(started - 1, 0);
     }
-    const Item item =
-        index < items ? item_of<kKeys>(params, params.requests[place], index) : Item{.steps = -1};
+    const Item item = index < items ? item_of<kKeys>(params, params.requests[place], index, items)
+                                    : Item{.steps = -1};
     cursor.wait_until_empty();
     if (ptx::lane() == 0) {
       board.slots[cursor.stage()] = item;
