@@ -1,0 +1,10 @@
+#pragma once
+
+#include "plan/mla_problem.hpp"
+
+namespace truetile::cuda {
+
+void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs,
+                const Execution& execution);
+
+}  // namespace truetile::cuda
