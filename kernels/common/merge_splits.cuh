@@ -1,4 +1,5 @@
-// Combines the partial results of split requests, a warp to a row, in the order of the splits.
+// Combines the partial results of split requests, in the order of the splits. A warp takes up to
+// kMergedColumns of a row.
 #pragma once
 
 #include "common/element.cuh"
@@ -13,14 +14,14 @@ class MergeSplits {
     constexpr int kWarps = kMergeSplitsThreads / kWarpThreads;
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
+    const Divisor& warps_per_row = results.warps_per_row;
     u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
     // There is room for a row for every warp, so the first can be fetched beside the count.
-    MergedRow row = results.merged[index];
-    for (const u32 rows = results.totals->merged_rows; index < rows;) {
-      for (int first = 0; first < results.value_dim; first += 4 * kWarpThreads)
-        merge(results, row, first);
+    MergedRow row = results.merged[warps_per_row.divide(index)];
+    for (const u32 end = results.totals->merged_rows * warps_per_row.value; index < end;) {
+      merge(results, row, (index - warps_per_row.divide(index) * warps_per_row.value) * kMergedColumns);
       index += gridDim.x * kWarps;
-      if (index < rows) row = results.merged[index];
+      if (index < end) row = results.merged[warps_per_row.divide(index)];
     }
   }
 

@@ -3,6 +3,12 @@
 // The query heads of one KV head are packed into rows: row r of a request is head r % group of its
 // token r / group. An item of work is one tile of such rows, for one KV head and one split of the
 // keys. The items of a split request leave partial results, which merge_splits.cuh combines.
+//
+// A worker is a block, or a cluster. Items reach the workers in one of two ways:
+//   queue   longest first, to whoever is free. It serves any batch.
+//   shares  where all requests have the same tiles and KV heads, a team has one worker for each of
+//           those, and the keys of all requests, end to end, are cut into one share for each team.
+//           That is level to within a block, with at most two partial results a worker.
 #pragma once
 
 #include "common/page_table.hpp"
@@ -10,10 +16,10 @@
 
 namespace truetile::kernels {
 
-inline constexpr int kPagedTileRows = 2 * kWarpgroupRows;
 inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a block
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
+inline constexpr int kMergedColumns = 4 * kWarpThreads;  // by one warp
 
 struct alignas(16) PagedRequest {
   Band band;
@@ -21,11 +27,13 @@ struct alignas(16) PagedRequest {
   int index;
   int first_token;  // 0 unless the queries are ragged
   int splits;
-  u32 first_item;
+  u32 first_item;     // with shares, the team of its first split
   u32 first_partial;  // these two count rows, of which a request has queries * heads
   u32 first_merged;
-  int size_class;  // these two serve the sort
+  int size_class;  // these two serve the queue's sort
   u32 rank_in_class;
+  u32 first_share;  // with shares, the blocks in its first split and in each further one
+  u32 share;
 };
 
 struct PagedTotals {
@@ -51,11 +59,15 @@ struct SchedulePagedParams {
   Reach reach;
   PagedHeads heads;
   Divisor block_keys;
-  int multiprocessors;
-  int fixed_splits;  // 0 for automatic ones
+  Divisor tile_rows;
+  int workers;
+  int teams;           // 0 for the queue
+  int overhead;        // what starting an item costs, in blocks. No automatic split is shorter
+  int fixed_splits;    // 0 for automatic ones
+  int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
   PagedTotals* totals;
   PagedRequest* unsorted;  // each has room for requests + kGapSequences
-  PagedRequest* sorted;    // by falling cost of an item
+  PagedRequest* sorted;    // by falling cost of an item, or for shares as they came
 };
 
 // Where the rows of q or of a result lie, in elements.
@@ -91,6 +103,7 @@ struct PagedResults {
   float* lse;  // null if not wanted
   Element element;
   int value_dim;
+  Divisor warps_per_row;  // of the merge
   HeadTable sinks;
 
   PagedTotals* totals;

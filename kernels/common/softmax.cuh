@@ -53,6 +53,9 @@ class OnlineSoftmax {
     output.scale_rows(correction_);
   }
 
+  // The factors of rescale(), for an output that another warp holds.
+  TT_DEVICE float2 corrections() const { return {correction_[0], correction_[1]}; }
+
   // A row that saw no key gets normalizer 0 and LSE -inf.
   TT_DEVICE RowTotals finish() const {
     RowTotals totals;

@@ -68,6 +68,17 @@ TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at
       : "memory");
 }
 
+template <int kBlocks>
+TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded,
+                             EvictionPolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7, %9;" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
+      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows), "l"(policy.bits)
+      : "memory");
+}
+
 TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"

@@ -37,8 +37,11 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
     ptx::shrink_registers<kConfig.producer_registers()>();
     produce(warp);
   } else {
-    ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
-                                           kProducers)>();
+    // Consumers of several kinds divide the registers themselves.
+    if constexpr (!requires { kConfig.scorer_registers; }) {
+      ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
+                                             kProducers)>();
+    }
     consume(warp - 4 * kProducers);
   }
   // What follows this kernel takes its end for the end of the one before as well.

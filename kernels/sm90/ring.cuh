@@ -29,6 +29,7 @@ class RingCursor {
 
   TT_DEVICE u32 count() const { return count_; }
   TT_DEVICE int stage() const { return count_ % kLap; }
+  TT_DEVICE u32 parity() const { return count_ / kLap % 2; }
   TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
   TT_DEVICE ptx::Mbarrier& empty() const { return barriers_.empty[stage()]; }
 
@@ -55,8 +56,6 @@ class RingCursor {
  private:
   // The count skips to a power of two after each lap, which spares divisions.
   static constexpr u32 kLap = kStages & (kStages - 1) ? 256 : kStages;
-
-  TT_DEVICE u32 parity() const { return count_ / kLap % 2; }
 
   RingBarriers<kStages, kBlocks>& barriers_;
   u32 count_ = 0;

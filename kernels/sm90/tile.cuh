@@ -7,22 +7,30 @@
 
 namespace truetile::kernels::sm90 {
 
-// Stored as panels side by side, each swizzled as TMA writes it and wgmma reads it.
-template <int kRows, int kColumns>
+// Stored as panels side by side, each swizzled as TMA writes it and wgmma reads it. With
+// `kInBands`, every eight rows have panels of their own, so that one copy can fetch them whole.
+template <int kRowCount, int kColumns, bool kBanded = false>
 struct alignas(1024) SharedTile {
+  static constexpr int kRows = kRowCount;
+  static constexpr bool kInBands = kBanded;
   static constexpr int kPanelColumns = panel_columns(kColumns);
   static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr u32 kRowBytes = kPanelColumns * kElementBytes;
-  static constexpr u32 kPanelBytes = kRows * kRowBytes;
-  static constexpr u32 kBytes = kPanels * kPanelBytes;
+  static constexpr u32 kPanelBytes = (kInBands ? 8 : kRows) * kRowBytes;
+  static constexpr u32 kBandBytes = (kInBands ? kPanels : 1) * 8 * kRowBytes;
+  static constexpr u32 kBytes = kRows * kColumns * kElementBytes;
   static_assert(kRows % 16 == 0 && kColumns % kPanelColumns == 0);
 
   u16 elements[kRows * kColumns];
 
   // The offset of (row, column) before swizzling.
   static constexpr u32 offset(int row, int column) {
-    return column / kPanelColumns * kPanelBytes + row * kRowBytes +
+    return column / kPanelColumns * kPanelBytes + row_offset(row) +
            column % kPanelColumns * kElementBytes;
+  }
+
+  static constexpr u32 row_offset(u32 row) {
+    return kInBands ? row / 8 * kBandBytes + row % 8 * kRowBytes : row * kRowBytes;
   }
 
   static constexpr u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & (kRowBytes - 16)); }
@@ -42,13 +50,13 @@ struct alignas(1024) SharedTile {
 
   // `column` lies in the first panel.
   TT_DEVICE Place place(u32 row, u32 column) const {
-    Place place = {address() + swizzled(row * kRowBytes + column * kElementBytes)};
+    Place place = {address() + swizzled(row_offset(row) + column * kElementBytes)};
     ptx::pin(place.address);
     return place;
   }
 
   TT_DEVICE ptx::Descriptor descriptor() const {
-    return ptx::Descriptor::of(address(), kRowBytes, kPanelBytes);
+    return ptx::Descriptor::of(address(), kRowBytes, kBandBytes, kPanelBytes);
   }
 
   // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).

@@ -1,11 +1,65 @@
 #include "cuda/mla_decode.hpp"
 
-#include "base/text.hpp"
+#include "cuda/attention_launch.hpp"
+#include "cuda/enqueue.hpp"
+#include "cuda/paged_launch.hpp"
+#include "cuda/paged_trial.hpp"
+#include "cuda/registry.hpp"
+#include "runtime/tensor_map.hpp"
 
 namespace truetile::cuda {
+namespace {
 
-void mla_decode(const MlaProblem&, const AttentionOutputs&, const Execution&) {
-  fail<Unsupported>("mla_decode has no GPU kernel");
+using kernels::sm90::kFewestTmaRows;
+using plan::MlaConfig;
+
+// A row's panels stand in for heads, so that a box is one band of a stage.
+kernels::TensorMap map_of_bands(const TensorView& cache) {
+  constexpr int kColumns = kernels::panel_columns(kernels::sm90::kMlaKeyColumns);
+  constexpr int kPanels = kernels::sm90::kMlaKeyColumns / kColumns;
+  TensorView panels = cache;
+  panels.shape[2] = kPanels;
+  panels.shape[3] = panels.strides[2] = kColumns;
+  return runtime::tensor_map(
+      panels, false, kFewestTmaRows, kColumns,
+      {.box_heads = kPanels, .in_pairs_of_lines = getenv("PM") ? atoi(getenv("PM")) != 0 : cache.strides[1] == cache.shape[3]});
+}
+
+void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
+            const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
+  const plan::PagedDivision division = plan::divide(problem, decode.config, multiprocessors);
+  const bool in_bands = plan::loads_in_bands(problem);
+  kernels::sm90::CacheSide cache = side_of(problem.k, problem.k_scale);
+  if (in_bands) cache.map = map_of_bands(problem.k);
+  const kernels::sm90::QueryRows q_nope = query_rows(problem, problem.q, stream);
+  const kernels::sm90::QueryRows q_pe = query_rows(problem, problem.q_pe, stream);
+  // The factor of converted queries could make a tiny scale 0.
+  const float scale = problem.attention.scale;
+  const kernels::sm90::MlaParams params = {
+      schedule_paged(problem, outputs, division, in_bands ? kFewestTmaRows : 1, stream),
+      cache, q_nope, q_pe, scale, scale * problem.k_scale.constant < 0x1p-60F};
+  launch_paged(decode.kernel, params, division, stream);
+}
+
+std::string self_check(const MlaConfig& config, const runtime::Kernel& kernel,
+                       runtime::Stream& stream) {
+  return try_mla(on_gpu(stream), {dtype_of(config.element), config.fp8, config.cluster_blocks == 1},
+                 [&](const MlaProblem& problem, const AttentionOutputs& outputs) {
+                   launch({config, kernel}, problem, outputs, stream, kTrialResources.multiprocessors);
+                 });
+}
+
+}  // namespace
+
+void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs,
+                const Execution& execution) {
+  enqueue(problem.q.device, execution, [&](runtime::Stream& stream) {
+    const runtime::Gpu& gpu = stream.gpu();
+    const auto ranking = plan::rank_mla(problem, target_of(gpu), execution.settings);
+    if (outputs.out.size() == 0) return;
+    require_writable("out", outputs.out);
+    launch(first_proven(gpu, ranking, self_check), problem, outputs, stream, gpu.multiprocessors());
+  });
 }
 
 }  // namespace truetile::cuda

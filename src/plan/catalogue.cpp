@@ -136,6 +136,7 @@ std::vector<KernelSpec> all_kernels(int arch) {
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
   std::ranges::move(backward_kernels(), std::back_inserter(specs));
   std::ranges::move(paged_kernels(), std::back_inserter(specs));
+  std::ranges::move(mla_kernels(), std::back_inserter(specs));
   std::ranges::move(gemm_kernels(), std::back_inserter(specs));
   std::ranges::copy(helper_specs(), std::back_inserter(specs));
   return specs;

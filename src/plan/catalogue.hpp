@@ -8,6 +8,7 @@
 
 #include "plan/candidate.hpp"
 #include "plan/gemm_catalogue.hpp"
+#include "plan/mla_decode.hpp"
 #include "plan/paged_attention.hpp"
 #include "plan/rules.hpp"
 #include "sm90/attention_forward.hpp"

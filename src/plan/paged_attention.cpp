@@ -1,6 +1,5 @@
 #include "plan/paged_attention.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include "base/text.hpp"
@@ -11,7 +10,6 @@ namespace truetile::plan {
 namespace {
 
 using kernels::Element;
-using std::int64_t;
 
 struct PagedTile {
   PagedConfig wide_cache;
@@ -95,19 +93,8 @@ Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& targe
   return ranking;
 }
 
-SplitRows most_split_rows(const PagedProblem& problem, int multiprocessors) {
-  const AttentionShape& shape = problem.attention.shape;
-  const int64_t all_rows = shape.batch * shape.queries * shape.heads;
-  const int64_t item_rows =
-      std::min<int64_t>(kernels::kPagedTileRows, shape.queries * shape.heads / shape.kv_heads);
-  if (problem.num_splits > 0) {
-    const int64_t merged = problem.num_splits == 1
-                               ? 0
-                               : std::min(all_rows, problem.requests * shape.kv_heads * item_rows);
-    return {merged, merged * problem.num_splits};
-  }
-  const int64_t partial = item_rows * kernels::kMostWavesOfSplits * multiprocessors;
-  return {std::min(all_rows, partial / 2), partial};
+PagedDivision divide(const PagedProblem& problem, const PagedConfig& config, int multiprocessors) {
+  return divide_paged(problem, config.tile(), config.tile().rows, multiprocessors);
 }
 
 }  // namespace truetile::plan

@@ -1,10 +1,10 @@
-// The kernels of paged attention, and the bounds on their scratch.
+// The kernels of paged attention.
 #pragma once
 
 #include <vector>
 
 #include "plan/candidate.hpp"
-#include "plan/paged_problem.hpp"
+#include "plan/paged_division.hpp"
 #include "plan/rules.hpp"
 #include "sm90/paged/config.hpp"
 
@@ -19,12 +19,6 @@ std::vector<KernelSpec> paged_kernels();
 Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& target,
                                 const Settings& settings);
 
-// The most rows that split requests can have, whatever the lengths.
-struct SplitRows {
-  std::int64_t merged;
-  std::int64_t partial;
-};
-
-SplitRows most_split_rows(const PagedProblem& problem, int multiprocessors);
+PagedDivision divide(const PagedProblem& problem, const PagedConfig& config, int multiprocessors);
 
 }  // namespace truetile::plan

@@ -44,7 +44,7 @@ bool tma_can_address(const TensorView& tensor) {
 // which must be readable: TMA fetches it in place of elements that are out of bounds. So the fifth
 // axis makes the step back, with a stride whose product with kSlidingRows wraps round 2^64.
 kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows, int box_columns,
-                              bool fetches_256_bytes) {
+                              Fetch fetch) {
   constexpr std::uint64_t kRows = kernels::kSlidingRows;
   constexpr std::uint64_t kWrappingStride = (std::uint64_t{1} << 63) / kRows * 2;
   const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
@@ -56,13 +56,13 @@ kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_ro
   const std::array strides = {stride(1), stride(2), stride(sliding ? 1 : 0),
                               sliding ? -stride(1) % kWrappingStride : 0};
   const std::array box = {static_cast<std::uint32_t>(box_columns),
-                          static_cast<std::uint32_t>(box_rows), 1U, 1U, 1U};
+                          static_cast<std::uint32_t>(box_rows), static_cast<std::uint32_t>(fetch.box_heads), 1U, 1U};
   const std::array steps = {1U, 1U, 1U, 1U, 1U};
   kernels::TensorMap map;
   driver().encode_tensor_map(&map, element_type(tensor.dtype), sizes.size(), tensor.data,
                              sizes.data(), strides.data(), box.data(), steps.data(), kNoInterleave,
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
-                             fetches_256_bytes ? kPromoteTo256Bytes : kPromoteTo128Bytes,
+                             fetch.in_pairs_of_lines ? kPromoteTo256Bytes : kPromoteTo128Bytes,
                              kFillWithZero);
   return map;
 }

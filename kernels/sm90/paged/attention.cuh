@@ -1,7 +1,7 @@
 // Attention over a paged cache, for prefill and decode alike: see common/paged_schedule.hpp.
 //
 // Roles
-//   Warp 0       draws items and posts them on the board.
+//   Warp 0       finds items and posts them on the board.
 //   Warps 1, 2   look up pages, and load the blocks of K and of V.
 //   Finisher     makes the blocks that need it fit for the tensor cores (finish_block.cuh). It is
 //                warp 3, or for an e4m3 cache a whole further warpgroup.
@@ -19,8 +19,8 @@
 
 #include "sm90/block.cuh"
 #include "sm90/paged/consumer.cuh"
-#include "sm90/paged/finish_block.cuh"
-#include "sm90/paged/page_loader.cuh"
+#include "sm90/paged/item_poster.cuh"
+#include "sm90/paged/supply.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -41,7 +41,7 @@ class PagedAttention {
       shared.v_ring.init(kConfig.warpgroups, kFinishers);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) post_items<kKeys>(params, shared.board);
+      if (warp == 0) ItemPoster<kConfig.tile()>(params, shared.board).run();
       if (warp == 1) load<true>(params, shared);
       if (warp == 2) load<false>(params, shared);
       if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
@@ -69,119 +69,48 @@ class PagedAttention {
     SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
     SharedTile<kKeys, kForward.head_dim> k[kStages];
     SharedTile<kKeys, kForward.value_dim> v[kStages];
-    RowAddresses row_addresses[2];
+    RowAddresses<kKeys> row_addresses[2];
     ItemBoard board;
     RingBarriers<kLandingStages> k_landed;
     RingBarriers<kLandingStages> v_landed;
     RingBarriers<kStages> k_ring;
     RingBarriers<kStages> v_ring;
   };
-  static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kMaxSharedBytes);
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
 
-  // The stages and barriers of the keys or of the values.
   template <bool kOfKeys>
-  struct Side {
-    Shared& shared;
-    RingCursor<kLandingStages> landed{kOfKeys ? shared.k_landed : shared.v_landed};
-    RingCursor<kStages> ring{kOfKeys ? shared.k_ring : shared.v_ring};
-
-    TT_DEVICE auto& tile() const {
-      if constexpr (kOfKeys)
-        return shared.k[ring.stage()];
-      else
-        return shared.v[ring.stage()];
-    }
-
-    TT_DEVICE auto& landing_tile() const {
-      if constexpr (!kFp8)
-        return tile();
-      else if constexpr (kOfKeys)
-        return shared.k_codes[landed.stage()];
-      else
-        return shared.v_codes[landed.stage()];
-    }
-
-    // `seen` are the rows of the block that hold keys of the item.
-    static TT_DEVICE bool needs_zeros(Range seen) {
-      return !kFp8 && !kOfKeys && (seen.begin > 0 || seen.end < kKeys);
-    }
-
-    // Other blocks go straight from the loader to the consumers.
-    static TT_DEVICE bool needs_finishing(Range seen, bool by_rows) {
-      return kFp8 || by_rows || needs_zeros(seen);
-    }
-
-    TT_DEVICE void advance(bool finished) {
-      if (finished) landed.advance();
-      ring.advance();
-    }
-  };
+  static TT_DEVICE auto supply(Shared& shared) {
+    const auto of = [](auto&... parts) { return supply_of<kConfig.tile()>(parts..., !kOfKeys); };
+    if constexpr (kFp8 && kOfKeys) return of(shared.k, shared.k_ring, shared.k_codes, shared.k_landed);
+    else if constexpr (kFp8) return of(shared.v, shared.v_ring, shared.v_codes, shared.v_landed);
+    else if constexpr (kOfKeys) return of(shared.k, shared.k_ring, shared.k, shared.k_landed);
+    else return of(shared.v, shared.v_ring, shared.v, shared.v_landed);
+  }
 
   template <bool kOfKeys>
   static TT_DEVICE void load(const PagedParams& params, Shared& shared) {
-    if (params.piece_rows >= kFewestTmaRows) {
-      load_items<kOfKeys, false>(params, shared);
-    } else {
-      load_items<kOfKeys, true>(params, shared);
-    }
-  }
-
-  template <bool kOfKeys, bool kByRows>
-  static TT_DEVICE void load_items(const PagedParams& params, Shared& shared) {
-    constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
-    Side<kOfKeys> side = {shared};
-    ItemCursor(shared.board).for_each([&](Item& item) {
-      PageLoader<kKeys, kConfig.cache_element_bytes(), kByRows> loader(
-          params, kOfKeys ? params.k : params.v, item, shared.row_addresses[kOfKeys]);
-      int left = ptx::uniform(item.steps);
-      int key = ptx::uniform(item.top_key);
-      const Range keys = {ptx::uniform(item.keys.begin), ptx::uniform(item.keys.end)};
-      const int draw_at = smaller(left, kStepsToDraw);
-      if (left > 0) loader.look_up(key);
-#pragma unroll 1
-      for (;; key -= kKeys, --left) {
-        if (kOfKeys && left == draw_at) shared.board.wanted.arrive(ptx::lane() == 0);
-        if (left == 0) break;
-        kFp8 ? side.landed.wait_until_empty() : side.ring.wait_until_empty();
-        const bool finished = side.needs_finishing({keys.begin - key, keys.end - key}, kByRows);
-        loader.load(side.landing_tile(), finished ? side.landed.full() : side.ring.full(), [&] {
-          if (left > 1) loader.look_up(key - kKeys);
-        });
-        side.advance(finished);
-      }
+    with_way_of_loading(params, [&]<bool kByRows> {
+      auto blocks = supply<kOfKeys>(shared);
+      ItemCursor(shared.board).for_each([&](Item& item) {
+        blocks.template load<kByRows>(params, kOfKeys ? params.k : params.v, item,
+                                      shared.row_addresses[kOfKeys],
+                                      kOfKeys ? &shared.board.wanted : nullptr);
+      });
     });
-  }
-
-  template <bool kOfKeys>
-  static TT_DEVICE void finish_block(Side<kOfKeys>& side, Range seen, bool by_rows) {
-    const bool finishes = side.needs_finishing(seen, by_rows);
-    if (finishes) {
-      side.landed.wait_until_full();
-      if constexpr (kFp8) {
-        side.ring.wait_until_empty();
-        widen_rows(side.landing_tile(), side.tile(), seen);
-      }
-      if (side.needs_zeros(seen)) zero_rows_outside(side.tile(), seen);
-      ptx::fence_async_proxy();
-      __syncwarp();
-      side.ring.full().arrive(ptx::lane() == 0);
-      if constexpr (kFp8) side.landed.empty().arrive(ptx::lane() == 0);
-    }
-    side.advance(finishes);
   }
 
   // In the order in which the consumers need the blocks: V runs one behind K.
   static TT_DEVICE void finish(Shared& shared, bool by_rows) {
-    Side<true> keys = {shared};
-    Side<false> values = {shared};
+    auto keys = supply<true>(shared);
+    auto values = supply<false>(shared);
     ItemCursor(shared.board).for_each([&](const Item& item) {
       const int steps = ptx::uniform(item.steps);
-      Range seen = {ptx::uniform(item.keys.begin - item.top_key),
-                    ptx::uniform(item.keys.end - item.top_key)};
+      Range before;
+      Range seen = keys.first_seen(item);
 #pragma unroll 1
-      for (int step = 0; step <= steps; ++step, seen = {seen.begin + kKeys, seen.end + kKeys}) {
-        if (step < steps) finish_block(keys, seen, by_rows);
-        if (step > 0) finish_block(values, {seen.begin - kKeys, seen.end - kKeys}, by_rows);
+      for (int step = 0; step <= steps; ++step, before = seen, seen = keys.next_seen(seen)) {
+        if (step < steps) keys.template finish_block<kFinishers>(seen, by_rows);
+        if (step > 0) values.template finish_block<kFinishers>(before, by_rows);
       }
     });
   }

@@ -4,6 +4,7 @@
 #include "common/mask.cuh"
 #include "common/scores.cuh"
 #include "sm90/forward_mainloop.cuh"
+#include "sm90/paged/config.hpp"
 #include "sm90/paged/half_queries.cuh"
 #include "sm90/paged/results.cuh"
 
@@ -81,12 +82,12 @@ class PagedConsumer {
     if (!item.exists() || steps_seen(item).empty()) return;
     const int lane = ptx::fresh_lane();
     const PackedRows rows = rows_of(item);
-    const u16* const request = params_.q + params_.q_strides.of(item.request) + lane % 8 * 8;
+    const u16* const request = params_.q.data + params_.q.strides.of(item.request) + lane % 8 * 8;
 #pragma unroll
     for (int first = 0; first < kWarpRows; first += 4) {
       const int index = first + static_cast<u32>(lane) / 8;
       const PackedRow row = rows[index];
-      const u16* const source = request + params_.q_strides.within(row.token, row.head);
+      const u16* const source = request + params_.q.strides.within(row.token, row.head);
       const u32 destination = q_.place(warp_ % 4 * kWarpRows + index, lane % 8 * 8).address;
 #pragma unroll
       for (int panel = 0; panel < q_.kPanels; ++panel) {

@@ -8,55 +8,55 @@
 
 namespace truetile::kernels::sm90 {
 
-// By one warp.
-template <int kRows, int kColumns>
-TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns>& tile, Range kept) {
+// Each thread of `kWarps` warps takes the elements that it has in widen_rows().
+template <int kWarps, int kRows, int kColumns, bool kInBands>
+TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Range kept) {
+  constexpr int kThreads = kWarps * kWarpThreads;
+  constexpr int kRowThreads = larger(kThreads / kRows, 1);
 #pragma unroll 1
-  for (int row = ptx::lane(); row < kRows; row += kWarpThreads) {
+  for (u32 thread = threadIdx.x % kThreads; thread < kRows * kRowThreads; thread += kThreads) {
+    const int row = thread % kRows;
     if (row >= kept.begin && row < kept.end) continue;
-    const auto start = tile.place(row, 0);
+    const auto start = tile.place(row, thread / kRows * 16);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 8)
-      ptx::store_four_words(start.further(column), {0, 0, 0, 0});
+    for (int i = 0; i < kColumns / 8 / kRowThreads; ++i)
+      ptx::store_four_words(start.further(i / 2 * kRowThreads * 16 + i % 2 * 8), {0, 0, 0, 0});
   }
 }
 
-// From e4m3 to float16, by one warpgroup. Neighbouring threads take neighbouring rows, which the
-// swizzle puts in different banks.
-template <int kRows, int kColumns>
-TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2>& codes,
-                          SharedTile<kRows, kColumns>& tile, Range kept) {
-  constexpr int kRowThreads = kWarpgroupThreads / kRows;
-  constexpr int kChunks = kColumns / 16 / kRowThreads;
-  constexpr int kBatch = kChunks == 6 ? 3 : 4;
-  const u32 thread =
-      threadIdx.x % kWarpgroupThreads / kWarpThreads * kWarpThreads + ptx::fresh_lane();
+// From e4m3 to float16, by the last `kWarps` warps of a warpgroup. Neighbouring threads take
+// neighbouring rows, which the swizzle puts in different banks.
+template <int kWarps, int kRows, int kColumns, bool kInBands>
+TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes,
+                          SharedTile<kRows, kColumns, kInBands>& tile) {
+  constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
+  constexpr int kRoundColumns = kInBands ? kColumns / 3 : kColumns;  // longer rounds spill
+  constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
+  constexpr int kAhead = smaller(kChunks, 4);  // reads queue behind those of the tensor cores
+  const u32 thread = threadIdx.x / kWarpThreads % kWarps * kWarpThreads + ptx::fresh_lane();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
-  const bool keeps = row >= kept.begin && row < kept.end;
-  const auto source = codes.place(row, first_column / 2);
-  const auto destination = tile.place(row, first_column);
+  auto source = codes.place(row, first_column / 2);
+  auto destination = tile.place(row, first_column);
+  const auto column_of = [&](int chunk) { return chunk * kRowThreads * 16; };
+#pragma unroll 1
+  for (int round = 0; round < kColumns / kRoundColumns; ++round) {
+    u32 words[kChunks][4];
 #pragma unroll
-  for (int first = 0; first < kChunks; first += kBatch) {
-    const auto column_of = [&](int i) { return (first + i) * kRowThreads * 16; };
-    u32 words[kBatch][4];
+    for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      ptx::load_four_words(words[i], source.further(column_of(i) / 2));
-    if (kept.begin > 0 || kept.end < kRows) {
+      for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
+        u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) words[i / 4][i % 4] = keeps ? words[i / 4][i % 4] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kBatch; ++i) {
-      u32 pairs[4];
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        pairs[pair] =
-            ptx::e4m3x2_to_f16x2(ptx::half_of(words[i / 2][i % 2 * 2 + pair / 2], pair % 2));
+        for (int pair = 0; pair < 4; ++pair)
+          pairs[pair] = ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
+        ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
       }
-      ptx::store_four_words(destination.further(column_of(i / 2) + i % 2 * 8), pairs);
+      if (chunk + kAhead < kChunks)
+        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead) / 2));
     }
+    source.address += codes.offset(0, kRoundColumns / 2);
+    destination.address += tile.offset(0, kRoundColumns);
   }
 }
 

@@ -9,15 +9,19 @@ namespace truetile::kernels::sm90 {
 
 // Rewrites the warp's 16 rows, and returns the power of two by which this thread's two became too
 // small. It is exact for every value above 2^-31 of the largest in those two rows.
-template <int kColumns>
-TT_DEVICE float bfloat16_to_float16(SharedTile<kWarpgroupRows, kColumns>& q, int warp_row) {
-  const int lane = ptx::fresh_lane();
+template <int kRows, int kColumns, bool kInBands>
+TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, int warp_row) {
+  constexpr int kPanelSlices = panel_columns(kColumns) / kMmaDepth;
+  const u32 lane = ptx::fresh_lane();
   const auto for_each_slice = [&](auto visit) {
+    auto start = q.place(warp_row + lane % 16, lane / 16 * 8);
+#pragma unroll 1
+    for (int panel = 0; panel < q.kPanels; ++panel, start.address += q.kPanelBytes) {
+      u32 slices[kPanelSlices][4];
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kMmaDepth) {
-      u32 pairs[4];
-      ptx::load_matrices(pairs, q.slice_address(warp_row, column, lane));
-      visit(pairs, q.slice_address(warp_row, column, lane));
+      for (int i = 0; i < kPanelSlices; ++i) ptx::load_matrices(slices[i], start.further(i * kMmaDepth));
+#pragma unroll
+      for (int i = 0; i < kPanelSlices; ++i) visit(slices[i], start.further(i * kMmaDepth));
     }
   };
 
@@ -42,6 +46,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kWarpgroupRows, kColumns>& q, int
     }
     ptx::store_matrices(address, pairs);
   });
+  __syncwarp();
   return power_of_two(shortfall);
 }
 

@@ -1,9 +1,7 @@
-// The items of work of the paged kernel: how one warp finds them, and what it tells the other
-// roles.
+// The items of work on a paged cache, as one warp posts them for the other roles of its block.
 #pragma once
 
-#include "common/tile_order.hpp"
-#include "sm90/paged/config.hpp"
+#include "sm90/paged/work.hpp"
 #include "sm90/ring.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -18,11 +16,11 @@ struct Item {
   int top_key;
   int steps;  // negative when no item is left
 
-  // Worked out here, where it holds up no product.
+  // Where a block has 128 rows. It is worked out here, where it holds up no product.
   struct OfWarpgroup {
     Range tokens;
     Range steps;
-  } of_warpgroup[PagedConfig::warpgroups];
+  } of_warpgroup[2];
 
   TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
 };
@@ -98,97 +96,5 @@ class ItemCursor {
   ItemBoard& board_;
   u32 count_ = 0;
 };
-
-// The KV head of a request's `index`th item, and its rank among that head's splits and tiles.
-// Tiles share a head's keys, so they go in TileOrder. A decode's heads share pages, and change
-// fastest.
-TT_DEVICE TileIndex place_in_request(const Divisor& kv_heads, u32 index, u32 tiles, u32 splits,
-                                     u32 items_from_request) {
-  if (tiles == 1) {
-    const u32 rank = kv_heads.divide(index);
-    return {.head = static_cast<int>(index - rank * kv_heads.value),
-            .rank = static_cast<int>(rank)};
-  }
-  constexpr int kLevellingWaves = 3;
-  const u32 per_head = tiles * splits;
-  const u32 items = per_head * kv_heads.value;
-  const int grouped = kLevellingWaves * gridDim.x - (items_from_request - items);
-  const u32 group_heads = clamped(grouped / static_cast<int>(per_head), 1, kv_heads.value);
-  return TileOrder{kv_heads.value, per_head, group_heads, items}.at(index);
-}
-
-// Splits change faster than tiles, which go from the last. Key blocks start on a piece of a page.
-template <int kKeys>
-TT_DEVICE Item item_of(const PagedParams& params, const PagedRequest& request, u32 index,
-                       u32 items) {
-  const auto& [kv_heads, group] = params.heads;
-  const auto tokens_of = [&](int first_row, int rows) {
-    if (first_row + rows <= 0) return Range{};
-    return Range{static_cast<int>(group.divide(larger(first_row, 0))),
-                 static_cast<int>(group.divide(first_row + rows - 1) + 1)};
-  };
-  const u32 splits = request.splits;
-  const u32 rows = round_up<u32>(request.band.queries * group.value, kWarpgroupRows);
-  const auto [_, kv_head, rank] =
-      place_in_request(kv_heads, index - request.first_item, ceil_div<u32>(rows, kPagedTileRows),
-                       splits, items - request.first_item);
-  Item item = {.request = request,
-               .kv_head = kv_head,
-               .row = static_cast<int>(rows - (rank / splits + 1) * kPagedTileRows),
-               .split = static_cast<int>(rank % splits)};
-  item.keys = request.band.keys_seen_by_any(tokens_of(item.row, kPagedTileRows));
-  const int start = item.keys.begin & -params.piece_rows;
-  const u32 blocks = item.keys.empty() ? 0 : ceil_div<u32>(item.keys.end - start, kKeys);
-  const auto first_block = [&](u32 split) -> int {
-    return split * (blocks / splits) + min(split, blocks % splits);
-  };
-  const int top = start + first_block(item.split + 1) * kKeys;
-  item.top_key = top - kKeys;
-  item.steps = first_block(item.split + 1) - first_block(item.split);
-#pragma unroll
-  for (int i = 0; i < PagedConfig::warpgroups; ++i) {
-    const Range tokens = tokens_of(item.row + i * kWarpgroupRows, kWarpgroupRows);
-    const Range keys = request.band.keys_seen_by_any(tokens);
-    const Range steps = {larger(top - keys.end, 0) / kKeys,
-                         smaller(ceil_div(larger(top - keys.begin, 0), kKeys), item.steps)};
-    item.of_warpgroup[i] = {tokens, keys.empty() || steps.empty() ? Range{} : steps};
-  }
-  return item;
-}
-
-// A block starts on the item with its own number, and draws the others first come, first served.
-template <int kKeys>
-TT_DEVICE void post_items(const PagedParams& params, ItemBoard& board) {
-  PagedTotals* const totals = params.results.totals;
-  const u32 requests = totals->requests;
-  const u32 items = totals->items;
-  RingCursor<ItemBoard::kSlots> cursor(board.ring);
-  u32 place = 0;
-#pragma unroll 1
-  for (u32 index = blockIdx.x;;) {
-    // Indices only rise, so the search goes on from the last item's request.
-    for (int started = kWarpThreads; started == kWarpThreads;) {
-      const u32 first_item = params.requests[place + ptx::lane()].first_item;
-      ptx::prefetch_line(&params.requests[place + ptx::lane()]);
-      started = __popc(
-          ptx::lanes_where(place + ptx::lane() < requests && first_item <= index && index < items));
-      place += larger(started - 1, 0);
-    }
-    const Item item = index < items ? item_of<kKeys>(params, params.requests[place], index, items)
-                                    : Item{.steps = -1};
-    cursor.wait_until_empty();
-    if (ptx::lane() == 0) {
-      board.slots[cursor.stage()] = item;
-      cursor.full().arrive();
-    }
-    __syncwarp();
-    if (index >= items) return;
-    board.wanted.wait(cursor.count() % 2);
-    cursor.advance();
-    index = gridDim.x >= items
-                ? items
-                : gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->drawn, 1) : 0);
-  }
-}
 
 }  // namespace truetile::kernels::sm90

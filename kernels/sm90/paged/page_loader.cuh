@@ -9,26 +9,26 @@
 namespace truetile::kernels::sm90 {
 
 // Where the rows of a block lie in the cache.
+template <int kKeys>
 struct alignas(16) RowAddresses {
-  const u8* of[kMostPagedKeys];
+  const u8* of[kKeys];
 };
 
 // With `kByRows` a lane finds every 32nd row of a block, and else one piece, which TMA loads.
 // Tiles count bytes in pairs, whatever the size of the cache's elements.
-template <int kKeys, int kCacheElementBytes, bool kByRows>
+template <PagedTile kTile, int kCacheElementBytes, bool kByRows>
 class PageLoader {
  public:
-  TT_DEVICE PageLoader(const PagedParams& params, const CacheSide& side, Item& item,
-                       RowAddresses& addresses)
-      : params_(params),
+  TT_DEVICE PageLoader(const PagedWork& work, const CacheSide& side, Item& item, RowAddresses<kTile.block_keys>& addresses)
+      : work_(work),
         side_(side),
         item_(item),
         addresses_(addresses),
-        entries_(params.entries + item.request.index * params.entry_strides[0]),
+        entries_(work.entries + item.request.index * work.entry_strides[0]),
         kv_head_(ptx::uniform(item.kv_head)),
         // What only one tile reads should not push the tables and partial results out of the cache.
         policy_(
-            ptx::any_lane(item.request.band.queries * params.heads.group.value <= kPagedTileRows)),
+            ptx::any_lane(item.request.band.queries * work.heads.group.value <= kTile.rows)),
         row_(ptx::fresh_lane() * rows()),
         first_needed_(item.keys.begin & -rows()),
         last_needed_(item.keys.end - 1 & -rows()) {
@@ -43,12 +43,12 @@ class PageLoader {
     for (int i = 0; i < kPlaces; ++i) {
       const int key = first_key + row_ + i * kWarpThreads;
       const u32 nearest = clamped(key, first_needed_, last_needed_);
-      const u32 page = params_.page_size.divide(nearest);
+      const u32 page = work_.page_size.divide(nearest);
       const auto* const entry =
-          reinterpret_cast<const u32*>(entries_ + page * params_.entry_strides[1]);
+          reinterpret_cast<const u32*>(entries_ + page * work_.entry_strides[1]);
       places_[i] = {.id = entry[0],
-                    .id_high = params_.wide_entries ? entry[1] : 0,
-                    .slot = nearest - page * params_.page_size.value};
+                    .id_high = work_.wide_entries ? entry[1] : 0,
+                    .slot = nearest - page * work_.page_size.value};
       needed_ = nearest == key && row_ < kKeys;
     }
   }
@@ -60,7 +60,7 @@ class PageLoader {
 #pragma unroll
     for (int i = 0; i < kPlaces; ++i) {
       const auto [id, id_high, slot] = places_[i];
-      in_pool &= id < params_.pages && id_high == 0;
+      in_pool &= id < work_.pages && id_high == 0;
       if constexpr (kByRows) {
         addresses_.of[row_ + i * kWarpThreads] = side_.data + kv_head_ * side_.head_bytes +
                                                  (in_pool ? id : 0) * side_.page_bytes +
@@ -81,6 +81,8 @@ class PageLoader {
   }
 
  private:
+  static constexpr int kKeys = kTile.block_keys;
+  static constexpr int kBlocks = kTile.cluster_blocks;
   static constexpr int kPlaces = kByRows ? ceil_div(kKeys, kWarpThreads) : 1;
 
   struct Place {
@@ -89,19 +91,26 @@ class PageLoader {
     u32 slot;
   };
 
-  TT_DEVICE int rows() const { return kByRows ? 1 : params_.piece_rows; }
+  TT_DEVICE int rows() const { return kByRows ? 1 : work_.piece_rows; }
 
   template <class Tile>
   TT_DEVICE void copy_pieces(Place place, bool copies, Tile& tile, ptx::Mbarrier& landed) const {
     const int pieces = __popc(ptx::lanes_where(copies));
     if (row_ == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
     if (!copies) return;
+    // The blocks of a cluster fetch alternate pieces for each other.
+    if (kBlocks > 1 && ptx::lane() % kBlocks != ptx::cluster_rank()) return;
 #pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const int column = panel * Tile::kRowBytes / kCacheElementBytes;
-      ptx::tma_load(tile.address() + panel * Tile::kPanelBytes + row_ * Tile::kRowBytes, side_.map,
-                    {column, static_cast<int>(place.slot), kv_head_, static_cast<int>(place.id)},
-                    landed, policy_);
+    for (int panel = 0; panel < (Tile::kInBands ? 1 : Tile::kPanels); ++panel) {
+      const u32 destination = tile.address() + panel * Tile::kPanelBytes + Tile::row_offset(row_);
+      const ptx::BoxCorner corner = {static_cast<int>(panel * Tile::kRowBytes / kCacheElementBytes),
+                                     static_cast<int>(place.slot), kv_head_,
+                                     static_cast<int>(place.id)};
+      if constexpr (kBlocks > 1) {
+        ptx::tma_multicast<kBlocks>(destination, side_.map, corner, landed, policy_);
+      } else {
+        ptx::tma_load(destination, side_.map, corner, landed, policy_);
+      }
     }
   }
 
@@ -113,7 +122,7 @@ class PageLoader {
     constexpr int kRowLanes = Tile::kRowBytes / 16;
     constexpr int kRoundRows = 2 * kWarpThreads / kRowLanes;
     constexpr int kRounds = kKeys / kRoundRows;
-    constexpr int kBatch = kRounds % 4 == 0 ? 4 : 2;
+    constexpr int kBatch = kRounds % 4 == 0 && !Tile::kInBands ? 4 : 2;
     const u32 lane = ptx::fresh_lane();
     const u32 byte = lane % kRowLanes * 16;
     const u32 row = lane / kRowLanes * 2;
@@ -133,7 +142,7 @@ class PageLoader {
           const int skipped = panel * Tile::kRowBytes;
           ptx::copy_chunk(
               starts[i % 2] + tile.offset((first + i / 2) * kRoundRows, skipped / kElementBytes),
-              source + skipped, byte + skipped < side_.row_bytes);
+              source + skipped, Tile::kInBands || byte + skipped < side_.row_bytes);
         }
       }
     }
@@ -142,10 +151,10 @@ class PageLoader {
     landed.arrive(lane == 0);
   }
 
-  const PagedParams& params_;
+  const PagedWork& work_;
   const CacheSide& side_;
   Item& item_;
-  RowAddresses& addresses_;
+  RowAddresses<kKeys>& addresses_;
   const u8* entries_;  // of the request
   int kv_head_;
   ptx::EvictionPolicy policy_;

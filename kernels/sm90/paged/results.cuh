@@ -18,11 +18,11 @@ struct alignas(16) RowEnd {
 };
 
 // Writes the LSEs of the thread's two rows, or their weights and what the merge has to know.
-TT_DEVICE void write_statistics(const PagedParams& params, const Item& item, const PackedRows& rows,
+TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const PackedRows& rows,
                                 RowTotals totals, const CacheFactor& value_scale,
                                 RowEnd (&ends)[kThreadRows]) {
   const PagedRequest request = item.request;
-  const PagedResults& results = params.results;
+  const PagedResults& results = work.results;
   const int split = item.split;
   const int lane = ptx::fresh_lane();
   const bool whole = ptx::uniform(request.splits) == 1;
@@ -34,22 +34,22 @@ TT_DEVICE void write_statistics(const PagedParams& params, const Item& item, con
     const bool writes = exists && lane % 4 == 0;
     if (request.kind == Sequence::Kind::broken)
       totals.normalizer[i] = totals.lse[i] = totals.weight[i].sum = ptx::nan();
-    const i64 out_offset = params.out_strides.of(request, token, head);
+    const i64 out_offset = work.out_strides.of(request, token, head);
     void* destination = results.out + out_offset;
     if (whole) {
       if (exists && real && results.sinks.data != nullptr)
         totals.add_sink(i, lookup(results.sinks, 0, head));
       if (results.lse != nullptr && writes)
-        results.lse[params.lse_strides.of(request, token, head)] = totals.lse[i];
+        results.lse[work.lse_strides.of(request, token, head)] = totals.lse[i];
     } else {
-      const u32 stride = request.band.queries * params.heads.all();
-      const u32 index = token * params.heads.all() + head;
+      const u32 stride = request.band.queries * work.heads.all();
+      const u32 index = token * work.heads.all() + head;
       const u32 partial = request.first_partial + split * stride + index;
       destination = results.partial_out + i64{partial} * results.value_dim;
       if (writes) results.partial_weights[partial] = totals.weight[i];
       if (writes && split == 0) {
         results.merged[request.first_merged + index] = {
-            out_offset,     params.lse_strides.of(request, token, head),
+            out_offset,     work.lse_strides.of(request, token, head),
             partial,        stride,
             request.splits, static_cast<int>(head)};
       }

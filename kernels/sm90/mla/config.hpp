@@ -1,0 +1,48 @@
+// What the host and the MLA kernel agree on.
+#pragma once
+
+#include "sm90/block.hpp"
+#include "sm90/paged/work.hpp"
+
+namespace truetile::kernels::sm90 {
+
+inline constexpr int kLatentColumns = 512;
+inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
+inline constexpr int kMlaKeys = 32;  // in a block
+inline constexpr int kHeldQueryColumns = 384;  // in registers
+#ifndef WIDE
+#define WIDE 4
+#endif
+
+struct MlaConfig {
+  static constexpr int warpgroups = 3;
+  static constexpr int output_registers = 160;
+  static constexpr int scorer_registers = 152;
+
+  Element element = Element::bfloat16;
+  bool fp8 = false;
+  bool in_turns = false;  // for many rows: a block's P V waits for the next block's Q K^T
+  int cluster_blocks = 1;
+
+  constexpr bool operator==(const MlaConfig&) const = default;
+
+  constexpr PagedTile tile() const {
+    return {cluster_blocks * kWarpgroupRows, kMlaKeys, cluster_blocks};
+  }
+  constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
+  constexpr int stages() const { return fp8 ? WIDE : 5; }
+  constexpr int landing_stages() const { return fp8 ? 11 - 2 * WIDE : stages(); }
+  static constexpr int producer_registers() { return 40; }
+  static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
+  static constexpr int shared_bytes() { return kMaxSharedBytes; }
+};
+
+struct MlaParams : PagedWork {
+  CacheSide cache;
+  QueryRows q_nope;
+  QueryRows q_pe;
+  float scale;
+  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not commute
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,144 @@
+#include "cuda/paged_launch.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/text.hpp"
+#include "cuda/gather.hpp"
+#include "cuda/registry.hpp"
+#include "plan/attention_tiling.hpp"
+
+namespace truetile::cuda {
+namespace {
+
+using kernels::Divisor;
+using kernels::PagedRequest;
+using std::int64_t;
+
+constexpr auto kEarly = runtime::Kernel::Start::early;
+constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
+
+// The scratch of one call, which is one allocation.
+struct Workspace {
+  kernels::PagedTotals* totals = nullptr;
+  PagedRequest* unsorted = nullptr;
+  PagedRequest* sorted = nullptr;
+  kernels::MergedRow* merged = nullptr;
+  float* partial_out = nullptr;
+  kernels::Weight* partial_weights = nullptr;
+
+  Workspace(const PagedProblem& problem, const plan::PagedDivision& division, runtime::Stream& stream) {
+    const int64_t requests = problem.requests + kernels::kGapSequences;
+    const auto for_each_part = [&](auto visit) {
+      visit(totals, 1);
+      visit(unsorted, requests);
+      visit(sorted, requests + kernels::kWarpThreads);
+      visit(merged, division.merged_rows + kMergeWarps);
+      visit(partial_out, division.partial_rows * problem.attention.shape.value_dim);
+      visit(partial_weights, division.partial_rows);
+    };
+    std::size_t bytes = 0;
+    for_each_part([&]<class T>(T*, int64_t count) { bytes += count * sizeof(T); });
+    char* next = static_cast<char*>(stream.scratch(bytes));
+    for_each_part([&]<class T>(T*& part, int64_t count) {
+      part = reinterpret_cast<T*>(next);
+      next += count * sizeof(T);
+    });
+  }
+};
+
+kernels::RowStrides row_strides(const PagedProblem& problem, int64_t request, int64_t token,
+                                int64_t head) {
+  return {problem.query_offsets ? 0 : request, token, head};
+}
+
+}  // namespace
+
+kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale) {
+  const int size = size_of(cache.dtype);
+  return {.data = static_cast<const kernels::u8*>(cache.data),
+          .page_bytes = cache.strides[0] * size,
+          .slot_bytes = cache.strides[1] * size,
+          .head_bytes = cache.strides[2] * size,
+          .row_bytes = static_cast<int>(cache.shape[3] * size),
+          .scale = scale};
+}
+
+kernels::sm90::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
+                                    runtime::Stream& stream) {
+  const TensorView rows = addressable(q, stream);
+  return {static_cast<const kernels::u16*>(rows.data),
+          row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
+}
+
+kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
+                                        const plan::PagedDivision& division, int piece_rows,
+                                        runtime::Stream& stream) {
+  const AttentionShape& shape = problem.attention.shape;
+  const auto warps_per_row = kernels::ceil_div<int64_t>(shape.value_dim, kernels::kMergedColumns);
+  if (std::max(division.partial_rows, division.merged_rows * warps_per_row) > std::numeric_limits<int>::max()) {
+    fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
+         " partial rows; up to 2^31 - 1 are accepted");
+  }
+  const Workspace workspace(problem, division, stream);
+  const kernels::PageTable& table = problem.table;
+  const kernels::PagedHeads heads = {Divisor(shape.kv_heads), Divisor(shape.heads / shape.kv_heads)};
+  kernels::SchedulePagedParams schedule = {
+      .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),
+      .lengths = table.lengths,
+      .requests = static_cast<int>(problem.requests),
+      .queries = static_cast<int>(shape.queries),
+      .most_keys = table.pages > 0 ? table.most_keys : 0,  // page 0 stands in for bad ids
+      .reach = problem.attention.reach,
+      .heads = heads,
+      .block_keys = Divisor(division.tile.block_keys),
+      .tile_rows = Divisor(division.tile.rows),
+      .workers = division.workers,
+      .teams = division.teams,
+      .overhead = division.overhead,
+      .fixed_splits = problem.num_splits,
+      .most_split_rows = division.most_split_rows,
+      .totals = workspace.totals,
+      .unsorted = workspace.unsorted,
+      .sorted = workspace.sorted};
+  companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, kEarly);
+
+  const TensorView& out = outputs.out;
+  const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
+  return {.entries = static_cast<const kernels::u8*>(table.ids.data),
+          .entry_strides = {table.request_stride * entry_bytes, table.ids.stride * entry_bytes},
+          .wide_entries = table.ids.wide,
+          .pages = static_cast<kernels::u32>(table.pages),
+          .page_size = Divisor(table.page_size),
+          .piece_rows = piece_rows,
+          .out_strides = row_strides(problem, out.strides[0], out.strides[1], out.strides[2]),
+          .lse_strides = row_strides(problem, shape.heads * shape.queries, 1, shape.queries),
+          .results = {.out = static_cast<kernels::u16*>(out.data),
+                      .lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr,
+                      .element = plan::element_of(out.dtype),
+                      .value_dim = static_cast<int>(shape.value_dim),
+                      .warps_per_row = Divisor(warps_per_row),
+                      .sinks = problem.attention.sinks,
+                      .totals = workspace.totals,
+                      .partial_out = workspace.partial_out,
+                      .partial_weights = workspace.partial_weights,
+                      .merged = workspace.merged},
+          .heads = heads,
+          .requests = workspace.sorted,
+          .teams = static_cast<kernels::u32>(division.teams),
+          .team_size = Divisor(division.team_size),
+          .shared_requests = static_cast<kernels::u32>(problem.requests)};
+}
+
+void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
+                  runtime::Stream& stream) {
+  if (division.merged_rows == 0) return;
+  constexpr int64_t kBlocksPerMultiprocessor = 4;
+  const int64_t blocks =
+      std::min(kernels::ceil_div<int64_t>(division.merged_rows * results.warps_per_row.value, kMergeWarps),
+               kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks);
+  kernels::PagedResults params = results;
+  companion(stream.gpu(), plan::Helper::merge_splits).launch(stream, blocks, params, kEarly);
+}
+
+}  // namespace truetile::cuda

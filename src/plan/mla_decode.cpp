@@ -1,0 +1,74 @@
+#include "plan/mla_decode.hpp"
+
+#include <limits>
+
+#include "base/text.hpp"
+#include "plan/attention_tiling.hpp"
+
+namespace truetile::plan {
+
+using kernels::Element;
+
+Traits traits_of(const MlaConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+
+KernelSpec spec_of(const MlaConfig& config) {
+  const bool half = config.element == Element::float16;
+  return {.name = text("sm90_mla_decode_", half ? "fp16" : "bf16", config.fp8 ? "_e4m3" : "",
+                       config.in_turns ? "_many" : "_few", config.cluster_blocks == 2 ? "_2cta" : ""),
+          .header = "sm90/mla/decode.cuh",
+          .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
+                       ", ", config.fp8, ", ", config.in_turns, ", ", config.cluster_blocks, "}>"),
+          .params = "sm90::MlaParams",
+          .threads = MlaConfig::threads(),
+          .shared_bytes = MlaConfig::shared_bytes(),
+          .cluster_blocks = config.cluster_blocks};
+}
+
+std::vector<KernelSpec> mla_kernels() {
+  std::vector<KernelSpec> specs;
+  for (const Element element : {Element::float16, Element::bfloat16}) {
+    for (const bool in_turns : {false, true}) {
+      for (const bool fp8 : {false, true}) specs.push_back(spec_of(MlaConfig{element, fp8, in_turns}));
+    }
+    specs.push_back(spec_of(MlaConfig{element, false, true, 2}));
+  }
+  return specs;
+}
+
+bool loads_in_bands(const MlaProblem& problem) {
+  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 39;  // TMA's, in 16-bit elements
+  const auto fits = [&](int axis) {
+    return problem.k.strides[axis] >= 0 && problem.k.strides[axis] < kStrideLimit;
+  };
+  return problem.table.pages > 0 && problem.table.page_size % kernels::sm90::kFewestTmaRows == 0 &&
+         fits(0) && fits(1);
+}
+
+Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
+                            const Settings& settings) {
+  require_16_bits(problem.attention);
+  const std::int64_t rows = problem.attention.shape.queries * problem.attention.shape.heads;
+  const std::int64_t tiles = kernels::ceil_div<std::int64_t>(rows, kernels::kWarpgroupRows);
+  const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
+
+  Ranking<MlaConfig> ranking;
+  const auto add = [&](bool in_turns, int cluster_blocks, std::string_view reason) {
+    const MlaConfig config = {element_of(problem.attention.dtype), fp8, in_turns, cluster_blocks};
+    ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
+  };
+  const bool can_pair = tiles > 1 && !fp8 && loads_in_bands(problem);
+  const bool forced = settings.two_cta == TwoCta::on;
+  const bool pairs = can_pair && (forced || tiles % 2 == 0);
+  if (pairs) add(true, 2, forced ? "two_cta is set to 'on'" : "pairs of tiles share their keys");
+  const bool many = getenv("TURNS") ? atoi(getenv("TURNS")) : tiles > 1;
+  add(many, 1, many ? "arithmetic bounds so many rows" : "memory bounds so few rows");
+  add(!many, 1, "the schedule for another number of rows");
+  if (can_pair && !pairs) add(true, 2, "half of a pair would idle");
+  return ranking;
+}
+
+PagedDivision divide(const MlaProblem& problem, const MlaConfig& config, int multiprocessors) {
+  return divide_paged(problem, config.tile(), std::numeric_limits<int>::max(), multiprocessors);
+}
+
+}  // namespace truetile::plan

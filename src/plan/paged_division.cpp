@@ -1,0 +1,47 @@
+#include "plan/paged_division.hpp"
+
+#include <algorithm>
+
+namespace truetile::plan {
+
+using std::int64_t;
+
+PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile tile,
+                           int decode_rows, int multiprocessors) {
+  constexpr int kOverheadKeys = 128;
+  constexpr int kFewestOverheadBlocks = 2;
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t all_rows = shape.batch * shape.queries * shape.heads;
+  const int64_t rows = shape.queries * shape.heads / shape.kv_heads;
+  const int64_t item_rows = std::min<int64_t>(tile.rows, rows);
+  const int workers = std::max(multiprocessors / tile.cluster_blocks, 1);
+  PagedDivision division = {
+      .tile = tile,
+      .overhead = std::max(kOverheadKeys / tile.block_keys, kFewestOverheadBlocks),
+      .most_split_rows = decode_rows,
+      .workers = workers,
+      .team_size = 1};
+
+  if (problem.num_splits > 0) {
+    const int64_t split = problem.requests * shape.kv_heads * std::min<int64_t>(decode_rows, rows);
+    division.merged_rows = problem.num_splits == 1 ? 0 : std::min(all_rows, split);
+    division.partial_rows = division.merged_rows * problem.num_splits;
+    return division;
+  }
+
+  const int64_t team_size =
+      std::max<int64_t>(kernels::ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
+  const bool few_idle = workers % team_size <= workers / 16;
+  int waves = kernels::kMostWavesOfSplits;
+  if (!problem.query_offsets && rows <= decode_rows && few_idle && !(getenv("QUEUE") && shape.kv_heads > 2)) {
+    division.teams = static_cast<int>(workers / team_size);
+    division.team_size = static_cast<int>(team_size);
+    division.workers = division.teams * division.team_size;
+    waves = 2;
+  }
+  division.partial_rows = item_rows * waves * division.workers;
+  division.merged_rows = std::min(all_rows, division.partial_rows / 2);
+  return division;
+}
+
+}  // namespace truetile::plan

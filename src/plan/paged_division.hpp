@@ -1,0 +1,29 @@
+// How a call on a paged cache is divided, as far as its shapes decide that.
+#pragma once
+
+#include <cstdint>
+
+#include "plan/paged_problem.hpp"
+#include "sm90/paged/work.hpp"
+
+namespace truetile::plan {
+
+struct PagedDivision {
+  kernels::sm90::PagedTile tile;
+  int overhead;         // what starting an item costs, in blocks
+  int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
+  int workers;
+  int teams;  // 0 for the queue
+  int team_size;
+
+  // The most rows that split requests can have, whatever the lengths.
+  std::int64_t merged_rows;
+  std::int64_t partial_rows;
+};
+
+// Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
+// long, and fixed splits apply to them.
+PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile tile,
+                           int decode_rows, int multiprocessors);
+
+}  // namespace truetile::plan
