@@ -25,7 +25,7 @@ struct MlaInputs {
 
 struct MlaOptions {
   /// Of q . k. It is required, since a model's scale does not follow from these dims.
-  std::optional<float> scale = {};
+  std::optional<double> scale = {};
 
   /// The parts into which every request's keys are split. If it is given, a request's bits do not
   /// depend on the other requests.

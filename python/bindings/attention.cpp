@@ -86,6 +86,10 @@ Cost cost(const std::array<std::int64_t, 7>& sizes, nb::handle dtype, bool causa
                 to_dtype("dtype", dtype), {.causal = causal, .window = to_window(window)});
 }
 
+std::span<const std::int64_t> axes_of(std::initializer_list<std::int64_t> sizes, bool packed) {
+  return std::span(sizes).subspan(packed ? 1 : 0);
+}
+
 }  // namespace
 
 AttentionOptions view_options(Arrays& arrays, const nb::tuple& values, nb::handle sinks,
@@ -98,20 +102,24 @@ AttentionOptions view_options(Arrays& arrays, const nb::tuple& values, nb::handl
           .alibi_slopes = arrays.optional_input("alibi_slopes", alibi_slopes)};
 }
 
-AttentionResults::AttentionResults(Arrays& arrays, const AttentionShape& shape, bool packed,
-                                   nb::handle out, nb::handle return_lse)
-    : arrays_(arrays), in_place_(!out.is_none()) {
-  const auto empty = [&](std::initializer_list<std::int64_t> sizes, const char* dtype) {
-    return arrays.empty(std::span(sizes).subspan(packed ? 1 : 0), dtype);
-  };
-  out_ = in_place_ ? nb::borrow(out)
-                   : empty({shape.batch, shape.queries, shape.heads, shape.value_dim}, nullptr);
+AttentionResults::AttentionResults(Arrays& arrays, std::span<const std::int64_t> out_shape,
+                                   std::span<const std::int64_t> lse_shape, nb::handle out,
+                                   nb::handle return_lse)
+    : arrays_(arrays),
+      in_place_(!out.is_none()),
+      out_(in_place_ ? nb::borrow(out) : arrays.empty(out_shape)) {
   views_.out = arrays.output("out", out_);
   if (to_flag("return_lse", return_lse)) {
-    lse_ = empty({shape.batch, shape.heads, shape.queries}, "float32");
+    lse_ = arrays.empty(lse_shape, "float32");
     views_.lse = arrays.output("lse", lse_);
   }
 }
+
+AttentionResults::AttentionResults(Arrays& arrays, const AttentionShape& shape, bool packed,
+                                   nb::handle out, nb::handle return_lse)
+    : AttentionResults(
+          arrays, axes_of({shape.batch, shape.queries, shape.heads, shape.value_dim}, packed),
+          axes_of({shape.batch, shape.heads, shape.queries}, packed), out, return_lse) {}
 
 nb::object AttentionResults::finish() const {
   if (in_place_) arrays_.mark_written(out_);

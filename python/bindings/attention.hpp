@@ -13,6 +13,9 @@ AttentionOptions view_options(Arrays& arrays, const nb::tuple& values, nb::handl
 // The caller's `out` or a fresh one, and the LSE if it is wanted.
 class AttentionResults {
  public:
+  AttentionResults(Arrays& arrays, std::span<const std::int64_t> out_shape,
+                   std::span<const std::int64_t> lse_shape, nb::handle out, nb::handle return_lse);
+
   // Packed results lack the batch axis.
   AttentionResults(Arrays& arrays, const AttentionShape& shape, bool packed, nb::handle out,
                    nb::handle return_lse);

@@ -1,5 +1,7 @@
 // The tuples are those that truetile._paged builds. `cache` is (k_cache, v_cache, k_scale,
 // v_scale).
+#include "paged.hpp"
+
 #include <cmath>
 
 #include "attention.hpp"
@@ -8,21 +10,6 @@
 
 namespace truetile::python {
 namespace {
-
-constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DType::float32,
-                                    DType::float8_e4m3fn};
-
-CacheScale view_scale(Arrays& arrays, const char* name, nb::handle value) {
-  if (value.is_none()) return 1.0F;
-  if (!PyFloat_Check(value.ptr()) && arrays.is_array(value)) return arrays.input(name, value);
-  constexpr const char* kAccepted = "a float, an array like the cache, or None";
-  const double number = to_number(name, value, kAccepted).value_or(1);
-  const auto rounded = static_cast<float>(number);
-  if (rounded != number && (rounded == 0 || std::isinf(rounded))) {
-    refuse(name, "is {!r}; a positive, finite float32 is accepted", value);
-  }
-  return rounded;
-}
 
 PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role) {
   return {arrays.view("k_cache", cache[0], kCacheTypes, role),
@@ -83,6 +70,18 @@ void append(nb::handle kind, nb::handle k, nb::handle v, const nb::tuple& cache,
 }
 
 }  // namespace
+
+CacheScale view_scale(Arrays& arrays, const char* name, nb::handle value) {
+  if (value.is_none()) return 1.0F;
+  if (!PyFloat_Check(value.ptr()) && arrays.is_array(value)) return arrays.input(name, value);
+  constexpr const char* kAccepted = "a float, an array like the cache, or None";
+  const double number = to_number(name, value, kAccepted).value_or(1);
+  const auto rounded = static_cast<float>(number);
+  if (rounded != number && (rounded == 0 || std::isinf(rounded))) {
+    refuse(name, "is {!r}; a positive, finite float32 is accepted", value);
+  }
+  return rounded;
+}
 
 void bind_paged(nb::module_& module) {
   using namespace nb::literals;

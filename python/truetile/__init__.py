@@ -7,6 +7,7 @@ from truetile._config import config
 from truetile._core import Plan
 from truetile._explain import explain
 from truetile._merge import merge_attention
+from truetile._mla import mla_decode
 from truetile._paged import append_kv, paged_attention
 from truetile._scaled_mm import scaled_mm
 from truetile.errors import Error, InvalidArgument, KernelWarning, Unsupported
@@ -26,6 +27,7 @@ __all__ = [
     "dequantize",
     "explain",
     "merge_attention",
+    "mla_decode",
     "paged_attention",
     "quantize",
     "scaled_mm",

@@ -108,6 +108,21 @@ def explain_paged_attention(
 def append_kv(
     kind: Kind, k: Any, v: Any, cache: tuple[Any, ...], slots: Any, settings: Settings | None
 ) -> None: ...
+def mla_decode(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    return_lse: bool,
+    settings: Settings | None,
+) -> Any: ...
+def explain_mla_decode(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    arch: str | None,
+    compiler: str | None,
+    settings: Settings | None,
+) -> Plan: ...
 def merge_attention(
     kind: Kind, outs: tuple[Any, ...], lses: tuple[Any, ...]
 ) -> tuple[Any, Any]: ...

@@ -6,6 +6,7 @@ from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import attention, varlen_attention
 from truetile._config import settings
+from truetile._mla import mla_decode
 from truetile._paged import paged_attention
 from truetile._scaled_mm import operands, scaled_mm
 from truetile.errors import InvalidArgument
@@ -22,12 +23,17 @@ _PAGED_GROUPS = (
     ("page_table", "kv_lens", "cu_seqlens_q"),
     ("causal", "window", "scale", "softcap", "num_splits"),
 )
+_MLA_GROUPS = (
+    ("q_nope", "q_pe", "kv_cache", "page_table", "kv_lens", "kv_scale"),
+    ("scale", "num_splits"),
+)
 _FORWARD_OF: dict[str, Callable[..., Any]] = {
     "attention": attention,
     "varlen_attention": varlen_attention,
     "attention_backward": attention,
     "varlen_attention_backward": varlen_attention,
     "paged_attention": paged_attention,
+    "mla_decode": mla_decode,
     "scaled_mm": scaled_mm,
 }
 
@@ -49,7 +55,7 @@ def explain(
     if not isinstance(name, str) or name not in _FORWARD_OF:
         raise InvalidArgument(
             f"op is {op!r}; truetile.attention, truetile.varlen_attention, "
-            "truetile.paged_attention, truetile.scaled_mm and the names "
+            "truetile.paged_attention, truetile.mla_decode, truetile.scaled_mm and the names "
             f"{', '.join(map(repr, _FORWARD_OF))} are accepted"
         )
     call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
@@ -62,6 +68,9 @@ def explain(
     def values(group: tuple[str, ...]) -> tuple[Any, ...]:
         return tuple(call.arguments[key] for key in group if key in call.arguments)
 
+    if name == "mla_decode":
+        tensors, options = map(values, _MLA_GROUPS)
+        return _core.explain_mla_decode(kind_of("q_nope", tensors[0]), tensors, options, *target)
     kind = kind_of("q", call.arguments["q"])
     if name == "paged_attention":
         tensors, cache, requests, options = map(values, _PAGED_GROUPS)

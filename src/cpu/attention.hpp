@@ -3,7 +3,7 @@
 #pragma once
 
 #include "plan/attention_problem.hpp"
-#include "plan/paged_problem.hpp"
+#include "plan/mla_problem.hpp"
 
 namespace truetile::cpu {
 
@@ -12,6 +12,7 @@ void attention_forward(const AttentionProblem& problem, const AttentionInputs& i
 
 // The lengths, and the ids of the pages that a query needs, must be valid too.
 void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs);
+void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs);
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors);
 

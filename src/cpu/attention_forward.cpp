@@ -21,6 +21,7 @@ struct Operands {
   const kernels::PageTable* table = nullptr;
   kernels::CacheFactor k_scale = {};
   kernels::CacheFactor v_scale = {};
+  const TensorView* q_tail = nullptr;  // further columns of q
 
   RowIndex key(const Sequence& sequence, int row, int64_t kv_head) const {
     if (table == nullptr) return sequence.key(row, kv_head);
@@ -68,7 +69,11 @@ class TileWorker {
  private:
   void start(QueryPanel& panel, Range rows) {
     panel.rows = rows;
-    panel.q.read(inputs_.q, sequence_.query(rows.begin, head_), rows.size());
+    const RowIndex first = sequence_.query(rows.begin, head_);
+    panel.q.read(inputs_.q, first, rows.size());
+    if (inputs_.q_tail != nullptr) {
+      panel.q.read(*inputs_.q_tail, first, rows.size(), inputs_.q.shape[3]);
+    }
     panel.output.clear(problem_.shape.value_dim);
     panel.max.fill(std::numeric_limits<float>::lowest());  // finite, so that -inf - max is no NaN
     panel.sum.fill(0);
@@ -126,6 +131,15 @@ void attend(const AttentionProblem& problem, const std::vector<Sequence>& sequen
   for_each_tile<TileWorker>(sequences, shape.heads, flops, problem, inputs, outputs);
 }
 
+// Keeps one index of `axis`, and swaps the axes of the queries and the heads.
+TensorView heads_as_queries(TensorView view, int axis, int64_t query) {
+  view.data = static_cast<char*>(view.data) + query * view.strides[axis] * size_of(view.dtype);
+  view.shape[axis] = 1;
+  std::swap(view.shape[1], view.shape[2]);
+  std::swap(view.strides[1], view.strides[2]);
+  return view;
+}
+
 }  // namespace
 
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
@@ -139,6 +153,31 @@ void paged_attention(const PagedProblem& problem, const AttentionOutputs& output
   attend(problem.attention, sequences_of(problem),
          {problem.q, problem.k, problem.v, &problem.table, problem.k_scale, problem.v_scale},
          outputs);
+}
+
+// The heads of a query see the same keys. Taken as the unmasked queries of one head, they fill the
+// lanes, and share each conversion of a block.
+void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs) {
+  if (outputs.out.size() == 0) return;
+  const AttentionShape& shape = problem.attention.shape;
+  AttentionProblem one_head = problem.attention;
+  one_head.shape.queries = shape.heads;
+  one_head.shape.heads = 1;
+  std::vector<Sequence> sequences = sequences_of(problem);
+  for (int64_t query = 0; query < shape.queries; ++query) {
+    for (Sequence& sequence : sequences) {
+      const int64_t keys = problem.table.lengths[sequence.index] - (shape.queries - 1 - query);
+      sequence.band = kernels::Band::of(static_cast<int>(shape.heads),
+                                        static_cast<int>(std::max<int64_t>(keys, 0)), {});
+    }
+    const TensorView q_nope = heads_as_queries(problem.q, 1, query);
+    const TensorView q_pe = heads_as_queries(problem.q_pe, 1, query);
+    AttentionOutputs results = {heads_as_queries(outputs.out, 1, query)};
+    if (outputs.lse) results.lse = heads_as_queries(*outputs.lse, 2, query);
+    attend(one_head, sequences,
+           {q_nope, problem.k, problem.v, &problem.table, problem.k_scale, problem.v_scale, &q_pe},
+           results);
+  }
 }
 
 }  // namespace truetile::cpu

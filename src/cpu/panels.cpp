@@ -6,10 +6,11 @@ namespace truetile::cpu {
 
 void Lanes::clear(std::int64_t dim) { std::fill_n(begin(), dim * kPanelWidth, 0.F); }
 
-void Lanes::read(const TensorView& tensor, RowIndex first, int count) {
-  clear(tensor.shape[3]);
+void Lanes::read(const TensorView& tensor, RowIndex first, int count, std::int64_t first_column) {
+  float* const columns = data() + first_column * kPanelWidth;
+  std::fill_n(columns, tensor.shape[3] * kPanelWidth, 0.F);
   for (int lane = 0; lane < count; ++lane, ++first.row) {
-    read_row(tensor, first, data() + lane, kPanelWidth);
+    read_row(tensor, first, columns + lane, kPanelWidth);
   }
 }
 

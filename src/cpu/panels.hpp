@@ -10,7 +10,7 @@
 
 namespace truetile::cpu {
 
-inline constexpr int kMaxDim = 256;
+inline constexpr int kMaxDim = 576;  // of MLA's keys
 inline constexpr int kBlockRows = 64;
 inline constexpr int kTilePanels = 4;  // so many share one conversion of a block
 inline constexpr int kTileRows = kTilePanels * kPanelWidth;
@@ -26,7 +26,8 @@ constexpr kernels::Range part_of(kernels::Range rows, int first, int size) {
 // Consecutive rows of a tensor, one to a lane.
 struct Lanes : Panel<kMaxDim> {
   void clear(std::int64_t dim);
-  void read(const TensorView& tensor, RowIndex first, int count);
+  // With a `first_column`, the rows continue those that the lanes hold.
+  void read(const TensorView& tensor, RowIndex first, int count, std::int64_t first_column = 0);
   void write(const TensorView& tensor, RowIndex first, int count) const;
 };
 

@@ -18,7 +18,8 @@ using kernels::Range;
 constexpr int kTileColumns = 256;
 
 // Each run of K is summed on its own before it joins the total, which keeps long sums accurate.
-constexpr int kRun = kMaxDim;
+constexpr int kRun = 256;
+static_assert(kRun <= kMaxDim);
 
 // Some columns of a vector or matrix, in the shape that read_row() and write_row() take.
 TensorView columns_of(const TensorView& tensor, Range columns) {

@@ -110,6 +110,11 @@ AttentionProblem validate(const AttentionShape& shape, DType dtype, const Attent
                           KeyNames names) {
   require_floats("q", dtype);
   require_sizes(shape, names);
+  return with_options(shape, dtype, options);
+}
+
+AttentionProblem with_options(const AttentionShape& shape, DType dtype,
+                              const AttentionOptions& options) {
   require_options(options);
   const double default_scale = 1 / std::sqrt(static_cast<double>(shape.head_dim));
   return {.shape = shape,

@@ -19,6 +19,10 @@ struct KeyNames {
 AttentionProblem validate(const AttentionShape& shape, DType dtype, const AttentionOptions& options,
                           KeyNames names = {});
 
+// Checks only the options.
+AttentionProblem with_options(const AttentionShape& shape, DType dtype,
+                              const AttentionOptions& options);
+
 // A tensor of floats on the device of q, whose shape has been checked. One element serves all
 // heads.
 kernels::HeadTable head_table(Argument table, Argument q);

@@ -158,11 +158,15 @@ kernels::IndexTable index_table(Argument indices, Argument other) {
   return last_axis(indices.view);
 }
 
-float* validate_scalar(Argument scalar, Argument other) {
+void require_one_element(Argument scalar) {
   require_tensor(scalar, scalar.view.rank, "one element");
   if (scalar.view.size() != 1) {
     fail(scalar.name, " has shape ", shape_of(scalar.view), "; one element is accepted");
   }
+}
+
+float* validate_scalar(Argument scalar, Argument other) {
+  require_one_element(scalar);
   require_float32(scalar);
   require_same_device(scalar, other);
   return static_cast<float*>(scalar.view.data);

@@ -70,6 +70,8 @@ inline kernels::IndexTable last_axis(const TensorView& indices) {
 // The last axis of a tensor of integers on the device of `other`.
 kernels::IndexTable index_table(Argument indices, Argument other);
 
+void require_one_element(Argument scalar);
+
 // The address of a tensor that is one float32 on the device of `other`.
 float* validate_scalar(Argument scalar, Argument other);
 

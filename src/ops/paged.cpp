@@ -13,7 +13,7 @@ void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
                      const PagedOptions& options, const Execution& execution) {
   const PagedProblem problem = ops::validate(inputs, options);
   const AttentionOutputs batched = ops::validate(outputs, problem.attention.shape, inputs, options);
-  ops::check_requests(problem, inputs, execution);
+  ops::check_requests(problem, inputs.page_table, inputs.kv_lens, inputs.cu_seqlens_q, execution);
   ops::check_scales(inputs.cache, execution);
   if (inputs.q.device.is_cuda()) {
     cuda::paged_attention(problem, batched, execution);

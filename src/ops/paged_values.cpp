@@ -31,29 +31,15 @@ void check_request(const kernels::PageTable& table, int64_t request, int64_t que
   }
 }
 
-void check_scale(const char* name, const CacheScale& scale, const Execution& execution) {
-  const auto* const tensor = std::get_if<TensorView>(&scale);
-  if (tensor == nullptr) return;
-  const HostCopy copy(*tensor, execution);
-  const Argument scales = {name, copy.view()};
-  const kernels::HeadTable table = head_table(scales, scales);
-  for (int64_t head = 0; head < tensor->size(); ++head) {
-    const float value = cpu::lookup(table, 0, head);
-    if (!(value > 0 && std::isfinite(value))) {
-      fail(name, tensor->size() > 1 ? text("[", head, "]") : "", " is ", value,
-           "; a positive, finite number is accepted");
-    }
-  }
-}
-
 }  // namespace
 
-void check_requests(const PagedProblem& problem, const PagedInputs& inputs,
+void check_requests(const PagedProblem& problem, const TensorView& page_table,
+                    const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution) {
-  if (!checks_values(inputs.q.device, execution)) return;
-  const HostCopy ids(inputs.page_table, execution);
-  const HostCopy lengths(inputs.kv_lens, execution);
-  const HostCopy offsets(inputs.cu_seqlens_q.value_or(kAbsent), execution);
+  if (!checks_values(problem.q.device, execution)) return;
+  const HostCopy ids(page_table, execution);
+  const HostCopy lengths(kv_lens, execution);
+  const HostCopy offsets(cu_seqlens_q.value_or(kAbsent), execution);
   const int64_t rows = problem.attention.shape.queries;
   require_rising({"cu_seqlens_q", offsets.view()}, rows);
 
@@ -62,7 +48,7 @@ void check_requests(const PagedProblem& problem, const PagedInputs& inputs,
   table.lengths.data = lengths.view().data;
   const kernels::IndexTable starts = last_axis(offsets.view());
   for (int64_t request = 0; request < problem.requests; ++request) {
-    const int64_t queries = inputs.cu_seqlens_q ? starts[request + 1] - starts[request] : rows;
+    const int64_t queries = cu_seqlens_q ? starts[request + 1] - starts[request] : rows;
     check_request(table, request, queries, problem.attention.reach);
   }
 }
@@ -80,8 +66,22 @@ void check_slots(const TensorView& slots, const PagedCache& cache, const Executi
   }
 }
 
+void check_scale(const char* name, const CacheScale& scale, const Execution& execution) {
+  const auto* const tensor = std::get_if<TensorView>(&scale);
+  if (tensor == nullptr || !checks_values(tensor->device, execution)) return;
+  const HostCopy copy(*tensor, execution);
+  const Argument scales = {name, copy.view()};
+  const kernels::HeadTable table = head_table(scales, scales);
+  for (int64_t head = 0; head < tensor->size(); ++head) {
+    const float value = cpu::lookup(table, 0, head);
+    if (!(value > 0 && std::isfinite(value))) {
+      fail(name, tensor->size() > 1 ? text("[", head, "]") : "", " is ", value,
+           "; a positive, finite number is accepted");
+    }
+  }
+}
+
 void check_scales(const PagedCache& cache, const Execution& execution) {
-  if (!checks_values(cache.k.device, execution)) return;
   check_scale("k_scale", cache.k_scale, execution);
   check_scale("v_scale", cache.v_scale, execution);
 }

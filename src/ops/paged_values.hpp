@@ -7,11 +7,13 @@
 
 namespace truetile::ops {
 
-void check_requests(const PagedProblem& problem, const PagedInputs& inputs,
+void check_requests(const PagedProblem& problem, const TensorView& page_table,
+                    const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution);
 
 void check_slots(const TensorView& slots, const PagedCache& cache, const Execution& execution);
 
+void check_scale(const char* name, const CacheScale& scale, const Execution& execution);
 void check_scales(const PagedCache& cache, const Execution& execution);
 
 }  // namespace truetile::ops
