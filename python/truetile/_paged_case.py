@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import nan
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ SPARE_PAGES = 2
 LAYOUTS = ("nhd", "hnd", "interleaved", "side-by-side")
 ScaleKind = Literal["float", "tensor", "heads"]
 SCALE_KINDS: tuple[ScaleKind, ...] = ("float", "tensor", "heads")
+AnyPagedCase = TypeVar("AnyPagedCase", bound="PagedCase")
 
 
 def _heads_first(cache: Any) -> Any:
@@ -73,7 +74,9 @@ class PagedCase(Case):
     num_splits: int | None = None
     index_dtype: str = "int32"
 
-    def serve(self, requests: Sequence[tuple[int, int]], margin: int = 0) -> "PagedCase":
+    def serve(
+        self: AnyPagedCase, requests: Sequence[tuple[int, int]], margin: int = 0
+    ) -> AnyPagedCase:
         """The same call on requests of (queries, keys), with `margin` unused rows around q."""
         query_offsets = tuple(accumulate((queries for queries, _ in requests), initial=margin))
         key_offsets = tuple(accumulate((keys for _, keys in requests), initial=0))
@@ -88,6 +91,11 @@ class PagedCase(Case):
     @property
     def operation(self) -> str:
         return "paged_attention"
+
+    @property
+    def caches(self) -> tuple[str, ...]:
+        """The names of those arguments."""
+        return ("k_cache", "v_cache")
 
     @property
     def requests(self) -> list[tuple[int, int]]:
@@ -117,33 +125,20 @@ class PagedCase(Case):
 
     def arguments(self, machine: Machine) -> dict[str, Any]:
         """Seeded random arguments for paged_attention."""
-
-        def indices(values: Any) -> Any:
-            return machine.place(np.array(values, self.index_dtype))
-
-        table, pages = self._page_table()
-        spare = np.ones((pages, self.page_size), bool)
-        spare[self._places(table)] = False
         scales = cache_scales(self.fp8_scales, self.kv_heads, machine)
-
-        def cache(dim: int, scale: Any, seed: int) -> Any:
-            values = machine.randn((*spare.shape, self.kv_heads, dim), self.dtype, seed)
-            values[machine.place(spare)] = nan
-            return cast(values / per_row(scale), FP8) if self.fp8_scales else values
-
         k_cache, v_cache = lay_out(
             self.layout,
-            cache(self.head_dim, scales["k_scale"], seed=1),
-            cache(self.value_dim, scales["v_scale"], seed=2),
+            self._cache(machine, self.head_dim, scales["k_scale"], seed=1),
+            self._cache(machine, self.value_dim, scales["v_scale"], seed=2),
         )
-        rows = (self.queries,) if self.ragged else (len(table), self.queries // len(table))
+        requests = len(self.requests)
+        rows = (self.queries,) if self.ragged else (requests, self.queries // requests)
         return {
             "q": machine.randn((*rows, self.heads, self.head_dim), self.dtype, seed=0),
             "k_cache": k_cache,
             "v_cache": v_cache,
-            "page_table": indices(table),
-            "kv_lens": indices(np.diff(self.key_offsets)),
-            "cu_seqlens_q": indices(self.query_offsets) if self.ragged else None,
+            **self._table_and_lengths(machine),
+            "cu_seqlens_q": self._indices(machine, self.query_offsets) if self.ragged else None,
             "num_splits": self.num_splits,
             **scales,
             **self._mask_and_scores(machine),
@@ -151,16 +146,32 @@ class PagedCase(Case):
 
     def unpaged(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments with the packed q, k and v that they stand for."""
-        q = arguments["q"]
-        places = tuple(beside(index, q) for index in self._places(self._page_table()[0]))
-        packed = {"q": q.reshape(self.queries, self.heads, self.head_dim)}
+        packed = {"q": arguments["q"].reshape(self.queries, self.heads, self.head_dim)}
         for name in "kv":
-            cache, scale = arguments[f"{name}_cache"], arguments[f"{name}_scale"]
-            if self.fp8_scales:
-                packed[name] = cast(cache, "float32")[places] * per_row(scale)
-            else:
-                packed[name] = cache[places]
+            packed[name] = self._gather(arguments[f"{name}_cache"], arguments[f"{name}_scale"])
         return arguments | packed
+
+    def _indices(self, machine: Machine, values: Any) -> Any:
+        return machine.place(np.array(values, self.index_dtype))
+
+    def _table_and_lengths(self, machine: Machine) -> dict[str, Any]:
+        return {
+            "page_table": self._indices(machine, self._page_table()[0]),
+            "kv_lens": self._indices(machine, np.diff(self.key_offsets)),
+        }
+
+    def _cache(self, machine: Machine, dim: int, scale: Any, seed: int) -> Any:
+        table, pages = self._page_table()
+        spare = np.ones((pages, self.page_size), bool)
+        spare[self._places(table)] = False
+        values = machine.randn((*spare.shape, self.kv_heads, dim), self.dtype, seed)
+        values[machine.place(spare)] = nan
+        return cast(values / per_row(scale), FP8) if self.fp8_scales else values
+
+    def _gather(self, cache: Any, scale: Any) -> Any:
+        """The values that a cache holds for the packed keys."""
+        places = tuple(beside(index, cache) for index in self._places(self._page_table()[0]))
+        return cast(cache, "float32")[places] * per_row(scale) if self.fp8_scales else cache[places]
 
     def _page_table(self) -> tuple[NDArray[Any], int]:
         """With -1 past the end of each request, and the number of pages in the pool."""

@@ -103,6 +103,7 @@ def one_case(monkeypatch, tmp_path):
     case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
     monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
     monkeypatch.setattr(verify, "paged_cases", lambda dtypes: [])
+    monkeypatch.setattr(verify, "mla_cases", lambda dtypes: [])
     monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: [])
     monkeypatch.setattr(quantize, "quantize_cases", list)
     monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [])

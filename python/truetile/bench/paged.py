@@ -1,4 +1,4 @@
-"""Checking and timing cases of paged_attention."""
+"""Checking and timing cases of paged_attention and mla_decode."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import truetile as tt
 from truetile._case import Case
 from truetile._machine import Machine, as_torch
+from truetile._mla_case import MlaCase
 from truetile._paged_case import PagedCase
 from truetile.bench.ceilings import Ceilings
 from truetile.bench.peers import PEERS, make_peer
@@ -30,6 +31,8 @@ def _as_dense(case: PagedCase) -> Case | None:
     """The same attention without pages, if its requests are alike and its cache is not FP8."""
     (queries, keys), *others = set(case.requests)
     if others or case.fp8_scales or not case.plain_scores:
+        return None
+    if isinstance(case, MlaCase):  # torch has no kernel for it, and would copy K for every head
         return None
     widths = case.heads, case.kv_heads, case.head_dim, case.value_dim
     causal = case.causal and queries > 1  # a lone query sees every key
@@ -62,10 +65,12 @@ class PagedBench:
         errors = Expectation(case, parts.sample(case), unpaged).errors(results)
         require_right(case, errors)
 
-        def attend(caches: tuple[Any, Any]) -> Any:
-            return tt.paged_attention(**arguments | {"k_cache": caches[0], "v_cache": caches[1]})
+        operation = getattr(tt, case.operation)
 
-        seconds = self._time(attend, (arguments["k_cache"], arguments["v_cache"]))
+        def attend(caches: tuple[Any, ...]) -> Any:
+            return operation(**arguments | dict(zip(case.caches, caches, strict=True)))
+
+        seconds = self._time(attend, tuple(arguments[name] for name in case.caches))
         if self._machine.on_gpu:
             require_plausible(case, flops, seconds, self._ceilings)
         dense = _as_dense(case)

@@ -9,6 +9,7 @@ import numpy as np
 
 from truetile._block_scaled_cases import FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
+from truetile._mla_case import MlaCase
 from truetile._paged_case import PagedCase
 
 AnyCase = Case | ProductCase | QuantizeCase
@@ -16,6 +17,16 @@ Suite = Callable[[bool], Iterator[AnyCase]]
 
 DIMS_AND_HEADS = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
 SERVING = PagedCase(1, 0, 0, 32, 8, 128, 128)
+# As (requests, heads, queries, keys).
+MLA_SHAPES = (
+    (128, 16, 1, 4096),
+    (128, 64, 1, 4096),
+    (128, 128, 1, 4096),
+    (128, 128, 2, 4096),
+    (1, 128, 1, 32768),
+    (8, 16, 1, 8192),
+)
+MLA_FP8_SHAPES = ((128, 16, 1, 4096), (128, 128, 1, 4096))
 
 
 def dense(on_gpu: bool) -> Iterator[Case]:
@@ -77,6 +88,19 @@ def decode(on_gpu: bool) -> Iterator[Case]:
     yield SERVING.serve([(2048 // shrink, 4096 // shrink), *decodes(63, 4096)])
 
 
+def mla(on_gpu: bool) -> Iterator[Case]:
+    shrink = 1 if on_gpu else 16
+    for shape in MLA_SHAPES:
+        requests, heads, queries, keys = shape
+        case = MlaCase(heads=heads).decode([keys // shrink] * -(-requests // shrink), queries)
+        yield case
+        if shape in MLA_FP8_SHAPES:
+            yield replace(case, fp8_scales="float")
+        yield replace(case, page_size=16)
+    draw = random.Random(0).randint
+    yield MlaCase().decode(draw(1, 8192 // shrink) for _ in range(128 // shrink))
+
+
 def cpu(on_gpu: bool) -> Iterator[Case]:
     for causal in (False, True):
         yield Case(1, 2048, 2048, 8, 8, 64, 64, "bfloat16" if on_gpu else "float32", causal)
@@ -112,6 +136,7 @@ SUITES: dict[str, Suite] = {
     "varlen": varlen,
     "prefill": prefill,
     "decode": decode,
+    "mla": mla,
     "cpu": cpu,
     "gemm": gemm,
     "quantize": quantize,

@@ -13,6 +13,7 @@ import truetile as tt
 from truetile._block_scaled_cases import ACTIVATION_DTYPES, FORMATS, ProductCase, QuantizeCase
 from truetile._case import Case
 from truetile._machine import DTYPES, Machine
+from truetile._mla_case import MlaCase
 from truetile._paged_case import PagedCase
 from truetile.bench import timing
 from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
@@ -30,14 +31,15 @@ SIZE_FLAGS = {
     "batch": "default 1",
     "seq_len": "queries",
     "kv_len": "keys; default: --seq-len",
-    "heads": "default 16, or 32 with --cache-len",
+    "heads": "default 16, or 32 with --cache-len, or 128 with --mla",
     "kv_heads": "default: --heads, or 8 where that is left out with --cache-len",
     "head_dim": "default 128",
     "value_dim": "default: --head-dim",
 }
 SWITCHES = ("causal", "sinks", "alibi", "backward", "deterministic")
 SHAPE_FLAGS = (*SIZE_FLAGS, *SWITCHES, "dtype", "window", "softcap")
-PAGED_FLAGS = ("page_size", "random_lengths", "fp8")
+PAGED_FLAGS = ("page_size", "random_lengths", "fp8", "mla")
+NOT_FOR_MLA = ("kv_heads", "head_dim", "value_dim", "window", "softcap", "sinks", "alibi")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -76,13 +78,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     paged.add_argument(
         "--cache-len", type=not_negative, metavar="N", help="tokens before the --seq-len new ones"
     )
-    paged.add_argument("--page-size", type=positive, metavar="N", help="default 16")
+    paged.add_argument(
+        "--page-size", type=positive, metavar="N", help="default 16, or 64 with --mla"
+    )
     paged.add_argument(
         "--random-lengths",
         action="store_true",
         help="draw each request's two lengths, up to those given",
     )
     paged.add_argument("--fp8", action="store_true", help="an e4m3 cache")
+    paged.add_argument("--mla", action="store_true", help="mla_decode, on a latent cache")
 
     blocks = parser.add_argument_group("a block-scaled shape of your own")
     blocks.add_argument("--gemm", nargs=3, type=positive, metavar=("M", "N", "K"))
@@ -115,20 +120,29 @@ def _widths_and_scores(options: argparse.Namespace, heads: int, kv_heads: int) -
     }
 
 
+def _own_paged_widths(options: argparse.Namespace) -> PagedCase:
+    if options.mla:
+        _refuse(options, NOT_FOR_MLA, "does not go with --mla")
+        return MlaCase(heads=options.heads or MlaCase.heads, dtype=options.dtype or "bfloat16")
+    fields = _widths_and_scores(options, SERVING.heads, SERVING.kv_heads)
+    fields.update(causal=True)
+    return replace(SERVING, **fields)
+
+
 def _own_paged_case(options: argparse.Namespace) -> PagedCase:
     refused = ("lengths", "kv_len", "backward", "deterministic")
     _refuse(options, refused, "does not go with --cache-len")
     batch, new, cached = options.batch or 1, options.seq_len or 1, options.cache_len
-    page_size = options.page_size or SERVING.page_size
+    case = _own_paged_widths(options)
+    page_size = options.page_size or case.page_size
     if batch * (new + cached + page_size) >= 2**31:
         raise tt.InvalidArgument("the requests need more slots than 32-bit indices hold")
     lengths = [(new, cached)] * batch
     if options.random_lengths:
         draw = random.Random(0).randint
-        lengths = [(draw(1, new), draw(min(1, cached), cached)) for _ in lengths]
-    fields = _widths_and_scores(options, SERVING.heads, SERVING.kv_heads)
-    fields.update(causal=True, page_size=page_size, fp8_scales="float" if options.fp8 else None)
-    case = replace(SERVING, **fields)
+        fewest = 1 if case.ragged else new
+        lengths = [(draw(fewest, new), draw(min(1, cached), cached)) for _ in lengths]
+    case = replace(case, page_size=page_size, fp8_scales="float" if options.fp8 else None)
     return case.serve([(queries, queries + earlier) for queries, earlier in lengths])
 
 

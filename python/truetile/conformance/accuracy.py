@@ -67,6 +67,9 @@ class Expectation:
                 self._exact[name] = join(exacts)
                 self._limits[name] = _limit(case, name, join(plains), self._exact[name])
 
+    def tighten(self, name: str, limit: float) -> None:
+        self._limits[name] = min(self._limits[name], limit)
+
     def errors(self, results: dict[str, Any]) -> Errors:
         errors = {}
         for name, exact in self._exact.items():

@@ -26,10 +26,13 @@ def call(machine: Machine, case: PagedCase) -> None:
     compute(case, case.arguments(machine))
 
 
+def judge(case: PagedCase, arguments: dict[str, Any], expectation: Expectation) -> Outcome:
+    results, again = compute(case, arguments), compute(case, arguments)
+    plan, errors = calls.plan(case, arguments), expectation.errors(results)
+    repeatable = all(same(results[name], again[name]) for name in results)
+    return Outcome.of(str(case), str(plan.kernel), errors, repeatable, tuple(plan.helpers))
+
+
 def check(machine: Machine, case: PagedCase) -> Iterator[Outcome]:
     arguments = case.arguments(machine)
-    results, again = compute(case, arguments), compute(case, arguments)
-    plan = calls.plan(case, arguments)
-    errors = Expectation(case, parts.whole(case), case.unpaged(arguments)).errors(results)
-    repeatable = all(same(results[name], again[name]) for name in results)
-    yield Outcome.of(str(case), str(plan.kernel), errors, repeatable, tuple(plan.helpers))
+    yield judge(case, arguments, Expectation(case, parts.whole(case), case.unpaged(arguments)))

@@ -21,6 +21,13 @@ def _mask(part: Part, like: Any) -> tuple[Any, Any]:
     return visible & (not part.unused), abs(ahead)
 
 
+def _product(per_head: Any, shared: Any) -> Any:
+    """per_head @ shared. A group's heads become rows, so that their one matrix is read once."""
+    batch, kv_heads, group, rows, columns = per_head.shape
+    stacked = per_head.reshape(batch, kv_heads, 1, group * rows, columns) @ shared
+    return stacked.reshape(batch, kv_heads, group, rows, shared.shape[-1])
+
+
 def softmax(scores: Any, sink: Any) -> tuple[Any, Any, Any]:
     """The weights along the last axis, the weight of the sink's extra logit, and LSE."""
     library = algebra.library_of(scores)
@@ -46,7 +53,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     visible, distance = _mask(part, q)
 
     scale = case.head_dim**-0.5 if case.scale is None else case.scale
-    scores = store(store(q @ k.swapaxes(-1, -2)) * scale)
+    scores = store(store(_product(q, k.swapaxes(-1, -2))) * scale)
     if case.softcap:
         squashed = library.tanh(scores / case.softcap)
         scores = store(case.softcap * squashed)
@@ -58,7 +65,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
         library.where(visible, scores, -inf), library.zeros_like(q[..., :1]) + sink
     )
     weights = store(weights)
-    results = {"out": store(weights @ v), "lse": lse}
+    results = {"out": store(_product(weights, v)), "lse": lse}
     if not case.backward:
         return results
 

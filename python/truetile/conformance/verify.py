@@ -14,14 +14,15 @@ import truetile as tt
 from truetile import _core
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.conformance import append_kv, calls, merge, paged, parts, quantize, scaled_mm
+from truetile.conformance import append_kv, calls, merge, mla, paged, parts, quantize, scaled_mm
 from truetile.conformance.accuracy import Expectation
 from truetile.conformance.algebra import same
 from truetile.conformance.cases import conformance_cases
+from truetile.conformance.mla_cases import mla_cases
 from truetile.conformance.outcome import Outcome
 from truetile.conformance.paged_cases import paged_cases
 
-OPERATIONS = ("attention", "paged_attention", "append_kv", "quantize", "scaled_mm")
+OPERATIONS = ("attention", "paged_attention", "append_kv", "mla_decode", "quantize", "scaled_mm")
 
 AnyCase = TypeVar("AnyCase")
 Found = TypeVar("Found")
@@ -117,6 +118,8 @@ def run_cases(machine: Machine, operations: Collection[str]) -> Iterator[Outcome
         yield from _check_all(machine, paged_cases(_dtypes(machine)), paged.check)
     if "append_kv" in operations:
         yield from _check_all(machine, append_kv.append_cases(_dtypes(machine)), append_kv.check)
+    if "mla_decode" in operations:
+        yield from _check_all(machine, mla_cases(_dtypes(machine)), mla.check)
     if "quantize" in operations:
         yield from _check_all(machine, quantize.quantize_cases(), quantize.check)
     if "scaled_mm" in operations:
@@ -150,6 +153,8 @@ def call_all_cases(machine: Machine, operations: Collection[str] = OPERATIONS) -
         count += call(paged_cases(_dtypes(machine)), paged.call)
     if "append_kv" in operations:
         count += call(append_kv.append_cases(_dtypes(machine)), append_kv.call)
+    if "mla_decode" in operations:
+        count += call(mla_cases(_dtypes(machine)), mla.call)
     if "quantize" in operations:
         count += call(quantize.quantize_cases(), quantize.compute)
     if "scaled_mm" in operations:
