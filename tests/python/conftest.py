@@ -6,8 +6,9 @@ import torch
 import truetile as tt
 from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
+from truetile.bench.ceilings import Ceilings
 
-pytest.register_assert_rewrite("support", "gradients", "operands", "serving")
+pytest.register_assert_rewrite("support", "gradients", "operands", "serving", "latent")
 
 
 def pytest_collection_modifyitems(items):
@@ -43,6 +44,11 @@ def dirty_memory(monkeypatch):
         return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
 
     monkeypatch.setattr(TorchKind, "empty", dirty)
+
+
+@pytest.fixture
+def unmeasured_ceilings(monkeypatch):
+    monkeypatch.setattr(Ceilings, "measure", lambda machine: Ceilings(1e15, 3e12, 3e12))
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
-"""Arguments of paged_attention, and the accuracy that it owes."""
+"""Arguments of paged_attention, the accuracy that it owes, and checks that mla_decode shares."""
 
+import json
 import math
 from dataclasses import replace
 from itertools import pairwise
@@ -11,6 +12,7 @@ import truetile as tt
 from support import check_lse, largest_error, plain_attention
 from truetile._machine import Machine, as_torch
 from truetile._paged_case import PagedCase
+from truetile.cli import main
 
 # No paged kernel has a 2-CTA variant.
 on_each_device = pytest.mark.parametrize(
@@ -93,3 +95,70 @@ def check_paged(problem):
     assert largest_error(out, exact) <= 2 * largest_error(plain, exact)
     check_lse(lse, exact_lse, problem)
     return out, lse
+
+
+def with_entry(problem, name, index, value):
+    indices = problem[name].to(torch.int32 if abs(value) < 2**31 else torch.int64, copy=True)
+    indices[index] = value
+    return problem | {name: indices}
+
+
+def assert_nan_alone(results, expected, rows, may_be_nan=slice(0)):
+    for result, wanted in zip(results, expected, strict=True):
+        assert result[rows].isnan().all()
+        result[rows] = wanted[rows]
+        either = result[may_be_nan]
+        either.copy_(wanted[may_be_nan].where(either.isnan(), either))
+        assert torch.equal(result, wanted)
+
+
+def capture(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    return graph, results
+
+
+def check_calls_wait_for_each_other(operation, problem, name):
+    """Each output is the next call's argument of that name."""
+
+    def chain(between):
+        q = problem[name]
+        for _ in range(8):
+            between()
+            q = operation(**problem | {name: q})
+        return q
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(20_000_000)
+    assert torch.equal(chain(lambda: None), expected)
+
+
+def check_streams_share_nothing(call, problems):
+    expected = [call(problem) for problem in problems]
+    torch.cuda.synchronize()
+    results = []
+    for problem in problems:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            results.append([call(problem) for _ in range(10)])
+    torch.cuda.synchronize()
+    for repeats, wanted in zip(results, expected, strict=True):
+        assert all(same_bits(found, wanted) for found in repeats)
+
+
+def bytes_taken(call, problem, keys):
+    """By a call on requests of one full page each, which is repeated up to this many keys."""
+    table = problem["page_table"].repeat(1, keys // int(problem["kv_lens"][0]))
+    longer = problem | {"page_table": table, "kv_lens": torch.full_like(problem["kv_lens"], keys)}
+    call(longer)  # a first use checks the kernel, in memory of its own
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call(longer)
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def bench(device, folder, *flags):
+    assert main(["bench", "--device", device, *flags, "--json", str(folder / "out.json")]) == 0
+    (results,) = json.loads((folder / "out.json").read_text())["suites"].values()
+    return results

@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from serving import MIXED, attend, in_each_cache_dtype, paged_problem, query_rows
+from serving import (
+    MIXED,
+    assert_nan_alone,
+    attend,
+    in_each_cache_dtype,
+    paged_problem,
+    query_rows,
+    with_entry,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("dirty_memory")]
 
@@ -14,18 +22,7 @@ CHUNK, DECODE = 0, 1  # requests of MIXED
 
 def attend_with(problem, name, index, value):
     """Into an output of ones, so that NaN is there only if it was written."""
-    indices = problem[name].to(torch.int32 if abs(value) < 2**31 else torch.int64, copy=True)
-    indices[index] = value
-    return attend(problem | {name: indices}, out=torch.ones_like(problem["q"]))
-
-
-def assert_nan_alone(results, expected, rows, may_be_nan=slice(0)):
-    for result, wanted in zip(results, expected, strict=True):
-        assert result[rows].isnan().all()
-        result[rows] = wanted[rows]
-        either = result[may_be_nan]
-        either.copy_(wanted[may_be_nan].where(either.isnan(), either))
-        assert torch.equal(result, wanted)
+    return attend(with_entry(problem, name, index, value), out=torch.ones_like(problem["q"]))
 
 
 @with_fixed_splits

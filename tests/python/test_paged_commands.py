@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import truetile as tt
-from serving import MIXED, TorchMachine, on_each_device, reference
+from serving import MIXED, TorchMachine, bench, on_each_device, reference
 from truetile._paged_case import LAYOUTS, PagedCase, lay_out
-from truetile.bench.ceilings import Ceilings
 from truetile.bench.suites import SUITES
 from truetile.cli import main
 from truetile.conformance import append_kv, parts, verify
 from truetile.conformance.accuracy import Expectation
+
+pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
 BOTH = ["--only", "paged_attention", "append_kv"]
 SHAPE = ["--batch", "3", "--heads", "4", "--kv-heads", "2", "--head-dim", "64"]
@@ -29,17 +30,6 @@ def report(monkeypatch, tmp_path):
     appends = append_kv.append_cases(("bfloat16",))[:4]
     monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: appends)
     return tmp_path / "report.json"
-
-
-@pytest.fixture(autouse=True)
-def _unmeasured_ceilings(monkeypatch):
-    monkeypatch.setattr(Ceilings, "measure", lambda machine: Ceilings(1e15, 3e12, 3e12))
-
-
-def bench(device, folder, *flags):
-    assert main(["bench", "--device", device, *flags, "--json", str(folder / "out.json")]) == 0
-    (results,) = json.loads((folder / "out.json").read_text())["suites"].values()
-    return results
 
 
 def test_the_reference_of_verify_agrees_with_plain_pytorch():

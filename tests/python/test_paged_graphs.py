@@ -4,17 +4,21 @@ import pytest
 import torch
 
 import truetile as tt
-from serving import MIXED, attend, check_paged, paged_problem, places, same_bits
+from serving import (
+    MIXED,
+    attend,
+    bytes_taken,
+    capture,
+    check_calls_wait_for_each_other,
+    check_paged,
+    check_streams_share_nothing,
+    paged_problem,
+    places,
+    same_bits,
+)
 from support import run_python
 
 pytestmark = pytest.mark.gpu
-
-
-def capture(step):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
-    return graph, results
 
 
 @pytest.mark.parametrize("num_splits", [None, 4])
@@ -63,31 +67,12 @@ def test_attention_sees_what_was_appended_just_before():
 
 def test_a_call_waits_for_the_call_that_makes_its_queries():
     problem = paged_problem("cuda", [(1, 9000), *MIXED], scale=2.0)
-
-    def chain(between):
-        q = problem["q"]
-        for _ in range(8):
-            between()
-            q = tt.paged_attention(**problem | {"q": q})
-        return q
-
-    expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(20_000_000)
-    assert torch.equal(chain(lambda: None), expected)
+    check_calls_wait_for_each_other(tt.paged_attention, problem, "q")
 
 
 def test_calls_on_several_streams_share_no_scratch():
     problems = [paged_problem("cuda", [(1, 3000 * count), *MIXED]) for count in range(1, 5)]
-    expected = [attend(problem) for problem in problems]
-    torch.cuda.synchronize()
-    results = []
-    for problem in problems:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(20_000_000)
-            results.append([attend(problem) for _ in range(10)])
-    torch.cuda.synchronize()
-    for repeats, wanted in zip(results, expected, strict=True):
-        assert all(same_bits(found, wanted) for found in repeats)
+    check_streams_share_nothing(attend, problems)
 
 
 def test_first_use_during_graph_capture(tmp_path):
@@ -107,14 +92,4 @@ def test_first_use_during_graph_capture(tmp_path):
 @pytest.mark.parametrize("num_splits", [None, 8])
 def test_scratch_does_not_grow_with_the_context(num_splits):
     problem = paged_problem("cuda", [(1, 16), (70, 16)], num_splits=num_splits)
-
-    def bytes_taken(keys):
-        table = problem["page_table"].repeat(1, keys // 16)
-        problem["kv_lens"].fill_(keys)
-        attend(problem, page_table=table)  # a first use checks the kernel, in memory of its own
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        attend(problem, page_table=table)
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-    assert bytes_taken(2**20) == bytes_taken(2**17)
+    assert bytes_taken(attend, problem, 2**20) == bytes_taken(attend, problem, 2**17)
