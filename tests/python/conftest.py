@@ -7,7 +7,7 @@ import truetile as tt
 from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 
-pytest.register_assert_rewrite("support", "gradients", "operands", "serving")
+pytest.register_assert_rewrite("support", "gradients", "mla_inputs", "operands", "serving")
 
 
 def pytest_collection_modifyitems(items):
