@@ -8,7 +8,9 @@ from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 from truetile.bench.ceilings import Ceilings
 
-pytest.register_assert_rewrite("support", "gradients", "operands", "serving", "latent")
+pytest.register_assert_rewrite(
+    "support", "gradients", "latent", "mla_inputs", "operands", "serving"
+)
 
 
 def pytest_collection_modifyitems(items):
