@@ -19,6 +19,12 @@ TT_DEVICE int fresh_lane() {
   return index;
 }
 
+TT_DEVICE u32 fresh_thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Tells the compiler that all lanes hold the same value, which may then live in a uniform register.
 TT_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

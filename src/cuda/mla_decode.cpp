@@ -35,7 +35,7 @@ void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
   const kernels::sm90::QueryRows q_pe = query_rows(problem, problem.q_pe, stream);
   // The factor of converted queries could make a tiny scale 0.
   const float scale = problem.attention.scale;
-  const kernels::sm90::MlaParams params = {
+  kernels::sm90::MlaParams params = {
       schedule_paged(problem, outputs, division, in_bands ? kFewestTmaRows : 1, stream),
       cache, q_nope, q_pe, scale, scale * problem.k_scale.constant < 0x1p-60F};
   launch_paged(decode.kernel, params, division, stream);

@@ -44,7 +44,7 @@ void launch(const Proven<PagedConfig>& attention, const PagedProblem& problem,
   const plan::PagedDivision division = plan::divide(problem, attention.config, multiprocessors);
   const int piece_rows = piece_rows_of(problem, tile.block_keys);
   const kernels::sm90::QueryRows q = query_rows(problem, problem.q, stream);
-  const kernels::sm90::PagedParams params = {
+  kernels::sm90::PagedParams params = {
       schedule_paged(problem, outputs, division, piece_rows, stream),
       mapped_side(problem.k, problem.k_scale, tile.head_dim, piece_rows),
       mapped_side(problem.v, problem.v_scale, tile.value_dim, piece_rows),

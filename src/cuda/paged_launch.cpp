@@ -6,7 +6,6 @@
 #include "base/text.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/registry.hpp"
-#include "plan/attention_tiling.hpp"
 
 namespace truetile::cuda {
 namespace {
@@ -27,7 +26,8 @@ struct Workspace {
   float* partial_out = nullptr;
   kernels::Weight* partial_weights = nullptr;
 
-  Workspace(const PagedProblem& problem, const plan::PagedDivision& division, runtime::Stream& stream) {
+  Workspace(const PagedProblem& problem, const plan::PagedDivision& division,
+            runtime::Stream& stream) {
     const int64_t requests = problem.requests + kernels::kGapSequences;
     const auto for_each_part = [&](auto visit) {
       visit(totals, 1);
@@ -71,18 +71,21 @@ kernels::sm90::QueryRows query_rows(const PagedProblem& problem, const TensorVie
           row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
 }
 
-kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
+kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
+                                        const AttentionOutputs& outputs,
                                         const plan::PagedDivision& division, int piece_rows,
                                         runtime::Stream& stream) {
   const AttentionShape& shape = problem.attention.shape;
   const auto warps_per_row = kernels::ceil_div<int64_t>(shape.value_dim, kernels::kMergedColumns);
-  if (std::max(division.partial_rows, division.merged_rows * warps_per_row) > std::numeric_limits<int>::max()) {
+  if (std::max(division.partial_rows, division.merged_rows * warps_per_row) >
+      std::numeric_limits<int>::max()) {
     fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
          " partial rows; up to 2^31 - 1 are accepted");
   }
   const Workspace workspace(problem, division, stream);
   const kernels::PageTable& table = problem.table;
-  const kernels::PagedHeads heads = {Divisor(shape.kv_heads), Divisor(shape.heads / shape.kv_heads)};
+  const kernels::PagedHeads heads = {Divisor(shape.kv_heads),
+                                     Divisor(shape.heads / shape.kv_heads)};
   kernels::SchedulePagedParams schedule = {
       .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),
       .lengths = table.lengths,
@@ -115,7 +118,7 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem, const Atten
           .lse_strides = row_strides(problem, shape.heads * shape.queries, 1, shape.queries),
           .results = {.out = static_cast<kernels::u16*>(out.data),
                       .lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr,
-                      .element = plan::element_of(out.dtype),
+                      .element = element_of(out.dtype),
                       .value_dim = static_cast<int>(shape.value_dim),
                       .warps_per_row = Divisor(warps_per_row),
                       .sinks = problem.attention.sinks,
@@ -130,15 +133,14 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem, const Atten
           .shared_requests = static_cast<kernels::u32>(problem.requests)};
 }
 
-void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
+void merge_splits(kernels::PagedResults results, const plan::PagedDivision& division,
                   runtime::Stream& stream) {
   if (division.merged_rows == 0) return;
   constexpr int64_t kBlocksPerMultiprocessor = 4;
-  const int64_t blocks =
-      std::min(kernels::ceil_div<int64_t>(division.merged_rows * results.warps_per_row.value, kMergeWarps),
-               kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks);
-  kernels::PagedResults params = results;
-  companion(stream.gpu(), plan::Helper::merge_splits).launch(stream, blocks, params, kEarly);
+  const int64_t blocks = std::min(
+      kernels::ceil_div<int64_t>(division.merged_rows * results.warps_per_row.value, kMergeWarps),
+      kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks);
+  companion(stream.gpu(), plan::Helper::merge_splits).launch(stream, blocks, results, kEarly);
 }
 
 }  // namespace truetile::cuda

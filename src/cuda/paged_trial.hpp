@@ -6,7 +6,7 @@
 
 #include "cuda/placement.hpp"
 #include "plan/append_problem.hpp"
-#include "plan/paged_problem.hpp"
+#include "plan/mla_problem.hpp"
 
 namespace truetile::cuda {
 
@@ -18,11 +18,19 @@ struct PagedTrialShape {
   bool modifies_scores;  // with softcap and ALiBi
 };
 
+struct MlaTrialShape {
+  DType dtype;
+  bool fp8_cache;
+  bool any_page_size;
+};
+
+using MlaBackend = std::function<void(const MlaProblem&, const AttentionOutputs&)>;
 using PagedBackend = std::function<void(const PagedProblem&, const AttentionOutputs&)>;
 
 // Each says how the back end's results differ from those of the CPU; empty if they do not.
 std::string try_paged(const Placement& place, const PagedTrialShape& shape,
                       const PagedBackend& backend);
+std::string try_mla(const Placement& place, const MlaTrialShape& shape, const MlaBackend& backend);
 std::string try_append(const Placement& place,
                        const std::function<void(const AppendProblem&)>& backend);
 

@@ -39,6 +39,17 @@ class Explanation {
 
   void add_helper(plan::Helper helper, const char* job);
 
+  // The same for a kernel on a paged cache, with the helpers around it.
+  template <class Problem, class Config>
+  void choose_paged(const Problem& problem, const plan::Target& target,
+                    const plan::Ranking<Config>& ranking) {
+    const std::optional<Config> config = choose(ranking);
+    if (!config) return;
+    add_helper(plan::Helper::schedule_paged, "divides the work, from the lengths");
+    if (plan::divide(problem, *config, target.multiprocessors).merged_rows > 0)
+      add_helper(plan::Helper::merge_splits, "combines the parts of split requests");
+  }
+
   Plan plan() && { return std::move(plan_); }
 
  private:

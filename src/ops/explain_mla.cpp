@@ -16,9 +16,11 @@ std::string describe(const MlaProblem& problem) {
 }  // namespace
 
 Plan explain_mla_decode(const MlaInputs& inputs, const MlaOptions& options,
-                        const TargetOverride& target, const Settings& /*settings*/) {
+                        const TargetOverride& target, const Settings& settings) {
   const MlaProblem problem = ops::validate(inputs, options);
   ops::Explanation explanation(describe(problem), inputs.q_nope.device, target);
+  if (const auto& gpu = explanation.target())
+    explanation.choose_paged(problem, *gpu, plan::rank_mla(problem, *gpu, settings));
   return std::move(explanation).plan();
 }
 

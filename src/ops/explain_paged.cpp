@@ -28,13 +28,8 @@ Plan explain_paged_attention(const PagedInputs& inputs, const PagedOptions& opti
                              const TargetOverride& target, const Settings& settings) {
   const PagedProblem problem = ops::validate(inputs, options);
   ops::Explanation explanation(describe(problem), inputs.q.device, target);
-  if (const auto& gpu = explanation.target()) {
-    explanation.choose(plan::rank_paged(problem, *gpu, settings));
-    explanation.add_helper(plan::Helper::schedule_paged, "divides the work, from the lengths");
-    if (plan::most_split_rows(problem, gpu->multiprocessors).merged > 0) {
-      explanation.add_helper(plan::Helper::merge_splits, "combines the parts of split requests");
-    }
-  }
+  if (const auto& gpu = explanation.target())
+    explanation.choose_paged(problem, *gpu, plan::rank_paged(problem, *gpu, settings));
   return std::move(explanation).plan();
 }
 

@@ -5,9 +5,9 @@ from itertools import product
 
 import pytest
 import torch
-from truetile.compat.sgl_kernel import cutlass_mla_decode, cutlass_mla_get_workspace_size
 
 from latent import reference
+from truetile.compat.sgl_kernel import cutlass_mla_decode, cutlass_mla_get_workspace_size
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

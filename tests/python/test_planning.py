@@ -11,6 +11,7 @@ from truetile._case import Case
 from truetile._machine import Machine
 from truetile.conformance import append_kv, calls, quantize, scaled_mm
 from truetile.conformance.cases import conformance_cases
+from truetile.conformance.mla_cases import mla_cases
 from truetile.conformance.paged_cases import paged_cases
 
 
@@ -144,6 +145,9 @@ def test_conformance_cases_reach_every_kernel():
     for two_cta in ("on", "off"):
         with tt.config(two_cta=two_cta):
             reached.update(*map(kernels_of, conformance_plans()))
+            for case in mla_cases(("bfloat16", "float16")):
+                planned = calls.plan(case, case.arguments(Machine("cpu")), arch="sm_90")
+                reached.update(kernels_of(planned))
     assert reached == set(_core.kernel_names("sm_90"))
 
 

@@ -66,7 +66,8 @@ class MlaDecode {
       auto blocks = shared.supply();
       ItemCursor(shared.board).for_each([&](Item& item) {
 #pragma unroll 1
-        for (int i = ptx::uniform(item.steps) > 0 ? kQueryStages : 0; i > 0; --i) blocks.leave_stage();
+        for (int i = ptx::uniform(item.steps) > 0 ? kQueryStages : 0; i > 0; --i)
+          blocks.leave_stage();
         blocks.template load<kByRows>(params, params.cache, item, shared.row_addresses,
                                       &shared.board.wanted);
       });
@@ -99,7 +100,7 @@ class MlaDecode {
     const u32 column = lane % 8 * 8;
 #pragma unroll 1
     for (int first = 0; first < kMlaKeys; first += 4 * kFinishers) {
-      const u32 row = first + threadIdx.x / kWarpThreads % kFinishers * 4 + lane / 8;
+      const u32 row = first + thread_among<kFinishers>() / 8;
       const bool present = existing >> row & 1;
       const auto start = stage.place(row, column);
       const u16* const latent = params.q_nope.data + ptx::from_lane(nope, row) + column;

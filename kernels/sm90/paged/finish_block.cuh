@@ -8,13 +8,19 @@
 
 namespace truetile::kernels::sm90 {
 
+// Among the last `kWarps` warps of a warpgroup. It is read anew, like ptx::fresh_lane().
+template <int kWarps>
+TT_DEVICE u32 thread_among() {
+  return ptx::fresh_thread() % (kWarps * kWarpThreads);
+}
+
 // Each thread of `kWarps` warps takes the elements that it has in widen_rows().
 template <int kWarps, int kRows, int kColumns, bool kInBands>
 TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Range kept) {
   constexpr int kThreads = kWarps * kWarpThreads;
   constexpr int kRowThreads = larger(kThreads / kRows, 1);
 #pragma unroll 1
-  for (u32 thread = threadIdx.x % kThreads; thread < kRows * kRowThreads; thread += kThreads) {
+  for (u32 thread = thread_among<kWarps>(); thread < kRows * kRowThreads; thread += kThreads) {
     const int row = thread % kRows;
     if (row >= kept.begin && row < kept.end) continue;
     const auto start = tile.place(row, thread / kRows * 16);
@@ -24,7 +30,7 @@ TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Ra
   }
 }
 
-// From e4m3 to float16, by the last `kWarps` warps of a warpgroup. Neighbouring threads take
+// From e4m3 to float16, by `kWarps` warps. Neighbouring threads take
 // neighbouring rows, which the swizzle puts in different banks.
 template <int kWarps, int kRows, int kColumns, bool kInBands>
 TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes,
@@ -33,7 +39,7 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes
   constexpr int kRoundColumns = kInBands ? kColumns / 3 : kColumns;  // longer rounds spill
   constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
   constexpr int kAhead = smaller(kChunks, 4);  // reads queue behind those of the tensor cores
-  const u32 thread = threadIdx.x / kWarpThreads % kWarps * kWarpThreads + ptx::fresh_lane();
+  const u32 thread = thread_among<kWarps>();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
   auto source = codes.place(row, first_column / 2);
@@ -49,7 +55,8 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes
         u32 pairs[4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
-          pairs[pair] = ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
+          pairs[pair] =
+              ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
         ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
       }
       if (chunk + kAhead < kChunks)
