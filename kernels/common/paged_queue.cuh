@@ -65,7 +65,8 @@ class PagedQueue {
   }
 
  private:
-  static constexpr int kAmpleOverheads = 8;  // in an item whose fixed costs are negligible
+  static constexpr int kAmpleSplits =
+      8;  // of the shortest, in an item whose fixed costs are negligible
 
   // Requests -1 and `requests` are the gaps around ragged queries.
   static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, Offsets& offsets,
@@ -76,7 +77,10 @@ class PagedQueue {
                                     ? offsets.extent_of(index)
                                     : Offsets::Extent{{0, params.queries}, true};
     using Kind = Sequence::Kind;
-    return request_of(params, index, rows, length, !intact ? Kind::broken : gap ? Kind::gap : Kind::real);
+    return request_of(params, index, rows, length,
+                      !intact ? Kind::broken
+                      : gap   ? Kind::gap
+                              : Kind::real);
   }
 
   static TT_DEVICE u32 units_of(const SchedulePagedParams& params, const PagedRequest& request) {
@@ -92,11 +96,12 @@ class PagedQueue {
       return rows <= params.most_split_rows ? clamped(blocks, 1, params.fixed_splits) : 1;
     }
     // More waves level the blocks, but only up to the splits that merge in one round trip.
-    const int waves = clamped(all_blocks * ptx::reciprocal(params.workers * kAmpleOverheads * params.overhead),
-                              1, kMostWavesOfSplits);
+    const int waves =
+        clamped(all_blocks * ptx::reciprocal(params.workers * kAmpleSplits * params.shortest_split),
+                1, kMostWavesOfSplits);
     const float in_one_wave = blocks * ptx::reciprocal(all_blocks + 1e-3F) * params.workers;
     const int splits = larger(in_one_wave, smaller(in_one_wave * waves, kSplitsMergedAtOnce));
-    return clamped(splits, 1, larger(__fdividef(blocks + 0.5F, params.overhead), 1));
+    return clamped(splits, 1, larger(__fdividef(blocks + 0.5F, params.shortest_split), 1));
   }
 
   // Gives the request its splits and their scratch, and its place and first item within its class.
@@ -129,7 +134,8 @@ class PagedQueue {
     const u64 end = sum_so_far(size);
     shared.classes[ptx::lane()] = end - size;
     if (ptx::lane() == kClasses - 1)
-      *params.totals = {static_cast<u32>(end), static_cast<u32>(end >> 32), shared.scratch.merged_rows};
+      *params.totals = {static_cast<u32>(end), static_cast<u32>(end >> 32),
+                        shared.scratch.merged_rows};
   }
 };
 

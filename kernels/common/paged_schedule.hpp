@@ -61,9 +61,10 @@ struct SchedulePagedParams {
   Divisor block_keys;
   Divisor tile_rows;
   int workers;
-  int teams;           // 0 for the queue
-  int overhead;        // what starting an item costs, in blocks. No automatic split is shorter
-  int fixed_splits;    // 0 for automatic ones
+  int teams;            // 0 for the queue
+  int overhead;         // what starting an item costs, in blocks
+  int shortest_split;   // of the automatic ones
+  int fixed_splits;     // 0 for automatic ones
   int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
   PagedTotals* totals;
   PagedRequest* unsorted;  // each has room for requests + kGapSequences

@@ -42,8 +42,8 @@ class PagedShares {
     const u32 teams = params.teams;
     const u32 teams_each = larger(teams / params.requests, 1);
     const u32 requests_each = ceil_div<u32>(params.requests, teams);
-    const u32 alike_share = larger(ceil_div(shared.longest, teams_each), params.overhead);
-    const u64 even_share = max(ceil_div<u64>(shared.cost, teams), u64{1} * params.overhead);
+    const u32 alike_share = larger(ceil_div(shared.longest, teams_each), params.shortest_split);
+    const u64 even_share = max(ceil_div<u64>(shared.cost, teams), u64{1} * params.shortest_split);
     const bool alike = u64{requests_each} * (alike_share + params.overhead) <=
                        even_share + even_share / kTolerance + 2 * params.overhead;
 
@@ -69,7 +69,7 @@ class PagedShares {
   }
 
  private:
-  static constexpr u32 kTolerance = 16;           // one part in so many
+  static constexpr u32 kTolerance = 16;               // one part in so many
   static constexpr u64 kEndless = Reach::kUnbounded;  // more blocks than a request has
 
   static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int index) {

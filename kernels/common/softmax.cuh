@@ -30,9 +30,7 @@ class OnlineSoftmax {
     float shift[kThreadRows];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const float previous = max_[row];
-      max_[row] = row_max(scores, row, previous);
-      correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
+      move_max(row, own_max(scores, row, max_[row]));
       shift[row] = max_[row] * to_log2_;
     }
     if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
@@ -42,6 +40,34 @@ class OnlineSoftmax {
     scores.for_each([&](float& score, int row, int index) {
       score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
       sum_[row] = index == 0 ? fmaf(sum_[row], correction_[row], score) : sum_[row] + score;
+    });
+  }
+
+  // The same, for blocks so narrow that the exchange between lanes would weigh. The maximum stays
+  // behind unless a weight would exceed both 1 and the thread's sum. So one that dominates is still
+  // exactly 1, and loses nothing when it is rounded.
+  template <int kKeys>
+  TT_DEVICE void absorb_lazily(Accumulator<kKeys>& scores) {
+    constexpr float kLargestWeight = 256;
+    float own[kThreadRows];
+    bool moves = false;
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      own[row] = own_max(scores, row, max_[row]);
+      const float headroom = ptx::log2(fminf(fmaxf(sum_[row], 1), kLargestWeight));
+      moves |= (own[row] - max_[row]) * to_log2_ > headroom;
+      correction_[row] = 1;
+    }
+    if (ptx::any_lane(moves)) {
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) {
+        move_max(row, own[row]);
+        sum_[row] *= correction_[row];
+      }
+    }
+    scores.for_each([&](float& score, int row, int) {
+      score = ptx::exp2((score - max_[row]) * to_log2_);
+      sum_[row] += score;
     });
   }
 
@@ -79,14 +105,19 @@ class OnlineSoftmax {
   static constexpr float kLargestFusedShift = 2048;
 
   template <int kKeys>
-  static TT_DEVICE float row_max(Accumulator<kKeys>& scores, int row, float previous) {
+  static TT_DEVICE float own_max(Accumulator<kKeys>& scores, int row, float previous) {
     float chains[2] = {previous, scores.at(row, 0)};
 #pragma unroll
     for (int index = 1; index < Accumulator<kKeys>::kPerRow; ++index) {
       chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
     }
-    float max = fmaxf(chains[0], chains[1]);
-    return ptx::max_lanes<4>(max);
+    return fmaxf(chains[0], chains[1]);
+  }
+
+  TT_DEVICE void move_max(int row, float own) {
+    const float previous = max_[row];
+    max_[row] = ptx::max_lanes<4>(own);
+    correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
   }
 
   float to_log2_;

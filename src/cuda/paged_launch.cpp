@@ -15,6 +15,7 @@ using kernels::PagedRequest;
 using std::int64_t;
 
 constexpr auto kEarly = runtime::Kernel::Start::early;
+constexpr int kOverheadKeys = 128;  // that take as long as starting an item
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 // The scratch of one call, which is one allocation.
@@ -83,6 +84,7 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
          " partial rows; up to 2^31 - 1 are accepted");
   }
   const Workspace workspace(problem, division, stream);
+  const int overhead = kernels::ceil_div(kOverheadKeys, division.tile.block_keys);
   const kernels::PageTable& table = problem.table;
   const kernels::PagedHeads heads = {Divisor(shape.kv_heads),
                                      Divisor(shape.heads / shape.kv_heads)};
@@ -98,7 +100,8 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
       .tile_rows = Divisor(division.tile.rows),
       .workers = division.workers,
       .teams = division.teams,
-      .overhead = division.overhead,
+      .overhead = overhead,
+      .shortest_split = std::max(overhead, 2),
       .fixed_splits = problem.num_splits,
       .most_split_rows = division.most_split_rows,
       .totals = workspace.totals,

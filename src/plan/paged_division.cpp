@@ -8,19 +8,13 @@ using std::int64_t;
 
 PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile tile,
                            int decode_rows, int multiprocessors) {
-  constexpr int kOverheadKeys = 128;
-  constexpr int kFewestOverheadBlocks = 2;
   const AttentionShape& shape = problem.attention.shape;
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
   const int64_t rows = shape.queries * shape.heads / shape.kv_heads;
   const int64_t item_rows = std::min<int64_t>(tile.rows, rows);
   const int workers = std::max(multiprocessors / tile.cluster_blocks, 1);
   PagedDivision division = {
-      .tile = tile,
-      .overhead = std::max(kOverheadKeys / tile.block_keys, kFewestOverheadBlocks),
-      .most_split_rows = decode_rows,
-      .workers = workers,
-      .team_size = 1};
+      .tile = tile, .most_split_rows = decode_rows, .workers = workers, .team_size = 1};
 
   if (problem.num_splits > 0) {
     const int64_t split = problem.requests * shape.kv_heads * std::min<int64_t>(decode_rows, rows);
@@ -33,7 +27,8 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile
       std::max<int64_t>(kernels::ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
   const bool few_idle = workers % team_size <= workers / 16;
   int waves = kernels::kMostWavesOfSplits;
-  if (!problem.query_offsets && rows <= decode_rows && few_idle && !(getenv("QUEUE") && shape.kv_heads > 2)) {
+  if (!problem.query_offsets && rows <= decode_rows && few_idle &&
+      !(getenv("QUEUE") && shape.kv_heads > 2)) {
     division.teams = static_cast<int>(workers / team_size);
     division.team_size = static_cast<int>(team_size);
     division.workers = division.teams * division.team_size;

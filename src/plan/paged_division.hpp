@@ -10,7 +10,6 @@ namespace truetile::plan {
 
 struct PagedDivision {
   kernels::sm90::PagedTile tile;
-  int overhead;         // what starting an item costs, in blocks
   int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
   int workers;
   int teams;  // 0 for the queue

@@ -8,7 +8,7 @@ namespace truetile::kernels::sm90 {
 
 inline constexpr int kLatentColumns = 512;
 inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
-inline constexpr int kMlaKeys = 32;  // in a block
+inline constexpr int kMlaKeys = 32;            // in a block
 inline constexpr int kHeldQueryColumns = 384;  // in registers
 #ifndef WIDE
 #define WIDE 4
@@ -17,7 +17,7 @@ inline constexpr int kHeldQueryColumns = 384;  // in registers
 struct MlaConfig {
   static constexpr int warpgroups = 3;
   static constexpr int output_registers = 160;
-  static constexpr int scorer_registers = 152;
+  static constexpr int scorer_registers = 144;
 
   Element element = Element::bfloat16;
   bool fp8 = false;
@@ -32,7 +32,7 @@ struct MlaConfig {
   constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
   constexpr int stages() const { return fp8 ? WIDE : 5; }
   constexpr int landing_stages() const { return fp8 ? 11 - 2 * WIDE : stages(); }
-  static constexpr int producer_registers() { return 40; }
+  static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
   static constexpr int shared_bytes() { return kMaxSharedBytes; }
 };
@@ -42,7 +42,8 @@ struct MlaParams : PagedWork {
   QueryRows q_nope;
   QueryRows q_pe;
   float scale;
-  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not commute
+  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not
+                      // commute
 };
 
 }  // namespace truetile::kernels::sm90

@@ -6,8 +6,14 @@
 #include "sm90/paged/half_queries.cuh"
 #include "sm90/turns.cuh"
 
-#ifndef PUBLISH
-#define PUBLISH -1
+#ifndef EAGER
+#define EAGER 0
+#endif
+#ifndef EARLY
+#define EARLY 0
+#endif
+#ifndef STAMP
+#define STAMP(i)
 #endif
 #ifndef TURN
 #define TURN 32
@@ -19,7 +25,11 @@ template <MlaConfig kConfig>
 class MlaScorer {
  public:
   TT_DEVICE MlaScorer(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), ring_(shared.ring), ends_(shared.ends_ring) {}
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        ring_(shared.ring),
+        ends_(shared.ends_ring) {}
 
   TT_DEVICE void run() {
     ItemCursor(shared_.board).for_each([&](const Item& item) {
@@ -35,8 +45,7 @@ class MlaScorer {
   static constexpr int kSlices = kMlaKeyColumns / kMmaDepth;
   static constexpr int kHeldSlices = kHeldQueryColumns / kMmaDepth;
 
-  // The slices of Q K^T behind which the block before is handed on, and gets the tensor cores.
-  static constexpr int kHandOverSlice = PUBLISH;
+  // The slice of Q K^T behind which the block before gets the tensor cores.
   static constexpr int kTurnSlice = TURN;
 
   TT_DEVICE int warp_row(const Item& item) const {
@@ -80,78 +89,88 @@ class MlaScorer {
     Queries q;
     const float scale = params_.scale * value_of(params_.cache.scale, 0) * take_queries(q);
     OnlineSoftmax softmax(params_.scales_first ? kLog2E : scale * kLog2E);
+    const Band& band = item.request.band;
     int key = ptx::uniform(item.top_key);
     const int last_key = key - (ptx::uniform(item.steps) - 1) * kMlaKeys;
-    const int seen_by_all = ptx::uniform(item.request.band.keys_of(0).end);
-    Operand<kMlaKeys> weights;
+    // The blocks above this key need more than softmax.
+    const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
+    const u32 lane = ptx::fresh_lane();
+    const auto weights_place =
+        shared_.stages[0].place(lane / 16 * 8 + lane % 8, warp_ * kWarpRows + lane / 8 % 2 * 8);
+    u32 corrections_place = ptx::shared_address(&shared_.corrections[0][warp_ * 8 + lane / 4]);
+    ptx::pin(corrections_place);
 
-    const auto weigh_block = [&](auto behind_slice) {
-      const MlaStage& block = shared_.stages[ring_.stage()];
+    int before = -1;
+    if (EARLY && kConfig.in_turns) ring_.wait_until_full();
+#pragma unroll 1
+    for (; key >= last_key; key -= kMlaKeys) {
+      const int stage = ring_.stage();
       Accumulator<kMlaKeys> scores;
-      ring_.wait_until_full();
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const auto multiply = [&](const auto& queries) {
-          ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
-              scores.values, queries, block.descriptor() + block.offset(0, slice * kMmaDepth), slice > 0);
-        };
-        const auto& rest = shared_.rest_of_q;
-        if (slice < kHeldSlices) {
-          multiply(q.slices[slice]);
-        } else {
-          multiply(rest.descriptor() + rest.offset(0, (slice - kHeldSlices) * kMmaDepth));
-        }
-        behind_slice(slice);
-      }
-      ptx::wgmma_commit();
+      STAMP(0);
+      if (!(EARLY && kConfig.in_turns)) ring_.wait_until_full();
+      STAMP(1);
+      start_scores(scores, q, shared_.stages[stage], before);
+      ring_.advance();
+      if (EARLY && kConfig.in_turns && key != last_key) ring_.wait_until_full();
+      STAMP(2);
       finish_product<0>(scores);
-      if (params_.scales_first) [[unlikely]] scores.scale_rows({scale, scale});
-      if (key + kMlaKeys > seen_by_all) [[unlikely]] {
-        const Band& band = item.request.band;
+      STAMP(3);
+      if (key > plain_key) [[unlikely]] {
+        if (params_.scales_first) scores.scale_rows({scale, scale});
         BandMask(band, {0, band.queries}, warp_row(item), params_.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
-      softmax.absorb(scores);
+      if (EAGER)
+        softmax.absorb(scores);
+      else
+        softmax.absorb_lazily(scores);
+      Operand<kMlaKeys> weights;
       scores.template round_into<kElement>(weights);
-    };
+      STAMP(4);
 
-    weigh_block([](int) {});
-#pragma unroll 1
-    while (key != last_key) {
-      key -= kMlaKeys;
-      const int before = ring_.stage();
-      ring_.advance();
-      if (!kConfig.in_turns || kHandOverSlice < 0) hand_over(before, weights, softmax);
-      weigh_block([&](int slice) {
-        if (kConfig.in_turns && slice == kHandOverSlice) hand_over(before, weights, softmax);
-        if (slice == kTurnSlice) give_turn(before);
-      });
+      const float2 corrections = softmax.corrections();
+      ptx::store_pair(corrections_place + stage * sizeof(shared_.corrections[0]), corrections.x,
+                      corrections.y);
+      sync_warpgroup(0);  // all four warps have read the columns that the weights replace
+#pragma unroll
+      for (int slice = 0; slice < kMlaKeys / kMmaDepth; ++slice) {
+        ptx::store_matrices_transposed(weights_place.address + stage * MlaStage::kBytes +
+                                           MlaStage::offset(slice * kMmaDepth, kLatentColumns),
+                                       weights.slices[slice]);
+      }
+      __syncwarp();
+      shared_.weighed[stage].arrive(lane == 0);
+      before = stage;
+      STAMP(5);
     }
-    hand_over(ring_.stage(), weights, softmax);
-    give_turn(ring_.stage());
-    ring_.advance();
+    give_turn(before);
     return softmax;
   }
 
-  TT_DEVICE void hand_over(int stage, const Operand<kMlaKeys>& weights,
-                           const OnlineSoftmax& softmax) const {
-    const u32 lane = ptx::fresh_lane();
-    const MlaStage& block = shared_.stages[stage];
-    const auto start = block.place(lane / 16 * 8 + lane % 8, warp_ * kWarpRows + lane / 8 % 2 * 8);
-    shared_.corrections[stage][warp_ * 8 + lane / 4] = softmax.corrections();
-    sync_warpgroup(0);  // all four warps have read the columns that the weights replace
+  TT_DEVICE void start_scores(Accumulator<kMlaKeys>& scores, const Queries& q,
+                              const MlaStage& block, int stage_before) const {
+    const auto& rest = shared_.rest_of_q;
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < kMlaKeys / kMmaDepth; ++slice) {
-      ptx::store_matrices_transposed(start.address + block.offset(slice * kMmaDepth, kLatentColumns),
-                                     weights.slices[slice]);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const auto multiply = [&](const auto& queries) {
+        ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
+            scores.values, queries, block.descriptor() + block.offset(0, slice * kMmaDepth),
+            slice > 0);
+      };
+      if (slice < kHeldSlices) {
+        multiply(q.slices[slice]);
+      } else {
+        multiply(rest.descriptor() + rest.offset(0, (slice - kHeldSlices) * kMmaDepth));
+      }
+      if (slice == kTurnSlice) give_turn(stage_before);
     }
-    __syncwarp();
-    shared_.weighed[stage].arrive(lane == 0);
+    ptx::wgmma_commit();
   }
 
   TT_DEVICE void give_turn(int stage) const {
-    if (kConfig.in_turns) shared_.turns[stage].arrive(threadIdx.x % kWarpgroupThreads == 0);
+    if (kConfig.in_turns)
+      shared_.turns[stage].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
   }
 
   TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {

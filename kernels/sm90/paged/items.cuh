@@ -81,6 +81,7 @@ class ItemCursor {
   TT_DEVICE void release_and_advance() {
     __syncwarp();
     board_.ring.empty[count_++ % ItemBoard::kSlots].arrive(ptx::lane() == 0);
+    __syncwarp();  // or ptxas may take the loop for divergent, and give up its uniform registers
   }
 
   TT_DEVICE void for_each(auto visit) {
