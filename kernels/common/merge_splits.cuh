@@ -1,5 +1,4 @@
-// Combines the partial results of split requests, in the order of the splits. A warp takes up to
-// kMergedColumns of a row.
+// Combines the partial results of split requests, a warp to some columns of a row.
 #pragma once
 
 #include "common/element.cuh"
@@ -10,74 +9,121 @@ namespace truetile::kernels {
 
 class MergeSplits {
  public:
-  static TT_DEVICE void run(const PagedResults& results) {
+  static TT_DEVICE void run(const MergeSplitsParams& params) {
     constexpr int kWarps = kMergeSplitsThreads / kWarpThreads;
+    const Divisor& warps_per_row = params.warps_per_row;
+    u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
-    const Divisor& warps_per_row = results.warps_per_row;
-    u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
     // There is room for a row for every warp, so the first can be fetched beside the count.
-    MergedRow row = results.merged[warps_per_row.divide(index)];
-    for (const u32 end = results.totals->merged_rows * warps_per_row.value; index < end;) {
-      merge(results, row, (index - warps_per_row.divide(index) * warps_per_row.value) * kMergedColumns);
+    MergedRow next = params.merged[warps_per_row.divide(index)];
+    for (const u32 end = params.totals->merged_rows * warps_per_row.value; index < end;) {
+      const MergedRow row = next;
+      const int part = index - warps_per_row.divide(index) * warps_per_row.value;
       index += gridDim.x * kWarps;
-      if (index < end) row = results.merged[warps_per_row.divide(index)];
+      if (index < end) next = params.merged[warps_per_row.divide(index)];
+      if (params.narrow) {
+        merge<true, kLoads>(params, row, part);
+      } else if (ptx::uniform(row.splits) <= kFewLoads) {
+        merge<false, kFewLoads>(params, row, part);
+      } else {
+        merge<false, kLoads>(params, row, part);
+      }
     }
   }
 
  private:
-  static constexpr int kLoads = kSplitsMergedAtOnce;
+  // A few more, so that a split for each of an H100's 66 pairs of blocks takes one round trip.
+  static constexpr int kLoads = kSplitsMergedAtOnce + 1;
+  static constexpr int kFewLoads = 3;
   static constexpr float kNoMaximum = -3.402823466e38F;
 
-  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int first_column) {
-    const int column = smaller(first_column + 4 * ptx::lane(), results.value_dim - 4);
+  template <bool kNarrow, int kInFlight>
+  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int part) {
+    constexpr int kAbreast = splits_abreast(kNarrow);
+    constexpr int kRowLanes = kWarpThreads / kAbreast;
+    constexpr int kOwnWeights = ceil_div(kInFlight, kRowLanes);
+    const int lane = ptx::lane() % kRowLanes;
+    // Lanes past the last columns take those again, and write the same values.
+    const int chunk = smaller(part * merged_columns(kNarrow) / kPartialChunk + lane / 4,
+                              (results.value_dim - 1) / kPartialChunk);
+    const float* const columns = results.partial_out + chunk * 2 * kPartialChunk + lane % 4 * 4;
     const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
                                                      : -ptx::infinity();
     float largest = fmaxf(sink, kNoMaximum);
     float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
     float4 out = {};
 #pragma unroll 1
-    for (int first = 0; first < row.splits; first += kLoads) {
-      const int count = smaller(row.splits - first, kLoads);
-      const u32 partial = row.first_partial + first * row.partial_stride;
-      const float* part = results.partial_out + i64{partial} * results.value_dim + column;
-      float4 parts[kLoads] = {};
+    for (int first = 0; first < row.splits; first += kInFlight * kAbreast) {
+      const auto split_of = [&](int load) {
+        return first + load * kAbreast + ptx::lane() / kRowLanes;
+      };
+      const auto partial_of = [&](int load) {
+        return row.first_partial + split_of(load) * row.partial_stride;
+      };
+      // Two splits apart, a row has the same place in its pair.
+      const float* next[] = {columns + partial_offset(partial_of(0), results.value_dim),
+                             columns + partial_offset(partial_of(1), results.value_dim)};
+      const i64 step = partial_offset(2 * kAbreast * row.partial_stride, results.value_dim);
+      float4 parts[kInFlight] = {};
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i, part += i64{row.partial_stride} * results.value_dim) {
-        if (i < count) parts[i] = *reinterpret_cast<const float4*>(part);
+      for (int i = 0; i < kInFlight; next[i++ % 2] += step) {
+        if (split_of(i) < row.splits) parts[i] = ptx::load_in_order<float4>(next[i % 2]);
       }
-      const Weight own = ptx::lane() < count
-                             ? results.partial_weights[partial + ptx::lane() * row.partial_stride]
-                             : Weight{-ptx::infinity(), 0};
-      __syncwarp();  // keeps ptxas from holding some of the loads back until the first has arrived
-      const float power =
-          fminf(fmaxf(own.power, kNoMaximum), -kNoMaximum);  // those that overflow tie
+      // These are needed first and loaded last, or ptxas holds back some of the others.
+      Weight own[kOwnWeights];
+#pragma unroll
+      for (int i = 0; i < kOwnWeights; ++i) {
+        const int load = i * kRowLanes + lane;
+        own[i] = {-ptx::infinity(), 0};
+        if (load < kInFlight && split_of(load) < row.splits) {
+          const auto [power, sum] =
+              ptx::load_in_order<float2>(results.partial_weights + partial_of(load));
+          own[i] = {power, sum};
+        }
+      }
+
       const float before = largest;
-      largest = fmaxf(largest, ptx::max_lanes<kWarpThreads>(power));
+#pragma unroll
+      for (Weight& weight : own) {
+        weight.power = fminf(fmaxf(weight.power, kNoMaximum), -kNoMaximum);  // overflows tie
+        largest = fmaxf(largest, weight.power);
+      }
+      largest = ptx::max_lanes<kWarpThreads>(largest);
       const float correction = before == largest ? 1 : ptx::exp2(before - largest);
-      const float weight = own.sum * ptx::exp2(power - largest);
-      sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(weight));
+      float added = 0;
+#pragma unroll
+      for (Weight& weight : own) added += weight.sum *= ptx::exp2(weight.power - largest);
+      sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(added));
       out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float w = ptx::from_lane(weight, i);
+      for (int i = 0; i < kInFlight; ++i) {
+        const float w = ptx::from_lane(own[i / kRowLanes].sum, ptx::lane() - lane + i % kRowLanes);
         out = {fmaf(w, parts[i].x, out.x), fmaf(w, parts[i].y, out.y), fmaf(w, parts[i].z, out.z),
                fmaf(w, parts[i].w, out.w)};
       }
     }
 
     const float normalizer = sum == 0 ? 0 : ptx::reciprocal(sum);
-    const auto pair = [&](float low, float high) {
-      low *= normalizer;
-      high *= normalizer;
-      return results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
-                                                  : ptx::pack<Element::float16>(low, high);
+    const auto finished = [&](float value) {
+#pragma unroll
+      for (int mask = kRowLanes; mask < kWarpThreads; mask *= 2)
+        value += ptx::exchange(value, mask);
+      return value * normalizer;
     };
-    // Lanes past the last column write it again, with the same values.
-    *reinterpret_cast<uint2*>(results.out + row.out_offset + column) = {pair(out.x, out.y),
-                                                                        pair(out.z, out.w)};
+    const auto write = [&](int column, float low, float high) {
+      if (column >= results.value_dim) return;
+      *reinterpret_cast<u32*>(results.out + row.out_offset + column) =
+          results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
+                                               : ptx::pack<Element::float16>(low, high);
+    };
+    out = {finished(out.x), finished(out.y), finished(out.z), finished(out.w)};
+    const int column = chunk * kPartialChunk + lane % 4 * 2;
+    write(column, out.x, out.y);
+    write(column + kPartialChunk / 2, out.z, out.w);
     if (results.lse != nullptr && ptx::lane() == 0)
       results.lse[row.lse_offset] = (largest + ptx::log2(sum)) * kLn2;
+    __syncwarp();
   }
 };
 

@@ -1,14 +1,15 @@
-// The work of a paged attention call, as schedule_paged.cuh lays it out on the device.
+// The work of a call on a paged cache, as it is laid out on the device.
 //
 // The query heads of one KV head are packed into rows: row r of a request is head r % group of its
 // token r / group. An item of work is one tile of such rows, for one KV head and one split of the
 // keys. The items of a split request leave partial results, which merge_splits.cuh combines.
 //
 // A worker is a block, or a cluster. Items reach the workers in one of two ways:
-//   queue   longest first, to whoever is free. It serves any batch.
+//   queue   longest first, to whoever is free. It serves any batch (schedule_paged.cuh).
 //   shares  where all requests have the same tiles and KV heads, a team has one worker for each of
 //           those, and the keys of all requests, end to end, are cut into one share for each team.
-//           That is level to within a block, with at most two partial results a worker.
+//           That is level to within a block, with at most two partial results a worker
+//           (paged_shares.cuh).
 #pragma once
 
 #include "common/page_table.hpp"
@@ -19,7 +20,6 @@ namespace truetile::kernels {
 inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a block
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
-inline constexpr int kMergedColumns = 4 * kWarpThreads;  // by one warp
 
 struct alignas(16) PagedRequest {
   Band band;
@@ -61,14 +61,20 @@ struct SchedulePagedParams {
   Divisor block_keys;
   Divisor tile_rows;
   int workers;
-  int teams;            // 0 for the queue
-  int overhead;         // what starting an item costs, in blocks
-  int shortest_split;   // of the automatic ones
-  int fixed_splits;     // 0 for automatic ones
-  int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
+  int overhead;            // what starting an item costs, in blocks
+  Divisor shortest_split;  // of the automatic ones
   PagedTotals* totals;
+
+  bool in_shares;
+  Divisor teams;
+  Divisor team_size;
+  Divisor teams_per_request;  // if all were alike; one of these two is 1
+  Divisor requests_per_team;
+
+  int fixed_splits;        // 0 for automatic ones
+  int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
   PagedRequest* unsorted;  // each has room for requests + kGapSequences
-  PagedRequest* sorted;    // by falling cost of an item, or for shares as they came
+  PagedRequest* sorted;    // by falling cost of an item, with room for a warp to read past the last
 };
 
 // Where the rows of q or of a result lie, in elements.
@@ -104,7 +110,6 @@ struct PagedResults {
   float* lse;  // null if not wanted
   Element element;
   int value_dim;
-  Divisor warps_per_row;  // of the merge
   HeadTable sinks;
 
   PagedTotals* totals;
@@ -112,5 +117,22 @@ struct PagedResults {
   Weight* partial_weights;
   MergedRow* merged;
 };
+
+// Partial rows lie in pairs, 16 columns of each in turn, and those in the order in which four lanes
+// of an accumulator hold them. A warp then writes whole lines.
+inline constexpr int kPartialChunk = 16;
+
+constexpr i64 partial_offset(u32 row, int value_dim) {
+  return i64{row / 2} * (2 * round_up(value_dim, kPartialChunk)) + row % 2 * kPartialChunk;
+}
+
+struct MergeSplitsParams : PagedResults {
+  bool narrow;  // for a few rows with many splits
+  Divisor warps_per_row;
+};
+
+// A warp of the merge reads this many splits side by side, and so takes fewer columns.
+constexpr int splits_abreast(bool narrow) { return narrow ? 4 : 1; }
+constexpr int merged_columns(bool narrow) { return 4 * kWarpThreads / splits_abreast(narrow); }
 
 }  // namespace truetile::kernels

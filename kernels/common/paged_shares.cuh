@@ -1,95 +1,83 @@
-// The shares of a paged call whose requests all have the same number of queries.
+// The shares of a call whose requests all have the same number of queries. A warp of every worker
+// cuts them anew, which is quicker than waiting for a kernel that does it once.
 #pragma once
 
 #include "common/paged_requests.cuh"
+#include "ptx/math.cuh"
 
 namespace truetile::kernels {
 
+// Lane l deals with requests l, l + 32 and so on.
 class PagedShares {
  public:
-  static constexpr int kWarps = kScheduleThreads / kWarpThreads;
-
-  struct Shared {
-    u64 costs_of_warps[kWarps];
-    u64 cost;
-    u32 longest;
-    SplitScratch scratch;
-
-    TT_DEVICE void clear() {
-      if (threadIdx.x == 0) *this = {};
+  explicit TT_DEVICE PagedShares(const SchedulePagedParams& params) : params_(params) {
+    u32 cost = 0;
+    u32 longest = 0;
+#pragma unroll 4
+    for (int first = 0; first < params.requests; first += kWarpThreads) {
+      const u32 blocks = blocks_of(params, read_request(first));
+      cost += blocks;
+      longest = max(longest, blocks);
     }
-  };
-
-  static TT_DEVICE void cut(const SchedulePagedParams& params, Shared& shared) {
-    const PagedRequest kept = read_request(params, threadIdx.x);
-    const auto for_each_request = [&](auto visit) {
-      for (int first = 0; first < params.requests; first += kScheduleThreads) {
-        PagedRequest request = first == 0 ? kept : read_request(params, first + threadIdx.x);
-        const u32 blocks = blocks_of(params, request);
-        visit(request, blocks, request.index < params.requests ? blocks + params.overhead : 0);
-      }
+    cost = ptx::warp_sum(cost) + params.requests * params.overhead;
+    const auto share_of = [&](u32 blocks, const Divisor& teams) {
+      return max(teams.divide(blocks + teams.value - 1), params.shortest_split.value);
     };
-    for_each_request([&](const PagedRequest&, u32 blocks, u32 cost) {
-      if (!ptx::any_lane(cost > 0)) return;
-      claim(shared.cost, cost);
-      const u32 longest = ptx::warp_max(blocks);
-      if (ptx::lane() == 0) atomicMax(&shared.longest, longest);
-    });
-    __syncthreads();
-
     // Where requests are alike, each gets the same number of whole teams, or each team of whole
     // requests. A few teams then idle, but fewer results come in parts.
-    const u32 teams = params.teams;
-    const u32 teams_each = larger(teams / params.requests, 1);
-    const u32 requests_each = ceil_div<u32>(params.requests, teams);
-    const u32 alike_share = larger(ceil_div(shared.longest, teams_each), params.shortest_split);
-    const u64 even_share = max(ceil_div<u64>(shared.cost, teams), u64{1} * params.shortest_split);
-    const bool alike = u64{requests_each} * (alike_share + params.overhead) <=
-                       even_share + even_share / kTolerance + 2 * params.overhead;
-
-    u64 cost_before = 0;
-    for_each_request([&](PagedRequest& request, u32 blocks, u32 cost) {
-      const u64 start = alike ? 0 : start_of(shared, cost, cost_before);
-      if (cost == 0) return;
-      if (alike) {
-        request.first_item = request.index * teams_each / requests_each;
-        request.first_share = request.share = alike_share;
-      } else {
-        request.first_item = start / even_share;
-        request.first_share = min((request.first_item + 1) * even_share - start, kEndless);
-        request.share = min(even_share, kEndless);
-      }
-      const u32 left = larger(blocks - request.first_share, 0);
-      request.splits = 1 + ceil_div(left, request.share);
-      shared.scratch.take(params.heads, request);
-      params.sorted[request.index] = request;
-    });
-    __syncthreads();
-    if (threadIdx.x == 0) params.totals->merged_rows = shared.scratch.merged_rows;
+    const u32 even = share_of(cost, params.teams);
+    const u32 whole = share_of(ptx::warp_max(longest), params.teams_per_request);
+    alike_ = params.requests_per_team.value * (whole + params.overhead) <=
+             even + even / kTolerance + 2 * params.overhead;
+    share_ = alike_ ? whole : even;
   }
+
+  // The next 32 requests, from `first` on. Those past the last start in no team.
+  TT_DEVICE PagedRequest next(int first) {
+    PagedRequest request = read_request(first);
+    const u32 blocks = blocks_of(params_, request);
+    request.first_item =
+        params_.requests_per_team.divide(request.index * params_.teams_per_request.value);
+    request.first_share = request.share = share_;
+    if (!alike_) {
+      const u32 end = cost_before_ + ptx::sum_so_far(blocks + params_.overhead);
+      const u32 start = end - blocks - params_.overhead;
+      cost_before_ = ptx::from_lane(end, kWarpThreads - 1);
+      request.first_item = start / share_;
+      request.first_share = share_ - start % share_;
+    }
+    if (request.index >= params_.requests) request.first_item = params_.teams.value;
+    request.splits = 1 + ceil_div<u32>(larger(blocks - request.first_share, 0), share_);
+
+    // Neighbours have at most one team in common, so these places are their own.
+    const u32 split = ptx::lanes_where(request.splits > 1);
+    const u32 split_before = split_requests_ + __popc(split & ptx::low_bits(ptx::lane()));
+    split_requests_ += __popc(split);
+    request.first_partial = (request.first_item + split_before) * rows();
+    request.first_merged = split_before * rows();
+    return request;
+  }
+
+  // Of the requests so far.
+  TT_DEVICE u32 merged_rows() const { return split_requests_ * rows(); }
 
  private:
-  static constexpr u32 kTolerance = 16;               // one part in so many
-  static constexpr u64 kEndless = Reach::kUnbounded;  // more blocks than a request has
+  static constexpr u32 kTolerance = 16;  // one part in so many
 
-  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int index) {
-    const i64 length = index < params.requests ? params.lengths[index] : 0;
-    return request_of(params, index, {0, params.queries}, length, Sequence::Kind::real);
+  TT_DEVICE u32 rows() const { return params_.queries * params_.heads.all(); }
+
+  TT_DEVICE PagedRequest read_request(int first) const {
+    const int index = first + ptx::lane();
+    const i64 length = params_.lengths[smaller(index, params_.requests - 1)];
+    return request_of(params_, index, {0, params_.queries}, index < params_.requests ? length : 0,
+                      Sequence::Kind::real);
   }
 
-  // The cost of all requests before the thread's. Every thread calls it, once a round.
-  static TT_DEVICE u64 start_of(Shared& shared, u32 cost, u64& before_round) {
-    const int warp = threadIdx.x / kWarpThreads;
-    const u64 end = sum_so_far(cost);
-    __syncthreads();
-    if (ptx::lane() == kWarpThreads - 1) shared.costs_of_warps[warp] = end;
-    __syncthreads();
-    const u64 of_warp = ptx::lane() < kWarps ? shared.costs_of_warps[ptx::lane()] : 0;
-    const u64 warps_end = sum_so_far(of_warp);
-    const u64 start = before_round + ptx::from_lane(warps_end - of_warp, warp) + end - cost;
-    before_round += ptx::from_lane(warps_end, kWarpThreads - 1);
-    return start;
-  }
+  const SchedulePagedParams& params_;
+  bool alike_;
+  u32 share_;
+  u32 cost_before_ = 0;
+  u32 split_requests_ = 0;
 };
 
 }  // namespace truetile::kernels

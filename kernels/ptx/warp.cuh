@@ -67,6 +67,15 @@ TT_DEVICE T from_lower_lane(T value, int distance) {
   return lane() >= distance ? received : 0;
 }
 
+// Over this lane and those below it.
+template <class T>
+TT_DEVICE T sum_so_far(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2)
+    value += from_lower_lane(value, distance);
+  return value;
+}
+
 template <class T>
 TT_DEVICE T from_lane(T value, int source) {
   return __shfl_sync(kAllLanes, value, source);
@@ -125,6 +134,22 @@ TT_DEVICE void store_matrices_transposed(u32 address, const u32 (&matrices)[4]) 
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
       "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
       : "memory");
+}
+
+// A float2 or a float4 of global memory. The compiler keeps such loads in their order.
+template <class Floats>
+TT_DEVICE Floats load_in_order(const void* address) {
+  Floats values;
+  if constexpr (sizeof(Floats) == sizeof(float2)) {
+    asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(values.x), "=f"(values.y)
+                 : "l"(address));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+                 : "l"(address));
+  }
+  return values;
 }
 
 TT_DEVICE void load_four_words(u32* words, u32 address) {

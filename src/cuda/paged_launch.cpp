@@ -1,7 +1,6 @@
 #include "cuda/paged_launch.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "base/text.hpp"
 #include "cuda/gather.hpp"
@@ -15,7 +14,7 @@ using kernels::PagedRequest;
 using std::int64_t;
 
 constexpr auto kEarly = runtime::Kernel::Start::early;
-constexpr int kOverheadKeys = 128;  // that take as long as starting an item
+constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 // The scratch of one call, which is one allocation.
@@ -31,11 +30,14 @@ struct Workspace {
             runtime::Stream& stream) {
     const int64_t requests = problem.requests + kernels::kGapSequences;
     const auto for_each_part = [&](auto visit) {
+      // First, so that its lines are aligned.
+      visit(partial_out,
+            kernels::partial_offset(kernels::round_up<int64_t>(division.partial_rows, 2),
+                                    static_cast<int>(problem.attention.shape.value_dim)));
       visit(totals, 1);
       visit(unsorted, requests);
       visit(sorted, requests + kernels::kWarpThreads);
       visit(merged, division.merged_rows + kMergeWarps);
-      visit(partial_out, division.partial_rows * problem.attention.shape.value_dim);
       visit(partial_weights, division.partial_rows);
     };
     std::size_t bytes = 0;
@@ -77,14 +79,14 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
                                         const plan::PagedDivision& division, int piece_rows,
                                         runtime::Stream& stream) {
   const AttentionShape& shape = problem.attention.shape;
-  const auto warps_per_row = kernels::ceil_div<int64_t>(shape.value_dim, kernels::kMergedColumns);
-  if (std::max(division.partial_rows, division.merged_rows * warps_per_row) >
-      std::numeric_limits<int>::max()) {
+  if (division.partial_rows > kMostPartialRows) {
     fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
-         " partial rows; up to 2^31 - 1 are accepted");
+         " partial rows; up to 2^30 are accepted");
   }
   const Workspace workspace(problem, division, stream);
-  const int overhead = kernels::ceil_div(kOverheadKeys, division.tile.block_keys);
+  const int overhead = kernels::ceil_div(plan::kOverheadKeys, division.tile.block_keys);
+  const int64_t requests = std::max<int64_t>(problem.requests, 1);
+  const int teams = std::max(division.teams, 1);
   const kernels::PageTable& table = problem.table;
   const kernels::PagedHeads heads = {Divisor(shape.kv_heads),
                                      Divisor(shape.heads / shape.kv_heads)};
@@ -99,15 +101,20 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
       .block_keys = Divisor(division.tile.block_keys),
       .tile_rows = Divisor(division.tile.rows),
       .workers = division.workers,
-      .teams = division.teams,
       .overhead = overhead,
-      .shortest_split = std::max(overhead, 2),
+      .shortest_split = Divisor(std::max(overhead, 2)),
+      .totals = workspace.totals,
+      .in_shares = division.teams > 0,
+      .teams = Divisor(teams),
+      .team_size = Divisor(division.team_size),
+      .teams_per_request = Divisor(std::max<int64_t>(teams / requests, 1)),
+      .requests_per_team = Divisor(kernels::ceil_div<int64_t>(requests, teams)),
       .fixed_splits = problem.num_splits,
       .most_split_rows = division.most_split_rows,
-      .totals = workspace.totals,
       .unsorted = workspace.unsorted,
       .sorted = workspace.sorted};
-  companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, kEarly);
+  if (!schedule.in_shares)
+    companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, kEarly);
 
   const TensorView& out = outputs.out;
   const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
@@ -123,27 +130,28 @@ kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
                       .lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr,
                       .element = element_of(out.dtype),
                       .value_dim = static_cast<int>(shape.value_dim),
-                      .warps_per_row = Divisor(warps_per_row),
                       .sinks = problem.attention.sinks,
                       .totals = workspace.totals,
                       .partial_out = workspace.partial_out,
                       .partial_weights = workspace.partial_weights,
                       .merged = workspace.merged},
-          .heads = heads,
-          .requests = workspace.sorted,
-          .teams = static_cast<kernels::u32>(division.teams),
-          .team_size = Divisor(division.team_size),
-          .shared_requests = static_cast<kernels::u32>(problem.requests)};
+          .schedule = schedule};
 }
 
-void merge_splits(kernels::PagedResults results, const plan::PagedDivision& division,
+void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
                   runtime::Stream& stream) {
   if (division.merged_rows == 0) return;
   constexpr int64_t kBlocksPerMultiprocessor = 4;
-  const int64_t blocks = std::min(
-      kernels::ceil_div<int64_t>(division.merged_rows * results.warps_per_row.value, kMergeWarps),
-      kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks);
-  companion(stream.gpu(), plan::Helper::merge_splits).launch(stream, blocks, results, kEarly);
+  const int64_t most_blocks =
+      kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks;
+  const bool narrow = getenv("NARROW") ? atoi(getenv("NARROW")) : division.has_many_splits;
+  kernels::MergeSplitsParams params = {
+      results, narrow,
+      Divisor(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
+  const auto blocks =
+      kernels::ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
+  companion(stream.gpu(), plan::Helper::merge_splits)
+      .launch(stream, std::min(blocks, most_blocks), params, kEarly);
 }
 
 }  // namespace truetile::cuda

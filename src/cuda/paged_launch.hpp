@@ -14,19 +14,20 @@ kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFa
 kernels::sm90::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
                                     runtime::Stream& stream);
 
-// Launches the scheduler, and returns what the kernel that follows it has to know.
+// Launches the scheduler if there is a queue, and returns what the kernel that follows it has to
+// know.
 kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
                                         const AttentionOutputs& outputs,
                                         const plan::PagedDivision& division, int piece_rows,
                                         runtime::Stream& stream);
 
-void merge_splits(kernels::PagedResults results, const plan::PagedDivision& division,
+void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
                   runtime::Stream& stream);
 
 // Launches the kernel, and the merge behind it.
 template <class Params>
-void launch_paged(const runtime::Kernel& kernel, Params& params, const plan::PagedDivision& division,
-                  runtime::Stream& stream) {
+void launch_paged(const runtime::Kernel& kernel, Params& params,
+                  const plan::PagedDivision& division, runtime::Stream& stream) {
   kernel.launch(stream, division.workers * division.tile.cluster_blocks, params,
                 runtime::Kernel::Start::early);
   merge_splits(params.results, division, stream);

@@ -45,8 +45,10 @@ class Explanation {
                     const plan::Ranking<Config>& ranking) {
     const std::optional<Config> config = choose(ranking);
     if (!config) return;
-    add_helper(plan::Helper::schedule_paged, "divides the work, from the lengths");
-    if (plan::divide(problem, *config, target.multiprocessors).merged_rows > 0)
+    const plan::PagedDivision division = plan::divide(problem, *config, target.multiprocessors);
+    if (division.teams == 0)
+      add_helper(plan::Helper::schedule_paged, "divides the work, from the lengths");
+    if (division.merged_rows > 0)
       add_helper(plan::Helper::merge_splits, "combines the parts of split requests");
   }
 

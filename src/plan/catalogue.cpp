@@ -52,7 +52,7 @@ const std::vector<KernelSpec>& helper_specs() {
        kernels::kScheduleThreads},
       {"schedule_paged", "common/schedule_paged.cuh", "SchedulePaged", "SchedulePagedParams",
        kernels::kScheduleThreads},
-      {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "PagedResults",
+      {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "MergeSplitsParams",
        kernels::kMergeSplitsThreads},
       {"append_kv", "common/append_kv.cuh", "AppendKv", "AppendParams", kernels::kAppendThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",

@@ -13,22 +13,24 @@ Traits traits_of(const MlaConfig& config) { return {kSm90, config.cluster_blocks
 
 KernelSpec spec_of(const MlaConfig& config) {
   const bool half = config.element == Element::float16;
-  return {.name = text("sm90_mla_decode_", half ? "fp16" : "bf16", config.fp8 ? "_e4m3" : "",
-                       config.in_turns ? "_many" : "_few", config.cluster_blocks == 2 ? "_2cta" : ""),
-          .header = "sm90/mla/decode.cuh",
-          .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
-                       ", ", config.fp8, ", ", config.in_turns, ", ", config.cluster_blocks, "}>"),
-          .params = "sm90::MlaParams",
-          .threads = MlaConfig::threads(),
-          .shared_bytes = MlaConfig::shared_bytes(),
-          .cluster_blocks = config.cluster_blocks};
+  return {
+      .name = text("sm90_mla_decode_", half ? "fp16" : "bf16", config.fp8 ? "_e4m3" : "",
+                   config.in_turns ? "_many" : "_few", config.cluster_blocks == 2 ? "_2cta" : ""),
+      .header = "sm90/mla/decode.cuh",
+      .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16", ", ",
+                   config.fp8, ", ", config.in_turns, ", ", config.cluster_blocks, "}>"),
+      .params = "sm90::MlaParams",
+      .threads = MlaConfig::threads(),
+      .shared_bytes = MlaConfig::shared_bytes(),
+      .cluster_blocks = config.cluster_blocks};
 }
 
 std::vector<KernelSpec> mla_kernels() {
   std::vector<KernelSpec> specs;
   for (const Element element : {Element::float16, Element::bfloat16}) {
     for (const bool in_turns : {false, true}) {
-      for (const bool fp8 : {false, true}) specs.push_back(spec_of(MlaConfig{element, fp8, in_turns}));
+      for (const bool fp8 : {false, true})
+        specs.push_back(spec_of(MlaConfig{element, fp8, in_turns}));
     }
     specs.push_back(spec_of(MlaConfig{element, false, true, 2}));
   }
@@ -68,7 +70,8 @@ Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
 }
 
 PagedDivision divide(const MlaProblem& problem, const MlaConfig& config, int multiprocessors) {
-  return divide_paged(problem, config.tile(), std::numeric_limits<int>::max(), multiprocessors);
+  return divide_paged(problem, config.tile(), std::numeric_limits<int>::max(), false,
+                      multiprocessors);
 }
 
 }  // namespace truetile::plan

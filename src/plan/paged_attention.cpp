@@ -94,7 +94,7 @@ Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& targe
 }
 
 PagedDivision divide(const PagedProblem& problem, const PagedConfig& config, int multiprocessors) {
-  return divide_paged(problem, config.tile(), config.tile().rows, multiprocessors);
+  return divide_paged(problem, config.tile(), config.tile().rows, true, multiprocessors);
 }
 
 }  // namespace truetile::plan

@@ -6,8 +6,11 @@ namespace truetile::plan {
 
 using std::int64_t;
 
+constexpr int64_t kMostSharedRequests = 256;  // beyond them the queue is level, and starts sooner
+constexpr int64_t kMostSharedBlocks = 1 << 30;
+
 PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile tile,
-                           int decode_rows, int multiprocessors) {
+                           int decode_rows, bool bound_by_memory, int multiprocessors) {
   const AttentionShape& shape = problem.attention.shape;
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
   const int64_t rows = shape.queries * shape.heads / shape.kv_heads;
@@ -25,11 +28,15 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile
 
   const int64_t team_size =
       std::max<int64_t>(kernels::ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
+  const int64_t teams = workers / team_size;
   const bool few_idle = workers % team_size <= workers / 16;
+  const bool countable =
+      problem.requests * (shape.keys + 2 * kOverheadKeys) / tile.block_keys < kMostSharedBlocks;
   int waves = kernels::kMostWavesOfSplits;
-  if (!problem.query_offsets && rows <= decode_rows && few_idle &&
-      !(getenv("QUEUE") && shape.kv_heads > 2)) {
-    division.teams = static_cast<int>(workers / team_size);
+  if (!problem.query_offsets && rows <= decode_rows && few_idle && countable && !getenv("QUEUE") &&
+      problem.requests <= (bound_by_memory ? teams : kMostSharedRequests)) {
+    division.teams = static_cast<int>(teams);
+    division.has_many_splits = teams > problem.requests * kernels::kSplitsMergedAtOnce;
     division.team_size = static_cast<int>(team_size);
     division.workers = division.teams * division.team_size;
     waves = 2;

@@ -10,6 +10,9 @@ inline constexpr int kLatentColumns = 512;
 inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
 inline constexpr int kMlaKeys = 32;            // in a block
 inline constexpr int kHeldQueryColumns = 384;  // in registers
+#ifndef ST
+#define ST 5
+#endif
 #ifndef WIDE
 #define WIDE 4
 #endif
@@ -30,7 +33,7 @@ struct MlaConfig {
     return {cluster_blocks * kWarpgroupRows, kMlaKeys, cluster_blocks};
   }
   constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
-  constexpr int stages() const { return fp8 ? WIDE : 5; }
+  constexpr int stages() const { return fp8 ? WIDE : ST; }
   constexpr int landing_stages() const { return fp8 ? 11 - 2 * WIDE : stages(); }
   static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }

@@ -51,7 +51,7 @@ class MlaDecode {
         MlaScorer<kConfig>(params, shared, warp).run();
       } else {
         ptx::grow_registers<kConfig.output_registers>();
-        MlaOutput<kConfig>(shared, warp - 4).run();
+        MlaOutput<kConfig>(params, shared, warp - 4).run();
       }
     });
   }
@@ -93,7 +93,7 @@ class MlaDecode {
                                      MlaStage& stage) {
     const u32 lane = ptx::fresh_lane();
     const auto [token, head, exists] =
-        PackedRows(item, Shared::first_row(item), params.heads.group)[first_row + lane];
+        PackedRows(item, Shared::first_row(item), params.schedule.heads.group)[first_row + lane];
     const u32 existing = ptx::lanes_where(exists);
     const i64 nope = params.q_nope.strides.of(item.request, token, head);
     const i64 pe = params.q_pe.strides.of(item.request, token, head);

@@ -10,8 +10,12 @@ template <MlaConfig kConfig>
 class MlaOutput {
  public:
   // `warp` is counted from the first of these warpgroups.
-  TT_DEVICE MlaOutput(MlaShared<kConfig>& shared, int warp)
-      : shared_(shared), warp_(warp), ring_(shared.ring), ends_(shared.ends_ring) {}
+  TT_DEVICE MlaOutput(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
+      : value_dim_(params.results.value_dim),
+        shared_(shared),
+        warp_(warp),
+        ring_(shared.ring),
+        ends_(shared.ends_ring) {}
 
   TT_DEVICE void run() {
     ItemCursor(shared_.board).for_each([&](const Item& item) {
@@ -57,7 +61,8 @@ class MlaOutput {
 #pragma unroll
     for (int i = 0; i < 2 * kMlaKeys / kMmaDepth; ++i) {
       const int key = i / 2 * kMmaDepth;
-      ptx::Wgmma<kColumns / 2, kConfig.product_element()>::template run<ptx::Major::mn, ptx::Major::mn>(
+      ptx::Wgmma<kColumns / 2, kConfig.product_element()>::template run<ptx::Major::mn,
+                                                                        ptx::Major::mn>(
           halves[i % 2], weights + block.offset(key, 0),
           values + block.offset(key, i % 2 * kColumns / 2), true);
     }
@@ -74,9 +79,11 @@ class MlaOutput {
     __syncwarp();
     ends_.empty().arrive(lane == 0);
     ends_.advance();
-    write_rows<kConfig.element>(ends, output, first_column(), kColumns);
+    write_rows<kConfig.element>(ends, output, first_column(), value_dim_);
   }
 
+  int value_dim_;  // read at run time: its branches keep ptxas from spilling as it reorders the
+                   // stores
   MlaShared<kConfig>& shared_;
   int warp_;
   typename MlaShared<kConfig>::Cursor ring_;

@@ -10,13 +10,16 @@
 #define EAGER 0
 #endif
 #ifndef EARLY
-#define EARLY 0
+#define EARLY 1
+#endif
+#ifndef GROUP
+#define GROUP 0
 #endif
 #ifndef STAMP
 #define STAMP(i)
 #endif
 #ifndef TURN
-#define TURN 32
+#define TURN 35
 #endif
 
 namespace truetile::kernels::sm90 {
@@ -113,11 +116,15 @@ class MlaScorer {
       ring_.advance();
       if (EARLY && kConfig.in_turns && key != last_key) ring_.wait_until_full();
       STAMP(2);
+      if (GROUP && kConfig.in_turns) {
+        ptx::wgmma_wait<1>();
+        give_turn(before);
+      }
       finish_product<0>(scores);
       STAMP(3);
       if (key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
-        BandMask(band, {0, band.queries}, warp_row(item), params_.heads.group.value)
+        BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
       if (EAGER)
@@ -163,7 +170,12 @@ class MlaScorer {
       } else {
         multiply(rest.descriptor() + rest.offset(0, (slice - kHeldSlices) * kMmaDepth));
       }
-      if (slice == kTurnSlice) give_turn(stage_before);
+      if (slice == kTurnSlice) {
+        if (GROUP)
+          ptx::wgmma_commit();
+        else
+          give_turn(stage_before);
+      }
     }
     ptx::wgmma_commit();
   }
@@ -175,7 +187,7 @@ class MlaScorer {
 
   TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {
     RowEnd ends[kThreadRows];
-    write_statistics(params_, item, {item, warp_row(item), params_.heads.group}, totals,
+    write_statistics(params_, item, {item, warp_row(item), params_.schedule.heads.group}, totals,
                      params_.cache.scale, ends);
     ends_.wait_until_empty();
     const int lane = ptx::fresh_lane();

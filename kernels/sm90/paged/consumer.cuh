@@ -68,7 +68,7 @@ class PagedConsumer {
   TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
 
   TT_DEVICE PackedRows rows_of(const Item& item) const {
-    return {item, warp_row(item), params_.heads.group};
+    return {item, warp_row(item), params_.schedule.heads.group};
   }
 
   TT_DEVICE Range steps_seen(const Item& item) const {
@@ -114,7 +114,7 @@ class PagedConsumer {
                         Accumulator<kValueDim>& output, auto wind_up) {
     const Band& band = item.request.band;
     const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item),
-                        params_.heads.group.value);
+                        params_.schedule.heads.group.value);
     PackedScoreModifier modifier(params_.scores, key_scale);
     if constexpr (kConfig.alibi) {
 #pragma unroll

@@ -1,6 +1,7 @@
 // The warp that finds a worker's items, in the queue or in its team's share, and posts them.
 #pragma once
 
+#include "common/paged_shares.cuh"
 #include "common/tile_order.hpp"
 #include "sm90/paged/items.cuh"
 
@@ -13,9 +14,8 @@ class ItemPoster {
       : work_(work), board_(board), cursor_(board.ring) {}
 
   TT_DEVICE void run() {
-    work_.teams > 0 ? post_share() : post_from_queue();
-    cursor_.wait_until_empty();
-    board_.slots[cursor_.stage()].steps = -1;
+    work_.schedule.in_shares ? post_share() : post_from_queue();
+    free_slot().steps = -1;
     publish();
   }
 
@@ -25,46 +25,36 @@ class ItemPoster {
   static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_blocks; }
   static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_blocks; }
 
-  // Of the 32 requests from `first` on, how many at the front are `wanted`.
-  TT_DEVICE int count_requests(u32 first, u32 requests, auto wanted) const {
-    const PagedRequest& request = work_.requests[first + ptx::lane()];
-    ptx::prefetch_line(&request);
-    return __popc(ptx::lanes_where(wanted(request) & (first + ptx::lane() < requests)));
-  }
-
   TT_DEVICE void post_share() {
-    const u32 requests = work_.shared_requests;
-    const u32 team = work_.team_size.divide(worker());
-    const u32 member = worker() - team * work_.team_size.value;
-
-    // The search starts where the share would begin if all requests were alike.
-    int place = larger(__fdividef(1.0F * team * requests, work_.teams) - kWarpThreads / 2, 0);
-    for (;;) {
-      const int over = count_requests(place, requests, [&](const PagedRequest& request) {
-        return request.first_item + request.splits <= team;
-      });
-      const bool earlier = over == 0 && place > 0;
-      place = earlier ? larger(place - (kWarpThreads - 1), 0) : place + over - over / kWarpThreads;
-      if (!earlier && over < kWarpThreads) break;
-    }
-
-    const u32 tile = work_.heads.kv_heads.divide(member);
+    const SchedulePagedParams& schedule = work_.schedule;
+    const u32 team = schedule.team_size.divide(worker());
+    const u32 member = worker() - team * schedule.team_size.value;
+    const u32 tile = schedule.heads.kv_heads.divide(member);
+    PagedShares shares(schedule);
 #pragma unroll 1
-    for (; place < requests && ptx::uniform(work_.requests[place].first_item) <= team; ++place) {
-      Item& item = start_item(place);
-      const PagedRequest& request = item.request;
-      finish_item(item, member - tile * work_.heads.kv_heads.value, tile, team - request.first_item,
-                  [&](u32 split, u32 blocks) {
-                    const u32 first = request.first_share + (split - 1) * request.share;
-                    return split == 0 ? 0 : split == request.splits ? blocks : min(first, blocks);
-                  });
+    for (int first = 0; first < schedule.requests; first += kWarpThreads) {
+      const PagedRequest own = shares.next(first);
+#pragma unroll 1
+      for (u32 lanes = ptx::lanes_where(team - own.first_item < own.splits); lanes != 0;
+           lanes &= lanes - 1) {
+        Item& item = free_slot();
+        if (ptx::lane() == __ffs(lanes) - 1) item.request = own;
+        __syncwarp();
+        const PagedRequest& request = item.request;
+        post(item, member - tile * schedule.heads.kv_heads.value, tile, team - request.first_item,
+             [&](u32 split, u32 blocks) {
+               const u32 start = request.first_share + (split - 1) * request.share;
+               return split == 0 ? 0 : split == request.splits ? blocks : min(start, blocks);
+             });
+      }
     }
+    if (blockIdx.x == 0) schedule.totals->merged_rows = shares.merged_rows();
   }
 
   // A worker starts on the item with its own number. Single blocks draw the others first come,
   // first served, and clusters, whose blocks must agree, take them in turn.
   TT_DEVICE void post_from_queue() {
-    PagedTotals* const totals = work_.results.totals;
+    PagedTotals* const totals = work_.schedule.totals;
     const u32 requests = totals->requests;
     const u32 items = totals->items;
     u32 place = 0;
@@ -72,16 +62,20 @@ class ItemPoster {
     for (u32 index = worker();;) {
       // Indices only rise, so the search goes on from the last item's request.
       for (int started = kWarpThreads; started == kWarpThreads; place += larger(started - 1, 0)) {
-        started = count_requests(place, requests, [&](const PagedRequest& request) {
-          return (request.first_item <= index) & (index < items);
-        });
+        const PagedRequest& request = work_.schedule.sorted[place + ptx::lane()];
+        const u32 first_item = request.first_item;
+        ptx::prefetch_line(&request);
+        started = __popc(ptx::lanes_where(place + ptx::lane() < requests && first_item <= index &&
+                                          index < items));
       }
       if (index >= items) return;
 
-      Item& item = start_item(place);
+      Item& item = free_slot();
+      item.request = work_.schedule.sorted[place];
+      __syncwarp();
       const u32 splits = item.request.splits;
       const auto [_, kv_head, rank] = place_in_request(item.request, index, items);
-      finish_item(item, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
+      post(item, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
         return split * (blocks / splits) + min(split, blocks % splits);
       });
 
@@ -96,7 +90,7 @@ class ItemPoster {
 
   // Tiles are laid out from the end of these rows, so that only the first can be partial.
   TT_DEVICE u32 rows_of(const PagedRequest& request) const {
-    return round_up<u32>(request.band.queries * work_.heads.group.value, kWarpgroupRows);
+    return round_up<u32>(request.band.queries * work_.schedule.heads.group.value, kWarpgroupRows);
   }
 
   // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
@@ -104,7 +98,7 @@ class ItemPoster {
   TT_DEVICE TileIndex place_in_request(const PagedRequest& request, u32 index,
                                        u32 all_items) const {
     constexpr int kLevellingWaves = 3;
-    const Divisor& kv_heads = work_.heads.kv_heads;
+    const Divisor& kv_heads = work_.schedule.heads.kv_heads;
     const u32 tiles = ceil_div<u32>(rows_of(request), kTile.rows);
     index -= request.first_item;
     if (tiles == 1 || kv_heads.value == 1) {
@@ -118,20 +112,14 @@ class ItemPoster {
     return TileOrder{kv_heads.value, static_cast<u32>(per_head), group_heads, items}.at(index);
   }
 
-  // The request goes to the board a word a lane, and so takes no registers.
-  TT_DEVICE Item& start_item(u32 place) {
-    const u32 word = ptx::lane() % (sizeof(PagedRequest) / sizeof(u32));
-    const u32 value = reinterpret_cast<const u32*>(work_.requests + place)[word];
+  TT_DEVICE Item& free_slot() const {
     cursor_.wait_until_empty();
-    Item& item = board_.slots[cursor_.stage()];
-    reinterpret_cast<u32*>(&item.request)[word] = value;
-    __syncwarp();
-    return item;
+    return board_.slots[cursor_.stage()];
   }
 
   // Tiles are counted from the last. Key blocks start on a piece of a page, and a split starts at
   // `first_block(split, blocks)` of them.
-  TT_DEVICE void finish_item(Item& item, int kv_head, u32 tile, int split, auto first_block) {
+  TT_DEVICE void post(Item& item, int kv_head, u32 tile, int split, auto first_block) {
     const Band band = item.request.band;
     const int row = rows_of(item.request) - (tile + 1) * kTile.rows;
     const Range keys = band.keys_seen_by_any(tokens_of(row, kTile.rows));
@@ -158,7 +146,7 @@ class ItemPoster {
 
   TT_DEVICE Range tokens_of(int first_row, int rows) const {
     if (first_row + rows <= 0) return {};
-    const Divisor& group = work_.heads.group;
+    const Divisor& group = work_.schedule.heads.group;
     return {static_cast<int>(group.divide(larger(first_row, 0))),
             static_cast<int>(group.divide(first_row + rows - 1) + 1)};
   }

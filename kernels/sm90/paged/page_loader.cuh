@@ -19,7 +19,8 @@ struct alignas(16) RowAddresses {
 template <PagedTile kTile, int kCacheElementBytes, bool kByRows>
 class PageLoader {
  public:
-  TT_DEVICE PageLoader(const PagedWork& work, const CacheSide& side, Item& item, RowAddresses<kTile.block_keys>& addresses)
+  TT_DEVICE PageLoader(const PagedWork& work, const CacheSide& side, Item& item,
+                       RowAddresses<kTile.block_keys>& addresses)
       : work_(work),
         side_(side),
         item_(item),
@@ -27,8 +28,8 @@ class PageLoader {
         entries_(work.entries + item.request.index * work.entry_strides[0]),
         kv_head_(ptx::uniform(item.kv_head)),
         // What only one tile reads should not push the tables and partial results out of the cache.
-        policy_(
-            ptx::any_lane(item.request.band.queries * work.heads.group.value <= kTile.rows)),
+        policy_(ptx::any_lane(item.request.band.queries * work.schedule.heads.group.value <=
+                              kTile.rows)),
         row_(ptx::fresh_lane() * rows()),
         first_needed_(item.keys.begin & -rows()),
         last_needed_(item.keys.end - 1 & -rows()) {

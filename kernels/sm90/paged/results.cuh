@@ -42,10 +42,10 @@ TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const P
       if (results.lse != nullptr && writes)
         results.lse[work.lse_strides.of(request, token, head)] = totals.lse[i];
     } else {
-      const u32 stride = request.band.queries * work.heads.all();
-      const u32 index = token * work.heads.all() + head;
+      const u32 stride = request.band.queries * work.schedule.heads.all();
+      const u32 index = token * work.schedule.heads.all() + head;
       const u32 partial = request.first_partial + split * stride + index;
-      destination = results.partial_out + i64{partial} * results.value_dim;
+      destination = results.partial_out + partial_offset(partial, results.value_dim);
       if (writes) results.partial_weights[partial] = totals.weight[i];
       if (writes && split == 0) {
         results.merged[request.first_merged + index] = {
@@ -64,23 +64,25 @@ template <Element kElement, int kColumns>
 TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumns>& output,
                           int first_column, int columns) {
   if (!ptx::any_lane(ends[0].exists || ends[1].exists)) return;
-  output.scale_rows({ends[0].factor, ends[1].factor});
   const auto columns_of = [&](int i) { return ends[i].exists ? columns : 0; };
   if (ptx::any_lane(ends[0].partial)) {
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      float* const row = static_cast<float*>(ends[i].destination) + first_column +
-                         fragment_column(ptx::fresh_lane());
+      float* const row =
+          static_cast<float*>(ends[i].destination) + 2 * first_column + ptx::fresh_lane() % 4 * 4;
       __builtin_assume(__isGlobal(row));
 #pragma unroll
-      for (int column = 0; column < kColumns; column += 8) {
-        if (column < columns_of(i)) {
-          *reinterpret_cast<float2*>(row + column) = {output.at(i, column / 4),
-                                                      output.at(i, column / 4 + 1)};
-        }
+      for (int column = 0; column < kColumns; column += kPartialChunk) {
+        const auto at = [&](int index) {
+          return output.at(i, column / 4 + index) * ends[i].factor;
+        };
+        if (column >= columns) break;
+        if (ends[i].exists)
+          *reinterpret_cast<float4*>(row + 2 * column) = {at(0), at(1), at(2), at(3)};
       }
     }
   } else {
+    output.scale_rows({ends[0].factor, ends[1].factor});
     Operand<kColumns> rounded;
     output.template round_into<kElement>(rounded);
 #pragma unroll

@@ -38,11 +38,7 @@ struct PagedWork {
   RowStrides lse_strides;
   PagedResults results;
 
-  PagedHeads heads;
-  const PagedRequest* requests;  // with room for a warp to read past the last
-  u32 teams;                     // 0 for the queue
-  Divisor team_size;
-  u32 shared_requests;  // how many the teams share
+  SchedulePagedParams schedule;
 };
 
 // Rows of 16-bit elements.
