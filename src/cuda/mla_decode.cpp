@@ -22,9 +22,7 @@ kernels::TensorMap map_of_bands(const TensorView& cache) {
   panels.shape[3] = panels.strides[2] = kColumns;
   return runtime::tensor_map(
       panels, false, kFewestTmaRows, kColumns,
-      {.box_heads = kPanels,
-       .in_pairs_of_lines =
-           getenv("PM") ? atoi(getenv("PM")) != 0 : cache.strides[1] == cache.shape[3]});
+      {.box_heads = kPanels, .in_pairs_of_lines = cache.strides[1] == cache.shape[3]});
 }
 
 void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
@@ -49,7 +47,6 @@ void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
 
 std::string self_check(const MlaConfig& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
-  if (getenv("NOCHECK")) return "";
   return try_mla(on_gpu(stream), {dtype_of(config.element), config.fp8, config.cluster_blocks == 1},
                  [&](const MlaProblem& problem, const AttentionOutputs& outputs) {
                    launch({config, kernel}, problem, outputs, stream,

@@ -144,7 +144,7 @@ void merge_splits(const kernels::PagedResults& results, const plan::PagedDivisio
   constexpr int64_t kBlocksPerMultiprocessor = 4;
   const int64_t most_blocks =
       kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks;
-  const bool narrow = getenv("NARROW") ? atoi(getenv("NARROW")) : division.has_many_splits;
+  const bool narrow = division.has_many_splits;
   kernels::MergeSplitsParams params = {
       results, narrow,
       Divisor(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};

@@ -9,30 +9,36 @@ namespace truetile::plan {
 
 using kernels::Element;
 
+// Measured on an H100. With more loads in flight than memory needs, some multiprocessors take more
+// than their part of it, and the others finish late.
+constexpr int kStagesForFewRows = 4;
+constexpr int kStagesForManyRows = 5;
+
 Traits traits_of(const MlaConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
 KernelSpec spec_of(const MlaConfig& config) {
   const bool half = config.element == Element::float16;
-  return {
-      .name = text("sm90_mla_decode_", half ? "fp16" : "bf16", config.fp8 ? "_e4m3" : "",
-                   config.in_turns ? "_many" : "_few", config.cluster_blocks == 2 ? "_2cta" : ""),
-      .header = "sm90/mla/decode.cuh",
-      .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16", ", ",
-                   config.fp8, ", ", config.in_turns, ", ", config.cluster_blocks, "}>"),
-      .params = "sm90::MlaParams",
-      .threads = MlaConfig::threads(),
-      .shared_bytes = MlaConfig::shared_bytes(),
-      .cluster_blocks = config.cluster_blocks};
+  return {.name = text("sm90_mla_decode_", half ? "fp16" : "bf16",
+                       config.fp8                            ? "_e4m3"
+                       : config.stages == kStagesForManyRows ? "_many"
+                                                             : "_few",
+                       config.cluster_blocks == 2 ? "_2cta" : ""),
+          .header = "sm90/mla/decode.cuh",
+          .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
+                       ", ", config.fp8, ", ", config.stages, ", ", config.cluster_blocks, "}>"),
+          .params = "sm90::MlaParams",
+          .threads = MlaConfig::threads(),
+          .shared_bytes = MlaConfig::shared_bytes(),
+          .cluster_blocks = config.cluster_blocks};
 }
 
 std::vector<KernelSpec> mla_kernels() {
   std::vector<KernelSpec> specs;
   for (const Element element : {Element::float16, Element::bfloat16}) {
-    for (const bool in_turns : {false, true}) {
-      for (const bool fp8 : {false, true})
-        specs.push_back(spec_of(MlaConfig{element, fp8, in_turns}));
-    }
-    specs.push_back(spec_of(MlaConfig{element, false, true, 2}));
+    for (const bool fp8 : {false, true})
+      specs.push_back(spec_of(MlaConfig{element, fp8, kStagesForFewRows}));
+    for (const int blocks : {1, 2})
+      specs.push_back(spec_of(MlaConfig{element, false, kStagesForManyRows, blocks}));
   }
   return specs;
 }
@@ -54,18 +60,26 @@ Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
 
   Ranking<MlaConfig> ranking;
-  const auto add = [&](bool in_turns, int cluster_blocks, std::string_view reason) {
-    const MlaConfig config = {element_of(problem.attention.dtype), fp8, in_turns, cluster_blocks};
+  const auto add = [&](int stages, int cluster_blocks, std::string_view reason) {
+    const MlaConfig config = {element_of(problem.attention.dtype), fp8, stages, cluster_blocks};
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
   };
-  const bool can_pair = tiles > 1 && !fp8 && loads_in_bands(problem);
-  const bool forced = settings.two_cta == TwoCta::on;
-  const bool pairs = can_pair && (forced || tiles % 2 == 0);
-  if (pairs) add(true, 2, forced ? "two_cta is set to 'on'" : "pairs of tiles share their keys");
-  const bool many = getenv("TURNS") ? atoi(getenv("TURNS")) : tiles > 1;
-  add(many, 1, many ? "arithmetic bounds so many rows" : "memory bounds so few rows");
-  add(!many, 1, "the schedule for another number of rows");
-  if (can_pair && !pairs) add(true, 2, "half of a pair would idle");
+  if (fp8) {
+    add(kStagesForFewRows, 1, "the kernel for an e4m3 cache");
+  } else if (tiles <= 1) {
+    add(kStagesForFewRows, 1, "memory bounds so few rows");
+    add(kStagesForManyRows, 1, "the schedule for more rows");
+  } else {
+    const bool can_pair = loads_in_bands(problem);
+    const bool forced = settings.two_cta == TwoCta::on;
+    const bool pairs = can_pair && (forced || tiles % 2 == 0);
+    if (pairs)
+      add(kStagesForManyRows, 2,
+          forced ? "two_cta is set to 'on'" : "pairs of tiles share their keys");
+    add(kStagesForManyRows, 1, "arithmetic bounds so many rows");
+    if (can_pair && !pairs) add(kStagesForManyRows, 2, "half of a pair would idle");
+    add(kStagesForFewRows, 1, "the schedule for fewer rows");
+  }
   return ranking;
 }
 

@@ -33,7 +33,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile
   const bool countable =
       problem.requests * (shape.keys + 2 * kOverheadKeys) / tile.block_keys < kMostSharedBlocks;
   int waves = kernels::kMostWavesOfSplits;
-  if (!problem.query_offsets && rows <= decode_rows && few_idle && countable && !getenv("QUEUE") &&
+  if (!problem.query_offsets && rows <= decode_rows && few_idle && countable &&
       problem.requests <= (bound_by_memory ? teams : kMostSharedRequests)) {
     division.teams = static_cast<int>(teams);
     division.has_many_splits = teams > problem.requests * kernels::kSplitsMergedAtOnce;

@@ -10,12 +10,6 @@ inline constexpr int kLatentColumns = 512;
 inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
 inline constexpr int kMlaKeys = 32;            // in a block
 inline constexpr int kHeldQueryColumns = 384;  // in registers
-#ifndef ST
-#define ST 5
-#endif
-#ifndef WIDE
-#define WIDE 4
-#endif
 
 struct MlaConfig {
   static constexpr int warpgroups = 3;
@@ -24,7 +18,7 @@ struct MlaConfig {
 
   Element element = Element::bfloat16;
   bool fp8 = false;
-  bool in_turns = false;  // for many rows: a block's P V waits for the next block's Q K^T
+  int stages = 0;
   int cluster_blocks = 1;
 
   constexpr bool operator==(const MlaConfig&) const = default;
@@ -33,8 +27,7 @@ struct MlaConfig {
     return {cluster_blocks * kWarpgroupRows, kMlaKeys, cluster_blocks};
   }
   constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
-  constexpr int stages() const { return fp8 ? WIDE : ST; }
-  constexpr int landing_stages() const { return fp8 ? 11 - 2 * WIDE : stages(); }
+  constexpr int landing_stages() const { return fp8 ? 3 : stages; }
   static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
   static constexpr int shared_bytes() { return kMaxSharedBytes; }

@@ -14,14 +14,14 @@
 //   landed       from the loader to the finishers, for the blocks that need them
 //   ring.full    to the scorer
 //   weighed      to the outputs, which can now rescale
-//   turns        to the outputs again, near the end of the next Q K^T, so that P V fills the tensor
-//                cores during the next softmax. With few rows it is left out, to free stages sooner
+//   turns        to the outputs again, once the next Q K^T is issued, so that P V fills the tensor
+//                cores during the next softmax
 //   ring.empty   back to whoever writes the stages, in both blocks of a cluster
 //
 // Budgets
-//   Registers    Two thirds of Q take 96 of the scorer's 152, and O 128 of an output thread's 160.
+//   Registers    Two thirds of Q take 96 of the scorer's 144, and O 128 of an output thread's 160.
 //                No operand of a wgmma can lie in the first 24, so neither has more to give.
-//   Shared       24 KiB for the rest of Q, and 180 to 198 for stages. P has no place of its own.
+//   Shared       24 KiB for the rest of Q, and 144 to 198 for stages. P has no place of its own.
 #pragma once
 
 #include "sm90/block.cuh"

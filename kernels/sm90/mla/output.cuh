@@ -50,7 +50,7 @@ class MlaOutput {
     ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
-    if (kConfig.in_turns) shared_.turns[ring_.stage()].wait(ring_.parity());
+    shared_.turns[ring_.stage()].wait(ring_.parity());
 
     const MlaStage& block = shared_.stages[ring_.stage()];
     const ptx::Descriptor weights = block.descriptor() + block.offset(0, kLatentColumns);

@@ -6,22 +6,6 @@
 #include "sm90/paged/half_queries.cuh"
 #include "sm90/turns.cuh"
 
-#ifndef EAGER
-#define EAGER 0
-#endif
-#ifndef EARLY
-#define EARLY 1
-#endif
-#ifndef GROUP
-#define GROUP 0
-#endif
-#ifndef STAMP
-#define STAMP(i)
-#endif
-#ifndef TURN
-#define TURN 35
-#endif
-
 namespace truetile::kernels::sm90 {
 
 template <MlaConfig kConfig>
@@ -48,8 +32,11 @@ class MlaScorer {
   static constexpr int kSlices = kMlaKeyColumns / kMmaDepth;
   static constexpr int kHeldSlices = kHeldQueryColumns / kMmaDepth;
 
-  // The slice of Q K^T behind which the block before gets the tensor cores.
-  static constexpr int kTurnSlice = TURN;
+  // Where the thread writes for the first stage.
+  struct Places {
+    u32 weights;
+    u32 corrections;
+  };
 
   TT_DEVICE int warp_row(const Item& item) const {
     return shared_.first_row(item) + warp_ * kWarpRows;
@@ -97,92 +84,77 @@ class MlaScorer {
     const int last_key = key - (ptx::uniform(item.steps) - 1) * kMlaKeys;
     // The blocks above this key need more than softmax.
     const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
-    const u32 lane = ptx::fresh_lane();
-    const auto weights_place =
-        shared_.stages[0].place(lane / 16 * 8 + lane % 8, warp_ * kWarpRows + lane / 8 % 2 * 8);
-    u32 corrections_place = ptx::shared_address(&shared_.corrections[0][warp_ * 8 + lane / 4]);
-    ptx::pin(corrections_place);
+    const Places places = find_places();
 
-    int before = -1;
-    if (EARLY && kConfig.in_turns) ring_.wait_until_full();
+    int stage = -1;
+    ring_.wait_until_full();
 #pragma unroll 1
     for (; key >= last_key; key -= kMlaKeys) {
-      const int stage = ring_.stage();
       Accumulator<kMlaKeys> scores;
-      STAMP(0);
-      if (!(EARLY && kConfig.in_turns)) ring_.wait_until_full();
-      STAMP(1);
-      start_scores(scores, q, shared_.stages[stage], before);
+      start_scores(scores, q, shared_.stages[ring_.stage()]);
+      give_turn(stage);
+      stage = ring_.stage();
       ring_.advance();
-      if (EARLY && kConfig.in_turns && key != last_key) ring_.wait_until_full();
-      STAMP(2);
-      if (GROUP && kConfig.in_turns) {
-        ptx::wgmma_wait<1>();
-        give_turn(before);
-      }
+      // Under the product, since even a barrier that is ready takes over 100 cycles to say so.
+      if (key != last_key) ring_.wait_until_full();
       finish_product<0>(scores);
-      STAMP(3);
       if (key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
         BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
-      if (EAGER)
-        softmax.absorb(scores);
-      else
-        softmax.absorb_lazily(scores);
-      Operand<kMlaKeys> weights;
-      scores.template round_into<kElement>(weights);
-      STAMP(4);
-
-      const float2 corrections = softmax.corrections();
-      ptx::store_pair(corrections_place + stage * sizeof(shared_.corrections[0]), corrections.x,
-                      corrections.y);
-      sync_warpgroup(0);  // all four warps have read the columns that the weights replace
-#pragma unroll
-      for (int slice = 0; slice < kMlaKeys / kMmaDepth; ++slice) {
-        ptx::store_matrices_transposed(weights_place.address + stage * MlaStage::kBytes +
-                                           MlaStage::offset(slice * kMmaDepth, kLatentColumns),
-                                       weights.slices[slice]);
-      }
-      __syncwarp();
-      shared_.weighed[stage].arrive(lane == 0);
-      before = stage;
-      STAMP(5);
+      softmax.absorb_lazily(scores);
+      hand_over(scores, softmax.corrections(), places, stage);
     }
-    give_turn(before);
+    give_turn(stage);
     return softmax;
   }
 
   TT_DEVICE void start_scores(Accumulator<kMlaKeys>& scores, const Queries& q,
-                              const MlaStage& block, int stage_before) const {
+                              const MlaStage& block) const {
+    const auto multiply = [&](const auto& queries, int column) {
+      ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
+          scores.values, queries, block.descriptor() + block.offset(0, column), column > 0);
+    };
     const auto& rest = shared_.rest_of_q;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const auto multiply = [&](const auto& queries) {
-        ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
-            scores.values, queries, block.descriptor() + block.offset(0, slice * kMmaDepth),
-            slice > 0);
-      };
-      if (slice < kHeldSlices) {
-        multiply(q.slices[slice]);
-      } else {
-        multiply(rest.descriptor() + rest.offset(0, (slice - kHeldSlices) * kMmaDepth));
-      }
-      if (slice == kTurnSlice) {
-        if (GROUP)
-          ptx::wgmma_commit();
-        else
-          give_turn(stage_before);
-      }
-    }
+    for (int slice = 0; slice < kHeldSlices; ++slice) multiply(q.slices[slice], slice * kMmaDepth);
+#pragma unroll
+    for (int column = kHeldQueryColumns; column < kMlaKeyColumns; column += kMmaDepth)
+      multiply(rest.descriptor() + rest.offset(0, column - kHeldQueryColumns), column);
     ptx::wgmma_commit();
   }
 
+  TT_DEVICE Places find_places() const {
+    const u32 lane = ptx::fresh_lane();
+    const u32 key = lane / 16 * 8 + lane % 8;
+    Places places = {shared_.stages[0].place(key, warp_ * kWarpRows + lane / 8 % 2 * 8).address,
+                     ptx::shared_address(&shared_.corrections[0][warp_ * 8 + lane / 4])};
+    ptx::pin(places.corrections);
+    return places;
+  }
+
+  TT_DEVICE void hand_over(const Accumulator<kMlaKeys>& weights, float2 corrections, Places places,
+                           int stage) const {
+    Operand<kMlaKeys> rounded;
+    weights.template round_into<kElement>(rounded);
+    ptx::store_pair(places.corrections + stage * sizeof(shared_.corrections[0]), corrections.x,
+                    corrections.y);
+    sync_warpgroup(0);  // all four warps have read the columns that the weights replace
+#pragma unroll
+    for (int key = 0; key < kMlaKeys; key += kMmaDepth) {
+      ptx::store_matrices_transposed(
+          places.weights + stage * MlaStage::kBytes + MlaStage::offset(key, kLatentColumns),
+          rounded.slices[key / kMmaDepth]);
+    }
+    __syncwarp();
+    shared_.weighed[stage].arrive(ptx::lane() == 0);
+  }
+
+  // A negative stage is none.
   TT_DEVICE void give_turn(int stage) const {
-    if (kConfig.in_turns)
-      shared_.turns[stage].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
+    shared_.turns[larger(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
   }
 
   TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {

@@ -17,7 +17,7 @@ inline constexpr int kOutputWarpgroups = 2;
 
 template <MlaConfig kConfig>
 struct MlaShared {
-  static constexpr int kStages = kConfig.stages();
+  static constexpr int kStages = kConfig.stages;
   static constexpr int kFinishers = kConfig.fp8 ? 2 : 1;  // warps
   using Codes = SharedTile<kMlaKeys, kMlaKeyColumns / 2, true>;
   using Cursor = RingCursor<kStages, kConfig.cluster_blocks>;
@@ -42,14 +42,16 @@ struct MlaShared {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       weighed[stage].init(4);
-      if (kConfig.in_turns) turns[stage].init(1);
+      turns[stage].init(1);
     }
     ends_ring.init(4 * kOutputWarpgroups, 4);
   }
 
   TT_DEVICE auto supply() {
-    if constexpr (kConfig.fp8) return supply_of<kConfig.tile()>(stages, ring, codes, landed, true);
-    else return supply_of<kConfig.tile()>(stages, ring, stages, landed, true);
+    if constexpr (kConfig.fp8)
+      return supply_of<kConfig.tile()>(stages, ring, codes, landed, true);
+    else
+      return supply_of<kConfig.tile()>(stages, ring, stages, landed, true);
   }
 
   // The block's first row of an item.
