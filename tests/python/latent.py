@@ -12,12 +12,12 @@ from truetile._mla_case import MlaCase
 
 # A shape for each GPU kernel, as the `device` fixture and the options of mla_problem.
 _GPU_FAMILIES = {
-    "few16": ("cuda", {"heads": 16}),
-    "few32": ("cuda", {"heads": 12, "queries": 2}),
-    "many": ("cuda", {"heads": 40}),
+    "few": ("cuda", {"heads": 16}),
+    "few-causal": ("cuda", {"heads": 20, "queries": 2}),
+    "many": ("cuda", {"heads": 136}),
     "cluster": ("cuda-2cta", {"heads": 36, "queries": 2}),
-    "fp8-few16": ("cuda", {"heads": 5, "fp8_scales": "float"}),
-    "fp8-few32": ("cuda", {"heads": 20, "queries": 2, "fp8_scales": "tensor"}),
+    "fp8": ("cuda", {"heads": 5, "fp8_scales": "float"}),
+    "fp8-many": ("cuda", {"heads": 36, "queries": 2, "fp8_scales": "tensor"}),
 }
 _ON_GPU = [
     pytest.param(*each, id=name, marks=pytest.mark.gpu) for name, each in _GPU_FAMILIES.items()

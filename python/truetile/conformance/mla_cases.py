@@ -12,7 +12,7 @@ from truetile._paged_case import ScaleKind
 TILED_PAGE_SIZES = (8, 16, 24, 64, 128, 256)
 ODD_PAGE_SIZES = (1, 3)
 SCALE_KINDS: tuple[ScaleKind, ...] = ("float", "tensor")
-# As (heads, queries): on and beside the edges of tiles of 16, 32, 64 and 128 rows.
+# As (heads, queries): on and beside the edges of a warp's 16 rows, a stage's 32, and tiles.
 SHAPES = (
     *((heads, 1) for heads in (1, 5, 16, 17, 32, 33, 40, 64, 65, 72, 128, 160)),
     *((1, 8), (5, 3), (5, 7), (16, 2), (16, 4), (17, 5), (40, 6), (128, 2), (72, 8)),
