@@ -8,7 +8,7 @@
 //   queue   longest first, to whoever is free. It serves any batch (schedule_paged.cuh).
 //   shares  where all requests have the same tiles and KV heads, a team has one worker for each of
 //           those, and the keys of all requests, end to end, are cut into one share for each team.
-//           That is level to within a block, with at most two partial results a worker
+//           That is nearly level, with at most two partial results a worker
 //           (paged_shares.cuh).
 #pragma once
 
@@ -17,7 +17,7 @@
 
 namespace truetile::kernels {
 
-inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a block
+inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a worker
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
 

@@ -22,7 +22,8 @@ struct RowTotals {
 
 class OnlineSoftmax {
  public:
-  explicit TT_DEVICE OnlineSoftmax(float to_log2) : to_log2_(to_log2) {}
+  // A product of scales that underflows to 0 would make NaN of a masked score.
+  explicit TT_DEVICE OnlineSoftmax(float to_log2) : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
   // Replaces scores by weights relative to the new running maximum.
   template <int kKeys>
@@ -97,6 +98,8 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr float kLeastNormal = 0x1p-126F;
+
   // Finite, so that a row with every score masked needs no special case.
   static constexpr float kNoMaximum = -3.402823466e38F;
 

@@ -48,9 +48,9 @@ void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
 std::string self_check(const MlaConfig& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
   return try_mla(on_gpu(stream), {dtype_of(config.element), config.fp8, config.cluster_blocks == 1},
-                 [&](const MlaProblem& problem, const AttentionOutputs& outputs) {
+                 [&](const MlaProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
                    launch({config, kernel}, problem, outputs, stream,
-                          kTrialResources.multiprocessors);
+                          multiprocessors);
                  });
 }
 

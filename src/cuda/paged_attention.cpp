@@ -60,8 +60,8 @@ std::string self_check(const PagedConfig& config, const runtime::Kernel& kernel,
   return try_paged(
       on_gpu(stream),
       {dtype_of(tile.element), config.fp8(), tile.head_dim, tile.value_dim, tile.alibi},
-      [&](const PagedProblem& problem, const AttentionOutputs& outputs) {
-        launch({config, kernel}, problem, outputs, stream, kTrialResources.multiprocessors);
+      [&](const PagedProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
+        launch({config, kernel}, problem, outputs, stream, multiprocessors);
       });
 }
 

@@ -77,6 +77,7 @@ struct Batch {
   int num_splits;
   int queries = 2;
   float sharpness = 1;  // a factor of the scale
+  int multiprocessors = 4;  // so few that each takes several items
 };
 
 class PagedTrial {
@@ -105,9 +106,9 @@ class PagedTrial {
   std::string run(const Placement& place, const PagedBackend& backend,
                   const PagedBackend& reference) {
     std::vector<char> theirs = arena_.memory;
-    place(theirs, [&](char* base) { backend(problem_at(base), {out_.at(base), lse_.at(base)}); });
+    place(theirs, [&](char* base) { backend(problem_at(base), {out_.at(base), lse_.at(base)}, batch_.multiprocessors); });
     char* const ours = arena_.memory.data();
-    reference(problem_at(ours), {out_.at(ours), lse_.at(ours)});
+    reference(problem_at(ours), {out_.at(ours), lse_.at(ours)}, 0);
     return compare("out", out_, theirs, 0.02F) + compare("lse", lse_, theirs, 2e-3F);
   }
 
@@ -200,10 +201,11 @@ std::string try_paged(const Placement& place, const PagedTrialShape& shape,
       {{1, 92, 96, 96, 97, 98, 99}, {301, 77, 5, 0, 1, 650}, 3, 16, 0, {.right = 0}, 0},
       {{0, 50, 51}, {333, 290}, 5, 3, 16, {.left = 150, .right = 2}, 0},
       {{}, {700, 130, 1}, 4, 256, 16, {.left = 500, .right = 0}, 3},
-      {{}, {1500}, 1, 24, 0, {}, 0},
-      {{}, {90, 0, 1100, 300, 7}, 2, 16, 0, {.right = 0}, 0}};
+      // Shares: many splits of one request, and uneven ones.
+      {{}, {1500}, 1, 24, 0, {}, 0, 2, 1, 72},
+      {{}, {90, 0, 1300, 300, 7}, 3, 16, 0, {.right = 0}, 0, 1, 1, 16}};
   for (const Batch& batch : batches) {
-    std::string fault = PagedTrial(shape, batch).run(place, backend, cpu::paged_attention);
+    std::string fault = PagedTrial(shape, batch).run(place, backend, on_any_machine(cpu::paged_attention));
     if (!fault.empty()) return fault;
   }
   return {};
@@ -211,23 +213,23 @@ std::string try_paged(const Placement& place, const PagedTrialShape& shape,
 
 std::string try_mla(const Placement& place, const MlaTrialShape& shape, const MlaBackend& backend) {
   const auto with_two_queries = [](const MlaBackend& decode) {
-    return [&decode](const PagedProblem& whole, const AttentionOutputs& outputs) {
+    return [&decode](const PagedProblem& whole, const AttentionOutputs& outputs, int multiprocessors) {
       MlaProblem problem = {whole, whole.q};
       problem.q.shape[3] = kMlaLatentDim;
       problem.q_pe.shape[3] = kMlaRopeDim;
       problem.q_pe.data = static_cast<char*>(whole.q.data) + kMlaLatentDim * size_of(whole.q.dtype);
-      decode(problem, outputs);
+      decode(problem, outputs, multiprocessors);
     };
   };
   // With the factor of 170, scores reach the hundreds, where a scale applied in 16 bits shows.
   constexpr kernels::Reach kCausal = {.right = 0};
   const std::vector<Batch> batches = {
-      {{}, {70, 0, 650, 1, 129}, 40, 64, 0, kCausal, 0, 3, 170},
-      {{}, {333, 290}, 5, shape.any_page_size ? 3 : 8, 0, kCausal, 3, 2, 1},
-      {{}, {500}, 130, 24, 0, kCausal, 0, 1, -2}};
+      {{}, {70, 0, 650, 1, 129}, 40, 64, 0, kCausal, 0, 3, 170, 12},
+      {{}, {333, 290}, 5, shape.any_page_size ? 3 : 8, 0, kCausal, 5, 2, 1},
+      {{}, {500}, 130, 24, 0, kCausal, 0, 1, -2, 72}};
   const PagedTrialShape dims = {shape.dtype, shape.fp8_cache, kMlaLatentDim + kMlaRopeDim,
                                 kMlaLatentDim, false};
-  const MlaBackend reference = cpu::mla_decode;
+  const MlaBackend reference = on_any_machine(cpu::mla_decode);
   for (const Batch& batch : batches) {
     std::string fault = PagedTrial(dims, batch, true)
                             .run(place, with_two_queries(backend), with_two_queries(reference));

@@ -24,8 +24,16 @@ struct MlaTrialShape {
   bool any_page_size;
 };
 
-using MlaBackend = std::function<void(const MlaProblem&, const AttentionOutputs&)>;
-using PagedBackend = std::function<void(const PagedProblem&, const AttentionOutputs&)>;
+// The last argument is the number of multiprocessors to plan for.
+using MlaBackend = std::function<void(const MlaProblem&, const AttentionOutputs&, int)>;
+using PagedBackend = std::function<void(const PagedProblem&, const AttentionOutputs&, int)>;
+
+// Such a back end, from one that does not care.
+auto on_any_machine(auto backend) {
+  return [backend](const auto& problem, const AttentionOutputs& outputs, int /*multiprocessors*/) {
+    backend(problem, outputs);
+  };
+}
 
 // Each says how the back end's results differ from those of the CPU; empty if they do not.
 std::string try_paged(const Placement& place, const PagedTrialShape& shape,

@@ -21,8 +21,10 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile
 
   if (problem.num_splits > 0) {
     const int64_t split = problem.requests * shape.kv_heads * std::min<int64_t>(decode_rows, rows);
-    division.merged_rows = problem.num_splits == 1 ? 0 : std::min(all_rows, split);
-    division.partial_rows = division.merged_rows * problem.num_splits;
+    const int64_t blocks = kernels::ceil_div<int64_t>(shape.keys, tile.block_keys);
+    const int64_t splits = std::min<int64_t>(problem.num_splits, blocks);
+    division.merged_rows = splits <= 1 ? 0 : std::min(all_rows, split);
+    division.partial_rows = division.merged_rows * splits;
     return division;
   }
 
