@@ -8,9 +8,7 @@ from truetile._arrays import TorchKind
 from truetile._machine import why_no_gpu
 from truetile.bench.ceilings import Ceilings
 
-pytest.register_assert_rewrite(
-    "support", "gradients", "latent", "mla_inputs", "operands", "serving"
-)
+pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
 
 
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import truetile as tt
-from mla_inputs import FP8, check_mla, mla_inputs, replayed
+from latent import FP8, check_results, replayed, with_rows
 from serving import on_each_device, same_bits
 from support import HALF_DTYPES, LAYOUTS, check_refusal
 from truetile.compat.flash_mla import FlashMLASchedMeta, flash_mla_with_kvcache, get_mla_metadata
@@ -40,11 +40,11 @@ def flash_arguments(inputs):
 def check_flash(inputs, out, lse, causal):
     """A query that sees no key has an LSE of +inf here, and of -inf in the reference."""
     assert not (lse == -math.inf).any()
-    check_mla(inputs, out, lse.masked_fill(lse == math.inf, -math.inf), causal)
+    check_results(inputs, out, lse.masked_fill(lse == math.inf, -math.inf), causal)
 
 
 def test_the_parameters_have_flashmlas_names_and_order():
-    names = [*flash_arguments(mla_inputs("cpu", [1], (1, 1))), "causal", "is_fp8_kvcache", *SPARSE]
+    names = [*flash_arguments(with_rows("cpu", [1], (1, 1))), "causal", "is_fp8_kvcache", *SPARSE]
     assert list(inspect.signature(flash_mla_with_kvcache).parameters) == names
 
 
@@ -53,7 +53,7 @@ def test_the_parameters_have_flashmlas_names_and_order():
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("rows", [(1, 128), (2, 16), (3, 5), (0, 16)], ids=str)
 def test_queries_with_and_without_a_mask(device, dtype, causal, rows):
-    inputs = mla_inputs(device, LENGTHS, rows, page_size=64, dtype=dtype)
+    inputs = with_rows(device, LENGTHS, rows, page_size=64, dtype=dtype)
     out, lse = flash_mla_with_kvcache(*flash_arguments(inputs).values(), causal)
     check_flash(inputs, out, lse, causal)
     assert out.is_contiguous()
@@ -62,7 +62,7 @@ def test_queries_with_and_without_a_mask(device, dtype, causal, rows):
 
 @on_each_device
 def test_by_default_there_is_no_mask_and_the_scale_is_that_of_576_columns(device):
-    inputs = mla_inputs(device, LENGTHS, (2, 16)) | {"scale": 1 / 24}
+    inputs = with_rows(device, LENGTHS, (2, 16)) | {"scale": 1 / 24}
     required = list(flash_arguments(inputs).values())[:6]
     check_flash(inputs, *flash_mla_with_kvcache(*required), causal=False)
 
@@ -70,7 +70,7 @@ def test_by_default_there_is_no_mask_and_the_scale_is_that_of_576_columns(device
 @on_each_device
 @pytest.mark.parametrize("causal", [False, True])
 def test_consecutive_heads_share_a_kv_head(device, causal):
-    first = mla_inputs(device, LENGTHS, (2, 8))
+    first = with_rows(device, LENGTHS, (2, 8))
     groups = [
         first | {name: first[name].roll(shift, -1) for name in ("q_pe", "kv_cache")}
         for shift in range(3)
@@ -85,13 +85,13 @@ def test_consecutive_heads_share_a_kv_head(device, causal):
 @on_each_device
 @pytest.mark.parametrize("layout", ["heads first", "columns apart"])
 def test_queries_of_any_layout_are_folded(device, layout):
-    arguments = flash_arguments(mla_inputs(device, LENGTHS, (2, 16)))
+    arguments = flash_arguments(with_rows(device, LENGTHS, (2, 16)))
     found = flash_mla_with_kvcache(**arguments | {"q": LAYOUTS[layout](arguments["q"])})
     assert same_bits(found, flash_mla_with_kvcache(**arguments))
 
 
 def test_nan_stays_in_the_lse():
-    arguments = flash_arguments(mla_inputs("cpu", [5, 5], (1, 4)))
+    arguments = flash_arguments(with_rows("cpu", [5, 5], (1, 4)))
     arguments["q"][0] = math.nan
     _, lse = flash_mla_with_kvcache(**arguments)
     assert lse[0].isnan().all()
@@ -100,7 +100,7 @@ def test_nan_stays_in_the_lse():
 
 @on_each_device
 def test_the_older_style_gets_tensors_that_it_can_copy(device):
-    inputs = mla_inputs(device, LENGTHS, (1, 16))
+    inputs = with_rows(device, LENGTHS, (1, 16))
     metadata, num_splits = get_mla_metadata(inputs["kv_lens"], 16, 1)
     assert {(x.dtype, x.device.type) for x in (metadata, num_splits)} == {(torch.int32, device)}
     assert (metadata.shape, num_splits.shape) == ((1, 8), (5,))
@@ -123,7 +123,7 @@ def test_the_newer_style_gets_an_object():
 
 @pytest.mark.parametrize("name", [*SPARSE, "is_fp8_kvcache"])
 def test_sparse_attention_is_refused(name):
-    arguments = flash_arguments(mla_inputs("cpu", [5], (1, 4)))
+    arguments = flash_arguments(with_rows("cpu", [5], (1, 4)))
     arguments |= {"k_cache": torch.zeros(1, 64, 1, 656).byte(), "block_table": None}
     with pytest.raises(tt.Unsupported, match=f"^{name} is"):
         flash_mla_with_kvcache(**arguments, **{name: torch.zeros(1) if name in SPARSE else True})
@@ -147,7 +147,7 @@ BAD_ARGUMENTS = {
     "q has shape (2, 2, 4, 512); (batch, queries, heads, 576)": lambda q: q[..., :512],
     "q has 0 heads and k_cache has 1": lambda q: q[:, :, :0],
     "k_cache has type NoneType": lambda _: None,
-    "k_cache has shape (4, 16, 576); (pages, page_size, kv_heads, 576)": lambda x: x[:, :, 0],
+    "k_cache has shape (5, 16, 576); (pages, page_size, kv_heads, 576)": lambda x: x[:, :, 0],
     "k_cache has dtype torch.float8_e4m3fn; it must be torch.bfloat16, like q": lambda x: x.to(FP8),
     "block_table has type NoneType": lambda _: None,
     "cache_seqlens has shape (1,)": lambda x: x[:1],
@@ -162,12 +162,12 @@ BAD_ARGUMENTS = {
 @on_each_device
 @pytest.mark.parametrize("message", BAD_ARGUMENTS)
 def test_a_bad_argument_is_named_as_flashmla_names_it(device, message):
-    arguments = flash_arguments(mla_inputs(device, [20, 3], (2, 4)))
+    arguments = flash_arguments(with_rows(device, [20, 3], (2, 4)))
     check_refusal(flash_mla_with_kvcache, arguments, message, BAD_ARGUMENTS[message])
 
 
 def test_heads_must_divide_among_the_kv_heads():
-    arguments = flash_arguments(mla_inputs("cpu", [20], (1, 4)))
+    arguments = flash_arguments(with_rows("cpu", [20], (1, 4)))
     arguments["k_cache"] = arguments["k_cache"].expand(-1, -1, 3, -1)
     check_refusal(flash_mla_with_kvcache, arguments, "q has 4 heads and k_cache has 3", lambda q: q)
 
@@ -175,7 +175,7 @@ def test_heads_must_divide_among_the_kv_heads():
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_graph_replays_on_other_lengths(causal):
-    inputs = mla_inputs("cuda", [3000, 0, 77], (2, 16), page_size=64)
+    inputs = with_rows("cuda", [3000, 0, 77], (2, 16), page_size=64)
     tensors = list(flash_arguments(inputs).values())[:5]
 
     def step():

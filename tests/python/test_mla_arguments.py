@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import truetile as tt
-from mla_inputs import FP8, check_mla, mla_inputs, plain_mla
+from latent import FP8, by_query, check_results, only, reference, with_rows
 from serving import on_each_device, same_bits
 from support import HALF_DTYPES, LAYOUTS, inside
 
@@ -24,25 +24,25 @@ def decode(inputs, **changes):
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [(1,), (16,), (71,), (260,), (1, 16), (3, 5), (9, 20)], ids=str)
 def test_any_heads_and_queries(device, dtype, rows):
-    inputs = mla_inputs(device, LENGTHS, rows, dtype=dtype)
+    inputs = with_rows(device, LENGTHS, rows, dtype=dtype)
     out, lse = decode(inputs)
-    check_mla(inputs, out, lse)
+    check_results(inputs, out, lse)
     assert out.is_contiguous()
     assert lse.is_contiguous()
     assert torch.equal(tt.mla_decode(**inputs), out)
 
 
 def test_the_cpu_takes_float32():
-    inputs = mla_inputs("cpu", LENGTHS, (2, 7), dtype=torch.float32)
-    for found, exact in zip(decode(inputs), plain_mla(inputs), strict=True):
+    inputs = with_rows("cpu", LENGTHS, (2, 7), dtype=torch.float32)
+    for found, exact in zip(by_query(*decode(inputs)), reference(inputs), strict=True):
         torch.testing.assert_close(found, exact.float())
 
 
 @on_each_device
 @pytest.mark.parametrize("page_size", [1, 7, 64, 200])
 def test_any_page_size(device, page_size):
-    inputs = mla_inputs(device, LENGTHS, page_size=page_size)
-    check_mla(inputs, *decode(inputs))
+    inputs = with_rows(device, LENGTHS, page_size=page_size)
+    check_results(inputs, *decode(inputs))
 
 
 @on_each_device
@@ -50,13 +50,13 @@ def test_any_page_size(device, page_size):
     ("lengths", "rows"), [([], (16,)), ([], (2, 16)), ([5, 9], (0, 16))], ids=str
 )
 def test_no_requests_or_no_queries(device, lengths, rows):
-    out, lse = decode(mla_inputs(device, lengths, rows))
+    out, lse = decode(only(with_rows(device, [*lengths, 1], rows), slice(-1)))
     assert (out.shape, lse.shape) == ((len(lengths), *rows, 512), (len(lengths), *rows[::-1]))
 
 
 @on_each_device
 def test_no_pages(device):
-    inputs = mla_inputs(device, [0, 0])
+    inputs = with_rows(device, [0, 0])
     out, lse = decode(
         inputs, kv_cache=inputs["kv_cache"][:0], page_table=inputs["page_table"][:, :0]
     )
@@ -67,17 +67,17 @@ def test_no_pages(device):
 @on_each_device
 @pytest.mark.parametrize("scale", [0, -0.05, 1e-30, np.float32(0.125)])
 def test_any_scale(device, scale):
-    inputs = mla_inputs(device, LENGTHS, (2, 16)) | {"scale": scale}
-    check_mla(inputs, *decode(inputs))
+    inputs = with_rows(device, LENGTHS, (2, 16)) | {"scale": scale}
+    check_results(inputs, *decode(inputs))
 
 
 @on_each_device
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_large_scores_are_scaled_in_float32(device, dtype):
-    inputs = mla_inputs(device, [300, 77], (64,), dtype=dtype)
+    inputs = with_rows(device, [300, 77], (64,), dtype=dtype)
     inputs |= {name: 100 * inputs[name] for name in ("q_nope", "q_pe")}
-    out, lse = decode(inputs)
-    exact, exact_lse = plain_mla(inputs)
+    out, lse = by_query(*decode(inputs))
+    exact, exact_lse = reference(inputs)
     torch.testing.assert_close(out.double(), exact, atol=1e-2, rtol=1e-2)
     torch.testing.assert_close(lse.double(), exact_lse, atol=0, rtol=2e-5)
 
@@ -86,16 +86,16 @@ def test_large_scores_are_scaled_in_float32(device, dtype):
 @pytest.mark.parametrize("name", ["q_nope", "q_pe"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_queries_of_any_layout(device, name, layout):
-    inputs = mla_inputs(device, LENGTHS, (2, 16))
+    inputs = with_rows(device, LENGTHS, (2, 16))
     assert same_bits(decode(inputs, **{name: LAYOUTS[layout](inputs[name])}), decode(inputs))
 
 
 @on_each_device
 def test_queries_that_are_views_of_one_tensor_or_repeat(device):
-    inputs = mla_inputs(device, LENGTHS)
+    inputs = with_rows(device, LENGTHS)
     q = torch.randn(16, 1, 576).to(inputs["q_nope"]).expand(16, 4, 576).transpose(0, 1)
     inputs["q_nope"], inputs["q_pe"] = q.split([512, 64], -1)
-    check_mla(inputs, *decode(inputs))
+    check_results(inputs, *decode(inputs))
 
 
 CACHE_LAYOUTS = {
@@ -108,13 +108,13 @@ CACHE_LAYOUTS = {
 @on_each_device
 @pytest.mark.parametrize("layout", CACHE_LAYOUTS)
 def test_caches_of_any_layout(device, layout):
-    inputs = mla_inputs(device, LENGTHS)
-    check_mla(inputs, *decode(inputs, kv_cache=CACHE_LAYOUTS[layout](inputs["kv_cache"])))
+    inputs = with_rows(device, LENGTHS)
+    check_results(inputs, *decode(inputs, kv_cache=CACHE_LAYOUTS[layout](inputs["kv_cache"])))
 
 
 @on_each_device
 def test_strided_int64_indices(device):
-    inputs = mla_inputs(device, LENGTHS)
+    inputs = with_rows(device, LENGTHS)
     table = inputs["page_table"].long().T.contiguous().T
     lengths = inputs["kv_lens"].long().repeat_interleave(3)[::3]
     assert same_bits(decode(inputs, page_table=table, kv_lens=lengths), decode(inputs))
@@ -123,7 +123,7 @@ def test_strided_int64_indices(device):
 @on_each_device
 @pytest.mark.parametrize("rows", [(16,), (2, 16)], ids=str)
 def test_out_is_written_in_place_and_nothing_beside_it(device, rows):
-    inputs = mla_inputs(device, LENGTHS, rows)
+    inputs = with_rows(device, LENGTHS, rows)
     buffer = inputs["q_nope"].new_full((*rows, 4, 576), 7).movedim(-2, 0)
     out = buffer[..., :512]
     version = out._version
@@ -136,8 +136,8 @@ def test_out_is_written_in_place_and_nothing_beside_it(device, rows):
 @on_each_device
 @pytest.mark.parametrize("num_splits", [1, 3, 1024])
 def test_any_number_of_splits(device, num_splits):
-    inputs = mla_inputs(device, [700, 2, 0])
-    check_mla(inputs, *decode(inputs, num_splits=num_splits))
+    inputs = with_rows(device, [700, 2, 0])
+    check_results(inputs, *decode(inputs, num_splits=num_splits))
 
 
 KV_SCALES = {
@@ -151,22 +151,22 @@ KV_SCALES = {
 @pytest.mark.parametrize("cache_dtype", [FP8, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("form", KV_SCALES)
 def test_a_scaled_cache(device, cache_dtype, form):
-    inputs = mla_inputs(device, LENGTHS, (2, 16))
+    inputs = with_rows(device, LENGTHS, (2, 16))
     inputs["kv_cache"] = (inputs["kv_cache"] / 0.03).to(cache_dtype)
     inputs["kv_scale"] = KV_SCALES[form](device)
-    check_mla(inputs, *decode(inputs))
+    check_results(inputs, *decode(inputs))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_numpy_arrays(fp8):
-    inputs = mla_inputs("cpu", LENGTHS, (2, 3)) | {"kv_scale": torch.tensor(0.5)}
+    inputs = with_rows("cpu", LENGTHS, (2, 3)) | {"kv_scale": torch.tensor(0.5)}
     if fp8:
         inputs["kv_cache"] = inputs["kv_cache"].to(FP8)
     narrow = {torch.bfloat16: ml_dtypes.bfloat16, FP8: ml_dtypes.float8_e4m3fn}
     arrays = {
         name: x.float().numpy().astype(narrow[x.dtype]) if x.dtype in narrow else x.numpy()
         for name, x in inputs.items()
-        if name != "scale"
+        if torch.is_tensor(x)
     }
     out, lse = decode(inputs, **arrays)
     assert (out.dtype, lse.dtype) == (ml_dtypes.bfloat16, np.float32)
@@ -191,8 +191,8 @@ def test_append_kv_writes_the_two_parts_of_a_token(device, cache_dtype, page_siz
 
 @on_each_device
 def test_parts_of_the_keys_merge(device):
-    inputs = mla_inputs(device, [100, 40], (1, 16))
+    inputs = with_rows(device, [100, 40], (1, 16))
     table, lengths = inputs["page_table"], inputs["kv_lens"]
     first = decode(inputs, kv_lens=lengths.clamp(max=48))
     rest = decode(inputs, page_table=table[:, 3:], kv_lens=(lengths - 48).clamp(min=0))
-    check_mla(inputs, *tt.merge_attention(*zip(first, rest, strict=True)))
+    check_results(inputs, *tt.merge_attention(*zip(first, rest, strict=True)))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import truetile as tt
-from mla_inputs import FP8
+from latent import FP8
 from serving import on_each_device
 from support import check_refusal, inside, run_python
 

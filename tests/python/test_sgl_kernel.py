@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import truetile as tt
-from mla_inputs import FP8, check_mla, mla_inputs, plain_mla, replayed
+from latent import FP8, check_results, reference, replayed, with_rows
 from serving import on_each_device
 from support import HALF_DTYPES, check_refusal
 from truetile.compat.sgl_kernel import cutlass_mla_decode, cutlass_mla_get_workspace_size
@@ -28,7 +28,7 @@ def sglang_arguments(inputs):
 
 
 def test_the_parameters_have_sglangs_names_and_order():
-    names = list(sglang_arguments(mla_inputs("cpu", [1])))
+    names = list(sglang_arguments(with_rows("cpu", [1])))
     assert list(inspect.signature(cutlass_mla_decode).parameters) == [*names, "num_kv_splits"]
     sizes = {"max_seq_len": 128, "num_batches": 2, "sm_count": 132, "num_kv_splits": -1}
     assert list(inspect.signature(cutlass_mla_get_workspace_size).parameters) == list(sizes)
@@ -41,13 +41,13 @@ def test_the_parameters_have_sglangs_names_and_order():
     ("heads", "page_size", "splits"), [(16, 128, 1), (128, 1, -1), (32, 16, 4), (130, 24, 1)]
 )
 def test_large_scores_meet_sglangs_tolerance(device, dtype, heads, page_size, splits):
-    inputs = mla_inputs(device, [300, 2, 128], (heads,), page_size=page_size, dtype=dtype)
+    inputs = with_rows(device, [300, 2, 128], (heads,), page_size=page_size, dtype=dtype)
     inputs["q_nope"] = (100 * inputs["q_nope"]).transpose(0, 1).contiguous().transpose(0, 1)
     inputs["q_pe"] *= 100
     out = cutlass_mla_decode(*sglang_arguments(inputs).values(), splits)
     assert out.is_contiguous()
     assert out.dtype == dtype
-    torch.testing.assert_close(out.double(), plain_mla(inputs)[0], atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(out.double(), reference(inputs)[0][:, 0], atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -55,14 +55,14 @@ def test_large_scores_meet_sglangs_tolerance(device, dtype, heads, page_size, sp
 )
 def test_only_more_than_one_split_is_obeyed(monkeypatch, given, asked):
     monkeypatch.setattr(tt, "mla_decode", lambda *_, num_splits, scale: num_splits)
-    assert cutlass_mla_decode(*sglang_arguments(mla_inputs("cpu", [1])).values(), *given) == asked
+    assert cutlass_mla_decode(*sglang_arguments(with_rows("cpu", [1])).values(), *given) == asked
 
 
 BAD_ARGUMENTS = {
     "q_nope has type ndarray; a torch.Tensor": lambda q: q.cpu().float().numpy(),
     "q_nope has shape (2, 1, 16, 512); (batch, heads, 512)": lambda q: q[:, None],
     "q_pe has shape (2, 8, 64)": lambda q: q[:, :8],
-    "kv_c_and_k_pe_cache has shape (4, 16, 512); (pages, page_size, 576)": lambda x: x[..., :512],
+    "kv_c_and_k_pe_cache has shape (5, 16, 512); (pages, page_size, 576)": lambda x: x[..., :512],
     "kv_c_and_k_pe_cache has dtype torch.float8_e4m3fn; it must be torch.bfloat16, like q_nope": (
         lambda x: x.to(FP8)
     ),
@@ -80,7 +80,7 @@ BAD_ARGUMENTS = {
 @on_each_device
 @pytest.mark.parametrize("message", BAD_ARGUMENTS)
 def test_a_bad_argument_is_named_as_sglang_names_it(device, message):
-    arguments = sglang_arguments(mla_inputs(device, [20, 3]))
+    arguments = sglang_arguments(with_rows(device, [20, 3]))
     check_refusal(cutlass_mla_decode, arguments, message, BAD_ARGUMENTS[message])
 
 
@@ -94,7 +94,7 @@ def test_a_bad_size_is_named(name, value):
 
 
 def test_a_wanted_gradient_is_refused():
-    arguments = sglang_arguments(mla_inputs("cpu", [20]))
+    arguments = sglang_arguments(with_rows("cpu", [20]))
     arguments["q_pe"].requires_grad_()
     with pytest.raises(tt.Unsupported, match="cutlass_mla_decode has no derivative"):
         cutlass_mla_decode(**arguments)
@@ -102,6 +102,6 @@ def test_a_wanted_gradient_is_refused():
 
 @pytest.mark.gpu
 def test_a_graph_replays_on_other_lengths():
-    inputs = mla_inputs("cuda", [3000, 0, 77])
+    inputs = with_rows("cuda", [3000, 0, 77])
     arguments = sglang_arguments(inputs)
-    check_mla(inputs, replayed(lambda: cutlass_mla_decode(**arguments), inputs["kv_lens"]))
+    check_results(inputs, replayed(lambda: cutlass_mla_decode(**arguments), inputs["kv_lens"]))
