@@ -144,6 +144,37 @@ def test_pages_more_than_2_to_the_32_elements_into_the_pool(device, family, page
     assert same_bits(results, decode(problem))
 
 
+def scored_by_rope(device, family, features, weights):
+    """One split in float16. A key scores features @ weights, times 1 to 2 for each row of q."""
+    problem = mla_problem(device, [len(features)], **family, dtype="float16", num_splits=1)
+    problem = zero_queries(problem) | {"kv_scale": None}
+    q_pe, cache, pages = problem["q_pe"], problem["kv_cache"], problem["page_table"][0].long()
+    gains = (1 + torch.rand(*q_pe.shape[:-1], 1)).half()
+    q_pe[..., : len(weights)] = gains * weights
+    keys = cache.float()[pages].flatten(0, 1)
+    keys[:, 512 : 512 + len(weights)] = features
+    overwrite(cache, (pages,), keys.unflatten(0, (len(pages), -1)))
+    return problem, keys[:, :512]
+
+
+@pytest.mark.parametrize("rise_per_key", [2**-11, 2**-7, 2**-3, 1])
+def test_scores_that_rise_steadily_under_a_lagging_maximum(device, family, rise_per_key):
+    # The kernel walks from the last key down. Digits of base 16 are exact even in e4m3, and the
+    # scores end at 0, where the plain formula that sets the limit is at its most accurate.
+    powers = 16 ** torch.arange(4)
+    problem, _ = scored_by_rope(device, family, torch.arange(8192)[:, None] // powers % 16, -powers)
+    check_mla(problem | {"scale": rise_per_key})
+
+
+@pytest.mark.parametrize("position", [0, 4001, 8190])
+def test_a_key_far_above_the_rest_gives_its_value_exactly(device, family, position):
+    features = torch.zeros(8192, 1)
+    features[position] = 40
+    problem, values = scored_by_rope(device, family, features, torch.ones(1))
+    out, _ = decode(problem, scale=1)
+    assert (out == values[position]).all()
+
+
 def test_more_requests_than_a_grid_axis_holds(device, family):
     shape = family if device == "cuda" else family | {"heads": 1, "queries": 1}
     lengths = [8, 1, 0, 5, 2, 7, 3]  # each within a block of keys, so that none can be split
