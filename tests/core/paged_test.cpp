@@ -1,5 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <bit>
+
+#include "base/floats.hpp"
 #include "cpu/append_kv.hpp"
 #include "cpu/attention.hpp"
 #include "cuda/paged_trial.hpp"
@@ -22,6 +26,38 @@ TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   EXPECT_NE(cuda::try_paged(on_host, shape, drops_the_value_scale), "");
   EXPECT_NE(cuda::try_paged(on_host, {DType::float16, false, 64, 64, false}, sees_one_key_too_few),
             "");
+}
+
+TEST(MlaSelfCheck, PassesRightKernels) {
+  EXPECT_EQ(cuda::try_mla(on_host, {DType::bfloat16, false, false}, cpu::mla_decode), "");
+  EXPECT_EQ(cuda::try_mla(on_host, {DType::float16, true, true}, cpu::mla_decode), "");
+}
+
+TEST(MlaSelfCheck, CatchesWrongKernels) {
+  const auto rounds_the_scale = [](MlaProblem problem, const AttentionOutputs& outputs) {
+    float& scale = problem.attention.scale;
+    scale = std::bit_cast<float>(std::uint32_t{to_bfloat16(scale)} << 16);
+    cpu::mla_decode(problem, outputs);
+  };
+  const auto ignores_q_pe = [](MlaProblem problem, const AttentionOutputs& outputs) {
+    std::vector<std::uint16_t> zeros(problem.q_pe.shape[3]);
+    problem.q_pe.data = zeros.data();
+    for (const int axis : {0, 1, 2}) problem.q_pe.strides[axis] = 0;
+    cpu::mla_decode(problem, outputs);
+  };
+  const auto sees_one_key_too_few = [](MlaProblem problem, const AttentionOutputs& outputs) {
+    std::vector<int> lengths(problem.requests);
+    for (int request = 0; request < problem.requests; ++request)
+      lengths[request] = std::max(static_cast<int>(problem.table.lengths[request]) - 1, 0);
+    problem.table.lengths = {lengths.data()};
+    cpu::mla_decode(problem, outputs);
+  };
+  for (const cuda::MlaTrialShape shape :
+       {cuda::MlaTrialShape{DType::bfloat16, false, false}, {DType::float16, true, true}}) {
+    EXPECT_NE(cuda::try_mla(on_host, shape, rounds_the_scale), "");
+    EXPECT_NE(cuda::try_mla(on_host, shape, ignores_q_pe), "");
+    EXPECT_NE(cuda::try_mla(on_host, shape, sees_one_key_too_few), "");
+  }
 }
 
 TEST(AppendSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
