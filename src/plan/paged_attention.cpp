@@ -21,7 +21,7 @@ struct PagedTile {
 constexpr std::array<PagedTile, 5> kPagedTiles = {{
     {{{.head_dim =  64, .value_dim =  64, .block_keys = 128, .stages = 4}},
      {{.head_dim =  64, .value_dim =  64, .block_keys = 128}, 4}},
-    {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .stages = 3, .q_in_registers = true, .lazy_rescale = true}},
+    {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .lazy_rescale = true, .staging_columns = 136}},
      {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .lazy_rescale = true}, 2}},
     {{{.head_dim = 192, .value_dim = 128, .block_keys = 128}},
      {{.head_dim = 192, .value_dim = 128, .block_keys =  64, .lazy_rescale = true}, 4}},

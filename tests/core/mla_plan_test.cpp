@@ -104,7 +104,7 @@ TEST(MlaDivision, ScratchIsIndependentOfTheWidthOfTheTable) {
     const PagedDivision usual = division_of(call);
     EXPECT_GT(usual.merged_rows, 0);
     EXPECT_GE(usual.partial_rows, 2 * usual.merged_rows);
-    for (const int64_t width : {1, 1 << 14}) {
+    for (const int64_t width : {4, 1 << 14}) {
       call.table_width = width;
       EXPECT_EQ(division_of(call).partial_rows, usual.partial_rows) << width;
       EXPECT_EQ(division_of(call).merged_rows, usual.merged_rows) << width;

@@ -22,15 +22,20 @@ TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
     --problem.attention.reach.left;
     cpu::paged_attention(problem, outputs);
   };
-  EXPECT_EQ(cuda::try_paged(on_host, shape, cpu::paged_attention), "");
-  EXPECT_NE(cuda::try_paged(on_host, shape, drops_the_value_scale), "");
-  EXPECT_NE(cuda::try_paged(on_host, {DType::float16, false, 64, 64, false}, sees_one_key_too_few),
+  EXPECT_EQ(cuda::try_paged(on_host, shape, cuda::on_any_machine(cpu::paged_attention)), "");
+  EXPECT_NE(cuda::try_paged(on_host, shape, cuda::on_any_machine(drops_the_value_scale)), "");
+  EXPECT_NE(cuda::try_paged(on_host, {DType::float16, false, 64, 64, false},
+                            cuda::on_any_machine(sees_one_key_too_few)),
             "");
 }
 
 TEST(MlaSelfCheck, PassesRightKernels) {
-  EXPECT_EQ(cuda::try_mla(on_host, {DType::bfloat16, false, false}, cpu::mla_decode), "");
-  EXPECT_EQ(cuda::try_mla(on_host, {DType::float16, true, true}, cpu::mla_decode), "");
+  EXPECT_EQ(cuda::try_mla(on_host, {DType::bfloat16, false, false},
+                          cuda::on_any_machine(cpu::mla_decode)),
+            "");
+  EXPECT_EQ(
+      cuda::try_mla(on_host, {DType::float16, true, true}, cuda::on_any_machine(cpu::mla_decode)),
+      "");
 }
 
 TEST(MlaSelfCheck, CatchesWrongKernels) {
@@ -54,9 +59,9 @@ TEST(MlaSelfCheck, CatchesWrongKernels) {
   };
   for (const cuda::MlaTrialShape shape :
        {cuda::MlaTrialShape{DType::bfloat16, false, false}, {DType::float16, true, true}}) {
-    EXPECT_NE(cuda::try_mla(on_host, shape, rounds_the_scale), "");
-    EXPECT_NE(cuda::try_mla(on_host, shape, ignores_q_pe), "");
-    EXPECT_NE(cuda::try_mla(on_host, shape, sees_one_key_too_few), "");
+    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(rounds_the_scale)), "");
+    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(ignores_q_pe)), "");
+    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(sees_one_key_too_few)), "");
   }
 }
 
