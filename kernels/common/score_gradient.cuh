@@ -3,7 +3,7 @@
 
 #include "common/scores.cuh"
 #include "common/statistics.hpp"
-#include "ptx/tma.cuh"
+#include "ptx/copy.cuh"
 
 namespace truetile::kernels {
 

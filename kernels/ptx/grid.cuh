@@ -57,8 +57,17 @@ TT_DEVICE void send_floats(u32 address, float4 values, u32 barrier) {
 }
 
 // A kernel launched to overlap its predecessor may touch global memory only after this.
-TT_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Code for an architecture before sm_90 is never launched so.
+TT_DEVICE void wait_for_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
-TT_DEVICE void let_next_grid_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+TT_DEVICE void let_next_grid_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 }  // namespace truetile::kernels::ptx

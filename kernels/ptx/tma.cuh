@@ -1,6 +1,7 @@
 // Asynchronous copies. Elements outside a tensor read as zero and are not written.
 #pragma once
 
+#include "ptx/copy.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace truetile::kernels::ptx {
@@ -73,7 +74,8 @@ TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at
                              EvictionPolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7, %9;" ::"r"(destination),
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7, %9;" ::"r"(
+          destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
       "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows), "l"(policy.bits)
       : "memory");
@@ -95,26 +97,6 @@ TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
       "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source), "r"(kSlidingRows)
       : "memory");
 }
-
-// Starts to copy an aligned word to shared memory: its first `bytes`, and zeros for the rest.
-TT_DEVICE void copy_word(void* destination, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(bytes)
-               : "memory");
-}
-
-// The same for 16 bytes, or zeros if they are not `present`.
-TT_DEVICE void copy_chunk(u32 destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "r"(present ? 16 : 0)
-               : "memory");
-}
-
-TT_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -1,16 +1,11 @@
 // The frame of a warp-specialised kernel.
 #pragma once
 
+#include "common/swizzled_tile.cuh"
 #include "ptx/mbarrier.cuh"
 #include "sm90/block.hpp"
 
 namespace truetile::kernels::sm90 {
-
-template <class Shared>
-TT_DEVICE Shared& shared_memory() {
-  extern __shared__ __align__(1024) unsigned char bytes[];
-  return *reinterpret_cast<Shared*>(bytes);
-}
 
 // `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
 // of the warpgroups before the consumers, and `consume` in each of the others, with its number

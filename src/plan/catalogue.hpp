@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "plan/candidate.hpp"
@@ -85,6 +86,17 @@ std::string source_of(const ForwardConfig& config);
 KernelSpec spec_of(const ForwardConfig& config);
 KernelSpec spec_of(const BackwardConfig& config);
 KernelSpec spec_of(Helper helper);
+
+// An operation with kernels in several families ranks a variant of their configurations.
+template <class... Configs>
+Traits traits_of(const std::variant<Configs...>& kernel) {
+  return std::visit([](const auto& config) { return traits_of(config); }, kernel);
+}
+
+template <class... Configs>
+KernelSpec spec_of(const std::variant<Configs...>& kernel) {
+  return std::visit([](const auto& config) { return spec_of(config); }, kernel);
+}
 
 std::vector<KernelSpec> backward_kernels();
 std::vector<KernelSpec> all_kernels(int arch);

@@ -25,11 +25,10 @@ std::span<const Rule> rule_table() { return kRules; }
 
 std::string_view objection(const Traits& kernel, const Target& target, const Settings& settings,
                            std::span<const Rule> rules) {
-  if (kernel.family == kSm90 && target.arch != 90) {
-    return "it needs a Hopper GPU (sm_90), and this version has kernels for no other";
-  }
-  if (kernel.family == kSm90 && settings.kernels == Kernels::portable) {
-    return "kernels is set to 'portable', and this version has no portable kernels";
+  if (target.arch < 80) return "it needs an Ampere GPU (sm_80) or a later one";
+  if (kernel.family == kSm90 && target.arch != 90) return "it needs a Hopper GPU (sm_90)";
+  if (kernel.family != kPortable && settings.kernels == Kernels::portable) {
+    return "kernels is set to 'portable'";
   }
   for (const Rule& rule : rules) {
     if (applies(rule, kernel, target)) return rule.reason;

@@ -16,6 +16,7 @@ struct Traits {
 };
 
 inline constexpr std::string_view kSm90 = "sm90";
+inline constexpr std::string_view kPortable = "sm80";  // from Ampere on
 
 // "Not these kernels on this architecture with a compiler in [first, last], because ...".
 struct Rule {
