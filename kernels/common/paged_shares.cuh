@@ -7,15 +7,15 @@
 
 namespace truetile::kernels {
 
-// Lane l deals with requests l, l + 32 and so on.
+// Lane l deals with requests l, l + 32 and so on. It starts as zeros.
 class PagedShares {
  public:
-  explicit TT_DEVICE PagedShares(const SchedulePagedParams& params) : params_(params) {
+  TT_DEVICE void cut(const SchedulePagedParams& params) {
     u32 cost = 0;
     u32 longest = 0;
 #pragma unroll 4
     for (int first = 0; first < params.requests; first += kWarpThreads) {
-      const u32 blocks = blocks_of(params, read_request(first));
+      const u32 blocks = blocks_of(params, read_request(params, first));
       cost += blocks;
       longest = max(longest, blocks);
     }
@@ -33,51 +33,50 @@ class PagedShares {
   }
 
   // The next 32 requests, from `first` on. Those past the last start in no team.
-  TT_DEVICE PagedRequest next(int first) {
-    PagedRequest request = read_request(first);
-    const u32 blocks = blocks_of(params_, request);
+  TT_DEVICE PagedRequest next(const SchedulePagedParams& params, int first) {
+    PagedRequest request = read_request(params, first);
+    const u32 blocks = blocks_of(params, request);
     request.first_item =
-        params_.requests_per_team.divide(request.index * params_.teams_per_request.value);
+        params.requests_per_team.divide(request.index * params.teams_per_request.value);
     request.first_share = request.share = share_;
     if (!alike_) {
-      const u32 end = cost_before_ + ptx::sum_so_far(blocks + params_.overhead);
-      const u32 start = end - blocks - params_.overhead;
+      const u32 end = cost_before_ + ptx::sum_so_far(blocks + params.overhead);
+      const u32 start = end - blocks - params.overhead;
       cost_before_ = ptx::from_lane(end, kWarpThreads - 1);
       request.first_item = start / share_;
       request.first_share = share_ - start % share_;
     }
-    if (request.index >= params_.requests) request.first_item = params_.teams.value;
+    if (request.index >= params.requests) request.first_item = params.teams.value;
     request.splits = 1 + ceil_div<u32>(larger(blocks - request.first_share, 0), share_);
 
     // Neighbours have at most one team in common, so these places are their own.
     const u32 split = ptx::lanes_where(request.splits > 1);
     const u32 split_before = split_requests_ + __popc(split & ptx::low_bits(ptx::lane()));
     split_requests_ += __popc(split);
-    request.first_partial = (request.first_item + split_before) * rows();
-    request.first_merged = split_before * rows();
+    request.first_partial = (request.first_item + split_before) * rows(params);
+    request.first_merged = split_before * rows(params);
     return request;
   }
 
   // Of the requests so far.
-  TT_DEVICE u32 merged_rows() const { return split_requests_ * rows(); }
+  TT_DEVICE u32 merged_rows(const SchedulePagedParams& params) const { return split_requests_ * rows(params); }
 
  private:
   static constexpr u32 kTolerance = 16;  // one part in so many
 
-  TT_DEVICE u32 rows() const { return params_.queries * params_.heads.all(); }
+  static TT_DEVICE u32 rows(const SchedulePagedParams& params) { return params.queries * params.heads.all(); }
 
-  TT_DEVICE PagedRequest read_request(int first) const {
+  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) {
     const int index = first + ptx::lane();
-    const i64 length = params_.lengths[smaller(index, params_.requests - 1)];
-    return request_of(params_, index, {0, params_.queries}, index < params_.requests ? length : 0,
+    const i64 length = params.lengths[smaller(index, params.requests - 1)];
+    return request_of(params, index, {0, params.queries}, index < params.requests ? length : 0,
                       Sequence::Kind::real);
   }
 
-  const SchedulePagedParams& params_;
   bool alike_;
   u32 share_;
-  u32 cost_before_ = 0;
-  u32 split_requests_ = 0;
+  u32 cost_before_;
+  u32 split_requests_;
 };
 
 }  // namespace truetile::kernels

@@ -21,6 +21,22 @@ struct Placement {
   static constexpr Placement packed(Range rows) { return {rows.end, kSlidingRows - rows.size()}; }
 };
 
+// A 16-bit (batch, rows, heads, columns) tensor.
+struct StridedRows {
+  u16* data;
+  i64 batch_stride;
+  i64 row_stride;
+  i64 head_stride;
+  int columns;
+
+  constexpr u16* at(int batch, int row, int head) const {
+    return data + batch * batch_stride + row * row_stride + head * head_stride;
+  }
+  constexpr u16* of(Placement sequence, int row, int head) const {
+    return at(sequence.batch, sequence.origin + row, head);
+  }
+};
+
 // One entry for each (batch, head, row), with adjacent rows.
 template <class T>
 struct RowTable {
@@ -66,6 +82,52 @@ struct Schedule {
   const PackedSchedule* packed = nullptr;  // these two are written on the device for a packed one
   const Sequence* sequences = nullptr;
   u32* counter = nullptr;  // zero before and after the launch; null if every tile has a cluster
+
+  constexpr u32 tiles() const { return packed != nullptr ? packed->tiles : order.tiles; }
+};
+
+// The end of a sequence from which tiles are counted. It is where a causal mask leaves the most
+// work, so that the partial tile is the cheapest.
+enum class Anchor { first_row, last_row };
+
+constexpr int first_row_of(Anchor anchor, const Band& band, int rank, int tile_rows) {
+  return anchor == Anchor::first_row ? rank * tile_rows
+                                     : round_up(band.queries, kWarpgroupRows) - (rank + 1) * tile_rows;
+}
+
+// Finds tiles by their indices, which must not fall.
+struct TileFinder {
+  u32 run;
+  u32 run_start;
+
+  constexpr TileIndex find(const Schedule& schedule, u32 index, Sequence& sequence) {
+    if (schedule.packed == nullptr) {
+      const TileIndex tile = schedule.order.at(index);
+      sequence = {schedule.band, {tile.batch}, {tile.batch}, tile.batch};
+      return tile;
+    }
+    const SequenceRun* const runs = schedule.packed->runs;
+    while (index - run_start >= runs[run].order.tiles) run_start += runs[run++].order.tiles;
+    const TileIndex tile = runs[run].order.at(index - run_start);
+    sequence = schedule.sequences[runs[run].first_sequence + tile.batch];
+    return tile;
+  }
+};
+
+// Which query heads a scheduled head stands for. In the key passes that is one of `parts` shares
+// of a KV head's group.
+struct HeadSplit {
+  u32 group = 1;  // query heads for each KV head
+  u32 parts = 1;
+
+  constexpr int kv_head(u32 part) const { return static_cast<int>(part / parts); }
+
+  constexpr Range query_heads(u32 part) const {
+    const u32 first = part / parts * group;
+    const u32 share = part % parts;
+    return {static_cast<int>(first + share * group / parts),
+            static_cast<int>(first + (share + 1) * group / parts)};
+  }
 };
 
 }  // namespace truetile::kernels

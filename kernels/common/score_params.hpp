@@ -11,6 +11,7 @@ namespace truetile::kernels {
 struct ScoreParams {
   HeadTable slopes;
   bool softcap = false;
+  bool biased = false;  // whether the ALiBi step is taken
   float before_tanh = 0;
   float before_bias = 0;
   float to_log2 = 0;  // positive in forward, so that it commutes with taking the maximum

@@ -4,6 +4,7 @@
 #include "common/band.hpp"
 #include "common/element.cuh"
 #include "common/fragment.cuh"
+#include "common/paged_item.cuh"
 #include "common/score_params.hpp"
 
 namespace truetile::kernels {
@@ -47,6 +48,16 @@ class PackedScoreModifier {
   TT_DEVICE PackedScoreModifier(const ScoreParams& params, float key_scale)
       : params_(params),
         first_factor_((params.softcap ? params.before_tanh : params.before_bias) * key_scale) {}
+
+  // For a warp's rows of an item.
+  TT_DEVICE PackedScoreModifier(const ScoreParams& params, float key_scale, const Item& item, const PackedRows& rows)
+      : PackedScoreModifier(params, key_scale) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const PackedRow row = rows[fragment_row(i, ptx::fresh_lane())];
+      place_row(i, item.request.band.position(row.token), item.request.index, row.head);
+    }
+  }
 
   TT_DEVICE void place_row(int row, int position, int batch, int head) {
     diagonals_[row] = position - fragment_column();

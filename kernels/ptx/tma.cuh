@@ -89,6 +89,11 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
       : "memory");
 }
 
+TT_DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination), "r"(source), "r"(bytes)
+               : "memory");
+}
+
 // Adds the box to the tensor, atomically for each element. It is waited for like a store.
 TT_DEVICE void tma_add(const TensorMap& map, BoxCorner at, u32 source) {
   asm volatile(

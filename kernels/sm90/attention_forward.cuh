@@ -20,6 +20,7 @@
 
 #include "common/mask.cuh"
 #include "common/scores.cuh"
+#include "common/sequence_results.cuh"
 #include "sm90/block.cuh"
 #include "sm90/forward_mainloop.cuh"
 #include "sm90/store.cuh"
@@ -183,24 +184,10 @@ struct AttentionForward {
       const int valid_rows = ptx::uniform(sequence.band.queries) - row;
       if (row < 0 || valid_rows <= 0) return;
 
-      if (sequence.kind == Sequence::Kind::broken) {
-        totals = {{ptx::nan(), ptx::nan()}, {ptx::nan(), ptx::nan()}};
-      } else if (params_.sinks.data != nullptr && sequence.kind == Sequence::Kind::real) {
-        const float sink = lookup(params_.sinks, 0, work.head);
-        for (int i = 0; i < kThreadRows; ++i) totals.add_sink(i, sink);
-      }
+      finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       Staging(shared_, warp_)
           .template store<kElement>(output, totals.normalizer, params_.out,
                                     work.row_corner(row, work.head), valid_rows);
-
-      // The first two lanes of each four write one of their two rows each.
-      const u32 lane = ptx::fresh_lane();
-      const int own_row = lane % 4;
-      if (params_.lse.data != nullptr && own_row < kThreadRows &&
-          fragment_row(own_row, lane) < valid_rows) {
-        params_.lse.of(sequence.rows, work.head)[row + fragment_row(own_row, lane)] =
-            own_row == 0 ? totals.lse[0] : totals.lse[1];
-      }
     }
 
     const ForwardParams& params_;

@@ -1,7 +1,7 @@
 // What the warp-specialised kernels and their launchers all agree on.
 #pragma once
 
-#include "common/types.hpp"
+#include "common/schedule.hpp"
 
 namespace truetile::kernels::sm90 {
 
@@ -20,15 +20,9 @@ constexpr int store_columns(int columns, int staging_columns) {
   return smaller(panel_columns(columns), panel_columns(staging_columns));
 }
 
-// A 16-bit (batch, rows, heads, columns) result.
 struct Output {
-  TensorMap map;  // where the kernel stages it
-
-  u16* data;  // where it does not
-  i64 batch_stride;
-  i64 row_stride;
-  i64 head_stride;
-  int columns;
+  TensorMap map;     // where the kernel stages it
+  StridedRows rows;  // where it does not
 };
 
 }  // namespace truetile::kernels::sm90

@@ -1,6 +1,7 @@
-// Two ways for a warp to write its 16 rows of results, neither waiting for another warp.
+// How a warp writes its 16 rows of results, without waiting for another warp.
 #pragma once
 
+#include "common/store_row.cuh"
 #include "sm90/block.hpp"
 #include "sm90/tile.cuh"
 
@@ -36,23 +37,22 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
   }
 }
 
-// Straight from registers, 16 bytes a thread, for tiles that leave no shared memory to stage in.
-// `row` is one of the thread's two.
+// The same for rows that are not evenly spaced, with a copy for each. `destination` is that of the
+// thread's row number lane % 4, or null. Rows of `staging` are padded against bank conflicts.
 template <int kColumns>
-TT_DEVICE void store_row(const Operand<kColumns>& rows, int row, u16* destination,
-                         int valid_columns) {
-  const int lane_column = ptx::lane() % 4 * 8;
+TT_DEVICE void store_scattered(const Operand<kColumns>& rows, u32 staging, int row_bytes,
+                               void* destination, int columns) {
+  const u32 lane = ptx::fresh_lane();
+  ptx::wait_for_store_reads<0>();
+  __syncwarp();
 #pragma unroll
-  for (int column = 0; column < kColumns; column += 2 * kMmaDepth) {
-    const auto& left = rows.slices[column / kMmaDepth];
-    const auto& right = rows.slices[column / kMmaDepth + 1];
-    u32 words[4] = {left[row], left[row + 2], right[row], right[row + 2]};
-    transpose_quad(words);
-    if (column < valid_columns - lane_column) {
-      *reinterpret_cast<uint4*>(destination + lane_column + column) = {words[0], words[1], words[2],
-                                                                       words[3]};
-    }
-  }
+  for (int slice = 0; slice < kColumns / kMmaDepth; ++slice)
+    ptx::store_matrices(staging + lane % 16 * row_bytes + lane / 16 * 16 + slice * 32, rows.slices[slice]);
+  ptx::fence_async_proxy();
+  __syncwarp();
+  if (destination != nullptr)
+    ptx::bulk_store(destination, staging + fragment_row(lane % 4, lane) * row_bytes, columns * kElementBytes);
+  ptx::commit_stores();
 }
 
 // Follows a kernel's other shared memory, because a configuration may have no room for it.
@@ -81,13 +81,7 @@ class WarpStaging {
     if constexpr (kStagingColumns > 0) {
       store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner);
     } else {
-      u16* const first_row = output.data + corner.batch * output.batch_stride +
-                             corner.head * output.head_stride + corner.row * output.row_stride;
-#pragma unroll
-      for (int row = 0; row < kThreadRows; ++row) {
-        store_row(result, row, first_row + fragment_row(row) * output.row_stride,
-                  fragment_row(row) < valid_rows ? output.columns : 0);
-      }
+      store_rows(result, output.rows.at(corner.batch, corner.row, corner.head), output.rows, valid_rows);
     }
   }
 

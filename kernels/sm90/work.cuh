@@ -36,10 +36,6 @@ struct Work {
   }
 };
 
-// The end of a sequence from which tiles are counted. It is where a causal mask leaves the most
-// work, so that the partial tile is the cheapest.
-enum class Anchor { first_row, last_row };
-
 // Lives in shared memory. One thread describes tiles on it, and consumers read a description for as
 // long as they work on the tile. The producer cannot hand out a tile until all have started on the
 // one before, so it never comes round to a slot in use.
@@ -48,7 +44,7 @@ class WorkBoard {
  public:
   TT_DEVICE void init() {
     queue_.init();
-    run_ = run_start_ = 0;
+    finder_ = {};
   }
 
   TT_DEVICE Slot& operator[](u32 tile) { return slots_[tile % kSlots]; }
@@ -57,10 +53,7 @@ class WorkBoard {
   TT_DEVICE u32 draw(const Schedule& schedule) const { return queue_.draw(schedule.counter); }
 
   TT_DEVICE void describe(const Schedule& schedule, u32 tile, u32 drawn) {
-    const auto tiles = [&] {
-      return schedule.packed != nullptr ? schedule.packed->tiles : schedule.order.tiles;
-    };
-    describe(schedule, tile == 0 ? queue_.first(tiles()) : queue_.next(drawn), (*this)[tile]);
+    describe(schedule, tile == 0 ? queue_.first(schedule.tiles()) : queue_.next(drawn), (*this)[tile]);
   }
 
  private:
@@ -73,11 +66,9 @@ class WorkBoard {
       work.steps = -1;
       return;
     }
-    const TileIndex tile = find(schedule, index, work.sequence);
+    const TileIndex tile = finder_.find(schedule, index, work.sequence);
     const Band& band = work.sequence.band;
-    const int first_row = kAnchor == Anchor::first_row ? tile.rank * kTileRows
-                                                       : round_up(band.queries, kWarpgroupRows) -
-                                                             (tile.rank + 1) * kTileRows;
+    const int first_row = first_row_of(kAnchor, band, tile.rank, kTileRows);
     const Range columns = band.keys_seen_by_any({first_row, first_row + kTileRows});
     work.head = tile.head;
     work.row = first_row + (kBlocks == 1 ? 0 : ptx::cluster_rank()) * kBlockRows;
@@ -85,24 +76,9 @@ class WorkBoard {
     work.top_column = columns.begin + (work.steps - 1) * kColumns;
   }
 
-  TT_DEVICE TileIndex find(const Schedule& schedule, u32 index, Sequence& sequence) {
-    if (schedule.packed == nullptr) {
-      const TileIndex tile = schedule.order.at(index);
-      sequence = {schedule.band, {tile.batch}, {tile.batch}, tile.batch};
-      return tile;
-    }
-    // Indices only rise, so the search goes on from the last tile's run.
-    const SequenceRun* const runs = schedule.packed->runs;
-    while (index - run_start_ >= runs[run_].order.tiles) run_start_ += runs[run_++].order.tiles;
-    const TileIndex tile = runs[run_].order.at(index - run_start_);
-    sequence = schedule.sequences[runs[run_].first_sequence + tile.batch];
-    return tile;
-  }
-
   Slot slots_[kSlots];
   TileQueue<kBlocks> queue_;
-  u32 run_;
-  u32 run_start_;
+  TileFinder finder_;
 };
 
 }  // namespace truetile::kernels::sm90

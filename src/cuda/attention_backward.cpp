@@ -18,11 +18,12 @@ using kernels::panel_columns;
 using kernels::sm90::BackwardParams;
 using kernels::sm90::Pass;
 using plan::BackwardConfig;
+using plan::BackwardKernel;
 using Start = runtime::Kernel::Start;
 
 struct Passes {
-  std::optional<Proven<BackwardConfig>> keys = {};
-  std::optional<Proven<BackwardConfig>> queries = {};
+  std::optional<Proven<BackwardKernel>> keys = {};
+  std::optional<Proven<BackwardKernel>> queries = {};
 };
 
 // The head_dim-wide and the value_dim-wide tensor of the queries, or of the keys.
@@ -51,10 +52,10 @@ class BackwardLaunch {
     Grid key_grid;
     Grid query_grid;
     if (passes.keys) {
-      const BackwardConfig& config = passes.keys->config;
+      const BackwardKernel& config = passes.keys->config;
       split_ = plan::split_heads(problem_, config, resources_.multiprocessors);
       if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
-      if (config.pass == Pass::fused) query_sums_ = sums_of(gradients.dq, config.head_dim);
+      if (plan::pass_of(config) == Pass::fused) query_sums_ = sums_of(gradients.dq, std::get<BackwardConfig>(config).head_dim);
       key_grid = grid_of(config, key_results.head.shape[2]);
     }
     if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
@@ -101,16 +102,34 @@ class BackwardLaunch {
     return sums;
   }
 
-  Grid grid_of(const BackwardConfig& config, std::int64_t heads) {
-    const bool rows_are_keys = config.pass != Pass::queries;
-    return schedule(problem_, {rows_are_keys, config.cluster_rows(), config.cluster_blocks}, heads,
-                    resources_, stream_, rows_are_keys ? 0 : 1);
+  Grid grid_of(const BackwardKernel& kernel, std::int64_t heads) {
+    const plan::TileShape tile = plan::tile_of(kernel);
+    return schedule(problem_, tile, heads, resources_, stream_, tile.rows_are_keys ? 0 : 1);
   }
 
-  void launch(const Proven<BackwardConfig>& pass, const Grid& grid, const Pair& resident,
+  void launch(const Proven<BackwardKernel>& pass, const Grid& grid, const Pair& resident,
               const Pair& streamed, const Pair& results, Start start) {
+    const auto launch_with = [&](auto&& params) {
+      params.statistics = row_table(problem_, statistics_);
+      params.scores = plan::score_params(problem_, problem_.slopes.data != nullptr);
+      params.scale = problem_.scale;
+      params.schedule = grid.schedule;
+      params.heads = split_;
+      pass.kernel.launch(stream_, grid.blocks, params, start);
+    };
+    const auto rows = [&](const Pair& pair) {
+      return kernels::sm80::RowPair{rows_of(problem_, pair.head), rows_of(problem_, pair.value)};
+    };
+    if (const auto* const tuned = std::get_if<BackwardConfig>(&pass.config)) {
+      launch_with(maps_of(*tuned, resident, streamed, results));
+    } else {
+      launch_with(kernels::sm80::BackwardParams{rows(resident), rows(streamed), rows(results)});
+    }
+  }
+
+  BackwardParams maps_of(const BackwardConfig& config, const Pair& resident, const Pair& streamed,
+                         const Pair& results) const {
     using kernels::sm90::store_columns;
-    const BackwardConfig& config = pass.config;
     const int head_box = panel_columns(config.head_dim);
     const int value_box = panel_columns(config.value_dim);
     const int streamed_rows = config.block_columns / config.cluster_blocks;
@@ -132,29 +151,24 @@ class BackwardLaunch {
       params.value_gradient = output_of(problem_, results.value,
                                         store_columns(config.value_dim, config.staging_columns));
     }
-    params.statistics = row_table(problem_, statistics_);
-    params.scores = plan::score_params(problem_, problem_.slopes.data != nullptr);
-    params.scale = problem_.scale;
-    params.schedule = grid.schedule;
-    params.heads = split_;
-    pass.kernel.launch(stream_, grid.blocks, params, start);
+    return params;
   }
 
   const AttentionProblem& problem_;
   AttentionBackward tensors_;
   plan::Resources resources_;
   runtime::Stream& stream_;
-  kernels::sm90::HeadSplit split_;
+  kernels::HeadSplit split_;
   std::optional<TensorView> query_sums_;
   Statistics statistics_ = nullptr;
 };
 
-std::string self_check(const BackwardConfig& config, const runtime::Kernel& kernel,
+std::string self_check(const BackwardKernel& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
   Passes passes;
-  (config.pass == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
+  (plan::pass_of(config) == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
   for (AttentionTrial& trial : backward_trials(config)) {
-    std::string fault = trial.check_backward(&stream, config.pass, [&](const auto&... call) {
+    std::string fault = trial.check_backward(&stream, plan::pass_of(config), [&](const auto&... call) {
       BackwardLaunch(call..., kTrialResources, stream).run(passes);
     });
     if (!fault.empty()) return fault;
@@ -176,7 +190,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 
   Passes passes;
   if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, self_check));
-  if (gradients.dq.size() > 0 && !(passes.keys && passes.keys->config.pass == Pass::fused)) {
+  if (gradients.dq.size() > 0 && !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
     const auto query_passes = plan::rank_query_passes(problem, target_of(gpu), execution.settings);
     passes.queries.emplace(first_proven(gpu, query_passes, self_check));
   }

@@ -11,38 +11,55 @@ namespace {
 
 using kernels::panel_columns;
 using plan::ForwardConfig;
+using plan::ForwardKernel;
 
-void launch(const Proven<ForwardConfig>& forward, const AttentionProblem& problem,
-            const AttentionInputs& inputs, const AttentionOutputs& outputs, runtime::Stream& stream,
+// What the parameters of both families have in common.
+void launch(auto& params, bool biased, plan::TileShape tile, const runtime::Kernel& kernel,
+            const AttentionProblem& problem, const AttentionOutputs& outputs, runtime::Stream& stream,
             plan::Resources resources) {
-  const ForwardConfig& config = forward.config;
-  const Grid grid = schedule(problem, {false, config.cluster_queries(), config.cluster_blocks},
-                             problem.shape.heads, resources, stream);
-  const auto input_map = [&](const TensorView& tensor, int rows, int columns) {
-    return map_of(problem, addressable(tensor, stream), rows, panel_columns(columns));
-  };
+  const Grid grid = schedule(problem, tile, problem.shape.heads, resources, stream);
+  if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
+  params.sinks = problem.sinks;
+  params.scores = plan::score_params(problem, biased);
+  params.schedule = grid.schedule;
+  params.heads_per_kv_head = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+  kernel.launch(stream, grid.blocks, params, runtime::Kernel::Start::early);
+}
 
+kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config, const AttentionProblem& problem,
+                                        const AttentionInputs& inputs, const TensorView& out) {
   kernels::sm90::ForwardParams params = {};
-  params.q = input_map(inputs.q, kernels::kWarpgroupRows, config.head_dim);
+  params.q = map_of(problem, inputs.q, kernels::kWarpgroupRows, panel_columns(config.head_dim));
   if (problem.shape.keys > 0) {
     const int rows = config.block_keys / config.cluster_blocks;
-    params.k = input_map(inputs.k, rows, config.head_dim);
-    params.v = input_map(inputs.v, rows, config.value_dim);
+    params.k = map_of(problem, inputs.k, rows, panel_columns(config.head_dim));
+    params.v = map_of(problem, inputs.v, rows, panel_columns(config.value_dim));
   } else {
     params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
   }
-  params.out = output_of(problem, outputs.out,
-                         kernels::sm90::store_columns(config.value_dim, config.staging_columns));
-  if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
-  params.sinks = problem.sinks;
-  params.scores = plan::score_params(problem, config.alibi);
-  params.schedule = grid.schedule;
-  params.heads_per_kv_head =
-      static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
-  forward.kernel.launch(stream, grid.blocks, params, runtime::Kernel::Start::early);
+  params.out = output_of(problem, out, kernels::sm90::store_columns(config.value_dim, config.staging_columns));
+  return params;
 }
 
-std::string self_check(const ForwardConfig& config, const runtime::Kernel& kernel,
+void launch(const Proven<ForwardKernel>& forward, const AttentionProblem& problem, AttentionInputs inputs,
+            const AttentionOutputs& outputs, runtime::Stream& stream, plan::Resources resources) {
+  for (TensorView* tensor : {&inputs.q, &inputs.k, &inputs.v}) {
+    if (tensor->size() > 0) *tensor = addressable(*tensor, stream);
+  }
+  if (const auto* const config = std::get_if<ForwardConfig>(&forward.config)) {
+    auto params = tensors_of(*config, problem, inputs, outputs.out);
+    launch(params, config->alibi, {false, config->cluster_queries(), config->cluster_blocks},
+           forward.kernel, problem, outputs, stream, resources);
+  } else {
+    kernels::sm80::ForwardParams params = {rows_of(problem, inputs.q), rows_of(problem, inputs.k),
+                                           rows_of(problem, inputs.v), rows_of(problem, outputs.out)};
+    const int rows = std::get<kernels::sm80::ForwardConfig>(forward.config).shape.rows();
+    launch(params, plan::modifies_scores(problem), {false, rows, 1, false}, forward.kernel, problem,
+           outputs, stream, resources);
+  }
+}
+
+std::string self_check(const ForwardKernel& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
   for (AttentionTrial& trial : forward_trials(config)) {
     std::string fault = trial.check_forward(&stream, [&](const auto&... call) {

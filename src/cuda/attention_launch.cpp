@@ -53,21 +53,24 @@ kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& ten
   return runtime::tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
 }
 
-kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
-                                int box_columns) {
+kernels::StridedRows rows_of(const AttentionProblem& problem, const TensorView& tensor) {
   const int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
-  return {.map = map_of(problem, tensor, kernels::kWarpRows, box_columns),
-          .data = slid_back<kernels::u16>(tensor.data, problem.packed ? row_stride : 0),
+  return {.data = slid_back<kernels::u16>(tensor.data, problem.packed ? row_stride : 0),
           .batch_stride = problem.packed ? row_stride : tensor.strides[0],
           .row_stride = row_stride,
           .head_stride = tensor.strides[2],
           .columns = static_cast<int>(tensor.shape[3])};
 }
 
+kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
+                                int box_columns) {
+  return {map_of(problem, tensor, kernels::kWarpRows, box_columns), rows_of(problem, tensor)};
+}
+
 Grid schedule(const AttentionProblem& problem, plan::TileShape tile, int64_t heads,
               plan::Resources resources, runtime::Stream& stream, int counter) {
   const plan::Division division = plan::divide(problem, tile, heads, resources);
-  const int64_t clusters = std::min<int64_t>(division.most_tiles, division.tiling.clusters);
+  const int64_t clusters = tile.persistent ? std::min<int64_t>(division.most_tiles, division.tiling.clusters) : division.most_tiles;
   Grid grid = {{division.order, division.band},
                static_cast<unsigned>(clusters * tile.cluster_blocks)};
   if (division.most_tiles > clusters) grid.schedule.counter = stream.counters() + counter;

@@ -27,9 +27,10 @@ T* slid_back(const void* data, std::int64_t row_stride) {
   return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) - bytes);
 }
 
-// These three address a packed tensor through a sliding view: see kernels::Placement.
+// These four address a packed tensor through a sliding view: see kernels::Placement.
 kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& tensor, int box_rows,
                           int box_columns);
+kernels::StridedRows rows_of(const AttentionProblem& problem, const TensorView& tensor);
 kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
                                 int box_columns);
 

@@ -67,7 +67,7 @@ class AttentionTrial {
   Floats slopes_;
 };
 
-std::vector<AttentionTrial> forward_trials(const plan::ForwardConfig& config);
-std::vector<AttentionTrial> backward_trials(const plan::BackwardConfig& config);
+std::vector<AttentionTrial> forward_trials(const plan::ForwardKernel& kernel);
+std::vector<AttentionTrial> backward_trials(const plan::BackwardKernel& kernel);
 
 }  // namespace truetile::cuda

@@ -10,13 +10,13 @@
 namespace truetile::cuda {
 namespace {
 
-using kernels::sm90::kFewestTmaRows;
-using plan::MlaConfig;
+using kernels::kFewestTmaRows;
+using plan::MlaKernel;
 
 // A row's panels stand in for heads, so that a box is one band of a stage.
 kernels::TensorMap map_of_bands(const TensorView& cache) {
-  constexpr int kColumns = kernels::panel_columns(kernels::sm90::kMlaKeyColumns);
-  constexpr int kPanels = kernels::sm90::kMlaKeyColumns / kColumns;
+  constexpr int kColumns = kernels::panel_columns(kernels::kMlaKeyColumns);
+  constexpr int kPanels = kernels::kMlaKeyColumns / kColumns;
   TensorView panels = cache;
   panels.shape[2] = kPanels;
   panels.shape[3] = panels.strides[2] = kColumns;
@@ -25,29 +25,31 @@ kernels::TensorMap map_of_bands(const TensorView& cache) {
       {.box_heads = kPanels, .in_pairs_of_lines = cache.strides[1] == cache.shape[3]});
 }
 
-void launch(const Proven<MlaConfig>& decode, const MlaProblem& problem,
+void launch(const Proven<MlaKernel>& decode, const MlaProblem& problem,
             const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
   const plan::PagedDivision division = plan::divide(problem, decode.config, multiprocessors);
-  const bool in_bands = plan::loads_in_bands(problem);
-  kernels::sm90::CacheSide cache = side_of(problem.k, problem.k_scale);
+  const bool in_bands = std::holds_alternative<plan::MlaConfig>(decode.config) && plan::loads_in_bands(problem);
+  kernels::CacheSide cache = side_of(problem.k, problem.k_scale);
   if (in_bands) cache.map = map_of_bands(problem.k);
-  const kernels::sm90::QueryRows q_nope = query_rows(problem, problem.q, stream);
-  const kernels::sm90::QueryRows q_pe = query_rows(problem, problem.q_pe, stream);
-  // The factor of converted queries could make a tiny scale 0.
+  const kernels::QueryRows q_nope = query_rows(problem, problem.q, stream);
+  const kernels::QueryRows q_pe = query_rows(problem, problem.q_pe, stream);
   const float scale = problem.attention.scale;
-  kernels::sm90::MlaParams params = {
+  kernels::MlaParams params = {
       schedule_paged(problem, outputs, division, in_bands ? kFewestTmaRows : 1, stream),
       cache,
       q_nope,
       q_pe,
       scale,
-      scale * problem.k_scale.constant < 0x1p-60F};
+      plan::modifies_scores(problem.attention, problem.k_scale.constant)};
   launch_paged(decode.kernel, params, division, stream);
 }
 
-std::string self_check(const MlaConfig& config, const runtime::Kernel& kernel,
+std::string self_check(const MlaKernel& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
-  return try_mla(on_gpu(stream), {dtype_of(config.element), config.fp8, config.cluster_blocks == 1},
+  const auto shape_of = [](const auto& each) {
+    return MlaTrialShape{dtype_of(each.element), each.fp8, each.tile().cluster_blocks == 1};
+  };
+  return try_mla(on_gpu(stream), std::visit(shape_of, config),
                  [&](const MlaProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
                    launch({config, kernel}, problem, outputs, stream,
                           multiprocessors);

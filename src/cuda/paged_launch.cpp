@@ -57,7 +57,7 @@ kernels::RowStrides row_strides(const PagedProblem& problem, int64_t request, in
 
 }  // namespace
 
-kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale) {
+kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale) {
   const int size = size_of(cache.dtype);
   return {.data = static_cast<const kernels::u8*>(cache.data),
           .page_bytes = cache.strides[0] * size,
@@ -67,14 +67,14 @@ kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFa
           .scale = scale};
 }
 
-kernels::sm90::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
+kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
                                     runtime::Stream& stream) {
   const TensorView rows = addressable(q, stream);
   return {static_cast<const kernels::u16*>(rows.data),
           row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
 }
 
-kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
+kernels::PagedWork schedule_paged(const PagedProblem& problem,
                                         const AttentionOutputs& outputs,
                                         const plan::PagedDivision& division, int piece_rows,
                                         runtime::Stream& stream) {

@@ -3,20 +3,20 @@
 
 #include "plan/paged_division.hpp"
 #include "runtime/kernel.hpp"
-#include "sm90/paged/work.hpp"
+#include "common/paged_work.hpp"
 
 namespace truetile::cuda {
 
 // Without its map.
-kernels::sm90::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale);
+kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale);
 
 // Of `q` or a tensor like it, which is copied if its rows are not aligned.
-kernels::sm90::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
+kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
                                     runtime::Stream& stream);
 
 // Launches the scheduler if there is a queue, and returns what the kernel that follows it has to
 // know.
-kernels::sm90::PagedWork schedule_paged(const PagedProblem& problem,
+kernels::PagedWork schedule_paged(const PagedProblem& problem,
                                         const AttentionOutputs& outputs,
                                         const plan::PagedDivision& division, int piece_rows,
                                         runtime::Stream& stream);

@@ -14,7 +14,7 @@ void explain_passes(const AttentionProblem& problem, const plan::Target& target,
                     const Settings& settings, ops::Explanation& explanation) {
   const auto keys = explanation.choose(plan::rank_key_passes(problem, target, settings));
   if (!keys) return;
-  if (keys->pass == kernels::sm90::Pass::fused) {
+  if (plan::pass_of(*keys) == kernels::sm90::Pass::fused) {
     explanation.add_helper(Helper::round_sums, "rounds the float32 sums of dQ");
   } else {
     explanation.choose(plan::rank_query_passes(problem, target, settings));

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "plan/attention_tiling.hpp"
-
 namespace truetile::plan {
 namespace {
 
 using kernels::ceil_div;
 using std::int64_t;
 
-bool modifies_scores(const AttentionProblem& problem) {
+bool caps_or_biases(const AttentionProblem& problem) {
   return problem.softcap > 0 || problem.slopes.data != nullptr;
 }
 
@@ -25,7 +23,7 @@ struct Ranker {
   const AttentionProblem& problem;
   const Target& target;
   const Settings& settings;
-  Ranking<BackwardConfig> ranking = {};
+  Ranking<BackwardKernel> ranking = {};
 
   void add(const BackwardTile& tile, const kernels::Band& band, std::string_view reason) {
     const bool pays =
@@ -37,14 +35,14 @@ struct Ranker {
 
   void add(const BackwardTile& tile, int cluster_blocks, std::string_view reason) {
     const BackwardConfig config =
-        variant_of(tile, element_of(problem.dtype), cluster_blocks, modifies_scores(problem));
+        variant_of(tile, element_of(problem.dtype), cluster_blocks, caps_or_biases(problem));
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
   }
 };
 
 }  // namespace
 
-Ranking<BackwardConfig> rank_key_passes(const AttentionProblem& problem, const Target& target,
+Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const Target& target,
                                         const Settings& settings) {
   const BackwardTiles& tiles = tiles_of(problem);
   const kernels::Band band = typical_band(problem);
@@ -53,7 +51,7 @@ Ranking<BackwardConfig> rank_key_passes(const AttentionProblem& problem, const T
   if (tiles.fused) {
     if (problem.deterministic) {
       why_two_passes = "dK and dV; a separate pass for dQ is deterministic";
-    } else if (modifies_scores(problem)) {
+    } else if (caps_or_biases(problem)) {
       why_two_passes = "dK and dV; the fused pass has neither softcap nor ALiBi";
     } else if (mean_width(band) < tiles.fused_from_keys) {
       why_two_passes = "dK and dV; at this length a separate pass for dQ is fastest";
@@ -64,23 +62,38 @@ Ranking<BackwardConfig> rank_key_passes(const AttentionProblem& problem, const T
   }
   ranker.add(tiles.keys, band.transposed(),
              ranker.ranking.empty() ? why_two_passes : "two passes are slower at this length");
+  rank_portable(ranker.ranking, portable_backward(problem, true), target, settings);
   return std::move(ranker.ranking);
 }
 
-Ranking<BackwardConfig> rank_query_passes(const AttentionProblem& problem, const Target& target,
+Ranking<BackwardKernel> rank_query_passes(const AttentionProblem& problem, const Target& target,
                                           const Settings& settings) {
   Ranker ranker = {problem, target, settings};
   ranker.add(tiles_of(problem).queries, typical_band(problem), "dQ");
+  rank_portable(ranker.ranking, portable_backward(problem, false), target, settings);
   return std::move(ranker.ranking);
 }
 
-kernels::sm90::HeadSplit split_heads(const AttentionProblem& problem,
-                                     const BackwardConfig& key_pass, int multiprocessors) {
+kernels::sm90::Pass pass_of(const BackwardKernel& kernel) {
+  using kernels::sm90::Pass;
+  if (const auto* const tuned = std::get_if<BackwardConfig>(&kernel)) return tuned->pass;
+  return std::get<sm80::BackwardConfig>(kernel).rows_are_keys ? Pass::keys : Pass::queries;
+}
+
+TileShape tile_of(const BackwardKernel& kernel) {
+  const bool rows_are_keys = pass_of(kernel) != kernels::sm90::Pass::queries;
+  if (const auto* const tuned = std::get_if<BackwardConfig>(&kernel))
+    return {rows_are_keys, tuned->cluster_rows(), tuned->cluster_blocks};
+  return {rows_are_keys, std::get<sm80::BackwardConfig>(kernel).shape.rows(), 1, false};
+}
+
+kernels::HeadSplit split_heads(const AttentionProblem& problem,
+                                     const BackwardKernel& key_pass, int multiprocessors) {
   constexpr int64_t kWaves = 2;
   const AttentionShape& shape = problem.shape;
   const int64_t group = shape.heads / shape.kv_heads;
   const int64_t tiles =
-      shape.batch * shape.kv_heads * ceil_div<int64_t>(shape.keys, key_pass.block_rows());
+      shape.batch * shape.kv_heads * ceil_div<int64_t>(shape.keys, tile_of(key_pass).cluster_rows / tile_of(key_pass).cluster_blocks);
   const int64_t parts = tiles == 0 ? 1 : std::min(ceil_div(kWaves * multiprocessors, tiles), group);
   return {static_cast<kernels::u32>(group), static_cast<kernels::u32>(parts)};
 }

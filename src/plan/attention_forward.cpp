@@ -24,7 +24,7 @@ ClusterChoice choose_cluster(const kernels::Band& band, const ForwardTile& tile,
 
 }  // namespace
 
-Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Target& target,
+Ranking<ForwardKernel> rank_forward(const AttentionProblem& problem, const Target& target,
                                     const Settings& settings) {
   require_16_bits(problem);
   const bool softcap = problem.softcap > 0;
@@ -35,8 +35,8 @@ Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Targe
                                    static_cast<int>(problem.shape.value_dim), softcap || alibi);
   const kernels::Band band = typical_band(problem);
 
-  Ranking<ForwardConfig> ranking;
-  ranking.reserve(2 * tiles.size());
+  Ranking<ForwardKernel> ranking;
+  ranking.reserve(2 * tiles.size() + 1);
   const auto add = [&](const ForwardTile& tile, int cluster_blocks, std::string_view reason) {
     ForwardConfig config = tile.config;
     config.element = element_of(problem.dtype);
@@ -56,6 +56,7 @@ Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Targe
     if (&tile == &best) continue;
     for (const int blocks : {1, 2}) add(tile, blocks, "a tile that is tuned for other lengths");
   }
+  rank_portable(ranking, portable_forward(problem), target, settings);
   return ranking;
 }
 

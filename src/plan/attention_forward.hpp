@@ -6,7 +6,7 @@
 
 namespace truetile::plan {
 
-Ranking<ForwardConfig> rank_forward(const AttentionProblem& problem, const Target& target,
+Ranking<ForwardKernel> rank_forward(const AttentionProblem& problem, const Target& target,
                                     const Settings& settings);
 
 }  // namespace truetile::plan

@@ -51,11 +51,16 @@ Division divide(const AttentionProblem& problem, TileShape tile, int64_t heads,
           tiles * heads};
 }
 
+bool modifies_scores(const AttentionProblem& problem, float key_scale) {
+  return problem.softcap > 0 || problem.slopes.data != nullptr || problem.scale * key_scale < 0x1p-60F;
+}
+
 kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {
   const bool softcap = problem.softcap > 0;
   const float to_logit = softcap ? problem.softcap : problem.scale;
   return {.slopes = problem.slopes,
           .softcap = softcap,
+          .biased = biased,
           .before_tanh = softcap ? problem.scale / problem.softcap : 0,
           .before_bias = to_logit,
           .to_log2 = (biased ? 1 : to_logit) * kernels::kLog2E};

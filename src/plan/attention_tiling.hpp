@@ -25,6 +25,7 @@ struct TileShape {
   bool rows_are_keys = false;
   int cluster_rows = 0;
   int cluster_blocks = 1;
+  bool persistent = true;  // otherwise every tile has a block
 };
 
 struct Division {
@@ -40,5 +41,10 @@ Division divide(const AttentionProblem& problem, TileShape tile, std::int64_t he
 
 // `biased` says whether the kernel takes the ALiBi step.
 kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased);
+
+// Whether scores need more than softmax's own factor, where one step takes softcap and ALiBi alike.
+// That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
+// that a further factor could make it 0.
+bool modifies_scores(const AttentionProblem& problem, float key_scale = 1);
 
 }  // namespace truetile::plan

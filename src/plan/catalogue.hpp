@@ -11,6 +11,7 @@
 #include "plan/gemm_catalogue.hpp"
 #include "plan/mla_decode.hpp"
 #include "plan/paged_attention.hpp"
+#include "plan/portable_catalogue.hpp"
 #include "plan/rules.hpp"
 #include "sm90/attention_forward.hpp"
 #include "sm90/backward/config.hpp"
@@ -19,6 +20,9 @@ namespace truetile::plan {
 
 using kernels::sm90::BackwardConfig;
 using kernels::sm90::ForwardConfig;
+
+using ForwardKernel = std::variant<ForwardConfig, sm80::ForwardConfig>;
+using BackwardKernel = std::variant<BackwardConfig, sm80::BackwardConfig>;
 
 inline constexpr int kNever = std::numeric_limits<int>::max();
 

@@ -26,7 +26,7 @@ KernelSpec spec_of(const MlaConfig& config) {
           .header = "sm90/mla/decode.cuh",
           .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
                        ", ", config.fp8, ", ", config.stages, ", ", config.cluster_blocks, "}>"),
-          .params = "sm90::MlaParams",
+          .params = "MlaParams",
           .threads = MlaConfig::threads(),
           .shared_bytes = MlaConfig::shared_bytes(),
           .cluster_blocks = config.cluster_blocks};
@@ -48,18 +48,18 @@ bool loads_in_bands(const MlaProblem& problem) {
   const auto fits = [&](int axis) {
     return problem.k.strides[axis] >= 0 && problem.k.strides[axis] < kStrideLimit;
   };
-  return problem.table.pages > 0 && problem.table.page_size % kernels::sm90::kFewestTmaRows == 0 &&
+  return problem.table.pages > 0 && problem.table.page_size % kernels::kFewestTmaRows == 0 &&
          fits(0) && fits(1);
 }
 
-Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
+Ranking<MlaKernel> rank_mla(const MlaProblem& problem, const Target& target,
                             const Settings& settings) {
   require_16_bits(problem.attention);
   const std::int64_t rows = problem.attention.shape.queries * problem.attention.shape.heads;
   const std::int64_t tiles = kernels::ceil_div<std::int64_t>(rows, kernels::kWarpgroupRows);
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
 
-  Ranking<MlaConfig> ranking;
+  Ranking<MlaKernel> ranking;
   const auto add = [&](int stages, int cluster_blocks, std::string_view reason) {
     const MlaConfig config = {element_of(problem.attention.dtype), fp8, stages, cluster_blocks};
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
@@ -80,12 +80,15 @@ Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
     if (can_pair && !pairs) add(kStagesForManyRows, 2, "half of a pair would idle");
     add(kStagesForFewRows, 1, "the schedule for fewer rows");
   }
+  const int strips = rows > kernels::kWarpRows ? 2 : 1;
+  rank_portable(ranking, sm80::MlaConfig{element_of(problem.attention.dtype), fp8, strips}, target, settings);
   return ranking;
 }
 
-PagedDivision divide(const MlaProblem& problem, const MlaConfig& config, int multiprocessors) {
-  return divide_paged(problem, config.tile(), std::numeric_limits<int>::max(), false,
-                      multiprocessors);
+PagedDivision divide(const MlaProblem& problem, const MlaKernel& kernel, int multiprocessors) {
+  const auto tile = std::visit([](const auto& config) { return config.tile(); }, kernel);
+  const int blocks = tile.rows == kernels::kWarpRows ? kPortableBlocks : 1;
+  return divide_paged(problem, tile, std::numeric_limits<int>::max(), false, blocks * multiprocessors);
 }
 
 }  // namespace truetile::plan

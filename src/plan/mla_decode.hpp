@@ -1,26 +1,27 @@
 // The kernels of MLA decode.
 #pragma once
 
+#include <variant>
 #include <vector>
 
-#include "plan/candidate.hpp"
 #include "plan/mla_problem.hpp"
 #include "plan/paged_division.hpp"
-#include "plan/rules.hpp"
+#include "plan/portable_catalogue.hpp"
 #include "sm90/mla/config.hpp"
 
 namespace truetile::plan {
 
 using kernels::sm90::MlaConfig;
+using MlaKernel = std::variant<MlaConfig, sm80::MlaConfig>;
 
 Traits traits_of(const MlaConfig& config);
 KernelSpec spec_of(const MlaConfig& config);
 std::vector<KernelSpec> mla_kernels();
 
-Ranking<MlaConfig> rank_mla(const MlaProblem& problem, const Target& target,
+Ranking<MlaKernel> rank_mla(const MlaProblem& problem, const Target& target,
                             const Settings& settings);
 
-PagedDivision divide(const MlaProblem& problem, const MlaConfig& config, int multiprocessors);
+PagedDivision divide(const MlaProblem& problem, const MlaKernel& kernel, int multiprocessors);
 
 // Whether TMA can fetch the cache's rows eight at a time.
 bool loads_in_bands(const MlaProblem& problem);

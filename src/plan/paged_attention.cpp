@@ -53,7 +53,7 @@ KernelSpec spec_of(const PagedConfig& config) {
       .header = "sm90/paged/attention.cuh",
       .type = text("sm90::PagedAttention<sm90::PagedConfig{", source_of(forward), ", ",
                    config.fp8_stages, "}>"),
-      .params = "sm90::PagedParams",
+      .params = "PagedParams",
       .threads = config.threads(),
       .shared_bytes = config.shared_bytes()};
 }
@@ -70,18 +70,16 @@ std::vector<KernelSpec> paged_kernels() {
   return specs;
 }
 
-Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& target,
+Ranking<PagedKernel> rank_paged(const PagedProblem& problem, const Target& target,
                                 const Settings& settings) {
   const AttentionProblem& attention = problem.attention;
   require_16_bits(attention);
-  // Only these kernels scale before taking the maximum, as a scale of 0 or less needs, and one
-  // so small that the factor of converted queries could make it 0.
-  const bool modifies_scores = attention.softcap > 0 || attention.slopes.data != nullptr ||
-                               attention.scale * problem.k_scale.constant < 0x1p-60F;
-  Ranking<PagedConfig> ranking;
+  const bool modifies = modifies_scores(attention, problem.k_scale.constant);
+  const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
+  Ranking<PagedKernel> ranking;
   for (const PagedTile& tile : kPagedTiles) {
-    const PagedConfig config = variant_of(tile, problem.k.dtype == DType::float8_e4m3fn,
-                                          element_of(attention.dtype), modifies_scores);
+    const PagedConfig config = variant_of(tile, fp8,
+                                          element_of(attention.dtype), modifies);
     if (config.forward.head_dim < attention.shape.head_dim ||
         config.forward.value_dim < attention.shape.value_dim)
       continue;
@@ -90,11 +88,14 @@ Ranking<PagedConfig> rank_paged(const PagedProblem& problem, const Target& targe
          ranking.empty() ? "the smallest tile that holds these dims" : "a tile for larger dims",
          objection(traits_of(config), target, settings)});
   }
+  rank_portable(ranking, portable_paged(attention, fp8), target, settings);
   return ranking;
 }
 
-PagedDivision divide(const PagedProblem& problem, const PagedConfig& config, int multiprocessors) {
-  return divide_paged(problem, config.tile(), config.tile().rows, true, multiprocessors);
+PagedDivision divide(const PagedProblem& problem, const PagedKernel& kernel, int multiprocessors) {
+  const auto tile = std::visit([](const auto& config) { return config.tile(); }, kernel);
+  const int blocks = std::holds_alternative<PagedConfig>(kernel) ? 1 : kPortableBlocks;
+  return divide_paged(problem, tile, tile.rows, true, blocks * multiprocessors);
 }
 
 }  // namespace truetile::plan

@@ -4,14 +4,14 @@
 #include <cstdint>
 
 #include "plan/paged_problem.hpp"
-#include "sm90/paged/work.hpp"
+#include "common/paged_work.hpp"
 
 namespace truetile::plan {
 
 inline constexpr int kOverheadKeys = 128;  // that take as long as starting an item
 
 struct PagedDivision {
-  kernels::sm90::PagedTile tile;
+  kernels::PagedTile tile;
   int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
   int workers;
   int teams;  // 0 for the queue
@@ -26,7 +26,7 @@ struct PagedDivision {
 // Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
 // long, and fixed splits apply to them. A batch of decodes is cut into shares, unless it is large,
 // or `bound_by_memory` with more requests than teams: multiprocessors then differ in speed.
-PagedDivision divide_paged(const PagedProblem& problem, kernels::sm90::PagedTile tile,
+PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
                            int decode_rows, bool bound_by_memory, int multiprocessors);
 
 }  // namespace truetile::plan

@@ -55,22 +55,6 @@ struct BackwardConfig {
   }
 };
 
-// Which query heads a scheduled head stands for. In the key passes that is one of `parts` shares
-// of a KV head's group.
-struct HeadSplit {
-  u32 group = 1;  // query heads for each KV head
-  u32 parts = 1;
-
-  constexpr int kv_head(u32 part) const { return static_cast<int>(part / parts); }
-
-  constexpr Range query_heads(u32 part) const {
-    const u32 first = part / parts * group;
-    const u32 share = part % parts;
-    return {static_cast<int>(first + share * group / parts),
-            static_cast<int>(first + (share + 1) * group / parts)};
-  }
-};
-
 struct BackwardParams {
   TensorMap resident_head;
   TensorMap resident_value;

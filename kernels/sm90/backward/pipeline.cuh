@@ -21,6 +21,7 @@
 
 #include "common/mask.cuh"
 #include "common/score_gradient.cuh"
+#include "common/sequence_results.cuh"
 #include "sm90/backward/config.hpp"
 #include "sm90/block.cuh"
 #include "sm90/ring.cuh"
@@ -342,13 +343,7 @@ struct BackwardPipeline {
       const int valid_rows = ptx::uniform(band().queries) - warp_row();
       const float factor = work->sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
       const float factors[] = {factor, factor};
-      // Rows that see nothing come first. Their weights are 0, but 0 * NaN is not.
-      if (ptx::any_lane(band().keys_of(warp_row()).empty())) {
-        const int lane = ptx::fresh_lane();
-        gradient.for_each([&](float& value, int row, int) {
-          if (band().keys_of(warp_row() + fragment_row(row, lane)).empty()) value = 0;
-        });
-      }
+      zero_blind_rows(gradient, band(), warp_row());
       if (warp_row() >= 0 && valid_rows > 0) {
         staging().template store<kElement>(gradient, factors, output,
                                            work->row_corner(warp_row(), work->head), valid_rows);

@@ -2,12 +2,10 @@
 #pragma once
 
 #include "sm90/block.hpp"
-#include "sm90/paged/work.hpp"
+#include "common/paged_work.hpp"
 
 namespace truetile::kernels::sm90 {
 
-inline constexpr int kLatentColumns = 512;
-inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
 inline constexpr int kMlaKeys = 32;            // in a block
 inline constexpr int kHeldQueryColumns = 384;  // in registers
 
@@ -31,15 +29,6 @@ struct MlaConfig {
   static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
   static constexpr int shared_bytes() { return kMaxSharedBytes; }
-};
-
-struct MlaParams : PagedWork {
-  CacheSide cache;
-  QueryRows q_nope;
-  QueryRows q_pe;
-  float scale;
-  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not
-                      // commute
 };
 
 }  // namespace truetile::kernels::sm90

@@ -27,7 +27,6 @@
 #include "sm90/block.cuh"
 #include "sm90/mla/output.cuh"
 #include "sm90/mla/scorer.cuh"
-#include "sm90/paged/item_poster.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -41,7 +40,7 @@ class MlaDecode {
       shared.init();
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) ItemPoster<kConfig.tile()>(params, shared.board).run();
+      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
       if (warp == 1) load(params, shared);
       if (warp >= 2 && warp < 2 + kFinishers) finish(params, shared);
     };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sm90/mla/config.hpp"
-#include "sm90/paged/results.cuh"
+#include "common/paged_results.cuh"
 #include "sm90/paged/supply.cuh"
 
 namespace truetile::kernels::sm90 {

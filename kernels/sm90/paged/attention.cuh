@@ -13,13 +13,12 @@
 //   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
 //   k_ring, v_ring      from a loader or the finisher to the consumers, and back
 //
-// Budgets are the forward kernel's, with more stages in place of its staging for O. The loaders and
+// Budgets are the forward kernel's, with staging for O where there is room. The loaders and
 // the finisher share their schedulers with softmax, so each of their instructions counts.
 #pragma once
 
 #include "sm90/block.cuh"
 #include "sm90/paged/consumer.cuh"
-#include "sm90/paged/item_poster.cuh"
 #include "sm90/paged/supply.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -41,7 +40,7 @@ class PagedAttention {
       shared.v_ring.init(kConfig.warpgroups, kFinishers);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) ItemPoster<kConfig.tile()>(params, shared.board).run();
+      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
       if (warp == 1) load<true>(params, shared);
       if (warp == 2) load<false>(params, shared);
       if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
@@ -76,7 +75,7 @@ class PagedAttention {
     RingBarriers<kStages> k_ring;
     RingBarriers<kStages> v_ring;
   };
-  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
+  static_assert(sizeof(Shared) + kForward.block_queries() * kForward.staging_columns * kElementBytes <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
 
   template <bool kOfKeys>
   static TT_DEVICE auto supply(Shared& shared) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sm90/attention_forward.hpp"
-#include "sm90/paged/work.hpp"
+#include "common/paged_work.hpp"
 
 namespace truetile::kernels::sm90 {
 
@@ -29,14 +29,6 @@ struct PagedConfig {
     return forward.shared_bytes() + kRowAddressBytes +
            fp8_stages * forward.block_keys * (forward.head_dim + forward.value_dim);
   }
-};
-
-struct PagedParams : PagedWork {
-  CacheSide k;
-  CacheSide v;
-  QueryRows q;
-  int head_dim;
-  ScoreParams scores;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -6,7 +6,9 @@
 #include "sm90/forward_mainloop.cuh"
 #include "sm90/paged/config.hpp"
 #include "sm90/paged/half_queries.cuh"
-#include "sm90/paged/results.cuh"
+#include "sm90/paged/items.cuh"
+#include "sm90/store.cuh"
+#include "common/paged_results.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -51,8 +53,9 @@ class PagedConsumer {
         mainloop_.skip(steps_after);
         end_rows();
       }
-      write_rows<kConfig.element>(ends, output, 0, params_.results.value_dim);
+      write(ends, output);
     });
+    if constexpr (kStagedBytes > 0) ptx::wait_for_store_reads<0>();
   }
 
  private:
@@ -64,6 +67,7 @@ class PagedConsumer {
   }();
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr int kStagedBytes = kConfig.staging_columns * kElementBytes;  // a row
 
   TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
 
@@ -115,14 +119,7 @@ class PagedConsumer {
     const Band& band = item.request.band;
     const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item),
                         params_.schedule.heads.group.value);
-    PackedScoreModifier modifier(params_.scores, key_scale);
-    if constexpr (kConfig.alibi) {
-#pragma unroll
-      for (int i = 0; i < kThreadRows; ++i) {
-        const PackedRow row = rows_of(item)[fragment_row(i, ptx::fresh_lane())];
-        modifier.place_row(i, band.position(row.token), item.request.index, row.head);
-      }
-    }
+    const PackedScoreModifier modifier(params_.scores, key_scale, item, rows_of(item));
     const auto modify = [&](Accumulator<kKeys>& scores, int key) {
       if constexpr (kConfig.alibi) modifier.apply(scores, key);
       mask.apply(scores, key, -ptx::infinity());
@@ -130,6 +127,17 @@ class PagedConsumer {
     mainloop_.attend(
         q_, ptx::uniform(item.top_key) - steps.begin * kKeys, steps.size(), softmax, output, modify,
         [] {}, wind_up);
+  }
+
+  TT_DEVICE void write(const RowEnd (&ends)[kThreadRows], Accumulator<kValueDim>& output) const {
+    const int columns = params_.results.value_dim;
+    if constexpr (kStagedBytes == 0) return write_rows<kConfig.element>(ends, output, 0, columns);
+    write_rows<kConfig.element>(ends, output, 0, columns, [&](const Operand<kValueDim>& rounded) {
+      const auto of = [&](int i) { return ends[i].exists ? ends[i].destination : nullptr; };
+      const int row = ptx::fresh_lane() % 4;
+      const u32 staging = ptx::shared_address(&shared_memory<Shared>() + 1) + warp_ * kWarpRows * kStagedBytes;
+      store_scattered(rounded, staging, kStagedBytes, row == 0 ? of(0) : row == 1 ? of(1) : nullptr, columns);
+    });
   }
 
   const PagedParams& params_;

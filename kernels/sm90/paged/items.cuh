@@ -1,57 +1,10 @@
 // The items of work on a paged cache, as one warp posts them for the other roles of its block.
 #pragma once
 
-#include "sm90/paged/work.hpp"
+#include "common/item_finder.cuh"
 #include "sm90/ring.cuh"
 
 namespace truetile::kernels::sm90 {
-
-// Its key blocks are walked from `top_key` down.
-struct Item {
-  PagedRequest request;
-  Range keys;  // that the tile sees, in any split. The cache may hold anything outside them
-  int kv_head;
-  int row;  // the first packed one, negative in a partial tile
-  int split;
-  int top_key;
-  int steps;  // negative when no item is left
-
-  // Where a block has 128 rows. It is worked out here, where it holds up no product.
-  struct OfWarpgroup {
-    Range tokens;
-    Range steps;
-  } of_warpgroup[2];
-
-  TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
-};
-
-struct PackedRow {
-  u32 token;
-  u32 head;
-  bool exists;
-};
-
-// An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
-class PackedRows {
- public:
-  TT_DEVICE PackedRows(const Item& item, int first, const Divisor& group)
-      : first_(first),
-        first_head_(item.kv_head * group.value),
-        queries_(item.request.band.queries),
-        group_(group) {}
-
-  TT_DEVICE PackedRow operator[](int index) const {
-    const u32 token = group_.divide(first_ + index);
-    return {token, first_head_ + first_ + index - token * group_.value,
-            first_ >= 0 && token < queries_};
-  }
-
- private:
-  int first_;
-  u32 first_head_;
-  u32 queries_;
-  const Divisor& group_;
-};
 
 // Lives in shared memory.
 struct ItemBoard {
@@ -97,5 +50,20 @@ class ItemCursor {
   ItemBoard& board_;
   u32 count_ = 0;
 };
+
+// The job of one warp.
+template <PagedTile kTile>
+TT_DEVICE void post_items(const PagedWork& work, ItemBoard& board) {
+  RingCursor<ItemBoard::kSlots> cursor(board.ring);
+  ItemFinder<kTile> finder = {};
+#pragma unroll 1
+  for (bool found = true; found; cursor.advance()) {
+    cursor.wait_until_empty();
+    found = finder.next(work, board.slots[cursor.stage()],
+                        [&] { board.wanted.wait((cursor.count() - 1) % 2); });
+    cursor.full().arrive(ptx::lane() == 0);
+    __syncwarp();
+  }
+}
 
 }  // namespace truetile::kernels::sm90

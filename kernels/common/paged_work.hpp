@@ -2,8 +2,9 @@
 #pragma once
 
 #include "common/paged_schedule.hpp"
+#include "common/score_params.hpp"
 
-namespace truetile::kernels::sm90 {
+namespace truetile::kernels {
 
 // Pieces of pages with fewer rows are copied a row at a time.
 inline constexpr int kFewestTmaRows = 8;
@@ -17,7 +18,7 @@ struct PagedTile {
 
 // The keys or the values.
 struct CacheSide {
-  TensorMap map;
+  TensorMap map;  // for the kernels that have TMA
   const u8* data;
   i64 page_bytes;
   i64 slot_bytes;
@@ -47,4 +48,24 @@ struct QueryRows {
   RowStrides strides;
 };
 
-}  // namespace truetile::kernels::sm90
+struct PagedParams : PagedWork {
+  CacheSide k;
+  CacheSide v;
+  QueryRows q;
+  int head_dim;
+  ScoreParams scores;
+};
+
+inline constexpr int kLatentColumns = 512;
+inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
+
+struct MlaParams : PagedWork {
+  CacheSide cache;
+  QueryRows q_nope;
+  QueryRows q_pe;
+  float scale;
+  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not
+                      // commute
+};
+
+}  // namespace truetile::kernels

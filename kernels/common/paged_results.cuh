@@ -4,10 +4,10 @@
 
 #include "common/element.cuh"
 #include "common/softmax.cuh"
-#include "sm90/paged/items.cuh"
-#include "sm90/store.cuh"
+#include "common/paged_item.cuh"
+#include "common/store_row.cuh"
 
-namespace truetile::kernels::sm90 {
+namespace truetile::kernels {
 
 // What is left to do with an accumulated row.
 struct alignas(16) RowEnd {
@@ -60,11 +60,11 @@ TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const P
 }
 
 // `output` holds the columns from `first_column` on, of which `columns` exist.
+// `store(rounded)` writes them if they are results.
 template <Element kElement, int kColumns>
 TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumns>& output,
-                          int first_column, int columns) {
+                          int first_column, int columns, auto store) {
   if (!ptx::any_lane(ends[0].exists || ends[1].exists)) return;
-  const auto columns_of = [&](int i) { return ends[i].exists ? columns : 0; };
   if (ptx::any_lane(ends[0].partial)) {
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
@@ -85,14 +85,23 @@ TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumn
     output.scale_rows({ends[0].factor, ends[1].factor});
     Operand<kColumns> rounded;
     output.template round_into<kElement>(rounded);
-#pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      u16* const row = static_cast<u16*>(ends[i].destination) + first_column;
-      __builtin_assume(__isGlobal(row));
-      store_row(rounded, i, row, columns_of(i));
-    }
+    store(rounded);
   }
   __syncwarp();
 }
 
-}  // namespace truetile::kernels::sm90
+// The same, straight from registers.
+template <Element kElement, int kColumns>
+TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumns>& output,
+                          int first_column, int columns) {
+  write_rows<kElement>(ends, output, first_column, columns, [&](const Operand<kColumns>& rounded) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      u16* const row = static_cast<u16*>(ends[i].destination) + first_column;
+      __builtin_assume(__isGlobal(row));
+      store_row(rounded, i, row, ends[i].exists ? columns : 0);
+    }
+  });
+}
+
+}  // namespace truetile::kernels

@@ -1,0 +1,216 @@
+// A backward pass from Ampere on, with a block for each tile. It keeps rows of Q and dO and gives dQ,
+// or keeps rows of K and V and gives dK and dV. Either way, for each block of the other two:
+//   S = resident head * streamed head^T      dP = resident value * streamed value^T
+//   head gradient += dS * streamed head      value gradient += P * streamed value
+// Every sum belongs to one warp, so the results are deterministic.
+//
+// Registers, for each strip: the gradients (half their dims), and S and dP (block_columns).
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/score_gradient.cuh"
+#include "common/sequence_results.cuh"
+#include "common/store_row.cuh"
+#include "sm80/attention.hpp"
+#include "sm80/dense_tile.cuh"
+#include "sm80/products.cuh"
+#include "sm80/tile_copy.cuh"
+
+namespace truetile::kernels::sm80 {
+
+
+template <BackwardConfig kConfig>
+class AttentionBackward {
+ public:
+  static TT_DEVICE void run(const BackwardParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const DenseTile& tile = shared.tile;
+    if (!shared.tile.find(params.schedule, kRowsAreKeys ? Anchor::first_row : Anchor::last_row, kShape.rows())) return;
+    if (!tile.columns.empty()) {
+      const int head = kRowsAreKeys ? params.heads.kv_head(tile.head) : tile.head;
+      const auto copy = [&](auto& buffer, const StridedRows& tensor) {
+        Copy::start(buffer, tensor, tensor.of(tile.sequence.rows, 0, head), tile.row, tile.existing_rows());
+      };
+      copy(shared.resident_head, params.resident.head);
+      copy(shared.resident_value, params.resident.value);
+    }
+    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared).run();
+    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared).run();
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr Shape kShape = kConfig.shape;
+  static constexpr bool kRowsAreKeys = kConfig.rows_are_keys;
+  static constexpr int kStrips = kShape.strips;
+  static constexpr int kColumns = kShape.block_columns;
+  static constexpr int kStages = kShape.stages;
+  using Copy = TileCopy<kShape.threads()>;
+  using Block = Accumulator<kColumns>[kStrips];
+  static_assert(kStages <= 2);
+
+  struct Shared {
+    SwizzledTile<kShape.rows(), kShape.head_dim> resident_head;
+    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
+    SwizzledTile<kColumns, kShape.head_dim> head[kStages];
+    SwizzledTile<kColumns, kShape.value_dim> value[kStages];
+    ColumnValues<kColumns> log_sums[kStages];
+    ColumnValues<kColumns> shifts[kStages];
+    DenseTile tile;
+  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kPortableSharedBytes);
+
+  // A block of columns of one query head.
+  struct Step {
+    int head;
+    int column;
+  };
+
+  template <bool kGivesHead, bool kGivesValue>
+  class Walk {
+   public:
+    TT_DEVICE Walk(const BackwardParams& params, Shared& shared)
+        : params_(params),
+          shared_(shared),
+          tile_(shared.tile),
+          warp_(ptx::uniform(threadIdx.x / kWarpThreads)),
+          columns_(tile_.columns) {}
+
+    TT_DEVICE void run() {
+      if (!columns_.empty()) walk();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        if constexpr (kGivesHead) write(strip, head_gradient_[strip], params_.scale, params_.gradients.head);
+        if constexpr (kGivesValue) write(strip, value_gradient_[strip], 1, params_.gradients.value);
+      }
+    }
+
+   private:
+    TT_DEVICE const Band& band() const { return tile_.sequence.band; }
+    TT_DEVICE int row_of(int strip) const { return tile_.row + warp_ * kShape.warp_rows() + strip * kWarpRows; }
+    TT_DEVICE Range rows() const { return {row_of(0), row_of(kStrips)}; }
+
+    TT_DEVICE void walk() {
+      const Range heads = kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
+      const Range seen = band().keys_seen_by_any(rows());
+      const bool modifies_scores = params_.scores.softcap || params_.scores.biased;
+      const Range plain = modifies_scores ? Range{} : band().keys_seen_by_all(rows());
+      if constexpr (!kRowsAreKeys) read_statistics();
+
+      Step step = {heads.begin, columns_.begin};
+      if (kConfig.in_two_walks) __syncthreads();
+      start_copies(step, 0);
+#pragma unroll 1
+      for (int stage = 0; step.head < heads.end; stage ^= kStages - 1) {
+        const bool wraps = step.column + kColumns >= columns_.end;
+        const Step next = {step.head + wraps, wraps ? columns_.begin : step.column + kColumns};
+        ptx::wait_for_copies();
+        __syncthreads();
+        if (kStages == 2 && next.head < heads.end) start_copies(next, stage ^ 1);
+        if (step.column < seen.end && step.column + kColumns > seen.begin && !seen.empty())
+          absorb(step, stage, step.column < plain.begin || step.column + kColumns > plain.end);
+        if (kStages == 1 && next.head < heads.end) {
+          __syncthreads();
+          start_copies(next, 0);
+        }
+        step = next;
+      }
+    }
+
+    TT_DEVICE void read_statistics() {
+      const Statistic* const of_head = params_.statistics.of(tile_.sequence.rows, tile_.head);
+#pragma unroll
+      for (int i = 0; i < kStrips * kThreadRows; ++i) {
+        const u32 query = row_of(i / 2) + fragment_row(i % 2);
+        statistics_[i / 2][i % 2] = query < band().queries ? of_head[query] : Statistic{};
+      }
+    }
+
+    TT_DEVICE void start_copies(Step step, int stage) const {
+      const Placement sequence = tile_.sequence.columns;
+      const int head = kRowsAreKeys ? step.head : step.head / params_.heads.group;
+      const auto copy = [&](auto& buffer, const StridedRows& tensor) {
+        Copy::start(buffer, tensor, tensor.of(sequence, 0, head), step.column, {step.column, columns_.end});
+      };
+      copy(shared_.head[stage], params_.streamed.head);
+      copy(shared_.value[stage], params_.streamed.value);
+      if (kRowsAreKeys && warp_ < 2) {
+        (warp_ == 0 ? shared_.log_sums : shared_.shifts)[stage].start_copy(
+            params_.statistics.of(sequence, head) + step.column,
+            warp_ == 0 ? &Statistic::log_sum : &Statistic::shift, columns_.end - step.column);
+      }
+    }
+
+    TT_DEVICE auto log_sums_of(int strip, int stage) const {
+      if constexpr (kRowsAreKeys) {
+        ColumnLogSums<kColumns> log_sums;
+        log_sums.read(shared_.log_sums[stage]);
+        return log_sums;
+      } else {
+        return RowLogSums(statistics_[strip][0].log_sum, statistics_[strip][1].log_sum);
+      }
+    }
+
+    // `at_edge` blocks need the mask, or modified scores.
+    TT_DEVICE void absorb(Step step, int stage, bool at_edge) {
+      const int first_row = warp_ * kShape.warp_rows();
+      Block weights = {};
+      Block gradients = {};
+      multiply_transposed<kElement>(weights, shared_.resident_head, first_row, shared_.head[stage]);
+      if constexpr (kGivesHead) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          gradients[strip].for_each([&](float& value, int row, int index) {
+            value = kRowsAreKeys ? shared_.shifts[stage].at(index) : statistics_[strip][row].shift;
+          });
+        }
+        multiply_transposed<kElement>(gradients, shared_.resident_value, first_row, shared_.value[stage]);
+      }
+      if (at_edge) [[unlikely]] {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          ScoreModifier modifier(params_.scores, band().position(row_of(strip)));
+          modifier.read_slope(tile_.sequence.index, step.head);
+          modify_scores(weights[strip], gradients[strip], modifier, params_.scores, step.column);
+        }
+      }
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        recover_weights(weights[strip], log_sums_of(strip, stage), params_.scores.to_log2);
+      if (at_edge) [[unlikely]] {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip)
+          BandMask(band(), rows(), row_of(strip)).apply(weights[strip], step.column, 0);
+      }
+      if constexpr (kGivesHead) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) gradients[strip].multiply_by(weights[strip]);
+        multiply<kElement>(head_gradient_, gradients, shared_.head[stage]);
+      }
+      if constexpr (kGivesValue) multiply<kElement>(value_gradient_, weights, shared_.value[stage]);
+    }
+
+    template <int kDim>
+    TT_DEVICE void write(int strip, Accumulator<kDim>& gradient, float scale, const StridedRows& tensor) const {
+      const int row = row_of(strip);
+      if (row < 0 || row >= band().queries) return;
+      const float factor = tile_.sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
+      Operand<kDim> rounded;
+      zero_blind_rows(gradient, band(), row);
+      gradient.scale_rows({factor, factor});
+      gradient.template round_into<kElement>(rounded);
+      store_rows(rounded, tensor.of(tile_.sequence.rows, row, tile_.head), tensor, band().queries - row);
+    }
+
+    const BackwardParams& params_;
+    Shared& shared_;
+    const DenseTile& tile_;
+    int warp_;
+    Range columns_;
+    Statistic statistics_[kStrips][kThreadRows];
+    Accumulator<kShape.head_dim> head_gradient_[kStrips] = {};
+    Accumulator<kShape.value_dim> value_gradient_[kStrips] = {};
+  };
+};
+
+}  // namespace truetile::kernels::sm80

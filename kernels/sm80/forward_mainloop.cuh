@@ -1,0 +1,110 @@
+// A block's walk over the key blocks of one tile, whatever they are copied from.
+//
+// Every warp copies and computes. The blocks of K and V arrive in turn, each a group of copies, and
+// one barrier for each says both that it has landed and that the buffer before it is free.
+//
+// Registers, for each strip: O (value_dim / 2) and S (block_columns / 2). Q stays in shared memory.
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/paged_item.cuh"
+#include "common/scores.cuh"
+#include "common/softmax.cuh"
+#include "sm80/attention.hpp"
+#include "sm80/products.cuh"
+#include "sm80/tile_copy.cuh"
+
+namespace truetile::kernels::sm80 {
+
+
+// What a warp has to know of its tile. Each query has `group` rows.
+struct ForwardTile {
+  const Band& band;
+  const Divisor& group;
+  int warp_row;
+  int top_key;
+  int steps;
+};
+
+template <ForwardConfig kConfig, bool kFp8 = false>
+class ForwardMainloop {
+ public:
+  static constexpr Shape kShape = kConfig.shape;
+  static constexpr int kStrips = kShape.strips;
+  static constexpr int kKeys = kShape.block_columns;
+  using Copy = TileCopy<kShape.threads(), kFp8>;
+
+  struct Tiles {
+    SwizzledTile<kShape.rows(), kShape.head_dim> q;
+    SwizzledTile<kKeys, kShape.head_dim> k[kShape.stages];
+    SwizzledTile<kKeys, kShape.value_dim> v[kShape.stages];
+  };
+
+  struct Sums {
+    OnlineSoftmax softmax[2];
+    Accumulator<kShape.value_dim> output[kStrips] = {};
+
+    explicit TT_DEVICE Sums(float to_log2) : softmax{OnlineSoftmax(to_log2), OnlineSoftmax(to_log2)} {}
+  };
+
+  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's, and
+  // `modifier_of(row)` gives the PackedScoreModifier of the strip that starts there.
+  static TT_DEVICE void attend(Tiles& tiles, const ForwardTile& tile, bool modifies_scores, Sums& sums,
+                               auto copy_keys, auto copy_values, auto modifier_of) {
+    constexpr int kStages = kShape.stages;
+    const Range tokens = tokens_of(tile.group, tile.warp_row, kShape.warp_rows());
+    const Range seen = uniform(tile.band.keys_seen_by_any(tokens));
+    const Range plain = uniform(modifies_scores ? Range{} : tile.band.keys_seen_by_all(tokens));
+    const auto start_copies = [&](auto& buffers, auto copy, int step) {
+      if (step < tile.steps) copy(buffers[step % kStages], tile.top_key - step * kKeys);
+      ptx::commit_copies();
+    };
+    const auto finish_copies = [&](auto& buffer) {
+      ptx::wait_for_copy_groups<2 * kStages - 2>();
+      Copy::template finish<kConfig.element>(buffer);
+      __syncthreads();
+    };
+
+#pragma unroll 1
+    for (int step = 0; step < kStages; ++step) {
+      start_copies(tiles.k, copy_keys, step);
+      if (step + 1 < kStages) start_copies(tiles.v, copy_values, step);
+    }
+#pragma unroll 1
+    for (u32 step = 0; step < tile.steps; ++step) {
+      const int key = tile.top_key - step * kKeys;
+      const bool sees = key < seen.end && key + kKeys > seen.begin && !seen.empty();
+      Accumulator<kKeys> scores[kStrips] = {};
+      finish_copies(tiles.k[step % kStages]);
+      start_copies(tiles.v, copy_values, step + kStages - 1);
+      if (sees) multiply_transposed<kConfig.element>(scores, tiles.q, first_row_of_warp(), tiles.k[step % kStages]);
+      finish_copies(tiles.v[step % kStages]);
+      start_copies(tiles.k, copy_keys, step + kStages);
+      if (!sees) continue;
+
+      if (key < plain.begin || key + kKeys > plain.end) [[unlikely]] {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const int row = tile.warp_row + strip * kWarpRows;
+          if (modifies_scores) modifier_of(row).apply(scores[strip], key);
+          BandMask(tile.band, tokens, row, tile.group.value).apply(scores[strip], key, -ptx::infinity());
+        }
+      }
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        sums.softmax[strip].absorb_lazily(scores[strip]);
+        sums.softmax[strip].template rescale<true>(sums.output[strip]);
+      }
+      multiply<kConfig.element>(sums.output, scores, tiles.v[step % kStages]);
+    }
+  }
+
+  static TT_DEVICE int first_row_of_warp() {
+    return ptx::uniform(threadIdx.x / kWarpThreads) * kShape.warp_rows();
+  }
+
+ private:
+  static TT_DEVICE Range uniform(Range range) { return {ptx::uniform(range.begin), ptx::uniform(range.end)}; }
+};
+
+}  // namespace truetile::kernels::sm80
