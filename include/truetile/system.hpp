@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "truetile/execution.hpp"
+
 namespace truetile {
 
 std::string version();
@@ -17,6 +19,9 @@ struct GpuInfo {
   int multiprocessors = 0;
   std::int64_t memory_bytes = 0;
   std::optional<std::string> why_unsupported;
+  std::string planned_arch = {};  ///< `arch`, unless TRUETILE_ARCH names an earlier one
+  std::string target = {};        ///< as a Plan gives it; empty if the GPU cannot be planned for
+  std::vector<std::string> families = {};  ///< of the kernels that may serve, best first
 };
 
 struct CompilerInfo {
@@ -42,7 +47,8 @@ std::string source_digest();
 std::string cpu_kernel();
 
 /// The names of all GPU kernels that the planner can choose for an architecture.
-std::vector<std::string> kernel_names(const std::string& arch);
+std::vector<std::string> kernel_names(const std::string& arch,
+                                      Kernels kernels = Kernels::automatic);
 
 /// Compiles one of them, with no GPU and no cache, and returns the compiler's report.
 std::string compile_kernel(const std::string& name, const std::string& arch);

@@ -1,7 +1,9 @@
 // The instructions that the 8-bit and 4-bit formats need. A pair is two 16-bit values in one word.
+// Where an architecture lacks one, other instructions give the same bits.
 #pragma once
 
-#include "ptx/warp.cuh"
+#include "common/minifloat_codes.hpp"
+#include "ptx/math.cuh"
 
 namespace truetile::kernels::ptx {
 
@@ -35,20 +37,34 @@ TT_DEVICE u16 half_of(u32 pair, int index) {
 // Of two floats or two pairs. NaN wins, and the signs of the result mean nothing.
 template <Element kElement>
 TT_DEVICE u32 larger_magnitude(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+#define TT_MAX_MAGNITUDE "max.NaN.xorsign.abs"
+#else
+#define TT_MAX_MAGNITUDE "max.NaN"
+  constexpr u32 kMagnitude = kElement == Element::float32 ? 0x7fffffff : 0x7fff7fff;
+  a &= kMagnitude;
+  b &= kMagnitude;
+#endif
   u32 result;
   if constexpr (kElement == Element::bfloat16) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    asm(TT_MAX_MAGNITUDE ".bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else if constexpr (kElement == Element::float16) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    asm(TT_MAX_MAGNITUDE ".f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else {
-    asm("max.NaN.xorsign.abs.f32 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    asm(TT_MAX_MAGNITUDE ".f32 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   }
+#undef TT_MAX_MAGNITUDE
   return result;
 }
 
 TT_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
   u32 product;
+#if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  // Adding -0 changes no product, not even the sign of a zero.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
   return product;
 }
 
@@ -81,10 +97,16 @@ TT_DEVICE u32 min_bf16x2(u32 a, u32 b) {
 }
 
 TT_DEVICE u32 min_u16x2(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
   u32 result;
   asm("min.u16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   return result;
+#else
+  return __vminu2(a, b);
+#endif
 }
+
+#if __CUDA_ARCH__ >= 890
 
 // These three round to nearest, ties to even, and saturate. NaN becomes 0x7f.
 TT_DEVICE u32 to_e4m3x4(float4 values) {
@@ -119,5 +141,36 @@ TT_DEVICE u32 e4m3x2_to_f16x2(u16 codes) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
 }
+
+#else
+
+TT_DEVICE u32 encode_four(Minifloat type, float4 values) {
+  return pick_bytes(encode(type, values.x) | encode(type, values.y) << 8,
+                    encode(type, values.z) | encode(type, values.w) << 8, 0x5410);
+}
+
+TT_DEVICE u32 to_e4m3x4(float4 values) {
+  constexpr Minifloat kType = kE4M3;
+  return encode_four(kType, values);
+}
+
+TT_DEVICE u32 f16x4_to_e4m3x4(u32 low, u32 high) {
+  const auto value = [](u32 pair, int half) {
+    return widen(half_of(pair, half), Element::float16);
+  };
+  return to_e4m3x4({value(low, 0), value(low, 1), value(high, 0), value(high, 1)});
+}
+
+TT_DEVICE u32 to_e5m2x4(float4 values) {
+  constexpr Minifloat kType = kE5M2;
+  return encode_four(kType, values);
+}
+
+TT_DEVICE u32 e4m3x2_to_f16x2(u16 codes) {
+  constexpr u32 k256 = 0x5c005c00;
+  return multiply_f16x2(e4m3x2_over_256(pick_bytes(codes, 0, 0x1404)), k256);
+}
+
+#endif
 
 }  // namespace truetile::kernels::ptx

@@ -87,10 +87,14 @@ TT_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate
 
 // True in one lane of a converged warp, the same one every time.
 TT_DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+#else
+  return lane() == 0;
+#endif
 }
 
 TT_DEVICE u32 shared_address(const void* pointer) {

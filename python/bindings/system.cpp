@@ -24,7 +24,10 @@ void bind_system(nb::module_& module) {
       .def_ro("arch", &GpuInfo::arch)
       .def_ro("multiprocessors", &GpuInfo::multiprocessors)
       .def_ro("memory_bytes", &GpuInfo::memory_bytes)
-      .def_ro("why_unsupported", &GpuInfo::why_unsupported);
+      .def_ro("why_unsupported", &GpuInfo::why_unsupported)
+      .def_ro("planned_arch", &GpuInfo::planned_arch)
+      .def_ro("target", &GpuInfo::target)
+      .def_ro("families", &GpuInfo::families);
   nb::class_<CompilerInfo>(module, "CompilerInfo")
       .def_ro("version", &CompilerInfo::version)
       .def_ro("path", &CompilerInfo::path);
@@ -33,7 +36,16 @@ void bind_system(nb::module_& module) {
   module.def("cache_directory", cache_directory);
   module.def("source_digest", source_digest);
   module.def("cpu_kernel", cpu_kernel);
-  module.def("kernel_names", kernel_names, "arch"_a);
+  module.def(
+      "kernel_names",
+      [](const std::string& arch, const std::string& kernels) {
+        return kernel_names(arch, parse_kernels(kernels, "kernels"));
+      },
+      "arch"_a, "kernels"_a = "auto");
+  module.def(
+      "is_portable",
+      [](nb::handle settings) { return to_settings(settings).kernels == Kernels::portable; },
+      "settings"_a.none());
   module.def("gpus", [] { return call(gpus); });
   module.def("driver_version", [] { return call(driver_version); });
   module.def("compiler", [] { return call(compiler); });

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetile import _core
+from truetile._config import settings
 from truetile.errors import Unsupported
 
 DTYPES: dict[str, Any] = {
@@ -69,14 +70,23 @@ class Machine:
         return _core.gpus()[0].name if self.on_gpu else processor_name()
 
     @property
+    def families(self) -> list[str]:
+        """The kernel families that may serve under the current settings, best first."""
+        families = _core.gpus()[0].families if self.on_gpu else []
+        return families[-1:] if _core.is_portable(settings.get()) else families
+
+    @property
     def cluster_settings(self) -> tuple[Literal["on", "off"], ...]:
         """The values of `two_cta` that lead to different kernels."""
-        return ("off", "on") if self.on_gpu else ("off",)
+        return ("off", "on") if "sm90" in self.families else ("off",)
 
     def describe(self) -> dict[str, str]:
         facts = {"truetile": _core.version(), "device": self.name}
         if self.on_gpu:
-            facts["arch"] = _core.gpus()[0].arch
+            gpu = _core.gpus()[0]
+            facts["arch"] = gpu.arch
+            facts["target"] = gpu.target
+            facts["kernels_setting"] = "portable" if _core.is_portable(settings.get()) else "auto"
             facts["driver"] = _core.driver_version()
             facts["compiler"] = f"NVRTC {_core.compiler().version}"
             facts["source_digest"] = _core.source_digest()

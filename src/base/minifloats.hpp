@@ -7,27 +7,11 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/scale_rules.hpp"
+#include "common/minifloat_codes.hpp"
 
 namespace truetile {
 
-// Rounds to nearest, ties to even, and saturates. NaN sets every bit but the sign, which in E2M1
-// is the code of 6. Branch-free, so that loops over it vectorise.
-constexpr std::uint8_t encode(kernels::Minifloat type, float value) {
-  const auto bits = std::bit_cast<std::int32_t>(value);
-  const std::int32_t magnitude = bits & 0x7fffffff;
-  const std::int32_t saturated = std::min<std::int32_t>(magnitude, type.largest_bits);
-  const std::int32_t first_binade = 127 + type.min_exponent;
-  const std::int32_t binade = std::max(saturated >> 23, first_binade);
-  // Floats just above this one are spaced like the binade's codes, so the addition rounds.
-  const std::int32_t offset = (binade + 23 - type.mantissa_bits) << 23;
-  const std::int32_t steps =
-      std::bit_cast<std::int32_t>(std::bit_cast<float>(saturated) + std::bit_cast<float>(offset)) -
-      offset;
-  const std::int32_t code = ((binade - first_binade) << type.mantissa_bits) + steps;
-  const std::int32_t nan = magnitude > 0x7f800000 ? -1 : 0;
-  return (code | (bits >> 31 & type.sign_bit & ~nan)) | (nan & (type.sign_bit - 1));
-}
+using kernels::encode;
 
 constexpr float decode(kernels::Minifloat type, unsigned code) {
   using Limits = std::numeric_limits<float>;

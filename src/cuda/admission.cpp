@@ -10,7 +10,8 @@ Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
                      const SelfCheck& self_check) {
   const runtime::Compiler& compiler = runtime::Compiler::get();
   runtime::DiskCache& cache = runtime::DiskCache::shared();
-  const runtime::Program program = program_of(spec, gpu.arch());
+  const plan::Target target = target_of(gpu);
+  const runtime::Program program = program_of(spec, target);
   const std::string key = compiler.cache_key(program);
   const runtime::SideStream side;
 
@@ -18,11 +19,11 @@ Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
   try {
     const std::string cubin = cache.get_or_make(spec.name + ".cubin", key,
                                                 [&] { return compiler.compile(program).image; });
-    kernel.emplace(cubin, spec.name, spec.threads, spec.shared_bytes);
+    kernel.emplace(cubin, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
   } catch (const runtime::CompileError& error) {
     return {{}, text("it does not compile: ", error.what())};
   } catch (const runtime::DriverError& error) {
-    if (error.out_of_memory()) throw;
+    if (!error.refuses_kernel()) throw;
     return {{}, text("it does not load: ", error.what())};
   }
 
@@ -38,12 +39,10 @@ Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
 
 }  // namespace
 
-plan::Target target_of(const runtime::Gpu& gpu) {
-  static const auto compiler = plan::parse_compiler(runtime::Compiler::get().version());
-  return {gpu.arch(), compiler, gpu.multiprocessors()};
-}
-
-runtime::Program program_of(const plan::KernelSpec& spec, int arch) {
+runtime::Program program_of(const plan::KernelSpec& spec, const plan::Target& target) {
+  const bool ptx = target.ptx_arch != 0;
+  const std::string arch = ptx ? text("compute_", target.ptx_arch)
+                               : text(plan::arch_name(target.arch), target.arch == 90 ? "a" : "");
   const std::string cluster =
       spec.cluster_blocks > 1 ? text("__cluster_dims__(", spec.cluster_blocks, ", 1, 1) ") : "";
   runtime::Program program = {
@@ -51,8 +50,9 @@ runtime::Program program_of(const plan::KernelSpec& spec, int arch) {
                      "extern \"C\" __global__ void __launch_bounds__(", spec.threads, ", 1) ",
                      cluster, spec.name, "(const __grid_constant__ ", spec.params, " params) {\n  ",
                      spec.type, "::run(params);\n}\n"),
-      .flags = {text("--gpu-architecture=", plan::arch_name(arch), arch == 90 ? "a" : ""),
-                "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose"}};
+      .flags = {"--gpu-architecture=" + arch, "--std=c++20", "--device-as-default-execution-space",
+                "--ptxas-options=--verbose"},
+      .ptx = ptx};
   std::istringstream extra(environment("TRUETILE_NVRTC_FLAGS").value_or(""));
   for (std::string flag; extra >> flag;) program.flags.push_back(flag);
   return program;

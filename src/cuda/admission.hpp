@@ -5,16 +5,14 @@
 #include <optional>
 #include <string>
 
+#include "cuda/target.hpp"
 #include "plan/candidate.hpp"
-#include "plan/target.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/kernel.hpp"
 
 namespace truetile::cuda {
 
-plan::Target target_of(const runtime::Gpu& gpu);
-
-runtime::Program program_of(const plan::KernelSpec& spec, int arch);
+runtime::Program program_of(const plan::KernelSpec& spec, const plan::Target& target);
 
 // Runs a kernel on a small problem and says what was wrong with the result; empty if nothing.
 using SelfCheck = std::function<std::string(const runtime::Kernel&, runtime::Stream&)>;

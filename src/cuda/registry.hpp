@@ -106,7 +106,8 @@ inline const runtime::Kernel& proven_helper(const runtime::Gpu& gpu, plan::Helpe
   const auto check = [&](plan::Helper, const runtime::Kernel& kernel, runtime::Stream& stream) {
     return self_check(kernel, stream);
   };
-  return first_proven(gpu, plan::Ranking<plan::Helper>{{helper}}, check).kernel;
+  const std::string_view objection = plan::objection(plan::traits_of(helper), target_of(gpu), {});
+  return first_proven(gpu, plan::Ranking<plan::Helper>{{helper, {}, objection}}, check).kernel;
 }
 
 // A helper that is only ever launched beside a main kernel, whose self-check proves the two

@@ -17,12 +17,11 @@ Explanation::Explanation(std::string problem, Device device, const TargetOverrid
   plan::Target target;
   if (device.is_cuda()) {
     const runtime::Gpu& gpu = runtime::Gpu::at(device.index);
-    target = {.arch = gpu.arch(), .multiprocessors = gpu.multiprocessors()};
-    if (!wanted.compiler) target = cuda::target_of(gpu);
     if (!wanted.arch && !wanted.compiler) gpu_ = &gpu;
+    target = gpu_ != nullptr ? cuda::target_of(gpu) : cuda::imagined_target(wanted, &gpu);
+  } else {
+    target = cuda::imagined_target(wanted, nullptr);
   }
-  if (wanted.arch) target.arch = plan::parse_arch(*wanted.arch);
-  if (wanted.compiler) target.compiler = plan::parse_compiler(*wanted.compiler);
   plan_.target = plan::describe(target);
   target_ = target;
 }

@@ -12,6 +12,18 @@
 
 namespace truetile {
 
+namespace {
+
+std::vector<std::string> families_of(const plan::Target& target, const Settings& settings) {
+  std::vector<std::string> families;
+  if (plan::objection({plan::kSm90}, target, settings).empty()) families.emplace_back("sm90");
+  if (plan::objection({plan::kPortable}, target, settings).empty())
+    families.emplace_back("portable");
+  return families;
+}
+
+}  // namespace
+
 std::string version() { return TRUETILE_VERSION; }
 
 std::vector<GpuInfo> gpus() {
@@ -20,13 +32,14 @@ std::vector<GpuInfo> gpus() {
     const runtime::Gpu& gpu = runtime::Gpu::at(index);
     GpuInfo& info = found.emplace_back(GpuInfo{
         gpu.name(), plan::arch_name(gpu.arch()), gpu.multiprocessors(), gpu.memory_bytes(), {}});
+    info.planned_arch = info.arch;
     try {
-      const Settings settings = Settings::from_environment();
-      std::string_view objection = plan::objection({plan::kSm90}, {gpu.arch()}, settings);
-      if (objection.empty())
-        objection = plan::objection({plan::kSm90}, cuda::target_of(gpu), settings);
-      if (!objection.empty())
-        info.why_unsupported = text("the sm90 family cannot run: ", objection);
+      const plan::Target target = cuda::target_of(gpu);
+      info.planned_arch = plan::arch_name(target.arch);
+      info.target = plan::describe(target);
+      info.families = families_of(target, Settings::from_environment());
+      const std::string_view objection = plan::objection({plan::kPortable}, target, {});
+      if (!objection.empty()) info.why_unsupported = text("no kernel can run: ", objection);
     } catch (const Unsupported& error) {
       info.why_unsupported = error.what();
     }
@@ -51,9 +64,10 @@ std::string source_digest() { return runtime::sources_digest(); }
 
 std::string cpu_kernel() { return cpu::kernel_name(); }
 
-std::vector<std::string> kernel_names(const std::string& arch) {
+std::vector<std::string> kernel_names(const std::string& arch, Kernels kernels) {
   std::vector<std::string> names;
-  for (const plan::KernelSpec& spec : plan::all_kernels(plan::parse_arch(arch))) {
+  for (const plan::KernelSpec& spec :
+       plan::all_kernels({plan::parse_arch(arch)}, {.kernels = kernels})) {
     names.push_back(spec.name);
   }
   return names;
@@ -66,7 +80,9 @@ std::string compile_kernel(const std::string& name, const std::string& arch) {
   if (spec == specs.end()) {
     fail("name is '", name, "'; one of kernel_names('", arch, "') is accepted");
   }
-  return runtime::Compiler::get().compile(cuda::program_of(*spec, number)).log;
+  const runtime::Compiler& nvrtc = runtime::Compiler::get();
+  const int ptx_arch = plan::choose_ptx_arch(number, nvrtc.architectures());
+  return nvrtc.compile(cuda::program_of(*spec, {.arch = number, .ptx_arch = ptx_arch})).log;
 }
 
 }  // namespace truetile

@@ -102,6 +102,9 @@ std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool mod
 
 Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
+// Folding serves only Hopper's FP8 product.
+Traits traits_of(Helper helper) { return {helper == Helper::fold ? kSm90 : kPortable}; }
+
 std::string source_of(const ForwardConfig& config) {
   return text("sm90::ForwardConfig{.element = Element::",
               config.element == Element::float16 ? "float16" : "bfloat16",
@@ -130,16 +133,27 @@ KernelSpec spec_of(const ForwardConfig& config) {
 
 KernelSpec spec_of(Helper helper) { return helper_specs()[static_cast<std::size_t>(helper)]; }
 
-std::vector<KernelSpec> all_kernels(int arch) {
+std::vector<KernelSpec> all_kernels(const Target& target, const Settings& settings) {
+  const auto allows = [&](const Traits& traits) {
+    return objection(traits, target, settings).empty();
+  };
   std::vector<KernelSpec> specs;
-  if (!objection({kSm90}, {arch}, {}).empty()) return specs;
-  for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
-  std::ranges::move(backward_kernels(), std::back_inserter(specs));
-  std::ranges::move(paged_kernels(), std::back_inserter(specs));
-  std::ranges::move(mla_kernels(), std::back_inserter(specs));
-  std::ranges::move(gemm_kernels(), std::back_inserter(specs));
-  std::ranges::copy(helper_specs(), std::back_inserter(specs));
+  const auto add = [&](std::vector<KernelSpec> more) {
+    std::ranges::move(more, std::back_inserter(specs));
+  };
+  if (allows({kSm90})) {
+    for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
+    add(backward_kernels());
+    add(paged_kernels());
+    add(mla_kernels());
+    add(gemm_kernels());
+  }
+  for (std::size_t index = 0; index < helper_specs().size(); ++index) {
+    if (allows(traits_of(static_cast<Helper>(index)))) specs.push_back(helper_specs()[index]);
+  }
   return specs;
 }
+
+std::vector<KernelSpec> all_kernels(int arch) { return all_kernels({arch}, {}); }
 
 }  // namespace truetile::plan

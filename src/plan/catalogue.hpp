@@ -79,6 +79,7 @@ enum class Helper : std::uint8_t {
 
 Traits traits_of(const ForwardConfig& config);
 Traits traits_of(const BackwardConfig& config);
+Traits traits_of(Helper helper);
 
 // As C++ that builds it.
 std::string source_of(const ForwardConfig& config);
@@ -99,6 +100,9 @@ KernelSpec spec_of(const std::variant<Configs...>& kernel) {
 }
 
 std::vector<KernelSpec> backward_kernels();
+
+// Those of every family that the target and the settings allow.
+std::vector<KernelSpec> all_kernels(const Target& target, const Settings& settings);
 std::vector<KernelSpec> all_kernels(int arch);
 
 }  // namespace truetile::plan

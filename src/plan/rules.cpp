@@ -11,12 +11,17 @@ constexpr std::array kRules = {
          .first = {0, 0},
          .last = {11, 8},
          .reason = "NVRTC before 12.0 has neither C++20 nor wgmma"},
+    Rule{.family = kPortable,
+         .arch = kEveryArch,
+         .first = {0, 0},
+         .last = {11, 8},
+         .reason = "NVRTC before 12.0 has no C++20"},
 };
 
 bool applies(const Rule& rule, const Traits& kernel, const Target& target) {
   return rule.family == kernel.family && (kernel.two_cta || !rule.only_two_cta) &&
-         rule.arch == target.arch && target.compiler && rule.first <= *target.compiler &&
-         *target.compiler <= rule.last;
+         (rule.arch == kEveryArch || rule.arch == target.arch) && target.compiler &&
+         rule.first <= *target.compiler && *target.compiler <= rule.last;
 }
 
 }  // namespace
@@ -25,8 +30,10 @@ std::span<const Rule> rule_table() { return kRules; }
 
 std::string_view objection(const Traits& kernel, const Target& target, const Settings& settings,
                            std::span<const Rule> rules) {
-  if (target.arch < 80) return "it needs an Ampere GPU (sm_80) or a later one";
+  if (target.arch < kOldestArch) return "it needs an Ampere GPU (sm_80) or a later one";
   if (kernel.family == kSm90 && target.arch != 90) return "it needs a Hopper GPU (sm_90)";
+  if (kernel.family == kSm90 && target.ptx_arch != 0)
+    return "later GPUs lack Hopper's instructions";
   if (kernel.family != kPortable && settings.kernels == Kernels::portable) {
     return "kernels is set to 'portable'";
   }

@@ -18,11 +18,13 @@ struct Traits {
 inline constexpr std::string_view kSm90 = "sm90";
 inline constexpr std::string_view kPortable = "sm80";  // from Ampere on
 
+inline constexpr int kEveryArch = 0;
+
 // "Not these kernels on this architecture with a compiler in [first, last], because ...".
 struct Rule {
   std::string_view family;
   bool only_two_cta = false;
-  int arch = 0;
+  int arch = kEveryArch;
   CompilerVersion first;
   CompilerVersion last;
   std::string_view reason;

@@ -1,11 +1,31 @@
 #include "plan/target.hpp"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "base/text.hpp"
 
 namespace truetile::plan {
 namespace {
+
+struct Introduction {
+  int arch;
+  CompilerVersion compiler;
+};
+
+// Nothing before 12.0 compiles the kernels, so earlier releases are not told apart.
+constexpr std::array<Introduction, 11> kIntroductions = {{{80, {}},
+                                                          {86, {}},
+                                                          {87, {}},
+                                                          {88, {13, 0}},
+                                                          {89, {}},
+                                                          {90, {}},
+                                                          {100, {12, 8}},
+                                                          {103, {12, 9}},
+                                                          {110, {13, 0}},
+                                                          {120, {12, 8}},
+                                                          {121, {12, 9}}}};
 
 bool consume(std::string_view& rest, std::string_view prefix) {
   if (!rest.starts_with(prefix)) return false;
@@ -21,11 +41,26 @@ bool consume(std::string_view& rest, int& number) {
 
 }  // namespace
 
-int parse_arch(std::string_view name) {
+std::vector<int> architectures_of(std::optional<CompilerVersion> compiler) {
+  std::vector<int> known;
+  for (const auto& [arch, since] : kIntroductions) {
+    if (!compiler || since <= *compiler) known.push_back(arch);
+  }
+  return known;
+}
+
+int choose_ptx_arch(int arch, std::span<const int> known, bool stands_in) {
+  const auto later = std::ranges::upper_bound(known, arch);
+  if (arch < kOldestArch || later == known.begin()) return 0;
+  const int newest = *std::prev(later);
+  return stands_in || newest != arch || arch > kNewestArch ? newest : 0;
+}
+
+int parse_arch(std::string_view name, std::string_view argument) {
   std::string_view rest = name;
   int arch = 0;
   if (!consume(rest, "sm_") || !consume(rest, arch) || !(rest.empty() || rest == "a")) {
-    fail("arch is '", name, "'; a name such as 'sm_90' is accepted");
+    fail(argument, " is '", name, "'; a name such as 'sm_90' is accepted");
   }
   return arch;
 }
@@ -44,9 +79,11 @@ CompilerVersion parse_compiler(std::string_view version) {
 std::string arch_name(int arch) { return text("sm_", arch); }
 
 std::string describe(const Target& target) {
-  if (!target.compiler) return arch_name(target.arch);
-  return text(arch_name(target.arch), ", NVRTC ", target.compiler->major, ".",
-              target.compiler->minor);
+  std::string words = arch_name(target.arch);
+  if (target.ptx_arch != 0) words += text(" from compute_", target.ptx_arch, " PTX");
+  if (const auto& nvrtc = target.compiler)
+    words += text(", NVRTC ", nvrtc->major, ".", nvrtc->minor);
+  return words;
 }
 
 }  // namespace truetile::plan

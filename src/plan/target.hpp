@@ -3,8 +3,10 @@
 
 #include <compare>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace truetile::plan {
 
@@ -15,13 +17,28 @@ struct CompilerVersion {
   auto operator<=>(const CompilerVersion&) const = default;
 };
 
+inline constexpr int kOldestArch = 80;
+inline constexpr int kNewestArch = 121;
+
 struct Target {
   int arch = 0;                                  // 90 for sm_90
   std::optional<CompilerVersion> compiler = {};  // if unknown, no rule about compilers applies
   int multiprocessors = 132;                     // an H100's, unless the GPU is known
+  int ptx_arch = 0;  // if not 0, kernels are PTX for this architecture, which the driver compiles
+
+  // What the kernels see as __CUDA_ARCH__, over 10.
+  int code_arch() const { return ptx_arch != 0 ? ptx_arch : arch; }
 };
 
-int parse_arch(std::string_view name);
+// The architectures from Ampere on that a release of NVRTC knows, for when it is not at hand.
+std::vector<int> architectures_of(std::optional<CompilerVersion> compiler);
+
+// A target's `ptx_arch`, given the architectures that its compiler knows, in rising order.
+// `stands_in` says that the GPU is really a later one, which cannot load machine code for `arch`.
+int choose_ptx_arch(int arch, std::span<const int> known, bool stands_in = false);
+
+// `argument` is what an error calls the name.
+int parse_arch(std::string_view name, std::string_view argument = "arch");
 CompilerVersion parse_compiler(std::string_view version);
 
 std::string arch_name(int arch);

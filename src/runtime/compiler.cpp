@@ -119,6 +119,15 @@ std::string Compiler::ask_version() const {
   return ptx.substr(start, ptx.find_first_not_of("0123456789.", start) - start);
 }
 
+std::vector<int> Compiler::architectures() const {
+  int count = 0;
+  int status = call("nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> known(count);
+  if (status == 0) status = call("nvrtcGetSupportedArchs", known.data());
+  if (status != 0) fail<Unsupported>(path(), " does not report its architectures");
+  return known;
+}
+
 std::string Compiler::cache_key(const Program& program) const {
   std::string key = text("NVRTC ", version_, "\nsources ", sources_digest(), "\n");
   for (const std::string& flag : program.flags) key += flag + "\n";

@@ -15,6 +15,7 @@ namespace truetile::runtime {
 struct Program {
   std::string source;
   std::vector<std::string> flags;
+  bool ptx = false;  // the flags name a virtual architecture
 };
 
 struct Compiled {
@@ -41,7 +42,12 @@ class Compiler {
   // With the build number, such as "13.0.88".
   const std::string& version() const { return version_; }
 
-  Compiled compile(const Program& program) const { return run(program, "CUBIN"); }
+  // In rising order.
+  std::vector<int> architectures() const;
+
+  Compiled compile(const Program& program) const {
+    return run(program, program.ptx ? "PTX" : "CUBIN");
+  }
 
   // Everything that the result of compile() depends on.
   std::string cache_key(const Program& program) const;

@@ -1,5 +1,6 @@
 #include "runtime/driver.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/text.hpp"
@@ -19,6 +20,13 @@ const SharedLibrary& library() {
 }
 
 }  // namespace
+
+bool DriverError::refuses_kernel() const {
+  // Invalid value, invalid image, no binary for the GPU, invalid PTX, invalid source, symbol not
+  // found, initialisation failed, not found, out of resources, and invalid cluster size.
+  constexpr std::array kRefusals = {1, 200, 209, 218, 300, 302, 303, 500, 701, 912};
+  return std::ranges::find(kRefusals, status_) != kRefusals.end();
+}
 
 void* Driver::find(const char* symbol) {
   void (*function)() = nullptr;
@@ -49,10 +57,18 @@ const Driver& driver() {
   return api;
 }
 
-const std::string& driver_version() {
-  static const std::string version = [] {
+int driver_cuda_version() {
+  static const int version = [] {
     int cuda = 0;
     driver().version(&cuda);
+    return cuda;
+  }();
+  return version;
+}
+
+const std::string& driver_version() {
+  static const std::string version = [] {
+    const int cuda = driver_cuda_version();
     // The release is in no API but the library's real name: libcuda.so.<release>.
     std::error_code unreadable;
     const std::string file = std::filesystem::canonical(library().path(), unreadable).filename();

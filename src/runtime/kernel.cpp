@@ -2,11 +2,12 @@
 
 namespace truetile::runtime {
 
-Kernel::Kernel(const std::string& cubin, const std::string& name, int threads, int shared_bytes)
-    : threads_(threads), shared_bytes_(shared_bytes) {
+Kernel::Kernel(const std::string& image, int arch, const std::string& name, int threads,
+               int shared_bytes)
+    : threads_(threads), shared_bytes_(shared_bytes), can_wait_(arch >= 90) {
   constexpr int kMaxDynamicSharedBytes = 8;
   Handle module = nullptr;
-  driver().load_module(&module, cubin.data());
+  driver().load_module(&module, image.c_str());
   driver().module_function(&function_, module, name.c_str());
   driver().set_function_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);
 }
@@ -15,7 +16,7 @@ void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params,
                             int cluster_blocks) const {
   std::array<LaunchAttribute, 2> attributes = {};
   unsigned count = 0;
-  if (start == Start::early) {
+  if (start == Start::early && can_wait_) {
     attributes[count++] = {LaunchAttribute::kProgrammaticStreamSerialization, {1}};
   }
   if (cluster_blocks > 1) {

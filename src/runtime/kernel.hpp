@@ -15,7 +15,9 @@ class Kernel {
     early,  // the kernel itself waits for its predecessor, after setting up
   };
 
-  Kernel(const std::string& cubin, const std::string& name, int threads, int shared_bytes);
+  // `image` is a cubin or PTX, compiled for `arch`.
+  Kernel(const std::string& image, int arch, const std::string& name, int threads,
+         int shared_bytes);
 
   // `params` is the kernel's only argument. `cluster_blocks` is for kernels that are compiled
   // without a cluster size.
@@ -32,6 +34,7 @@ class Kernel {
   Handle function_ = nullptr;
   unsigned threads_;
   unsigned shared_bytes_;
+  bool can_wait_;  // code before sm_90 cannot wait for its predecessor, so it never starts early
 };
 
 }  // namespace truetile::runtime

@@ -135,8 +135,9 @@ TEST(Rules, ApplyToTheirVariantArchitectureAndCompilersAlone) {
 
 TEST(Rules, EachRuleOfTheTableTakesEffect) {
   for (const Rule& rule : rule_table()) {
-    EXPECT_EQ(objection({rule.family, true}, {rule.arch, rule.last}, {}), rule.reason);
-    EXPECT_EQ(objection({rule.family, true}, {rule.arch, {{13, 0}}}, {}), "");
+    const int arch = rule.arch == kEveryArch ? 86 : rule.arch;
+    EXPECT_EQ(objection({rule.family, true}, {arch, rule.last}, {}), rule.reason);
+    EXPECT_EQ(objection({rule.family, true}, {arch, {{13, 0}}}, {}), "");
   }
 }
 

@@ -41,7 +41,7 @@ def _gpus() -> dict[str, str]:
     return {
         f"gpu {index}": f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} SMs, "
         f"{gpu.memory_bytes / 2**30:.0f} GiB; "
-        + (gpu.why_unsupported or "attention in float16 and bfloat16")
+        + (gpu.why_unsupported or f"{' and '.join(gpu.families)} kernels for {gpu.target}")
         for index, gpu in enumerate(gpus)
     }
 
@@ -57,6 +57,7 @@ def run(options: argparse.Namespace) -> int:
             **_gpus(),
             "driver": _or_reason(_core.driver_version),
             "compiler": _or_reason(_compiler),
+            "kernels": "portable" if _core.is_portable(None) else "auto",
             "cache": _cache(),
         }
     )

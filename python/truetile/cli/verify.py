@@ -9,13 +9,16 @@ from typing import Any
 
 from truetile._machine import Machine
 from truetile.cli.options import add_device, output_file, print_facts
-from truetile.conformance.verify import OPERATIONS, call_all_cases, verify
+from truetile.conformance.verify import FAMILIES, OPERATIONS, call_all_cases, verify
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument(
         "--only", nargs="+", choices=OPERATIONS, default=OPERATIONS, help="default: all of them"
+    )
+    parser.add_argument(
+        "--families", nargs="+", choices=FAMILIES, help="default: all that may serve on this GPU"
     )
     outcome = parser.add_mutually_exclusive_group()
     outcome.add_argument(
@@ -40,14 +43,21 @@ def _one_case_a_line(report: dict[str, Any]) -> str:
     return outline.replace('"CASES"', f"[\n{cases}\n  ]") + "\n"
 
 
+def _coverage(covered: list[str]) -> str:
+    left_out = [family for family in FAMILIES if family not in covered]
+    return f"{' and '.join(covered)} checked" + "".join(
+        f"; {name} not checked" for name in left_out
+    )
+
+
 def run(options: argparse.Namespace) -> int:
     machine = Machine.choose(options.device)
     if options.calls_only:
-        called = call_all_cases(machine, options.only)
+        called = call_all_cases(machine, options.only, options.families)
         print_facts(machine.describe() | {"cases": f"{called} ran, unchecked"})
         return 0
     path = options.output or _new_report_path(machine)
-    report = verify(machine, options.only)
+    report = verify(machine, options.only, options.families)
     for case in report["cases"]:
         if not case["passed"]:
             print("failed:", json.dumps(case))
@@ -60,6 +70,8 @@ def run(options: argparse.Namespace) -> int:
         "kernels": f"{kernels - len(report['kernels_not_run'])} of {kernels} ran",
         "report": str(path),
     }
+    if machine.on_gpu:
+        summary = {"families": _coverage(report["families"])} | summary
     print_facts(machine.describe() | summary)
     path.write_text(_one_case_a_line(report))
     return 0 if report["passed"] else 1

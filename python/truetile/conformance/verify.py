@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from functools import partial
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -23,6 +23,9 @@ from truetile.conformance.outcome import Outcome
 from truetile.conformance.paged_cases import paged_cases
 
 OPERATIONS = ("attention", "paged_attention", "append_kv", "mla_decode", "quantize", "scaled_mm")
+FAMILIES = ("sm90", "portable")
+# Every family runs the same kernels for these.
+_COMMON = ("append_kv", "quantize")
 
 AnyCase = TypeVar("AnyCase")
 Found = TypeVar("Found")
@@ -43,9 +46,13 @@ def _for_each(
     machine: Machine, cases: Iterable[AnyCase], work: Callable[[Machine, AnyCase], Found]
 ) -> Iterator[tuple[AnyCase, Found]]:
     cases = list(cases)
+    context = copy_context()
+
+    def job(case: AnyCase) -> Found:
+        return context.copy().run(work, machine, case)  # a thread does not inherit tt.config
+
     # Threads, because on a GPU most of the time goes into compiling.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        job = partial(work, machine)
         found = zip(cases, pool.map(job, cases) if machine.on_gpu else map(job, cases), strict=True)
         yield from tqdm(found, total=len(cases), unit="case", leave=False, disable=None)
 
@@ -134,9 +141,7 @@ def call_case(machine: Machine, case: Case) -> None:
             calls.compute(case, arguments, arriving)
 
 
-def call_all_cases(machine: Machine, operations: Collection[str] = OPERATIONS) -> int:
-    """Returns how many there were."""
-
+def _call_cases(machine: Machine, operations: Collection[str]) -> int:
     def call(cases: Iterable[AnyCase], work: Callable[[Machine, AnyCase], object]) -> int:
         return sum(1 for _ in _for_each(machine, cases, work))
 
@@ -163,17 +168,64 @@ def call_all_cases(machine: Machine, operations: Collection[str] = OPERATIONS) -
     return count
 
 
-def verify(machine: Machine, operations: Collection[str] = OPERATIONS) -> dict[str, Any]:
+def choose_families(machine: Machine, wanted: Collection[str] | None) -> list[str]:
+    """By default, all that may serve."""
+    usable = machine.families
+    for family in wanted or ():
+        if family not in usable:
+            raise tt.InvalidArgument(
+                f"families has {family!r}; this machine and its settings allow "
+                + (", ".join(map(repr, usable)) or "only the CPU back end")
+            )
+    return [family for family in usable if wanted is None or family in wanted]
+
+
+def _by_family(
+    families: list[str], operations: Collection[str], work: Callable[[Collection[str]], Found]
+) -> Iterator[Found]:
+    for index, family in enumerate(families or ["cpu"]):
+        with tt.config(kernels="portable" if family == "portable" else None):
+            found = work([name for name in operations if index == 0 or name not in _COMMON])
+        yield found
+
+
+def _kernels_of(machine: Machine, families: list[str]) -> set[str]:
+    if not machine.on_gpu:
+        return {_core.cpu_kernel()}
+    arch = _core.gpus()[0].planned_arch
+    portable = set(_core.kernel_names(arch, "portable"))
+    by_family = {"portable": portable, "sm90": set(_core.kernel_names(arch)) - portable}
+    return {kernel for family in families for kernel in by_family[family]}
+
+
+def call_all_cases(
+    machine: Machine,
+    operations: Collection[str] = OPERATIONS,
+    families: Collection[str] | None = None,
+) -> int:
+    """Returns how many there were."""
+    chosen = choose_families(machine, families)
+    return sum(_by_family(chosen, operations, lambda names: _call_cases(machine, names)))
+
+
+def verify(
+    machine: Machine,
+    operations: Collection[str] = OPERATIONS,
+    families: Collection[str] | None = None,
+) -> dict[str, Any]:
     """The report. It passes if every case does and, in a full run, every kernel has served one."""
     facts = machine.describe()
-    outcomes = list(run_cases(machine, operations))
-    kernels = _core.kernel_names(facts["arch"]) if machine.on_gpu else [_core.cpu_kernel()]
+    chosen = choose_families(machine, families)
+    runs = _by_family(chosen, operations, lambda names: list(run_cases(machine, names)))
+    outcomes = [outcome for run in runs for outcome in run]
+    kernels = _kernels_of(machine, chosen)
     served = {kernel for outcome in outcomes for kernel in (outcome.kernel, *outcome.helpers)}
-    unproven = sorted(set(kernels) - served)
+    unproven = sorted(kernels - served)
     failed = sum(not outcome.passed for outcome in outcomes)
     return {
         **facts,
         "date": datetime.now(timezone.utc).date().isoformat(),
+        "families": chosen,
         "operations": [name for name in OPERATIONS if name in operations],
         "passed": not failed and not (unproven and set(operations) == set(OPERATIONS)),
         "kernels": len(kernels),
