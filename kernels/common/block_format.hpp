@@ -7,6 +7,9 @@ namespace truetile::kernels {
 
 enum class Format : int { mxfp8, mxfp8_e5m2, mxfp4, nvfp4 };
 
+inline constexpr Format kFormats[] = {Format::mxfp8, Format::mxfp8_e5m2, Format::mxfp4,
+                                      Format::nvfp4};
+
 constexpr bool is_fp4(Format format) { return format == Format::mxfp4 || format == Format::nvfp4; }
 constexpr int elements_per_byte(Format format) { return is_fp4(format) ? 2 : 1; }
 constexpr int block_size(Format format) { return format == Format::nvfp4 ? 16 : 32; }

@@ -9,6 +9,9 @@ inline constexpr int kWidenThreads = 256;
 inline constexpr int kWidenSpan = 1024;  // the columns that a warp takes at a time
 inline constexpr int kStepDepth = 128;   // the K of one step of a product
 
+// Of one row in one step.
+constexpr int step_bytes(Format format) { return kStepDepth / elements_per_byte(format); }
+
 struct WidenParams {
   BlockMatrix source;  // without scales, its data is 16-bit
   Element element;     // of 16-bit data

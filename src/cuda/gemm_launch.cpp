@@ -97,7 +97,6 @@ class Launcher {
   void widen_and_multiply(const GemmKernel& kernel) {
     const plan::GemmConfig& config = kernel.proven.config;
     GemmParams params = {.weights = b_, .scale_blocks = static_cast<int>(problem_.b.blocks())};
-    if (operands_ == nullptr) operands_ = stream_.scratch(std::max<int64_t>(widened_bytes(), 1));
     widen();  // even of nothing, since the product leaves it to wait for earlier work
     if (problem_.k > 0) {
       params.weight_map = code_map(b_, problem_.n, kTileFeatures);
@@ -107,6 +106,21 @@ class Launcher {
                               false, config.tokens / 2, kernels::sm90::kPanelDepth);
     }
     multiply(kernel, params);
+  }
+
+  void widen_and_multiply(const Proven<plan::PortableGemmConfig>& proven) {
+    const plan::PortableGemmTiling tiling = plan::tiling_of(problem_, proven.config);
+    widen();
+    kernels::sm80::GemmParams params = {.weights = b_,
+                                        .activations = static_cast<kernels::u8*>(operands_),
+                                        .two_terms = problem_.terms() == 2,
+                                        .columns = static_cast<int>(problem_.k),
+                                        .scale_blocks = static_cast<int>(problem_.b.blocks()),
+                                        .steps = tiling.steps,
+                                        .token_tiles = tiling.token_tiles,
+                                        .feature_tiles = tiling.feature_tiles,
+                                        .result = result_of(problem_, out_)};
+    proven.kernel.launch(stream_, tiling.blocks(), params, kEarly);
   }
 
   void multiply_skinny(const GemmKernel& kernel) {
@@ -135,7 +149,7 @@ class Launcher {
   // A box is one step of `box_rows`.
   kernels::TensorMap code_map(const BlockMatrix& matrix, int64_t rows, int box_rows) const {
     return byte_map(matrix.data, rows, problem_.k / elements_per_byte(matrix.format),
-                    matrix.row_bytes, box_rows, kernels::sm90::step_bytes(matrix.format));
+                    matrix.row_bytes, box_rows, kernels::step_bytes(matrix.format));
   }
 
   int64_t widened_bytes() const {
@@ -145,6 +159,7 @@ class Launcher {
   void widen() {
     constexpr int64_t kWarps = kernels::kWidenThreads / kernels::kWarpThreads;
     constexpr int64_t kBlocksPerMultiprocessor = 6;
+    if (operands_ == nullptr) operands_ = stream_.scratch(std::max<int64_t>(widened_bytes(), 1));
     kernels::WidenParams params = {.source = a_,
                                    .element = a_element_,
                                    .widened = static_cast<kernels::u16*>(operands_),
@@ -201,6 +216,11 @@ void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const Ge
   } else {
     launcher.widen_and_multiply(*kernels.exact);
   }
+}
+
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
+                 const Proven<plan::PortableGemmConfig>& kernel, runtime::Stream& stream) {
+  Launcher(problem, out, stream).widen_and_multiply(kernel);
 }
 
 }  // namespace truetile::cuda

@@ -23,4 +23,7 @@ struct GemmKernels {
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
                  runtime::Stream& stream);
 
+void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
+                 const Proven<plan::PortableGemmConfig>& kernel, runtime::Stream& stream);
+
 }  // namespace truetile::cuda

@@ -16,6 +16,8 @@ using kernels::round_up;
 using plan::Gemm;
 using std::int64_t;
 
+constexpr float kExactTolerance = 1e-4F;
+
 struct Shape {
   int64_t m;
   int64_t n;
@@ -160,28 +162,52 @@ class Trial {
   std::vector<char> memory_;
 };
 
+// The format that activations take in place of `a`, beside weights of format `b`.
+Format paired(Format a, Format b) { return b == Format::nvfp4 ? b : a; }
+
 // Between them they take every format of activations, both layouts and every way of writing.
 std::vector<Shape> shapes_for(const plan::GemmConfig& config) {
   const Format b = config.format;
-  const auto beside = [&](Format a) { return b == Format::nvfp4 ? b : a; };
   if (config.kernel == Gemm::fp8) {
     return {{300, 520, 672, Format::mxfp8, Format::mxfp4, true, DType::bfloat16},
             {270, 131, 336, Format::mxfp8_e5m2, Format::mxfp8, false, DType::float32}};
   }
   if (config.kernel == Gemm::skinny) {
-    return {{16, 251, 2592, beside(Format::mxfp8), b, false, DType::float32, 1, 4},
+    return {{16, 251, 2592, paired(Format::mxfp8, b), b, false, DType::float32, 1, 4},
             {7, 70, 2208, DType::float16, b, true, DType::float32},
             {11, 9, 416, DType::bfloat16, b, false, DType::bfloat16},
-            {3, 33, 416, beside(Format::mxfp4), b, true, DType::float16},
-            {9, 33, 416, beside(Format::mxfp8_e5m2), b, true, DType::float32}};
+            {3, 33, 416, paired(Format::mxfp4, b), b, true, DType::float16},
+            {9, 33, 416, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
   }
   const int64_t m = config.tokens + 13;
-  return {{m, 392, 672, beside(Format::mxfp8), b, true, DType::bfloat16},
+  return {{m, 392, 672, paired(Format::mxfp8, b), b, true, DType::bfloat16},
           {m / 2, 131, 928, DType::float16, b, false, DType::float32,
            config.cluster_blocks == 1 ? 3 : 1},
           {m, 9, 96, DType::bfloat16, b, false, DType::float16},
-          {m, 9, 96, beside(Format::mxfp4), b, false, DType::float32},
-          {5, 9, 96, beside(Format::mxfp8_e5m2), b, true, DType::float32}};
+          {m, 9, 96, paired(Format::mxfp4, b), b, false, DType::float32},
+          {5, 9, 96, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
+}
+
+// The first has three rounds and part of a fourth, and the third more than a group of tiles.
+std::vector<Shape> shapes_for(const plan::PortableGemmConfig& config) {
+  const Format b = config.format;
+  const int64_t m = config.tokens + 13;
+  const int64_t n = config.features() + 43;
+  const int64_t round = int64_t{config.depth_warps()} * kernels::kStepDepth;
+  return {{m, n, 3 * round + 32, paired(Format::mxfp8, b), b, true, DType::bfloat16},
+          {m / 2, n, round + 160, DType::float16, b, false, DType::float32},
+          {8 * m, 9, is_fp4(b) ? 32 : 48, DType::bfloat16, b, false, DType::float16},
+          {m, 9, 96, paired(Format::mxfp4, b), b, false, DType::float32},
+          {5, 139, 288, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
+}
+
+std::string try_shapes(const Placement& place, const std::vector<Shape>& shapes,
+                       const GemmBackend& backend, float tolerance) {
+  for (const Shape& shape : shapes) {
+    std::string fault = Trial(shape).run(place, backend, true, tolerance);
+    if (!fault.empty()) return fault;
+  }
+  return {};
 }
 
 }  // namespace
@@ -189,13 +215,15 @@ std::vector<Shape> shapes_for(const plan::GemmConfig& config) {
 std::string try_gemm(const Placement& place, const plan::GemmConfig& config,
                      const GemmBackend& backend) {
   const bool fp8 = config.kernel == Gemm::fp8;
-  for (const Shape& shape : shapes_for(config)) {
-    std::string fault = Trial(shape).run(place, backend, true, fp8 ? 5e-3F : 1e-4F);
-    if (!fault.empty()) return fault;
-  }
-  if (!fp8) return {};
+  std::string fault = try_shapes(place, shapes_for(config), backend, fp8 ? 5e-3F : kExactTolerance);
+  if (!fp8 || !fault.empty()) return fault;
   const Shape opposed = {130, 9, 672, Format::mxfp8, Format::mxfp8, false, DType::float32, 1, 8};
   return Trial(opposed).run(place, backend, false, 0);
+}
+
+std::string try_gemm(const Placement& place, const plan::PortableGemmConfig& config,
+                     const GemmBackend& backend) {
+  return try_shapes(place, shapes_for(config), backend, kExactTolerance);
 }
 
 }  // namespace truetile::cuda

@@ -20,5 +20,7 @@ using GemmBackend = std::function<void(const ScaledMmProblem&, const TensorView&
 // Says how the back end's results differ from those of the CPU; empty if they do not.
 std::string try_gemm(const Placement& place, const plan::GemmConfig& config,
                      const GemmBackend& backend);
+std::string try_gemm(const Placement& place, const plan::PortableGemmConfig& config,
+                     const GemmBackend& backend);
 
 }  // namespace truetile::cuda

@@ -20,13 +20,20 @@ std::string describe(const ScaledMmProblem& problem) {
 
 void explain_kernels(const ScaledMmProblem& problem, const plan::Target& target,
                      const Settings& settings, ops::Explanation& explanation) {
-  const auto fp8 = plan::rank_fp8(problem, target, settings);
+  const auto ranking = plan::rank_exact(problem, target, settings);
+  const auto exact = ops::Explanation(explanation).choose(ranking);  // on a copy, to look ahead
+  const auto* const hopper = exact ? std::get_if<plan::GemmConfig>(&*exact) : nullptr;
+  auto fp8 = plan::rank_fp8(problem, target, settings);
+  for (auto& candidate : fp8) {
+    if (hopper == nullptr && candidate.objection.empty()) {
+      candidate.objection = "it needs one of Hopper's exact kernels behind it";
+    }
+  }
   if (!fp8.empty() && explanation.choose(fp8)) {
     explanation.add_helper(plan::Helper::fold,
                            "moves the scales into the codes, and judges the loss");
   }
-  const auto exact = explanation.choose(plan::rank_exact(problem, target, settings));
-  if (exact && exact->kernel == plan::Gemm::wide) {
+  if (explanation.choose(ranking) && (hopper == nullptr || hopper->kernel == plan::Gemm::wide)) {
     explanation.add_helper(plan::Helper::widen, "turns the activations into bfloat16");
   }
 }

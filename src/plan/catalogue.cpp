@@ -132,6 +132,8 @@ KernelSpec spec_of(Helper helper) { return helper_specs()[static_cast<std::size_
 
 std::vector<KernelSpec> all_kernels(int arch) {
   std::vector<KernelSpec> specs;
+  if (!objection({kPortable}, {arch}, {}).empty()) return specs;
+  std::ranges::move(portable_gemm_kernels(), std::back_inserter(specs));
   if (!objection({kSm90}, {arch}, {}).empty()) return specs;
   for (const ForwardTile& tile : kForwardTiles) add_variants(tile, specs);
   std::ranges::move(backward_kernels(), std::back_inserter(specs));

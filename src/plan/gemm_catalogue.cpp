@@ -67,7 +67,7 @@ KernelSpec spec_of(const GemmConfig& config) {
 
 std::vector<KernelSpec> gemm_kernels() {
   std::vector<KernelSpec> specs = {spec_of(fp8_gemm(1)), spec_of(fp8_gemm(2))};
-  for (const Format format : {Format::mxfp8, Format::mxfp8_e5m2, Format::mxfp4, Format::nvfp4}) {
+  for (const Format format : kernels::kFormats) {
     specs.push_back(spec_of(skinny_gemm(format)));
     for (const int tokens : kTokenTiles) specs.push_back(spec_of(wide_gemm(format, tokens, 1)));
     specs.push_back(spec_of(wide_gemm(format, kTokenTiles.back(), 2)));

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <array>
+#include <variant>
 #include <vector>
 
 #include "plan/candidate.hpp"
+#include "plan/portable_gemm.hpp"
 #include "plan/rules.hpp"
 #include "sm90/gemm/config.hpp"
 
@@ -12,6 +14,8 @@ namespace truetile::plan {
 
 using kernels::sm90::Gemm;
 using kernels::sm90::GemmConfig;
+
+using ExactGemm = std::variant<GemmConfig, PortableGemmConfig>;
 
 // Only the widest loads enough activations for a pair of blocks to gain by sharing them.
 inline constexpr std::array kTokenTiles = {32, 64, 128, 256};

@@ -25,13 +25,8 @@ constexpr int64_t kMostTokensWithoutScratch = 128;
 
 int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
 
-int terms_of(const ScaledMmProblem& problem) {
-  const auto* const plain = std::get_if<TensorView>(&problem.a);
-  return plain != nullptr && plain->dtype == DType::float16 ? 2 : 1;
-}
-
 GemmTiling tiling_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits) {
-  const int tile_tokens = config.tokens / terms_of(problem);
+  const int tile_tokens = config.tokens / problem.terms();
   const int steps = count(problem.k, kernels::kStepDepth);
   return {.feature_tiles =
               count(problem.n, int64_t{config.cluster_blocks} * kernels::sm90::kTileFeatures),
@@ -116,12 +111,8 @@ bool folding_pays(const ScaledMmProblem& problem, int multiprocessors) {
                                            multiprocessors);
 }
 
-}  // namespace
-
-int64_t widened_rows(const ScaledMmProblem& problem) { return problem.m * terms_of(problem); }
-
-Ranking<GemmConfig> rank_exact(const ScaledMmProblem& problem, const Target& target,
-                               const Settings& settings) {
+Ranking<GemmConfig> rank_hopper(const ScaledMmProblem& problem, const Target& target,
+                                const Settings& settings) {
   Ranker ranker = {problem, target, settings};
   if (widened_rows(problem) <= kernels::sm90::kSkinnyTokens) {
     ranker.add(skinny_gemm(problem.b.format), "so few tokens need only one read of the weights");
@@ -139,6 +130,24 @@ Ranking<GemmConfig> rank_exact(const ScaledMmProblem& problem, const Target& tar
     if (tokens != best.tokens) ranker.add(wide_gemm(problem.b.format, tokens, 1), "a slower tile");
   }
   return std::move(ranker.ranking);
+}
+
+}  // namespace
+
+int64_t widened_rows(const ScaledMmProblem& problem) { return problem.m * problem.terms(); }
+
+Ranking<ExactGemm> rank_exact(const ScaledMmProblem& problem, const Target& target,
+                              const Settings& settings) {
+  Ranking<ExactGemm> ranking;
+  for (const auto& [config, reason, objection] : rank_hopper(problem, target, settings)) {
+    ranking.push_back({config, reason, objection});
+  }
+  std::string_view reason = "exact; the portable tile that the cost model finds fastest";
+  for (const PortableGemmConfig& config : portable_gemms(problem, target.multiprocessors)) {
+    ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
+    reason = "a slower portable tile";
+  }
+  return ranking;
 }
 
 Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& target,

@@ -9,8 +9,9 @@ namespace truetile::plan {
 // The rows of the widened activations: float16 ones become two terms.
 std::int64_t widened_rows(const ScaledMmProblem& problem);
 
-Ranking<GemmConfig> rank_exact(const ScaledMmProblem& problem, const Target& target,
-                               const Settings& settings);
+// Hopper's kernels, and behind them the portable ones.
+Ranking<ExactGemm> rank_exact(const ScaledMmProblem& problem, const Target& target,
+                              const Settings& settings);
 
 // Empty unless the call asks for the fast route, and that can pay.
 Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& target,

@@ -25,6 +25,12 @@ struct ScaledMmProblem {
   bool fast = false;
 
   const Quantized* quantized_a() const { return std::get_if<Quantized>(&a); }
+
+  // The exact route turns float16 activations into two terms of bfloat16.
+  int terms() const {
+    const auto* const plain = std::get_if<TensorView>(&a);
+    return plain != nullptr && plain->dtype == DType::float16 ? 2 : 1;
+  }
 };
 
 }  // namespace truetile

@@ -21,7 +21,8 @@ ScaledMmProblem problem_of(int64_t m, int64_t n, int64_t k) {
 }
 
 plan::GemmGrid grid_of(const ScaledMmProblem& problem) {
-  const plan::GemmConfig config = plan::rank_exact(problem, kHopper, {}).front().config;
+  const auto config =
+      std::get<plan::GemmConfig>(plan::rank_exact(problem, kHopper, {}).front().config);
   const int splits = plan::best_splits(problem, config, kHopper.multiprocessors);
   return plan::gemm_grid(problem, config, splits, kHopper.multiprocessors);
 }

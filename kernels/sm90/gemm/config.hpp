@@ -21,10 +21,7 @@ inline constexpr int kSkinnyFeatures = 64;  // the most in one pass
 inline constexpr int kSkinnyWarps = 16;
 inline constexpr int kSkinnyStages = 2;
 
-// Of one row in one step.
-constexpr int step_bytes(Format format) { return kStepDepth / elements_per_byte(format); }
-
-// Likewise, and one more in case the row's scales start inside a word.
+// Of one row in one step, and one more in case the row's scales start inside a word.
 constexpr int scale_words(Format format) { return kStepDepth / block_size(format) / 4 + 1; }
 
 // As many as fill 4 KiB.
