@@ -148,7 +148,10 @@ std::vector<KernelSpec> all_kernels(const Target& target, const Settings& settin
     add(mla_kernels());
     add(gemm_kernels());
   }
-  if (allows({kPortable})) add(portable_gemm_kernels());
+  if (allows({kPortable})) {
+    add(portable_attention_kernels());
+    add(portable_gemm_kernels());
+  }
   for (std::size_t index = 0; index < helper_specs().size(); ++index) {
     if (allows(traits_of(static_cast<Helper>(index)))) specs.push_back(helper_specs()[index]);
   }
