@@ -7,7 +7,6 @@
 
 namespace truetile::kernels::sm80 {
 
-
 // A warp keeps `strips` times 16 rows, and blocks of columns go past them. With two strips, each
 // fragment that it reads from shared memory serves twice as many products.
 struct Shape {
@@ -52,10 +51,12 @@ struct BackwardConfig {
   Shape shape;
   bool rows_are_keys = false;
   bool in_two_walks = false;  // one for dV and one for dK, where the two do not fit the registers
+  bool holds_head = false;    // the resident Q or K stays in registers
 
   constexpr bool operator==(const BackwardConfig&) const = default;
   constexpr int shared_bytes() const {
-    return shape.shared_bytes(shape.head_dim + shape.value_dim) + 1024;  // for the statistics
+    return shape.shared_bytes((holds_head ? 0 : shape.head_dim) + shape.value_dim) +
+           1024;  // for the statistics
   }
 };
 

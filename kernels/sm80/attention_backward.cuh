@@ -1,5 +1,5 @@
-// A backward pass from Ampere on, with a block for each tile. It keeps rows of Q and dO and gives dQ,
-// or keeps rows of K and V and gives dK and dV. Either way, for each block of the other two:
+// A backward pass from Ampere on, with a block for each tile. It keeps rows of Q and dO and gives
+// dQ, or keeps rows of K and V and gives dK and dV. Either way, for each block of the other two:
 //   S = resident head * streamed head^T      dP = resident value * streamed value^T
 //   head gradient += dS * streamed head      value gradient += P * streamed value
 // Every sum belongs to one warp, so the results are deterministic.
@@ -14,10 +14,10 @@
 #include "sm80/attention.hpp"
 #include "sm80/dense_tile.cuh"
 #include "sm80/products.cuh"
+#include "sm80/sight.cuh"
 #include "sm80/tile_copy.cuh"
 
 namespace truetile::kernels::sm80 {
-
 
 template <BackwardConfig kConfig>
 class AttentionBackward {
@@ -25,17 +25,13 @@ class AttentionBackward {
   static TT_DEVICE void run(const BackwardParams& params) {
     Shared& shared = shared_memory<Shared>();
     const DenseTile& tile = shared.tile;
-    if (!shared.tile.find(params.schedule, kRowsAreKeys ? Anchor::first_row : Anchor::last_row, kShape.rows())) return;
-    if (!tile.columns.empty()) {
-      const int head = kRowsAreKeys ? params.heads.kv_head(tile.head) : tile.head;
-      const auto copy = [&](auto& buffer, const StridedRows& tensor) {
-        Copy::start(buffer, tensor, tensor.of(tile.sequence.rows, 0, head), tile.row, tile.existing_rows());
-      };
-      copy(shared.resident_head, params.resident.head);
-      copy(shared.resident_value, params.resident.value);
-    }
-    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared).run();
-    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared).run();
+    if (!shared.tile.find(params.schedule, kRowsAreKeys ? Anchor::first_row : Anchor::last_row,
+                          kShape))
+      return;
+    Held held;
+    if (!tile.columns.empty()) copy_residents(params, shared, held);
+    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared, held).run();
+    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared, held).run();
   }
 
  private:
@@ -49,16 +45,56 @@ class AttentionBackward {
   using Block = Accumulator<kColumns>[kStrips];
   static_assert(kStages <= 2);
 
-  struct Shared {
-    SwizzledTile<kShape.rows(), kShape.head_dim> resident_head;
-    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
+  using ResidentHead = SwizzledTile<kShape.rows(), kShape.head_dim>;
+  using Held = Operand<kShape.head_dim>[kStrips];
+
+  struct OfWarp {
+    Sight sight;
+    const u16* head;  // these three start the head that is being streamed
+    const u16* value;
+    const Statistic* statistics;
+    int last_head;
+  };
+
+  struct Stages {
     SwizzledTile<kColumns, kShape.head_dim> head[kStages];
     SwizzledTile<kColumns, kShape.value_dim> value[kStages];
-    ColumnValues<kColumns> log_sums[kStages];
-    ColumnValues<kColumns> shifts[kStages];
-    DenseTile tile;
   };
-  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kPortableSharedBytes);
+
+  struct Shared : Stages {
+    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
+    Either<kConfig.holds_head, u8, ResidentHead> own_head;
+    ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
+    OfWarp of_warp[kShape.warps];
+    DenseTile tile;
+
+    // Rows that are held in registers get there through the stages.
+    TT_DEVICE ResidentHead& resident_head() {
+      static_assert(!kConfig.holds_head || sizeof(Stages) >= sizeof(ResidentHead));
+      return *static_cast<ResidentHead*>(kConfig.holds_head ? static_cast<void*>(this) : &own_head);
+    }
+  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes() &&
+                kConfig.shared_bytes() <= kPortableSharedBytes);
+
+  static TT_DEVICE void copy_residents(const BackwardParams& params, Shared& shared, Held& held) {
+    const DenseTile& tile = shared.tile;
+    const int head = kRowsAreKeys ? params.heads.kv_head(tile.head) : tile.head;
+    const auto copy = [&](auto& buffer, const StridedRows& tensor) {
+      Copy::start(buffer, tensor, tensor.of(tile.sequence.rows, 0, head), tile.row,
+                  tile.sequence.band.queries);
+    };
+    copy(shared.resident_head(), params.resident.head);
+    copy(shared.resident_value, params.resident.value);
+    if constexpr (!kConfig.holds_head) return;
+    ptx::wait_for_copies();
+    __syncthreads();
+    const auto read =
+        rows_of_tile(shared.resident_head(), threadIdx.x / kWarpThreads * kShape.warp_rows());
+#pragma unroll
+    for (int i = 0; i < kStrips * kShape.head_dim / kMmaDepth; ++i)
+      read(held[i % kStrips].slices[i / kStrips], i % kStrips, i / kStrips * kMmaDepth);
+  }
 
   // A block of columns of one query head.
   struct Step {
@@ -69,9 +105,10 @@ class AttentionBackward {
   template <bool kGivesHead, bool kGivesValue>
   class Walk {
    public:
-    TT_DEVICE Walk(const BackwardParams& params, Shared& shared)
+    TT_DEVICE Walk(const BackwardParams& params, Shared& shared, const Held& held)
         : params_(params),
           shared_(shared),
+          held_(held),
           tile_(shared.tile),
           warp_(ptx::uniform(threadIdx.x / kWarpThreads)),
           columns_(tile_.columns) {}
@@ -80,41 +117,57 @@ class AttentionBackward {
       if (!columns_.empty()) walk();
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        if constexpr (kGivesHead) write(strip, head_gradient_[strip], params_.scale, params_.gradients.head);
+        if constexpr (kGivesHead)
+          write(strip, head_gradient_[strip], params_.scale, params_.gradients.head);
         if constexpr (kGivesValue) write(strip, value_gradient_[strip], 1, params_.gradients.value);
       }
     }
 
    private:
+    TT_DEVICE OfWarp& own() const { return shared_.of_warp[warp_]; }
     TT_DEVICE const Band& band() const { return tile_.sequence.band; }
-    TT_DEVICE int row_of(int strip) const { return tile_.row + warp_ * kShape.warp_rows() + strip * kWarpRows; }
+    TT_DEVICE int row_of(int strip) const {
+      return tile_.row + warp_ * kShape.warp_rows() + strip * kWarpRows;
+    }
     TT_DEVICE Range rows() const { return {row_of(0), row_of(kStrips)}; }
 
     TT_DEVICE void walk() {
-      const Range heads = kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
-      const Range seen = band().keys_seen_by_any(rows());
-      const bool modifies_scores = params_.scores.softcap || params_.scores.biased;
-      const Range plain = modifies_scores ? Range{} : band().keys_seen_by_all(rows());
+      const Range heads =
+          kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
+      own().last_head = heads.end - 1;
+      own().sight.look(band(), rows(), params_.scores.softcap || params_.scores.biased);
       if constexpr (!kRowsAreKeys) read_statistics();
 
       Step step = {heads.begin, columns_.begin};
-      if (kConfig.in_two_walks) __syncthreads();
-      start_copies(step, 0);
+      if (kConfig.in_two_walks || kConfig.holds_head) __syncthreads();
+      turn_to(step.head);
+      start_copies(step.column, 0);
 #pragma unroll 1
-      for (int stage = 0; step.head < heads.end; stage ^= kStages - 1) {
-        const bool wraps = step.column + kColumns >= columns_.end;
-        const Step next = {step.head + wraps, wraps ? columns_.begin : step.column + kColumns};
+      for (int stage = 0;; stage ^= kStages - 1) {
+        const auto start_next = [&](int free_stage) {
+          const Step next = after(step);
+          if (next.head != step.head) {
+            if (!kRowsAreKeys || step.head == own().last_head) return;
+            turn_to(next.head);
+          }
+          start_copies(next.column, free_stage);
+        };
         ptx::wait_for_copies();
         __syncthreads();
-        if (kStages == 2 && next.head < heads.end) start_copies(next, stage ^ 1);
-        if (step.column < seen.end && step.column + kColumns > seen.begin && !seen.empty())
-          absorb(step, stage, step.column < plain.begin || step.column + kColumns > plain.end);
-        if (kStages == 1 && next.head < heads.end) {
+        if (kStages == 2) start_next(stage ^ 1);
+        if (own().sight.sees(step.column, kColumns)) absorb(step, stage);
+        if (kStages == 1) {
           __syncthreads();
-          start_copies(next, 0);
+          start_next(0);
         }
-        step = next;
+        step = after(step);
+        if (step.head > own().last_head) return;
       }
+    }
+
+    TT_DEVICE Step after(Step step) const {
+      const bool wraps = step.column + kColumns >= columns_.end;
+      return {step.head + wraps, wraps ? columns_.begin : step.column + kColumns};
     }
 
     TT_DEVICE void read_statistics() {
@@ -126,46 +179,61 @@ class AttentionBackward {
       }
     }
 
-    TT_DEVICE void start_copies(Step step, int stage) const {
+    TT_DEVICE void turn_to(int query_head) {
       const Placement sequence = tile_.sequence.columns;
-      const int head = kRowsAreKeys ? step.head : step.head / params_.heads.group;
-      const auto copy = [&](auto& buffer, const StridedRows& tensor) {
-        Copy::start(buffer, tensor, tensor.of(sequence, 0, head), step.column, {step.column, columns_.end});
-      };
-      copy(shared_.head[stage], params_.streamed.head);
-      copy(shared_.value[stage], params_.streamed.value);
-      if (kRowsAreKeys && warp_ < 2) {
-        (warp_ == 0 ? shared_.log_sums : shared_.shifts)[stage].start_copy(
-            params_.statistics.of(sequence, head) + step.column,
-            warp_ == 0 ? &Statistic::log_sum : &Statistic::shift, columns_.end - step.column);
+      const int head = kRowsAreKeys ? query_head : query_head / params_.heads.group;
+      own().head = params_.streamed.head.of(sequence, 0, head);
+      own().value = params_.streamed.value.of(sequence, 0, head);
+      if (kRowsAreKeys) own().statistics = params_.statistics.of(sequence, head);
+      __syncwarp();
+    }
+
+    TT_DEVICE void start_copies(int column, int stage) const {
+      Copy::start(shared_.head[stage], params_.streamed.head, own().head, column, columns_.end);
+      Copy::start(shared_.value[stage], params_.streamed.value, own().value, column, columns_.end);
+      if constexpr (kRowsAreKeys) {
+        static_assert(2 * kColumns <= kShape.threads());
+        const u32 word = ptx::fresh_thread() % (2 * kColumns);
+        const int query = column + word / 2;
+        ptx::copy_word(&shared_.statistics[stage][word % 2].pairs->x + word / 2,
+                       &own().statistics[smaller(query, columns_.end - 1)].log_sum + word % 2,
+                       query < columns_.end ? sizeof(float) : 0);
       }
     }
 
     TT_DEVICE auto log_sums_of(int strip, int stage) const {
       if constexpr (kRowsAreKeys) {
         ColumnLogSums<kColumns> log_sums;
-        log_sums.read(shared_.log_sums[stage]);
+        log_sums.read(shared_.statistics[stage][0]);
         return log_sums;
       } else {
         return RowLogSums(statistics_[strip][0].log_sum, statistics_[strip][1].log_sum);
       }
     }
 
-    // `at_edge` blocks need the mask, or modified scores.
-    TT_DEVICE void absorb(Step step, int stage, bool at_edge) {
+    TT_DEVICE void absorb(Step step, int stage) {
       const int first_row = warp_ * kShape.warp_rows();
       Block weights = {};
       Block gradients = {};
-      multiply_transposed<kElement>(weights, shared_.resident_head, first_row, shared_.head[stage]);
+      if constexpr (kConfig.holds_head) {
+        multiply_transposed<kElement, kShape.head_dim>(weights, rows_held(held_),
+                                                       shared_.head[stage]);
+      } else {
+        multiply_transposed<kElement>(weights, shared_.resident_head(), first_row,
+                                      shared_.head[stage]);
+      }
       if constexpr (kGivesHead) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           gradients[strip].for_each([&](float& value, int row, int index) {
-            value = kRowsAreKeys ? shared_.shifts[stage].at(index) : statistics_[strip][row].shift;
+            value = kRowsAreKeys ? shared_.statistics[stage][1].at(index)
+                                 : statistics_[strip][row].shift;
           });
         }
-        multiply_transposed<kElement>(gradients, shared_.resident_value, first_row, shared_.value[stage]);
+        multiply_transposed<kElement>(gradients, shared_.resident_value, first_row,
+                                      shared_.value[stage]);
       }
+      const bool at_edge = own().sight.at_edge(step.column, kColumns);
       if (at_edge) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
@@ -191,7 +259,8 @@ class AttentionBackward {
     }
 
     template <int kDim>
-    TT_DEVICE void write(int strip, Accumulator<kDim>& gradient, float scale, const StridedRows& tensor) const {
+    TT_DEVICE void write(int strip, Accumulator<kDim>& gradient, float scale,
+                         const StridedRows& tensor) const {
       const int row = row_of(strip);
       if (row < 0 || row >= band().queries) return;
       const float factor = tile_.sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
@@ -199,14 +268,16 @@ class AttentionBackward {
       zero_blind_rows(gradient, band(), row);
       gradient.scale_rows({factor, factor});
       gradient.template round_into<kElement>(rounded);
-      store_rows(rounded, tensor.of(tile_.sequence.rows, row, tile_.head), tensor, band().queries - row);
+      store_rows(rounded, tensor.of(tile_.sequence.rows, row, tile_.head), tensor,
+                 band().queries - row);
     }
 
     const BackwardParams& params_;
     Shared& shared_;
+    const Held& held_;
     const DenseTile& tile_;
     int warp_;
-    Range columns_;
+    const Range& columns_;
     Statistic statistics_[kStrips][kThreadRows];
     Accumulator<kShape.head_dim> head_gradient_[kStrips] = {};
     Accumulator<kShape.value_dim> value_gradient_[kStrips] = {};

@@ -8,55 +8,59 @@
 
 namespace truetile::kernels::sm80 {
 
-
 template <ForwardConfig kConfig>
 class AttentionForward {
  public:
   static TT_DEVICE void run(const ForwardParams& params) {
     Shared& shared = shared_memory<Shared>();
-    const DenseTile& tile = shared.tile;
-    if (!shared.tile.find(params.schedule, Anchor::last_row, kShape.rows())) return;
+    Tile& tile = shared.description;
+    if (!tile.find(params.schedule, Anchor::last_row, kShape)) return;
     const Sequence& sequence = tile.sequence;
-    const int steps = tile.blocks(kKeys);
-    const int warp_row = tile.row + Mainloop::first_row_of_warp();
     typename Mainloop::Sums sums(params.scores.to_log2);
 
-    if (steps > 0) {
-      Copy::start(shared.q, params.q, params.q.of(sequence.rows, 0, tile.head), tile.row, tile.existing_rows());
-      const auto copy_of = [&](const StridedRows& tensor) {
-        const u16* const rows = tensor.of(sequence.columns, 0, tile.head / params.heads_per_kv_head);
-        return [&tensor, rows, end = tile.columns.end](auto& buffer, int key) {
-          Copy::start(buffer, tensor, rows, key, {key, end});
+    if (tile.blocks > 0) {
+      Copy::start(shared.q, params.q, params.q.of(sequence.rows, 0, tile.head), tile.row,
+                  sequence.band.queries);
+      const auto copy_of = [&](const StridedRows& tensor, const u16*& row_zero) {
+        row_zero = tensor.of(sequence.columns, 0, tile.head / params.heads_per_kv_head);
+        return [&](auto& buffer, int key) {
+          Copy::start(buffer, tensor, row_zero, key, tile.columns.end);
         };
       };
       const auto modifier_of = [&](int row) {
         PackedScoreModifier modifier(params.scores, 1);
         for (int i = 0; i < kThreadRows; ++i)
-          modifier.place_row(i, sequence.band.position(row + fragment_row(i)), sequence.index, tile.head);
+          modifier.place_row(i, sequence.band.position(row + fragment_row(i)), sequence.index,
+                             tile.head);
         return modifier;
       };
       constexpr Divisor kOneHead(1);
-      Mainloop::attend(shared, {sequence.band, kOneHead, warp_row, tile.columns.begin + (steps - 1) * kKeys, steps},
-                       params.scores.biased, sums, copy_of(params.k), copy_of(params.v), modifier_of);
+      Mainloop::attend(shared, {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks},
+                       params.scores.biased, sums, copy_of(params.k, tile.keys),
+                       copy_of(params.v, tile.values), modifier_of);
     }
+    const int warp_row = tile.row + Mainloop::first_row_of_warp();
 #pragma unroll
     for (int strip = 0; strip < kShape.strips; ++strip)
-      write(params, tile, warp_row + strip * kWarpRows, sums.softmax[strip].finish(), sums.output[strip]);
+      write(params, tile, warp_row + strip * kWarpRows, sums.softmax[strip].finish(),
+            sums.output[strip]);
   }
 
  private:
   using Mainloop = ForwardMainloop<kConfig>;
   using Copy = typename Mainloop::Copy;
   static constexpr Shape kShape = kConfig.shape;
-  static constexpr int kKeys = kShape.block_columns;
 
-  struct Shared : Mainloop::Tiles {
-    DenseTile tile;
+  // Every thread writes the same to the last two.
+  struct Tile : DenseTile {
+    const u16* keys;
+    const u16* values;
   };
+  using Shared = typename Mainloop::template Shared<Tile>;
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
 
-  static TT_DEVICE void write(const ForwardParams& params, const DenseTile& tile, int row, RowTotals totals,
-                              Accumulator<kShape.value_dim>& output) {
+  static TT_DEVICE void write(const ForwardParams& params, const DenseTile& tile, int row,
+                              RowTotals totals, Accumulator<kShape.value_dim>& output) {
     const Sequence& sequence = tile.sequence;
     const int valid_rows = sequence.band.queries - row;
     if (row < 0 || valid_rows <= 0) return;

@@ -12,18 +12,18 @@
 #include "common/softmax.cuh"
 #include "sm80/attention.hpp"
 #include "sm80/products.cuh"
+#include "sm80/sight.cuh"
 #include "sm80/tile_copy.cuh"
 
 namespace truetile::kernels::sm80 {
 
-
-// What a warp has to know of its tile. Each query has `group` rows.
+// A tile, as it is described in shared memory. Each query has `group` rows.
 struct ForwardTile {
   const Band& band;
   const Divisor& group;
-  int warp_row;
-  int top_key;
-  int steps;
+  const int& row;
+  const int& top_key;
+  const int& steps;
 };
 
 template <ForwardConfig kConfig, bool kFp8 = false>
@@ -34,27 +34,33 @@ class ForwardMainloop {
   static constexpr int kKeys = kShape.block_columns;
   using Copy = TileCopy<kShape.threads(), kFp8>;
 
-  struct Tiles {
+  template <class Description>
+  struct Shared {
     SwizzledTile<kShape.rows(), kShape.head_dim> q;
     SwizzledTile<kKeys, kShape.head_dim> k[kShape.stages];
     SwizzledTile<kKeys, kShape.value_dim> v[kShape.stages];
+    Sight sights[kShape.warps];
+    Description description;
   };
 
   struct Sums {
     OnlineSoftmax softmax[2];
     Accumulator<kShape.value_dim> output[kStrips] = {};
 
-    explicit TT_DEVICE Sums(float to_log2) : softmax{OnlineSoftmax(to_log2), OnlineSoftmax(to_log2)} {}
+    explicit TT_DEVICE Sums(float to_log2)
+        : softmax{OnlineSoftmax(to_log2), OnlineSoftmax(to_log2)} {}
   };
 
-  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's, and
-  // `modifier_of(row)` gives the PackedScoreModifier of the strip that starts there.
-  static TT_DEVICE void attend(Tiles& tiles, const ForwardTile& tile, bool modifies_scores, Sums& sums,
-                               auto copy_keys, auto copy_values, auto modifier_of) {
+  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,
+  // and `modifier_of(row)` gives the PackedScoreModifier of the strip that starts there.
+  static TT_DEVICE void attend(auto& tiles, const ForwardTile& tile, bool modifies_scores,
+                               Sums& sums, auto copy_keys, auto copy_values, auto modifier_of) {
     constexpr int kStages = kShape.stages;
-    const Range tokens = tokens_of(tile.group, tile.warp_row, kShape.warp_rows());
-    const Range seen = uniform(tile.band.keys_seen_by_any(tokens));
-    const Range plain = uniform(modifies_scores ? Range{} : tile.band.keys_seen_by_all(tokens));
+    const auto tokens = [&] {
+      return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
+    };
+    Sight& sight = tiles.sights[first_row_of_warp() / kShape.warp_rows()];
+    sight.look(tile.band, tokens(), modifies_scores);
     const auto start_copies = [&](auto& buffers, auto copy, int step) {
       if (step < tile.steps) copy(buffers[step % kStages], tile.top_key - step * kKeys);
       ptx::commit_copies();
@@ -73,21 +79,24 @@ class ForwardMainloop {
 #pragma unroll 1
     for (u32 step = 0; step < tile.steps; ++step) {
       const int key = tile.top_key - step * kKeys;
-      const bool sees = key < seen.end && key + kKeys > seen.begin && !seen.empty();
+      const bool sees = sight.sees(key, kKeys);
       Accumulator<kKeys> scores[kStrips] = {};
       finish_copies(tiles.k[step % kStages]);
       start_copies(tiles.v, copy_values, step + kStages - 1);
-      if (sees) multiply_transposed<kConfig.element>(scores, tiles.q, first_row_of_warp(), tiles.k[step % kStages]);
+      if (sees)
+        multiply_transposed<kConfig.element>(scores, tiles.q, first_row_of_warp(),
+                                             tiles.k[step % kStages]);
       finish_copies(tiles.v[step % kStages]);
       start_copies(tiles.k, copy_keys, step + kStages);
       if (!sees) continue;
 
-      if (key < plain.begin || key + kKeys > plain.end) [[unlikely]] {
+      if (sight.at_edge(key, kKeys)) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          const int row = tile.warp_row + strip * kWarpRows;
+          const int row = tile.row + first_row_of_warp() + strip * kWarpRows;
           if (modifies_scores) modifier_of(row).apply(scores[strip], key);
-          BandMask(tile.band, tokens, row, tile.group.value).apply(scores[strip], key, -ptx::infinity());
+          BandMask(tile.band, tokens(), row, tile.group.value)
+              .apply(scores[strip], key, -ptx::infinity());
         }
       }
 #pragma unroll
@@ -102,9 +111,6 @@ class ForwardMainloop {
   static TT_DEVICE int first_row_of_warp() {
     return ptx::uniform(threadIdx.x / kWarpThreads) * kShape.warp_rows();
   }
-
- private:
-  static TT_DEVICE Range uniform(Range range) { return {ptx::uniform(range.begin), ptx::uniform(range.end)}; }
 };
 
 }  // namespace truetile::kernels::sm80

@@ -1,8 +1,8 @@
 // Multi-head latent attention from Ampere on, for one or two strips of 16 rows a block.
 //
 // Four warps share a strip. Each holds a quarter of Q's columns in registers, and multiplies those
-// by a block of 32 keys. They add their scores through shared memory, all four take the softmax, and
-// each sums 128 columns of the values, which are the very ones that it has just read as keys.
+// by a block of 32 keys. They add their scores through shared memory, all four take the softmax,
+// and each sums 128 columns of the values, which are the very ones that it has just read as keys.
 //
 // Shared memory: two blocks of keys, and the scores of every warp.
 #pragma once
@@ -14,7 +14,6 @@
 #include "sm80/products.cuh"
 
 namespace truetile::kernels::sm80 {
-
 
 template <MlaConfig kConfig>
 class MlaDecode {
@@ -31,12 +30,15 @@ class MlaDecode {
       const int steps = ptx::uniform(item.steps);
       const int top_key = ptx::uniform(item.top_key);
       const auto copy = [&](u32 step) {
-        if (step < steps) copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, item, top_key - step * kKeys);
+        if (step < steps)
+          copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, item,
+                           top_key - step * kKeys);
       };
 
       copy(0);
-      const Queries q = read_queries(params, item, rows, warp % kQuarters);
-      const BandMask mask(item.request.band, {0, item.request.band.queries}, row, params.schedule.heads.group.value);
+      const Queries q[] = {read_queries(params, item, rows, warp % kQuarters)};
+      const BandMask mask(item.request.band, {0, item.request.band.queries}, row,
+                          params.schedule.heads.group.value);
 #pragma unroll 1
       for (u32 step = 0; step < steps; ++step) {
         Block& block = shared.keys[step % 2];
@@ -50,7 +52,8 @@ class MlaDecode {
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
         softmax.absorb_lazily(scores[0]);
         softmax.template rescale<true>(output[0]);
-        multiply<kConfig.element>(output, scores, block, warp % kQuarters * kColumns / block.kPanelColumns);
+        multiply<kConfig.element>(output, scores, block,
+                                  warp % kQuarters * kColumns / block.kPanelColumns);
       }
 
       // All four write the same statistics.
@@ -77,39 +80,41 @@ class MlaDecode {
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
 
   // The quarter's latent columns, and then its 16 rotary ones.
-  static TT_DEVICE Queries read_queries(const MlaParams& params, const Item& item, const PackedRows& rows, int quarter) {
+  static TT_DEVICE Queries read_queries(const MlaParams& params, const Item& item,
+                                        const PackedRows& rows, int quarter) {
     Queries q = {};
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       const auto [token, head, exists] = rows[fragment_row(i)];
       const auto start_of = [&](const QueryRows& part, int columns) {
-        return part.data + part.strides.of(item.request, token, head) + quarter * columns + fragment_column();
+        return part.data + part.strides.of(item.request, token, head) + quarter * columns +
+               fragment_column();
       };
       const u16* const latent = start_of(params.q_nope, kColumns);
       const u16* const rotary = start_of(params.q_pe, kDepth - kColumns);
 #pragma unroll
       for (int column = 0; column < kDepth; column += 8) {
         const u16* const pair = column < kColumns ? latent + column : rotary + column - kColumns;
-        if (exists) q.slices[column / kMmaDepth][column / 8 % 2 * 2 + i] = *reinterpret_cast<const u32*>(pair);
+        if (exists)
+          q.slices[column / kMmaDepth][column / 8 % 2 * 2 + i] =
+              *reinterpret_cast<const u32*>(pair);
       }
     }
     return q;
   }
 
   // The sum is in the same order in every warp, so that all four get the same weights.
-  static TT_DEVICE void score(Accumulator<kKeys> (&scores)[1], const Queries& q, const Block& block, Shared& shared, int warp) {
+  static TT_DEVICE void score(Accumulator<kKeys> (&scores)[1], const Queries (&q)[1],
+                              const Block& block, Shared& shared, int warp) {
     const u32 quarter = warp % kQuarters;
-    const auto read_q = [&](u32 (&slice)[4], int, int column) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) slice[i] = q.slices[column / kMmaDepth][i];
-    };
-    multiply_transposed<kConfig.element, kDepth>(scores, read_q, block, [&](u32 column) {
+    multiply_transposed<kConfig.element, kDepth>(scores, rows_held(q), block, [&](u32 column) {
       return column < kColumns ? quarter * kColumns + column : kLatentColumns + quarter * kMmaDepth;
     });
     float* const values = scores[0].values;
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i)
-      shared.scores[warp][i][ptx::lane()] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+      shared.scores[warp][i][ptx::lane()] = {values[4 * i], values[4 * i + 1], values[4 * i + 2],
+                                             values[4 * i + 3]};
     __syncthreads();
     scores[0] = {};
 #pragma unroll

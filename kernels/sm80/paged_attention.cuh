@@ -8,16 +8,14 @@
 
 namespace truetile::kernels::sm80 {
 
-
 template <PagedConfig kConfig>
 class PagedAttention {
  public:
   static TT_DEVICE void run(const PagedParams& params) {
     Shared& shared = shared_memory<Shared>();
     const Divisor& group = params.schedule.heads.group;
-    shared.items.for_each(params, [&](Item& item) {
+    shared.description.for_each(params, [&](Item& item) {
       const int steps = ptx::uniform(item.steps);
-      const int warp_row = item.row + Mainloop::first_row_of_warp();
       const float key_scale = steps > 0 ? value_of(params.k.scale, item.kv_head) : 1;
       typename Mainloop::Sums sums(params.scores.to_log2 * (params.scores.biased ? 1 : key_scale));
       if (steps > 0) {
@@ -30,10 +28,11 @@ class PagedAttention {
         const auto modifier_of = [&](int row) {
           return PackedScoreModifier(params.scores, key_scale, item, {item, row, group});
         };
-        Mainloop::attend(shared, {item.request.band, group, warp_row, ptx::uniform(item.top_key), steps},
+        Mainloop::attend(shared, {item.request.band, group, item.row, item.top_key, item.steps},
                          params.scores.biased, sums, copy_of(params.k, params.head_dim),
                          copy_of(params.v, params.results.value_dim), modifier_of);
       }
+      const int warp_row = item.row + Mainloop::first_row_of_warp();
 #pragma unroll
       for (int strip = 0; strip < kShape.strips; ++strip) {
         RowEnd ends[kThreadRows];
@@ -48,15 +47,15 @@ class PagedAttention {
   using Mainloop = ForwardMainloop<kConfig.forward, kConfig.fp8>;
   static constexpr Shape kShape = kConfig.forward.shape;
 
-  struct Shared : Mainloop::Tiles {
-    PagedItems<kConfig.tile()> items;
-  };
-  static_assert(sizeof(Shared) == kConfig.forward.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+  using Shared = typename Mainloop::template Shared<PagedItems<kConfig.tile()>>;
+  static_assert(sizeof(Shared) == kConfig.forward.shared_bytes() &&
+                sizeof(Shared) <= kPortableSharedBytes);
 
   static TT_DEVICE void copy_queries(const PagedParams& params, Shared& shared, const Item& item) {
     const u16* const request = params.q.data + params.q.strides.of(item.request);
     TileCopy<kShape.threads()>::start(shared.q, params.head_dim, [&](int row) {
-      const auto [token, head, exists] = PackedRows(item, item.row + row, params.schedule.heads.group)[0];
+      const auto [token, head, exists] =
+          PackedRows(item, item.row + row, params.schedule.heads.group)[0];
       return SourceRow{request + params.q.strides.within(token, head), exists};
     });
   }

@@ -8,14 +8,14 @@
 
 namespace truetile::kernels::sm80 {
 
-
 struct SourceRow {
   const void* data;
   bool present;
 };
 
-// A thread copies 16 bytes of each panel of its rows. If those are e4m3 codes, they land in the first
-// half of the place of their values, so that widening needs neither more memory nor a barrier.
+// A thread copies 16 bytes of each panel of its rows. If those are e4m3 codes, they land in the
+// first half of the place of their values, so that widening needs neither more memory nor a
+// barrier.
 template <int kThreads, bool kFp8 = false>
 class TileCopy {
  public:
@@ -27,16 +27,25 @@ class TileCopy {
       const u8* const source = static_cast<const u8*>(data) + column * kBytes;
 #pragma unroll
       for (int skipped = 0; skipped < tile.kPanels * kPanelColumns; skipped += kPanelColumns)
-        ptx::copy_chunk(place.further(skipped), source + skipped * kBytes, present && column + skipped < columns);
+        ptx::copy_chunk(place.further(skipped), source + skipped * kBytes,
+                        present && column + skipped < columns);
     });
   }
 
-  // The rows of a tensor from `first` on, as far as they lie in `present`.
+  // The rows of a tensor from `first` on, as far as they lie between 0 and `end`.
   template <class Tile>
-  static TT_DEVICE void start(Tile& tile, const StridedRows& tensor, const u16* row_zero, int first, Range present) {
-    start(tile, tensor.columns, [&](int row) {
-      return SourceRow{row_zero + (first + row) * tensor.row_stride,
-                       first + row >= present.begin && first + row < present.end};
+  static TT_DEVICE void start(Tile& tile, const StridedRows& tensor, const u16* row_zero, int first,
+                              u32 end) {
+    const i64 row_bytes = tensor.row_stride * kBytes;
+    const u32 thread = ptx::fresh_thread();
+    const u8* source = reinterpret_cast<const u8*>(row_zero) + thread % kRowThreads * 16 +
+                       static_cast<int>(first + thread / kRowThreads) * row_bytes;
+    for_each_row(tile, [&](int row, int column, auto place) {
+#pragma unroll
+      for (int skipped = 0; skipped < tile.kPanels * kPanelColumns; skipped += kPanelColumns)
+        ptx::copy_chunk(place.further(skipped), source + skipped * kBytes,
+                        first + row < end && column + skipped < tensor.columns);
+      source += kRoundRows * row_bytes;
     });
   }
 
@@ -55,7 +64,8 @@ class TileCopy {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             pairs[i] = ptx::e4m3x2_to_f16x2(ptx::half_of(codes[2 * half + i / 2], i % 2));
-            if (kElement == Element::bfloat16) pairs[i] = truncate_to_pair(halves_to_floats(pairs[i]));
+            if (kElement == Element::bfloat16)
+              pairs[i] = truncate_to_pair(halves_to_floats(pairs[i]));
           }
           ptx::store_four_words(place.further(8 * half), pairs);
         }
@@ -71,7 +81,8 @@ class TileCopy {
 
   template <class Tile>
   static TT_DEVICE void for_each_row(Tile& tile, auto visit) {
-    static_assert(Tile::kPanelColumns == kPanelColumns && (Tile::kRows % kRoundRows == 0 || Tile::kRows < kRoundRows));
+    static_assert(Tile::kPanelColumns == kPanelColumns &&
+                  (Tile::kRows % kRoundRows == 0 || Tile::kRows < kRoundRows));
     const u32 thread = ptx::fresh_thread();
     const int row = thread / kRowThreads;
     const int column = thread % kRowThreads * (16 / kBytes);

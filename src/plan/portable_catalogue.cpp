@@ -11,36 +11,55 @@ namespace {
 using kernels::Element;
 using sm80::Shape;
 
+struct Pass {
+  Shape shape;
+  bool holds_head = false;
+  bool in_two_walks = false;
+};
+
 struct PortableTiles {
   Shape forward;
   Shape paged;
-  Shape queries;
-  Shape keys;
-  bool keys_in_two_walks = false;
+  Pass queries;
+  Pass keys;
 };
 
 // As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100.
 // clang-format off
 constexpr std::array<PortableTiles, 5> kTiles = {{
-    {{ 64,  64, 4, 2, 64, 2}, { 64,  64, 4, 2, 64, 3}, { 64,  64, 4, 2, 64, 2}, { 64,  64, 4, 2, 32, 2}},
-    {{128, 128, 4, 2, 64, 1}, {128, 128, 4, 1, 64, 2}, {128, 128, 4, 2, 32, 2}, {128, 128, 4, 1, 64, 2}},
-    {{192, 128, 4, 2, 64, 1}, {192, 128, 4, 1, 64, 1}, {192, 128, 4, 1, 32, 2}, {192, 128, 4, 1, 32, 2}},
-    {{192, 192, 4, 1, 64, 1}, {192, 192, 4, 1, 64, 1}, {192, 192, 4, 1, 32, 2}, {192, 192, 4, 1, 32, 2}, true},
-    {{256, 256, 4, 1, 64, 1}, {256, 256, 4, 1, 64, 1}, {256, 256, 4, 1, 32, 1}, {256, 256, 4, 1, 32, 1}, true},
+    {{ 64,  64, 4, 2, 128, 1}, { 64,  64, 4, 2, 64, 3}, {{ 64,  64, 4, 2, 48, 2}}, {{ 64,  64, 4, 2, 32, 2}}},
+    {{128, 128, 4, 2,  48, 2}, {128, 128, 4, 2, 64, 2}, {{128, 128, 4, 2, 32, 2}}, {{128, 128, 4, 1, 64, 2}}},
+    {{192, 128, 4, 2,  48, 1}, {192, 128, 4, 1, 64, 1}, {{192, 128, 4, 1, 80, 1}}, {{192, 128, 4, 1, 32, 2}}},
+    {{192, 192, 4, 1,  96, 1}, {192, 192, 4, 1, 64, 1}, {{192, 192, 4, 1, 64, 1}}, {{192, 192, 4, 1, 32, 2}}},
+    {{256, 256, 4, 1,  64, 1}, {256, 256, 4, 1, 64, 1}, {{256, 256, 4, 1, 32, 2}, true}, {{256, 256, 4, 1, 32, 2}, true, true}},
 }};
 // clang-format on
 
 PortableTiles tiles_of(const AttentionProblem& problem) {
   PortableTiles t = *std::ranges::find_if(kTiles, [&](const PortableTiles& tiles) {
-    return tiles.forward.head_dim >= problem.shape.head_dim && tiles.forward.value_dim >= problem.shape.value_dim;
+    return tiles.forward.head_dim >= problem.shape.head_dim &&
+           tiles.forward.value_dim >= problem.shape.value_dim;
   });
-  /*HACK*/ int two = t.keys_in_two_walks; auto env = [&](const char* n, Shape& s) { if (getenv(n)) sscanf(getenv(n), "%d,%d,%d,%d,%d", &s.warps, &s.strips, &s.block_columns, &s.stages, &two); };
-  env("SF", t.forward); env("SP", t.paged); env("SQ", t.queries); env("SK", t.keys); t.keys_in_two_walks = two; /*END*/
+  /*HACK*/ auto env = [&](const char* n, Shape& s, Pass* p = nullptr) {
+    int h = 0, w = 0;
+    if (!getenv(n)) return;
+    sscanf(getenv(n), "%d,%d,%d,%d,%d,%d", &s.warps, &s.strips, &s.block_columns, &s.stages, &h,
+           &w);
+    if (p) {
+      p->holds_head = h;
+      p->in_two_walks = w;
+    }
+  };
+  env("SF", t.forward);
+  env("SP", t.paged);
+  env("SQ", t.queries.shape, &t.queries);
+  env("SK", t.keys.shape, &t.keys); /*END*/
   return t;
 }
 
 sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bool rows_are_keys) {
-  return {element, rows_are_keys ? tiles.keys : tiles.queries, rows_are_keys, rows_are_keys && tiles.keys_in_two_walks};
+  const Pass& pass = rows_are_keys ? tiles.keys : tiles.queries;
+  return {element, pass.shape, rows_are_keys, pass.in_two_walks, pass.holds_head};
 }
 
 const char* name_of(Element element) { return element == Element::float16 ? "fp16" : "bf16"; }
@@ -50,12 +69,13 @@ const char* source_of(Element element) {
 }
 
 std::string name_of(const Shape& shape) {
-  return text("_d", shape.head_dim, "_v", shape.value_dim, "_", shape.rows(), "x", shape.block_columns);
+  return text("_d", shape.head_dim, "_v", shape.value_dim, "_", shape.rows(), "x",
+              shape.block_columns);
 }
 
 std::string source_of(Element element, const Shape& shape) {
-  return text(source_of(element), ", {", shape.head_dim, ", ", shape.value_dim, ", ", shape.warps, ", ",
-              shape.strips, ", ", shape.block_columns, ", ", shape.stages, "}");
+  return text(source_of(element), ", {", shape.head_dim, ", ", shape.value_dim, ", ", shape.warps,
+              ", ", shape.strips, ", ", shape.block_columns, ", ", shape.stages, "}");
 }
 
 }  // namespace
@@ -80,17 +100,20 @@ Traits traits_of(const sm80::MlaConfig& /*config*/) { return {kPortable}; }
 KernelSpec spec_of(const sm80::ForwardConfig& config) {
   return {.name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape)),
           .header = "sm80/attention_forward.cuh",
-          .type = text("sm80::AttentionForward<sm80::ForwardConfig{", source_of(config.element, config.shape), "}>"),
+          .type = text("sm80::AttentionForward<sm80::ForwardConfig{",
+                       source_of(config.element, config.shape), "}>"),
           .params = "sm80::ForwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
 }
 
 KernelSpec spec_of(const sm80::BackwardConfig& config) {
-  return {.name = text("sm80_attention_backward_", config.rows_are_keys ? "dkdv_" : "dq_", name_of(config.element), name_of(config.shape)),
+  return {.name = text("sm80_attention_backward_", config.rows_are_keys ? "dkdv_" : "dq_",
+                       name_of(config.element), name_of(config.shape)),
           .header = "sm80/attention_backward.cuh",
-          .type = text("sm80::AttentionBackward<sm80::BackwardConfig{", source_of(config.element, config.shape), ", ",
-                       config.rows_are_keys, ", ", config.in_two_walks, "}>"),
+          .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
+                       source_of(config.element, config.shape), ", ", config.rows_are_keys, ", ",
+                       config.in_two_walks, ", ", config.holds_head, "}>"),
           .params = "sm80::BackwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
@@ -98,18 +121,22 @@ KernelSpec spec_of(const sm80::BackwardConfig& config) {
 
 KernelSpec spec_of(const sm80::PagedConfig& config) {
   const auto& [element, shape] = config.forward;
-  return {.name = text("sm80_paged_attention_", name_of(element), config.fp8 ? "_e4m3" : "", name_of(shape)),
+  return {.name = text("sm80_paged_attention_", name_of(element), config.fp8 ? "_e4m3" : "",
+                       name_of(shape)),
           .header = "sm80/paged_attention.cuh",
-          .type = text("sm80::PagedAttention<sm80::PagedConfig{{", source_of(element, shape), "}, ", config.fp8, "}>"),
+          .type = text("sm80::PagedAttention<sm80::PagedConfig{{", source_of(element, shape), "}, ",
+                       config.fp8, "}>"),
           .params = "PagedParams",
           .threads = shape.threads(),
           .shared_bytes = config.forward.shared_bytes()};
 }
 
 KernelSpec spec_of(const sm80::MlaConfig& config) {
-  return {.name = text("sm80_mla_decode_", name_of(config.element), config.fp8 ? "_e4m3" : "", config.strips == 1 ? "_few" : "_many"),
+  return {.name = text("sm80_mla_decode_", name_of(config.element), config.fp8 ? "_e4m3" : "",
+                       config.strips == 1 ? "_few" : "_many"),
           .header = "sm80/mla_decode.cuh",
-          .type = text("sm80::MlaDecode<sm80::MlaConfig{", source_of(config.element), ", ", config.fp8, ", ", config.strips, "}>"),
+          .type = text("sm80::MlaDecode<sm80::MlaConfig{", source_of(config.element), ", ",
+                       config.fp8, ", ", config.strips, "}>"),
           .params = "MlaParams",
           .threads = config.threads(),
           .shared_bytes = config.shared_bytes()};
@@ -120,11 +147,14 @@ std::vector<KernelSpec> portable_attention_kernels() {
   for (const Element element : {Element::float16, Element::bfloat16}) {
     for (const PortableTiles& tiles : kTiles) {
       specs.push_back(spec_of(sm80::ForwardConfig{element, tiles.forward}));
-      for (const bool keys : {false, true}) specs.push_back(spec_of(backward_of(tiles, element, keys)));
-      for (const bool fp8 : {false, true}) specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
+      for (const bool keys : {false, true})
+        specs.push_back(spec_of(backward_of(tiles, element, keys)));
+      for (const bool fp8 : {false, true})
+        specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
     }
     for (const int strips : {1, 2}) {
-      for (const bool fp8 : {false, true}) specs.push_back(spec_of(sm80::MlaConfig{element, fp8, strips}));
+      for (const bool fp8 : {false, true})
+        specs.push_back(spec_of(sm80::MlaConfig{element, fp8, strips}));
     }
   }
   return specs;
