@@ -127,8 +127,13 @@ struct RoundSums {
     if (!at.inside) return;
     for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
       const float* const sums = at.row_in(params.sums);
-      const float4 low = *reinterpret_cast<const float4*>(sums + place_in_sums(column));
-      const float4 high = *reinterpret_cast<const float4*>(sums + place_in_sums(column + 4));
+      const auto four_from = [&](int first) {
+        if (!params.in_quads) return *reinterpret_cast<const float4*>(sums + place_in_sums(first));
+        const auto* const pairs = reinterpret_cast<const float2*>(sums + place_in_quads(first));
+        return float4{pairs[0].x, pairs[0].y, pairs[2].x, pairs[2].y};
+      };
+      const float4 low = four_from(column);
+      const float4 high = four_from(column + 4);
       float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
       for (float& value : values) value *= params.scale;
       Vector::write(at.row_in(params.result) + column, values, params.grid.element);

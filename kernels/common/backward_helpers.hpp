@@ -46,6 +46,7 @@ struct RoundSumsParams {
   Rows<const float> sums;
   Rows<u16> result;
   float scale;
+  bool in_quads;  // the order of the sums: see statistics.hpp
 };
 
 struct AddPartsParams {

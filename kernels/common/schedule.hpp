@@ -21,21 +21,24 @@ struct Placement {
   static constexpr Placement packed(Range rows) { return {rows.end, kSlidingRows - rows.size()}; }
 };
 
-// A 16-bit (batch, rows, heads, columns) tensor.
-struct StridedRows {
-  u16* data;
+// A (batch, rows, heads, columns) tensor.
+template <class T>
+struct Strided {
+  T* data;
   i64 batch_stride;
   i64 row_stride;
   i64 head_stride;
   int columns;
 
-  constexpr u16* at(int batch, int row, int head) const {
+  constexpr T* at(int batch, int row, int head) const {
     return data + batch * batch_stride + row * row_stride + head * head_stride;
   }
-  constexpr u16* of(Placement sequence, int row, int head) const {
+  constexpr T* of(Placement sequence, int row, int head) const {
     return at(sequence.batch, sequence.origin + row, head);
   }
 };
+
+using StridedRows = Strided<u16>;
 
 // One entry for each (batch, head, row), with adjacent rows.
 template <class T>

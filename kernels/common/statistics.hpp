@@ -24,4 +24,9 @@ constexpr int place_in_sums(int column) {
   return column / 32 * 32 + column % 8 / 4 * 16 + column % 32 / 8 * 4 + column % 4;
 }
 
+// The portable pass keeps each 16 columns as four lanes hold them, so that a lane adds 16 bytes.
+constexpr int place_in_quads(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
+
 }  // namespace truetile::kernels

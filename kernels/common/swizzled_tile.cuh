@@ -47,7 +47,7 @@ struct alignas(1024) SwizzledTile {
     u32 address;
 
     // Within a panel, `columns` must have no bits in common with the element's column.
-    TT_DEVICE u32 further(int columns) const {
+    TT_DEVICE u32 further(u32 columns) const {
       return (address ^ columns % kPanelColumns * kElementBytes) +
              columns / kPanelColumns * kPanelBytes;
     }

@@ -176,6 +176,15 @@ TT_DEVICE void store_four_words(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
+TT_DEVICE void store_word(u32 address, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Atomically for each of the four, in global memory. It needs sm_90.
+TT_DEVICE void add_floats(float* sums, float4 values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+}
+
 TT_DEVICE void store_pair(u32 address, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
                : "memory");

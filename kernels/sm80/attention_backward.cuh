@@ -2,7 +2,8 @@
 // dQ, or keeps rows of K and V and gives dK and dV. Either way, for each block of the other two:
 //   S = resident head * streamed head^T      dP = resident value * streamed value^T
 //   head gradient += dS * streamed head      value gradient += P * streamed value
-// Every sum belongs to one warp, so the results are deterministic.
+// Every such sum belongs to one warp, so the results are deterministic. A fused key pass also passes
+// dS through shared memory, and adds dS^T K to float32 sums of dQ, in no fixed order.
 //
 // Registers, for each strip: the gradients (half their dims), and S and dP (block_columns).
 #pragma once
@@ -64,6 +65,7 @@ class AttentionBackward {
   struct Shared : Stages {
     SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
     Either<kConfig.holds_head, u8, ResidentHead> own_head;
+    Either<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8> ds;  // transposed
     ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
     OfWarp of_warp[kShape.warps];
     DenseTile tile;
@@ -74,8 +76,7 @@ class AttentionBackward {
       return *static_cast<ResidentHead*>(kConfig.holds_head ? static_cast<void*>(this) : &own_head);
     }
   };
-  static_assert(sizeof(Shared) <= kConfig.shared_bytes() &&
-                kConfig.shared_bytes() <= kPortableSharedBytes);
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes() && (kConfig.fused || kConfig.shared_bytes() <= kPortableSharedBytes));
 
   static TT_DEVICE void copy_residents(const BackwardParams& params, Shared& shared, Held& held) {
     const DenseTile& tile = shared.tile;
@@ -124,6 +125,8 @@ class AttentionBackward {
     }
 
    private:
+    static constexpr bool kFused = kConfig.fused && kGivesHead;
+
     TT_DEVICE OfWarp& own() const { return shared_.of_warp[warp_]; }
     TT_DEVICE const Band& band() const { return tile_.sequence.band; }
     TT_DEVICE int row_of(int strip) const {
@@ -135,7 +138,7 @@ class AttentionBackward {
       const Range heads =
           kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
       own().last_head = heads.end - 1;
-      own().sight.look(band(), rows(), params_.scores.softcap || params_.scores.biased);
+      own().sight.look(band(), rows(), params_.scores.softcap || params_.scores.biased || (kFused && rows().end > band().queries));
       if constexpr (!kRowsAreKeys) read_statistics();
 
       Step step = {heads.begin, columns_.begin};
@@ -155,11 +158,14 @@ class AttentionBackward {
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
-        if (own().sight.sees(step.column, kColumns)) absorb(step, stage);
-        if (kStages == 1) {
-          __syncthreads();
-          start_next(0);
+        if (own().sight.sees(step.column, kColumns)) {
+          absorb(step, stage);
+        } else if constexpr (kFused) {
+          share(Block{});
         }
+        if (kStages == 1 || kFused) __syncthreads();
+        if (kStages == 1) start_next(0);
+        if constexpr (kFused) add_to_query_sums(step);
         step = after(step);
         if (step.head > own().last_head) return;
       }
@@ -248,14 +254,52 @@ class AttentionBackward {
       if (at_edge) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
-          BandMask(band(), rows(), row_of(strip)).apply(weights[strip], step.column, 0);
+          BandMask<kFused>(band(), rows(), row_of(strip)).apply(weights[strip], step.column, 0);
       }
       if constexpr (kGivesHead) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) gradients[strip].multiply_by(weights[strip]);
-        multiply<kElement>(head_gradient_, gradients, shared_.head[stage]);
+        if constexpr (kFused) share(gradients);
+        multiply<kElement>(head_gradient_, rounded<kElement>(gradients), shared_.head[stage]);
       }
-      if constexpr (kGivesValue) multiply<kElement>(value_gradient_, weights, shared_.value[stage]);
+      if constexpr (kGivesValue) multiply<kElement>(value_gradient_, rounded<kElement>(weights), shared_.value[stage]);
+    }
+
+    TT_DEVICE void share(const Block& ds) const {
+      const u32 lane = ptx::fresh_lane();
+      const auto start = shared_.ds.place(warp_ * kShape.warp_rows() + fragment_row(0, lane), fragment_column(lane));
+#pragma unroll
+      for (int i = 0; i < kStrips * kColumns / kMmaDepth; ++i) {
+        const int column = i / kStrips * kMmaDepth;
+        u32 pairs[4];
+        rounded<kElement>(ds)(pairs, i % kStrips, column);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          ptx::store_word(start.further(column + j / 2 * 8) + shared_.ds.row_offset(i % kStrips * kWarpRows + j % 2 * 8), pairs[j]);
+        }
+      }
+    }
+
+    // dQ = dS K, with 16 queries and some of the columns for each warp.
+    TT_DEVICE void add_to_query_sums(Step step) const {
+      constexpr u32 kQueryStrips = kColumns / kWarpRows;
+      constexpr int kWidth = kShape.head_dim * kQueryStrips / kShape.warps;
+      static_assert(kShape.warps % kQueryStrips == 0 && kWidth % 32 == 0 && !kConfig.holds_head);
+      const u32 first_query = warp_ % kQueryStrips * kWarpRows;
+      const u32 first_column = warp_ / kQueryStrips * kWidth;
+      Accumulator<kWidth> dq[1] = {};
+      multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head(), first_column);
+
+      const u32 lane = ptx::fresh_lane();
+      const int query = step.column + first_query + fragment_row(0, lane);
+      float* row = params_.query_sums.of(tile_.sequence.columns, query, step.head) + first_column + lane % 4 * 4;
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i, row += 8 * params_.query_sums.row_stride) {
+        if (query + 8 * i >= columns_.end) continue;
+#pragma unroll
+        for (int index = 0; index < kWidth / 4; index += 4)
+          ptx::add_floats(row + 4 * index, {dq->at(i, index), dq->at(i, index + 1), dq->at(i, index + 2), dq->at(i, index + 3)});
+      }
     }
 
     template <int kDim>
@@ -264,11 +308,11 @@ class AttentionBackward {
       const int row = row_of(strip);
       if (row < 0 || row >= band().queries) return;
       const float factor = tile_.sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
-      Operand<kDim> rounded;
+      Operand<kDim> result;
       zero_blind_rows(gradient, band(), row);
       gradient.scale_rows({factor, factor});
-      gradient.template round_into<kElement>(rounded);
-      store_rows(rounded, tensor.of(tile_.sequence.rows, row, tile_.head), tensor,
+      gradient.template round_into<kElement>(result);
+      store_rows(result, tensor.of(tile_.sequence.rows, row, tile_.head), tensor,
                  band().queries - row);
     }
 

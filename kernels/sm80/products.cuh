@@ -4,12 +4,15 @@
 #include "common/swizzled_tile.cuh"
 #include "ptx/mma.cuh"
 
+#ifndef LANE
+#define LANE ptx::fresh_lane()
+#endif
 namespace truetile::kernels::sm80 {
 
-// The left operand of multiply_transposed(), for rows of a tile from `first_row` on.
+// The left operand of the products below, for rows of a tile from `first_row` on.
 template <class Tile>
 TT_DEVICE auto rows_of_tile(const Tile& tile, int first_row) {
-  const u32 lane = ptx::fresh_lane();
+  const u32 lane = LANE;
   const auto start = tile.place(first_row + lane % 16, lane / 16 * 8);
   return [start](u32(&slice)[4], int strip, int column) {
     ptx::load_matrices(slice, start.further(column) + Tile::row_offset(strip * kWarpRows));
@@ -25,6 +28,32 @@ TT_DEVICE auto rows_held(const Operand<kDepth> (&rows)[kStrips]) {
   };
 }
 
+// The same for an accumulator, rounded.
+template <Element kElement, int kDepth, int kStrips>
+TT_DEVICE auto rounded(const Accumulator<kDepth> (&rows)[kStrips]) {
+  return [&rows](u32 (&slice)[4], int strip, int column) {
+    const float* const values = rows[strip].values + column / 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) slice[i] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
+  };
+}
+
+// The same for 16 columns of a tile, from `first_column` on, as rows.
+template <class Tile>
+TT_DEVICE auto columns_of_tile(const Tile& tile, u32 first_column) {
+  const u32 lane = LANE;
+  const u32 start = tile.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8).further(first_column);
+  return [start](u32 (&slice)[4], int, int row) { ptx::load_matrices_transposed(slice, start + Tile::row_offset(row)); };
+}
+
+// For the 16 columns of d from `n` on.
+template <Element kElement, int kStrips, int kN>
+TT_DEVICE void multiply_slices(Accumulator<kN> (&d)[kStrips], const u32 (&a)[kStrips][4], int n, const u32 (&b)[4]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i)
+    ptx::mma<kElement>(d[i / 2].values + n / 2 + i % 2 * 4, a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+}
+
 struct SameColumn {
   constexpr int operator()(int column) const { return column; }
 };
@@ -34,7 +63,7 @@ struct SameColumn {
 template <Element kElement, int kDepth, int kStrips, int kN, class Tile, class Columns = SameColumn>
 TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, const Tile& b,
                                    Columns column_in_b = {}) {
-  const u32 lane = ptx::fresh_lane();
+  const u32 lane = LANE;
   const auto start = b.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
 #pragma unroll
   for (int column = 0; column < kDepth; column += kMmaDepth) {
@@ -45,10 +74,7 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, c
     for (int n = 0; n < kN; n += 16) {
       u32 pairs[4];
       ptx::load_matrices(pairs, start.further(column_in_b(column)) + Tile::row_offset(n));
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i)
-        ptx::mma<kElement>(d[i / 2].values + n / 2 + i % 2 * 4, a[i / 2], pairs[i % 2 * 2],
-                           pairs[i % 2 * 2 + 1]);
+      multiply_slices<kElement>(d, a, n, pairs);
     }
   }
 }
@@ -61,29 +87,21 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips],
   multiply_transposed<kElement, kDepth>(d, rows_of_tile(a, first_row), b);
 }
 
-// d += a * b, with a rounded first, for the columns of b from `first_panel` on.
+// d += a * b, for the columns of b from `first_column` on, which is a multiple of 32.
 template <Element kElement, int kStrips, int kN, int kDepth, int kColumns>
-TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], const Accumulator<kDepth> (&a)[kStrips],
-                        const SwizzledTile<kDepth, kColumns>& b, int first_panel = 0) {
-  Operand<kDepth> rounded[kStrips];
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip)
-    a[strip].template round_into<kElement>(rounded[strip]);
-  const u32 lane = ptx::fresh_lane();
-  auto start = b.place(lane % 16, lane / 16 * 8);
-  start.address += first_panel * b.kPanelBytes;
+TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], auto read_a, const SwizzledTile<kDepth, kColumns>& b, u32 first_column = 0) {
+  const u32 lane = LANE;
+  const auto start = b.place(lane % 16, lane / 16 * 8);
 #pragma unroll
   for (int k = 0; k < kDepth; k += kMmaDepth) {
+    u32 a[kStrips][4];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) read_a(a[strip], strip, k);
 #pragma unroll
     for (int n = 0; n < kN; n += 16) {
       u32 pairs[4];
-      ptx::load_matrices_transposed(pairs, start.further(n) + b.row_offset(k));
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        ptx::mma<kElement>(d[i / 2].values + n / 2 + i % 2 * 4,
-                           rounded[i / 2].slices[k / kMmaDepth], pairs[i % 2 * 2],
-                           pairs[i % 2 * 2 + 1]);
-      }
+      ptx::load_matrices_transposed(pairs, start.further(first_column + n) + b.row_offset(k));
+      multiply_slices<kElement>(d, a, n, pairs);
     }
   }
 }

@@ -32,6 +32,12 @@ struct Pair {
   TensorView value;
 };
 
+bool is_portable(const BackwardKernel& kernel) { return !std::holds_alternative<BackwardConfig>(kernel); }
+
+int head_dim_of(const BackwardKernel& kernel) {
+  return is_portable(kernel) ? std::get<kernels::sm80::BackwardConfig>(kernel).shape.head_dim : std::get<BackwardConfig>(kernel).head_dim;
+}
+
 class BackwardLaunch {
  public:
   BackwardLaunch(const AttentionProblem& problem, const AttentionBackward& tensors,
@@ -55,7 +61,7 @@ class BackwardLaunch {
       const BackwardKernel& config = passes.keys->config;
       split_ = plan::split_heads(problem_, config, resources_.multiprocessors);
       if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
-      if (plan::pass_of(config) == Pass::fused) query_sums_ = sums_of(gradients.dq, std::get<BackwardConfig>(config).head_dim);
+      if (plan::pass_of(config) == Pass::fused) query_sums_ = sums_of(gradients.dq, head_dim_of(config));
       key_grid = grid_of(config, key_results.head.shape[2]);
     }
     if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
@@ -74,7 +80,7 @@ class BackwardLaunch {
       }
     }
 
-    if (query_sums_) round_sums(*query_sums_, problem_.scale, gradients.dq, stream_);
+    if (query_sums_) round_sums(*query_sums_, is_portable(passes.keys->config), problem_.scale, gradients.dq, stream_);
     if (split_.parts > 1) {
       add_parts(key_results.head, gradients.dk, stream_);
       add_parts(key_results.value, gradients.dv, stream_);
@@ -123,7 +129,7 @@ class BackwardLaunch {
     if (const auto* const tuned = std::get_if<BackwardConfig>(&pass.config)) {
       launch_with(maps_of(*tuned, resident, streamed, results));
     } else {
-      launch_with(kernels::sm80::BackwardParams{rows(resident), rows(streamed), rows(results)});
+      launch_with(kernels::sm80::BackwardParams{rows(resident), rows(streamed), rows(results), rows_of<float>(problem_, query_sums_.value_or(TensorView{}))});
     }
   }
 

@@ -53,15 +53,6 @@ kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& ten
   return runtime::tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
 }
 
-kernels::StridedRows rows_of(const AttentionProblem& problem, const TensorView& tensor) {
-  const int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
-  return {.data = slid_back<kernels::u16>(tensor.data, problem.packed ? row_stride : 0),
-          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
-          .row_stride = row_stride,
-          .head_stride = tensor.strides[2],
-          .columns = static_cast<int>(tensor.shape[3])};
-}
-
 kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
                                 int box_columns) {
   return {map_of(problem, tensor, kernels::kWarpRows, box_columns), rows_of(problem, tensor)};

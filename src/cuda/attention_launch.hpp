@@ -30,9 +30,18 @@ T* slid_back(const void* data, std::int64_t row_stride) {
 // These four address a packed tensor through a sliding view: see kernels::Placement.
 kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& tensor, int box_rows,
                           int box_columns);
-kernels::StridedRows rows_of(const AttentionProblem& problem, const TensorView& tensor);
 kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorView& tensor,
                                 int box_columns);
+
+template <class T = kernels::u16>
+kernels::Strided<T> rows_of(const AttentionProblem& problem, const TensorView& tensor) {
+  const std::int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
+  return {.data = slid_back<T>(tensor.data, problem.packed ? row_stride : 0),
+          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
+          .row_stride = row_stride,
+          .head_stride = tensor.strides[2],
+          .columns = static_cast<int>(tensor.shape[3])};
+}
 
 template <class T>
 kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {

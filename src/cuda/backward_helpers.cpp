@@ -58,10 +58,10 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
   return scratch;
 }
 
-void round_sums(const TensorView& sums, float scale, const TensorView& result,
+void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
                 runtime::Stream& stream) {
   const kernels::RoundSumsParams params = {
-      .sums = rows_of<const float>(sums), .result = rows_of<u16>(result), .scale = scale};
+      .sums = rows_of<const float>(sums), .result = rows_of<u16>(result), .scale = scale, .in_quads = in_quads};
   launch_over(result, Helper::round_sums, params, stream);
 }
 

@@ -16,7 +16,7 @@ using Statistics = const kernels::Statistic*;
 Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
                    runtime::Stream& stream);
 
-void round_sums(const TensorView& sums, float scale, const TensorView& result,
+void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
                 runtime::Stream& stream);
 
 // `parts` has a whole number of adjacent heads for each head of `result`.

@@ -77,7 +77,9 @@ Ranking<BackwardKernel> rank_query_passes(const AttentionProblem& problem, const
 kernels::sm90::Pass pass_of(const BackwardKernel& kernel) {
   using kernels::sm90::Pass;
   if (const auto* const tuned = std::get_if<BackwardConfig>(&kernel)) return tuned->pass;
-  return std::get<sm80::BackwardConfig>(kernel).rows_are_keys ? Pass::keys : Pass::queries;
+  const auto& portable = std::get<sm80::BackwardConfig>(kernel);
+  if (portable.fused) return Pass::fused;
+  return portable.rows_are_keys ? Pass::keys : Pass::queries;
 }
 
 TileShape tile_of(const BackwardKernel& kernel) {

@@ -15,6 +15,7 @@ struct Pass {
   Shape shape;
   bool holds_head = false;
   bool in_two_walks = false;
+  bool fused = false;
 };
 
 struct PortableTiles {
@@ -46,7 +47,7 @@ PortableTiles tiles_of(const AttentionProblem& problem) {
     sscanf(getenv(n), "%d,%d,%d,%d,%d,%d", &s.warps, &s.strips, &s.block_columns, &s.stages, &h,
            &w);
     if (p) {
-      p->holds_head = h;
+      p->holds_head = h == 1; p->fused = h == 2;
       p->in_two_walks = w;
     }
   };
@@ -59,7 +60,7 @@ PortableTiles tiles_of(const AttentionProblem& problem) {
 
 sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bool rows_are_keys) {
   const Pass& pass = rows_are_keys ? tiles.keys : tiles.queries;
-  return {element, pass.shape, rows_are_keys, pass.in_two_walks, pass.holds_head};
+  return {element, pass.shape, rows_are_keys, pass.in_two_walks, pass.holds_head, pass.fused};
 }
 
 const char* name_of(Element element) { return element == Element::float16 ? "fp16" : "bf16"; }
@@ -113,7 +114,7 @@ KernelSpec spec_of(const sm80::BackwardConfig& config) {
           .header = "sm80/attention_backward.cuh",
           .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
                        source_of(config.element, config.shape), ", ", config.rows_are_keys, ", ",
-                       config.in_two_walks, ", ", config.holds_head, "}>"),
+                       config.in_two_walks, ", ", config.holds_head, ", ", config.fused, "}>"),
           .params = "sm80::BackwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
