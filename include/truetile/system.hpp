@@ -1,6 +1,7 @@
 // What this build and this machine offer.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -26,7 +27,8 @@ struct GpuInfo {
 
 struct CompilerInfo {
   std::string version;
-  std::string path;
+  std::string path;     ///< of NVRTC, or of the warmed folder
+  bool warmed = false;  ///< the kernels come from TRUETILE_WARM_DIR, and this compiler made them
 };
 
 /// These three throw Unsupported, with the remedy, when the driver or NVRTC is missing.
@@ -34,11 +36,64 @@ std::vector<GpuInfo> gpus();
 std::string driver_version();
 CompilerInfo compiler();
 
+struct ArchInfo {
+  std::string target;
+  std::vector<std::string> families;  ///< of the kernels that may serve, best first
+  int kernels = 0;
+  std::vector<std::string> exclusions = {};  ///< the kernels that may not, each with its reason
+};
+
+/// What an architecture such as "sm_103" gets from a version of NVRTC. It needs neither.
+ArchInfo arch_info(const std::string& arch, const std::optional<std::string>& compiler = {},
+                   const Settings& settings = Settings::from_environment());
+
 /// Asked for the path of NVRTC when it is first needed, unless it is in the process already or
 /// TRUETILE_NVRTC names it.
 void set_compiler_locator(std::function<std::optional<std::string>()> locate);
 
 std::string cache_directory();
+
+struct CacheContents {
+  std::string folder;
+  std::optional<std::string> warmed_by = {};  ///< the version of NVRTC, if `warm` made the folder
+  int kernels = 0;
+  int verdicts = 0;
+  int files = 0;  ///< all that truetile wrote
+  std::int64_t bytes = 0;
+  int other_files = 0;
+};
+
+/// Of the cache, unless another folder is named.
+CacheContents cache_contents(const std::optional<std::string>& folder = {});
+
+/// Deletes the files that truetile wrote there, and no others. Returns what the folder held.
+CacheContents clear_cache(const std::optional<std::string>& folder = {});
+
+struct WarmOptions {
+  std::vector<std::string> archs;
+  std::optional<std::string> folder = {};    ///< for TRUETILE_WARM_DIR; the cache if there is none
+  std::vector<std::string> operations = {};  ///< from warm_operations(); all if empty
+  std::vector<std::string> match = {};  ///< if any, a main kernel's name must contain one of them
+  Kernels kernels = Kernels::automatic;
+  bool ptx = false;  ///< for a later GPU on which TRUETILE_ARCH is set
+  int jobs = 0;      ///< threads; if 0, one for each core allowed
+};
+
+struct WarmReport {
+  std::string folder;
+  std::string compiler;
+  int compiled = 0;
+  int already_there = 0;
+  std::vector<std::string> failures;  ///< each kernel that does not compile, with the log
+};
+
+/// Called on the caller's thread, now and then. It may throw to stop the work.
+using WarmProgress = std::function<void(std::size_t done, std::size_t total)>;
+
+std::vector<std::string> warm_operations();
+
+/// Compiles kernels ahead of time, with no GPU. A folder keeps the kernels that it has already.
+WarmReport warm(const WarmOptions& options, const WarmProgress& progress = {});
 
 /// Identifies the source of the GPU kernels.
 std::string source_digest();

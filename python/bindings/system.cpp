@@ -13,11 +13,50 @@ std::optional<std::string> locate_nvrtc() {
   return to_text("the path of NVRTC", nb::module_::import_("truetile._nvrtc").attr("locate")());
 }
 
+WarmReport warm_from_python(const std::vector<std::string>& archs,
+                            const std::optional<std::string>& folder,
+                            const std::vector<std::string>& operations,
+                            const std::vector<std::string>& match, const std::string& kernels,
+                            bool ptx, int jobs, nb::handle progress) {
+  const WarmOptions options = {archs, folder, operations, match, parse_kernels(kernels, "kernels"),
+                               ptx,   jobs};
+  // Running Python also lets Ctrl-C through.
+  const auto report = [&](std::size_t done, std::size_t total) {
+    const nb::gil_scoped_acquire locked;
+    progress(done, total);
+  };
+  return call([&] { return warm(options, report); });
+}
+
+void bind_cache(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<CacheContents>(module, "CacheContents")
+      .def_ro("folder", &CacheContents::folder)
+      .def_ro("warmed_by", &CacheContents::warmed_by)
+      .def_ro("kernels", &CacheContents::kernels)
+      .def_ro("verdicts", &CacheContents::verdicts)
+      .def_ro("files", &CacheContents::files)
+      .def_ro("bytes", &CacheContents::bytes)
+      .def_ro("other_files", &CacheContents::other_files);
+  nb::class_<WarmReport>(module, "WarmReport")
+      .def_ro("folder", &WarmReport::folder)
+      .def_ro("compiler", &WarmReport::compiler)
+      .def_ro("compiled", &WarmReport::compiled)
+      .def_ro("already_there", &WarmReport::already_there)
+      .def_ro("failures", &WarmReport::failures);
+  module.def("cache_contents", cache_contents, "folder"_a.none());
+  module.def("clear_cache", clear_cache, "folder"_a.none());
+  module.def("warm_operations", warm_operations);
+  module.def("warm", warm_from_python, "archs"_a, "folder"_a.none(), "operations"_a, "match"_a,
+             "kernels"_a, "ptx"_a, "jobs"_a, "progress"_a);
+}
+
 }  // namespace
 
 void bind_system(nb::module_& module) {
   using namespace nb::literals;
   set_compiler_locator(locate_nvrtc);
+  bind_cache(module);
 
   nb::class_<GpuInfo>(module, "GpuInfo")
       .def_ro("name", &GpuInfo::name)
@@ -30,7 +69,19 @@ void bind_system(nb::module_& module) {
       .def_ro("families", &GpuInfo::families);
   nb::class_<CompilerInfo>(module, "CompilerInfo")
       .def_ro("version", &CompilerInfo::version)
-      .def_ro("path", &CompilerInfo::path);
+      .def_ro("path", &CompilerInfo::path)
+      .def_ro("warmed", &CompilerInfo::warmed);
+  nb::class_<ArchInfo>(module, "ArchInfo")
+      .def_ro("target", &ArchInfo::target)
+      .def_ro("families", &ArchInfo::families)
+      .def_ro("kernels", &ArchInfo::kernels)
+      .def_ro("exclusions", &ArchInfo::exclusions);
+  module.def(
+      "arch_info",
+      [](const std::string& arch, const std::optional<std::string>& compiler) {
+        return arch_info(arch, compiler);
+      },
+      "arch"_a, "compiler"_a.none());
 
   module.def("version", version);
   module.def("cache_directory", cache_directory);

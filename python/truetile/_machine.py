@@ -88,7 +88,10 @@ class Machine:
             facts["target"] = gpu.target
             facts["kernels_setting"] = "portable" if _core.is_portable(settings.get()) else "auto"
             facts["driver"] = _core.driver_version()
-            facts["compiler"] = f"NVRTC {_core.compiler().version}"
+            compiler = _core.compiler()
+            facts["compiler"] = f"NVRTC {compiler.version}"
+            if compiler.warmed:
+                facts["warm_folder"] = compiler.path
             facts["source_digest"] = _core.source_digest()
         if torch := find_torch():
             facts["torch"] = str(torch.__version__)

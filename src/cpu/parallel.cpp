@@ -25,12 +25,16 @@ int thread_limit() {
     }
     return threads;
   }
+  return allowed_cores();
+}
+
+}  // namespace
+
+int allowed_cores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
   return static_cast<int>(std::thread::hardware_concurrency());
 }
-
-}  // namespace
 
 void run_workers(std::int64_t tasks, double flops, const std::function<void(TaskQueue&)>& worker) {
   const double threads = std::min(

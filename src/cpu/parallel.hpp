@@ -21,6 +21,8 @@ class TaskQueue {
   std::atomic<std::int64_t> taken_ = 0;
 };
 
+int allowed_cores();
+
 // Runs `worker` on as many threads as `flops` justifies, all drawing from one queue. The threads
 // end with the call, so a process may fork at any time.
 void run_workers(std::int64_t tasks, double flops, const std::function<void(TaskQueue&)>& worker);

@@ -1,39 +1,55 @@
 #include "cuda/admission.hpp"
 
 #include "base/text.hpp"
+#include "plan/operations.hpp"
 #include "runtime/disk_cache.hpp"
+#include "runtime/toolchain.hpp"
 
 namespace truetile::cuda {
 namespace {
 
+[[noreturn]] void ask_for_warming(const plan::KernelSpec& spec, const plan::Target& target,
+                                  bool stands_in) {
+  const runtime::Toolchain& toolchain = runtime::Toolchain::get();
+  std::string only;
+  for (const std::string& operation : plan::operation_names()) {
+    if (plan::serves(spec.name, operation) || plan::helps(spec.name, operation))
+      only = " --only " + operation;
+  }
+  fail<Unsupported>(
+      "kernel ", spec.name, " is missing from TRUETILE_WARM_DIR, or damaged; with NVRTC ",
+      toolchain.version(), " and the same TRUETILE_NVRTC_FLAGS, run `truetile warm --arch ",
+      plan::arch_name(target.arch), stands_in ? " --ptx" : "", only, " --output ", toolchain.path(),
+      "`");
+}
+
 Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
                      const SelfCheck& self_check) {
-  const runtime::Compiler& compiler = runtime::Compiler::get();
-  runtime::DiskCache& cache = runtime::DiskCache::shared();
+  const runtime::Toolchain& toolchain = runtime::Toolchain::get();
   const plan::Target target = target_of(gpu);
   const runtime::Program program = program_of(spec, target);
-  const std::string key = compiler.cache_key(program);
   const runtime::SideStream side;
 
   std::optional<runtime::Kernel> kernel;
   try {
-    const std::string cubin = cache.get_or_make(spec.name + ".cubin", key,
-                                                [&] { return compiler.compile(program).image; });
-    kernel.emplace(cubin, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
+    const auto image = toolchain.image_of(spec.name, program);
+    if (!image) ask_for_warming(spec, target, target.arch != gpu.arch());
+    kernel.emplace(*image, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
+    const std::string key =
+        text(runtime::cache_key(toolchain.version(), program), "\n", gpu.name(), "\ndriver ",
+             runtime::driver_version(), "\ntruetile " TRUETILE_VERSION);
+    const std::string fault =
+        runtime::DiskCache::shared().get_or_make(spec.name + ".verdict", key, [&] {
+          runtime::Stream stream(gpu, side.handle());
+          return self_check(*kernel, stream);
+        });
+    if (!fault.empty()) return {{}, text("it failed its self-check: ", fault)};
   } catch (const runtime::CompileError& error) {
     return {{}, text("it does not compile: ", error.what())};
   } catch (const runtime::DriverError& error) {
     if (!error.refuses_kernel()) throw;
-    return {{}, text("it does not load: ", error.what())};
+    return {{}, text(kernel ? "it does not launch: " : "it does not load: ", error.what())};
   }
-
-  const std::string verdict_key = text(key, "\n", gpu.name(), "\ndriver ",
-                                       runtime::driver_version(), "\ntruetile " TRUETILE_VERSION);
-  const std::string fault = cache.get_or_make(spec.name + ".verdict", verdict_key, [&] {
-    runtime::Stream stream(gpu, side.handle());
-    return self_check(*kernel, stream);
-  });
-  if (!fault.empty()) return {{}, text("it failed its self-check: ", fault)};
   return {kernel, {}};
 }
 
@@ -63,7 +79,7 @@ Admission admit(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
   Admission admission = try_kernel(gpu, spec, self_check);
   if (!admission.kernel) {
     warn(text("kernel ", spec.name, " is disabled on ", gpu.name(), " with NVRTC ",
-              runtime::Compiler::get().version(), ", because ", admission.failure));
+              runtime::Toolchain::get().version(), ", because ", admission.failure));
   }
   return admission;
 }

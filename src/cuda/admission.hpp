@@ -22,7 +22,8 @@ struct Admission {
   std::string failure;  // why there is none
 };
 
-// Warns if the kernel is refused. Throws for trouble that is not the kernel's, such as a full GPU.
+// Warns if the kernel is refused. Throws for trouble that is not the kernel's, such as a full GPU,
+// a fault in earlier work, or a warmed folder that lacks the kernel.
 Admission admit(const runtime::Gpu& gpu, const plan::KernelSpec& spec, const SelfCheck& self_check);
 
 }  // namespace truetile::cuda

@@ -1,13 +1,13 @@
 #include "cuda/target.hpp"
 
 #include "base/text.hpp"
-#include "runtime/compiler.hpp"
+#include "runtime/toolchain.hpp"
 
 namespace truetile::cuda {
 namespace {
 
 plan::CompilerVersion compiler_version() {
-  static const auto version = plan::parse_compiler(runtime::Compiler::get().version());
+  static const auto version = plan::parse_compiler(runtime::Toolchain::get().version());
   return version;
 }
 
@@ -28,11 +28,14 @@ void check_driver(const plan::Target& target, plan::CompilerVersion compiler) {
   const plan::CompilerVersion driver = {cuda / 1000, cuda % 1000 / 10};
   const bool ptx = target.ptx_arch != 0;
   if (ptx ? compiler <= driver : compiler.major <= driver.major) return;
+  const std::string usable =
+      text("NVRTC ", driver.major, ".", ptx ? text(driver.minor, " or earlier") : "x");
   fail<Unsupported>("the NVIDIA driver ", runtime::driver_version(), " is too old for ",
                     ptx ? "PTX" : "kernels", " from NVRTC ", compiler.major, ".", compiler.minor,
-                    "; update the driver, or use NVRTC ", driver.major, ".",
-                    ptx ? text(driver.minor, " or earlier") : "x", ": pip install 'truetile[cu",
-                    driver.major, "]' and set TRUETILE_NVRTC to its libnvrtc.so");
+                    "; update the driver, or ",
+                    runtime::Toolchain::get().warmed()
+                        ? text("run `truetile warm` again with ", usable)
+                        : text("install ", usable, " and set TRUETILE_NVRTC to its libnvrtc.so"));
 }
 
 }  // namespace
@@ -44,7 +47,7 @@ plan::Target target_of(const runtime::Gpu& gpu) {
                       "tensors on the CPU");
   }
   const int arch = planned_arch(gpu);
-  static const std::vector<int> known = runtime::Compiler::get().architectures();
+  const std::vector<int>& known = runtime::Toolchain::get().architectures();
   const plan::Target target = {arch, compiler_version(), gpu.multiprocessors(),
                                plan::choose_ptx_arch(arch, known, arch != gpu.arch())};
   check_driver(target, compiler_version());

@@ -7,18 +7,23 @@
 #include "cuda/admission.hpp"
 #include "plan/catalogue.hpp"
 #include "runtime/compiler.hpp"
-#include "runtime/disk_cache.hpp"
 #include "runtime/sources.hpp"
+#include "runtime/toolchain.hpp"
 
 namespace truetile {
 
 namespace {
 
+std::string_view public_name(std::string_view family) {
+  return family == plan::kPortable ? "portable" : family;
+}
+
 std::vector<std::string> families_of(const plan::Target& target, const Settings& settings) {
   std::vector<std::string> families;
-  if (plan::objection({plan::kSm90}, target, settings).empty()) families.emplace_back("sm90");
-  if (plan::objection({plan::kPortable}, target, settings).empty())
-    families.emplace_back("portable");
+  for (const std::string_view family : {plan::kSm90, plan::kPortable}) {
+    if (plan::objection({family}, target, settings).empty())
+      families.emplace_back(public_name(family));
+  }
   return families;
 }
 
@@ -50,15 +55,31 @@ std::vector<GpuInfo> gpus() {
 std::string driver_version() { return runtime::driver_version(); }
 
 CompilerInfo compiler() {
-  const runtime::Compiler& nvrtc = runtime::Compiler::get();
-  return {nvrtc.version(), nvrtc.path()};
+  const runtime::Toolchain& toolchain = runtime::Toolchain::get();
+  return {toolchain.version(), toolchain.path(), toolchain.warmed()};
+}
+
+ArchInfo arch_info(const std::string& arch, const std::optional<std::string>& compiler,
+                   const Settings& settings) {
+  const plan::Target target = cuda::imagined_target({arch, compiler}, nullptr);
+  ArchInfo info = {.target = plan::describe(target),
+                   .families = families_of(target, settings),
+                   .kernels = static_cast<int>(plan::all_kernels(target, settings).size())};
+  for (const std::string_view family : {plan::kSm90, plan::kPortable}) {
+    const std::string_view whole = plan::objection({family}, target, settings);
+    const std::string_view pairs = plan::objection({family, true}, target, settings);
+    if (!whole.empty()) {
+      info.exclusions.push_back(text(public_name(family), ": ", whole));
+    } else if (family == plan::kSm90 && !pairs.empty()) {
+      info.exclusions.push_back(text(public_name(family), " with two_cta: ", pairs));
+    }
+  }
+  return info;
 }
 
 void set_compiler_locator(std::function<std::optional<std::string>()> locate) {
   runtime::Compiler::set_locator(std::move(locate));
 }
-
-std::string cache_directory() { return runtime::DiskCache::shared().directory().string(); }
 
 std::string source_digest() { return runtime::sources_digest(); }
 

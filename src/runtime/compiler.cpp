@@ -26,6 +26,11 @@ std::optional<std::string> ask_locator() {
 SharedLibrary find_library() {
   std::string errors;
   if (const auto chosen = environment("TRUETILE_NVRTC")) {
+    if (*chosen == "none") {
+      fail<Unsupported>(
+          "TRUETILE_NVRTC is 'none', so nothing can be compiled; unset it, or serve with "
+          "TRUETILE_WARM_DIR set to a folder from `truetile warm --output`");
+    }
     if (auto library = SharedLibrary::open(*chosen, errors)) return *library;
     fail<Unsupported>("TRUETILE_NVRTC is '", *chosen, "', which does not load (", errors,
                       "); the path of libnvrtc.so is accepted");
@@ -40,7 +45,8 @@ SharedLibrary find_library() {
     if (auto library = SharedLibrary::open(name, errors)) return *library;
   }
   fail<Unsupported>("NVRTC, which compiles the GPU kernels, was not found (", errors,
-                    "); pip install 'truetile[cu13]' or 'truetile[cu12]', or set TRUETILE_NVRTC");
+                    "); pip install 'truetile[cu13]' or 'truetile[cu12]', or set TRUETILE_NVRTC, "
+                    "or set TRUETILE_WARM_DIR to a folder from `truetile warm --output`");
 }
 
 template <class Items, class Projection>
@@ -128,8 +134,8 @@ std::vector<int> Compiler::architectures() const {
   return known;
 }
 
-std::string Compiler::cache_key(const Program& program) const {
-  std::string key = text("NVRTC ", version_, "\nsources ", sources_digest(), "\n");
+std::string cache_key(const std::string& compiler_version, const Program& program) {
+  std::string key = text("NVRTC ", compiler_version, "\nsources ", sources_digest(), "\n");
   for (const std::string& flag : program.flags) key += flag + "\n";
   return key + program.source;
 }

@@ -49,9 +49,6 @@ class Compiler {
     return run(program, program.ptx ? "PTX" : "CUBIN");
   }
 
-  // Everything that the result of compile() depends on.
-  std::string cache_key(const Program& program) const;
-
  private:
   explicit Compiler(SharedLibrary library);
 
@@ -65,5 +62,8 @@ class Compiler {
   SharedLibrary library_;
   std::string version_;
 };
+
+// Everything that the result of compiling depends on.
+std::string cache_key(const std::string& compiler_version, const Program& program);
 
 }  // namespace truetile::runtime

@@ -20,9 +20,11 @@ fs::path default_directory() {
   return {};
 }
 
+constexpr std::string_view kFirstLine = "truetile cache entry 1\n";
+
 // An entry is this header, the value, and the digest of both.
 std::string header_of(const std::string& key) {
-  return text("truetile cache entry 1\n", key.size(), "\n", key, "\n");
+  return text(kFirstLine, key.size(), "\n", key, "\n");
 }
 
 std::error_code publish(const fs::path& path, const std::string& contents) {
@@ -46,7 +48,33 @@ std::error_code publish(const fs::path& path, const std::string& contents) {
   return error;
 }
 
+bool is_own(const fs::directory_entry& entry) {
+  const std::string name = entry.path().filename();
+  const std::size_t digits = digest("").size();
+  std::error_code gone;
+  if (name.find_first_not_of("0123456789abcdef") != digits || name[digits] != '-' ||
+      !fs::is_regular_file(entry.symlink_status(gone))) {
+    return false;
+  }
+  std::ifstream file(entry.path(), std::ios::binary);
+  if (!file) return false;
+  std::string start(kFirstLine.size(), '\0');
+  file.read(start.data(), std::ssize(start));
+  start.resize(file.gcount());
+  // A writer may be killed before its first line is out.
+  return start == kFirstLine || (name.ends_with(".draft") && kFirstLine.starts_with(start));
+}
+
 }  // namespace
+
+fs::path folder_or_cache(const std::optional<std::string>& folder) {
+  if (folder && folder->empty()) fail("folder is ''; the path of a folder is accepted");
+  if (folder) return fs::absolute(*folder);
+  if (DiskCache::shared().directory().empty()) {
+    fail<Unsupported>("there is no kernel cache; set TRUETILE_CACHE_DIR");
+  }
+  return DiskCache::shared().directory();
+}
 
 std::optional<std::string> read_file(const fs::path& path) {
   const std::ifstream file(path, std::ios::binary);
@@ -55,7 +83,7 @@ std::optional<std::string> read_file(const fs::path& path) {
 }
 
 DiskCache& DiskCache::shared() {
-  static DiskCache cache(default_directory());
+  static DiskCache cache(default_directory(), !environment("TRUETILE_WARM_DIR"));
   return cache;
 }
 
@@ -74,12 +102,40 @@ std::optional<std::string> DiskCache::load(const std::string& label, const std::
   return std::string(body.substr(header.size()));
 }
 
-void DiskCache::store(const std::string& label, const std::string& key, const std::string& value) {
+std::error_code DiskCache::write(const std::string& label, const std::string& key,
+                                 const std::string& value) const {
+  if (directory_.empty()) return std::make_error_code(std::errc::no_such_file_or_directory);
   const std::string body = header_of(key) + value;
-  const std::error_code error = directory_.empty()
-                                    ? std::make_error_code(std::errc::no_such_file_or_directory)
-                                    : publish(path_of(label, key), body + digest(body));
-  if (error && !warned_.test_and_set()) {
+  return publish(path_of(label, key), body + digest(body));
+}
+
+void DiskCache::store_or_throw(const std::string& label, const std::string& key,
+                               const std::string& value) const {
+  if (const std::error_code error = write(label, key, value)) {
+    fail("folder is ", directory_, ", which cannot be written (", error.message(),
+         "); a writable folder is accepted");
+  }
+}
+
+DiskCache::Listing DiskCache::list() const {
+  Listing listing;
+  std::error_code error;
+  for (fs::directory_iterator entry(directory_, error), end; entry != end; entry.increment(error)) {
+    if (is_own(*entry)) {
+      listing.own.push_back(entry->path());
+    } else {
+      ++listing.others;
+    }
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    fail<Error>("the folder ", directory_, " cannot be read (", error.message(), ")");
+  }
+  return listing;
+}
+
+void DiskCache::store(const std::string& label, const std::string& key, const std::string& value) {
+  const std::error_code error = write(label, key, value);
+  if (error && warns_.exchange(false)) {
     warn(text("the kernel cache ", directory_, " cannot be written (", error.message(),
               "), so every process compiles anew; set TRUETILE_CACHE_DIR to a writable folder"));
   }

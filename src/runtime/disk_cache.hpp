@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace truetile::runtime {
 
@@ -13,10 +14,12 @@ namespace truetile::runtime {
 // is a miss; a folder that cannot be written costs one warning.
 class DiskCache {
  public:
-  // TRUETILE_CACHE_DIR, else `truetile` in the XDG cache folder.
+  // TRUETILE_CACHE_DIR, else `truetile` in the XDG cache folder. Beside a warmed folder it is
+  // optional, and does not warn.
   static DiskCache& shared();
 
-  explicit DiskCache(std::filesystem::path directory) : directory_(std::move(directory)) {}
+  explicit DiskCache(std::filesystem::path directory, bool warns = true)
+      : directory_(std::move(directory)), warns_(warns) {}
 
   const std::filesystem::path& directory() const { return directory_; }
 
@@ -29,14 +32,28 @@ class DiskCache {
     return value;
   }
 
+  std::optional<std::string> load(const std::string& label, const std::string& key) const;
+  void store_or_throw(const std::string& label, const std::string& key,
+                      const std::string& value) const;
+
+  struct Listing {
+    std::vector<std::filesystem::path> own;  // entries and drafts, by both name and first line
+    int others = 0;
+  };
+  Listing list() const;
+
  private:
   std::filesystem::path path_of(const std::string& label, const std::string& key) const;
-  std::optional<std::string> load(const std::string& label, const std::string& key) const;
+  std::error_code write(const std::string& label, const std::string& key,
+                        const std::string& value) const;
   void store(const std::string& label, const std::string& key, const std::string& value);
 
   std::filesystem::path directory_;
-  std::atomic_flag warned_;
+  std::atomic<bool> warns_;
 };
+
+// The folder that a user named, or else the shared cache's. Throws if there is neither.
+std::filesystem::path folder_or_cache(const std::optional<std::string>& folder);
 
 std::optional<std::string> read_file(const std::filesystem::path& path);
 

@@ -4,18 +4,29 @@ import pytest
 import torch
 
 import truetile as tt
+from fake_gpu import FakeGpu, build_driver
 from truetile._arrays import TorchKind
-from truetile._machine import why_no_gpu
+from truetile._machine import Machine, why_no_gpu
 from truetile.bench.ceilings import Ceilings
 
 pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
 
 
+def needs_sm90(item):
+    """Only that family has clusters, so elsewhere forcing them on would repeat another test."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    clusters = parameters.get("device") == "cuda-2cta" or parameters.get("two_cta") == "on"
+    return clusters or item.get_closest_marker("sm90")
+
+
 def pytest_collection_modifyitems(items):
-    if reason := why_no_gpu():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason=reason))
+    reason = why_no_gpu()
+    has_sm90 = not reason and "sm90" in Machine("cuda").families
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        if reason or (needs_sm90(item) and not has_sm90):
+            item.add_marker(pytest.mark.skip(reason=reason or "the sm90 family is not in use"))
 
 
 @pytest.fixture(
@@ -29,6 +40,18 @@ def device(request):
     """Runs a test on the CPU, and on the GPU with clusters forced off and on."""
     with tt.config(two_cta="on" if request.param.endswith("2cta") else "off"):
         yield request.param.removesuffix("-2cta")
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    build_driver(folder)
+    return folder
+
+
+@pytest.fixture
+def fake_gpu(fake_driver, tmp_path):
+    return FakeGpu(fake_driver, tmp_path / "cache")
 
 
 @pytest.fixture

@@ -5,9 +5,16 @@ import sys
 from collections.abc import Sequence
 
 import truetile as tt
-from truetile.cli import bench, demo, info, verify
+from truetile.cli import bench, cache, demo, info, verify, warm
 
-COMMANDS = {"info": info, "demo": demo, "verify": verify, "bench": bench}
+COMMANDS = {
+    "info": info,
+    "demo": demo,
+    "verify": verify,
+    "bench": bench,
+    "warm": warm,
+    "cache": cache,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

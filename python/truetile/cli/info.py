@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
 import truetile as tt
 from truetile import _core
@@ -11,26 +10,29 @@ from truetile.cli.options import print_facts
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--arch", help="describe an architecture such as sm_103, not this machine")
+    parser.add_argument("--compiler", help="with --arch, a version of NVRTC such as 12.9")
 
 
 def _or_reason(fact: Callable[[], str]) -> str:
     try:
         return fact()
-    except tt.Unsupported as error:
+    except tt.Error as error:
         return str(error)
 
 
 def _compiler() -> str:
     compiler = _core.compiler()
-    return f"NVRTC {compiler.version} ({compiler.path})"
+    return (
+        f"NVRTC {compiler.version} ({'warmed folder ' if compiler.warmed else ''}{compiler.path})"
+    )
 
 
 def _cache() -> str:
     folder = _core.cache_directory()
     if not folder:
         return "none; set TRUETILE_CACHE_DIR"
-    return f"{folder} ({len(list(Path(folder).glob('*.cubin')))} kernels)"
+    return f"{folder} ({_core.cache_contents(None).kernels} kernels)"
 
 
 def _gpus() -> dict[str, str]:
@@ -46,7 +48,24 @@ def _gpus() -> dict[str, str]:
     }
 
 
+def _show_arch(arch: str, compiler: str | None) -> None:
+    found = _core.arch_info(arch, compiler)
+    print_facts(
+        {
+            "target": found.target,
+            "families": ", ".join(found.families) or "none; keep tensors on the CPU",
+            "kernels": str(found.kernels),
+            "left out": "; ".join(found.exclusions) or "none",
+        }
+    )
+
+
 def run(options: argparse.Namespace) -> int:
+    if options.arch is not None:
+        _show_arch(options.arch, options.compiler)
+        return 0
+    if options.compiler is not None:
+        raise tt.InvalidArgument("--compiler is given without --arch; both are needed")
     torch = find_torch()
     print_facts(
         {
@@ -58,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
             "driver": _or_reason(_core.driver_version),
             "compiler": _or_reason(_compiler),
             "kernels": "portable" if _core.is_portable(None) else "auto",
-            "cache": _cache(),
+            "cache": _or_reason(_cache),
         }
     )
     return 0
