@@ -102,8 +102,10 @@ std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool mod
 
 Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
-// Folding serves only Hopper's FP8 product.
-Traits traits_of(Helper helper) { return {helper == Helper::fold ? kSm90 : kPortable}; }
+// Only Hopper has the FP8 product, which needs folding, and the fused pass, whose sums are rounded.
+Traits traits_of(Helper helper) {
+  return {helper == Helper::fold || helper == Helper::round_sums ? kSm90 : kPortable};
+}
 
 std::string source_of(const ForwardConfig& config) {
   return text("sm90::ForwardConfig{.element = Element::",

@@ -77,6 +77,10 @@ class FakeGpu:
         path.write_bytes(body + b"%016x" % digest)
 
 
+def kernel_of(entry):
+    return entry.stem.partition("-")[2]
+
+
 def report_of(process):
     """The errors and warnings of the calls, and the last launch as (kernel, code, start)."""
     output = process.communicate(timeout=300)[0]

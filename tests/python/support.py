@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import truetile as tt
+from truetile._machine import Machine
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 TUNED_DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
@@ -102,6 +103,11 @@ def check_refusal(function, arguments, message, spoil):
     name = re.match(r"\w+", message)[0]
     with pytest.raises(tt.InvalidArgument, match="^" + re.escape(message)):
         function(**arguments | {name: spoil(arguments.get(name))})
+
+
+def has_sm90(device="cuda"):
+    """Whether that family serves, with its clusters, fused backward pass and fast route."""
+    return "sm90" in Machine(device).families
 
 
 def start_python(code, **environment):

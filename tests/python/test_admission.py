@@ -8,7 +8,7 @@ import pytest
 
 from support import output_of, run_python, start_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.sm90]
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 
@@ -85,10 +85,38 @@ def test_two_passes_stand_in_for_a_faulty_fused_kernel(tmp_path):
     assert "backward_dkdv" in kernel
 
 
+def test_the_portable_kernel_stands_in_when_hoppers_are_wrong(tmp_path):
+    line = "const Sequence& sequence = work.sequence;"
+    fault = "totals.normalizer[1] *= 1.03F;"
+    environment = sabotage(tmp_path, "sm90/attention_forward.cuh", line, fault + line)
+    report = call(**environment, TRUETILE_2CTA="off")
+    assert report["right"]
+    assert report["kernel"].startswith("sm80_")
+    assert len(report["warnings"]) == 1
+
+
+def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
+    code = """
+        import contextlib, warnings, torch, truetile as tt
+        warnings.simplefilter("error", tt.KernelWarning)
+        q = torch.ones(1, 64, 2, 64, device="cuda").half()
+        out = torch.empty_like(q)
+        with contextlib.suppress(RuntimeError):
+            q[torch.tensor([9], device="cuda")]
+            torch.cuda.synchronize()
+        try:
+            tt.attention(q, q, q, out=out)
+        except tt.Error as error:
+            print(error)
+    """
+    assert "CUDA error 710" in run_python(code, TRUETILE_CACHE_DIR=tmp_path)
+    assert not list(tmp_path.glob("*.verdict"))
+
+
 def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
     off_by_one = ("keys.end - first_key", "keys.end - first_key + 1")
     report = call(**sabotage(tmp_path, "common/mask.cuh", *off_by_one))
-    assert report["error"].count("failed its self-check") == 2
+    assert report["error"].count("failed its self-check") == 3
     assert report["kernel"] is None
 
 

@@ -5,6 +5,7 @@ import torch
 
 import truetile as tt
 from support import HALF_DTYPES, MASKS, TUNED_DIMS, check_attention, random_qkv
+from truetile._machine import Machine
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
@@ -74,9 +75,25 @@ def test_alibi(device, shape, mask):
 @pytest.mark.parametrize("mask", MASKS)
 def test_many_tiles_give_the_same_bits_every_time(dims, mask):
     qkv = random_qkv("cuda", 2100, 3333, heads=(12, 4), dims=dims)
-    for two_cta in ("off", "on"):
+    for two_cta in Machine("cuda").cluster_settings:
         with tt.config(two_cta=two_cta):
             assert tt.explain(tt.attention, *qkv, **MASKS[mask]).two_cta == (two_cta == "on")
             first, _ = check_attention(*qkv, **MASKS[mask])
             for out in [tt.attention(*qkv, **MASKS[mask]) for _ in range(20)]:
                 assert torch.equal(out, first)
+
+
+def test_calls_that_differ_in_one_argument_each_get_their_own_result(device):
+    qkv = random_qkv(device)
+    changes = {
+        "causal": True,
+        "window": (20, 5),
+        "scale": 0.3,
+        "softcap": 2.0,
+        "sinks": torch.randn(4, device=device),
+        "alibi_slopes": torch.rand(4, device=device),
+    }
+    plain, _ = check_attention(*qkv)
+    for name, value in changes.items():
+        assert not torch.equal(check_attention(*qkv, **{name: value})[0], plain)
+        assert torch.equal(tt.attention(*qkv), plain)

@@ -82,7 +82,7 @@ def test_the_config_at_forward_governs_backward():
     expected = differentiate(**problem)
     dout, q = problem.pop("dout"), problem["q"].requires_grad_()
     out = tt.attention(**problem)
-    # "portable" refuses every GPU call. With one thread, backward would see the setting.
+    # The portable kernels sum in another order. With one thread, backward would see the setting.
     with tt.config(kernels="portable"), torch.autograd.set_multithreading_enabled(False):
         out.backward(dout)
     assert torch.equal(q.grad, expected["dq"])

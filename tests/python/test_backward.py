@@ -5,7 +5,7 @@ import torch
 
 import truetile as tt
 from gradients import assert_same, check_gradients, dense_problem, differentiate, explain_backward
-from support import HALF_DTYPES, MASKS, TUNED_DIMS
+from support import HALF_DTYPES, MASKS, TUNED_DIMS, has_sm90
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -117,7 +117,7 @@ def test_long_keys_take_the_fused_kernel(device, dtype, dim, heads, mask):
         device, 200, 4300, batch=1, heads=heads, dims=(dim, dim), dtype=dtype, dlse=True
     )
     check_gradients(problem, **mask)
-    if device == "cuda":
+    if has_sm90(device):
         fused, repeatable = (
             explain_backward(problem, **mask, deterministic=x) for x in (False, True)
         )

@@ -5,8 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from support import run_python
+import truetile as tt
+from support import has_sm90, run_python
+from truetile import _core
 from truetile._case import Case
+from truetile._config import settings
+from truetile._machine import Machine
 from truetile.bench.suites import SUITES
 from truetile.cli import main
 from truetile.conformance import append_kv, calls, quantize, scaled_mm, verify
@@ -25,10 +29,49 @@ def test_info(capsys):
     assert {"cpu", "driver", "cache"} < set(found)
 
 
+def test_info_describes_another_architecture(capsys):
+    assert main(["info", "--arch", "sm_103", "--compiler", "12.8"]) == 0
+    found = facts(capsys.readouterr().out)
+    assert found["target"] == "sm_103 from compute_100 PTX, NVRTC 12.8"
+    assert found["families"] == "portable"
+    assert "needs a Hopper GPU" in found["left out"]
+    assert main(["info", "--arch", "sm_75"]) == 0
+    assert facts(capsys.readouterr().out)["kernels"] == "0"
+    assert main(["info", "--compiler", "12.8"]) == 1
+    assert "without --arch" in capsys.readouterr().err
+
+
+class TwoFamilies(Machine):
+    families = ("sm90", "portable")
+
+
+def test_verify_runs_each_family_under_its_setting_in_every_thread(monkeypatch):
+    def run_cases(machine, operations):
+        in_threads = verify._for_each(
+            Machine("cuda"), operations, lambda *_: _core.is_portable(settings.get())
+        )
+        seen.extend(in_threads)
+        return []
+
+    seen = []
+    monkeypatch.setattr(verify, "run_cases", run_cases)
+    with tt.config(kernels="auto"):
+        report = verify.verify(TwoFamilies("cpu"), ["attention", "quantize"])
+    assert report["families"] == ["sm90", "portable"]
+    assert seen == [("attention", False), ("quantize", False), ("attention", True)]
+
+
+def test_verify_refuses_a_family_that_cannot_serve(tmp_path, capsys):
+    output = ["--output", str(tmp_path / "report.json")]
+    assert main(["verify", "--device", "cpu", "--families", "sm90", *output]) == 1
+    assert "families has 'sm90'" in capsys.readouterr().err
+
+
 def test_demo(device, capsys):
     assert main(["demo", "--device", device]) == 0
     found = facts(capsys.readouterr().out)
-    assert found["kernel"].startswith("cpu" if device == "cpu" else "sm90")
+    family = "sm90" if has_sm90(device) else "sm80"
+    assert found["kernel"].startswith("cpu" if device == "cpu" else family)
     assert 0 < float(found["error"].split()[0]) < 0.02
     assert found["speed"].endswith("TFLOP/s")
 

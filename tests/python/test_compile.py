@@ -1,4 +1,4 @@
-"""Every kernel compiles cleanly. This needs NVRTC but no GPU."""
+"""Every kernel compiles cleanly, for every listed architecture. This needs NVRTC but no GPU."""
 
 import re
 import shutil
@@ -11,17 +11,25 @@ from truetile import _core
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 
+# The main kernels' use of registers is not tuned for Blackwell, so there they may spill.
+UNTUNED_ARCHS = ("sm_100", "sm_103", "sm_120")
+ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", *UNTUNED_ARCHS)
+
 
 def complaints(log):
     """Spills, and the C75xx notes by which ptxas says that it serialised the wgmmas."""
     return re.findall(r"C75\d\d|warning|\b[1-9]\d* bytes (?:spill|stack)", log)
 
 
-@pytest.mark.parametrize("name", _core.kernel_names("sm_90"))
-def test_kernel_has_no_spill_and_is_not_serialised(name):
-    log = _core.compile_kernel(name, "sm_90")
-    assert " 0 bytes spill stores" in log
-    assert not complaints(log), log
+@pytest.mark.parametrize(
+    ("arch", "name"), [(arch, name) for arch in ARCHS for name in _core.kernel_names(arch)]
+)
+def test_kernel_has_no_spill_and_is_not_serialised(arch, name):
+    log = _core.compile_kernel(name, arch)
+    assert f"entry function '{name}' for '{arch}" in log
+    assert "bytes spill stores" in log
+    may_spill = arch in UNTUNED_ARCHS and name.startswith("sm80_")
+    assert not [each for each in complaints(log) if not (may_spill and "bytes" in each)], log
 
 
 def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):

@@ -282,8 +282,6 @@ def test_what_only_a_gpu_refuses():
         tt.merge_attention([q], [torch.zeros(2, 4, 150)])
     with pytest.raises(tt.Unsupported, match=r"^q has dtype float32; on a GPU"):
         tt.attention(q.float(), k.float(), v.float())
-    with tt.config(kernels="portable"), pytest.raises(tt.Unsupported, match="no portable kernels"):
-        tt.attention(q, k, v)
     check_attention(q, k, v)
 
 

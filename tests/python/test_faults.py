@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fake_gpu import ROOT, FakeGpu, report_of
+from fake_gpu import ROOT, FakeGpu, kernel_of, report_of
 
 KERNEL = "sm90_attention_forward_fp16_d64_v64_192x128"
 PAIRED = KERNEL + "_2cta"
@@ -86,6 +86,15 @@ def test_a_full_or_faulted_gpu_is_not_blamed_on_the_kernel(hopper, step, status)
     assert not list(hopper.cache.glob("*2cta.verdict"))
 
 
+def test_the_portable_kernel_serves_on_hopper_when_no_other_is_left(fake_gpu):
+    fake_gpu.call("attention", TRUETILE_2CTA="off")
+    portable = kernel_of(next(fake_gpu.cache.glob("*-sm80_*.verdict")))
+    fake_gpu.approve(portable)
+    report = fake_gpu.call("attention", TRUETILE_2CTA="off")
+    assert (report["errors"], report["launch"][0]) == ([], portable)
+    assert [warning.split()[1] for warning in report["warnings"]] == [KERNEL]
+
+
 def test_the_call_raises_when_no_kernel_is_left(fake_gpu):
     report = fake_gpu.call("append_kv")
     (error,) = report["errors"]
@@ -133,7 +142,8 @@ def test_each_gpu_gets_code_that_it_can_run(fake_gpu, arch, setting, code, start
 
 def test_a_future_gpu_gets_portable_ptx_behind_the_self_check(fake_gpu):
     assert "; portable kernels for sm_990 from compute_1" in fake_gpu.command("info", FAKE_ARCH=990)
-    report = fake_gpu.call("append_kv", FAKE_ARCH=990)
+    report = fake_gpu.call("attention", FAKE_ARCH=990)
+    assert report["launch"][0].startswith("sm80_")
     assert "failed its self-check" in report["errors"][0]
     assert report["launch"][1].endswith(".ptx")
 

@@ -1,3 +1,4 @@
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,11 +33,44 @@ def test_a_plan_says_what_was_chosen_and_passed_over():
     assert "128x176: a tile that is tuned for other lengths" in text
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100"])
-def test_other_architectures_are_refused_with_a_reason(arch):
-    refused = plan(arch=arch)
+def test_a_gpu_before_ampere_is_refused_with_a_reason():
+    refused = plan(arch="sm_75")
     assert refused.kernel is None
-    assert all("needs a Hopper GPU" in reason for reason in refused.passed_over.values())
+    assert {"it needs an Ampere GPU (sm_80) or a later one"} == set(refused.passed_over.values())
+
+
+@pytest.mark.parametrize(
+    ("arch", "compiler", "target"),
+    [
+        ("sm_80", None, "sm_80"),
+        ("sm_103", "12.9", "sm_103, NVRTC 12.9"),
+        ("sm_103", "12.8", "sm_103 from compute_100 PTX, NVRTC 12.8"),
+        ("sm_120", "12.6", "sm_120 from compute_90 PTX, NVRTC 12.6"),
+        ("sm_130", "13.0", "sm_130 from compute_121 PTX, NVRTC 13.0"),
+    ],
+)
+def test_other_architectures_get_the_portable_family(arch, compiler, target):
+    planned = plan(arch=arch, compiler=compiler)
+    assert (planned.target, planned.kernel[:5]) == (target, "sm80_")
+    assert any("needs a Hopper GPU" in reason for reason in planned.passed_over.values())
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_a_compiler_without_cxx20_serves_nothing(arch):
+    refused = plan(arch=arch, compiler="11.8")
+    assert refused.kernel is None
+    assert "NVRTC before 12.0 has no C++20" in refused.passed_over.values()
+
+
+def test_the_table_of_architectures_agrees_with_the_installed_compiler():
+    compiler = _core.compiler()
+    if compiler.warmed:
+        pytest.skip("the kernels come from a warmed folder")
+    known = (ctypes.c_int * 100)()
+    assert ctypes.CDLL(compiler.path).nvrtcGetSupportedArchs(known) == 0
+    for arch in (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121):
+        target = plan(arch=f"sm_{arch}", compiler=compiler.version).target
+        assert ("PTX" not in target) == (arch in known)
 
 
 def test_config_nests_restores_and_stays_in_its_thread():
@@ -140,14 +174,19 @@ def test_conformance_cases_reach_every_kernel():
     for case in quantize.quantize_cases():
         reached.update(quantize.kernels_of(True, case))
     reached.add(append_kv.KERNEL)
-    for case in paged_cases(("bfloat16", "float16")):
-        reached.update(kernels_of(calls.plan(case, case.arguments(Machine("cpu")), arch="sm_90")))
-    for two_cta in ("on", "off"):
-        with tt.config(two_cta=two_cta):
+    dtypes = ("bfloat16", "float16")
+    cases = [*paged_cases(dtypes), *mla_cases(dtypes)]
+    on_pages = [(case, case.arguments(Machine("cpu"))) for case in cases]
+
+    def reach(**settings):
+        with tt.config(**settings):
             reached.update(*map(kernels_of, conformance_plans()))
-            for case in mla_cases(("bfloat16", "float16")):
-                planned = calls.plan(case, case.arguments(Machine("cpu")), arch="sm_90")
-                reached.update(kernels_of(planned))
+            reached.update(*(kernels_of(calls.plan(*call, arch="sm_90")) for call in on_pages))
+
+    reach(kernels="portable")
+    assert reached == set(_core.kernel_names("sm_90", "portable"))
+    reach(kernels="auto", two_cta="on")
+    reach(kernels="auto", two_cta="off")
     assert reached == set(_core.kernel_names("sm_90"))
 
 

@@ -15,6 +15,7 @@ from products import (
     random_operands,
     with_changed_bytes,
 )
+from support import has_sm90
 from truetile._block_scaled_cases import MX_FORMATS
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
@@ -119,7 +120,7 @@ def routes_agree(a, b):
 
 def test_a_gpu_folds_normal_data_and_repeats_its_bits(device):
     a, b = quantized(normal_values(device, *shape_on(device)))
-    assert routes_agree(a, b) == (device == "cpu")
+    assert routes_agree(a, b) != has_sm90(device)
     assert torch.equal(tt.scaled_mm(a, b, fast=True), tt.scaled_mm(a, b, fast=True))
 
 
@@ -130,7 +131,7 @@ def test_zero_blocks_and_rows_do_not_stop_folding(device):
     out = check_product(a, b, torch.bfloat16, fast=True)
     assert not out[7].any()
     assert not out[:, -1].any()
-    assert routes_agree(a, b) == (device == "cpu")
+    assert routes_agree(a, b) != has_sm90(device)
 
 
 def test_opposed_scales_take_the_exact_route(device):

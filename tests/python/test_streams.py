@@ -116,6 +116,16 @@ def test_first_use_during_graph_capture(tmp_path):
 
 
 @pytest.mark.gpu
+def test_a_call_runs_on_the_device_of_its_tensors():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    qkv = random_qkv("cpu", dtype=torch.float16)
+    found = tt.attention(*(tensor.to("cuda:1") for tensor in qkv))
+    assert (found.device.index, torch.cuda.current_device()) == (1, 0)
+    torch.testing.assert_close(found.cpu(), tt.attention(*qkv), atol=4e-3, rtol=1e-2)
+
+
+@pytest.mark.gpu
 def test_import_then_fork_then_use_the_gpu():
     code = """
         import os, torch, truetile as tt

@@ -15,7 +15,7 @@ from gradients import (
     packed_problem,
     rows_of,
 )
-from support import HALF_DTYPES, MASKS, TUNED_DIMS
+from support import HALF_DTYPES, MASKS, TUNED_DIMS, has_sm90
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -53,7 +53,7 @@ def test_long_keys_take_the_fused_kernel(device, dim):
     shape = {"unused": (3, 200), "heads": (2, 1), "dims": (dim, dim)}
     problem = packed_problem(device, LONG_QUERIES, LONG_KEYS, **shape)
     check_gradients(problem, causal=True)
-    if device == "cuda":
+    if has_sm90(device):
         assert (
             explain_backward(problem).kernel != explain_backward(problem, deterministic=True).kernel
         )

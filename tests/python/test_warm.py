@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fake_gpu import FakeGpu
+from fake_gpu import FakeGpu, kernel_of
 from truetile import _core
 from truetile.cli import main
 
@@ -18,7 +18,7 @@ def contents(folder):
 
 
 def kernels_in(folder):
-    return sorted(path.stem.partition("-")[2] for path in folder.glob("*.cubin"))
+    return sorted(map(kernel_of, folder.glob("*.cubin")))
 
 
 @pytest.fixture(scope="module")
