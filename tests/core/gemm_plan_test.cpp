@@ -56,11 +56,14 @@ TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
     std::fill_n(static_cast<char*>(out.data) + problem.n * size_of(out.dtype), size_of(out.dtype),
                 0);
   };
-  for (const plan::GemmConfig& config : {plan::skinny_gemm(kFp4), plan::wide_gemm(kFp4, 32, 1)}) {
+  const auto check = [&](const auto& config) {
     EXPECT_EQ(cuda::try_gemm(on_host, config, right), "");
     EXPECT_NE(cuda::try_gemm(on_host, config, drops_the_bias), "");
     EXPECT_NE(cuda::try_gemm(on_host, config, writes_past_a_row), "");
-  }
+  };
+  check(plan::skinny_gemm(kFp4));
+  check(plan::wide_gemm(kFp4, 32, 1));
+  check(plan::PortableGemmConfig{kFp4, 16});
   // It multiplies operands that it should have left to the exact route.
   EXPECT_NE(cuda::try_gemm(on_host, plan::fp8_gemm(1), right).find("M 130"), std::string::npos);
 }
