@@ -2,6 +2,7 @@
 // truetile.scaled_mm, in their order.
 #include "block_scaled.hpp"
 #include "calls.hpp"
+#include "truetile/rehearsal.hpp"
 #include "values.hpp"
 
 namespace truetile::python {
@@ -66,6 +67,20 @@ nb::object multiply(nb::handle kind, const nb::tuple& a, const nb::tuple& b,
   return out.array;
 }
 
+nb::str rehearse(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& values,
+                 bool block_scales, nb::handle settings) {
+  Arrays arrays(kind, a[0]);
+  const ScaledMmInputs inputs = view_inputs(arrays, a, b);
+  const Keywords keywords(values);
+  const ScaledMmOptions options = view_options(arrays, keywords);
+  const Fresh out = given_out(arrays, keywords.out, keywords.out_dtype);
+  const Execution execution = arrays.execution(inputs.b.data.device, to_settings(settings));
+  const std::string refusal =
+      call([&] { return rehearse_cublas_lt(inputs, out.view, options, block_scales, execution); });
+  arrays.mark_written(out.array);
+  return nb::str(refusal.c_str());
+}
+
 Plan explain(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& values,
              nb::handle arch, nb::handle compiler, nb::handle settings) {
   Arrays arrays(kind, a[0]);
@@ -88,6 +103,8 @@ void bind_scaled_mm(nb::module_& module) {
   module.def("scaled_mm", multiply, "kind"_a, "a"_a, "b"_a, "options"_a, "settings"_a.none());
   module.def("explain_scaled_mm", explain, "kind"_a, "a"_a, "b"_a, "options"_a, "arch"_a.none(),
              "compiler"_a.none(), "settings"_a.none());
+  module.def("rehearse_cublas_lt", rehearse, "kind"_a, "a"_a, "b"_a, "options"_a, "block_scales"_a,
+             "settings"_a.none());
   module.def("scaled_mm_cost", cost, "kind"_a, "a"_a, "b"_a, "out_dtype"_a.none());
 }
 

@@ -34,25 +34,6 @@ kernels::TensorMap byte_map(const void* data, int64_t rows, int64_t bytes, int64
                              box_rows, box_bytes);
 }
 
-kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out) {
-  const Quantized* const a = problem.quantized_a();
-  kernels::GemmResult result = {
-      .data = out.data,
-      .row_stride = out.strides[0],
-      .element = element_of(out.dtype),
-      .tokens = static_cast<int>(problem.m),
-      .features = static_cast<int>(problem.n),
-      .alpha = problem.alpha,
-      .factors = {problem.device_alpha, a != nullptr ? a->global_scale : nullptr,
-                  problem.b.global_scale}};
-  if (problem.bias) {
-    result.bias = {.data = problem.bias->data,
-                   .head_stride = problem.bias->strides[0],
-                   .element = element_of(problem.bias->dtype)};
-  }
-  return result;
-}
-
 class Launcher {
  public:
   Launcher(const ScaledMmProblem& problem, const TensorView& out, runtime::Stream& stream)
@@ -205,6 +186,25 @@ class Launcher {
 };
 
 }  // namespace
+
+kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out) {
+  const Quantized* const a = problem.quantized_a();
+  kernels::GemmResult result = {
+      .data = out.data,
+      .row_stride = out.strides[0],
+      .element = element_of(out.dtype),
+      .tokens = static_cast<int>(problem.m),
+      .features = static_cast<int>(problem.n),
+      .alpha = problem.alpha,
+      .factors = {problem.device_alpha, a != nullptr ? a->global_scale : nullptr,
+                  problem.b.global_scale}};
+  if (problem.bias) {
+    result.bias = {.data = problem.bias->data,
+                   .head_stride = problem.bias->strides[0],
+                   .element = element_of(problem.bias->dtype)};
+  }
+  return result;
+}
 
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
                  runtime::Stream& stream) {

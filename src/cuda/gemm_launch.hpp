@@ -8,6 +8,8 @@
 
 namespace truetile::cuda {
 
+kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out);
+
 struct GemmKernel {
   Proven<plan::GemmConfig> proven;
   plan::GemmGrid grid;

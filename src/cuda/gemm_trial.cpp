@@ -28,6 +28,7 @@ struct Shape {
   DType out;
   int splits = 1;
   int steepness = 1;  // blocks of `a` lie this many binades above or below the rest, against `b`'s
+  std::optional<DType> bias = DType::float16;
 };
 
 class Trial {
@@ -38,8 +39,9 @@ class Trial {
     const ScaledMmProblem problem = problem_at(memory_.data());
     std::visit([&](const auto& a) { draw(a, shape.m, shape.steepness); }, problem.a);
     draw(problem.b, shape.n, -shape.steepness);
-    char* const bias = memory_.data() + kBias * slot_bytes();
-    draw(TensorView::contiguous(bias, DType::float16, {1, shape.n}), 1, 0);
+    if (const auto& bias = problem.bias) {
+      draw(TensorView::contiguous(bias->data, bias->dtype, {1, shape.n}), 1, 0);
+    }
   }
 
   // An error counts relative to the root mean square of the result.
@@ -92,13 +94,12 @@ class Trial {
 
   ScaledMmProblem problem_at(char* base) const {
     const auto slot = [&](Slot index) { return base + index * slot_bytes(); };
-    ScaledMmProblem problem = {
-        .m = shape_.m,
-        .n = shape_.n,
-        .k = shape_.k,
-        .b = quantized_at(slot(kB), shape_.n, shape_.b),
-        .alpha = 0.3F,
-        .bias = TensorView::contiguous(slot(kBias), DType::float16, {shape_.n})};
+    ScaledMmProblem problem = {.m = shape_.m,
+                               .n = shape_.n,
+                               .k = shape_.k,
+                               .b = quantized_at(slot(kB), shape_.n, shape_.b),
+                               .alpha = 0.3F};
+    if (shape_.bias) problem.bias = TensorView::contiguous(slot(kBias), *shape_.bias, {shape_.n});
     if (const auto* const format = std::get_if<Format>(&shape_.a)) {
       problem.a = quantized_at(slot(kA), shape_.m, *format);
     } else {
@@ -201,6 +202,18 @@ std::vector<Shape> shapes_for(const plan::PortableGemmConfig& config) {
           {5, 139, 288, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
 }
 
+// Rows and blocks that fill tiles of scales in part, and then exactly; every type of result.
+std::vector<Shape> shapes_for(const plan::CublasLtGemm& config) {
+  std::vector<Shape> shapes = {{141, 264, 672, config.a, config.b, true, DType::float32},
+                               {270, 136, 288, config.a, config.b, false, DType::bfloat16},
+                               {256, 128, 256, config.a, config.b, true, DType::float16}};
+  for (Shape& shape : shapes) {
+    shape.bias = shape.out == DType::float16 ? DType::float16 : DType::bfloat16;
+    if (!config.bias) shape.bias.reset();
+  }
+  return shapes;
+}
+
 std::string try_shapes(const Placement& place, const std::vector<Shape>& shapes,
                        const GemmBackend& backend, float tolerance) {
   for (const Shape& shape : shapes) {
@@ -222,6 +235,11 @@ std::string try_gemm(const Placement& place, const plan::GemmConfig& config,
 }
 
 std::string try_gemm(const Placement& place, const plan::PortableGemmConfig& config,
+                     const GemmBackend& backend) {
+  return try_shapes(place, shapes_for(config), backend, kExactTolerance);
+}
+
+std::string try_gemm(const Placement& place, const plan::CublasLtGemm& config,
                      const GemmBackend& backend) {
   return try_shapes(place, shapes_for(config), backend, kExactTolerance);
 }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cuda/placement.hpp"
+#include "plan/cublas_lt_gemm.hpp"
 #include "plan/gemm_catalogue.hpp"
 #include "plan/scaled_mm_problem.hpp"
 
@@ -21,6 +22,8 @@ using GemmBackend = std::function<void(const ScaledMmProblem&, const TensorView&
 std::string try_gemm(const Placement& place, const plan::GemmConfig& config,
                      const GemmBackend& backend);
 std::string try_gemm(const Placement& place, const plan::PortableGemmConfig& config,
+                     const GemmBackend& backend);
+std::string try_gemm(const Placement& place, const plan::CublasLtGemm& config,
                      const GemmBackend& backend);
 
 }  // namespace truetile::cuda

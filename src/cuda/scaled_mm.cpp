@@ -1,5 +1,6 @@
 #include "cuda/scaled_mm.hpp"
 
+#include "cuda/cublas_lt_gemm.hpp"
 #include "cuda/enqueue.hpp"
 #include "cuda/gemm_launch.hpp"
 #include "cuda/gemm_trial.hpp"
@@ -34,32 +35,56 @@ std::string check_exact(const plan::ExactGemm& config, const runtime::Kernel& ke
                   });
 }
 
+void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& out,
+                             const plan::Target& target, const Settings& settings,
+                             runtime::Stream& stream) {
+  const auto [exact, kernel] =
+      first_proven(stream.gpu(), plan::rank_exact(problem, target, settings), check_exact);
+  if (const auto* const portable = std::get_if<PortableGemmConfig>(&exact)) {
+    launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel}, stream);
+    return;
+  }
+  const auto with_grid = [&](const Proven<GemmConfig>& proven) {
+    const int splits = plan::best_splits(problem, proven.config, target.multiprocessors);
+    return GemmKernel{proven,
+                      plan::gemm_grid(problem, proven.config, splits, target.multiprocessors)};
+  };
+  GemmKernels kernels;
+  kernels.exact.emplace(with_grid({std::get<GemmConfig>(exact), kernel}));
+  // Without an FP8 kernel that works, the exact route serves alone.
+  if (const auto fp8 =
+          find_proven(stream.gpu(), plan::rank_fp8(problem, target, settings), self_check)) {
+    kernels.fp8.emplace(with_grid(*fp8));
+  }
+  launch_gemm(problem, out, kernels, stream);
+}
+
 }  // namespace
 
 void scaled_mm(const ScaledMmProblem& problem, const TensorView& out, const Execution& execution) {
   if (out.size() == 0) return;
   enqueue(out.device, execution, [&](runtime::Stream& stream) {
     const plan::Target target = target_of(stream.gpu());
-    const auto [exact, kernel] = first_proven(
-        stream.gpu(), plan::rank_exact(problem, target, execution.settings), check_exact);
-    if (const auto* const portable = std::get_if<PortableGemmConfig>(&exact)) {
-      launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel}, stream);
-      return;
+    for (const auto& candidate : plan::rank_cublas_lt(problem, target, execution.settings)) {
+      if (!candidate.objection.empty()) continue;
+      if (multiply_by_cublas_lt(candidate.config, problem, out, stream).empty()) return;
     }
-    const auto with_grid = [&](const Proven<GemmConfig>& proven) {
-      const int splits = plan::best_splits(problem, proven.config, target.multiprocessors);
-      return GemmKernel{proven,
-                        plan::gemm_grid(problem, proven.config, splits, target.multiprocessors)};
-    };
-    GemmKernels kernels;
-    kernels.exact.emplace(with_grid({std::get<GemmConfig>(exact), kernel}));
-    // Without an FP8 kernel that works, the exact route serves alone.
-    if (const auto fp8 = find_proven(
-            stream.gpu(), plan::rank_fp8(problem, target, execution.settings), self_check)) {
-      kernels.fp8.emplace(with_grid(*fp8));
-    }
-    launch_gemm(problem, out, kernels, stream);
+    multiply_by_own_kernels(problem, out, target, execution.settings, stream);
   });
+}
+
+std::string rehearse_cublas_lt(const ScaledMmProblem& problem, const TensorView& out,
+                               bool block_scales, const Execution& execution) {
+  const plan::CublasLtGemm config = {std::get<Quantized>(problem.a).format, problem.b.format,
+                                     problem.bias.has_value()};
+  std::string refusal;
+  enqueue(out.device, execution, [&](runtime::Stream& stream) {
+    refusal = block_scales ? multiply_by_cublas_lt(config, problem, out, stream)
+                           : multiply_by_cublas_lt_unscaled(problem, out, stream);
+    if (refusal.empty()) return;
+    multiply_by_own_kernels(problem, out, target_of(stream.gpu()), execution.settings, stream);
+  });
+  return refusal;
 }
 
 }  // namespace truetile::cuda

@@ -37,6 +37,15 @@ class Explanation {
     return chosen;
   }
 
+  // Records candidates that stand behind the kernel that was chosen.
+  template <class Config>
+  void pass_over(const plan::Ranking<Config>& ranking) {
+    for (const auto& [config, reason, objection] : ranking) {
+      plan_.passed_over.push_back(
+          {plan::spec_of(config).name, std::string(objection.empty() ? reason : objection)});
+    }
+  }
+
   void add_helper(plan::Helper helper, const char* job);
 
   // The same for a kernel on a paged cache, with the helpers around it.

@@ -21,6 +21,13 @@ std::string describe(const ScaledMmProblem& problem) {
 void explain_kernels(const ScaledMmProblem& problem, const plan::Target& target,
                      const Settings& settings, ops::Explanation& explanation) {
   const auto ranking = plan::rank_exact(problem, target, settings);
+  const auto native = plan::rank_cublas_lt(problem, target, settings);
+  if (!native.empty() && explanation.choose(native)) {
+    explanation.add_helper(plan::Helper::prepare_cublas_lt,
+                           "lays out the scales, alpha and the bias");
+    explanation.pass_over(ranking);
+    return;
+  }
   const auto exact = ops::Explanation(explanation).choose(ranking);  // on a copy, to look ahead
   const auto* const hopper = exact ? std::get_if<plan::GemmConfig>(&*exact) : nullptr;
   auto fp8 = plan::rank_fp8(problem, target, settings);

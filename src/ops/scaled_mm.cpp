@@ -1,10 +1,12 @@
 #include "truetile/scaled_mm.hpp"
 
 #include "base/checked.hpp"
+#include "base/text.hpp"
 #include "cpu/scaled_mm.hpp"
 #include "cuda/scaled_mm.hpp"
 #include "ops/checks.hpp"
 #include "ops/scaled_mm_arguments.hpp"
+#include "truetile/rehearsal.hpp"
 
 namespace truetile {
 namespace {
@@ -27,6 +29,20 @@ void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out, const Scaled
   } else {
     cpu::scaled_mm(problem, result);
   }
+}
+
+std::string rehearse_cublas_lt(const ScaledMmInputs& inputs, const TensorView& out,
+                               const ScaledMmOptions& options, bool block_scales,
+                               const Execution& execution) {
+  const ScaledMmProblem problem = ops::validate(inputs, options);
+  const TensorView result = ops::validate(out, problem, inputs, options);
+  const Quantized* const a = problem.quantized_a();
+  if (a == nullptr || a->format == kernels::Format::mxfp4 ||
+      problem.b.format == kernels::Format::mxfp4 || !result.device.is_cuda() ||
+      result.size() == 0 || problem.k == 0) {
+    fail("a and b must be on a GPU, not empty, and in mxfp8, mxfp8_e5m2 or nvfp4");
+  }
+  return cuda::rehearse_cublas_lt(problem, result, block_scales, execution);
 }
 
 std::array<std::int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs) {

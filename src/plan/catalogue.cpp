@@ -8,6 +8,7 @@
 #include "common/backward_helpers.hpp"
 #include "common/gather.hpp"
 #include "common/merge.hpp"
+#include "common/prepare_cublas_lt.hpp"
 #include "common/quantize.hpp"
 #include "common/schedule_packed.hpp"
 
@@ -48,6 +49,8 @@ const std::vector<KernelSpec>& helper_specs() {
       {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
       {"widen", "common/widen.cuh", "Widen", "WidenParams", kernels::kWidenThreads},
       {"fold", "common/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads},
+      {"prepare_cublas_lt", "common/prepare_cublas_lt.cuh", "PrepareCublasLt",
+       "PrepareCublasLtParams", kernels::kPrepareCublasLtThreads},
       {"schedule_packed", "common/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
        kernels::kScheduleThreads},
       {"schedule_paged", "common/schedule_paged.cuh", "SchedulePaged", "SchedulePagedParams",
@@ -102,8 +105,10 @@ std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool mod
 
 Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
-// Folding serves only Hopper's FP8 product.
-Traits traits_of(Helper helper) { return {helper == Helper::fold ? kSm90 : kPortable}; }
+Traits traits_of(Helper helper) {
+  if (helper == Helper::fold) return {kSm90};  // it serves only Hopper's FP8 product
+  return {helper == Helper::prepare_cublas_lt ? kCublasLt : kPortable};
+}
 
 std::string source_of(const ForwardConfig& config) {
   return text("sm90::ForwardConfig{.element = Element::",

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "plan/candidate.hpp"
+#include "plan/cublas_lt_gemm.hpp"
 #include "plan/gemm_catalogue.hpp"
 #include "plan/mla_decode.hpp"
 #include "plan/paged_attention.hpp"
@@ -63,6 +64,7 @@ enum class Helper : std::uint8_t {
   gather,
   widen,
   fold,
+  prepare_cublas_lt,
   schedule_packed,
   schedule_paged,
   merge_splits,

@@ -28,7 +28,7 @@ const std::vector<Operation>& operations() {
        {},
        {gather, quantize_fp16, quantize_bf16, quantize_fp32, global_scale, dequantize,
         convert_scales}},
-      {"scaled_mm", "gemm_", {gather, widen, fold, convert_scales}},
+      {"scaled_mm", "gemm_", {gather, widen, fold, prepare_cublas_lt, convert_scales}},
   };
   return table;
 }

@@ -34,6 +34,8 @@ std::string_view objection(const Traits& kernel, const Target& target, const Set
   if (kernel.family == kSm90 && target.arch != 90) return "it needs a Hopper GPU (sm_90)";
   if (kernel.family == kSm90 && target.ptx_arch != 0)
     return "later GPUs lack Hopper's instructions";
+  if (kernel.family == kCublasLt && target.arch != 100 && target.arch != 103 && target.arch != 120)
+    return "it needs a Blackwell GPU (sm_100, sm_103 or sm_120)";
   if (kernel.family != kPortable && settings.kernels == Kernels::portable) {
     return "kernels is set to 'portable'";
   }

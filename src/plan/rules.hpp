@@ -17,6 +17,7 @@ struct Traits {
 
 inline constexpr std::string_view kSm90 = "sm90";
 inline constexpr std::string_view kPortable = "sm80";  // from Ampere on
+inline constexpr std::string_view kCublasLt = "cublaslt";
 
 inline constexpr int kEveryArch = 0;
 

@@ -21,7 +21,6 @@ constexpr double kSplitPerToken = 1.2e-2;
 constexpr double kFastLaunches = 11;  // what the fast route adds, whatever the size
 
 constexpr int kTokenTilesInGroup = 8;
-constexpr int64_t kMostTokensWithoutScratch = 128;
 
 int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
 

@@ -6,6 +6,9 @@
 
 namespace truetile::plan {
 
+// Up to this many take no scratch in proportion to the weights.
+inline constexpr std::int64_t kMostTokensWithoutScratch = 128;
+
 // The rows of the widened activations: float16 ones become two terms.
 std::int64_t widened_rows(const ScaledMmProblem& problem);
 

@@ -64,6 +64,7 @@ TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   check(plan::skinny_gemm(kFp4));
   check(plan::wide_gemm(kFp4, 32, 1));
   check(plan::PortableGemmConfig{kFp4, 16});
+  check(plan::CublasLtGemm{kernels::Format::nvfp4, kernels::Format::nvfp4, true});
   // It multiplies operands that it should have left to the exact route.
   EXPECT_NE(cuda::try_gemm(on_host, plan::fp8_gemm(1), right).find("M 130"), std::string::npos);
 }

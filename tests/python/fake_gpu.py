@@ -124,6 +124,11 @@ def append_kv():
     tt.append_kv(rows, rows, zeros(4, 16, 2, 64), zeros(4, 16, 2, 64), zeros(1, dtype=np.int32))
 
 
+def scaled_mm():
+    a = tt.BlockScaled(zeros(256, 128, dtype=np.uint8), zeros(256, 4, dtype=np.uint8), "mxfp8")
+    tt.scaled_mm(a, a, out=zeros(256, 256))
+
+
 def race(operation):
     """Eight threads race to be the first."""
     _arrays._kinds[GpuArray] = GpuKind(np, GpuArray)
@@ -138,7 +143,8 @@ def race(operation):
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # slow to import, and it would talk to the fake driver
-    if operation := {"attention": attention, "append_kv": append_kv}.get(sys.argv[1]):
+    operations = {each.__name__: each for each in (attention, append_kv, scaled_mm)}
+    if operation := operations.get(sys.argv[1]):
         print(json.dumps(race(operation)))
     else:
         sys.exit(main(sys.argv[1:]))

@@ -6,7 +6,9 @@ from itertools import cycle, product
 from typing import Any
 
 import truetile as tt
+from truetile import _core
 from truetile._block_scaled_cases import ACTIVATION_DTYPES, FORMATS, MX_FORMATS, ProductCase
+from truetile._config import settings
 from truetile._machine import DTYPES, Machine
 from truetile.conformance.algebra import same
 from truetile.conformance.outcome import Outcome
@@ -59,8 +61,24 @@ def _fast_cases(on_gpu: bool) -> Iterator[ProductCase]:
         yield ProductCase(8352, 1536, 2880, fast=True)
 
 
+def _cublas_lt_cases() -> Iterator[ProductCase]:
+    """Every pair that it takes, with each result and the bias that goes with it."""
+    pairs = (("mxfp8", "mxfp8"), ("mxfp8", "mxfp8_e5m2"), ("mxfp8_e5m2", "mxfp8"), ("nvfp4",) * 2)
+    for (a, b), out_dtype in product(pairs, DTYPES):
+        case = ProductCase(141, 200, 416, a, b, out_dtype=out_dtype)
+        bias = "float16" if out_dtype == "float16" else "bfloat16"
+        yield replace(case, swizzled="a", alpha="float")
+        yield replace(case, swizzled="b", alpha="tensor", bias=bias)
+
+
+def may_use_cublas_lt() -> bool:
+    """On this machine's GPU, under the current settings."""
+    kernels = _core.kernel_names(_core.gpus()[0].planned_arch)
+    return "prepare_cublas_lt" in kernels and not _core.is_portable(settings.get())
+
+
 def product_cases(on_gpu: bool) -> list[ProductCase]:
-    return [*_tile_cases(on_gpu), *_option_cases(), *_fast_cases(on_gpu)]
+    return [*_tile_cases(on_gpu), *_option_cases(), *_fast_cases(on_gpu), *_cublas_lt_cases()]
 
 
 def compute(machine: Machine, case: ProductCase) -> None:

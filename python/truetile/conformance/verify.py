@@ -187,6 +187,9 @@ def _by_family(
         with tt.config(kernels="portable" if family == "portable" else None):
             found = work([name for name in operations if index == 0 or name not in _COMMON])
         yield found
+    # cuBLASLt stands before the portable family, but is optional, and so in no family's count.
+    if families and "scaled_mm" in operations and scaled_mm.may_use_cublas_lt():
+        yield work(["scaled_mm"])
 
 
 def _kernels_of(machine: Machine, families: list[str]) -> set[str]:
