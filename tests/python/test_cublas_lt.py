@@ -136,13 +136,13 @@ def test_conformance_cases_reach_every_entry():
     assert entries <= reached
 
 
-def fake_library(folder, version, choosing):
-    """Its heuristic returns the status `choosing`, and its product writes nothing."""
+def fake_library(folder, version, status):
+    """Its heuristic returns `status`, and its product writes nothing."""
     names = re.findall(r'"(cublasLt\w+)"', (SOURCES / "runtime/cublas_lt.cpp").read_text())
     bodies = dict.fromkeys(names, "() { return 0; }") | {
         "cublasLtGetVersion": f"() {{ return {version}; }}",
         "cublasLtGetStatusName": '() { return (long)"a fake status"; }',
-        "cublasLtMatmulAlgoGetHeuristic": f"({'long, ' * 9}int* n) {{ *n = 1; return {choosing}; }}",
+        "cublasLtMatmulAlgoGetHeuristic": f"({'long,' * 9} int* n) {{ *n = 1; return {status}; }}",
     }
     source, library = folder / "library.cpp", folder / "library.so"
     source.write_text("".join(f'extern "C" long {name}{body}\n' for name, body in bodies.items()))
@@ -156,8 +156,8 @@ def test_the_portable_kernel_serves_blackwell_when_the_library_cannot(fake_gpu, 
 
     call("off")
     fake_gpu.approve("sm80_gemm_mxfp8_m16")
-    for version, choosing, wrong in ((120604, 0, False), (130000, 15, False), (130000, 0, True)):
-        report = call(fake_library(tmp_path, version, choosing))
+    for version, status, wrong in ((120604, 0, False), (130000, 15, False), (130000, 0, True)):
+        report = call(fake_library(tmp_path, version, status))
         assert (report["errors"], report["launch"][0]) == ([], "sm80_gemm_mxfp8_m16")
         expected = "with cuBLASLt 13.0.0, because it failed its self-check"
         assert [expected in warning for warning in report["warnings"]] == [True] * wrong

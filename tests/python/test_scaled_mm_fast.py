@@ -16,6 +16,7 @@ from products import (
     with_changed_bytes,
 )
 from truetile._block_scaled_cases import MX_FORMATS
+from truetile._machine import Machine
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -112,6 +113,10 @@ def test_every_pair_with_partial_tiles_and_options(device, a, b):
     check_product(*operands, OUT_DTYPES[MX_FORMATS.index(a)], fast=True, **options)
 
 
+def can_fold(device):
+    return "sm90" in Machine(device).families
+
+
 def routes_agree(a, b):
     fast, exact = (tt.scaled_mm(a, b, out_dtype=torch.float32, fast=flag) for flag in (True, False))
     return torch.equal(fast.view(torch.int32), exact.view(torch.int32))
@@ -119,7 +124,7 @@ def routes_agree(a, b):
 
 def test_a_gpu_folds_normal_data_and_repeats_its_bits(device):
     a, b = quantized(normal_values(device, *shape_on(device)))
-    assert routes_agree(a, b) == (device == "cpu")
+    assert routes_agree(a, b) != can_fold(device)
     assert torch.equal(tt.scaled_mm(a, b, fast=True), tt.scaled_mm(a, b, fast=True))
 
 
@@ -130,7 +135,7 @@ def test_zero_blocks_and_rows_do_not_stop_folding(device):
     out = check_product(a, b, torch.bfloat16, fast=True)
     assert not out[7].any()
     assert not out[:, -1].any()
-    assert routes_agree(a, b) == (device == "cpu")
+    assert routes_agree(a, b) != can_fold(device)
 
 
 def test_opposed_scales_take_the_exact_route(device):

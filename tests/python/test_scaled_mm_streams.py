@@ -81,6 +81,7 @@ def test_graph_replays_on_new_data_after_larger_calls(m, format):
 
 
 @pytest.mark.gpu
+@pytest.mark.sm90
 def test_each_replay_chooses_its_route():
     x, w = normal_values("cuda", *FAST_SHAPE)
     graph = torch.cuda.CUDAGraph()
