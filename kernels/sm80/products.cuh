@@ -31,7 +31,7 @@ TT_DEVICE auto rows_held(const Operand<kDepth> (&rows)[kStrips]) {
 // The same for an accumulator, rounded.
 template <Element kElement, int kDepth, int kStrips>
 TT_DEVICE auto rounded(const Accumulator<kDepth> (&rows)[kStrips]) {
-  return [&rows](u32 (&slice)[4], int strip, int column) {
+  return [&rows](u32(&slice)[4], int strip, int column) {
     const float* const values = rows[strip].values + column / 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) slice[i] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
@@ -43,15 +43,19 @@ template <class Tile>
 TT_DEVICE auto columns_of_tile(const Tile& tile, u32 first_column) {
   const u32 lane = LANE;
   const u32 start = tile.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8).further(first_column);
-  return [start](u32 (&slice)[4], int, int row) { ptx::load_matrices_transposed(slice, start + Tile::row_offset(row)); };
+  return [start](u32(&slice)[4], int, int row) {
+    ptx::load_matrices_transposed(slice, start + Tile::row_offset(row));
+  };
 }
 
 // For the 16 columns of d from `n` on.
 template <Element kElement, int kStrips, int kN>
-TT_DEVICE void multiply_slices(Accumulator<kN> (&d)[kStrips], const u32 (&a)[kStrips][4], int n, const u32 (&b)[4]) {
+TT_DEVICE void multiply_slices(Accumulator<kN> (&d)[kStrips], const u32 (&a)[kStrips][4], int n,
+                               const u32 (&b)[4]) {
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i)
-    ptx::mma<kElement>(d[i / 2].values + n / 2 + i % 2 * 4, a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+    ptx::mma<kElement>(d[i / 2].values + n / 2 + i % 2 * 4, a[i / 2], b[i % 2 * 2],
+                       b[i % 2 * 2 + 1]);
 }
 
 struct SameColumn {
@@ -87,9 +91,10 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips],
   multiply_transposed<kElement, kDepth>(d, rows_of_tile(a, first_row), b);
 }
 
-// d += a * b, for the columns of b from `first_column` on, which is a multiple of 32.
+// d += a * b, for the columns of b from `first_column` on, which is a multiple of 16.
 template <Element kElement, int kStrips, int kN, int kDepth, int kColumns>
-TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], auto read_a, const SwizzledTile<kDepth, kColumns>& b, u32 first_column = 0) {
+TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], auto read_a,
+                        const SwizzledTile<kDepth, kColumns>& b, u32 first_column = 0) {
   const u32 lane = LANE;
   const auto start = b.place(lane % 16, lane / 16 * 8);
 #pragma unroll
