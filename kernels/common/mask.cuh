@@ -6,6 +6,24 @@
 
 namespace truetile::kernels {
 
+// A bit for each of the thread's elements of a block.
+template <int kKeys>
+struct Visible {
+  static constexpr int kWords = ceil_div(Accumulator<kKeys>::kPerRow, 32);
+
+  u32 bits[kThreadRows][kWords];
+
+  TT_DEVICE void keep(Accumulator<kKeys>& scores, float hidden) const {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+#pragma unroll
+      for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
+        if (!(bits[row][index / 32] & 1U << index % 32)) scores.at(row, index) = hidden;
+      }
+    }
+  }
+};
+
 // Rows past the end of the sequence are left alone, unless their scores reach other rows' results.
 template <bool kHidesMissingRows = false>
 class BandMask {
@@ -23,10 +41,13 @@ class BandMask {
   template <int kKeys>
   TT_DEVICE void apply(Accumulator<kKeys>& scores, int first_key, float hidden) const {
     if (first_key >= seen_by_all_.begin && first_key + kKeys <= seen_by_all_.end) return;
+    visible_in<kKeys>(first_key).keep(scores, hidden);
+  }
 
+  template <int kKeys>
+  TT_DEVICE Visible<kKeys> visible_in(int first_key) const {
     const int lane = ptx::fresh_lane();
-    constexpr int kWords = ceil_div(Accumulator<kKeys>::kPerRow, 32);
-    u32 visible[kThreadRows][kWords];
+    Visible<kKeys> visible;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int query = (warp_row_ + fragment_row(row, lane)) / query_rows_;
@@ -35,18 +56,12 @@ class BandMask {
       const int begin = elements_before(keys.begin - first_key, lane);
       const int end = elements_before(keys.end - first_key, lane);
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        visible[row][word] = ptx::low_bits(larger(end - 32 * word, 0)) &
-                             ~ptx::low_bits(larger(begin - 32 * word, 0));
+      for (int word = 0; word < visible.kWords; ++word) {
+        visible.bits[row][word] = ptx::low_bits(larger(end - 32 * word, 0)) &
+                                  ~ptx::low_bits(larger(begin - 32 * word, 0));
       }
     }
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-#pragma unroll
-      for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
-        if (!(visible[row][index / 32] & 1U << index % 32)) scores.at(row, index) = hidden;
-      }
-    }
+    return visible;
   }
 
  private:

@@ -51,14 +51,13 @@ struct BackwardConfig {
   Shape shape;
   bool rows_are_keys = false;
   bool in_two_walks = false;  // one for dV and one for dK, where the two do not fit the registers
-  bool holds_head = false;    // the resident Q or K stays in registers
-  bool fused = false;  // a key pass that gives dQ too
+  bool fused = false;         // a key pass that gives dQ too
 
   constexpr bool operator==(const BackwardConfig&) const = default;
   constexpr int shared_bytes() const {
     constexpr int kStatisticsBytes = 2048;
     const int ds_bytes = fused ? shape.rows() * shape.block_columns * kElementBytes : 0;
-    return shape.shared_bytes((holds_head ? 0 : shape.head_dim) + shape.value_dim) + ds_bytes + kStatisticsBytes;
+    return shape.shared_bytes(shape.head_dim + shape.value_dim) + ds_bytes + kStatisticsBytes;
   }
 };
 
@@ -100,7 +99,7 @@ struct RowPair {
 struct BackwardParams {
   RowPair resident;
   RowPair streamed;
-  RowPair gradients;  // of the resident rows, of which dO has none
+  RowPair gradients;          // of the resident rows, of which dO has none
   Strided<float> query_sums;  // of a fused pass
   RowTable<const Statistic> statistics;
   ScoreParams scores;

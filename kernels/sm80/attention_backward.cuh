@@ -29,10 +29,17 @@ class AttentionBackward {
     if (!shared.tile.find(params.schedule, kRowsAreKeys ? Anchor::first_row : Anchor::last_row,
                           kShape))
       return;
-    Held held;
-    if (!tile.columns.empty()) copy_residents(params, shared, held);
-    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared, held).run();
-    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared, held).run();
+    if (!tile.columns.empty()) {
+      const int head = kRowsAreKeys ? params.heads.kv_head(tile.head) : tile.head;
+      const auto copy = [&](auto& buffer, const StridedRows& tensor) {
+        Copy::start(buffer, HeadRows::of(tensor, tile.sequence.rows, head), tile.row,
+                    tile.sequence.band.queries);
+      };
+      copy(shared.resident_head, params.resident.head);
+      copy(shared.resident_value, params.resident.value);
+    }
+    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared).run();
+    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared).run();
   }
 
  private:
@@ -46,72 +53,36 @@ class AttentionBackward {
   using Block = Accumulator<kColumns>[kStrips];
   static_assert(kStages <= 2);
 
-  using ResidentHead = SwizzledTile<kShape.rows(), kShape.head_dim>;
-  using Held = Operand<kShape.head_dim>[kStrips];
-
+  // Here it takes no registers.
   struct OfWarp {
     Sight sight;
-    const u16* head;  // these three start the head that is being streamed
-    const u16* value;
+    HeadRows head;  // these four are of the head that is being streamed
+    HeadRows value;
     const Statistic* statistics;
-    int last_head;
+    int query_head;
+    int end_head;
+    Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
   };
 
-  struct Stages {
+  struct Shared {
+    SwizzledTile<kShape.rows(), kShape.head_dim> resident_head;
+    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
     SwizzledTile<kColumns, kShape.head_dim> head[kStages];
     SwizzledTile<kColumns, kShape.value_dim> value[kStages];
-  };
-
-  struct Shared : Stages {
-    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
-    Either<kConfig.holds_head, u8, ResidentHead> own_head;
-    Either<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8>
-        ds;                                         // transposed
+    Either<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8> ds;
     ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
     OfWarp of_warp[kShape.warps];
     DenseTile tile;
-
-    // Rows that are held in registers get there through the stages.
-    TT_DEVICE ResidentHead& resident_head() {
-      static_assert(!kConfig.holds_head || sizeof(Stages) >= sizeof(ResidentHead));
-      return *static_cast<ResidentHead*>(kConfig.holds_head ? static_cast<void*>(this) : &own_head);
-    }
   };
-  static_assert(sizeof(Shared) <= kConfig.shared_bytes() &&
-                (kConfig.fused || kConfig.shared_bytes() <= kPortableSharedBytes));
-
-  static TT_DEVICE void copy_residents(const BackwardParams& params, Shared& shared, Held& held) {
-    const DenseTile& tile = shared.tile;
-    const int head = kRowsAreKeys ? params.heads.kv_head(tile.head) : tile.head;
-    const auto copy = [&](auto& buffer, const StridedRows& tensor) {
-      Copy::start(buffer, tensor, tensor.of(tile.sequence.rows, 0, head), tile.row,
-                  tile.sequence.band.queries);
-    };
-    copy(shared.resident_head(), params.resident.head);
-    copy(shared.resident_value, params.resident.value);
-    if constexpr (!kConfig.holds_head) return;
-    ptx::wait_for_copies();
-    __syncthreads();
-    const auto read =
-        rows_of_tile(shared.resident_head(), threadIdx.x / kWarpThreads * kShape.warp_rows());
-#pragma unroll
-    for (int i = 0; i < kStrips * kShape.head_dim / kMmaDepth; ++i)
-      read(held[i % kStrips].slices[i / kStrips], i % kStrips, i / kStrips * kMmaDepth);
-  }
-
-  // A block of columns of one query head.
-  struct Step {
-    int head;
-    int column;
-  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+  static_assert(kConfig.fused || kConfig.shared_bytes() <= kPortableSharedBytes);
 
   template <bool kGivesHead, bool kGivesValue>
   class Walk {
    public:
-    TT_DEVICE Walk(const BackwardParams& params, Shared& shared, const Held& held)
+    TT_DEVICE Walk(const BackwardParams& params, Shared& shared)
         : params_(params),
           shared_(shared),
-          held_(held),
           tile_(shared.tile),
           warp_(ptx::uniform(threadIdx.x / kWarpThreads)),
           columns_(tile_.columns) {}
@@ -139,68 +110,64 @@ class AttentionBackward {
     TT_DEVICE void walk() {
       const Range heads =
           kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
-      own().last_head = heads.end - 1;
       own().sight.look(band(), rows(),
                        params_.scores.softcap || params_.scores.biased ||
                            (kFused && rows().end > band().queries));
       if constexpr (!kRowsAreKeys) read_statistics();
 
-      Step step = {heads.begin, columns_.begin};
-      if (kConfig.in_two_walks || kConfig.holds_head) __syncthreads();
-      turn_to(step.head);
-      start_copies(step.column, 0);
+      own().end_head = heads.end;
 #pragma unroll 1
-      for (int stage = 0;; stage ^= kStages - 1) {
+      for (int head = heads.begin;;) {
+        __syncthreads();
+        turn_to(head);
+        walk_columns();
+        head = own().query_head + 1;
+        if (!kRowsAreKeys || head == own().end_head) return;
+      }
+    }
+
+    TT_DEVICE void walk_columns() {
+      int column = columns_.begin;
+      start_copies(column, 0);
+#pragma unroll 1
+      for (int stage = 0; column < columns_.end; column += kColumns, stage ^= kStages - 1) {
         const auto start_next = [&](int free_stage) {
-          const Step next = after(step);
-          if (next.head != step.head) {
-            if (!kRowsAreKeys || step.head == own().last_head) return;
-            turn_to(next.head);
-          }
-          start_copies(next.column, free_stage);
+          if (column + kColumns < columns_.end) start_copies(column + kColumns, free_stage);
         };
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
-        if (own().sight.sees(step.column, kColumns)) {
-          absorb(step, stage);
-        } else if constexpr (kFused) {
-          share(Block{});
-        }
+        if (kFused || own().sight.sees(column, kColumns)) absorb(column, stage);
         if (kStages == 1 || kFused) __syncthreads();
         if (kStages == 1) start_next(0);
-        if constexpr (kFused) add_to_query_sums(step);
-        step = after(step);
-        if (step.head > own().last_head) return;
+        if constexpr (kFused) add_to_query_sums(column);
       }
-    }
-
-    TT_DEVICE Step after(Step step) const {
-      const bool wraps = step.column + kColumns >= columns_.end;
-      return {step.head + wraps, wraps ? columns_.begin : step.column + kColumns};
     }
 
     TT_DEVICE void read_statistics() {
       const Statistic* const of_head = params_.statistics.of(tile_.sequence.rows, tile_.head);
-#pragma unroll
-      for (int i = 0; i < kStrips * kThreadRows; ++i) {
-        const u32 query = row_of(i / 2) + fragment_row(i % 2);
-        statistics_[i / 2][i % 2] = query < band().queries ? of_head[query] : Statistic{};
-      }
+      const u32 row = ptx::lane() % kShape.warp_rows();
+      const u32 query = row_of(0) + row;
+      own().of_rows[row] = query < band().queries ? of_head[query] : Statistic{};
+    }
+
+    TT_DEVICE const Statistic& statistic_of(int strip, int row) const {
+      return own().of_rows[strip * kWarpRows + fragment_row(row, ptx::fresh_lane())];
     }
 
     TT_DEVICE void turn_to(int query_head) {
       const Placement sequence = tile_.sequence.columns;
       const int head = kRowsAreKeys ? query_head : query_head / params_.heads.group;
-      own().head = params_.streamed.head.of(sequence, 0, head);
-      own().value = params_.streamed.value.of(sequence, 0, head);
+      own().query_head = query_head;
+      own().head = HeadRows::of(params_.streamed.head, sequence, head);
+      own().value = HeadRows::of(params_.streamed.value, sequence, head);
       if (kRowsAreKeys) own().statistics = params_.statistics.of(sequence, head);
       __syncwarp();
     }
 
     TT_DEVICE void start_copies(int column, int stage) const {
-      Copy::start(shared_.head[stage], params_.streamed.head, own().head, column, columns_.end);
-      Copy::start(shared_.value[stage], params_.streamed.value, own().value, column, columns_.end);
+      Copy::start(shared_.head[stage], own().head, column, columns_.end);
+      Copy::start(shared_.value[stage], own().value, column, columns_.end);
       if constexpr (kRowsAreKeys) {
         static_assert(2 * kColumns <= kShape.threads());
         const u32 word = ptx::fresh_thread() % (2 * kColumns);
@@ -217,39 +184,41 @@ class AttentionBackward {
         log_sums.read(shared_.statistics[stage][0]);
         return log_sums;
       } else {
-        return RowLogSums(statistics_[strip][0].log_sum, statistics_[strip][1].log_sum);
+        return RowLogSums(statistic_of(strip, 0).log_sum, statistic_of(strip, 1).log_sum);
       }
     }
 
-    TT_DEVICE void absorb(Step step, int stage) {
+    TT_DEVICE void absorb(int column, int stage) {
       const int first_row = warp_ * kShape.warp_rows();
+      const bool at_edge = own().sight.at_edge(column, kColumns);
+      Visible<kColumns> visible[kStrips];  // worked out first, while there are registers for it
+      if (at_edge) [[unlikely]] {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip)
+          visible[strip] =
+              BandMask<kFused>(band(), rows(), row_of(strip)).template visible_in<kColumns>(column);
+      }
       Block weights = {};
       Block gradients = {};
-      if constexpr (kConfig.holds_head) {
-        multiply_transposed<kElement, kShape.head_dim>(weights, rows_held(held_),
-                                                       shared_.head[stage]);
-      } else {
-        multiply_transposed<kElement>(weights, shared_.resident_head(), first_row,
-                                      shared_.head[stage]);
-      }
+      multiply_transposed<kElement>(weights, shared_.resident_head, first_row, shared_.head[stage]);
       if constexpr (kGivesHead) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
+          const float shifts[] = {kRowsAreKeys ? 0 : statistic_of(strip, 0).shift,
+                                  kRowsAreKeys ? 0 : statistic_of(strip, 1).shift};
           gradients[strip].for_each([&](float& value, int row, int index) {
-            value = kRowsAreKeys ? shared_.statistics[stage][1].at(index)
-                                 : statistics_[strip][row].shift;
+            value = kRowsAreKeys ? shared_.statistics[stage][1].at(index) : shifts[row];
           });
         }
         multiply_transposed<kElement>(gradients, shared_.resident_value, first_row,
                                       shared_.value[stage]);
       }
-      const bool at_edge = own().sight.at_edge(step.column, kColumns);
       if (at_edge) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           ScoreModifier modifier(params_.scores, band().position(row_of(strip)));
-          modifier.read_slope(tile_.sequence.index, step.head);
-          modify_scores(weights[strip], gradients[strip], modifier, params_.scores, step.column);
+          modifier.read_slope(tile_.sequence.index, own().query_head);
+          modify_scores(weights[strip], gradients[strip], modifier, params_.scores, column);
         }
       }
 #pragma unroll
@@ -257,8 +226,7 @@ class AttentionBackward {
         recover_weights(weights[strip], log_sums_of(strip, stage), params_.scores.to_log2);
       if (at_edge) [[unlikely]] {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip)
-          BandMask<kFused>(band(), rows(), row_of(strip)).apply(weights[strip], step.column, 0);
+        for (int strip = 0; strip < kStrips; ++strip) visible[strip].keep(weights[strip], 0);
       }
       if constexpr (kGivesHead) {
 #pragma unroll
@@ -288,29 +256,32 @@ class AttentionBackward {
       }
     }
 
-    // dQ = dS K, with 16 queries and some of the columns for each warp.
-    TT_DEVICE void add_to_query_sums(Step step) const {
-      constexpr u32 kQueryStrips = kColumns / kWarpRows;
-      constexpr int kWidth = kShape.head_dim * kQueryStrips / kShape.warps;
-      static_assert(kShape.warps % kQueryStrips == 0 && kWidth % 16 == 0 && !kConfig.holds_head);
-      const u32 first_query = warp_ % kQueryStrips * kWarpRows;
-      const u32 first_column = warp_ / kQueryStrips * kWidth;
-      Accumulator<kWidth> dq[1] = {};
-      multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head(),
+    // dQ = dS K, with 32 queries and some of the columns for each warp, or 16 if that leaves few.
+    TT_DEVICE void add_to_query_sums(int column) const {
+      constexpr int kWarpSlices = kShape.head_dim * kColumns / kShape.warps / (kWarpRows * 16);
+      constexpr int kOwnStrips = kWarpSlices % 4 == 0 ? 2 : 1;
+      constexpr int kWidth = kWarpSlices / kOwnStrips * 16;
+      constexpr u32 kRowWarps = kShape.head_dim / kWidth;
+      const u32 first_query = warp_ / kRowWarps * kOwnStrips * kWarpRows;
+      const u32 first_column = warp_ % kRowWarps * kWidth;
+      Accumulator<kWidth> dq[kOwnStrips] = {};
+      multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head,
                          first_column);
 
       const u32 lane = ptx::fresh_lane();
-      const int query = step.column + first_query + fragment_row(0, lane);
-      float* row = params_.query_sums.of(tile_.sequence.columns, query, step.head) + first_column +
-                   lane % 4 * 4;
+      const int query = column + first_query + fragment_row(0, lane);
+      float* row = params_.query_sums.of(tile_.sequence.columns, query, own().query_head) +
+                   first_column + lane % 4 * 4;
 #pragma unroll
-      for (int i = 0; i < kThreadRows; ++i, row += 8 * params_.query_sums.row_stride) {
+      for (int i = 0; i < kOwnStrips * kThreadRows; ++i, row += 8 * params_.query_sums.row_stride) {
         if (query + 8 * i >= columns_.end) continue;
+        const auto at = [&](int index) { return dq[i / 2].at(i % 2, index); };
 #pragma unroll
         for (int index = 0; index < kWidth / 4; index += 4)
-          ptx::add_floats(row + 4 * index, {dq->at(i, index), dq->at(i, index + 1),
-                                            dq->at(i, index + 2), dq->at(i, index + 3)});
+          ptx::add_floats(row + 4 * index,
+                          {at(index), at(index + 1), at(index + 2), at(index + 3)});
       }
+      __syncwarp();
     }
 
     template <int kDim>
@@ -329,11 +300,9 @@ class AttentionBackward {
 
     const BackwardParams& params_;
     Shared& shared_;
-    const Held& held_;
     const DenseTile& tile_;
-    int warp_;
+    u32 warp_;
     const Range& columns_;
-    Statistic statistics_[kStrips][kThreadRows];
     Accumulator<kShape.head_dim> head_gradient_[kStrips] = {};
     Accumulator<kShape.value_dim> value_gradient_[kStrips] = {};
   };

@@ -19,13 +19,11 @@ class AttentionForward {
     typename Mainloop::Sums sums(params.scores.to_log2);
 
     if (tile.blocks > 0) {
-      Copy::start(shared.q, params.q, params.q.of(sequence.rows, 0, tile.head), tile.row,
+      Copy::start(shared.q, HeadRows::of(params.q, sequence.rows, tile.head), tile.row,
                   sequence.band.queries);
-      const auto copy_of = [&](const StridedRows& tensor, const u16*& row_zero) {
-        row_zero = tensor.of(sequence.columns, 0, tile.head / params.heads_per_kv_head);
-        return [&](auto& buffer, int key) {
-          Copy::start(buffer, tensor, row_zero, key, tile.columns.end);
-        };
+      const auto copy_of = [&](const StridedRows& tensor, HeadRows& rows) {
+        rows = HeadRows::of(tensor, sequence.columns, tile.head / params.heads_per_kv_head);
+        return [&](auto& buffer, int key) { Copy::start(buffer, rows, key, tile.columns.end); };
       };
       const auto modifier_of = [&](int row) {
         PackedScoreModifier modifier(params.scores, 1);
@@ -53,8 +51,8 @@ class AttentionForward {
 
   // Every thread writes the same to the last two.
   struct Tile : DenseTile {
-    const u16* keys;
-    const u16* values;
+    HeadRows keys;
+    HeadRows values;
   };
   using Shared = typename Mainloop::template Shared<Tile>;
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);

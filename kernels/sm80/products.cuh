@@ -4,15 +4,12 @@
 #include "common/swizzled_tile.cuh"
 #include "ptx/mma.cuh"
 
-#ifndef LANE
-#define LANE ptx::fresh_lane()
-#endif
 namespace truetile::kernels::sm80 {
 
 // The left operand of the products below, for rows of a tile from `first_row` on.
 template <class Tile>
 TT_DEVICE auto rows_of_tile(const Tile& tile, int first_row) {
-  const u32 lane = LANE;
+  const u32 lane = ptx::fresh_lane();
   const auto start = tile.place(first_row + lane % 16, lane / 16 * 8);
   return [start](u32(&slice)[4], int strip, int column) {
     ptx::load_matrices(slice, start.further(column) + Tile::row_offset(strip * kWarpRows));
@@ -38,13 +35,14 @@ TT_DEVICE auto rounded(const Accumulator<kDepth> (&rows)[kStrips]) {
   };
 }
 
-// The same for 16 columns of a tile, from `first_column` on, as rows.
+// The same for the columns of a tile, from `first_column` on, as rows.
 template <class Tile>
 TT_DEVICE auto columns_of_tile(const Tile& tile, u32 first_column) {
-  const u32 lane = LANE;
-  const u32 start = tile.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8).further(first_column);
-  return [start](u32(&slice)[4], int, int row) {
-    ptx::load_matrices_transposed(slice, start + Tile::row_offset(row));
+  const u32 lane = ptx::fresh_lane();
+  const auto start = tile.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
+  return [=](u32(&slice)[4], int strip, int row) {
+    ptx::load_matrices_transposed(
+        slice, start.further(first_column + strip * kWarpRows) + Tile::row_offset(row));
   };
 }
 
@@ -67,7 +65,7 @@ struct SameColumn {
 template <Element kElement, int kDepth, int kStrips, int kN, class Tile, class Columns = SameColumn>
 TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, const Tile& b,
                                    Columns column_in_b = {}) {
-  const u32 lane = LANE;
+  const u32 lane = ptx::fresh_lane();
   const auto start = b.place(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
 #pragma unroll
   for (int column = 0; column < kDepth; column += kMmaDepth) {
@@ -95,7 +93,7 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips],
 template <Element kElement, int kStrips, int kN, int kDepth, int kColumns>
 TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], auto read_a,
                         const SwizzledTile<kDepth, kColumns>& b, u32 first_column = 0) {
-  const u32 lane = LANE;
+  const u32 lane = ptx::fresh_lane();
   const auto start = b.place(lane % 16, lane / 16 * 8);
 #pragma unroll
   for (int k = 0; k < kDepth; k += kMmaDepth) {

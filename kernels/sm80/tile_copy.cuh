@@ -13,6 +13,17 @@ struct SourceRow {
   bool present;
 };
 
+// One head of one sequence. Kept in shared memory, it takes no registers between copies.
+struct HeadRows {
+  const u16* data;
+  i64 stride;
+  int columns;
+
+  static constexpr HeadRows of(const StridedRows& tensor, Placement sequence, int head) {
+    return {tensor.of(sequence, 0, head), tensor.row_stride, tensor.columns};
+  }
+};
+
 // A thread copies 16 bytes of each panel of its rows. If those are e4m3 codes, they land in the
 // first half of the place of their values, so that widening needs neither more memory nor a
 // barrier.
@@ -32,19 +43,18 @@ class TileCopy {
     });
   }
 
-  // The rows of a tensor from `first` on, as far as they lie between 0 and `end`.
+  // The rows from `first` on, as far as they lie between 0 and `end`.
   template <class Tile>
-  static TT_DEVICE void start(Tile& tile, const StridedRows& tensor, const u16* row_zero, int first,
-                              u32 end) {
-    const i64 row_bytes = tensor.row_stride * kBytes;
+  static TT_DEVICE void start(Tile& tile, const HeadRows rows, int first, u32 end) {
+    const i64 row_bytes = rows.stride * kBytes;
     const u32 thread = ptx::fresh_thread();
-    const u8* source = reinterpret_cast<const u8*>(row_zero) + thread % kRowThreads * 16 +
+    const u8* source = reinterpret_cast<const u8*>(rows.data) + thread % kRowThreads * 16 +
                        static_cast<int>(first + thread / kRowThreads) * row_bytes;
     for_each_row(tile, [&](int row, int column, auto place) {
 #pragma unroll
       for (int skipped = 0; skipped < tile.kPanels * kPanelColumns; skipped += kPanelColumns)
         ptx::copy_chunk(place.further(skipped), source + skipped * kBytes,
-                        first + row < end && column + skipped < tensor.columns);
+                        first + row < end && column + skipped < rows.columns);
       source += kRoundRows * row_bytes;
     });
   }

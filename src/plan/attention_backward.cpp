@@ -62,6 +62,8 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
   }
   ranker.add(tiles.keys, band.transposed(),
              ranker.ranking.empty() ? why_two_passes : "two passes are slower at this length");
+  if (const auto fused = portable_fused(problem, target))
+    rank_portable(ranker.ranking, *fused, target, settings);
   rank_portable(ranker.ranking, portable_backward(problem, true), target, settings);
   return std::move(ranker.ranking);
 }
@@ -89,13 +91,14 @@ TileShape tile_of(const BackwardKernel& kernel) {
   return {rows_are_keys, std::get<sm80::BackwardConfig>(kernel).shape.rows(), 1, false};
 }
 
-kernels::HeadSplit split_heads(const AttentionProblem& problem,
-                                     const BackwardKernel& key_pass, int multiprocessors) {
+kernels::HeadSplit split_heads(const AttentionProblem& problem, const BackwardKernel& key_pass,
+                               int multiprocessors) {
   constexpr int64_t kWaves = 2;
   const AttentionShape& shape = problem.shape;
   const int64_t group = shape.heads / shape.kv_heads;
-  const int64_t tiles =
-      shape.batch * shape.kv_heads * ceil_div<int64_t>(shape.keys, tile_of(key_pass).cluster_rows / tile_of(key_pass).cluster_blocks);
+  const int64_t tiles = shape.batch * shape.kv_heads *
+                        ceil_div<int64_t>(shape.keys, tile_of(key_pass).cluster_rows /
+                                                          tile_of(key_pass).cluster_blocks);
   const int64_t parts = tiles == 0 ? 1 : std::min(ceil_div(kWaves * multiprocessors, tiles), group);
   return {static_cast<kernels::u32>(group), static_cast<kernels::u32>(parts)};
 }

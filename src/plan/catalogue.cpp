@@ -154,7 +154,7 @@ std::vector<KernelSpec> all_kernels(const Target& target, const Settings& settin
     add(gemm_kernels());
   }
   if (allows({kPortable})) {
-    add(portable_attention_kernels());
+    add(portable_attention_kernels(target));
     add(portable_gemm_kernels());
   }
   for (std::size_t index = 0; index < helper_specs().size(); ++index) {

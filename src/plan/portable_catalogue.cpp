@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/text.hpp"
+#include "plan/attention_tiling.hpp"
 
 namespace truetile::plan {
 namespace {
@@ -11,56 +12,63 @@ namespace {
 using kernels::Element;
 using sm80::Shape;
 
-struct Pass {
+struct KeyPass {
   Shape shape;
-  bool holds_head = false;
   bool in_two_walks = false;
-  bool fused = false;
 };
 
 struct PortableTiles {
   Shape forward;
   Shape paged;
-  Pass queries;
-  Pass keys;
+  Shape queries;
+  KeyPass keys;
+  std::optional<KeyPass> fused;
+  int fused_from_keys = 0;  // seen by the average query
 };
 
-// As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100.
+// As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
+// that spill on no architecture.
 // clang-format off
 constexpr std::array<PortableTiles, 5> kTiles = {{
-    {{ 64,  64, 4, 2, 128, 1}, { 64,  64, 4, 2, 64, 3}, {{ 64,  64, 4, 2, 48, 2}}, {{ 64,  64, 4, 2, 32, 2}}},
-    {{128, 128, 4, 2,  48, 2}, {128, 128, 4, 2, 64, 2}, {{128, 128, 4, 2, 32, 2}}, {{128, 128, 4, 1, 64, 2}}},
-    {{192, 128, 4, 2,  48, 1}, {192, 128, 4, 1, 64, 1}, {{192, 128, 4, 1, 80, 1}}, {{192, 128, 4, 1, 32, 2}}},
-    {{192, 192, 4, 1,  96, 1}, {192, 192, 4, 1, 64, 1}, {{192, 192, 4, 1, 64, 1}}, {{192, 192, 4, 1, 32, 2}}},
-    {{256, 256, 4, 1,  64, 1}, {256, 256, 4, 1, 64, 1}, {{256, 256, 4, 1, 32, 2}, true}, {{256, 256, 4, 1, 32, 2}, true, true}},
+    {.forward = {64, 64, 4, 2, 128, 1}, .paged = {64, 64, 4, 2, 64, 3},
+     .queries = {64, 64, 4, 2, 48, 2}, .keys = {{64, 64, 4, 2, 32, 2}},
+     .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
+    {.forward = {128, 128, 4, 2, 48, 1}, .paged = {128, 128, 4, 2, 32, 4},
+     .queries = {128, 128, 4, 2, 32, 2}, .keys = {{128, 128, 4, 1, 64, 2}},
+     .fused = {{{128, 128, 4, 1, 64, 1}}}, .fused_from_keys = 1536},
+    {.forward = {192, 128, 4, 2, 48, 1}, .paged = {192, 128, 4, 1, 64, 1},
+     .queries = {192, 128, 4, 1, 80, 1}, .keys = {{192, 128, 4, 1, 32, 2}}},
+    {.forward = {192, 192, 4, 1, 96, 1}, .paged = {192, 192, 4, 1, 64, 1},
+     .queries = {192, 192, 4, 1, 64, 1}, .keys = {{192, 192, 4, 1, 32, 2}},
+     .fused = {{{192, 192, 8, 1, 32, 2}}}, .fused_from_keys = 384},
+    {.forward = {256, 256, 4, 1, 64, 1}, .paged = {256, 256, 4, 1, 64, 1},
+     .queries = {256, 256, 4, 1, 32, 1}, .keys = {{256, 256, 4, 1, 32, 1}, true},
+     .fused = {{{256, 256, 8, 1, 64, 1}, true}}, .fused_from_keys = 384},
 }};
 // clang-format on
 
-PortableTiles tiles_of(const AttentionProblem& problem) {
-  PortableTiles t = *std::ranges::find_if(kTiles, [&](const PortableTiles& tiles) {
+const PortableTiles& tiles_of(const AttentionProblem& problem) {
+  return *std::ranges::find_if(kTiles, [&](const PortableTiles& tiles) {
     return tiles.forward.head_dim >= problem.shape.head_dim &&
            tiles.forward.value_dim >= problem.shape.value_dim;
   });
-  /*HACK*/ auto env = [&](const char* n, Shape& s, Pass* p = nullptr) {
-    int h = 0, w = 0;
-    if (!getenv(n)) return;
-    sscanf(getenv(n), "%d,%d,%d,%d,%d,%d", &s.warps, &s.strips, &s.block_columns, &s.stages, &h,
-           &w);
-    if (p) {
-      p->holds_head = h == 1; p->fused = h == 2;
-      p->in_two_walks = w;
-    }
-  };
-  env("SF", t.forward);
-  env("SP", t.paged);
-  env("SQ", t.queries.shape, &t.queries);
-  env("SK", t.keys.shape, &t.keys); /*END*/
-  return t;
 }
 
 sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bool rows_are_keys) {
-  const Pass& pass = rows_are_keys ? tiles.keys : tiles.queries;
-  return {element, pass.shape, rows_are_keys, pass.in_two_walks, pass.holds_head, pass.fused};
+  if (!rows_are_keys) return {element, tiles.queries};
+  return {element, tiles.keys.shape, true, tiles.keys.in_two_walks};
+}
+
+// Before sm_90 a thread adds one float at a time, and only some later GPUs have Hopper's shared
+// memory.
+std::optional<sm80::BackwardConfig> fused_of(const PortableTiles& tiles, Element element,
+                                             const Target& target) {
+  if (!tiles.fused || target.code_arch() < 90) return {};
+  const sm80::BackwardConfig config = {element, tiles.fused->shape, true, tiles.fused->in_two_walks,
+                                       true};
+  const bool roomy = target.arch == 90 || target.arch == 100 || target.arch == 103;
+  if (!roomy && config.shared_bytes() > kernels::kPortableSharedBytes) return {};
+  return config;
 }
 
 const char* name_of(Element element) { return element == Element::float16 ? "fp16" : "bf16"; }
@@ -89,6 +97,13 @@ sm80::BackwardConfig portable_backward(const AttentionProblem& problem, bool row
   return backward_of(tiles_of(problem), element_of(problem.dtype), rows_are_keys);
 }
 
+std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,
+                                                   const Target& target) {
+  const PortableTiles& tiles = tiles_of(problem);
+  if (problem.deterministic || mean_width(typical_band(problem)) < tiles.fused_from_keys) return {};
+  return fused_of(tiles, element_of(problem.dtype), target);
+}
+
 sm80::PagedConfig portable_paged(const AttentionProblem& problem, bool fp8) {
   return {{element_of(problem.dtype), tiles_of(problem).paged}, fp8};
 }
@@ -109,12 +124,15 @@ KernelSpec spec_of(const sm80::ForwardConfig& config) {
 }
 
 KernelSpec spec_of(const sm80::BackwardConfig& config) {
-  return {.name = text("sm80_attention_backward_", config.rows_are_keys ? "dkdv_" : "dq_",
+  return {.name = text("sm80_attention_backward_",
+                       config.fused           ? "fused_"
+                       : config.rows_are_keys ? "dkdv_"
+                                              : "dq_",
                        name_of(config.element), name_of(config.shape)),
           .header = "sm80/attention_backward.cuh",
           .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
                        source_of(config.element, config.shape), ", ", config.rows_are_keys, ", ",
-                       config.in_two_walks, ", ", config.holds_head, ", ", config.fused, "}>"),
+                       config.in_two_walks, ", ", config.fused, "}>"),
           .params = "sm80::BackwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
@@ -143,13 +161,14 @@ KernelSpec spec_of(const sm80::MlaConfig& config) {
           .shared_bytes = config.shared_bytes()};
 }
 
-std::vector<KernelSpec> portable_attention_kernels() {
+std::vector<KernelSpec> portable_attention_kernels(const Target& target) {
   std::vector<KernelSpec> specs;
   for (const Element element : {Element::float16, Element::bfloat16}) {
     for (const PortableTiles& tiles : kTiles) {
       specs.push_back(spec_of(sm80::ForwardConfig{element, tiles.forward}));
       for (const bool keys : {false, true})
         specs.push_back(spec_of(backward_of(tiles, element, keys)));
+      if (const auto fused = fused_of(tiles, element, target)) specs.push_back(spec_of(*fused));
       for (const bool fp8 : {false, true})
         specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
     }

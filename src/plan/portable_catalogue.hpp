@@ -1,6 +1,7 @@
 // The attention kernels that run on every GPU from Ampere on.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "plan/attention_problem.hpp"
@@ -21,6 +22,10 @@ sm80::ForwardConfig portable_forward(const AttentionProblem& problem);
 sm80::BackwardConfig portable_backward(const AttentionProblem& problem, bool rows_are_keys);
 sm80::PagedConfig portable_paged(const AttentionProblem& problem, bool fp8);
 
+// The key pass that gives dQ too, if the target has one and it pays.
+std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,
+                                                   const Target& target);
+
 Traits traits_of(const sm80::ForwardConfig& config);
 Traits traits_of(const sm80::BackwardConfig& config);
 Traits traits_of(const sm80::PagedConfig& config);
@@ -31,13 +36,14 @@ KernelSpec spec_of(const sm80::BackwardConfig& config);
 KernelSpec spec_of(const sm80::PagedConfig& config);
 KernelSpec spec_of(const sm80::MlaConfig& config);
 
-std::vector<KernelSpec> portable_attention_kernels();
+std::vector<KernelSpec> portable_attention_kernels(const Target& target);
 
 // It follows the tuned kernels of a ranking.
 template <class Kernel, class Config>
 void rank_portable(Ranking<Kernel>& ranking, const Config& config, const Target& target,
                    const Settings& settings) {
-  ranking.push_back({config, "the portable kernel", objection(traits_of(config), target, settings)});
+  ranking.push_back(
+      {config, "the portable kernel", objection(traits_of(config), target, settings)});
 }
 
 }  // namespace truetile::plan

@@ -36,7 +36,7 @@ MlaProblem problem_of(const Call& call) {
   return problem;
 }
 
-MlaConfig choice_for(const Call& call) {
+MlaKernel choice_for(const Call& call) {
   for (const auto& candidate : rank_mla(problem_of(call), {90}, {.two_cta = call.two_cta})) {
     if (candidate.objection.empty()) return candidate.config;
   }

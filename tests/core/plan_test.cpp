@@ -67,18 +67,43 @@ TEST(Planner, NeverFusesADeterministicBackward) {
     const AttentionProblem problem =
         problem_of({1, 16384, 16384, 8, 8, 128, 128}, {.deterministic = deterministic});
     return std::ranges::any_of(rank_key_passes(problem, {90}, {}), [](const auto& candidate) {
-      return candidate.config.pass == kernels::sm90::Pass::fused;
+      return pass_of(candidate.config) == kernels::sm90::Pass::fused;
     });
   };
   EXPECT_TRUE(fuses(false));
   EXPECT_FALSE(fuses(true));
 }
 
+TEST(Planner, FusesThePortableBackwardWhereTheTargetHasWhatItTakes) {
+  const auto fuses = [](Target target, std::int64_t dim) {
+    return portable_fused(problem_of({1, 4096, 4096, 8, 8, dim, dim}), target).has_value();
+  };
+  EXPECT_FALSE(fuses({89}, 64));
+  EXPECT_FALSE(fuses({.arch = 100, .ptx_arch = 80}, 64));
+  EXPECT_TRUE(fuses({120}, 128));
+  EXPECT_FALSE(fuses({120}, 256));
+  EXPECT_TRUE(fuses({103}, 256));
+}
+
+TEST(Catalogue, FitsTheSharedMemoryOfEachArchitecture) {
+  for (const auto& [arch, kib] : {std::pair{80, 163},
+                                  {86, 99},
+                                  {89, 99},
+                                  {90, 227},
+                                  {100, 227},
+                                  {103, 227},
+                                  {120, 99},
+                                  {130, 99}}) {
+    for (const KernelSpec& spec : all_kernels(arch))
+      EXPECT_LE(spec.shared_bytes, kib * 1024) << spec.name << " on " << arch;
+  }
+}
+
 TEST(TileOrder, VisitsEveryTileOnceAndEndsOnAShortOne) {
   for (const std::int64_t heads : {1, 7, 100, 333}) {
     const AttentionProblem problem =
         problem_of({3, 1000, 1000, heads, 1, 128, 128}, {.causal = true});
-    const ForwardConfig config = rank_forward(problem, {90}, {}).front().config;
+    const auto config = std::get<ForwardConfig>(rank_forward(problem, {90}, {}).front().config);
     const kernels::TileOrder order =
         divide(problem, {false, config.cluster_queries()}, heads, {132, 50 << 20}).order;
     std::set<std::tuple<int, int, int>> visited;
@@ -92,6 +117,14 @@ TEST(TileOrder, VisitsEveryTileOnceAndEndsOnAShortOne) {
   }
 }
 
+bool holds(const auto& kernel, int dim, int value_dim) {
+  const auto large_enough = [&](const auto& dims) {
+    return dims.head_dim >= dim && dims.value_dim >= value_dim;
+  };
+  return kernel.index() == 0 ? large_enough(std::get<0>(kernel))
+                             : large_enough(std::get<1>(kernel).shape);
+}
+
 TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
   std::set<std::string> names;
   for (const KernelSpec& spec : all_kernels(90)) EXPECT_TRUE(names.insert(spec.name).second);
@@ -100,12 +133,12 @@ TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
       const AttentionProblem problem =
           problem_of({1, 4096, 4096, 8, 8, dim, value_dim}, {.softcap = dim % 16});
       for (const auto& [config, reason, objection] : rank_forward(problem, {90}, {})) {
-        ASSERT_TRUE(config.head_dim >= dim && config.value_dim >= value_dim);
+        ASSERT_TRUE(holds(config, dim, value_dim));
         ASSERT_TRUE(names.contains(spec_of(config).name));
       }
       for (const auto rank : {rank_key_passes, rank_query_passes}) {
         for (const auto& [config, reason, objection] : rank(problem, {90}, {})) {
-          ASSERT_TRUE(config.head_dim >= dim && config.value_dim >= value_dim);
+          ASSERT_TRUE(holds(config, dim, value_dim));
           ASSERT_TRUE(names.contains(spec_of(config).name));
         }
       }
@@ -116,7 +149,7 @@ TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
 TEST(Planner, NeverOffersAClusterWhenTheyAreOff) {
   const AttentionProblem problem = problem_of({1, 16384, 16384, 8, 8, 256, 256});
   for (const auto& candidate : rank_forward(problem, {90}, {.two_cta = TwoCta::off})) {
-    EXPECT_EQ(candidate.objection.empty(), candidate.config.cluster_blocks == 1);
+    EXPECT_EQ(candidate.objection.empty(), !traits_of(candidate.config).two_cta);
   }
 }
 

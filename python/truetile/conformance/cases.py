@@ -7,6 +7,7 @@ from itertools import chain, product
 from truetile._case import Case
 
 TUNED_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+FUSED_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256))
 PADDED_DIMS = ((8, 8), (40, 56), (72, 64), (104, 120), (136, 128), (64, 160), (200, 248))
 
 _BASE = Case(1, 331, 523, 4, 2, 64, 64)
@@ -62,7 +63,7 @@ def _both_ways(*cases: Case) -> Iterator[Case]:
 def conformance_cases(dtypes: tuple[str, ...]) -> Iterator[Case]:
     backward = (replace(case, backward=True) for case in _backward_cases())
     yield from _at(chain(_forward_cases(), backward), dtypes, TUNED_DIMS)
-    yield from _at(_long_backward_cases(), dtypes, ((64, 64), (128, 128)))
+    yield from _at(_long_backward_cases(), dtypes, FUSED_DIMS)
     yield from _at(_both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)), dtypes, PADDED_DIMS)
     scaled = (Case(1, 129, 300, 2, 2, 8, 8, causal=True, scale=scale) for scale in (0.0, -0.2))
     yield from _at(_both_ways(*scaled), dtypes, ((64, 64),))
