@@ -48,8 +48,8 @@ class ItemFinder {
       if (ptx::lane() == __ffs(lanes) - 1) item.request = own;
       __syncwarp();
       const PagedRequest& request = item.request;
-      describe(work, item, member - tile * schedule.heads.kv_heads.value, tile, team - request.first_item,
-               [&](u32 split, u32 blocks) {
+      describe(work, item, member - tile * schedule.heads.kv_heads.value, tile,
+               team - request.first_item, [&](u32 split, u32 blocks) {
                  const u32 start = request.first_share + (split - 1) * request.share;
                  return split == 0 ? 0 : split == request.splits ? blocks : min(start, blocks);
                });
@@ -79,7 +79,8 @@ class ItemFinder {
       const PagedRequest& request = work.schedule.sorted[place_ + ptx::lane()];
       const u32 first_item = request.first_item;
       ptx::prefetch_line(&request);
-      started = __popc(ptx::lanes_where(place_ + ptx::lane() < requests && first_item <= index && index < items));
+      started = __popc(ptx::lanes_where(place_ + ptx::lane() < requests && first_item <= index &&
+                                        index < items));
     }
     if (index >= items) return false;
 
@@ -95,13 +96,14 @@ class ItemFinder {
 
   // Tiles are laid out from the end of these rows, so that only the first can be partial.
   static TT_DEVICE u32 rows_of(const PagedWork& work, const PagedRequest& request) {
-    return round_up<u32>(request.band.queries * work.schedule.heads.group.value, smaller(kTile.rows, kWarpgroupRows));
+    return round_up<u32>(request.band.queries * work.schedule.heads.group.value,
+                         smaller(kTile.rows, kWarpgroupRows));
   }
 
   // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
   // so they go in TileOrder. A decode's heads share pages, and change fastest.
-  static TT_DEVICE TileIndex place_in_request(const PagedWork& work, const PagedRequest& request, u32 index,
-                                       u32 all_items) {
+  static TT_DEVICE TileIndex place_in_request(const PagedWork& work, const PagedRequest& request,
+                                              u32 index, u32 all_items) {
     constexpr int kLevellingWaves = 3;
     const Divisor& kv_heads = work.schedule.heads.kv_heads;
     const u32 tiles = ceil_div<u32>(rows_of(work, request), kTile.rows);
@@ -119,7 +121,8 @@ class ItemFinder {
 
   // Tiles are counted from the last. Key blocks start on a piece of a page, and a split starts at
   // `first_block(split, blocks)` of them.
-  static TT_DEVICE void describe(const PagedWork& work, Item& item, int kv_head, u32 tile, int split, auto first_block) {
+  static TT_DEVICE void describe(const PagedWork& work, Item& item, int kv_head, u32 tile,
+                                 int split, auto first_block) {
     const Divisor& group = work.schedule.heads.group;
     const Band band = item.request.band;
     const int row = rows_of(work, item.request) - (tile + 1) * kTile.rows;

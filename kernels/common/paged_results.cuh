@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/element.cuh"
-#include "common/softmax.cuh"
 #include "common/paged_item.cuh"
+#include "common/softmax.cuh"
 #include "common/store_row.cuh"
 
 namespace truetile::kernels {

@@ -17,7 +17,8 @@
 
 namespace truetile::kernels {
 
-inline constexpr int kMostWavesOfSplits = 4;  // automatic splits make at most so many items a worker
+inline constexpr int kMostWavesOfSplits =
+    4;  // automatic splits make at most so many items a worker
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
 

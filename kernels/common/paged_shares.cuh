@@ -59,12 +59,16 @@ class PagedShares {
   }
 
   // Of the requests so far.
-  TT_DEVICE u32 merged_rows(const SchedulePagedParams& params) const { return split_requests_ * rows(params); }
+  TT_DEVICE u32 merged_rows(const SchedulePagedParams& params) const {
+    return split_requests_ * rows(params);
+  }
 
  private:
   static constexpr u32 kTolerance = 16;  // one part in so many
 
-  static TT_DEVICE u32 rows(const SchedulePagedParams& params) { return params.queries * params.heads.all(); }
+  static TT_DEVICE u32 rows(const SchedulePagedParams& params) {
+    return params.queries * params.heads.all();
+  }
 
   static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) {
     const int index = first + ptx::lane();

@@ -50,7 +50,8 @@ class PackedScoreModifier {
         first_factor_((params.softcap ? params.before_tanh : params.before_bias) * key_scale) {}
 
   // For a warp's rows of an item.
-  TT_DEVICE PackedScoreModifier(const ScoreParams& params, float key_scale, const Item& item, const PackedRows& rows)
+  TT_DEVICE PackedScoreModifier(const ScoreParams& params, float key_scale, const Item& item,
+                                const PackedRows& rows)
       : PackedScoreModifier(params, key_scale) {
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {

@@ -7,7 +7,6 @@
 
 namespace truetile::kernels {
 
-
 // Adds the sink to the totals, and writes the LSEs if they are wanted.
 TT_DEVICE void finish_sequence_rows(RowTotals& totals, const Sequence& sequence, int head, int row,
                                     const HeadTable& sinks, const RowTable<float>& lse) {
@@ -20,8 +19,10 @@ TT_DEVICE void finish_sequence_rows(RowTotals& totals, const Sequence& sequence,
   // The first two lanes of each four write one of their two rows each.
   const u32 lane = ptx::fresh_lane();
   const int own = lane % 4;
-  if (lse.data != nullptr && own < kThreadRows && row + fragment_row(own, lane) < sequence.band.queries)
-    lse.of(sequence.rows, head)[row + fragment_row(own, lane)] = own == 0 ? totals.lse[0] : totals.lse[1];
+  if (lse.data != nullptr && own < kThreadRows &&
+      row + fragment_row(own, lane) < sequence.band.queries)
+    lse.of(sequence.rows, head)[row + fragment_row(own, lane)] =
+        own == 0 ? totals.lse[0] : totals.lse[1];
   __syncwarp();
 }
 

@@ -23,7 +23,8 @@ struct RowTotals {
 class OnlineSoftmax {
  public:
   // A product of scales that underflows to 0 would make NaN of a masked score.
-  explicit TT_DEVICE OnlineSoftmax(float to_log2) : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
+  explicit TT_DEVICE OnlineSoftmax(float to_log2)
+      : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
   // Replaces scores by weights relative to the new running maximum.
   template <int kKeys>

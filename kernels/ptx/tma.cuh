@@ -90,7 +90,8 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
 }
 
 TT_DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination), "r"(source), "r"(bytes)
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
                : "memory");
 }
 

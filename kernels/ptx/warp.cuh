@@ -182,7 +182,8 @@ TT_DEVICE void store_word(u32 address, u32 word) {
 
 // Atomically for each of the four, in global memory. It needs sm_90.
 TT_DEVICE void add_floats(float* sums, float4 values) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values.x),
+               "f"(values.y), "f"(values.z), "f"(values.w));
 }
 
 TT_DEVICE void store_pair(u32 address, float first, float second) {

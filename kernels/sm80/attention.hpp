@@ -100,7 +100,7 @@ struct BackwardParams {
   RowPair resident;
   RowPair streamed;
   RowPair gradients;          // of the resident rows, of which dO has none
-  Strided<float> query_sums;  // of a fused pass
+  Strided<float> query_sums;  // of a fused pass, with adjacent rows
   RowTable<const Statistic> statistics;
   ScoreParams scores;
   float scale;

@@ -273,7 +273,7 @@ class AttentionBackward {
       float* row = params_.query_sums.of(tile_.sequence.columns, query, own().query_head) +
                    first_column + lane % 4 * 4;
 #pragma unroll
-      for (int i = 0; i < kOwnStrips * kThreadRows; ++i, row += 8 * params_.query_sums.row_stride) {
+      for (int i = 0; i < kOwnStrips * kThreadRows; ++i, row += 8 * kShape.head_dim) {
         if (query + 8 * i >= columns_.end) continue;
         const auto at = [&](int index) { return dq[i / 2].at(i % 2, index); };
 #pragma unroll

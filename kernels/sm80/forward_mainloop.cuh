@@ -104,7 +104,8 @@ class ForwardMainloop {
         sums.softmax[strip].absorb_lazily(scores[strip]);
         sums.softmax[strip].template rescale<true>(sums.output[strip]);
       }
-      multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores), tiles.v[step % kStages]);
+      multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores),
+                                tiles.v[step % kStages]);
     }
   }
 

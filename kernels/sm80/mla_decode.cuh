@@ -52,7 +52,8 @@ class MlaDecode {
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
         softmax.absorb_lazily(scores[0]);
         softmax.template rescale<true>(output[0]);
-        multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block, static_cast<u32>(warp) % kQuarters * kColumns);
+        multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,
+                                  static_cast<u32>(warp) % kQuarters * kColumns);
       }
 
       // All four write the same statistics.

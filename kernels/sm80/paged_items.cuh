@@ -7,7 +7,6 @@
 
 namespace truetile::kernels::sm80 {
 
-
 // Lives in shared memory. The first warp finds each item while the others wait.
 template <PagedTile kTile>
 class PagedItems {
@@ -50,8 +49,9 @@ TT_DEVICE void copy_paged(auto& tile, const PagedWork& work, const CacheSide& si
     const auto* const entry = reinterpret_cast<const u32*>(entries + page * work.entry_strides[1]);
     const u32 id = __ldg(entry);
     in_pool &= id < work.pages && !(work.wide_entries && __ldg(entry + 1) != 0);
-    return SourceRow{head + id * side.page_bytes + (key - page * work.page_size.value) * side.slot_bytes,
-                     in_pool && first_key + row <= last_key};
+    return SourceRow{
+        head + id * side.page_bytes + (key - page * work.page_size.value) * side.slot_bytes,
+        in_pool && first_key + row <= last_key};
   });
   if (!in_pool) item.request.kind = Sequence::Kind::broken;
 }

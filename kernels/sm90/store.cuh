@@ -47,11 +47,13 @@ TT_DEVICE void store_scattered(const Operand<kColumns>& rows, u32 staging, int r
   __syncwarp();
 #pragma unroll
   for (int slice = 0; slice < kColumns / kMmaDepth; ++slice)
-    ptx::store_matrices(staging + lane % 16 * row_bytes + lane / 16 * 16 + slice * 32, rows.slices[slice]);
+    ptx::store_matrices(staging + lane % 16 * row_bytes + lane / 16 * 16 + slice * 32,
+                        rows.slices[slice]);
   ptx::fence_async_proxy();
   __syncwarp();
   if (destination != nullptr)
-    ptx::bulk_store(destination, staging + fragment_row(lane % 4, lane) * row_bytes, columns * kElementBytes);
+    ptx::bulk_store(destination, staging + fragment_row(lane % 4, lane) * row_bytes,
+                    columns * kElementBytes);
   ptx::commit_stores();
 }
 
@@ -81,7 +83,8 @@ class WarpStaging {
     if constexpr (kStagingColumns > 0) {
       store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner);
     } else {
-      store_rows(result, output.rows.at(corner.batch, corner.row, corner.head), output.rows, valid_rows);
+      store_rows(result, output.rows.at(corner.batch, corner.row, corner.head), output.rows,
+                 valid_rows);
     }
   }
 

@@ -53,7 +53,8 @@ class WorkBoard {
   TT_DEVICE u32 draw(const Schedule& schedule) const { return queue_.draw(schedule.counter); }
 
   TT_DEVICE void describe(const Schedule& schedule, u32 tile, u32 drawn) {
-    describe(schedule, tile == 0 ? queue_.first(schedule.tiles()) : queue_.next(drawn), (*this)[tile]);
+    describe(schedule, tile == 0 ? queue_.first(schedule.tiles()) : queue_.next(drawn),
+             (*this)[tile]);
   }
 
  private:

@@ -32,10 +32,13 @@ struct Pair {
   TensorView value;
 };
 
-bool is_portable(const BackwardKernel& kernel) { return !std::holds_alternative<BackwardConfig>(kernel); }
+bool is_portable(const BackwardKernel& kernel) {
+  return !std::holds_alternative<BackwardConfig>(kernel);
+}
 
 int head_dim_of(const BackwardKernel& kernel) {
-  return is_portable(kernel) ? std::get<kernels::sm80::BackwardConfig>(kernel).shape.head_dim : std::get<BackwardConfig>(kernel).head_dim;
+  return is_portable(kernel) ? std::get<kernels::sm80::BackwardConfig>(kernel).shape.head_dim
+                             : std::get<BackwardConfig>(kernel).head_dim;
 }
 
 class BackwardLaunch {
@@ -61,7 +64,8 @@ class BackwardLaunch {
       const BackwardKernel& config = passes.keys->config;
       split_ = plan::split_heads(problem_, config, resources_.multiprocessors);
       if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
-      if (plan::pass_of(config) == Pass::fused) query_sums_ = sums_of(gradients.dq, head_dim_of(config));
+      if (plan::pass_of(config) == Pass::fused)
+        query_sums_ = sums_of(gradients.dq, head_dim_of(config));
       key_grid = grid_of(config, key_results.head.shape[2]);
     }
     if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
@@ -80,7 +84,9 @@ class BackwardLaunch {
       }
     }
 
-    if (query_sums_) round_sums(*query_sums_, is_portable(passes.keys->config), problem_.scale, gradients.dq, stream_);
+    if (query_sums_)
+      round_sums(*query_sums_, is_portable(passes.keys->config), problem_.scale, gradients.dq,
+                 stream_);
     if (split_.parts > 1) {
       add_parts(key_results.head, gradients.dk, stream_);
       add_parts(key_results.value, gradients.dv, stream_);
@@ -129,7 +135,9 @@ class BackwardLaunch {
     if (const auto* const tuned = std::get_if<BackwardConfig>(&pass.config)) {
       launch_with(maps_of(*tuned, resident, streamed, results));
     } else {
-      launch_with(kernels::sm80::BackwardParams{rows(resident), rows(streamed), rows(results), rows_of<float>(problem_, query_sums_.value_or(TensorView{}))});
+      launch_with(kernels::sm80::BackwardParams{
+          rows(resident), rows(streamed), rows(results),
+          rows_of<float>(problem_, query_sums_.value_or(TensorView{}))});
     }
   }
 
@@ -174,9 +182,9 @@ std::string self_check(const BackwardKernel& config, const runtime::Kernel& kern
   Passes passes;
   (plan::pass_of(config) == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
   for (AttentionTrial& trial : backward_trials(config)) {
-    std::string fault = trial.check_backward(&stream, plan::pass_of(config), [&](const auto&... call) {
-      BackwardLaunch(call..., kTrialResources, stream).run(passes);
-    });
+    std::string fault = trial.check_backward(
+        &stream, plan::pass_of(config),
+        [&](const auto&... call) { BackwardLaunch(call..., kTrialResources, stream).run(passes); });
     if (!fault.empty()) return fault;
   }
   return {};
@@ -196,7 +204,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 
   Passes passes;
   if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, self_check));
-  if (gradients.dq.size() > 0 && !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
+  if (gradients.dq.size() > 0 &&
+      !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
     const auto query_passes = plan::rank_query_passes(problem, target_of(gpu), execution.settings);
     passes.queries.emplace(first_proven(gpu, query_passes, self_check));
   }

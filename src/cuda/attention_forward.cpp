@@ -15,18 +15,20 @@ using plan::ForwardKernel;
 
 // What the parameters of both families have in common.
 void launch(auto& params, bool biased, plan::TileShape tile, const runtime::Kernel& kernel,
-            const AttentionProblem& problem, const AttentionOutputs& outputs, runtime::Stream& stream,
-            plan::Resources resources) {
+            const AttentionProblem& problem, const AttentionOutputs& outputs,
+            runtime::Stream& stream, plan::Resources resources) {
   const Grid grid = schedule(problem, tile, problem.shape.heads, resources, stream);
   if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
   params.sinks = problem.sinks;
   params.scores = plan::score_params(problem, biased);
   params.schedule = grid.schedule;
-  params.heads_per_kv_head = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+  params.heads_per_kv_head =
+      static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
   kernel.launch(stream, grid.blocks, params, runtime::Kernel::Start::early);
 }
 
-kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config, const AttentionProblem& problem,
+kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config,
+                                        const AttentionProblem& problem,
                                         const AttentionInputs& inputs, const TensorView& out) {
   kernels::sm90::ForwardParams params = {};
   params.q = map_of(problem, inputs.q, kernels::kWarpgroupRows, panel_columns(config.head_dim));
@@ -37,12 +39,14 @@ kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config, const Atten
   } else {
     params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
   }
-  params.out = output_of(problem, out, kernels::sm90::store_columns(config.value_dim, config.staging_columns));
+  params.out = output_of(problem, out,
+                         kernels::sm90::store_columns(config.value_dim, config.staging_columns));
   return params;
 }
 
-void launch(const Proven<ForwardKernel>& forward, const AttentionProblem& problem, AttentionInputs inputs,
-            const AttentionOutputs& outputs, runtime::Stream& stream, plan::Resources resources) {
+void launch(const Proven<ForwardKernel>& forward, const AttentionProblem& problem,
+            AttentionInputs inputs, const AttentionOutputs& outputs, runtime::Stream& stream,
+            plan::Resources resources) {
   for (TensorView* tensor : {&inputs.q, &inputs.k, &inputs.v}) {
     if (tensor->size() > 0) *tensor = addressable(*tensor, stream);
   }
@@ -52,7 +56,8 @@ void launch(const Proven<ForwardKernel>& forward, const AttentionProblem& proble
            forward.kernel, problem, outputs, stream, resources);
   } else {
     kernels::sm80::ForwardParams params = {rows_of(problem, inputs.q), rows_of(problem, inputs.k),
-                                           rows_of(problem, inputs.v), rows_of(problem, outputs.out)};
+                                           rows_of(problem, inputs.v),
+                                           rows_of(problem, outputs.out)};
     const int rows = std::get<kernels::sm80::ForwardConfig>(forward.config).shape.rows();
     launch(params, plan::modifies_scores(problem), {false, rows, 1, false}, forward.kernel, problem,
            outputs, stream, resources);

@@ -61,7 +61,9 @@ kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorVie
 Grid schedule(const AttentionProblem& problem, plan::TileShape tile, int64_t heads,
               plan::Resources resources, runtime::Stream& stream, int counter) {
   const plan::Division division = plan::divide(problem, tile, heads, resources);
-  const int64_t clusters = tile.persistent ? std::min<int64_t>(division.most_tiles, division.tiling.clusters) : division.most_tiles;
+  const int64_t clusters = tile.persistent
+                               ? std::min<int64_t>(division.most_tiles, division.tiling.clusters)
+                               : division.most_tiles;
   Grid grid = {{division.order, division.band},
                static_cast<unsigned>(clusters * tile.cluster_blocks)};
   if (division.most_tiles > clusters) grid.schedule.counter = stream.counters() + counter;

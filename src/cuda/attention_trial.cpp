@@ -102,7 +102,8 @@ std::vector<AttentionTrial> trials_for(kernels::Element element, int dim, int va
 // A portable kernel chooses softcap and ALiBi at run time, so every other trial has them.
 std::vector<AttentionTrial> trials_for(const auto& portable) {
   const auto with = [&](bool modified) {
-    return trials_for(portable.element, portable.shape.head_dim, portable.shape.value_dim, modified, modified);
+    return trials_for(portable.element, portable.shape.head_dim, portable.shape.value_dim, modified,
+                      modified);
   };
   std::vector<AttentionTrial> trials = with(false);
   std::vector<AttentionTrial> modified = with(true);
@@ -252,13 +253,15 @@ std::string AttentionTrial::in_context(const std::string& fault) const {
 
 std::vector<AttentionTrial> forward_trials(const plan::ForwardKernel& kernel) {
   if (const auto* const tuned = std::get_if<plan::ForwardConfig>(&kernel))
-    return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->softcap, tuned->alibi);
+    return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->softcap,
+                      tuned->alibi);
   return trials_for(std::get<kernels::sm80::ForwardConfig>(kernel));
 }
 
 std::vector<AttentionTrial> backward_trials(const plan::BackwardKernel& kernel) {
   if (const auto* const tuned = std::get_if<plan::BackwardConfig>(&kernel))
-    return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->modifies_scores, tuned->modifies_scores);
+    return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->modifies_scores,
+                      tuned->modifies_scores);
   return trials_for(std::get<kernels::sm80::BackwardConfig>(kernel));
 }
 

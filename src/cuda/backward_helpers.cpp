@@ -60,8 +60,10 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
 
 void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
                 runtime::Stream& stream) {
-  const kernels::RoundSumsParams params = {
-      .sums = rows_of<const float>(sums), .result = rows_of<u16>(result), .scale = scale, .in_quads = in_quads};
+  const kernels::RoundSumsParams params = {.sums = rows_of<const float>(sums),
+                                           .result = rows_of<u16>(result),
+                                           .scale = scale,
+                                           .in_quads = in_quads};
   launch_over(result, Helper::round_sums, params, stream);
 }
 

@@ -28,7 +28,8 @@ kernels::TensorMap map_of_bands(const TensorView& cache) {
 void launch(const Proven<MlaKernel>& decode, const MlaProblem& problem,
             const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
   const plan::PagedDivision division = plan::divide(problem, decode.config, multiprocessors);
-  const bool in_bands = std::holds_alternative<plan::MlaConfig>(decode.config) && plan::loads_in_bands(problem);
+  const bool in_bands =
+      std::holds_alternative<plan::MlaConfig>(decode.config) && plan::loads_in_bands(problem);
   kernels::CacheSide cache = side_of(problem.k, problem.k_scale);
   if (in_bands) cache.map = map_of_bands(problem.k);
   const kernels::QueryRows q_nope = query_rows(problem, problem.q, stream);
@@ -49,11 +50,11 @@ std::string self_check(const MlaKernel& config, const runtime::Kernel& kernel,
   const auto shape_of = [](const auto& each) {
     return MlaTrialShape{dtype_of(each.element), each.fp8, each.tile().cluster_blocks == 1};
   };
-  return try_mla(on_gpu(stream), std::visit(shape_of, config),
-                 [&](const MlaProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
-                   launch({config, kernel}, problem, outputs, stream,
-                          multiprocessors);
-                 });
+  return try_mla(
+      on_gpu(stream), std::visit(shape_of, config),
+      [&](const MlaProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
+        launch({config, kernel}, problem, outputs, stream, multiprocessors);
+      });
 }
 
 }  // namespace

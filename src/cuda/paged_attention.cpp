@@ -18,12 +18,12 @@ using plan::PagedKernel;
 constexpr int kMostPieceRows = 64;
 
 kernels::CacheSide mapped_side(const TensorView& cache, const kernels::CacheFactor& scale,
-                                     int tile_columns, int piece_rows) {
+                               int tile_columns, int piece_rows) {
   kernels::CacheSide side = side_of(cache, scale);
   if (piece_rows < kernels::kFewestTmaRows) return side;
   const int size = size_of(cache.dtype);
-  const int panel_bytes = kernels::panel_columns(tile_columns * size / kernels::kElementBytes) *
-                          kernels::kElementBytes;
+  const int panel_bytes =
+      kernels::panel_columns(tile_columns * size / kernels::kElementBytes) * kernels::kElementBytes;
   // A row's panels are asked for far apart in time, and memory is faster with two at once.
   const std::int64_t offsets = reinterpret_cast<std::intptr_t>(side.data) | side.page_bytes |
                                side.slot_bytes | side.head_bytes | side.row_bytes;
@@ -44,31 +44,38 @@ void launch(const Proven<PagedKernel>& attention, const PagedProblem& problem,
   const plan::ForwardConfig tile = tuned != nullptr ? tuned->forward : plan::ForwardConfig{};
   const plan::PagedDivision division = plan::divide(problem, attention.config, multiprocessors);
   const int piece_rows = tuned != nullptr ? piece_rows_of(problem, tile.block_keys) : 1;
-  const bool biased = tuned != nullptr ? tile.alibi : plan::modifies_scores(problem.attention, problem.k_scale.constant);
+  const bool biased = tuned != nullptr
+                          ? tile.alibi
+                          : plan::modifies_scores(problem.attention, problem.k_scale.constant);
   const kernels::QueryRows q = query_rows(problem, problem.q, stream);
-  kernels::PagedParams params = {schedule_paged(problem, outputs, division, piece_rows, stream),
-                                 mapped_side(problem.k, problem.k_scale, tile.head_dim, piece_rows),
-                                 mapped_side(problem.v, problem.v_scale, tile.value_dim, piece_rows),
-                                 q,
-                                 static_cast<int>(problem.attention.shape.head_dim),
-                                 plan::score_params(problem.attention, biased)};
+  kernels::PagedParams params = {
+      schedule_paged(problem, outputs, division, piece_rows, stream),
+      mapped_side(problem.k, problem.k_scale, tile.head_dim, piece_rows),
+      mapped_side(problem.v, problem.v_scale, tile.value_dim, piece_rows),
+      q,
+      static_cast<int>(problem.attention.shape.head_dim),
+      plan::score_params(problem.attention, biased)};
   launch_paged(attention.kernel, params, division, stream);
 }
 
-std::string self_check(const PagedKernel& config, const runtime::Kernel& kernel, runtime::Stream& stream) {
+std::string self_check(const PagedKernel& config, const runtime::Kernel& kernel,
+                       runtime::Stream& stream) {
   const auto try_with = [&](const PagedTrialShape& shape) {
-    return try_paged(on_gpu(stream), shape,
-                     [&](const PagedProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
-                       launch({config, kernel}, problem, outputs, stream, multiprocessors);
-                     });
+    return try_paged(
+        on_gpu(stream), shape,
+        [&](const PagedProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
+          launch({config, kernel}, problem, outputs, stream, multiprocessors);
+        });
   };
   if (const auto* const tuned = std::get_if<plan::PagedConfig>(&config)) {
     const plan::ForwardConfig& tile = tuned->forward;
-    return try_with({dtype_of(tile.element), tuned->fp8(), tile.head_dim, tile.value_dim, tile.alibi});
+    return try_with(
+        {dtype_of(tile.element), tuned->fp8(), tile.head_dim, tile.value_dim, tile.alibi});
   }
   const auto& [forward, fp8] = std::get<kernels::sm80::PagedConfig>(config);
   const auto try_scores = [&](bool modified) {
-    return try_with({dtype_of(forward.element), fp8, forward.shape.head_dim, forward.shape.value_dim, modified});
+    return try_with({dtype_of(forward.element), fp8, forward.shape.head_dim,
+                     forward.shape.value_dim, modified});
   };
   return try_scores(false) + try_scores(true);
 }

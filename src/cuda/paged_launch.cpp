@@ -68,16 +68,15 @@ kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& 
 }
 
 kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
-                                    runtime::Stream& stream) {
+                              runtime::Stream& stream) {
   const TensorView rows = addressable(q, stream);
   return {static_cast<const kernels::u16*>(rows.data),
           row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
 }
 
-kernels::PagedWork schedule_paged(const PagedProblem& problem,
-                                        const AttentionOutputs& outputs,
-                                        const plan::PagedDivision& division, int piece_rows,
-                                        runtime::Stream& stream) {
+kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
+                                  const plan::PagedDivision& division, int piece_rows,
+                                  runtime::Stream& stream) {
   const AttentionShape& shape = problem.attention.shape;
   if (division.partial_rows > kMostPartialRows) {
     fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,

@@ -1,9 +1,9 @@
 // What the launchers of the kernels on a paged cache share: the launches before and after theirs.
 #pragma once
 
+#include "common/paged_work.hpp"
 #include "plan/paged_division.hpp"
 #include "runtime/kernel.hpp"
-#include "common/paged_work.hpp"
 
 namespace truetile::cuda {
 
@@ -12,14 +12,13 @@ kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& 
 
 // Of `q` or a tensor like it, which is copied if its rows are not aligned.
 kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
-                                    runtime::Stream& stream);
+                              runtime::Stream& stream);
 
 // Launches the scheduler if there is a queue, and returns what the kernel that follows it has to
 // know.
-kernels::PagedWork schedule_paged(const PagedProblem& problem,
-                                        const AttentionOutputs& outputs,
-                                        const plan::PagedDivision& division, int piece_rows,
-                                        runtime::Stream& stream);
+kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
+                                  const plan::PagedDivision& division, int piece_rows,
+                                  runtime::Stream& stream);
 
 void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
                   runtime::Stream& stream);

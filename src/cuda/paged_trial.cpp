@@ -76,7 +76,7 @@ struct Batch {
   kernels::Reach reach;
   int num_splits;
   int queries = 2;
-  float sharpness = 1;  // a factor of the scale
+  float sharpness = 1;      // a factor of the scale
   int multiprocessors = 4;  // so few that each takes several items
 };
 
@@ -106,7 +106,9 @@ class PagedTrial {
   std::string run(const Placement& place, const PagedBackend& backend,
                   const PagedBackend& reference) {
     std::vector<char> theirs = arena_.memory;
-    place(theirs, [&](char* base) { backend(problem_at(base), {out_.at(base), lse_.at(base)}, batch_.multiprocessors); });
+    place(theirs, [&](char* base) {
+      backend(problem_at(base), {out_.at(base), lse_.at(base)}, batch_.multiprocessors);
+    });
     char* const ours = arena_.memory.data();
     reference(problem_at(ours), {out_.at(ours), lse_.at(ours)}, 0);
     return compare("out", out_, theirs, 0.02F) + compare("lse", lse_, theirs, 2e-3F);
@@ -205,7 +207,8 @@ std::string try_paged(const Placement& place, const PagedTrialShape& shape,
       {{}, {1500}, 1, 24, 0, {}, 0, 2, 1, 72},
       {{}, {90, 0, 1300, 300, 7}, 3, 16, 0, {.right = 0}, 0, 1, 1, 16}};
   for (const Batch& batch : batches) {
-    std::string fault = PagedTrial(shape, batch).run(place, backend, on_any_machine(cpu::paged_attention));
+    std::string fault =
+        PagedTrial(shape, batch).run(place, backend, on_any_machine(cpu::paged_attention));
     if (!fault.empty()) return fault;
   }
   return {};
@@ -213,7 +216,8 @@ std::string try_paged(const Placement& place, const PagedTrialShape& shape,
 
 std::string try_mla(const Placement& place, const MlaTrialShape& shape, const MlaBackend& backend) {
   const auto with_two_queries = [](const MlaBackend& decode) {
-    return [&decode](const PagedProblem& whole, const AttentionOutputs& outputs, int multiprocessors) {
+    return [&decode](const PagedProblem& whole, const AttentionOutputs& outputs,
+                     int multiprocessors) {
       MlaProblem problem = {whole, whole.q};
       problem.q.shape[3] = kMlaLatentDim;
       problem.q_pe.shape[3] = kMlaRopeDim;

@@ -17,7 +17,7 @@ kernels::sm90::Pass pass_of(const BackwardKernel& kernel);
 TileShape tile_of(const BackwardKernel& kernel);
 
 // A KV head's query heads are shared out among blocks if its key tiles alone cannot fill the GPU.
-kernels::HeadSplit split_heads(const AttentionProblem& problem,
-                                     const BackwardKernel& key_pass, int multiprocessors);
+kernels::HeadSplit split_heads(const AttentionProblem& problem, const BackwardKernel& key_pass,
+                               int multiprocessors);
 
 }  // namespace truetile::plan

@@ -52,7 +52,8 @@ Division divide(const AttentionProblem& problem, TileShape tile, int64_t heads,
 }
 
 bool modifies_scores(const AttentionProblem& problem, float key_scale) {
-  return problem.softcap > 0 || problem.slopes.data != nullptr || problem.scale * key_scale < 0x1p-60F;
+  return problem.softcap > 0 || problem.slopes.data != nullptr ||
+         problem.scale * key_scale < 0x1p-60F;
 }
 
 kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {

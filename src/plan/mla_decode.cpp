@@ -81,14 +81,16 @@ Ranking<MlaKernel> rank_mla(const MlaProblem& problem, const Target& target,
     add(kStagesForFewRows, 1, "the schedule for fewer rows");
   }
   const int strips = rows > kernels::kWarpRows ? 2 : 1;
-  rank_portable(ranking, sm80::MlaConfig{element_of(problem.attention.dtype), fp8, strips}, target, settings);
+  rank_portable(ranking, sm80::MlaConfig{element_of(problem.attention.dtype), fp8, strips}, target,
+                settings);
   return ranking;
 }
 
 PagedDivision divide(const MlaProblem& problem, const MlaKernel& kernel, int multiprocessors) {
   const auto tile = std::visit([](const auto& config) { return config.tile(); }, kernel);
   const int blocks = tile.rows == kernels::kWarpRows ? kPortableBlocks : 1;
-  return divide_paged(problem, tile, std::numeric_limits<int>::max(), false, blocks * multiprocessors);
+  return divide_paged(problem, tile, std::numeric_limits<int>::max(), false,
+                      blocks * multiprocessors);
 }
 
 }  // namespace truetile::plan

@@ -78,8 +78,7 @@ Ranking<PagedKernel> rank_paged(const PagedProblem& problem, const Target& targe
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
   Ranking<PagedKernel> ranking;
   for (const PagedTile& tile : kPagedTiles) {
-    const PagedConfig config = variant_of(tile, fp8,
-                                          element_of(attention.dtype), modifies);
+    const PagedConfig config = variant_of(tile, fp8, element_of(attention.dtype), modifies);
     if (config.forward.head_dim < attention.shape.head_dim ||
         config.forward.value_dim < attention.shape.value_dim)
       continue;

@@ -9,8 +9,8 @@ using std::int64_t;
 constexpr int64_t kMostSharedRequests = 256;  // beyond them the queue is level, and starts sooner
 constexpr int64_t kMostSharedBlocks = 1 << 30;
 
-PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
-                           int decode_rows, bool bound_by_memory, int multiprocessors) {
+PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
+                           bool bound_by_memory, int multiprocessors) {
   const AttentionShape& shape = problem.attention.shape;
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
   const int64_t rows = shape.queries * shape.heads / shape.kv_heads;

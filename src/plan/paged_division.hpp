@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "plan/paged_problem.hpp"
 #include "common/paged_work.hpp"
+#include "plan/paged_problem.hpp"
 
 namespace truetile::plan {
 
@@ -26,7 +26,7 @@ struct PagedDivision {
 // Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
 // long, and fixed splits apply to them. A batch of decodes is cut into shares, unless it is large,
 // or `bound_by_memory` with more requests than teams: multiprocessors then differ in speed.
-PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
-                           int decode_rows, bool bound_by_memory, int multiprocessors);
+PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
+                           bool bound_by_memory, int multiprocessors);
 
 }  // namespace truetile::plan

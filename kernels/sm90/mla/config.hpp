@@ -1,8 +1,8 @@
 // What the host and the MLA kernel agree on.
 #pragma once
 
-#include "sm90/block.hpp"
 #include "common/paged_work.hpp"
+#include "sm90/block.hpp"
 
 namespace truetile::kernels::sm90 {
 

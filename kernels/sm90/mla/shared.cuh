@@ -1,8 +1,8 @@
 // The shared memory of the MLA kernel.
 #pragma once
 
-#include "sm90/mla/config.hpp"
 #include "common/paged_results.cuh"
+#include "sm90/mla/config.hpp"
 #include "sm90/paged/supply.cuh"
 
 namespace truetile::kernels::sm90 {

@@ -75,15 +75,22 @@ class PagedAttention {
     RingBarriers<kStages> k_ring;
     RingBarriers<kStages> v_ring;
   };
-  static_assert(sizeof(Shared) + kForward.block_queries() * kForward.staging_columns * kElementBytes <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
+  static_assert(sizeof(Shared) +
+                        kForward.block_queries() * kForward.staging_columns * kElementBytes <=
+                    kConfig.shared_bytes() &&
+                kConfig.shared_bytes() <= kMaxSharedBytes);
 
   template <bool kOfKeys>
   static TT_DEVICE auto supply(Shared& shared) {
     const auto of = [](auto&... parts) { return supply_of<kConfig.tile()>(parts..., !kOfKeys); };
-    if constexpr (kFp8 && kOfKeys) return of(shared.k, shared.k_ring, shared.k_codes, shared.k_landed);
-    else if constexpr (kFp8) return of(shared.v, shared.v_ring, shared.v_codes, shared.v_landed);
-    else if constexpr (kOfKeys) return of(shared.k, shared.k_ring, shared.k, shared.k_landed);
-    else return of(shared.v, shared.v_ring, shared.v, shared.v_landed);
+    if constexpr (kFp8 && kOfKeys)
+      return of(shared.k, shared.k_ring, shared.k_codes, shared.k_landed);
+    else if constexpr (kFp8)
+      return of(shared.v, shared.v_ring, shared.v_codes, shared.v_landed);
+    else if constexpr (kOfKeys)
+      return of(shared.k, shared.k_ring, shared.k, shared.k_landed);
+    else
+      return of(shared.v, shared.v_ring, shared.v, shared.v_landed);
   }
 
   template <bool kOfKeys>

@@ -1,8 +1,8 @@
 // What the host and the paged attention kernel agree on.
 #pragma once
 
-#include "sm90/attention_forward.hpp"
 #include "common/paged_work.hpp"
+#include "sm90/attention_forward.hpp"
 
 namespace truetile::kernels::sm90 {
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "common/mask.cuh"
+#include "common/paged_results.cuh"
 #include "common/scores.cuh"
 #include "sm90/forward_mainloop.cuh"
 #include "sm90/paged/config.hpp"
 #include "sm90/paged/half_queries.cuh"
 #include "sm90/paged/items.cuh"
 #include "sm90/store.cuh"
-#include "common/paged_results.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -135,8 +135,13 @@ class PagedConsumer {
     write_rows<kConfig.element>(ends, output, 0, columns, [&](const Operand<kValueDim>& rounded) {
       const auto of = [&](int i) { return ends[i].exists ? ends[i].destination : nullptr; };
       const int row = ptx::fresh_lane() % 4;
-      const u32 staging = ptx::shared_address(&shared_memory<Shared>() + 1) + warp_ * kWarpRows * kStagedBytes;
-      store_scattered(rounded, staging, kStagedBytes, row == 0 ? of(0) : row == 1 ? of(1) : nullptr, columns);
+      const u32 staging =
+          ptx::shared_address(&shared_memory<Shared>() + 1) + warp_ * kWarpRows * kStagedBytes;
+      store_scattered(rounded, staging, kStagedBytes,
+                      row == 0   ? of(0)
+                      : row == 1 ? of(1)
+                                 : nullptr,
+                      columns);
     });
   }
 

@@ -19,7 +19,8 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, in
     for (int panel = 0; panel < q.kPanels; ++panel, start.address += q.kPanelBytes) {
       u32 slices[kPanelSlices][4];
 #pragma unroll
-      for (int i = 0; i < kPanelSlices; ++i) ptx::load_matrices(slices[i], start.further(i * kMmaDepth));
+      for (int i = 0; i < kPanelSlices; ++i)
+        ptx::load_matrices(slices[i], start.further(i * kMmaDepth));
 #pragma unroll
       for (int i = 0; i < kPanelSlices; ++i) visit(slices[i], start.further(i * kMmaDepth));
     }

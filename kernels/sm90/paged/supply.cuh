@@ -17,7 +17,11 @@ class Supply {
   TT_DEVICE Supply(Tile (&stages)[kStages], RingBarriers<kStages, kTile.cluster_blocks>& ring,
                    LandingTile (&landing)[kLandingStages], RingBarriers<kLandingStages>& landed,
                    bool holds_values)
-      : stages_(stages), landing_(landing), ring_(ring), landed_(landed), holds_values_(holds_values) {}
+      : stages_(stages),
+        landing_(landing),
+        ring_(ring),
+        landed_(landed),
+        holds_values_(holds_values) {}
 
   // The next item is asked for on `wanted`, if that is given.
   template <bool kByRows>
@@ -44,7 +48,8 @@ class Supply {
 
   // The rows of an item's first block that hold its keys, and of the block after another.
   static TT_DEVICE Range first_seen(const Item& item) {
-    return {ptx::uniform(item.keys.begin - item.top_key), ptx::uniform(item.keys.end - item.top_key)};
+    return {ptx::uniform(item.keys.begin - item.top_key),
+            ptx::uniform(item.keys.end - item.top_key)};
   }
   static TT_DEVICE Range next_seen(Range seen) { return {seen.begin + kKeys, seen.end + kKeys}; }
 
@@ -114,9 +119,10 @@ class Supply {
 };
 
 template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
-TT_DEVICE auto supply_of(Tile (&stages)[kStages], auto& ring, LandingTile (&landing)[kLandingStages],
-                         auto& landed, bool holds_values) {
-  return Supply<kTile, Tile, kStages, LandingTile, kLandingStages>(stages, ring, landing, landed, holds_values);
+TT_DEVICE auto supply_of(Tile (&stages)[kStages], auto& ring,
+                         LandingTile (&landing)[kLandingStages], auto& landed, bool holds_values) {
+  return Supply<kTile, Tile, kStages, LandingTile, kLandingStages>(stages, ring, landing, landed,
+                                                                   holds_values);
 }
 
 // Calls body<by rows>().
