@@ -43,6 +43,9 @@ CacheContents cache_contents(const std::optional<std::string>& folder) {
 
 CacheContents clear_cache(const std::optional<std::string>& folder) {
   const fs::path path = existing(folder);
+  if (!folder && runtime::WarmManifest::read(path)) {
+    fail("folder is not given, and the cache ", path, " is a warmed folder; name it to clear it");
+  }
   const runtime::DiskCache::Listing listing = runtime::DiskCache(path).list();
   CacheContents removed = survey(path, listing);
   for (const fs::path& file : listing.own) {

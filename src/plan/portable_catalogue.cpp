@@ -64,9 +64,12 @@ sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bo
 std::optional<sm80::BackwardConfig> fused_of(const PortableTiles& tiles, Element element,
                                              const Target& target) {
   if (!tiles.fused || target.code_arch() < 90) return {};
+  if (target.compiler && *target.compiler < CompilerVersion{12, 1})
+    return {};  // which lacks red.v4
   const sm80::BackwardConfig config = {element, tiles.fused->shape, true, tiles.fused->in_two_walks,
                                        true};
-  const bool roomy = target.arch == 90 || target.arch == 100 || target.arch == 103;
+  const bool roomy =
+      target.ptx_arch == 0 && (target.arch == 90 || target.arch == 100 || target.arch == 103);
   if (!roomy && config.shared_bytes() > kernels::kPortableSharedBytes) return {};
   return config;
 }

@@ -16,6 +16,11 @@ constexpr std::array kRules = {
          .first = {0, 0},
          .last = {11, 8},
          .reason = "NVRTC before 12.0 has no C++20"},
+    Rule{.family = kPortable,
+         .arch = 89,
+         .first = {12, 0},
+         .last = {12, 0},
+         .reason = "NVRTC before 12.1 lacks the FP8 conversions of sm_89"},
 };
 
 bool applies(const Rule& rule, const Traits& kernel, const Target& target) {

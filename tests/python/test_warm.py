@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from fake_gpu import FakeGpu, kernel_of
+from support import run_python
 from truetile import _core
 from truetile.cli import main
 
@@ -142,6 +143,13 @@ def test_clearing_deletes_only_what_truetile_wrote(folder, capsys):
     left = sorted(path.name.removeprefix("0123456789abcdef-") for path in folder.iterdir())
     assert left == ["empty.cubin", "link.cubin", "mine.cubin", "my-copy.cubin", "nested"]
     assert (folder / "nested" / entry.name).exists()
+
+
+def test_a_warmed_folder_that_is_the_cache_too_is_cleared_only_by_name(folder):
+    before = contents(folder)
+    code = "from truetile.cli import main; print(main(['cache', '--clear']))"
+    assert run_python(code, TRUETILE_CACHE_DIR=folder).strip() != "0"
+    assert contents(folder) == before
 
 
 def test_clearing_the_cache_spares_the_warmed_folder(server, folder):
