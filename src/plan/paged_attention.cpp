@@ -87,7 +87,7 @@ Ranking<PagedKernel> rank_paged(const PagedProblem& problem, const Target& targe
          ranking.empty() ? "the smallest tile that holds these dims" : "a tile for larger dims",
          objection(traits_of(config), target, settings)});
   }
-  rank_portable(ranking, portable_paged(attention, fp8), target, settings);
+  rank_portable(ranking, portable_paged(problem), target, settings);
   return ranking;
 }
 

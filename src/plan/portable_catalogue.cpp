@@ -20,6 +20,7 @@ struct KeyPass {
 struct PortableTiles {
   Shape forward;
   Shape paged;
+  std::optional<Shape> decode;  // where a warp's second strip would only multiply zeros
   Shape queries;
   KeyPass keys;
   std::optional<KeyPass> fused;
@@ -33,7 +34,7 @@ constexpr std::array<PortableTiles, 5> kTiles = {{
     {.forward = {64, 64, 4, 2, 128, 1}, .paged = {64, 64, 4, 2, 64, 3},
      .queries = {64, 64, 4, 2, 48, 2}, .keys = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
-    {.forward = {128, 128, 4, 2, 48, 1}, .paged = {128, 128, 4, 2, 32, 4},
+    {.forward = {128, 128, 4, 2, 48, 1}, .paged = {128, 128, 4, 2, 32, 4}, .decode = {{128, 128, 4, 1, 64, 2}},
      .queries = {128, 128, 4, 2, 32, 2}, .keys = {{128, 128, 4, 1, 64, 2}},
      .fused = {{{128, 128, 4, 1, 64, 1}}}, .fused_from_keys = 1536},
     {.forward = {192, 128, 4, 2, 48, 1}, .paged = {192, 128, 4, 1, 64, 1},
@@ -107,8 +108,15 @@ std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& probl
   return fused_of(tiles, element_of(problem.dtype), target);
 }
 
-sm80::PagedConfig portable_paged(const AttentionProblem& problem, bool fp8) {
-  return {{element_of(problem.dtype), tiles_of(problem).paged}, fp8};
+sm80::PagedConfig portable_paged(const PagedProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  const PortableTiles& tiles = tiles_of(problem.attention);
+  // With fixed splits, the other requests must have no say in a request's kernel.
+  const std::int64_t rows = shape.batch * shape.queries * shape.heads / shape.kv_heads;
+  const bool decodes =
+      tiles.decode && problem.num_splits == 0 && rows <= problem.requests * tiles.decode->rows();
+  return {{element_of(problem.attention.dtype), decodes ? *tiles.decode : tiles.paged},
+          problem.k.dtype == DType::float8_e4m3fn};
 }
 
 Traits traits_of(const sm80::ForwardConfig& /*config*/) { return {kPortable}; }
@@ -172,8 +180,11 @@ std::vector<KernelSpec> portable_attention_kernels(const Target& target) {
       for (const bool keys : {false, true})
         specs.push_back(spec_of(backward_of(tiles, element, keys)));
       if (const auto fused = fused_of(tiles, element, target)) specs.push_back(spec_of(*fused));
-      for (const bool fp8 : {false, true})
+      for (const bool fp8 : {false, true}) {
         specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
+        if (tiles.decode)
+          specs.push_back(spec_of(sm80::PagedConfig{{element, *tiles.decode}, fp8}));
+      }
     }
     for (const int strips : {1, 2}) {
       for (const bool fp8 : {false, true})

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "plan/attention_problem.hpp"
 #include "plan/candidate.hpp"
+#include "plan/paged_problem.hpp"
 #include "plan/rules.hpp"
 #include "sm80/attention.hpp"
 
@@ -20,7 +20,7 @@ inline constexpr int kPortableBlocks = 2;
 // Each is the one with the smallest dims that hold the problem's.
 sm80::ForwardConfig portable_forward(const AttentionProblem& problem);
 sm80::BackwardConfig portable_backward(const AttentionProblem& problem, bool rows_are_keys);
-sm80::PagedConfig portable_paged(const AttentionProblem& problem, bool fp8);
+sm80::PagedConfig portable_paged(const PagedProblem& problem);
 
 // The key pass that gives dQ too, if the target has one and it pays.
 std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,

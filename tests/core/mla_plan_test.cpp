@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "ops/mla_arguments.hpp"
-#include "plan/mla_decode.hpp"
+#include "plan/catalogue.hpp"
 
 namespace truetile::plan {
 namespace {

@@ -37,6 +37,7 @@ def test_eight_threads_differentiate_at_once(device):
 @pytest.mark.gpu
 def test_backward_follows_the_stream_of_its_forward():
     problem = packed_problem("cuda", [300, 1000, 77] * 4, heads=(16, 4))
+    problem["deterministic"] = True
     expected = differentiate(**problem)
     results = []
     for stream in [torch.cuda.Stream() for _ in range(4)]:
@@ -104,7 +105,7 @@ def test_first_use_during_graph_capture(tmp_path):
         q = torch.randn(8, 512, 16, 64, device="cuda").half()
         def step():
             leaf = q.detach().requires_grad_()
-            out = tt.attention(leaf, q, q)
+            out = tt.attention(leaf, q, q, deterministic=True)
             return out, *torch.autograd.grad(out, leaf, q)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

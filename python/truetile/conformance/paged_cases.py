@@ -49,6 +49,8 @@ def _every_kernel(dtypes: tuple[str, ...]) -> Iterator[PagedCase]:
             softcap=20.0 if modified else None,
             alibi=modified,
         )
+    for dtype, fp8 in product(dtypes, (False, True)):  # the portable family's tile for decodes
+        yield replace(_SPECULATIVE, dtype=dtype, fp8_scales="heads" if fp8 else None, sinks=True)
 
 
 def _cache_cases() -> Iterator[PagedCase]:
