@@ -27,7 +27,7 @@ TEST(Ptx, ServesWhereTheCompilerOrWeDoNotKnowTheGpu) {
 TEST(Ptx, NeverCarriesHoppersKernels) {
   const Target stand_in = {.arch = 90, .ptx_arch = 90};
   EXPECT_NE(objection({kSm90}, stand_in, {}), "");
-  EXPECT_EQ(all_kernels(stand_in, {}).size(), all_kernels(80).size());
+  EXPECT_EQ(all_kernels(stand_in, {}).size(), all_kernels(121).size());
 }
 
 TEST(Operations, OwnEveryKernel) {
