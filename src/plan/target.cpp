@@ -50,9 +50,13 @@ std::vector<int> architectures_of(std::optional<CompilerVersion> compiler) {
 }
 
 int choose_ptx_arch(int arch, std::span<const int> known, bool stands_in) {
-  const auto later = std::ranges::upper_bound(known, arch);
-  if (arch < kOldestArch || later == known.begin()) return 0;
-  const int newest = *std::prev(later);
+  // CUDA 13 renamed sm_101 to sm_110, so its PTX does not come before sm_103.
+  constexpr int kRenamedArch = 101;
+  int newest = 0;
+  for (const int each : known) {
+    if (each == arch || (each < arch && each != kRenamedArch)) newest = each;
+  }
+  if (arch < kOldestArch) return 0;
   return stands_in || newest != arch || arch > kNewestArch ? newest : 0;
 }
 

@@ -17,6 +17,8 @@ int ptx_arch(int arch, CompilerVersion compiler, bool stands_in = false) {
 TEST(Ptx, ServesWhereTheCompilerOrWeDoNotKnowTheGpu) {
   EXPECT_EQ(ptx_arch(103, {12, 9}), 0);
   EXPECT_EQ(ptx_arch(103, {12, 8}), 100);
+  EXPECT_EQ(choose_ptx_arch(103, std::array{90, 100, 101, 120}), 100);
+  EXPECT_EQ(choose_ptx_arch(101, std::array{90, 100, 101, 120}), 0);
   EXPECT_EQ(ptx_arch(120, {12, 6}), 90);
   EXPECT_EQ(ptx_arch(130, {13, 0}), 121);
   EXPECT_EQ(choose_ptx_arch(130, std::array{90, 120, 130, 140}), 130);
