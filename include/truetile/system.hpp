@@ -20,8 +20,7 @@ struct GpuInfo {
   int multiprocessors = 0;
   std::int64_t memory_bytes = 0;
   std::optional<std::string> why_unsupported;
-  std::string planned_arch = {};  ///< `arch`, unless TRUETILE_ARCH names an earlier one
-  std::string target = {};        ///< as a Plan gives it; empty if the GPU cannot be planned for
+  std::string target = {};  ///< as a Plan gives it; empty if the GPU cannot be planned for
   std::vector<std::string> families = {};  ///< of the kernels that may serve, best first
 };
 
@@ -105,7 +104,10 @@ std::string cpu_kernel();
 std::vector<std::string> kernel_names(const std::string& arch,
                                       Kernels kernels = Kernels::automatic);
 
-/// Compiles one of them, with no GPU and no cache, and returns the compiler's report.
+/// The same for one of `gpus()`, with this process's compiler and TRUETILE_ARCH.
+std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels = Kernels::automatic);
+
+/// Compiles a kernel, with no GPU and no cache, and returns the compiler's report.
 std::string compile_kernel(const std::string& name, const std::string& arch);
 
 }  // namespace truetile

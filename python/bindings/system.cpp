@@ -64,7 +64,6 @@ void bind_system(nb::module_& module) {
       .def_ro("multiprocessors", &GpuInfo::multiprocessors)
       .def_ro("memory_bytes", &GpuInfo::memory_bytes)
       .def_ro("why_unsupported", &GpuInfo::why_unsupported)
-      .def_ro("planned_arch", &GpuInfo::planned_arch)
       .def_ro("target", &GpuInfo::target)
       .def_ro("families", &GpuInfo::families);
   nb::class_<CompilerInfo>(module, "CompilerInfo")
@@ -93,6 +92,12 @@ void bind_system(nb::module_& module) {
         return kernel_names(arch, parse_kernels(kernels, "kernels"));
       },
       "arch"_a, "kernels"_a = "auto");
+  module.def(
+      "gpu_kernel_names",
+      [](int gpu, const std::string& kernels) {
+        return call([&] { return gpu_kernel_names(gpu, parse_kernels(kernels, "kernels")); });
+      },
+      "gpu"_a, "kernels"_a = "auto");
   module.def(
       "is_portable",
       [](nb::handle settings) { return to_settings(settings).kernels == Kernels::portable; },

@@ -84,9 +84,10 @@ class BackwardLaunch {
       }
     }
 
-    if (query_sums_)
+    if (passes.keys && query_sums_) {
       round_sums(*query_sums_, is_portable(passes.keys->config), problem_.scale, gradients.dq,
                  stream_);
+    }
     if (split_.parts > 1) {
       add_parts(key_results.head, gradients.dk, stream_);
       add_parts(key_results.value, gradients.dv, stream_);

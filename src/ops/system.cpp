@@ -27,6 +27,14 @@ std::vector<std::string> families_of(const plan::Target& target, const Settings&
   return families;
 }
 
+std::vector<std::string> names_of_kernels(const plan::Target& target, Kernels kernels) {
+  std::vector<std::string> names;
+  for (const plan::KernelSpec& spec : plan::all_kernels(target, {.kernels = kernels})) {
+    names.push_back(spec.name);
+  }
+  return names;
+}
+
 }  // namespace
 
 std::string version() { return TRUETILE_VERSION; }
@@ -37,10 +45,8 @@ std::vector<GpuInfo> gpus() {
     const runtime::Gpu& gpu = runtime::Gpu::at(index);
     GpuInfo& info = found.emplace_back(GpuInfo{
         gpu.name(), plan::arch_name(gpu.arch()), gpu.multiprocessors(), gpu.memory_bytes(), {}});
-    info.planned_arch = info.arch;
     try {
       const plan::Target target = cuda::target_of(gpu);
-      info.planned_arch = plan::arch_name(target.arch);
       info.target = plan::describe(target);
       info.families = families_of(target, Settings::from_environment());
       const std::string_view objection = plan::objection({plan::kPortable}, target, {});
@@ -86,12 +92,14 @@ std::string source_digest() { return runtime::sources_digest(); }
 std::string cpu_kernel() { return cpu::kernel_name(); }
 
 std::vector<std::string> kernel_names(const std::string& arch, Kernels kernels) {
-  std::vector<std::string> names;
-  for (const plan::KernelSpec& spec :
-       plan::all_kernels({plan::parse_arch(arch)}, {.kernels = kernels})) {
-    names.push_back(spec.name);
+  return names_of_kernels({plan::parse_arch(arch)}, kernels);
+}
+
+std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels) {
+  if (gpu < 0 || gpu >= runtime::Gpu::count()) {
+    fail("gpu is ", gpu, "; an index into gpus() is accepted");
   }
-  return names;
+  return names_of_kernels(cuda::target_of(runtime::Gpu::at(gpu)), kernels);
 }
 
 std::string compile_kernel(const std::string& name, const std::string& arch) {

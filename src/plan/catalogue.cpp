@@ -157,8 +157,11 @@ std::vector<KernelSpec> all_kernels(const Target& target, const Settings& settin
     add(portable_attention_kernels(target));
     add(portable_gemm_kernels());
   }
+  const bool sums_dq = allows({kSm90}) || has_portable_fused(target);
   for (std::size_t index = 0; index < helper_specs().size(); ++index) {
-    if (allows(traits_of(static_cast<Helper>(index)))) specs.push_back(helper_specs()[index]);
+    const auto helper = static_cast<Helper>(index);
+    if (helper == Helper::round_sums && !sums_dq) continue;
+    if (allows(traits_of(helper))) specs.push_back(spec_of(helper));
   }
   return specs;
 }

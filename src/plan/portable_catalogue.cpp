@@ -108,6 +108,12 @@ std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& probl
   return fused_of(tiles, element_of(problem.dtype), target);
 }
 
+bool has_portable_fused(const Target& target) {
+  return std::ranges::any_of(kTiles, [&](const PortableTiles& tiles) {
+    return fused_of(tiles, Element::bfloat16, target).has_value();
+  });
+}
+
 sm80::PagedConfig portable_paged(const PagedProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
   const PortableTiles& tiles = tiles_of(problem.attention);
@@ -182,8 +188,10 @@ std::vector<KernelSpec> portable_attention_kernels(const Target& target) {
       if (const auto fused = fused_of(tiles, element, target)) specs.push_back(spec_of(*fused));
       for (const bool fp8 : {false, true}) {
         specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
-        if (tiles.decode)
-          specs.push_back(spec_of(sm80::PagedConfig{{element, *tiles.decode}, fp8}));
+      }
+      if (const std::optional<Shape> decode = tiles.decode) {
+        for (const bool fp8 : {false, true})
+          specs.push_back(spec_of(sm80::PagedConfig{{element, *decode}, fp8}));
       }
     }
     for (const int strips : {1, 2}) {

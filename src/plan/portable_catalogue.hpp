@@ -25,6 +25,7 @@ sm80::PagedConfig portable_paged(const PagedProblem& problem);
 // The key pass that gives dQ too, if the target has one and it pays.
 std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,
                                                    const Target& target);
+bool has_portable_fused(const Target& target);  // for any dims
 
 Traits traits_of(const sm80::ForwardConfig& config);
 Traits traits_of(const sm80::BackwardConfig& config);

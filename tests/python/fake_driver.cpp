@@ -52,7 +52,7 @@ int cuGetExportTable() { return 801; }
 int cuDeviceGetAttribute(int* value, int id) {
   const int arch = setting("FAKE_ARCH", 90);
   if (id == 75 || id == 76) return give(value, id == 75 ? arch / 10 : arch % 10);
-  return give(value, id == 16 ? 132 : 50 << 20);
+  return give(value, id == 16 ? setting("FAKE_MULTIPROCESSORS", 132) : 50 << 20);
 }
 
 int cuMemAlloc_v2(void** memory, std::size_t bytes) {

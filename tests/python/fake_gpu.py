@@ -1,8 +1,8 @@
 """Calls on a GPU that is not there, through a fake driver, each in a process of its own.
 
 The fake runs no kernel, so every self-check finds wrong numbers until `approve` rewrites its
-verdict. FAKE_ARCH and FAKE_CUDA describe the GPU and driver. Kernels whose names end in
-FAKE_FAULTY get FAKE_LOAD_STATUS or FAKE_LAUNCH_STATUS.
+verdict. FAKE_ARCH, FAKE_MULTIPROCESSORS and FAKE_CUDA describe the GPU and driver. Kernels whose
+names end in FAKE_FAULTY get FAKE_LOAD_STATUS or FAKE_LAUNCH_STATUS.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import truetile as tt
+from planning import kernels_that_verify_misses
 from truetile import _arrays
 from truetile.cli import main
 
@@ -103,7 +104,7 @@ class GpuKind(_arrays.Kind):
         return super().empty(like, shape, dtype).view(GpuArray)
 
     def export(self, array):
-        capsule = array.__dlpack__()
+        capsule = array.view(f"u{array.itemsize}").__dlpack__()
         pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
             ("PyCapsule_GetPointer", ctypes.pythonapi)
         )
@@ -135,7 +136,6 @@ def scaled_mm():
 
 def race(operation):
     """Eight threads race to be the first."""
-    _arrays._kinds[GpuArray] = GpuKind(np, GpuArray)
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
         warnings.simplefilter("always")
         raised = [call.exception() for call in [pool.submit(operation) for _ in range(16)]]
@@ -147,8 +147,11 @@ def race(operation):
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # slow to import, and it would talk to the fake driver
+    _arrays._kinds[GpuArray] = GpuKind(np, GpuArray)
     operations = {each.__name__: each for each in (attention, append_kv, scaled_mm)}
     if operation := operations.get(sys.argv[1]):
         print(json.dumps(race(operation)))
+    elif sys.argv[1] == "missed":
+        print(*kernels_that_verify_misses(GpuArray))
     else:
         sys.exit(main(sys.argv[1:]))

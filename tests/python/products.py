@@ -5,7 +5,6 @@ import torch
 import truetile as tt
 from truetile._block_scaled_cases import FORMATS
 from truetile.conformance.accuracy import acceptable
-from truetile.conformance.formats import SPECIFICATIONS
 from truetile.conformance.product_accuracy import ExpectedProduct
 
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -28,15 +27,6 @@ def random_operands(device, m, n, k, a="mxfp8", b="mxfp8", swizzled=""):
         return torch.randn(rows, k, device=device) * sizes.repeat_interleave(16, 1)
 
     return operand(values(m), a, "a" in swizzled), operand(values(n), b, "b" in swizzled)
-
-
-def unfilled(shape, format):
-    """An operand to plan with, whose memory is never touched."""
-    if format not in FORMATS:
-        return torch.empty(shape, dtype=getattr(torch, format))
-    (rows, k), specification = shape, SPECIFICATIONS[format]
-    data = torch.empty(rows, k // 2 if specification.packed else k, dtype=torch.uint8)
-    return tt.BlockScaled(data, data.new_empty(rows, -(-k // specification.block)), format)
 
 
 def normal_values(device, m, n, k):

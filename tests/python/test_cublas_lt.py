@@ -17,7 +17,8 @@ import pytest
 import torch
 
 import truetile as tt
-from products import OUT_DTYPES, assert_accurate, random_operands, unfilled, with_changed_bytes
+from planning import unfilled
+from products import OUT_DTYPES, assert_accurate, random_operands, with_changed_bytes
 from support import run_python
 from truetile import _core
 from truetile._arrays import TorchKind
@@ -112,7 +113,7 @@ def test_it_is_planned_on_blackwell_before_the_portable_kernels(arch, a, b):
         ({"k": 0}, "positive"),
         ({"n": 4092}, "N of 8"),
         ({"m": 128}, "few tokens"),
-        ({"bias": torch.zeros(4096)}, "float32 bias"),
+        ({"bias": unfilled((4096,), "float32")}, "float32 bias"),
         ({"arch": "sm_130"}, "Blackwell"),
         ({"kernels": "portable"}, "'portable'"),
     ],
@@ -129,8 +130,7 @@ def test_conformance_cases_reach_every_entry():
     reached = set()
     with tt.config(kernels="auto"):
         for case in product_cases(on_gpu=True):
-            bias = case.bias and torch.empty(case.n, dtype=getattr(torch, case.bias))
-            options = {"bias": bias} if case.bias else {}
+            options = {"bias": unfilled((case.n,), case.bias)} if case.bias else {}
             reached.add(plan_of(case.m, case.n, case.k, case.a, case.b, **options).kernel)
     entries = {f"cublaslt_gemm_{a}_{b}{bias}" for (a, b), bias in product(PAIRS, ("", "_bias"))}
     assert entries <= reached

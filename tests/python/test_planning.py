@@ -5,15 +5,11 @@ import numpy as np
 import pytest
 
 import truetile as tt
-from products import FAST_SHAPE, unfilled
+from planning import kernels_of, unfilled
+from products import FAST_SHAPE
 from support import run_python
 from truetile import _core
 from truetile._case import Case
-from truetile._machine import Machine
-from truetile.conformance import append_kv, calls, quantize, scaled_mm
-from truetile.conformance.cases import conformance_cases
-from truetile.conformance.mla_cases import mla_cases
-from truetile.conformance.paged_cases import paged_cases
 
 
 def plan(length=16384, dim=256, arch="sm_90", **options):
@@ -127,10 +123,6 @@ def product_plan(a, b, **options):
     return tt.explain(tt.scaled_mm, a, b, arch="sm_90", **options)
 
 
-def kernels_of(planned):
-    return {planned.kernel, *planned.helpers}
-
-
 @pytest.mark.parametrize("fast", [False, True])
 def test_all_token_counts_share_a_few_kernels(fast):
     a, b = unfilled((16384, 7168), "mxfp8"), unfilled((7168, 7168), "mxfp8")
@@ -155,39 +147,26 @@ def test_fast_is_planned_only_where_it_can_pay(shape, format, folds):
     assert (fast != exact) == folds
 
 
-class Unfilled(Machine):
-    def randn(self, shape, dtype, seed):
-        return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def conformance_plans():
-    machine = Unfilled("cpu")
-    for case in conformance_cases(("bfloat16", "float16")):
-        yield calls.plan(case, case.arguments(machine), arch="sm_90")
-    for case in scaled_mm.product_cases(on_gpu=True):
-        a, b = unfilled((case.m, case.k), case.a), unfilled((case.n, case.k), case.b)
-        yield product_plan(a, b, fast=case.fast)
-
-
-def test_conformance_cases_reach_every_kernel():
-    reached = {"gather", "merge", "merge_backward", *quantize.CONVERSIONS}  # which have no plan
-    for case in quantize.quantize_cases():
-        reached.update(quantize.kernels_of(True, case))
-    reached.add(append_kv.KERNEL)
-    dtypes = ("bfloat16", "float16")
-    cases = [*paged_cases(dtypes), *mla_cases(dtypes)]
-    on_pages = [(case, case.arguments(Machine("cpu"))) for case in cases]
-
-    def reach(**settings):
-        with tt.config(**settings):
-            reached.update(*map(kernels_of, conformance_plans()))
-            reached.update(*(kernels_of(calls.plan(*call, arch="sm_90")) for call in on_pages))
-
-    reach(kernels="portable")
-    assert reached == set(_core.kernel_names("sm_90", "portable"))
-    reach(kernels="auto", two_cta="on")
-    reach(kernels="auto", two_cta="off")
-    assert reached == set(_core.kernel_names("sm_90"))
+@pytest.mark.parametrize(
+    ("arch", "multiprocessors", "setting"),
+    [
+        (80, 108, ""),
+        (86, 10, ""),
+        (89, 142, ""),
+        (90, 16, ""),
+        (90, 78, ""),
+        (90, 114, ""),
+        (90, 132, ""),
+        (90, 132, "sm_80"),
+        (100, 148, ""),
+        (100, 148, "sm_90"),
+        (120, 188, ""),
+        (990, 256, ""),
+    ],
+)
+def test_conformance_cases_reach_every_kernel(fake_gpu, arch, multiprocessors, setting):
+    gpu = {"FAKE_ARCH": arch, "FAKE_MULTIPROCESSORS": multiprocessors, "TRUETILE_ARCH": setting}
+    assert fake_gpu.command("missed", **gpu).split() == []
 
 
 def test_flops_count_visible_pairs():

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import truetile as tt
-from products import FAST_SHAPE, OUT_DTYPES, check_product, random_operands, unfilled
-from truetile import _core
+from planning import unfilled
+from products import FAST_SHAPE, OUT_DTYPES, check_product, random_operands
 from truetile._block_scaled_cases import FORMATS
-from truetile.conformance.scaled_mm import product_cases
 
 # A shape for each tile, on an H100.
 TILES = {16: (7, 77), 64: (61, 16_001), 128: (2000, 8200)}
@@ -40,13 +39,6 @@ def test_they_stand_behind_the_kernels_of_hopper():
 def test_few_tokens_get_the_smallest_tile():
     for n in (8, 4096, 128_256):
         assert plan_of(16, n, 4096, "bfloat16", "mxfp4").kernel == "sm80_gemm_mxfp4_m16"
-
-
-@pytest.mark.usefixtures("portable")
-def test_conformance_cases_reach_each_of_them():
-    cases = product_cases(on_gpu=True)
-    reached = {plan_of(case.m, case.n, case.k, case.a, case.b).kernel for case in cases}
-    assert reached == {name for name in _core.kernel_names("sm_90") if "sm80_gemm" in name}
 
 
 @pytest.mark.usefixtures("portable")

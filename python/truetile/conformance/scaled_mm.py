@@ -30,6 +30,7 @@ def _tile_cases(on_gpu: bool) -> Iterator[ProductCase]:
     if on_gpu:
         shapes += [(m, 35_000, 288) for m in _TOKENS]
         shapes += [(127, 33_000, 1184), (8352, 1536, 2880), (4100, 4090, 416)]
+        shapes.append((50, 2500, 288))  # the portable tile of 64, with few multiprocessors
     layouts = cycle(("", "ab", "b"))
     # Neighbours need different kernels, so that threads do not wait for each other's compilation.
     for shape, format in product(shapes, FORMATS):
@@ -73,7 +74,7 @@ def _cublas_lt_cases() -> Iterator[ProductCase]:
 
 def may_use_cublas_lt() -> bool:
     """On this machine's GPU, under the current settings."""
-    kernels = _core.kernel_names(_core.gpus()[0].planned_arch)
+    kernels = _core.gpu_kernel_names(0)
     return "prepare_cublas_lt" in kernels and not _core.is_portable(settings.get())
 
 

@@ -192,12 +192,11 @@ def _by_family(
         yield work(["scaled_mm"])
 
 
-def _kernels_of(machine: Machine, families: list[str]) -> set[str]:
+def kernels_of(machine: Machine, families: list[str]) -> set[str]:
     if not machine.on_gpu:
         return {_core.cpu_kernel()}
-    arch = _core.gpus()[0].planned_arch
-    portable = set(_core.kernel_names(arch, "portable"))
-    by_family = {"portable": portable, "sm90": set(_core.kernel_names(arch)) - portable}
+    portable = set(_core.gpu_kernel_names(0, "portable"))
+    by_family = {"portable": portable, "sm90": set(_core.gpu_kernel_names(0)) - portable}
     return {kernel for family in families for kernel in by_family[family]}
 
 
@@ -221,7 +220,7 @@ def verify(
     chosen = choose_families(machine, families)
     runs = _by_family(chosen, operations, lambda names: list(run_cases(machine, names)))
     outcomes = [outcome for run in runs for outcome in run]
-    kernels = _kernels_of(machine, chosen)
+    kernels = kernels_of(machine, chosen)
     served = {kernel for outcome in outcomes for kernel in (outcome.kernel, *outcome.helpers)}
     unproven = sorted(kernels - served)
     failed = sum(not outcome.passed for outcome in outcomes)
