@@ -16,6 +16,7 @@ from truetile.bench.suites import SUITES
 from truetile.cli import main
 from truetile.conformance import parts, verify
 from truetile.conformance.accuracy import Expectation
+from truetile.conformance.mla_cases import mla_cases
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
@@ -68,6 +69,12 @@ def test_verify_passes(device, run_verify):
     assert status == 0
     assert outcomes[0]["case"] == "d576/512 h5/1 b6 s3/0..900 page3 fp8(tensor) causal"
     assert len(outcomes) == (3 if device == "cuda" else 2)  # with a cluster and without
+
+
+def test_sums_over_576_dims_keep_the_accuracy_of_float32(run_verify):
+    cases = [case for case in mla_cases(("float32",)) if case.causal and case.heads <= 72]
+    status, outcomes = run_verify("cpu", *cases)
+    assert status == 0, outcomes
 
 
 def test_verify_and_bench_notice_a_wrong_result(run_verify, monkeypatch, capsys):
