@@ -68,7 +68,8 @@ def test_verify_passes(device, run_verify):
     status, outcomes = run_verify(device, CASE, LARGE_SCORES)
     assert status == 0
     assert outcomes[0]["case"] == "d576/512 h5/1 b6 s3/0..900 page3 fp8(tensor) causal"
-    assert len(outcomes) == (3 if device == "cuda" else 2)  # with a cluster and without
+    families = Machine(device).families or ["cpu"]
+    assert len(outcomes) == 2 * len(families) + ("sm90" in families)  # which adds a cluster
 
 
 def test_sums_over_576_dims_keep_the_accuracy_of_float32(run_verify):
