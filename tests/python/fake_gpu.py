@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import truetile as tt
-from planning import kernels_that_verify_misses
+from planning import mismatched_kernels
 from truetile import _arrays
 from truetile.cli import main
 
@@ -151,7 +151,7 @@ if __name__ == "__main__":
     operations = {each.__name__: each for each in (attention, append_kv, scaled_mm)}
     if operation := operations.get(sys.argv[1]):
         print(json.dumps(race(operation)))
-    elif sys.argv[1] == "missed":
-        print(*kernels_that_verify_misses(GpuArray))
+    elif sys.argv[1] == "mismatched":
+        print(*mismatched_kernels(GpuArray))
     else:
         sys.exit(main(sys.argv[1:]))

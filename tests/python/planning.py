@@ -46,8 +46,11 @@ def conformance_plans(array_type):
         yield partial(tt.explain, tt.scaled_mm, a, b, fast=case.fast)
 
 
-def kernels_that_verify_misses(array_type):
-    """On this process's GPU, whose arrays have the given type."""
+def mismatched_kernels(array_type):
+    """Those that the catalogue lists and `verify` never plans, or the reverse.
+
+    They are for this process's GPU, whose arrays have the given type.
+    """
     gpu = Machine("cuda")
     reached = {"gather", "merge", "merge_backward", append_kv.KERNEL, *quantize.CONVERSIONS}
     for case in quantize.quantize_cases():  # these kernels have no plan
@@ -57,4 +60,4 @@ def kernels_that_verify_misses(array_type):
             for two_cta in gpu.cluster_settings:
                 with tt.config(two_cta=two_cta):
                     reached |= kernels_of(explain())
-    return sorted(verify.kernels_of(gpu, gpu.families) - reached)
+    return sorted(verify.kernels_of(gpu, gpu.families) ^ reached)

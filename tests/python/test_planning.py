@@ -166,7 +166,7 @@ def test_fast_is_planned_only_where_it_can_pay(shape, format, folds):
 )
 def test_conformance_cases_reach_every_kernel(fake_gpu, arch, multiprocessors, setting):
     gpu = {"FAKE_ARCH": arch, "FAKE_MULTIPROCESSORS": multiprocessors, "TRUETILE_ARCH": setting}
-    assert fake_gpu.command("missed", **gpu).split() == []
+    assert fake_gpu.command("mismatched", **gpu).split() == []
 
 
 def test_flops_count_visible_pairs():
