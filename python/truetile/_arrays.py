@@ -2,9 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from truetile.errors import InvalidArgument, Unsupported
+
+_NUMBERS: Any = (float, int, Real)  # the last alone would be slow
+_SEEDS = 2**63 - 1
 
 
 class Kind:
@@ -41,6 +45,14 @@ class Kind:
 
     def on_cpu(self, values: Any, dtype: str) -> Any:
         return self.library.array(values, self.dtype(dtype))
+
+    def dropout_seed(self, like: Any, dropout_p: Any) -> Any:
+        """One random int64 beside `like`, or None without dropout. _core refuses a bad number."""
+        is_on = isinstance(dropout_p, _NUMBERS) and dropout_p > 0
+        return self.draw_seed(like) if is_on else None
+
+    def draw_seed(self, like: Any) -> Any:
+        return self.library.random.randint(_SEEDS, size=1, dtype=self.library.int64)
 
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         return False
@@ -89,6 +101,9 @@ class TorchKind(Kind):
 
     def on_cpu(self, values: Any, dtype: str) -> Any:
         return self.library.tensor(values, dtype=self.dtype(dtype), device="cpu")
+
+    def draw_seed(self, like: Any) -> Any:
+        return self.library.randint(_SEEDS, (1,), device=like.device)
 
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         if self.forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow

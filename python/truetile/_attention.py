@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         out: Array | None
 
     class Options(ForwardOptions[Array], total=False):
+        dropout_p: float
         deterministic: bool
 
     class VarlenOptions(Options[Array], total=False):
@@ -53,6 +54,7 @@ def attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Any = None,
@@ -72,6 +74,9 @@ def attention(
         softcap: Replace each score s by softcap * tanh(s / softcap).
         sinks: (heads,) logits that join each softmax's denominator.
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * |p - key| from each score.
+        dropout_p: Drop each weight with this probability, below 1, and scale the others up. The
+            seed comes from the default generator of q's device, or from np.random. The LSE is that
+            without dropout.
         deterministic: Make backward give the same bits on every run, as forward always does.
         return_lse: Also return the float32 log-sum-exp, (batch, heads, queries).
         out: Write the result, (batch, queries, heads, value_dim), into this array.
@@ -79,7 +84,8 @@ def attention(
     """
     kind = kind_of("q", q)
     tensors = (q, k, v, sinks, alibi_slopes, out)
-    options = (causal, window, scale, softcap, deterministic)
+    seed = kind.dropout_seed(q, dropout_p)
+    options = (causal, window, scale, softcap, deterministic, dropout_p, seed)
     run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
     return run(kind, tensors, (), options, return_lse, settings.get())
 
@@ -121,6 +127,7 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Any = None,
@@ -146,6 +153,7 @@ def varlen_attention(
     kind = kind_of("q", q)
     tensors = (q, k, v, sinks, alibi_slopes, out)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = (causal, window, scale, softcap, deterministic)
+    seed = kind.dropout_seed(q, dropout_p)
+    options = (causal, window, scale, softcap, deterministic, dropout_p, seed)
     run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
     return run(kind, tensors, packing, options, return_lse, settings.get())

@@ -15,7 +15,7 @@ from truetile.errors import InvalidArgument
 _GROUPS = (
     ("q", "k", "v", "sinks", "alibi_slopes"),
     ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
-    ("causal", "window", "scale", "softcap", "deterministic"),
+    ("causal", "window", "scale", "softcap", "deterministic", "dropout_p"),
 )
 _PAGED_GROUPS = (
     ("q", "sinks", "alibi_slopes"),
@@ -77,4 +77,4 @@ def explain(
         return _core.explain_paged_attention(kind, tensors, cache, requests, options, *target)
     tensors, packing, options = map(values, _GROUPS)
     backward = name.endswith("_backward")
-    return _core.explain_attention(kind, tensors, packing, options, backward, *target)
+    return _core.explain_attention(kind, tensors, packing, (*options, None), backward, *target)
