@@ -24,9 +24,10 @@ from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
 from truetile.bench.run import Result, run_case, run_suite
 from truetile.bench.suites import SERVING, SUITES, AnyCase
+from truetile.bench.transformers import as_facts, measure_transformers
 from truetile.cli.options import add_device, not_negative, output_file, positive, print_facts
 
-SUITE_NAMES = (*SUITES, "latency")
+SUITE_NAMES = (*SUITES, "latency", "transformers")
 SIZE_FLAGS = {
     "batch": "default 1",
     "seq_len": "queries",
@@ -231,6 +232,11 @@ def run(options: argparse.Namespace) -> int:
         report["latency_us"] = measure_latency(machine)
         print("\nlatency")
         print_facts({name: f"{us:,.1f} us" for name, us in report["latency_us"].items()})
+    if "transformers" in options.suites:
+        with tt.config(two_cta=options.two_cta):
+            report["transformers"] = measure_transformers(machine)
+        print("\ntransformers")
+        print_facts(as_facts(report["transformers"]))
 
     ceilings = Ceilings.measure(machine)
     print(

@@ -1,0 +1,1 @@
+"""Modules that plug truetile into other libraries when they are imported."""

@@ -1,0 +1,167 @@
+"""Chooses the Mask for a forward pass, and does the index arithmetic that its layers share."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from truetile.integrations._masks import HoledMask, Mask, PackedMask, SortedMask, SpanMask
+from truetile.integrations._patterns import MaskFunction, infer_pattern, read_pattern, refuse
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Any = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: Any = "cpu",
+    **hints: Any,
+) -> Mask:
+    """An entry of Transformers' AttentionMaskInterface.
+
+    The offsets are the positions of the first query and key. A static cache keeps `q_offset` on
+    the device, and advances it in place while the layers run.
+    """
+    if isinstance(attention_mask, Mask):  # generate made it, outside the compiled model
+        return attention_mask
+    if use_vmap:
+        refuse("the mask has an and_mask_function or an or_mask_function")
+    real = None
+    if attention_mask is not None:
+        if attention_mask.ndim != 2:
+            refuse_tensor(attention_mask)
+        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+
+    if torch.compiler.is_dynamo_compiling():
+        rows, queries, keys = (
+            torch.arange(size, device=device) for size in (batch_size, q_length, kv_length)
+        )
+        causal = "allow_is_bidirectional_skip" not in hints
+        positions = (rows, queries + q_offset, keys + kv_offset)
+        pattern = infer_pattern(mask_function, causal, local_size, positions, real)
+    else:
+        pattern = read_pattern(mask_function, kv_offset + kv_length)
+
+    shape = (batch_size, 1, q_length, kv_length)
+    window = _binding(pattern.window, kv_length)
+    whole = Mask(shape=shape, device=torch.device(device), causal=pattern.causal, window=window)
+    if pattern.starts is not None:
+        return packed(whole, pattern.starts)
+
+    filled = q_offset + (q_length - kv_offset)
+    on_host = not isinstance(filled, torch.Tensor)
+    if not pattern.causal and pattern.window == (None, None):
+        filled = kv_length
+    elif not (on_host and filled == kv_length) and (
+        not pattern.causal or (on_host and filled > kv_length)
+    ):
+        refuse(
+            f"the mask places its {q_length} queries elsewhere than at the last of its "
+            f"{kv_length} keys"
+        )
+    if real is not None:
+        return _padded(whole, real, filled)
+    mask = _unpadded(whole, filled)
+    if mask is whole and pattern.causal and 1 < q_length == kv_length:
+        mask.by_positions = None
+    return mask
+
+
+def refuse_tensor(mask: Any) -> None:
+    refuse(
+        f"attention_mask is a ready-made {type(mask).__name__} of shape {tuple(mask.shape)}",
+        "a (batch, keys) padding mask, given to the model, is accepted",
+    )
+
+
+def packed(whole: Mask, starts: Any) -> Mask:
+    """`starts`, (batch, tokens), is true at the first token of each row and each sequence."""
+    starts = starts.expand(whole.shape[0], -1).flatten()
+    if is_tracing(starts):  # room for a sequence a token; those left over are empty
+        numbers = torch.arange(1, len(starts) + 2, device=starts.device)
+        offsets = torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)
+    else:
+        offsets = torch.cat([starts, starts[:1]]).nonzero()[:, 0].int()
+        if len(offsets) == whole.shape[0] + 1:
+            return Mask(**whole.fields())
+    return PackedMask(**whole.fields(), query_offsets=offsets, key_offsets=offsets)
+
+
+def _binding(window: tuple[Any, Any], keys: int) -> tuple[Any, Any]:
+    """A window that hides nothing would only slow the kernel."""
+    if torch.compiler.is_compiling():  # where asking would tie the graph to a range of lengths
+        return window
+    left, right = (None if reach is None or reach >= keys - 1 else reach for reach in window)
+    return left, right
+
+
+def _per_row(whole: Mask, count: Any) -> Any:
+    return torch.zeros(whole.shape[0], dtype=torch.int32, device=whole.device).add_(count)
+
+
+def _span(whole: Mask, start: Any, stop: Any, filled: Any, last: Mask | None = None) -> Mask:
+    mask = SpanMask(**whole.fields(), start=start, stop=stop, filled=filled, last=last)
+    queries = whole.shape[2]
+    if torch.is_grad_enabled() or (queries > 1 and not whole.causal):
+        mask.offsets = mask.make_offsets(queries)
+    return mask
+
+
+def _unpadded(whole: Mask, filled: Any) -> Mask:
+    if not isinstance(filled, torch.Tensor) and filled == whole.shape[3]:
+        return whole
+    filled = _per_row(whole, filled)
+    return _span(whole, None, filled, filled)
+
+
+def _padded(whole: Mask, real: Any, filled: Any) -> Mask:
+    """`real`, (batch, keys), is false at padding."""
+    queries, keys = whole.shape[2:]
+    slots = torch.arange(keys, device=whole.device)
+    real = real & (slots < filled)
+    sortable = queries == 1 or not whole.positional
+    tracing = is_tracing(real)
+    if tracing and sortable:
+        return _sorted(whole, real, slots, filled)
+
+    so_far = real.cumsum(1, dtype=torch.int32)
+    row_filled = _per_row(whole, filled)
+    start = torch.minimum((so_far == 0).sum(1, dtype=torch.int32), row_filled)
+    stop = start + so_far[:, -1]
+    beyond_holes = (real & (slots >= stop[:, None])).any(1)
+    if tracing:
+        message = "truetile: attention_mask has holes; only left and right padding can be traced"
+        torch._assert_async(~beyond_holes.any(), message)
+        left, right, holes = True, True, False
+    else:
+        facts = torch.stack([start > 0, stop < row_filled, beyond_holes])
+        left, right, holes = facts.any(1).tolist()
+
+    if not (left or right):
+        return _unpadded(whole, filled)
+    if sortable and (holes or (right and whole.positional)):
+        return _sorted(whole, real, slots, filled)
+    if holes:
+        hidden, inner = ~real[:, :, None, None], _unpadded(whole, filled)
+        return HoledMask(**whole.fields(), hidden=hidden, inner=inner)
+    last = None
+    if right and whole.causal and not torch.is_grad_enabled():  # generate continues from it
+        last = _sorted(replace(whole, shape=(len(real), 1, 1, keys)), real, slots, filled)
+    return _span(whole, start, stop, row_filled if whole.positional else stop, last)
+
+
+def _sorted(whole: Mask, real: Any, slots: Any, filled: Any) -> Mask:
+    if (reach := whole.window[0]) is not None:
+        real = real & (slots >= filled - 1 - reach)
+    stop = _per_row(whole, whole.shape[3])
+    unordered = replace(whole, causal=False, window=(None, None))
+    inner = _span(unordered, stop - real.sum(1, dtype=torch.int32), stop, stop)
+    return SortedMask(**whole.fields(), order=real.byte().argsort(dim=1, stable=True), inner=inner)

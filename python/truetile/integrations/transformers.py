@@ -1,0 +1,132 @@
+"""Importing this module makes attn_implementation="truetile" available in Transformers 5."""
+
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from truetile.integrations._make_mask import make_mask, packed, refuse_tensor
+from truetile.integrations._masks import Mask, Options, PackedMask
+from truetile.integrations._patterns import refuse
+
+NAME = "truetile"
+
+# Keywords that change the result. Models also pass down many that do not concern attention.
+_REFUSED = {
+    "position_bias": "a bias on the scores",
+    "head_mask": "a mask on the weights",
+    "indices": "a sparse selection of keys",
+    "block_indices": "a sparse selection of keys",
+    "sinks": "sinks of a model's own kind",
+    "output_attentions": "the weights, which are never formed",
+}
+
+
+def attention_forward(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, None]:
+    """An entry of Transformers' AttentionInterface.
+
+    Takes (batch, heads, tokens, dim) tensors, and returns (batch, queries, heads, value_dim).
+    """
+    for name in kwargs:
+        if name in _REFUSED and kwargs[name] is not None and kwargs[name] is not False:
+            refuse(f"{name} is given, for {_REFUSED[name]}", "attention without it is accepted")
+    q, k, v = _in_one_dtype(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if dropout or torch.is_grad_enabled():
+        options["dropout_p"] = dropout
+        options["deterministic"] = (
+            bool(kwargs.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
+        )
+
+    if attention_mask is None:
+        mask = _mask_from_keywords(module, q, k, kwargs)
+    else:
+        mask = _checked(attention_mask, q, k)
+    if kwargs.get("cu_seq_lens_q") is not None:
+        mask = _split_at_offsets(mask, kwargs, options)
+    elif mask.by_positions is not False:
+        mask = _split_at_restarts(mask, kwargs)
+    return mask.attend(q, k, v, options), None
+
+
+def _in_one_dtype(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Rotary embedding, or a norm kept in float32, leaves q and k wider than v."""
+    dtype = v.dtype
+    if torch.is_autocast_enabled(device := "cuda" if q.is_cuda else "cpu"):
+        dtype = torch.get_autocast_dtype(device)
+    elif q.dtype == k.dtype == dtype:
+        return q, k, v
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _mask_from_keywords(module: Any, q: Any, k: Any, kwargs: dict[str, Any]) -> Mask:
+    """For layers that are given no mask, as in most vision models."""
+    causal = kwargs.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    window = kwargs.get("sliding_window")
+    if not isinstance(window, tuple):
+        window = (None, None) if window is None else (window - 1, window - 1)
+    shape = (q.shape[0], 1, q.shape[1], k.shape[1])
+    return Mask(shape=shape, device=q.device, causal=bool(causal), window=window)
+
+
+def _checked(mask: Any, q: Any, k: Any) -> Mask:
+    if not isinstance(mask, Mask):
+        refuse_tensor(mask)
+    found = (q.shape[0], 1, q.shape[1], k.shape[1])
+    if mask.shape != found:
+        # Cross-attention masks are often made for one query, and left to broadcast.
+        same_keys = (mask.shape[0], mask.shape[3]) == (found[0], found[3])
+        if mask.positional or isinstance(mask, PackedMask) or not (same_keys or type(mask) is Mask):
+            refuse(
+                f"the mask was made for shape {mask.shape}, and a layer has {found}",
+                "layers with the batch, queries and keys of their mask are accepted",
+            )
+    checked: Mask = mask
+    return checked
+
+
+def _split_at_offsets(mask: Mask, kwargs: dict[str, Any], options: Options) -> Mask:
+    if type(mask) not in (Mask, PackedMask):
+        refuse(
+            "cu_seq_lens_q is given, beside padding or a static cache",
+            "packed rows without an attention_mask are accepted",
+        )
+    for side in "qk":
+        if isinstance(longest := kwargs.get(f"max_length_{side}"), int):
+            options[f"max_seqlen_{side}"] = longest
+    queries, keys = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
+    keys = queries if keys is None else keys
+    return PackedMask(**mask.fields(), query_offsets=queries, key_offsets=keys)
+
+
+def _split_at_restarts(mask: Mask, kwargs: dict[str, Any]) -> Mask:
+    """Transformers does not look for packed rows if there is a cache, as there is by default."""
+    if isinstance(mask.by_positions, Mask):
+        return mask.by_positions
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.shape[1:] != (mask.shape[2],):
+        return mask
+    if kwargs.get("use_cache") is False:
+        return mask
+    starts = positions == positions.amin(1, keepdim=True)
+    starts[:, 0] = True
+    split = packed(mask, starts)
+    if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside
+        mask.by_positions = split
+    return split
+
+
+AttentionInterface.register(NAME, attention_forward)
+AttentionMaskInterface.register(NAME, make_mask)

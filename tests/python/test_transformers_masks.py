@@ -1,0 +1,194 @@
+"""Every mask is served as eager attention would apply it, or refused."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import truetile as tt
+from against_eager import TOKENS, batch_of, integration, model_of, transformers, variant
+from serving import on_each_device
+from tiny_models import tiny_model
+
+masking = transformers.masking_utils
+
+
+def random_mask_arguments(draw, device):
+    queries, cached = draw.choice([1, 1, 3, 20]), draw.choice([0, 2, 25])
+    causal, window = draw.random() < 0.7, draw.choice([None, 1, 4, 30])
+    unfilled, forgotten = draw.choice([0, 5]) * causal, draw.randint(0, cached)
+    function = masking.causal_mask_function if causal else masking.bidirectional_mask_function
+    if window:
+        kind = "causal" if causal else "bidirectional"
+        function = getattr(masking, f"sliding_window_{kind}_mask_function")(window)
+    total = cached + queries
+    real = torch.ones(3, total, dtype=torch.bool)
+    left, right, holes = (draw.random() < 0.5 for _ in range(3))
+    for row in real:
+        row[: draw.randint(0, total) * left] = False
+        row[total - draw.randint(0, total // 2) * right :] = False
+        row[draw.randrange(total)] &= not holes
+    return {
+        "batch_size": 3,
+        "q_length": queries,
+        "kv_length": total - forgotten + unfilled,
+        "q_offset": torch.tensor(cached, device=device) if unfilled and cached else cached,
+        "kv_offset": forgotten,
+        "mask_function": function,
+        "attention_mask": real.to(device) if draw.random() < 0.9 else None,
+        "device": device,
+    }
+
+
+@on_each_device
+@pytest.mark.parametrize("grad", [False, True])
+def test_random_masks_show_each_query_its_keys(device, grad):
+    """With equal scores and one-hot values, the output lists the keys that a query saw."""
+    draw, kinds = random.Random(grad), set()
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    for _ in range(300):
+        arguments = random_mask_arguments(draw, device)
+        queries, keys, real = map(arguments.get, ("q_length", "kv_length", "attention_mask"))
+        expected = masking.sdpa_mask(**arguments, allow_is_causal_skip=False)[:, 0]
+        q, k = (torch.ones(3, 2, size, 64, dtype=dtype, device=device) for size in (queries, keys))
+        v = torch.eye(keys, 64, dtype=dtype, device=device).repeat(3, 2, 1, 1)
+        with torch.set_grad_enabled(grad):
+            mask = integration.make_mask(**arguments)
+            if torch.is_tensor(arguments["q_offset"]):
+                arguments["q_offset"] += queries  # as a static cache does before attention
+            out, _ = integration.attention_forward(None, q.requires_grad_(grad), k, v, mask)
+        kinds.add(type(mask).__name__)
+        assert out.isfinite().all()
+        owed = torch.ones_like(expected[..., 0])
+        if real is not None and mask.positional:
+            owed = real[:, -queries:].clone()
+            owed[:, -1] |= mask.causal and not grad
+        weights = expected / expected.sum(2, keepdim=True).clamp(min=1)
+        found = out[:, :, 1, :keys].float()
+        torch.testing.assert_close(found[owed], weights[owed], rtol=2e-3, atol=0)
+    assert kinds == {"Mask", "SpanMask", "SortedMask", "HoledMask"}
+
+
+def mask_from(creator, real=None, **arguments):
+    config = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="truetile")
+    return creator(config, torch.empty(1, arguments.pop("tokens", 12), 0), real, None, **arguments)
+
+
+IMAGE = torch.tensor([[-1, -1, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1]])
+INEXPRESSIBLE = {
+    "chunked attention, with 12 keys in chunks of 8": (masking.create_chunked_causal_mask, {}),
+    "image or prefix": (masking.create_causal_mask, {"block_sequence_ids": IMAGE}),
+    "or_mask_function": (masking.create_causal_mask, {"or_mask_function": lambda *i: i[3] < 2}),
+    "and_mask_function": (masking.create_causal_mask, {"and_mask_function": lambda *i: i[3] > 2}),
+}
+
+
+@pytest.mark.parametrize("message", INEXPRESSIBLE)
+def test_inexpressible_masks_are_refused(message):
+    creator, arguments = INEXPRESSIBLE[message]
+    with pytest.raises(tt.Unsupported, match=message):
+        mask_from(creator, **arguments)
+
+
+def test_an_unknown_mask_function_is_refused():
+    def causal_mask_function(batch, head, query, key):
+        return key < query
+
+    with pytest.raises(tt.Unsupported, match="made by test_transformers_masks"):
+        integration.make_mask(1, 4, 4, mask_function=causal_mask_function)
+
+
+def test_overlays_that_change_nothing_are_served():
+    one_chunk = mask_from(masking.create_chunked_causal_mask, tokens=8)
+    only_text = mask_from(masking.create_causal_mask, block_sequence_ids=IMAGE.clamp(max=-1))
+    for mask in (one_chunk, only_text):
+        assert (type(mask).__name__, mask.causal, mask.window) == ("Mask", True, (None, None))
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [("overlay", {"block_sequence_ids": IMAGE}), ("holes", {"real": IMAGE < 0})],
+)
+def test_a_compiled_model_asserts_what_it_cannot_look_at(message, arguments):
+    config = transformers.LlamaConfig(attn_implementation="truetile")
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def make(real=None, **overlay):
+        return masking.create_causal_mask(
+            config, torch.empty(1, 12, 0), real, None, **overlay
+        ).shape
+
+    with pytest.raises(RuntimeError, match=f"truetile: .*{message}"):
+        make(**arguments)
+
+
+OFFSETS = torch.tensor([0, 3 * TOKENS], dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("message", "architecture", "padding", "inputs"),
+    [
+        (r"shape \(3, 1, 24, 24\)", "llama", "left", {"attention_mask": torch.ones(3, 1, 24, 24)}),
+        ("output_attentions", "llama", "left", {"output_attentions": True}),
+        ("cu_seq_lens_q is given, beside padding", "llama", "left", {"cu_seq_lens_q": OFFSETS}),
+        ("holes.*softcap 1.5", "gemma2", "holes", {}),
+    ],
+)
+def test_inexpressible_inputs_are_refused(message, architecture, padding, inputs):
+    tokens, real = batch_of(padding, "cpu")
+    model = variant(model_of(architecture), "truetile", "cpu")
+    with pytest.raises(tt.Unsupported, match=message):
+        model(tokens, **{"attention_mask": real} | inputs)
+
+
+def test_a_position_bias_is_refused():
+    q, bias = torch.ones(1, 2, 4, 8), torch.ones(1, 2, 4, 4)
+    with pytest.raises(tt.Unsupported, match="position_bias"):
+        integration.attention_forward(None, q, q, q, None, position_bias=bias)
+
+
+def test_a_mask_for_other_keys_is_refused():
+    q = torch.ones(1, 2, 4, 8)
+    with pytest.raises(tt.Unsupported, match=r"made for shape \(1, 1, 3, 3\)"):
+        integration.attention_forward(None, q, q, q, integration.make_mask(1, 3, 3))
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    model = tiny_model("bloom", n_head=4, attn_implementation="truetile")
+    with pytest.raises(tt.Unsupported, match="works on the attention mask itself"):
+        model(batch_of("unpadded", "cpu")[0])
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: m == 0, lambda m: m[:, 0], lambda m: 1.0 - m, lambda m: m.float()]
+)
+def test_a_mask_does_not_pass_for_a_tensor(use):
+    with pytest.raises(tt.Unsupported, match="is no tensor"):
+        use(integration.make_mask(1, 3, 3))
+
+
+def test_a_mask_moves_with_its_layer():
+    mask = integration.make_mask(
+        3, 1, TOKENS, TOKENS - 1, 0, attention_mask=batch_of("holes", "cpu")[1]
+    )
+    moved = mask.to("meta", non_blocking=True)
+    assert moved.order.is_meta
+    assert moved.inner.start.is_meta
+    assert mask.to("cpu") is mask
+
+
+@pytest.mark.parametrize(
+    ("is_causal", "keywords", "options"),
+    [
+        (True, {}, {"causal": True}),
+        (True, {"is_causal": False}, {}),
+        (False, {"sliding_window": 3}, {"window": (2, 2)}),
+    ],
+)
+def test_layers_without_a_mask_follow_their_keywords(is_causal, keywords, options):
+    q, k, v = torch.randn(3, 2, 9, 2, 8)
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    module = SimpleNamespace(is_causal=is_causal)
+    out, _ = integration.attention_forward(module, *heads_first, None, **keywords)
+    assert torch.equal(out, tt.attention(q, k, v, **options))
