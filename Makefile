@@ -5,22 +5,33 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 # Few of the installed modules are ever imported, so bytecode is written on import, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
-PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
+INSTALL := $(PIP) install --no-compile
 SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include kernels python src -type f -not -name '*.pyc')
-CXX_FILES = $(shell find include kernels python src tests -name '*.[ch]pp' -o -name '*.cuh')
+CXX_FILES = $(shell find examples include kernels python src tests -name '*.[ch]pp' -o -name '*.cuh')
 
-.PHONY: demo test test-core test-python lint format clean
+# With ccache, the test of installing from a git URL reuses the objects of the wheel.
+# The sloppiness is what it needs for precompiled headers.
+ifneq ($(shell command -v ccache),)
+CCACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DEPEND=1 CCACHE_INODECACHE=1 \
+	CCACHE_DIR='$(CURDIR)/build/ccache' CCACHE_BASEDIR='$(CURDIR)' CCACHE_MAXSIZE=500M \
+	CCACHE_SLOPPINESS=pch_defines,time_macros
+endif
+
+.PHONY: demo wheel check test test-core test-python test-packaging lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
-	@if nvidia-smi -L >/dev/null 2>&1; then $(PIP) -c requirements-dev.txt torch; fi
+	@if nvidia-smi -L >/dev/null 2>&1; then $(INSTALL) -c requirements-dev.txt torch; fi
 	truetile demo
 
-# The tools download while the C++ tests build.
-test:
-	$(MAKE) --no-print-directory --jobs test-core $(VENV)/.tools
-	$(MAKE) --no-print-directory test-python
+wheel: build/wheel/.built
+
+# The tools download while the C++ builds. `check` adds lint, in the time that tests leave idle.
+test check:
+	$(MAKE) --no-print-directory --jobs test-core wheel $(VENV)/.tools
+	$(MAKE) --no-print-directory --jobs test-python test-packaging $(if $(filter check,$@),lint)
 
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
@@ -32,15 +43,19 @@ test-core: $(VENV)/.builders
 test-python: $(VENV)/.package $(VENV)/.tools
 	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
+test-packaging: $(VENV)/.package $(VENV)/.tools
+	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging
+
 lint: $(VENV)/.package $(VENV)/.tools
 	ruff format --check .
 	ruff check .
 	mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
 	cmake -S . -B build/lint -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTRUETILE_TESTS=ON \
-		-DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
+		-DTRUETILE_EXAMPLES=ON -DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+		nice -n 19 xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.tools
 	ruff check --fix --quiet .
@@ -52,13 +67,21 @@ clean:
 
 $(VENV)/.builders:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) cmake ninja 'scikit-build-core>=0.11' 'nanobind>=2.9,<4'
+	$(INSTALL) cmake ninja 'scikit-build-core>=0.11' 'nanobind>=2.9,<4'
 	touch $@
 
-$(VENV)/.package: $(VENV)/.builders $(SOURCES)
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/python .
+build/wheel/.built: $(VENV)/.builders $(SOURCES)
+	rm -rf build/wheel
+	$(CCACHE) $(PIP) wheel --no-deps --no-build-isolation --config-settings=build-dir=build/python \
+		--wheel-dir build/wheel .
+	touch $@
+
+# pip would keep an installed build of the same version.
+$(VENV)/.package: build/wheel/.built
+	$(PIP) --quiet uninstall --yes truetile
+	$(INSTALL) build/wheel/*.whl
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.builders requirements-dev.txt
-	$(PIP) -r requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
