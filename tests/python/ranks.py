@@ -15,7 +15,9 @@ SLOW_IMPORTS = ["pytest", "truetile.distributed", "functorch.compile", "networkx
 class Ranks:
     def __init__(self, size, folder, backend="gloo"):
         self.size = size
-        context = multiprocessing.get_context("forkserver")
+        # An import may start the CUDA driver, which a fork of that process cannot use.
+        method = "spawn" if torch.cuda.is_available() else "forkserver"
+        context = multiprocessing.get_context(method)
         context.set_forkserver_preload(SLOW_IMPORTS)
         self.processes = [
             ProcessPoolExecutor(1, context, _join, (backend, folder / "store", rank, size))
