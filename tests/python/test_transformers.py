@@ -136,10 +136,10 @@ def test_generate_compiles_one_graph_for_a_static_cache(device, backend):
     assert graphs["unique_graphs"] == before + 1
 
 
-@pytest.mark.parametrize("rows", ["padded", "packed"])
+@pytest.mark.parametrize("rows", ["padded", "packed", "packed with a cache"])
 def test_training_compiles_to_a_full_graph(device, backend, rows):
     tokens, positions, run_eager = packed_rows(device)
-    run = training(tokens, None, position_ids=positions)
+    run = training(tokens, None, position_ids=positions, use_cache="cache" in rows)
     if rows == "padded":
         run = run_eager = training(*batch_of("both", device))
 

@@ -19,7 +19,6 @@ def make_mask(
     kv_offset: int = 0,
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Any = None,
-    local_size: int | None = None,
     use_vmap: bool = False,
     device: Any = "cpu",
     **hints: Any,
@@ -44,9 +43,8 @@ def make_mask(
         rows, queries, keys = (
             torch.arange(size, device=device) for size in (batch_size, q_length, kv_length)
         )
-        causal = "allow_is_bidirectional_skip" not in hints
         positions = (rows, queries + q_offset, keys + kv_offset)
-        pattern = infer_pattern(mask_function, causal, local_size, positions, real)
+        pattern = infer_pattern(mask_function, hints, positions, real)
     else:
         pattern = read_pattern(mask_function, kv_offset + kv_length)
 

@@ -87,20 +87,22 @@ def _shows_nothing(overlay: MaskFunction) -> bool:
 
 def infer_pattern(
     function: MaskFunction,
-    causal: bool,
-    local_size: int | None,
+    hints: dict[str, Any],
     positions: tuple[Any, Any, Any],
     real: Any,
 ) -> Pattern:
     """For torch.compile, which cannot open a closure: guess, and check the guess on the device.
 
-    `positions` lists the rows, queries and keys. `real` is false at padded keys, or None.
+    `hints` are the keywords meant for SDPA's mask. `positions` lists the rows, queries and keys.
+    `real` is false at padded keys, or None.
     """
     if function is masking_utils.causal_mask_function:
         return Pattern(causal=True)
     if function is masking_utils.bidirectional_mask_function:
         return Pattern()
     rows, queries, keys = positions
+    causal, local_size = "allow_is_bidirectional_skip" not in hints, hints.get("local_size")
+    plain = hints.get("allow_is_causal_skip") or hints.get("allow_is_bidirectional_skip")
     pattern = Pattern(causal)
     behind = queries[:, None] - keys
     guess = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
@@ -108,12 +110,13 @@ def infer_pattern(
         reach = local_size - 1 if causal else local_size
         pattern.window = (reach, None if causal else reach)
         guess = guess & (behind.abs() <= reach)
-    if real is None and len(queries) == len(keys):
+    if not plain and real is None and len(queries) == len(keys):
         joined = function(rows[:, None], 0, queries[None], keys.roll(1)[None]) & (keys > keys[0])
         pattern.starts = ~joined.expand(len(rows), -1)
         sequence = pattern.starts.cumsum(1)
         guess = guess & (sequence[:, :, None] == sequence[:, None])
-    wrong = guess != function(rows[:, None, None], 0, queries[None, :, None], keys[None, None])
+    # Inductor fails to compile != of these booleans.
+    wrong = guess ^ function(rows[:, None, None], 0, queries[None, :, None], keys[None, None])
     wrong = wrong if real is None else wrong & real[:, None]
     torch._assert_async(
         ~wrong.any(), f"truetile: the mask is chunked or has an overlay; {ACCEPTED}"
