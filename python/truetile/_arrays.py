@@ -1,10 +1,12 @@
 """What the bindings need from an array library. Neither is imported before the caller has."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+from truetile import _core
+from truetile._config import settings
 from truetile.errors import InvalidArgument, Unsupported
 
 _NUMBERS: Any = (float, int, Real)  # the last alone would be slow
@@ -16,11 +18,13 @@ class Kind:
 
     is_torch = False
     exchange_api: object = None
-    autograd: Any = None  # differentiable stand-ins for the functions of _core
+    core: Any = _core  # or stand-ins for its functions
+    autograd: Any = None  # differentiable stand-ins
 
     def __init__(self, library: Any, array_type: type) -> None:
         self.library = library
         self.type = array_type
+        self.settings: Callable[[], _core.Settings | None] = settings.get
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         return self.library.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
@@ -54,6 +58,16 @@ class Kind:
     def draw_seed(self, like: Any) -> Any:
         return self.library.random.randint(_SEEDS, size=1, dtype=self.library.int64)
 
+    def may_autocast(self) -> bool:
+        return False
+
+    def autocast(self, arrays: Sequence[Any], *models: Any) -> Sequence[Any]:
+        """Where autocast is on, give `arrays` the dtype of the first plain float among `models`.
+
+        Those are the arrays that cannot be cast. Without one, the dtype is autocast's own.
+        """
+        return arrays
+
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         return False
 
@@ -72,17 +86,20 @@ class TorchKind(Kind):
     is_torch = True
 
     def __init__(self, torch: Any) -> None:
-        from truetile import _autograd  # which imports torch
+        from truetile import _autograd, _pytree  # noqa: F401  (they import torch)
 
         super().__init__(torch, torch.Tensor)
         self.autograd = _autograd
+        self.refuse_tangents = _autograd.refuse_tangents
+        self.floats = (torch.float16, torch.bfloat16, torch.float32)
+        self.may_autocast = torch._C._is_any_autocast_enabled  # type: ignore[method-assign]
         self.forward_ad = torch.autograd.forward_ad
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         if dtype is None:
-            return like.new_empty(shape)
-        return like.new_empty(shape, dtype=self.dtype(dtype))
+            return like.new_empty(size=shape)  # by keyword, which torch parses faster
+        return like.new_empty(size=shape, dtype=self.dtype(dtype))
 
     def dtype(self, name: str) -> Any:
         return getattr(self.library, name, self.library.uint8)
@@ -105,9 +122,21 @@ class TorchKind(Kind):
     def draw_seed(self, like: Any) -> Any:
         return self.library.randint(_SEEDS, (1,), device=like.device)
 
+    def autocast(self, arrays: Sequence[Any], *models: Any) -> Sequence[Any]:
+        first = arrays[0]
+        device = "cuda" if first.is_cuda else "cpu" if first.is_cpu else None
+        if device is None or not self.library.is_autocast_enabled(device):
+            return arrays
+        dtypes = [model.dtype for model in models if self.is_float(model)]
+        dtype = dtypes[0] if dtypes else self.library.get_autocast_dtype(device)
+        return [x.to(dtype) if self.is_float(x) and x.dtype != dtype else x for x in arrays]
+
+    def is_float(self, value: Any) -> bool:
+        return isinstance(value, self.type) and value.dtype in self.floats  # type: ignore[attr-defined]
+
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         if self.forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow
-            self.autograd.refuse_tangents(arrays)
+            self.refuse_tangents(arrays)
         if self.library.is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):
@@ -131,17 +160,33 @@ class TorchKind(Kind):
 _kinds: dict[type, Kind] = {}
 
 
-def kind_of(name: str, array: object) -> Kind:
+def kind_of(name: str, array: Any) -> Kind:
+    torch: Any = sys.modules.get("torch")
+    # This comes first so that compiled code does not depend on what _kinds holds.
+    if isinstance(array, getattr(torch, "Tensor", ())) and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or array.is_meta  # type: ignore[union-attr]
+    ):
+        return _dispatched()
     kind = _kinds.get(type(array))
     if kind is None:
         kind = _kinds[type(array)] = _find_kind(name, array)
     return kind
 
 
+def _dispatched() -> Kind:
+    """The kind of tensors that are traced, watched by a mode, or without memory of their own."""
+    from truetile.ops._stand_ins import KIND
+
+    return KIND
+
+
 def _find_kind(name: str, array: object) -> Kind:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(array, torch.Tensor):
-        return TorchKind(torch)
+        is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        return TorchKind(torch) if is_plain else _dispatched()
     if numpy is not None and isinstance(array, numpy.ndarray):
         return Kind(numpy, numpy.ndarray)
     raise InvalidArgument(

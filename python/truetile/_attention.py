@@ -2,9 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
-from truetile import _core
 from truetile._arrays import kind_of
-from truetile._config import settings
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
@@ -62,7 +60,8 @@ def attention(
     """Compute softmax(scale * q k^T) v on torch tensors or NumPy arrays.
 
     Query i sits at position p = i + keys - queries. A query that sees no key gets output 0 and
-    LSE -inf. With torch, both results are differentiable in q, k, v and sinks.
+    LSE -inf. With torch, both results are differentiable in q, k, v and sinks. Under
+    torch.autocast, q, k and v are cast to its dtype.
 
     Args:
         q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
@@ -83,11 +82,13 @@ def attention(
             Refused when a gradient is wanted.
     """
     kind = kind_of("q", q)
+    if kind.may_autocast():
+        q, k, v = kind.autocast((q, k, v), out)
     tensors = (q, k, v, sinks, alibi_slopes, out)
     seed = kind.dropout_seed(q, dropout_p)
     options = (causal, window, scale, softcap, deterministic, dropout_p, seed)
-    run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
-    return run(kind, tensors, (), options, return_lse, settings.get())
+    core = kind.autograd if kind.wants_gradient(tensors) else kind.core
+    return core.attention(kind, tensors, (), options, return_lse, kind.settings())
 
 
 @overload
@@ -151,9 +152,11 @@ def varlen_attention(
         out: Write the result, (total_queries, heads, value_dim), into this array.
     """
     kind = kind_of("q", q)
+    if kind.may_autocast():
+        q, k, v = kind.autocast((q, k, v), out)
     tensors = (q, k, v, sinks, alibi_slopes, out)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     seed = kind.dropout_seed(q, dropout_p)
     options = (causal, window, scale, softcap, deterministic, dropout_p, seed)
-    run = kind.autograd.attention if kind.wants_gradient(tensors) else _core.attention
-    return run(kind, tensors, packing, options, return_lse, settings.get())
+    core = kind.autograd if kind.wants_gradient(tensors) else kind.core
+    return core.attention(kind, tensors, packing, options, return_lse, kind.settings())

@@ -1,7 +1,7 @@
 """The functions of _core as torch's autograd nodes, for calls that want a gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -21,6 +21,15 @@ def attention(
     return_lse: bool,
     settings: _core.Settings | None,
 ) -> Any:
+    require_differentiable(tensors)
+    *differentiable, alibi_slopes, _ = tensors
+    return_lse = _core.to_flag("return_lse", return_lse)
+    results = Attention.apply((kind, alibi_slopes, packing, options, settings), *differentiable)
+    return results if return_lse else results[0]
+
+
+def require_differentiable(tensors: Values) -> None:
+    """For a call of attention that wants a gradient."""
     *differentiable, alibi_slopes, out = tensors
     if _requires_grad(alibi_slopes):
         raise Unsupported(
@@ -34,9 +43,6 @@ def attention(
             f"out is given, and {culprit} requires grad; "
             "out is accepted only when no gradient is wanted, as under torch.no_grad()"
         )
-    return_lse = _core.to_flag("return_lse", return_lse)
-    results = Attention.apply((kind, alibi_slopes, packing, options, settings), *differentiable)
-    return results if return_lse else results[0]
 
 
 class Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -76,7 +82,7 @@ def merge_attention(kind: Kind, outs: Values, lses: Values) -> Any:
 class Merge(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, kind: Kind, *parts: Any) -> Any:
-        results = _core.merge_attention(kind, *_halves(parts))
+        results = _core.merge_attention(kind, *halves(parts))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parts)
         ctx.kind = kind
@@ -85,16 +91,16 @@ class Merge(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
         parts = ctx.saved_tensors
-        arriving = _arriving(parts[0], dout, dlse)
+        gradients = _arriving(parts[0], dout, dlse)
         return None, *_first_derivative(
-            lambda: _core.merge_attention_backward(ctx.kind, *_halves(parts), *arriving),
+            lambda: _core.merge_attention_backward(ctx.kind, *halves(parts), *gradients),
             *parts,
             dout,
             dlse,
         )
 
 
-def _halves(values: Values) -> tuple[Values, Values]:
+def halves(values: Any) -> tuple[Any, Any]:
     return values[: len(values) // 2], values[len(values) // 2 :]
 
 
@@ -141,7 +147,11 @@ class FirstDerivative(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Values:
-        raise Unsupported(
-            "a second derivative was asked for, and truetile's operations have only a first; "
-            "detach the gradients that pass through them"
-        )
+        refuse_second_derivative()
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise Unsupported(
+        "a second derivative was asked for, and truetile's operations have only a first; "
+        "detach the gradients that pass through them"
+    )

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import Window
-from truetile._config import settings
 
 if TYPE_CHECKING:
     Values = tuple[Any, ...]
@@ -17,7 +15,8 @@ def attention_forward(q: Any, k: Any, v: Any, **keywords: Any) -> tuple[Any, Any
     """Return (out, lse). The keywords are those of `attention_backward`."""
     extras, packing, options = _grouped(**keywords)
     tensors = (q, k, v, *extras, None)
-    out, lse = _core.attention(kind_of("q", q), tensors, packing, options, True, settings.get())
+    kind = kind_of("q", q)
+    out, lse = kind.core.attention(kind, tensors, packing, options, True, kind.settings())
     return out, lse
 
 
@@ -32,9 +31,11 @@ def attention_backward(
     """
     extras, packing, options = _grouped(**keywords)
     results = (out, lse, dout, dlse)
-    return _core.attention_backward(
-        kind_of("q", q), (q, k, v, *extras), packing, options, results, settings.get()
+    kind = kind_of("q", q)
+    dq, dk, dv, dsinks = kind.core.attention_backward(
+        kind, (q, k, v, *extras), packing, options, results, kind.settings()
     )
+    return dq, dk, dv, dsinks
 
 
 def _grouped(

@@ -4,13 +4,16 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from truetile import _core, _state_dict
+from truetile import _state_dict
 from truetile._arrays import Kind, kind_of
-from truetile._config import settings
+from truetile._values import to_flag
 from truetile.errors import InvalidArgument
 
 # The arguments of BlockScaled, which is how _core takes one.
 Parts = tuple[Any, Any, str, bool, Any]
+
+# The values in a byte and in a block.
+PACKING = {"mxfp8": (1, 32), "mxfp8_e5m2": (1, 32), "mxfp4": (2, 32), "nvfp4": (2, 16)}
 
 _LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
@@ -32,11 +35,9 @@ class BlockScaled:
     """
 
     __module__ = "truetile"  # the name that pickles keep
-    __slots__ = ("_kind", "_parts", "_shape")
+    __slots__ = ("_parts",)
 
-    _kind: Kind
     _parts: Parts
-    _shape: tuple[int, ...]
 
     def __init__(
         self, data: Any, scales: Any, format: str, swizzled: bool = False, global_scale: Any = None
@@ -45,11 +46,15 @@ class BlockScaled:
 
     def _wrap(self, parts: Parts) -> None:
         data, scales, format, swizzled, global_scale = parts
-        self._kind = kind_of("data", data)
+        kind = kind_of("data", data)
         if isinstance(global_scale, numbers.Real) and not isinstance(global_scale, bool):
-            global_scale = _scale_beside(data, self._kind, global_scale)
-        self._parts = (data, scales, format, _core.to_flag("swizzled", swizzled), global_scale)
-        self._shape = _core.value_shape(self._kind, self._parts)
+            global_scale = _scale_beside(data, kind, global_scale)
+        self._parts = (data, scales, format, to_flag("swizzled", swizzled), global_scale)
+        kind.core.value_shape(kind, self._parts)  # refuses parts that do not fit together
+
+    @property
+    def _kind(self) -> Kind:
+        return kind_of("data", self._parts[0])
 
     @property
     def data(self) -> Any:
@@ -75,7 +80,7 @@ class BlockScaled:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return self._shape
+        return value_shape(self._parts)
 
     @property
     def device(self) -> Any:
@@ -120,8 +125,9 @@ class BlockScaled:
         return self._in_other_layout() if self.swizzled else self
 
     def _in_other_layout(self) -> BlockScaled:
-        self._kind.refuse_gradient("a change of layout", (self.scales,))
-        scales = _core.convert_scales(self._kind, self._parts, settings.get())
+        kind = self._kind
+        kind.refuse_gradient("a change of layout", (self.scales,))
+        scales = kind.core.convert_scales(kind, self._parts, kind.settings())
         data = self.data
         if data.ndim > len(self.shape):  # only linear scales go with data that is split into blocks
             data = data.reshape(*self.shape[:-1], data.shape[-2] * data.shape[-1])
@@ -142,6 +148,22 @@ class BlockScaled:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._wrap(_state_dict.load(state, ""))
+
+
+def unchecked(parts: Parts) -> BlockScaled:
+    """For parts that truetile has made itself."""
+    tensor = object.__new__(BlockScaled)
+    tensor._parts = parts
+    return tensor
+
+
+def value_shape(parts: Parts) -> tuple[int, ...]:
+    """_core.value_shape without its checks, and for symbolic sizes too."""
+    data, scales, format, swizzled, _ = parts
+    *leading, row_bytes = data.shape
+    if not swizzled and data.ndim > scales.ndim:  # split into blocks
+        row_bytes *= leading.pop()
+    return (*leading, row_bytes * PACKING[format][0])
 
 
 def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
@@ -180,14 +202,12 @@ def quantize(
     """
     kind = kind_of("x", x)
     kind.refuse_gradient("quantize", (x,))
-    tensor = BlockScaled.__new__(BlockScaled)  # what _core has just made needs no second check
-    tensor._parts = _core.quantize(kind, x, format, rounding, swizzled, settings.get())
-    tensor._kind, tensor._shape = kind, tuple(x.shape)
-    return tensor
+    return unchecked(kind.core.quantize(kind, x, format, rounding, swizzled, kind.settings()))
 
 
 def dequantize(t: BlockScaled, dtype: Any) -> Any:
     """The values of `t` as a float16, bfloat16 or float32 array."""
     require_block_scaled("t", t)
-    t._kind.refuse_gradient("dequantize", t._parts)
-    return _core.dequantize(t._kind, t._parts, dtype, settings.get())
+    kind = kind_of("t.data", t._parts[0])
+    kind.refuse_gradient("dequantize", t._parts)
+    return kind.core.dequantize(kind, t._parts, dtype, kind.settings())

@@ -68,10 +68,13 @@ def explain(
     def values(group: tuple[str, ...]) -> tuple[Any, ...]:
         return tuple(call.arguments[key] for key in group if key in call.arguments)
 
+    cast = [key for key in ("q", "k", "v", "q_nope", "q_pe") if key in call.arguments]
+    kind = kind_of(cast[0], call.arguments[cast[0]])
+    arrays = kind.autocast(values(tuple(cast)), *values(("k_cache", "kv_cache", "out")))
+    call.arguments.update(zip(cast, arrays, strict=True))
     if name == "mla_decode":
         tensors, options = map(values, _MLA_GROUPS)
-        return _core.explain_mla_decode(kind_of("q_nope", tensors[0]), tensors, options, *target)
-    kind = kind_of("q", call.arguments["q"])
+        return _core.explain_mla_decode(kind, tensors, options, *target)
     if name == "paged_attention":
         tensors, cache, requests, options = map(values, _PAGED_GROUPS)
         return _core.explain_paged_attention(kind, tensors, cache, requests, options, *target)

@@ -2,10 +2,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import Array, Window
-from truetile._config import settings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -101,6 +99,10 @@ def kvcache_attention(
             `cache_seqlens` by default.
     """
     kind = kind_of("q", q)
+    if kind.may_autocast():
+        q, k, v, rotary_cos, rotary_sin = kind.autocast(
+            (q, k, v, rotary_cos, rotary_sin), k_cache, out
+        )
     tensors = (q, sinks, alibi_slopes, out)
     cache = (k_cache, v_cache, k_scale, v_scale)
     requests = (cache_seqlens, page_table, cache_batch_idx, cache_leftpad, cu_seqlens_q)
@@ -108,6 +110,6 @@ def kvcache_attention(
     rotary = (rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
     options = (causal, window, scale, softcap, num_splits)
     kind.refuse_gradient("kvcache_attention", (*tensors, *cache, k, v, rotary_cos, rotary_sin))
-    return _core.kvcache_attention(
-        kind, tensors, cache, requests, new, rotary, options, return_lse, settings.get()
+    return kind.core.kvcache_attention(
+        kind, tensors, cache, requests, new, rotary, options, return_lse, kind.settings()
     )

@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 
-from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import Array
 from truetile.errors import InvalidArgument
@@ -22,9 +21,9 @@ def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array
     if len(lses) != len(outs):
         raise InvalidArgument(f"lses has {len(lses)} parts; it must have {len(outs)}, like outs")
     kind = kind_of("outs[0]", outs[0])
-    wanted = kind.wants_gradient(outs + lses)
-    run = kind.autograd.merge_attention if wanted else _core.merge_attention
-    return run(kind, outs, lses)
+    core = kind.autograd if kind.wants_gradient(outs + lses) else kind.core
+    out, lse = core.merge_attention(kind, outs, lses)
+    return out, lse
 
 
 def _parts(name: str, arrays: Sequence[Array]) -> tuple[Array, ...]:

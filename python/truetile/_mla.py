@@ -2,10 +2,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
-from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import Array
-from truetile._config import settings
 
 LATENT_DIM = 512
 ROPE_DIM = 64
@@ -79,6 +77,8 @@ def mla_decode(
         out: Write the result, which is shaped like q_nope, into this array.
     """
     kind = kind_of("q_nope", q_nope)
+    if kind.may_autocast():
+        q_nope, q_pe = kind.autocast((q_nope, q_pe), kv_cache, out)
     tensors = (q_nope, q_pe, kv_cache, page_table, kv_lens, kv_scale, out)
     kind.refuse_gradient("mla_decode", tensors)
-    return _core.mla_decode(kind, tensors, (scale, num_splits), return_lse, settings.get())
+    return kind.core.mla_decode(kind, tensors, (scale, num_splits), return_lse, kind.settings())

@@ -2,10 +2,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import Array, Window
-from truetile._config import settings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -87,13 +85,15 @@ def paged_attention(
         out: Write the result, which is shaped like q but for value_dim, into this array.
     """
     kind = kind_of("q", q)
+    if kind.may_autocast():
+        (q,) = kind.autocast((q,), k_cache, out)
     tensors = (q, sinks, alibi_slopes, out)
     cache = (k_cache, v_cache, k_scale, v_scale)
     requests = (page_table, kv_lens, cu_seqlens_q)
     options = (causal, window, scale, softcap, num_splits)
     kind.refuse_gradient("paged_attention", tensors + cache)
-    return _core.paged_attention(
-        kind, tensors, cache, requests, options, return_lse, settings.get()
+    return kind.core.paged_attention(
+        kind, tensors, cache, requests, options, return_lse, kind.settings()
     )
 
 
@@ -121,6 +121,8 @@ def append_kv(
         v_scale: The same for the values.
     """
     kind = kind_of("k", k)
+    if kind.may_autocast():
+        k, v = kind.autocast((k, v), k_cache, k)
     cache = (k_cache, v_cache, k_scale, v_scale)
     kind.refuse_gradient("append_kv", (k, v, *cache))
-    _core.append_kv(kind, k, v, cache, slots, settings.get())
+    kind.core.append_kv(kind, k, v, cache, slots, kind.settings())

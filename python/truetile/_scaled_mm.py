@@ -1,9 +1,7 @@
 from typing import Any
 
-from truetile import _core
 from truetile._arrays import Kind, kind_of
 from truetile._block_scaled import BlockScaled, Parts, require_block_scaled
-from truetile._config import settings
 
 
 def scaled_mm(
@@ -30,12 +28,17 @@ def scaled_mm(
     """
     kind, left, right = operands(a, b)
     kind.refuse_gradient("scaled_mm", (*left, *right, alpha, bias, out))
-    return _core.scaled_mm(kind, left, right, (alpha, bias, out_dtype, fast, out), settings.get())
+    return kind.core.scaled_mm(
+        kind, left, right, (alpha, bias, out_dtype, fast, out), kind.settings()
+    )
 
 
 def operands(a: Any, b: BlockScaled) -> tuple[Kind, tuple[Any, ...], Parts]:
     """The operands as _core takes them."""
     require_block_scaled("b", b)
     if isinstance(a, BlockScaled):
-        return a._kind, a._parts, b._parts
-    return kind_of("a", a), (a,), b._parts
+        return kind_of("a.data", a._parts[0]), a._parts, b._parts
+    kind = kind_of("a", a)
+    if kind.may_autocast() and a.element_size() == 4:  # 16 bits of either dtype serve as they are
+        return kind, tuple(kind.autocast((a,))), b._parts
+    return kind, (a,), b._parts

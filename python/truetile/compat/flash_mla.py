@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import truetile as tt
-from truetile._core import to_flag
 from truetile._mla import LATENT_DIM, ROPE_DIM
+from truetile._values import to_flag
 from truetile.compat._mla import decode, require_axes, require_tensor
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -61,7 +61,9 @@ def get_mla_metadata(
         raise tt.InvalidArgument(
             f"cache_seqlens has shape {tuple(cache_seqlens.shape)}; (batch,) is accepted"
         )
-    zeros = cache_seqlens.new_zeros(_METADATA_COLUMNS + len(cache_seqlens) + 1, dtype=torch.int32)
+    zeros = cache_seqlens.new_zeros(
+        _METADATA_COLUMNS + cache_seqlens.shape[0] + 1, dtype=torch.int32
+    )
     return zeros[None, :_METADATA_COLUMNS], zeros[_METADATA_COLUMNS:]
 
 

@@ -1,0 +1,7 @@
+"""Importing this registers every operation under `torch.ops.truetile`.
+
+The public functions do so themselves when torch traces them. Import it before loading an exported
+program.
+"""
+
+from truetile.ops import _attention, _block_scaled, _serving  # noqa: F401
