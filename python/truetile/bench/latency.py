@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import truetile as tt
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.bench.timing import time_on_host
+from truetile.bench.timing import Work, time_on_host
 
 _FIRST_CALL = """
 import time, torch
@@ -29,6 +31,36 @@ def _first_call_seconds(cache: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=environment))
 
 
+def compat_calls(q: Any, k: Any, v: Any) -> dict[str, Work]:
+    """FlashAttention's functions on a dense batch, each after the native call that it makes."""
+    import torch
+
+    from truetile.compat import flash_attn, flash_attn_cute, flash_attn_interface
+
+    batch, length = q.shape[:2]
+    offsets = length * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    packed: Any = (*(tensor.flatten(0, 1) for tensor in (q, k, v)), offsets, offsets)
+    token = [tensor[:, :1].clone() for tensor in (q, k, v)]
+    decode: Any = (token[0], k.clone(), v.clone(), *token[1:])
+    hints = {"max_seqlen_q": length, "max_seqlen_k": length}
+    cached = {"cache_seqlens": offsets.diff() - 1}
+    calls: dict[str, Callable[..., object]] = {
+        "eager call": partial(tt.attention, q, k, v),
+        "through FA2's flash_attn_func": partial(flash_attn.flash_attn_func, q, k, v),
+        "through FA3's flash_attn_func": partial(flash_attn_interface.flash_attn_func, q, k, v),
+        "through FA4's flash_attn_func": partial(flash_attn_cute.flash_attn_func, q, k, v),
+        "eager call of varlen_attention": partial(tt.varlen_attention, *packed, **hints),
+        "through FA2's flash_attn_varlen_func": partial(
+            flash_attn.flash_attn_varlen_func, *packed, **hints
+        ),
+        "eager call of kvcache_attention": partial(tt.kvcache_attention, *decode, **cached),
+        "through FA2's flash_attn_with_kvcache": partial(
+            flash_attn.flash_attn_with_kvcache, *decode, **cached
+        ),
+    }
+    return {name: partial(call, causal=True) for name, call in calls.items()}
+
+
 def measure_latency(machine: Machine) -> dict[str, float]:
     """Microseconds, by what they were spent on."""
     if not machine.on_gpu:
@@ -39,8 +71,8 @@ def measure_latency(machine: Machine) -> dict[str, float]:
     tensors = [arguments[name] for name in "qkv"]
     q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
     with tempfile.TemporaryDirectory() as cache:
-        seconds = {
-            "eager call": time_on_host(partial(tt.attention, *tensors, causal=True)),
+        seconds = {name: time_on_host(call) for name, call in compat_calls(*tensors).items()}
+        seconds |= {
             "eager call of SDPA": time_on_host(partial(sdpa, q, k, v, is_causal=True)),
             "import and first call, empty cache": _first_call_seconds(cache),
             "import and first call, from the cache": _first_call_seconds(cache),

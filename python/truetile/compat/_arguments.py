@@ -1,0 +1,67 @@
+"""Checks and errors in the words of the interface that a stand-in offers.
+
+torch.compile traces all of this, so the ordinary path calls nothing in the extension.
+"""
+
+import re
+from numbers import Integral
+from typing import Any
+
+import torch
+
+import truetile as tt
+from truetile._core import to_flag
+
+Names = dict[str, str]  # from truetile's words to the caller's
+REFUSALS = (tt.InvalidArgument, tt.Unsupported)
+
+
+def renamed(error: tt.Error, names: Names) -> tt.Error:
+    """For `except REFUSALS as error: raise renamed(error, names) from None`."""
+    return type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)))
+
+
+def require_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise tt.InvalidArgument(
+            f"{name} has type {type(tensor).__name__}; a torch.Tensor is accepted"
+        )
+
+
+def require_axes(name: str, tensor: torch.Tensor, axes: tuple[str | int, ...]) -> None:
+    """Each of `axes` is a size, or the name of an axis of any size."""
+    require_tensor(name, tensor)
+    shape = tensor.shape
+    fits = len(shape) == len(axes)
+    for size, axis in zip(shape, axes, strict=False):
+        fits = fits and (isinstance(axis, str) or size == axis)
+    if not fits:
+        accepted = ", ".join(map(str, axes)) + ("," if len(axes) == 1 else "")
+        raise tt.InvalidArgument(f"{name} has shape {tuple(shape)}; ({accepted}) is accepted")
+
+
+def require_indices(name: str, indices: torch.Tensor, count: str | int, q: torch.Tensor) -> None:
+    """For a vector that a stand-in computes with before any operation has checked it."""
+    require_axes(name, indices, (count,))
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise tt.InvalidArgument(f"{name} has dtype {indices.dtype}; int32 and int64 are accepted")
+    if indices.device != q.device:
+        raise tt.InvalidArgument(f"{name} is on {indices.device}; it must be on {q.device}, like q")
+
+
+def require_absent(**options: object) -> None:
+    """Refuse the options that would change a result and that truetile lacks."""
+    for name in options:
+        if options[name] is not None:
+            raise tt.Unsupported(f"{name} is given, which truetile lacks; only None is accepted")
+
+
+def is_integer(value: Any) -> bool:
+    if type(value) is int:
+        return True
+    return isinstance(value, (torch.SymInt, Integral)) and not isinstance(value, bool)
+
+
+def flag(name: str, value: object) -> Any:
+    """The value as a bool, typed so that it fits either overload of a `return_lse`."""
+    return value if value is True or value is False else to_flag(name, value)

@@ -1,0 +1,344 @@
+"""The functions of FlashAttention-3's `flash_attn_interface`, with its signatures and conventions.
+
+A negative window bound is unbounded. A query that sees no key has LSE -inf, or +inf if k is empty.
+FP8 queries, `qv` and `attention_chunk` raise `tt.Unsupported`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import truetile as tt
+from truetile.compat._arguments import (
+    REFUSALS,
+    flag,
+    is_integer,
+    require_absent,
+    require_axes,
+    require_tensor,
+)
+from truetile.compat._flash import (
+    NAMES,
+    WindowSize,
+    check_hints,
+    hopper_error,
+    length_hint,
+    unpacked,
+    window_of,
+)
+from truetile.compat._flash_varlen import attend
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+_CACHE_NAMES = NAMES | {
+    "kvcache_attention": "flash_attn_with_kvcache",
+    "k_scale": "k_descale",
+    "v_scale": "v_descale",
+}
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`tt.attention`: q is (batch, queries, heads, dim), k and v (batch, keys, kv_heads, dim).
+
+    Returns the output, or with `return_attn_probs` (output, LSE).
+    """
+    require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _require_no_chunks(attention_chunk)
+    check_hints(num_splits, pack_gqa, sm_margin)
+    wants_lse = flag("return_attn_probs", return_attn_probs)
+    try:
+        results = tt.attention(
+            q,
+            k,
+            v,
+            causal=causal,
+            window=window_of(window_size),
+            scale=softmax_scale,
+            softcap=softcap,
+            deterministic=deterministic,
+            return_lse=wants_lse,
+        )
+    except REFUSALS as error:
+        raise hopper_error(error, NAMES, q, v) from None
+    return _with_lse(results, k) if return_attn_probs else results
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on qkv of (batch, length, 3, heads, dim).
+
+    With `num_heads_q`, it may also be (batch, length, heads + 2 * kv_heads, dim).
+    """
+    q, k, v = _split_heads(qkv, num_heads_q)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        deterministic=deterministic,
+        sm_margin=sm_margin,
+        return_attn_probs=return_attn_probs,
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`tt.varlen_attention`: q is (total_queries, heads, dim), k and v (total_keys, kv_heads, dim).
+
+    `seqused_q` and `seqused_k`, (batch,), keep only the start of each sequence. The other rows get
+    output and gradient 0. Returns as `flash_attn_func` does.
+    """
+    require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _require_no_chunks(attention_chunk)
+    check_hints(num_splits, pack_gqa, sm_margin)
+    options = {
+        "max_seqlen_q": length_hint("max_seqlen_q", max_seqlen_q),
+        "max_seqlen_k": length_hint("max_seqlen_k", max_seqlen_k),
+        "causal": causal,
+        "window": window_of(window_size),
+        "scale": softmax_scale,
+        "softcap": softcap,
+        "deterministic": deterministic,
+        "return_lse": flag("return_attn_probs", return_attn_probs),
+    }
+    try:
+        results = attend(q, k, v, (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k), options)
+    except REFUSALS as error:
+        raise hopper_error(error, NAMES, q, v) from None
+    return _with_lse(results, k) if return_attn_probs else results
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`tt.kvcache_attention`: rotate and append k and v in place, then attend to the caches.
+
+    `k_descale` and `v_descale`, (batch, kv_heads), go with an FP8 cache and 16-bit queries, and are
+    the same for every request. Returns the output, or (output, LSE, two empty tensors in place of
+    the results of each split). It has no derivative.
+    """
+    require_absent(qv=qv, q_descale=q_descale)
+    _require_no_chunks(attention_chunk)
+    length_hint("max_seqlen_q", max_seqlen_q)
+    wants_lse = flag("return_softmax_lse", return_softmax_lse)
+    if scheduler_metadata is not None:
+        require_tensor("scheduler_metadata", scheduler_metadata)
+    if k_descale is not None:
+        k_descale = _scale_of("k_descale", k_descale, k_cache, q, cu_seqlens_q)
+    if v_descale is not None:
+        v_descale = _scale_of("v_descale", v_descale, k_cache, q, cu_seqlens_q)
+    try:
+        results = tt.kvcache_attention(
+            q,
+            k_cache,
+            v_cache,
+            k,
+            v,
+            cache_seqlens=cache_seqlens,
+            page_table=page_table,
+            cache_batch_idx=cache_batch_idx,
+            cache_leftpad=cache_leftpad,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k_new=cu_seqlens_k_new,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            rotary_interleaved=rotary_interleaved,
+            rotary_seqlens=None if rotary_cos is None else rotary_seqlens,  # callers always pass it
+            causal=causal,
+            window=window_of(window_size),
+            scale=softmax_scale,
+            softcap=softcap,
+            k_scale=k_descale,
+            v_scale=v_descale,
+            num_splits=check_hints(num_splits, pack_gqa, sm_margin),
+            return_lse=wants_lse,
+        )
+    except REFUSALS as error:
+        raise hopper_error(error, _CACHE_NAMES, q, v_cache) from None
+    if not wants_lse:
+        return results
+    out, lse = _with_lse(results, k_cache)
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Make the `scheduler_metadata` that `flash_attn_with_kvcache` takes: one int32 zero.
+
+    Every call divides its work on the GPU, so it depends on no argument and never goes stale.
+    """
+    require_axes("cache_seqlens", cache_seqlens, (batch_size,))
+    _require_no_chunks(attention_chunk)
+    check_hints(num_splits, pack_gqa, sm_margin)
+    return cache_seqlens.new_zeros(1, dtype=torch.int32)
+
+
+def _require_no_chunks(attention_chunk: int) -> None:
+    if attention_chunk != 0:
+        raise tt.Unsupported(
+            f"attention_chunk is {attention_chunk!r}, and truetile lacks chunked masks; "
+            "only 0 is accepted"
+        )
+
+
+def _with_lse(results: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = results
+    return results if 0 not in k.shape else (out, torch.full_like(lse, math.inf))
+
+
+def _split_heads(qkv: Tensor, heads: int | None) -> Any:
+    require_tensor("qkv", qkv)
+    if heads is None or qkv.ndim != 4:
+        parts = unpacked("qkv", qkv, "batch", "length")
+        if heads is not None and heads != qkv.shape[3]:
+            raise tt.InvalidArgument(f"num_heads_q is {heads!r}, and qkv has {qkv.shape[3]} heads")
+        return parts
+    total = qkv.shape[2]
+    if not is_integer(heads) or not 0 < heads < total or (total - heads) % 2 != 0:
+        raise tt.InvalidArgument(
+            f"num_heads_q is {heads!r}; of the {total} heads of qkv, it must leave as many for "
+            "k as for v"
+        )
+    kv_heads = (total - heads) // 2
+    return qkv.split((heads, kv_heads, kv_heads), 2)
+
+
+def _scale_of(name: str, descale: Tensor, cache: Tensor, q: Tensor, cu_seqlens_q: Any) -> Any:
+    """The row that all requests share. Only strides can show that without reading the values."""
+    require_axes("k_cache", cache, ("rows", "keys", "kv_heads", "head_dim"))
+    if cache.dtype != torch.float8_e4m3fn:
+        # FlashAttention would not read it, and truetile would, so one caller would be surprised.
+        raise tt.Unsupported(
+            f"{name} is given with a cache of {cache.dtype}; it is accepted with float8_e4m3fn"
+        )
+    if cu_seqlens_q is None:
+        require_axes("q", q, ("batch", "queries", "heads", "head_dim"))
+    else:
+        require_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    require_axes(name, descale, (batch, cache.shape[2]))
+    if batch > 1 and descale.stride(0) != 0:
+        raise tt.Unsupported(
+            f"{name} has a row for each request, and truetile lacks scales that differ between "
+            "requests; one row, expanded to the batch, is accepted"
+        )
+    return descale[0] if batch > 0 else None
