@@ -204,7 +204,7 @@ def test_each_step_is_one_call_of_the_operation_that_suits_it(device, monkeypatc
         (training(batch_of("unpadded", device)[0], None, use_cache=True), {"attention": 1}),
         (training(*batch_of("both", device)), {"varlen_attention": 1}),
         (generation(*batch_of("unpadded", device), 3), {"attention": 1, "kvcache_attention": 2}),
-        (generation(*batch_of("left", device), 3), {"kvcache_attention": 3}),
+        (generation(*batch_of("left", device), 3), {"varlen_attention": 1, "kvcache_attention": 2}),
     ]:
         calls.clear()
         run(model)
@@ -244,6 +244,7 @@ def test_the_benchmark(device, tmp_path, capsys, unmeasured_ceilings, monkeypatc
     assert {"training step, ms", "batch of 1, generate, tokens/s"} < figures.keys()
     assert all(min(values["truetile"], values["sdpa"]) > 0 for values in figures.values())
 
-    monkeypatch.setattr(tt, "attention", lambda q, *_, **__: q * 100)
+    real = tt.attention
+    monkeypatch.setattr(tt, "attention", lambda *a, **k: real(*a, **k | {"causal": False}))
     assert main(command) == 1
-    assert "the loss is" in capsys.readouterr().err
+    assert "truetile and sdpa disagree" in capsys.readouterr().err

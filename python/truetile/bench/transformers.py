@@ -13,6 +13,8 @@ from truetile._machine import Machine
 
 IMPLEMENTATIONS = ("truetile", "sdpa")
 LOSS_TOLERANCE = 2e-3
+# A random model's loss is nearly blind to its attention. Its gradients are not.
+GRADIENT_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ def _compare(model: Any, rounds: int, measure: Callable[[], dict[str, float]]) -
     }
 
 
-def _training_step(machine: Machine, model: Any, tokens: Any) -> dict[str, float]:
+def _training_step(
+    machine: Machine, model: Any, tokens: Any, gradients: dict[str, Any]
+) -> dict[str, float]:
+    """Leaves one gradient of the first layer in `gradients`."""
     import torch
 
     machine.wait()
@@ -87,8 +92,20 @@ def _training_step(machine: Machine, model: Any, tokens: Any) -> dict[str, float
     figures = {"training step, ms": (time.perf_counter() - start) * 1e3, "loss": loss.item()}
     if machine.on_gpu:
         figures["peak memory, MiB"] = torch.cuda.max_memory_allocated() / 2**20
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    gradients[model.config._attn_implementation] = weight.grad.cpu().float()
     model.zero_grad()
     return figures
+
+
+def _require_agreement(losses: dict[str, float], gradients: dict[str, Any]) -> None:
+    ours, theirs = losses["truetile"], losses["sdpa"]
+    apart = float((gradients["truetile"] - gradients["sdpa"]).norm() / gradients["sdpa"].norm())
+    if not (abs(ours - theirs) <= LOSS_TOLERANCE * theirs and apart <= GRADIENT_TOLERANCE):
+        raise tt.Error(
+            f"truetile and sdpa disagree: the losses are {ours:.5f} and {theirs:.5f}, "
+            f"and the first layer's gradients are {apart:.1%} apart"
+        )
 
 
 def _generation(
@@ -130,11 +147,11 @@ def measure_transformers(machine: Machine) -> dict[str, Any]:
     def random_tokens(*shape: int) -> Any:
         return torch.randint(1, model.config.vocab_size, shape, device=machine.device)
 
-    step = partial(_training_step, machine, model, random_tokens(1, workload.training_tokens))
+    gradients: dict[str, Any] = {}
+    tokens = random_tokens(1, workload.training_tokens)
+    step = partial(_training_step, machine, model, tokens, gradients)
     figures = _compare(model.train(), workload.rounds, step)
-    ours, theirs = figures["loss"].values()
-    if not abs(ours - theirs) <= LOSS_TOLERANCE * abs(theirs):
-        raise tt.Error(f"the loss is {ours} with truetile, and {theirs} with sdpa")
+    _require_agreement(figures["loss"], gradients)
 
     longest = workload.prompt_tokens
     for rows in (1, workload.padded_batch):

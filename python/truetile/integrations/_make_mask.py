@@ -107,8 +107,9 @@ def _per_row(whole: Mask, count: Any) -> Any:
 
 def _span(whole: Mask, start: Any, stop: Any, filled: Any, last: Mask | None = None) -> Mask:
     mask = SpanMask(**whole.fields(), start=start, stop=stop, filled=filled, last=last)
-    queries = whole.shape[2]
-    if torch.is_grad_enabled() or (queries > 1 and not whole.causal):
+    queries, keys = whole.shape[2:]
+    # Flattening the keys may copy them, which is too dear for a few queries on a long cache.
+    if torch.is_grad_enabled() or (queries > 1 and (queries == keys or not whole.causal)):
         mask.offsets = mask.make_offsets(queries)
     return mask
 

@@ -58,8 +58,11 @@ class Mask:
         return tt.attention(q, k, v, causal=self.causal, window=self.window, **options)
 
     def _on_cache(self, q: Any, k: Any, v: Any, options: Options) -> Any:
-        if k.stride(3) != 1 or v.stride(3) != 1:
-            k, v = k.contiguous(), v.contiguous()
+        # Left padding needs caches that are laid out alike, as DeepSeek's expanded ones are not.
+        (k_row, k_slot, _, k_column), (v_row, v_slot, _, v_column) = k.stride(), v.stride()
+        unlike = options.get("cache_leftpad") is not None and k_row * v_slot != v_row * k_slot
+        if unlike or k_column != 1 or v_column != 1:
+            k, v = (cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (k, v))
         return tt.kvcache_attention(q, k, v, causal=self.causal, window=self.window, **options)
 
     def _on_sequences(self, q: Any, k: Any, v: Any, offsets: Any, options: Options) -> Any:
