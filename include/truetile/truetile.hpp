@@ -4,6 +4,7 @@
 #include "truetile/block_scaled.hpp"
 #include "truetile/errors.hpp"
 #include "truetile/execution.hpp"
+#include "truetile/kvcache.hpp"
 #include "truetile/merge.hpp"
 #include "truetile/mla.hpp"
 #include "truetile/paged.hpp"

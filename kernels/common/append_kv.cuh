@@ -8,6 +8,23 @@
 
 namespace truetile::kernels {
 
+TT_DEVICE void store_scaled(const AppendedSide& side, i64 page, i64 slot, u32 head, u32 column,
+                            Chunk chunk) {
+  char* const row = side.cache + page * side.cache_strides[0] + slot * side.cache_strides[1] +
+                    head * side.cache_strides[2];
+  const float scale = value_of(side.scale, head);
+  for (float& value : chunk.values) value /= scale;
+  if (side.cache_element == Element::float8_e4m3) {
+    const auto* const halves = reinterpret_cast<const float4*>(chunk.values);
+    *reinterpret_cast<uint2*>(row + column) = {ptx::to_e4m3x4(halves[0]),
+                                               ptx::to_e4m3x4(halves[1])};
+  } else if (side.cache_element == Element::float16) {
+    Access<Element::float16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
+  } else {
+    Access<Element::bfloat16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
+  }
+}
+
 class AppendKv {
  public:
   static TT_DEVICE void run(const AppendParams& params) {
@@ -25,31 +42,16 @@ class AppendKv {
  private:
   static TT_DEVICE void append(const AppendedSide& side, u32 heads, int token, i64 page, i64 slot) {
     const char* const rows = side.rows + token * side.row_strides[0];
-    char* const cache = side.cache + page * side.cache_strides[0] + slot * side.cache_strides[1];
     with_access(side.format, [&](auto access) {
       for (u32 index = threadIdx.x; index < heads * side.row_chunks.value;
            index += kAppendThreads) {
         const u32 head = side.row_chunks.divide(index);
         const u32 column = (index - head * side.row_chunks.value) * kChunkColumns;
-        Chunk chunk = access.load(rows + head * side.row_strides[1] + column * side.row_strides[2],
-                                  side.row_strides[2], kChunkColumns);
-        const float scale = value_of(side.scale, head);
-        for (float& value : chunk.values) value /= scale;
-        store(cache + head * side.cache_strides[2], column, side.cache_element, chunk);
+        store_scaled(side, page, slot, head, column,
+                     access.load(rows + head * side.row_strides[1] + column * side.row_strides[2],
+                                 side.row_strides[2], kChunkColumns));
       }
     });
-  }
-
-  static TT_DEVICE void store(char* row, u32 column, Element element, const Chunk& chunk) {
-    if (element == Element::float8_e4m3) {
-      const auto* const halves = reinterpret_cast<const float4*>(chunk.values);
-      *reinterpret_cast<uint2*>(row + column) = {ptx::to_e4m3x4(halves[0]),
-                                                 ptx::to_e4m3x4(halves[1])};
-    } else if (element == Element::float16) {
-      Access<Element::float16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
-    } else {
-      Access<Element::bfloat16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
-    }
   }
 };
 

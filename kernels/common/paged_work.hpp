@@ -33,7 +33,7 @@ struct PagedWork {
   bool wide_entries;
   u32 pages;
   Divisor page_size;
-  int piece_rows;  // a power of two that divides both a page and a key block
+  int piece_rows;  // a power of two that divides a key block, and all pages but a request's last
 
   RowStrides out_strides;
   RowStrides lse_strides;

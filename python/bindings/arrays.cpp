@@ -120,6 +120,10 @@ TensorView Arrays::indices(const char* name, nb::handle array) {
   return input(name, array, std::array{DType::int32, DType::int64});
 }
 
+std::optional<TensorView> Arrays::optional_indices(const char* name, nb::handle array) {
+  return array.is_none() ? std::nullopt : std::optional(indices(name, array));
+}
+
 std::optional<TensorView> Arrays::optional_input(const char* name, nb::handle array,
                                                  DTypes accepted) {
   return array.is_none() ? std::nullopt : std::optional(input(name, array, accepted));

@@ -44,6 +44,7 @@ class Arrays {
                                            DTypes accepted = kFloats);
   TensorView output(const char* name, nb::handle array, DTypes accepted = kFloats);
   TensorView indices(const char* name, nb::handle array);
+  std::optional<TensorView> optional_indices(const char* name, nb::handle array);
 
   // On the first array's device, and of its dtype unless one is named.
   nb::object empty(std::span<const std::int64_t> shape, const char* dtype = nullptr) const;

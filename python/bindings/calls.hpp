@@ -40,6 +40,7 @@ auto call(Function function) {
 
 void bind_attention(nb::module_& module);
 void bind_block_scaled(nb::module_& module);
+void bind_kvcache(nb::module_& module);
 void bind_merge(nb::module_& module);
 void bind_mla(nb::module_& module);
 void bind_paged(nb::module_& module);

@@ -53,6 +53,7 @@ NB_MODULE(_core, module) {
   bind_planning(module);
   bind_attention(module);
   bind_paged(module);
+  bind_kvcache(module);
   bind_mla(module);
   bind_merge(module);
   bind_block_scaled(module);

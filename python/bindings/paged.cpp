@@ -1,5 +1,4 @@
-// The tuples are those that truetile._paged builds. `cache` is (k_cache, v_cache, k_scale,
-// v_scale).
+// The tuples are those that truetile._paged builds.
 #include "paged.hpp"
 
 #include <cmath>
@@ -11,12 +10,6 @@
 namespace truetile::python {
 namespace {
 
-PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role) {
-  return {arrays.view("k_cache", cache[0], kCacheTypes, role),
-          arrays.view("v_cache", cache[1], kCacheTypes, role),
-          view_scale(arrays, "k_scale", cache[2]), view_scale(arrays, "v_scale", cache[3])};
-}
-
 // `tensors` is (q, sinks, alibi_slopes, out), `requests` is (page_table, kv_lens, cu_seqlens_q) and
 // `values` is (causal, window, scale, softcap, num_splits).
 struct PagedCall {
@@ -24,11 +17,10 @@ struct PagedCall {
             const nb::tuple& requests, const nb::tuple& values)
       : arrays(kind, tensors[0]),
         inputs{arrays.input("q", tensors[0]), view_cache(arrays, cache, Role::input),
-               arrays.indices("page_table", requests[0]), arrays.indices("kv_lens", requests[1])},
+               arrays.indices("page_table", requests[0]), arrays.indices("kv_lens", requests[1]),
+               arrays.optional_indices("cu_seqlens_q", requests[2])},
         options{view_options(arrays, values, tensors[1], tensors[2]),
-                to_integer("num_splits", values[4])} {
-    if (!requests[2].is_none()) inputs.cu_seqlens_q = arrays.indices("cu_seqlens_q", requests[2]);
-  }
+                to_integer("num_splits", values[4])} {}
 
   Arrays arrays;
   PagedInputs inputs;
@@ -81,6 +73,12 @@ CacheScale view_scale(Arrays& arrays, const char* name, nb::handle value) {
     refuse(name, "is {!r}; a positive, finite float32 is accepted", value);
   }
   return rounded;
+}
+
+PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role) {
+  return {arrays.view("k_cache", cache[0], kCacheTypes, role),
+          arrays.view("v_cache", cache[1], kCacheTypes, role),
+          view_scale(arrays, "k_scale", cache[2]), view_scale(arrays, "v_scale", cache[3])};
 }
 
 void bind_paged(nb::module_& module) {

@@ -12,4 +12,7 @@ inline constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DTyp
 // None stands for 1.
 CacheScale view_scale(Arrays& arrays, const char* name, nb::handle value);
 
+// `cache` is (k_cache, v_cache, k_scale, v_scale).
+PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role);
+
 }  // namespace truetile::python

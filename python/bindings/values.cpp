@@ -30,9 +30,9 @@ std::optional<double> to_number(const char* name, nb::handle value, const char* 
   return number;
 }
 
-std::optional<std::int64_t> to_integer(const char* name, nb::handle value) {
+std::optional<std::int64_t> to_integer(const char* name, nb::handle value, const char* accepted) {
   if (value.is_none()) return std::nullopt;
-  if (!is_number(value, "Integral")) refuse(name, "is {!r}; an integer or None is accepted", value);
+  if (!is_number(value, "Integral")) refuse(name, "is {!r}; {} is accepted", value, accepted);
   return PyNumber_AsSsize_t(value.ptr(), nullptr);
 }
 

@@ -21,7 +21,8 @@ template <class... Values>
 bool to_flag(const char* name, nb::handle value);
 std::optional<double> to_number(const char* name, nb::handle value,
                                 const char* accepted = "a float or None");
-std::optional<std::int64_t> to_integer(const char* name, nb::handle value);  // saturates
+std::optional<std::int64_t> to_integer(const char* name, nb::handle value,  // saturates
+                                       const char* accepted = "an integer or None");
 std::optional<std::string> to_text(const char* name, nb::handle value);
 Window to_window(nb::handle value);
 

@@ -6,6 +6,7 @@ from truetile._block_scaled import BlockScaled, dequantize, quantize
 from truetile._config import config
 from truetile._core import Plan
 from truetile._explain import explain
+from truetile._kvcache import kvcache_attention
 from truetile._merge import merge_attention
 from truetile._mla import mla_decode
 from truetile._paged import append_kv, paged_attention
@@ -26,6 +27,7 @@ __all__ = [
     "config",
     "dequantize",
     "explain",
+    "kvcache_attention",
     "merge_attention",
     "mla_decode",
     "paged_attention",

@@ -150,6 +150,29 @@ def explain_paged_attention(
     compiler: str | None,
     settings: Settings | None,
 ) -> Plan: ...
+def kvcache_attention(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    cache: tuple[Any, ...],
+    requests: tuple[Any, ...],
+    appended: tuple[Any, ...],
+    rotary: tuple[Any, ...],
+    options: tuple[Any, ...],
+    return_lse: bool,
+    settings: Settings | None,
+) -> Any: ...
+def explain_kvcache_attention(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    cache: tuple[Any, ...],
+    requests: tuple[Any, ...],
+    appended: tuple[Any, ...],
+    rotary: tuple[Any, ...],
+    options: tuple[Any, ...],
+    arch: str | None,
+    compiler: str | None,
+    settings: Settings | None,
+) -> Plan: ...
 def append_kv(
     kind: Kind, k: Any, v: Any, cache: tuple[Any, ...], slots: Any, settings: Settings | None
 ) -> None: ...

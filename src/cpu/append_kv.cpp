@@ -2,33 +2,30 @@
 
 #include <vector>
 
-#include "cpu/elements.hpp"
-
 namespace truetile::cpu {
-namespace {
 
 using std::int64_t;
 
-void append(const AppendProblem& problem, const AppendedRows& part) {
+void append_token(const AppendedRows& part, TokenIndex from, TokenIndex to,
+                  const std::function<void(std::span<float>)>& change) {
   std::vector<float> row(part.rows.shape[3]);
-  for (int64_t token = 0; token < problem.tokens(); ++token) {
-    const int64_t slot = problem.slots[token];
-    if (slot < 0) continue;
-    for (int64_t head = 0; head < part.rows.shape[2]; ++head) {
-      const float scale = lookup(part.scale, head);
-      read_row(part.rows, {0, token, head}, row.data(), 1);
-      for (float& value : row) value /= scale;
-      write_row(part.cache, {slot / problem.page_size(), slot % problem.page_size(), head},
-                row.data(), 1);
-    }
+  for (int64_t head = 0; head < part.rows.shape[2]; ++head) {
+    const float scale = lookup(part.scale, head);
+    read_row(part.rows, {from.batch, from.row, head}, row.data(), 1);
+    if (change) change(row);
+    for (float& value : row) value /= scale;
+    write_row(part.cache, {to.batch, to.row, head}, row.data(), 1);
   }
 }
 
-}  // namespace
-
 void append_kv(const AppendProblem& problem) {
-  append(problem, problem.k);
-  append(problem, problem.v);
+  for (int64_t token = 0; token < problem.tokens(); ++token) {
+    const int64_t slot = problem.slots[token];
+    if (slot < 0) continue;
+    const TokenIndex to = {slot / problem.page_size(), slot % problem.page_size()};
+    append_token(problem.k, {0, token}, to);
+    append_token(problem.v, {0, token}, to);
+  }
 }
 
 }  // namespace truetile::cpu

@@ -2,35 +2,18 @@
 
 #include <algorithm>
 
-#include "common/append_kv.hpp"
+#include "cuda/cache_trial.hpp"
 #include "cuda/enqueue.hpp"
-#include "cuda/paged_trial.hpp"
 #include "cuda/registry.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace truetile::cuda {
 namespace {
 
-kernels::AppendedSide side_of(const AppendedRows& part) {
-  const auto& [rows, cache, scale] = part;
-  const auto bytes = [](const TensorView& tensor, int axis) {
-    return tensor.strides[axis] * size_of(tensor.dtype);
-  };
-  return {.rows = static_cast<const char*>(rows.data),
-          .row_strides = {bytes(rows, 1), bytes(rows, 2), bytes(rows, 3)},
-          .format = {element_of(rows.dtype), runtime::tma_can_address(rows)},
-          .cache = static_cast<char*>(cache.data),
-          .cache_strides = {bytes(cache, 0), bytes(cache, 1), bytes(cache, 2)},
-          .cache_element = cache.dtype == DType::float8_e4m3fn ? kernels::Element::float8_e4m3
-                                                               : element_of(cache.dtype),
-          .row_chunks = kernels::Divisor(rows.shape[3] / kernels::kChunkColumns),
-          .scale = scale};
-}
-
 void launch(const runtime::Kernel& kernel, const AppendProblem& problem, runtime::Stream& stream) {
   constexpr std::int64_t kBlocksPerMultiprocessor = 16;
-  kernels::AppendParams params = {.k = side_of(problem.k),
-                                  .v = side_of(problem.v),
+  kernels::AppendParams params = {.k = appended_side(problem.k),
+                                  .v = appended_side(problem.v),
                                   .slots = problem.slots,
                                   .pool_slots = problem.pages() * problem.page_size(),
                                   .page_size = problem.page_size(),
@@ -47,6 +30,22 @@ std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
 }
 
 }  // namespace
+
+kernels::AppendedSide appended_side(const AppendedRows& part) {
+  const auto& [rows, cache, scale] = part;
+  const auto bytes = [](const TensorView& tensor, int axis) {
+    return tensor.strides[axis] * size_of(tensor.dtype);
+  };
+  return {.rows = static_cast<const char*>(rows.data),
+          .row_strides = {bytes(rows, 1), bytes(rows, 2), bytes(rows, 3)},
+          .format = {element_of(rows.dtype), runtime::tma_can_address(rows)},
+          .cache = static_cast<char*>(cache.data),
+          .cache_strides = {bytes(cache, 0), bytes(cache, 1), bytes(cache, 2)},
+          .cache_element = cache.dtype == DType::float8_e4m3fn ? kernels::Element::float8_e4m3
+                                                               : element_of(cache.dtype),
+          .row_chunks = kernels::Divisor(rows.shape[3] / kernels::kChunkColumns),
+          .scale = scale};
+}
 
 void append_kv(const AppendProblem& problem, const Execution& execution) {
   if (problem.k.cache.dtype == DType::float32) {

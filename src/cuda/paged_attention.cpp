@@ -35,7 +35,10 @@ kernels::CacheSide mapped_side(const TensorView& cache, const kernels::CacheFact
 int piece_rows_of(const PagedProblem& problem, int block_keys) {
   const bool mappable = problem.table.pages > 0 && runtime::tma_can_address(problem.k) &&
                         runtime::tma_can_address(problem.v);
-  return mappable ? std::gcd(std::gcd(block_keys, kMostPieceRows), problem.table.page_size) : 1;
+  // TMA clips at a page's end, so a request's only page need not be made of whole pieces.
+  const kernels::PageTable& table = problem.table;
+  const int page_rows = table.most_keys <= table.page_size ? block_keys : table.page_size;
+  return mappable ? std::gcd(std::gcd(block_keys, kMostPieceRows), page_rows) : 1;
 }
 
 void launch(const Proven<PagedKernel>& attention, const PagedProblem& problem,

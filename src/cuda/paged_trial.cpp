@@ -2,70 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <random>
 
 #include "base/text.hpp"
-#include "cpu/append_kv.hpp"
 #include "cpu/attention.hpp"
-#include "cpu/elements.hpp"
+#include "cuda/arena.hpp"
 #include "truetile/mla.hpp"
 
 namespace truetile::cuda {
 namespace {
 
 using std::int64_t;
-
-// One buffer that starts as NaN, in which tensors are known by their offsets.
-class Arena {
- public:
-  struct Tensor {
-    std::size_t offset = 0;
-    TensorView view;
-
-    TensorView at(char* base) const {
-      TensorView placed = view;
-      placed.data = base + offset;
-      return placed;
-    }
-  };
-
-  Tensor add(DType dtype, std::initializer_list<int64_t> shape) {
-    const Tensor tensor = {memory.size(), TensorView::contiguous(nullptr, dtype, shape)};
-    memory.resize(
-        memory.size() + kernels::round_up<int64_t>(tensor.view.size() * size_of(dtype), 16),
-        '\xff');
-    return tensor;
-  }
-
-  template <class T>
-  Tensor add(const std::vector<T>& values) {
-    const Tensor tensor =
-        add(std::is_same_v<T, float> ? DType::float32 : DType::int32, {std::ssize(values)});
-    std::memcpy(memory.data() + tensor.offset, values.data(), values.size() * sizeof(T));
-    return tensor;
-  }
-
-  // Every head of one row, or of one slot of a page.
-  void draw(const Tensor& tensor, int64_t batch, int64_t row) {
-    std::vector<float> values(tensor.view.shape[3]);
-    for (int64_t head = 0; head < tensor.view.shape[2]; ++head) {
-      for (float& value : values) value = static_cast<float>(random_() % 1024) / 256 - 2;
-      cpu::write_row(tensor.at(memory.data()), {batch, row, head}, values.data(), 1);
-    }
-  }
-
-  Tensor add_random(DType dtype, int64_t batch, int64_t rows, int64_t heads, int64_t columns) {
-    const Tensor tensor = add(dtype, {batch, rows, heads, columns});
-    for (int64_t row = 0; row < batch * rows; ++row) draw(tensor, row / rows, row % rows);
-    return tensor;
-  }
-
-  std::vector<char> memory;
-
- private:
-  std::minstd_rand random_;
-};
 
 struct Batch {
   std::vector<int> offsets;  // of ragged queries; if empty, each request has `queries`
@@ -238,34 +184,6 @@ std::string try_mla(const Placement& place, const MlaTrialShape& shape, const Ml
     std::string fault = PagedTrial(dims, batch, true)
                             .run(place, with_two_queries(backend), with_two_queries(reference));
     if (!fault.empty()) return fault;
-  }
-  return {};
-}
-
-std::string try_append(const Placement& place,
-                       const std::function<void(const AppendProblem&)>& backend) {
-  for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    for (const DType stored : {dtype, DType::float8_e4m3fn}) {
-      Arena arena;
-      const auto slots = arena.add(std::vector{14, -1, 0, 7, 8});
-      const auto scales = arena.add(std::vector{0.3F, 0.004F, 7.F, 1.F, 90.F});
-      const auto k = arena.add_random(dtype, 1, 5, 5, 240);
-      auto v = arena.add_random(dtype, 1, 5, 5, 48);
-      v.view.shape[3] = 16;
-      v.view.strides[3] = 3;
-      const auto k_cache = arena.add(stored, {5, 3, 5, 240});
-      const auto v_cache = arena.add(stored, {5, 3, 5, 16});
-      const auto problem_at = [&](char* base) {
-        return AppendProblem{
-            {k.at(base), k_cache.at(base), {1, {.data = scales.at(base).data, .head_stride = 1}}},
-            {v.at(base), v_cache.at(base), {0.7F}},
-            {slots.at(base).data}};
-      };
-      std::vector<char> theirs = arena.memory;
-      place(theirs, [&](char* base) { backend(problem_at(base)); });
-      cpu::append_kv(problem_at(arena.memory.data()));
-      if (theirs != arena.memory) return text("a cache of ", stored, " differs from the CPU's");
-    }
   }
   return {};
 }

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "cuda/placement.hpp"
-#include "plan/append_problem.hpp"
 #include "plan/mla_problem.hpp"
 
 namespace truetile::cuda {
@@ -39,7 +38,5 @@ auto on_any_machine(auto backend) {
 std::string try_paged(const Placement& place, const PagedTrialShape& shape,
                       const PagedBackend& backend);
 std::string try_mla(const Placement& place, const MlaTrialShape& shape, const MlaBackend& backend);
-std::string try_append(const Placement& place,
-                       const std::function<void(const AppendProblem&)>& backend);
 
 }  // namespace truetile::cuda

@@ -1,5 +1,6 @@
 #include "base/text.hpp"
 #include "ops/explain.hpp"
+#include "ops/kvcache_arguments.hpp"
 #include "ops/paged_arguments.hpp"
 
 namespace truetile {
@@ -22,14 +23,26 @@ std::string describe(const PagedProblem& problem) {
   return description;
 }
 
+ops::Explanation explain(const PagedProblem& problem, const TargetOverride& target,
+                         const Settings& settings) {
+  ops::Explanation explanation(describe(problem), problem.q.device, target);
+  if (const auto& gpu = explanation.target())
+    explanation.choose_paged(problem, *gpu, plan::rank_paged(problem, *gpu, settings));
+  return explanation;
+}
+
 }  // namespace
 
 Plan explain_paged_attention(const PagedInputs& inputs, const PagedOptions& options,
                              const TargetOverride& target, const Settings& settings) {
-  const PagedProblem problem = ops::validate(inputs, options);
-  ops::Explanation explanation(describe(problem), inputs.q.device, target);
-  if (const auto& gpu = explanation.target())
-    explanation.choose_paged(problem, *gpu, plan::rank_paged(problem, *gpu, settings));
+  return explain(ops::validate(inputs, options), target, settings).plan();
+}
+
+Plan explain_kvcache_attention(const KvCacheInputs& inputs, const PagedOptions& options,
+                               const TargetOverride& target, const Settings& settings) {
+  ops::Explanation explanation = explain(ops::validate(inputs, options).paged, target, settings);
+  if (explanation.target())
+    explanation.add_helper(plan::Helper::step_cache, "appends the new tokens, and finds the pages");
   return std::move(explanation).plan();
 }
 

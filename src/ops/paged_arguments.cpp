@@ -15,8 +15,6 @@ using std::int64_t;
 constexpr const char* kKeyCacheAxes = "(pages, page_size, kv_heads, head_dim)";
 constexpr const char* kValueCacheAxes = "(pages, page_size, kv_heads, value_dim)";
 
-Batching batching_of(const PagedInputs& inputs) { return {inputs.cu_seqlens_q.has_value()}; }
-
 // All but the layout and the dims. `first` is the call's first argument.
 void require_caches(Argument k, Argument v, Argument first) {
   require_tensor(k, 4, kKeyCacheAxes);
@@ -52,44 +50,57 @@ AppendedRows appended_rows(Argument rows, int64_t tokens, const char* axes, Argu
 
 }  // namespace
 
-PagedProblem validate(const PagedInputs& inputs, const PagedOptions& options) {
-  const Argument q = {"q", inputs.q};
-  const Argument k = {"k_cache", inputs.cache.k};
-  const Argument v = {"v_cache", inputs.cache.v};
-  const Batching batching = batching_of(inputs);
-  batching.require_tensor(q, 4, kQueryAxes);
-  require_floats(q.name, q.view.dtype);
-  require_caches(k, v, q);
+PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
+                                    const std::optional<TensorView>& cu_seqlens_q,
+                                    const TensorView* page_ids, const PagedOptions& options) {
+  const Argument first = {"q", q};
+  const Argument k = {"k_cache", cache.k};
+  const Argument v = {"v_cache", cache.v};
+  const Batching batching = {cu_seqlens_q.has_value()};
+  batching.require_tensor(first, 4, kQueryAxes);
+  require_floats(first.name, first.view.dtype);
+  require_caches(k, v, first);
 
-  const TensorView queries = batching.batched(inputs.q);
+  const TensorView queries = batching.batched(q);
   const auto& pool = k.view.shape;
-  const AttentionShape shape = {.batch = queries.shape[0],
-                                .queries = queries.shape[1],
-                                .keys = most_keys(inputs.page_table, k.view),
-                                .heads = queries.shape[2],
-                                .kv_heads = pool[2],
-                                .head_dim = queries.shape[3],
-                                .value_dim = v.view.shape[3]};
+  const AttentionShape shape = {
+      .batch = queries.shape[0],
+      .queries = queries.shape[1],
+      .keys = page_ids != nullptr ? most_keys(*page_ids, k.view) : pool[1],
+      .heads = queries.shape[2],
+      .kv_heads = pool[2],
+      .head_dim = queries.shape[3],
+      .value_dim = v.view.shape[3]};
   require_shape(k, {pool[0], pool[1], pool[2], shape.head_dim}, kKeyCacheAxes);
-  AttentionProblem attention = validate(shape, q.view.dtype, options.attention, {k.name, v.name});
-  require_few_rows(q, shape);
+  AttentionProblem attention =
+      validate(shape, first.view.dtype, options.attention, {k.name, v.name});
+  require_few_rows(first, shape);
   const int64_t requests =
-      inputs.cu_seqlens_q ? count_sequences({"cu_seqlens_q", *inputs.cu_seqlens_q}) : shape.batch;
-  add_head_tables(attention, options.attention, q, requests, "(heads,) or (requests, heads)");
+      cu_seqlens_q ? count_sequences({"cu_seqlens_q", *cu_seqlens_q}) : shape.batch;
+  add_head_tables(attention, options.attention, first, requests, "(heads,) or (requests, heads)");
 
-  PagedProblem problem = {
-      .attention = attention,
-      .requests = requests,
-      .q = queries,
-      .k = cache_in_place(k),
-      .v = cache_in_place(v),
-      .table = page_table(inputs.page_table, inputs.kv_lens, requests, k.view, q),
-      .k_scale = head_factors("k_scale", inputs.cache.k_scale, k),
-      .v_scale = head_factors("v_scale", inputs.cache.v_scale, v),
-      .num_splits = splits_of(options.num_splits)};
-  if (inputs.cu_seqlens_q) {
-    problem.query_offsets = index_table({"cu_seqlens_q", *inputs.cu_seqlens_q}, q);
+  PagedProblem problem = {.attention = attention,
+                          .requests = requests,
+                          .q = queries,
+                          .k = cache_in_place(k),
+                          .v = cache_in_place(v),
+                          .table = {.page_size = static_cast<int>(pool[1]),
+                                    .pages = static_cast<int>(pool[0]),
+                                    .most_keys = static_cast<int>(shape.keys)},
+                          .k_scale = head_factors("k_scale", cache.k_scale, k),
+                          .v_scale = head_factors("v_scale", cache.v_scale, v),
+                          .num_splits = splits_of(options.num_splits)};
+  if (cu_seqlens_q) {
+    problem.query_offsets = index_table({"cu_seqlens_q", *cu_seqlens_q}, first);
   }
+  return problem;
+}
+
+PagedProblem validate(const PagedInputs& inputs, const PagedOptions& options) {
+  PagedProblem problem = validate_without_table(inputs.q, inputs.cache, inputs.cu_seqlens_q,
+                                                &inputs.page_table, options);
+  problem.table = page_table(inputs.page_table, inputs.kv_lens, problem.requests, inputs.cache.k,
+                             {"q", inputs.q});
   return problem;
 }
 
@@ -105,7 +116,7 @@ AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape&
                            optional_argument("alibi_slopes", options.attention.alibi_slopes),
                            scale_argument("k_scale", inputs.cache.k_scale),
                            scale_argument("v_scale", inputs.cache.v_scale)};
-  const Batching batching = batching_of(inputs);
+  const Batching batching = {inputs.cu_seqlens_q.has_value()};
   validate(outputs, shape, batching, read);
   return {batching.batched(outputs.out), batching.batched(outputs.lse)};
 }
@@ -134,10 +145,14 @@ AppendProblem validate_append(const TensorView& k, const TensorView& v, const Pa
       .slots = index_table(places, keys)};
   const std::array read = {keys, values, places, scale_argument("k_scale", cache.k_scale),
                            scale_argument("v_scale", cache.v_scale)};
+  require_writable_caches(k_cache, v_cache, read);
+  return problem;
+}
+
+void require_writable_caches(Argument k_cache, Argument v_cache, std::span<const Argument> read) {
   require_own_memory(std::array{k_cache}, read);
   require_own_memory(std::array{v_cache}, read);
   require_no_common_element(v_cache, k_cache);
-  return problem;
 }
 
 }  // namespace truetile::ops

@@ -2,11 +2,17 @@
 // of indices and of scale tensors are left to paged_values.hpp.
 #pragma once
 
+#include "ops/checks.hpp"
 #include "plan/append_problem.hpp"
 #include "plan/paged_problem.hpp"
 #include "truetile/paged.hpp"
 
 namespace truetile::ops {
+
+// Leaves out the table's ids and lengths. With no `page_ids`, a request has one page.
+PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
+                                    const std::optional<TensorView>& cu_seqlens_q,
+                                    const TensorView* page_ids, const PagedOptions& options);
 
 PagedProblem validate(const PagedInputs& inputs, const PagedOptions& options);
 
@@ -16,5 +22,8 @@ AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape&
 
 AppendProblem validate_append(const TensorView& k, const TensorView& v, const PagedCache& cache,
                               const TensorView& slots);
+
+// `read` is every other tensor of the call.
+void require_writable_caches(Argument k_cache, Argument v_cache, std::span<const Argument> read);
 
 }  // namespace truetile::ops

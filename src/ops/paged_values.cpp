@@ -20,18 +20,22 @@ void check_request(const kernels::PageTable& table, int64_t request, int64_t que
          " is accepted, which is what a row of page_table has room for");
   }
   const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length), reach);
-  const kernels::Range keys = band.keys_seen_by_any({0, band.queries});
+  require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
+}
+
+}  // namespace
+
+void require_pages(const kernels::PageTable& table, int64_t row, kernels::Range keys,
+                   const char* user) {
   if (keys.empty()) return;
   for (int page = keys.begin / table.page_size; page * table.page_size < keys.end; ++page) {
-    const int64_t id = table.id(request, page);
+    const int64_t id = table.id(row, page);
     if (id < 0 || id >= table.pages) {
-      fail("page_table[", request, ", ", page, "] is ", id, "; a query needs that page, so only ",
+      fail("page_table[", row, ", ", page, "] is ", id, "; ", user, " needs that page, so only ",
            "ids from 0 to below the cache's ", table.pages, " pages are accepted");
     }
   }
 }
-
-}  // namespace
 
 void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,

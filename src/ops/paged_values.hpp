@@ -7,6 +7,10 @@
 
 namespace truetile::ops {
 
+// The table is on the host. `user` is what needs the keys.
+void require_pages(const kernels::PageTable& table, std::int64_t row, kernels::Range keys,
+                   const char* user);
+
 void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution);

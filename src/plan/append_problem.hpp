@@ -8,11 +8,12 @@ namespace truetile {
 
 // The keys or the values. `dim` is a multiple of 8, and tokens and kv_heads * dim are at most 2^29.
 struct AppendedRows {
-  TensorView rows;   // (1, tokens, kv_heads, dim), with any strides
+  TensorView rows;   // (batch, tokens, kv_heads, dim), with any strides
   TensorView cache;  // (pages, page_size, kv_heads, dim), with a last stride of 1
   kernels::CacheFactor scale = {};
 };
 
+// The rows have batch 1.
 struct AppendProblem {
   AppendedRows k;
   AppendedRows v;

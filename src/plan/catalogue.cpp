@@ -4,8 +4,8 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "common/append_kv.hpp"
 #include "common/backward_helpers.hpp"
+#include "common/cache_step.hpp"
 #include "common/gather.hpp"
 #include "common/merge.hpp"
 #include "common/prepare_cublas_lt.hpp"
@@ -58,6 +58,8 @@ const std::vector<KernelSpec>& helper_specs() {
       {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "MergeSplitsParams",
        kernels::kMergeSplitsThreads},
       {"append_kv", "common/append_kv.cuh", "AppendKv", "AppendParams", kernels::kAppendThreads},
+      {"step_cache", "common/cache_step.cuh", "StepCache", "CacheStepParams",
+       kernels::kCacheStepThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
        kernels::kRowBlockThreads},
       {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowBlockThreads},

@@ -69,6 +69,7 @@ enum class Helper : std::uint8_t {
   schedule_paged,
   merge_splits,
   append_kv,
+  step_cache,
   backward_prepare,
   round_sums,
   add_parts,

@@ -22,6 +22,7 @@ const std::vector<Operation>& operations() {
         sink_gradient}},
       {"attention_forward", "attention_forward_", {gather, schedule_packed, merge}},
       {"paged_attention", "paged_", {gather, schedule_paged, merge_splits}},
+      {"kvcache_attention", "paged_", {gather, schedule_paged, merge_splits, step_cache}},
       {"append_kv", {}, {append_kv}},
       {"mla_decode", "mla_", {gather, schedule_paged, merge_splits}},
       {"quantize",

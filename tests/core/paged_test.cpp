@@ -6,6 +6,7 @@
 #include "base/floats.hpp"
 #include "cpu/append_kv.hpp"
 #include "cpu/attention.hpp"
+#include "cuda/cache_trial.hpp"
 #include "cuda/paged_trial.hpp"
 #include "support.hpp"
 

@@ -1,0 +1,104 @@
+// What precedes attention to a cache that grows: it appends the new tokens, applies rotary
+// embedding to them and to the queries, and writes the page table that attention reads. A request
+// with a fault writes nothing to the cache, and gets a length that attention answers with NaN.
+#pragma once
+
+#include "common/append_kv.cuh"
+#include "common/cache_step.hpp"
+
+namespace truetile::kernels {
+
+class StepCache {
+ public:
+  static TT_DEVICE void run(const CacheStepParams& params) {
+    ptx::let_next_grid_launch();
+    ptx::wait_for_previous_grid();
+    const CacheRequests& requests = params.requests;
+    const int request = blockIdx.x / params.request_blocks;
+    const u32 thread = blockIdx.x % params.request_blocks * kCacheStepThreads + threadIdx.x;
+    const u32 threads = params.request_blocks * kCacheStepThreads;
+    const CacheStep step = requests.step_of(request);
+    const bool sound = owns_its_tokens(requests.queries, request) &&
+                       owns_its_tokens(requests.appended, request) &&
+                       step.fault == CacheStep::Fault::none;
+    if (thread == 0) params.seen.lengths[request] = sound ? step.keys.size() : -1;
+    if (!sound) return;
+
+    for (u32 entry = thread; entry < params.seen.entries_of(step); entry += threads)
+      params.seen.write(requests, request, step, entry);
+
+    // The sides' chunks are laid end to end, so that a decode's all move at once.
+    u64 index = thread;
+#pragma unroll 1
+    for (int side = 0; side < 3; ++side) {
+      const u32 token_chunks = params.sides[side].heads * params.sides[side].row_chunks.value;
+      const u64 chunks = u64{token_chunks} * (side == 0 ? step.queries : step.appended).size();
+      for (; index < chunks; index += threads)
+        move(params, side, request, step, index / token_chunks, index % token_chunks);
+      index -= chunks;
+    }
+  }
+
+ private:
+  // Not if an earlier offset lies past its first: see offsets.cuh.
+  static TT_DEVICE bool owns_its_tokens(const TokenOwners& owners, int request) {
+    if (!owners.ragged()) return true;
+    const i64 first = owners.begin(request);
+    bool passed = false;
+    for (int earlier = threadIdx.x; earlier < request; earlier += kCacheStepThreads)
+      passed |= owners.begin(earlier) > first && owners.begin(earlier) <= owners.tokens;
+    return !__syncthreads_or(passed);
+  }
+
+  static TT_DEVICE void move(const CacheStepParams& params, int index, int request,
+                             const CacheStep& step, int token, u32 chunk_in_token) {
+    const CacheRequests& requests = params.requests;
+    const SteppedSide& side = params.sides[index];
+    const bool is_query = index == 0;
+    const u32 head = side.row_chunks.divide(chunk_in_token);
+    const int column = (chunk_in_token - head * side.row_chunks.value) * kChunkColumns;
+    const int batch = (is_query ? requests.queries : requests.appended).batch_of(request);
+    const int row = (is_query ? step.queries : step.appended).begin + token;
+    const int key = step.first_new_key() + token;
+    const int page = is_query ? batch : requests.page_of(step, key);
+    const int slot = is_query ? row : key % requests.table.page_size;
+    if (page < 0) return;
+
+    const char* const source = side.rows + batch * side.batch_stride + row * side.row_strides[0] +
+                               head * side.row_strides[1];
+    const auto load = [&](int first) {
+      Chunk chunk;
+      with_access(side.format, [&](auto access) {
+        chunk =
+            access.load(source + first * side.row_strides[2], side.row_strides[2], kChunkColumns);
+      });
+      return chunk;
+    };
+    Chunk chunk = load(column);
+    if (index < 2 && column < 2 * params.rotation.pairs) {
+      const int position = step.position + (!is_query || requests.queries_advance ? token : 0);
+      chunk = rotated(chunk, column, params.rotation, position, load);
+    }
+    store_scaled(side, page, slot, head, column, chunk);
+  }
+
+  static TT_DEVICE Chunk rotated(const Chunk& own, int column, const Rotation& rotation,
+                                 int position, auto load) {
+    const bool upper = column >= rotation.pairs;
+    const int first_pair = upper ? column - rotation.pairs : column;
+    const Chunk apart =
+        rotation.interleaved ? own : load(upper ? first_pair : column + rotation.pairs);
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < kChunkColumns; ++i) {
+      const int pair = rotation.interleaved ? (column + i) / 2 : first_pair + i;
+      const bool second = rotation.interleaved ? i % 2 == 1 : upper;
+      const float other = rotation.interleaved ? own.values[i ^ 1] : apart.values[i];
+      result.values[i] = fmaf(own.values[i], lookup(rotation.cos, position, pair),
+                              (second ? other : -other) * lookup(rotation.sin, position, pair));
+    }
+    return result;
+  }
+};
+
+}  // namespace truetile::kernels

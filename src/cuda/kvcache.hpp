@@ -1,0 +1,10 @@
+#pragma once
+
+#include "plan/kvcache_problem.hpp"
+
+namespace truetile::cuda {
+
+void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
+                       const Execution& execution);
+
+}  // namespace truetile::cuda
