@@ -17,6 +17,7 @@ class Kind:
     """NumPy's arrays, and the interface of the other kinds."""
 
     is_torch = False
+    is_traced = False
     exchange_api: object = None
     core: Any = _core  # or stand-ins for its functions
     autograd: Any = None  # differentiable stand-ins
@@ -28,6 +29,11 @@ class Kind:
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         return self.library.empty(shape, like.dtype if dtype is None else self.dtype(dtype))
+
+    def scalar(self, like: Any, number: float) -> Any:
+        array = self.empty(like, (), "float32")
+        array[...] = number
+        return array
 
     def dtype(self, name: str) -> Any:
         """The dtype of this name, or uint8 in place of a narrow one that the library lacks."""
@@ -100,6 +106,9 @@ class TorchKind(Kind):
         if dtype is None:
             return like.new_empty(size=shape)  # by keyword, which torch parses faster
         return like.new_empty(size=shape, dtype=self.dtype(dtype))
+
+    def scalar(self, like: Any, number: float) -> Any:
+        return like.new_full((), number, dtype=self.library.float32)
 
     def dtype(self, name: str) -> Any:
         return getattr(self.library, name, self.library.uint8)

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from truetile import _state_dict
+from truetile import _core, _state_dict
 from truetile._arrays import Kind, kind_of
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
@@ -14,6 +14,7 @@ Parts = tuple[Any, Any, str, bool, Any]
 
 # The values in a byte and in a block.
 PACKING = {"mxfp8": (1, 32), "mxfp8_e5m2": (1, 32), "mxfp4": (2, 32), "nvfp4": (2, 16)}
+OWN_DTYPES = {format: _core.own_dtypes(format) for format in PACKING}  # of data and scales
 
 _LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
@@ -35,9 +36,12 @@ class BlockScaled:
     """
 
     __module__ = "truetile"  # the name that pickles keep
-    __slots__ = ("_parts",)
+    __slots__ = ("_held_as_bytes", "_parts")
 
     _parts: Parts
+    # A traced quantize gives uint8, which gets its own dtype only when someone looks at it:
+    # torch.export cannot save a graph in which FP4 or E8M0 appears.
+    _held_as_bytes: bool
 
     def __init__(
         self, data: Any, scales: Any, format: str, swizzled: bool = False, global_scale: Any = None
@@ -50,19 +54,26 @@ class BlockScaled:
         if isinstance(global_scale, numbers.Real) and not isinstance(global_scale, bool):
             global_scale = _scale_beside(data, kind, global_scale)
         self._parts = (data, scales, format, to_flag("swizzled", swizzled), global_scale)
+        self._held_as_bytes = False
         kind.core.value_shape(kind, self._parts)  # refuses parts that do not fit together
 
     @property
     def _kind(self) -> Kind:
         return kind_of("data", self._parts[0])
 
+    def _codes(self, index: int) -> Any:
+        codes: Any = self._parts[index]
+        if self._held_as_bytes:
+            return codes.view(self._kind.dtype(OWN_DTYPES[self.format][index]))
+        return codes
+
     @property
     def data(self) -> Any:
-        return self._parts[0]
+        return self._codes(0)
 
     @property
     def scales(self) -> Any:
-        return self._parts[1]
+        return self._codes(1)
 
     @property
     def format(self) -> str:
@@ -85,7 +96,7 @@ class BlockScaled:
     @property
     def device(self) -> Any:
         """A torch.device, or "cpu" for NumPy arrays."""
-        return self._kind.device(self.data)
+        return self._kind.device(self._parts[0])
 
     def __repr__(self) -> str:
         return (
@@ -126,12 +137,13 @@ class BlockScaled:
 
     def _in_other_layout(self) -> BlockScaled:
         kind = self._kind
-        kind.refuse_gradient("a change of layout", (self.scales,))
+        kind.refuse_gradient("a change of layout", self._parts[1:2])
         scales = kind.core.convert_scales(kind, self._parts, kind.settings())
-        data = self.data
+        data = self._parts[0]
         if data.ndim > len(self.shape):  # only linear scales go with data that is split into blocks
             data = data.reshape(*self.shape[:-1], data.shape[-2] * data.shape[-1])
-        return BlockScaled(data, scales, self.format, not self.swizzled, self.global_scale)
+        parts = (data, scales, self.format, not self.swizzled, self.global_scale)
+        return unchecked(parts, self._held_as_bytes)
 
     def state_dict(self, prefix: str = "") -> dict[str, Any]:
         """Contiguous arrays of plain dtypes, as safetensors takes them, that hold everything."""
@@ -150,20 +162,20 @@ class BlockScaled:
         self._wrap(_state_dict.load(state, ""))
 
 
-def unchecked(parts: Parts) -> BlockScaled:
+def unchecked(parts: Parts, held_as_bytes: bool = False) -> BlockScaled:
     """For parts that truetile has made itself."""
     tensor = object.__new__(BlockScaled)
-    tensor._parts = parts
+    tensor._parts, tensor._held_as_bytes = parts, held_as_bytes
     return tensor
 
 
 def value_shape(parts: Parts) -> tuple[int, ...]:
     """_core.value_shape without its checks, and for symbolic sizes too."""
     data, scales, format, swizzled, _ = parts
-    *leading, row_bytes = data.shape
+    shape, per_byte = data.shape, PACKING[format][0]
     if not swizzled and data.ndim > scales.ndim:  # split into blocks
-        row_bytes *= leading.pop()
-    return (*leading, row_bytes * PACKING[format][0])
+        return (*shape[:-2], shape[-2] * shape[-1] * per_byte)
+    return (*shape[:-1], shape[-1] * per_byte)
 
 
 def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
@@ -171,9 +183,7 @@ def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
         raise InvalidArgument(f"global_scale is {number}; a finite float32 is accepted")
     if 0 < abs(number) <= 2.0**-150:
         raise InvalidArgument(f"global_scale is {number}; as a float32 it would be 0")
-    scale = kind.empty(data, (), "float32")
-    scale[...] = float(number)
-    return scale
+    return kind.scalar(data, float(number))
 
 
 def _is_basic_index(index: object) -> bool:
@@ -202,7 +212,8 @@ def quantize(
     """
     kind = kind_of("x", x)
     kind.refuse_gradient("quantize", (x,))
-    return unchecked(kind.core.quantize(kind, x, format, rounding, swizzled, kind.settings()))
+    parts = kind.core.quantize(kind, x, format, rounding, swizzled, kind.settings())
+    return unchecked(parts, kind.is_traced)
 
 
 def dequantize(t: BlockScaled, dtype: Any) -> Any:

@@ -100,9 +100,7 @@ def kvcache_attention(
     """
     kind = kind_of("q", q)
     if kind.may_autocast():
-        q, k, v, rotary_cos, rotary_sin = kind.autocast(
-            (q, k, v, rotary_cos, rotary_sin), k_cache, out
-        )
+        q, k, v = kind.autocast((q, k, v), k_cache, out)
     tensors = (q, sinks, alibi_slopes, out)
     cache = (k_cache, v_cache, k_scale, v_scale)
     requests = (cache_seqlens, page_table, cache_batch_idx, cache_leftpad, cu_seqlens_q)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from truetile._arrays import TorchKind
 from truetile.errors import InvalidArgument
 from truetile.ops._parameters import Values, parse
+from truetile.ops._views import write_through_bases
 
 Function = Callable[..., Any]
 
@@ -54,6 +56,10 @@ class Operation:
 
         torch.library.register_kernel(self.op, None, kernel, lib=_LIBRARY)
         torch.library.register_fake(self.op, fake_kernel, lib=_LIBRARY)
+        if self.op._schema.is_mutable:
+            torch.library.register_torch_dispatch(
+                self.op, FunctionalTensorMode, write_through_bases, lib=_LIBRARY
+            )
         if backward is None:
             _LIBRARY.impl(name, self._without_derivative, "Autograd", with_keyset=True)
         else:

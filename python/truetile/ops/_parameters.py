@@ -12,6 +12,7 @@ import torch
 
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
+from truetile.ops._views import take_view
 
 Values = tuple[Any, ...]
 
@@ -55,8 +56,17 @@ class Tensor(Parameter):
 
 
 class Written(Tensor):
+    """A tensor that the op writes, or its base and the view to take of that: see _views."""
+
     def declaration(self) -> str:
-        return f"Tensor({self.name}!) {self.name}"
+        name = self.name
+        return f"Tensor({name}!) {name}, SymInt[] {name}_view, ScalarType? {name}_view_dtype"
+
+    def encode(self, value: Any) -> Values:
+        return (*Tensor.encode(self, value), [], None)
+
+    def decode(self, values: Iterator[Any]) -> Any:
+        return take_view(next(values), next(values), next(values))
 
 
 class OptionalTensor(Tensor):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from truetile import _block_scaled, _core
+from truetile import _block_scaled
 from truetile._arrays import Kind, TorchKind
 from truetile._autograd import require_differentiable
-from truetile._block_scaled import PACKING, Parts
+from truetile._block_scaled import OWN_DTYPES, PACKING, Parts
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
 from truetile.ops import _attention as attention_ops
@@ -20,10 +20,9 @@ from truetile.ops import _serving as serving_ops
 from truetile.ops._parameters import Values
 
 KIND = TorchKind(torch)
+KIND.is_traced = True
 KIND.core = KIND.autograd = sys.modules[__name__]
 KIND.settings = lambda: None
-
-_OWN_DTYPES = {format: tuple(map(KIND.dtype, _core.own_dtypes(format))) for format in PACKING}
 
 
 def attention(
@@ -99,12 +98,12 @@ def quantize(kind: Kind, x: Any, format: str, rounding: str, swizzled: Any, _: N
     swizzled = to_flag("swizzled", swizzled)
     _require_axes("x", x, 2 if swizzled else 1, 8)
     data, scales, *global_scale = block_scaled_ops.quantize.call((x, format, rounding, swizzled))
-    data_dtype, scales_dtype = _OWN_DTYPES[format]
-    data, scales = data.view(data_dtype), scales.view(scales_dtype)
     return data, scales, format, swizzled, global_scale[0] if global_scale else None
 
 
 def dequantize(kind: Kind, parts: Parts, dtype: Any, _: None) -> Any:
+    if dtype is None:
+        raise InvalidArgument("dtype is None; float16, bfloat16 and float32 are accepted")
     return block_scaled_ops.dequantize.call(_as_bytes(parts), (dtype,))
 
 
@@ -136,7 +135,7 @@ def _attend(ops: Any, return_lse: Any, tensors: Values, *others: Values) -> Any:
 
 def _as_bytes(parts: Parts) -> Values:
     """A wrong dtype stays, for _core to refuse."""
-    own = _OWN_DTYPES[parts[2]]
+    own = [KIND.dtype(name) for name in OWN_DTYPES[parts[2]]]
     codes = [x.view(torch.uint8) if x.dtype == own[i] else x for i, x in enumerate(parts[:2])]
     return (*codes, *parts[2:])
 

@@ -1,0 +1,213 @@
+"""torch.compile and torch.export."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import truetile as tt
+from programs import PROGRAMS, Module, check_effects, effects, half, tensors_of
+from support import run_python
+from truetile import _core
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+BACKENDS = {"cpu": "aot_eager", "cuda": "inductor"}  # inductor is slow to build for the CPU
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+    # These caches do not notice a change to an op's fake or derivative.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def compile_for(device, function, **options):
+    return torch.compile(function, fullgraph=True, backend=BACKENDS[device], **options)
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_graph_serves_every_length(name, where):
+    program = PROGRAMS[name]
+    compiled = compile_for(where, program.function, dynamic=True)
+    for n in (11, 13):
+        expected = effects(program.function, program.arguments(where, n))
+        check_effects(effects(compiled, program.arguments(where, n)), expected)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_cuda_graph_trees_replay_on_new_values(name):
+    program = PROGRAMS[name]
+    arguments = program.arguments("cuda", 11)
+    for tensor in tensors_of(arguments):
+        torch._dynamo.mark_static_address(tensor)
+    compiled = torch.compile(program.function, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):  # warm up, record, and replay twice
+        torch.manual_seed(seed)
+        fresh = program.make("cuda", 11)
+        for static, new in zip(tensors_of(arguments), tensors_of(fresh), strict=True):
+            dtype = torch.uint8 if new.element_size() == 1 else new.dtype
+            static.detach().view(dtype).copy_(new.detach().view(dtype))
+        torch.compiler.cudagraph_mark_step_begin()
+        check_effects(effects(compiled, arguments), effects(program.function, fresh))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize(("name", "caches"), [("serve", [2]), ("generate", [2, 3])])
+def test_inductor_hands_over_caches_where_they_lie(name, caches, where, monkeypatch):
+    def spy(function, position):
+        def call(*arguments):
+            seen.update(cache.untyped_storage().data_ptr() for cache in arguments[position][:2])
+            return original(*arguments)
+
+        original = getattr(_core, function)
+        monkeypatch.setattr(_core, function, call)
+
+    program, seen = PROGRAMS[name], set()
+    expected = effects(program.function, program.arguments(where, 11))
+    for function, position in {
+        "append_kv": 3,
+        "paged_attention": 2,
+        "kvcache_attention": 2,
+    }.items():
+        spy(function, position)
+    arguments = program.arguments(where, 11)
+    compiled = torch.compile(program.function, fullgraph=True, dynamic=True)
+    actual, (code,) = run_and_get_code(effects, compiled, arguments)
+    check_effects(actual, expected)
+    assert seen == {arguments[index].untyped_storage().data_ptr() for index in caches}
+    assert "_fused" not in code  # no kernel of inductor's own, so no copy back either
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_checkpointing_recomputes_the_same_dropout(where):
+    """With v = I the output is the weights that were kept, and dv is their transpose times dout."""
+
+    def block(q, v):
+        return tt.attention(q * 2, q, v, dropout_p=0.5)
+
+    def twice(q, v):
+        return [checkpoint(block, q, v, use_reentrant=False) for _ in range(2)]
+
+    compiled = compile_for(where, twice)
+    q = half(where, 1, 16, 1, 16).mul(0.3).requires_grad_()
+    v = torch.eye(16).to(q)[None, :, None].requires_grad_()
+    masks = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        outs = compiled(q, v)
+        (dv,) = torch.autograd.grad(outs, v, [v.detach()] * 2)
+        torch.testing.assert_close(dv[0, :, 0], sum(outs)[0, :, 0].T)
+        masks.append([out == 0 for out in outs])
+    assert 0.3 < masks[0][0].float().mean() < 0.7
+    assert not torch.equal(*masks[0])
+    assert not torch.equal(masks[0][0], masks[1][0])
+    assert torch.equal(masks[0][0], masks[2][0])
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_new_dropout():
+    q = half("cuda", 1, 64, 2, 64)
+    compiled = torch.compile(
+        lambda q: tt.attention(q, q, q, dropout_p=0.5), fullgraph=True, mode="reduce-overhead"
+    )
+    outs = [compiled(q).clone() for _ in range(4)]
+    assert not torch.equal(outs[2], outs[3])
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_settings_are_read_at_run_time_and_reach_backward(monkeypatch):
+    def spy(original):
+        return lambda *arguments: seen.append(arguments[-1]) or original(*arguments)
+
+    seen = []
+    for name in ("attention", "attention_backward"):
+        monkeypatch.setattr(_core, name, spy(getattr(_core, name)))
+    q = half("cpu", 1, 3, 2, 8).requires_grad_()
+    compiled = compile_for("cpu", lambda q: tt.attention(q, q, q).sum())
+    for kernels in ("portable", "auto"):
+        with tt.config(kernels=kernels):
+            loss = compiled(q)
+        with ThreadPoolExecutor(1) as another_thread:
+            another_thread.submit(loss.backward).result()
+    assert None not in seen
+    assert [_core.is_portable(settings) for settings in seen] == [True, True, False, False]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_bad_arguments_end_in_truetiles_errors():
+    def attend(q, k, **options):
+        return tt.attention(q, k, k, **options)
+
+    q = half("cpu", 1, 3, 2, 8)
+    with pytest.raises(tt.InvalidArgument, match=r"^k has dtype"):
+        compile_for("cpu", attend)(q, q.float())
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="causal is 'yes'"):
+        compile_for("cpu", attend)(q, q, causal="yes")
+    with pytest.raises(tt.InvalidArgument, match=r"^causal is 'yes'"):
+        torch.compile(attend, backend="eager")(q, q, causal="yes")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_export(name, strict):
+    program = PROGRAMS[name]
+    exported = torch.export.export(
+        Module(program.function), program.arguments("cpu", 7), strict=strict
+    )
+    expected = effects(program.function, program.arguments("cpu", 7))
+    check_effects(effects(exported.module(), program.arguments("cpu", 7)), expected)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        weight = tt.quantize(torch.randn(64, 32), "mxfp4")
+        self.register_buffer("data", weight.data.view(torch.uint8))
+        self.weight = tt.BlockScaled(self.data.clone(), weight.scales.view(torch.uint8), "mxfp4")
+
+    def forward(self, x):
+        wrapped = tt.BlockScaled(self.data, self.weight.scales, "mxfp4")
+        y = tt.scaled_mm(tt.quantize(x, "mxfp4").to_swizzled(), self.weight)
+        q = (y + tt.scaled_mm(x, wrapped)).unflatten(1, (2, 32))[None]
+        return tt.attention(q, q, q, window=(x.shape[0] - 2, 0))
+
+
+def test_a_new_process_compiles_its_first_call_and_loads_an_exported_program(tmp_path):
+    layer, x = Layer(), half("cpu", 9, 32)
+    dynamic = {"x": {0: torch.export.Dim("tokens", min=3)}}
+    exported = torch.export.export(layer, (half("cpu", 5, 32),), dynamic_shapes=dynamic)
+    torch.export.save(exported, tmp_path / "layer.pt2")
+    torch.save((x, layer(x)), tmp_path / "values.pt")
+    printed = run_python(
+        f"""
+        import sys
+        import truetile as tt
+        assert "torch" not in sys.modules
+        import torch
+
+        q = torch.ones(1, 3, 2, 8)
+        attend = torch.compile(lambda q: tt.attention(q, q, q), fullgraph=True, backend="eager")
+        print(torch.equal(attend(q), tt.attention(q, q, q)))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            attend(q)
+
+        import truetile.ops
+        x, expected = torch.load({str(tmp_path / "values.pt")!r})
+        layer = torch.export.load({str(tmp_path / "layer.pt2")!r}).module()
+        print(torch.equal(layer(x), expected))
+        """
+    )
+    assert printed.split() == ["True", "True"]

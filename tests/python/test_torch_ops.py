@@ -1,0 +1,132 @@
+"""The registered ops, and tensors that have only a shape."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import truetile as tt
+import truetile.ops
+from programs import PROGRAMS, check_effects, effects, half, tensors_of
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+OPS = [
+    *("attention", "attention_out", "attention_backward"),
+    *("varlen_attention", "varlen_attention_out", "varlen_attention_backward"),
+    *("merge_attention", "merge_attention_backward"),
+    *("paged_attention", "paged_attention_out", "append_kv", "mla_decode", "mla_decode_out"),
+    *("kvcache_attention", "kvcache_attention_out"),
+    *("kvcache_append_attention", "kvcache_append_attention_out"),
+    *("quantize", "dequantize", "convert_scales", "scaled_mm", "scaled_mm_out"),
+]
+DIFFERENTIABLE = ("attention", "varlen_attention", "merge_attention")
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the arguments of each op's first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        if op.namespace == "truetile":
+            self.calls.setdefault(op.name().removeprefix("truetile::"), arguments)
+        return op(*arguments, **keywords or {})
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def calls(request):
+    with Recorder() as recorder:
+        for program in PROGRAMS.values():
+            effects(program.function, program.arguments(request.param, 7))
+    return recorder.calls
+
+
+def test_the_programs_reach_every_op(calls):
+    registered = [name for name in torch._C._dispatch_get_all_op_names() if "truetile::" in name]
+    assert sorted(registered) == sorted(f"truetile::{name}" for name in OPS)
+    assert sorted(calls) == sorted(OPS)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(calls, name):
+    def prepare(x):
+        return x.detach().clone().requires_grad_(x.requires_grad and name in DIFFERENTIABLE)
+
+    arguments = pytree.tree_map_only(torch.Tensor, prepare, calls[name])
+    verdicts = torch.library.opcheck(getattr(torch.ops.truetile, name).default, arguments)
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_dispatch_mode_changes_no_result(name):
+    program = PROGRAMS[name]
+    with Recorder():
+        watched = effects(program.function, program.arguments("cpu", 7))
+    check_effects(watched, effects(program.function, program.arguments("cpu", 7)))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_eager_calls_bypass_the_dispatcher(name, monkeypatch):
+    monkeypatch.setattr(truetile.ops._operation.Operation, "decode", lambda *_: pytest.fail("op"))
+    assert effects(PROGRAMS[name].function, PROGRAMS[name].arguments("cpu", 7))
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_tensors_without_memory_give_shapes(name, kind):
+    def layouts(arguments):
+        results = tensors_of(PROGRAMS[name].function(*arguments))
+        return [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in results]
+
+    arguments = PROGRAMS[name].arguments("cpu", 7)
+    empty = FakeTensorMode().from_tensor if kind == "fake" else lambda x: x.to("meta")
+    assert layouts(pytree.tree_map_only(torch.Tensor, empty, arguments)) == layouts(arguments)
+
+
+@pytest.mark.parametrize(
+    ("message", "wrong"),
+    [
+        ("k is on cpu; it must be on meta, like q", {"k": torch.zeros(1, 2, 2, 8)}),
+        ("v has 3 axes; 4 are accepted", {"v": torch.zeros(2, 2, 8, device="meta")}),
+        ("v has type NoneType", {"v": None}),
+        ("sinks has type list", {"sinks": [0.0, 0.0]}),
+        ("causal is 'yes'", {"causal": "yes"}),
+        ("return_lse is None", {"return_lse": None}),
+        ("window is 3; a pair", {"window": 3}),
+        ("window is 1.5; a pair", {"window": (1.5, 0)}),
+        ("scale is True", {"scale": True}),
+    ],
+)
+def test_what_a_schema_cannot_carry_is_refused_by_name(message, wrong):
+    arguments = dict.fromkeys("qkv", torch.zeros(1, 2, 2, 8, device="meta"))
+    with pytest.raises(tt.InvalidArgument, match="^" + message):
+        tt.attention(**arguments | wrong)
+
+
+def test_wrong_block_scaled_arguments_are_refused_by_name():
+    x = half("meta", 4, 32)
+    for message, call in {
+        "format is 'int4'": lambda: tt.quantize(x, "int4"),
+        "x has 1 axes": lambda: tt.quantize(x[0], "mxfp8", swizzled=True),
+        "data has 1 axis": lambda: tt.quantize(x[0], "mxfp8").to_swizzled(),
+        "dtype is torch.int8": lambda: tt.dequantize(tt.quantize(x, "mxfp8"), torch.int8),
+        "dtype is None": lambda: tt.dequantize(tt.quantize(x, "mxfp8"), None),
+        "scales has type int": lambda: tt.BlockScaled(x, 1, "mxfp8"),
+    }.items():
+        with pytest.raises(tt.InvalidArgument, match="^" + message):
+            call()
+
+
+def test_ops_refuse_the_derivatives_that_they_lack():
+    q = half("cpu", 1, 3, 2, 32).requires_grad_()
+    with pytest.raises(tt.Unsupported, match="quantize has no derivative"):
+        torch.ops.truetile.quantize(q, "mxfp8", "rceil", False)
+    with Recorder():
+        (gradient,) = torch.autograd.grad(tt.attention(q, q, q).sum(), q, create_graph=True)
+        with pytest.raises(tt.Unsupported, match="alibi_slopes requires grad"):
+            tt.attention(q, q, q, alibi_slopes=torch.ones(2, requires_grad=True))
+    with pytest.raises(tt.Unsupported, match="a second derivative"):
+        gradient.sum().backward()
