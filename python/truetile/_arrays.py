@@ -99,6 +99,8 @@ class TorchKind(Kind):
         self.refuse_tangents = _autograd.refuse_tangents
         self.floats = (torch.float16, torch.bfloat16, torch.float32)
         self.may_autocast = torch._C._is_any_autocast_enabled  # type: ignore[method-assign]
+        self.increment_version = torch.autograd.graph.increment_version
+        self.is_grad_enabled = torch.is_grad_enabled
         self.forward_ad = torch.autograd.forward_ad
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
@@ -146,7 +148,7 @@ class TorchKind(Kind):
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         if self.forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow
             self.refuse_tangents(arrays)
-        if self.library.is_grad_enabled():
+        if self.is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):
                     return True
@@ -154,7 +156,7 @@ class TorchKind(Kind):
 
     def mark_written(self, array: Any) -> None:
         if not array.is_inference():
-            self.library.autograd.graph.increment_version(array)
+            self.increment_version(array)
 
     # These two serve versions of torch that lack the exchange API.
     def export(self, tensor: Any) -> object:

@@ -6,6 +6,7 @@ from truetile import _core
 from truetile._arrays import kind_of
 from truetile._attention import attention, varlen_attention
 from truetile._config import settings
+from truetile._kvcache import kvcache_attention
 from truetile._mla import mla_decode
 from truetile._paged import paged_attention
 from truetile._scaled_mm import operands, scaled_mm
@@ -23,6 +24,13 @@ _PAGED_GROUPS = (
     ("page_table", "kv_lens", "cu_seqlens_q"),
     ("causal", "window", "scale", "softcap", "num_splits"),
 )
+_KVCACHE_GROUPS = (
+    *_PAGED_GROUPS[:2],
+    ("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad", "cu_seqlens_q"),
+    ("k", "v", "cu_seqlens_k_new"),
+    ("rotary_cos", "rotary_sin", "rotary_interleaved", "rotary_seqlens"),
+    _PAGED_GROUPS[-1],
+)
 _MLA_GROUPS = (
     ("q_nope", "q_pe", "kv_cache", "page_table", "kv_lens", "kv_scale"),
     ("scale", "num_splits"),
@@ -33,6 +41,7 @@ _FORWARD_OF: dict[str, Callable[..., Any]] = {
     "attention_backward": attention,
     "varlen_attention_backward": varlen_attention,
     "paged_attention": paged_attention,
+    "kvcache_attention": kvcache_attention,
     "mla_decode": mla_decode,
     "scaled_mm": scaled_mm,
 }
@@ -55,8 +64,8 @@ def explain(
     if not isinstance(name, str) or name not in _FORWARD_OF:
         raise InvalidArgument(
             f"op is {op!r}; truetile.attention, truetile.varlen_attention, "
-            "truetile.paged_attention, truetile.mla_decode, truetile.scaled_mm and the names "
-            f"{', '.join(map(repr, _FORWARD_OF))} are accepted"
+            "truetile.paged_attention, truetile.kvcache_attention, truetile.mla_decode, "
+            f"truetile.scaled_mm and the names {', '.join(map(repr, _FORWARD_OF))} are accepted"
         )
     call = inspect.signature(_FORWARD_OF[name]).bind(*args, **kwargs)
     call.apply_defaults()
@@ -78,6 +87,11 @@ def explain(
     if name == "paged_attention":
         tensors, cache, requests, options = map(values, _PAGED_GROUPS)
         return _core.explain_paged_attention(kind, tensors, cache, requests, options, *target)
+    if name == "kvcache_attention":
+        tensors, cache, requests, new, rotary, options = map(values, _KVCACHE_GROUPS)
+        return _core.explain_kvcache_attention(
+            kind, tensors, cache, requests, new, rotary, options, *target
+        )
     tensors, packing, options = map(values, _GROUPS)
     backward = name.endswith("_backward")
     return _core.explain_attention(kind, tensors, packing, (*options, None), backward, *target)

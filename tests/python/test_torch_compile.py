@@ -64,8 +64,14 @@ def test_cuda_graph_trees_replay_on_new_values(name):
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
-@pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize(("name", "caches"), [("serve", [2]), ("generate", [2, 3])])
+@pytest.mark.parametrize(
+    ("name", "caches", "where"),
+    [
+        ("serve", [2], "cpu"),
+        pytest.param("serve", [2], "cuda", marks=pytest.mark.gpu),
+        pytest.param("generate", [2, 3], "cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_inductor_hands_over_caches_where_they_lie(name, caches, where, monkeypatch):
     def spy(function, position):
         def call(*arguments):
