@@ -17,6 +17,13 @@ struct Window {
   std::int64_t right = kUnbounded;
 };
 
+/// Zeroes each weight with a probability, and divides the others by 1 minus it. The LSE is that
+/// without dropout. Equal seeds drop the same weights on every back end.
+struct Dropout {
+  double probability = 0;               ///< from 0 to below 1
+  std::optional<TensorView> seed = {};  ///< one int64 on the device of q; backward needs the same
+};
+
 struct AttentionOptions {
   bool causal = false;  ///< sets window.right to 0
   Window window = {};
@@ -25,6 +32,7 @@ struct AttentionOptions {
   std::optional<TensorView> sinks = {};         ///< (heads): an extra logit in each denominator
   std::optional<TensorView> alibi_slopes = {};  ///< (heads) or (batch, heads)
   bool deterministic = false;  ///< backward repeats bit for bit, as forward always does
+  Dropout dropout = {};        ///< not on a paged cache
 };
 
 struct AttentionShape {

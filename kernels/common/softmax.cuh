@@ -11,6 +11,10 @@ struct RowTotals {
   float lse[kThreadRows];
   Weight weight[kThreadRows];  // without a sink
 
+  TT_DEVICE void amplify(float gain) {
+    for (float& factor : normalizer) factor *= gain;
+  }
+
   // A sink is one more logit in the denominator, with no value.
   TT_DEVICE void add_sink(int row, float sink) {
     if (sink == -ptx::infinity()) return;

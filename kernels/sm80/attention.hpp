@@ -1,6 +1,7 @@
 // What the host and the portable attention kernels agree on.
 #pragma once
 
+#include "common/dropout.hpp"
 #include "common/paged_work.hpp"
 #include "common/schedule.hpp"
 #include "common/statistics.hpp"
@@ -33,6 +34,7 @@ struct Shape {
 struct ForwardConfig {
   Element element = Element::bfloat16;
   Shape shape;
+  bool dropout = false;
 
   constexpr bool operator==(const ForwardConfig&) const = default;
   constexpr int shared_bytes() const { return shape.shared_bytes(shape.head_dim); }
@@ -52,6 +54,7 @@ struct BackwardConfig {
   bool rows_are_keys = false;
   bool in_two_walks = false;  // one for dV and one for dK, where the two do not fit the registers
   bool fused = false;         // a key pass that gives dQ too
+  bool dropout = false;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
   constexpr int shared_bytes() const {
@@ -88,6 +91,7 @@ struct ForwardParams {
   ScoreParams scores;
   Schedule schedule;
   u32 heads_per_kv_head;
+  DropoutParams dropout;
 };
 
 // In each pair, one tensor is head_dim wide (Q or K) and the other value_dim wide (dO or V).
@@ -106,6 +110,7 @@ struct BackwardParams {
   float scale;
   Schedule schedule;
   HeadSplit heads;
+  DropoutParams dropout;
 };
 
 }  // namespace truetile::kernels::sm80

@@ -8,6 +8,7 @@
 // Registers, for each strip: the gradients (half their dims), and S and dP (block_columns).
 #pragma once
 
+#include "common/dropout.cuh"
 #include "common/mask.cuh"
 #include "common/score_gradient.cuh"
 #include "common/sequence_results.cuh"
@@ -52,6 +53,7 @@ class AttentionBackward {
   using Copy = TileCopy<kShape.threads()>;
   using Block = Accumulator<kColumns>[kStrips];
   static_assert(kStages <= 2);
+  static_assert(kStrips == 1 || !kConfig.dropout);
 
   // Here it takes no registers.
   struct OfWarp {
@@ -93,7 +95,9 @@ class AttentionBackward {
       for (int strip = 0; strip < kStrips; ++strip) {
         if constexpr (kGivesHead)
           write(strip, head_gradient_[strip], params_.scale, params_.gradients.head);
-        if constexpr (kGivesValue) write(strip, value_gradient_[strip], 1, params_.gradients.value);
+        if constexpr (kGivesValue)
+          write(strip, value_gradient_[strip], kConfig.dropout ? params_.dropout.gain : 1,
+                params_.gradients.value);
       }
     }
 
@@ -188,6 +192,14 @@ class AttentionBackward {
       }
     }
 
+    TT_DEVICE auto shifts_of(int strip, int stage) const {
+      const float shifts[] = {kRowsAreKeys ? 0 : statistic_of(strip, 0).shift,
+                              kRowsAreKeys ? 0 : statistic_of(strip, 1).shift};
+      return [shifts, &of_columns = shared_.statistics[stage][1]](int row, int index) {
+        return kRowsAreKeys ? of_columns.at(index) : shifts[row];
+      };
+    }
+
     TT_DEVICE void absorb(int column, int stage) {
       const int first_row = warp_ * kShape.warp_rows();
       const bool at_edge = own().sight.at_edge(column, kColumns);
@@ -198,20 +210,23 @@ class AttentionBackward {
           visible[strip] =
               BandMask<kFused>(band(), rows(), row_of(strip)).template visible_in<kColumns>(column);
       }
+      const auto kept = DropoutIf<kConfig.dropout, kRowsAreKeys>(
+                            params_.dropout, tile_.sequence.index, own().query_head, row_of(0))
+                            .template draw<kColumns>(column);
       Block weights = {};
       Block gradients = {};
       multiply_transposed<kElement>(weights, shared_.resident_head, first_row, shared_.head[stage]);
       if constexpr (kGivesHead) {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          const float shifts[] = {kRowsAreKeys ? 0 : statistic_of(strip, 0).shift,
-                                  kRowsAreKeys ? 0 : statistic_of(strip, 1).shift};
-          gradients[strip].for_each([&](float& value, int row, int index) {
-            value = kRowsAreKeys ? shared_.statistics[stage][1].at(index) : shifts[row];
-          });
+        for (int strip = 0; strip < kStrips && !kConfig.dropout; ++strip) {
+          const auto shift_at = shifts_of(strip, stage);
+          gradients[strip].for_each(
+              [&](float& value, int row, int index) { value = shift_at(row, index); });
         }
         multiply_transposed<kElement>(gradients, shared_.resident_value, first_row,
                                       shared_.value[stage]);
+        if constexpr (kConfig.dropout)
+          kept.pass_back(gradients[0], params_.dropout.gain, shifts_of(0, stage));
       }
       if (at_edge) [[unlikely]] {
 #pragma unroll
@@ -234,6 +249,7 @@ class AttentionBackward {
         if constexpr (kFused) share(gradients);
         multiply<kElement>(head_gradient_, rounded<kElement>(gradients), shared_.head[stage]);
       }
+      kept.keep(weights[0]);
       if constexpr (kGivesValue)
         multiply<kElement>(value_gradient_, rounded<kElement>(weights), shared_.value[stage]);
     }

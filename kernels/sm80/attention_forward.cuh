@@ -35,7 +35,9 @@ class AttentionForward {
       constexpr Divisor kOneHead(1);
       Mainloop::attend(shared, {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks},
                        params.scores.biased, sums, copy_of(params.k, tile.keys),
-                       copy_of(params.v, tile.values), modifier_of);
+                       copy_of(params.v, tile.values), modifier_of, [&](int row) {
+                         return Dropout<false>(params.dropout, sequence.index, tile.head, row);
+                       });
     }
     const int warp_row = tile.row + Mainloop::first_row_of_warp();
 #pragma unroll
@@ -63,6 +65,7 @@ class AttentionForward {
     const int valid_rows = sequence.band.queries - row;
     if (row < 0 || valid_rows <= 0) return;
     finish_sequence_rows(totals, sequence, tile.head, row, params.sinks, params.lse);
+    if constexpr (kConfig.dropout) totals.amplify(params.dropout.gain);
     Operand<kShape.value_dim> rounded;
     output.scale_rows(totals.normalizer);
     output.template round_into<kConfig.element>(rounded);

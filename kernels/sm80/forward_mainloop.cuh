@@ -6,6 +6,7 @@
 // Registers, for each strip: O (value_dim / 2) and S (block_columns / 2). Q stays in shared memory.
 #pragma once
 
+#include "common/dropout.cuh"
 #include "common/mask.cuh"
 #include "common/paged_item.cuh"
 #include "common/scores.cuh"
@@ -52,9 +53,10 @@ class ForwardMainloop {
   };
 
   // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,
-  // and `modifier_of(row)` gives the PackedScoreModifier of the strip that starts there.
+  // and `modifier_of(row)` and `dropout_of(row)` give the policies of the strip that starts there.
   static TT_DEVICE void attend(auto& tiles, const ForwardTile& tile, bool modifies_scores,
-                               Sums& sums, auto copy_keys, auto copy_values, auto modifier_of) {
+                               Sums& sums, auto copy_keys, auto copy_values, auto modifier_of,
+                               auto dropout_of) {
     constexpr int kStages = kShape.stages;
     const auto tokens = [&] {
       return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
@@ -103,6 +105,10 @@ class ForwardMainloop {
       for (int strip = 0; strip < kStrips; ++strip) {
         sums.softmax[strip].absorb_lazily(scores[strip]);
         sums.softmax[strip].template rescale<true>(sums.output[strip]);
+        if constexpr (kConfig.dropout)
+          dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
+              .template draw<kKeys>(key)
+              .keep(scores[strip]);
       }
       multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores),
                                 tiles.v[step % kStages]);

@@ -30,7 +30,8 @@ class PagedAttention {
         };
         Mainloop::attend(shared, {item.request.band, group, item.row, item.top_key, item.steps},
                          params.scores.biased, sums, copy_of(params.k, params.head_dim),
-                         copy_of(params.v, params.results.value_dim), modifier_of);
+                         copy_of(params.v, params.results.value_dim), modifier_of,
+                         [](int) { return NoDropout(); });
       }
       const int warp_row = item.row + Mainloop::first_row_of_warp();
 #pragma unroll

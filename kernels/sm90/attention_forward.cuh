@@ -172,9 +172,11 @@ struct AttentionForward {
         if constexpr (kConfig.alibi) modifier.bias(scores, key);
         mask.apply(scores, key, -ptx::infinity());
       };
+      const DropoutIf<kConfig.dropout> dropout(params_.dropout, work.sequence.index, work.head,
+                                               warp_row);
       mainloop_.attend(
           shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
-          blocks.end - blocks.begin, softmax, output, modify,
+          blocks.end - blocks.begin, softmax, output, modify, dropout,
           [&] { queries_.release_and_advance(); }, [] {});
     }
 
@@ -185,6 +187,7 @@ struct AttentionForward {
       if (row < 0 || valid_rows <= 0) return;
 
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
+      if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
       Staging(shared_, warp_)
           .template store<kElement>(output, totals.normalizer, params_.out,
                                     work.row_corner(row, work.head), valid_rows);

@@ -1,6 +1,7 @@
 // What the host and attention_forward.cuh agree on.
 #pragma once
 
+#include "common/dropout.hpp"
 #include "common/schedule.hpp"
 #include "common/score_params.hpp"
 #include "sm90/block.hpp"
@@ -20,6 +21,7 @@ struct ForwardConfig {
   int staging_columns = 0;  // of O in shared memory at once; 0 stores it straight from registers
   bool softcap = false;
   bool alibi = false;
+  bool dropout = false;
 
   constexpr bool operator==(const ForwardConfig&) const = default;
 
@@ -45,6 +47,7 @@ struct ForwardParams {
   ScoreParams scores;
   Schedule schedule;
   u32 heads_per_kv_head;
+  DropoutParams dropout;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -1,6 +1,7 @@
 // A consumer warpgroup's walk over the key blocks of one tile, whatever loads them.
 #pragma once
 
+#include "common/dropout.cuh"
 #include "common/softmax.cuh"
 #include "sm90/attention_forward.hpp"
 #include "sm90/ring.cuh"
@@ -49,7 +50,7 @@ class ForwardMainloop {
   // the block before.
   TT_DEVICE void attend(const SharedTile<kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
                         int blocks, OnlineSoftmax& softmax, Accumulator<kConfig.value_dim>& output,
-                        auto modify, auto release_q, auto wind_up) {
+                        auto modify, const auto& dropout, auto release_q, auto wind_up) {
     const int last_key = key - (blocks - 1) * kKeys;
     const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(q_tile,
                                                                       warp_ % 4 * kWarpRows);
@@ -59,11 +60,14 @@ class ForwardMainloop {
     const auto start_scores = [&] {
       start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
     };
-    const auto weigh_scores = [&](bool first_block) {
+    const auto weigh_scores = [&]<bool kFirstBlock> {
+      const auto kept = dropout.template draw<kKeys>(key);
+      finish_product<kFirstBlock ? 0 : 1>(scores);
       keys_.release_and_advance();
-      if (kConfig.q_in_registers ? first_block : key == last_key) release_q();
+      if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
       modify(scores, key);
       softmax.absorb(scores);
+      kept.keep(scores);
     };
     const auto start_output = [&] {
       values_.wait_until_full();
@@ -82,8 +86,7 @@ class ForwardMainloop {
     turns_.take();
     start_scores();
     turns_.pass();
-    finish_product<0>(scores);
-    weigh_scores(true);
+    weigh_scores.template operator()<true>();
     scores.template round_into<kElement>(weights);
 
 #pragma unroll 1
@@ -94,8 +97,7 @@ class ForwardMainloop {
       start_scores();
       start_output();
       turns_.pass();
-      finish_product<1>(scores);
-      weigh_scores(false);
+      weigh_scores.template operator()<false>();
       // ptxas lifts this wait above the exponentials and interleaves them with what follows.
       // Holding it down measures 4% slower: the other warpgroups fill the tensor cores anyway.
       finish_output();

@@ -17,6 +17,8 @@ struct AttentionCall {
                arrays.input("v", tensors[2])},
         options(view_options(arrays, values, tensors[3], tensors[4])) {
     options.deterministic = to_flag("deterministic", values[4]);
+    options.dropout = {to_number("dropout_p", values[5], "a float").value_or(0),
+                       arrays.optional_input("dropout_seed", values[6], std::array{DType::int64})};
     if (packing.empty()) return;
     inputs.packing = {
         arrays.indices("cu_seqlens_q", packing[0]), arrays.indices("cu_seqlens_k", packing[1]),

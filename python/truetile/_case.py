@@ -49,6 +49,7 @@ class Case:
     # With offsets, batch is 1, and queries and keys count all the packed rows.
     query_offsets: tuple[int, ...] = ()
     key_offsets: tuple[int, ...] = ()
+    dropout: float = 0.0
 
     def pack(
         self, query_lengths: Sequence[int], key_lengths: Sequence[int] = (), margin: int = 0
@@ -87,7 +88,7 @@ class Case:
 
     @property
     def plain_scores(self) -> bool:
-        return not (self.softcap or self.sinks or self.alibi)
+        return not (self.softcap or self.sinks or self.alibi or self.dropout)
 
     def _describe_batch(self) -> str:
         if not self.packed:
@@ -106,6 +107,7 @@ class Case:
             f"softcap({self.softcap:g})" if self.softcap else "",
             "sinks" if self.sinks else "",
             "alibi" if self.alibi else "",
+            f"dropout({self.dropout:g})" if self.dropout else "",
             "" if self.dtype == "bfloat16" else self.dtype,
             "backward" if self.backward else "",
             "dlse" if self.dlse else "",
@@ -134,6 +136,8 @@ class Case:
             for seed, (name, shape) in enumerate(shapes.items())
         }
         arguments |= self._mask_and_scores(machine) | {"deterministic": self.deterministic}
+        if self.dropout:
+            arguments["dropout_p"] = self.dropout
         if self.packed:
             for side, offsets in (("q", self.query_offsets), ("k", self.key_offsets)):
                 arguments[f"cu_seqlens_{side}"] = machine.place(np.array(offsets, np.int32))

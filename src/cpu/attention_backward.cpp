@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "cpu/attention.hpp"
+#include "cpu/dropout.hpp"
 #include "cpu/mask.hpp"
 #include "cpu/sequences.hpp"
 
@@ -169,6 +170,10 @@ class GradientWorker {
                                      : sequence_.query(panel.rows.begin, query_head);
     block_.for_scores.multiply(scores_, panel.operands.for_scores, width);
     block_.for_weights.multiply(dscores_, panel.operands.for_weights, width);
+    if (problem_.dropout) {
+      dropout_.draw(*problem_.dropout, sequence_.index, query_head, panel.rows, block, kOverKeys);
+      dropout_.apply(dscores_);
+    }
     kernels_.scale_scores(scores_.data(), rows, width, problem_.scale, problem_.softcap);
     if constexpr (kPass != Pass::terms) {
       kernels_.scale_gradients(dscores_.data(), scores_.data(), rows, width,
@@ -186,6 +191,7 @@ class GradientWorker {
     }
     block_.for_scores.accumulate(panel.gradients.for_scores, dscores_, width, ones_);
     if constexpr (kOverKeys) {
+      if (problem_.dropout) dropout_.apply(scores_);
       block_.for_weights.accumulate(panel.gradients.for_weights, scores_, width, ones_);
     }
   }
@@ -221,6 +227,7 @@ class GradientWorker {
   std::array<GradientPanel, kTilePanels> panels_;
   Panel<kBlockRows> scores_;
   Panel<kBlockRows> dscores_;
+  DropoutFactors dropout_;
   Panel<1> ones_;
 };
 

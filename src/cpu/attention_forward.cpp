@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/attention.hpp"
+#include "cpu/dropout.hpp"
 #include "cpu/mask.hpp"
 #include "cpu/sequences.hpp"
 
@@ -87,6 +88,10 @@ class TileWorker {
     bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, head_);
     kernels_.softmax(scores_.data(), block.size(), width,
                      {panel.max.data(), panel.sum.data(), correction_.data()});
+    if (problem_.dropout) {
+      dropout_.draw(*problem_.dropout, sequence_.index, head_, panel.rows, block, false);
+      dropout_.apply(scores_);
+    }
     v_.accumulate(panel.output, scores_, width, correction_);
   }
 
@@ -120,6 +125,7 @@ class TileWorker {
   Block v_;
   std::array<QueryPanel, kTilePanels> panels_;
   Panel<kBlockRows> scores_;
+  DropoutFactors dropout_;
   Panel<1> correction_ = {};
 };
 

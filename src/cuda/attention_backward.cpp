@@ -128,6 +128,7 @@ class BackwardLaunch {
       params.scale = problem_.scale;
       params.schedule = grid.schedule;
       params.heads = split_;
+      if (problem_.dropout) params.dropout = *problem_.dropout;
       pass.kernel.launch(stream_, grid.blocks, params, start);
     };
     const auto rows = [&](const Pair& pair) {

@@ -22,6 +22,7 @@ void launch(auto& params, bool biased, plan::TileShape tile, const runtime::Kern
   params.sinks = problem.sinks;
   params.scores = plan::score_params(problem, biased);
   params.schedule = grid.schedule;
+  if (problem.dropout) params.dropout = *problem.dropout;
   params.heads_per_kv_head =
       static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
   kernel.launch(stream, grid.blocks, params, runtime::Kernel::Start::early);

@@ -21,6 +21,7 @@ constexpr float kTolerance = 4e-3F;
 // Relative to a gradient's largest element. It is rounded once more if heads are split.
 constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
+constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances
 constexpr uint16_t kNan = 0xffff;
 constexpr float kFloatNan = std::numeric_limits<float>::quiet_NaN();
 
@@ -72,16 +73,18 @@ class Comparison {
 
 // Between them the trials use every helper kernel that may be launched beside the one on trial.
 std::vector<AttentionTrial> trials_for(kernels::Element element, int dim, int value_dim,
-                                       bool softcap, bool alibi) {
+                                       bool softcap, bool alibi, bool dropout) {
   const auto problem = [&](const AttentionShape& shape, bool causal, Window window) {
     // Logits with a spread of 3: a few keys dominate each row, so that no error is averaged out.
     const float scale = 9 / std::sqrt(static_cast<float>(shape.head_dim));
-    return AttentionProblem{.shape = shape,
-                            .dtype = dtype_of(element),
-                            .band = make_band(shape, causal, window),
-                            .scale = scale,
-                            .softcap = softcap ? kSoftcap : 0,
-                            .reach = reach_of(causal, window)};
+    return AttentionProblem{
+        .shape = shape,
+        .dtype = dtype_of(element),
+        .band = make_band(shape, causal, window),
+        .scale = scale,
+        .softcap = softcap ? kSoftcap : 0,
+        .reach = reach_of(causal, window),
+        .dropout = dropout ? std::optional(kernels::DropoutParams::of(kDropout)) : std::nullopt};
   };
   return {
       // Unmasked blocks, more of them than stages, and a ragged last one.
@@ -103,7 +106,7 @@ std::vector<AttentionTrial> trials_for(kernels::Element element, int dim, int va
 std::vector<AttentionTrial> trials_for(const auto& portable) {
   const auto with = [&](bool modified) {
     return trials_for(portable.element, portable.shape.head_dim, portable.shape.value_dim, modified,
-                      modified);
+                      modified, portable.dropout);
   };
   std::vector<AttentionTrial> trials = with(false);
   std::vector<AttentionTrial> modified = with(true);
@@ -119,6 +122,7 @@ class AttentionTrial::Call {
   Call(AttentionTrial& trial, runtime::Stream* stream) : stream_(stream), problem(trial.problem_) {
     if (!trial.sinks_.empty()) problem.sinks = {.data = place(trial.sinks_), .head_stride = 1};
     if (!trial.slopes_.empty()) problem.slopes = {.data = place(trial.slopes_), .head_stride = 1};
+    if (problem.dropout) problem.dropout->seed = place(trial.seed_);
     if (Extras& extras = trial.extras_; !extras.query_offsets.empty()) {
       const int count = static_cast<int>(extras.query_offsets.size()) - 1;
       problem.packed = {{place(extras.query_offsets)},
@@ -254,14 +258,14 @@ std::string AttentionTrial::in_context(const std::string& fault) const {
 std::vector<AttentionTrial> forward_trials(const plan::ForwardKernel& kernel) {
   if (const auto* const tuned = std::get_if<plan::ForwardConfig>(&kernel))
     return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->softcap,
-                      tuned->alibi);
+                      tuned->alibi, tuned->dropout);
   return trials_for(std::get<kernels::sm80::ForwardConfig>(kernel));
 }
 
 std::vector<AttentionTrial> backward_trials(const plan::BackwardKernel& kernel) {
   if (const auto* const tuned = std::get_if<plan::BackwardConfig>(&kernel))
     return trials_for(tuned->element, tuned->head_dim, tuned->value_dim, tuned->modifies_scores,
-                      tuned->modifies_scores);
+                      tuned->modifies_scores, tuned->dropout);
   return trials_for(std::get<kernels::sm80::BackwardConfig>(kernel));
 }
 

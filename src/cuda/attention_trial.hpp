@@ -65,6 +65,7 @@ class AttentionTrial {
   Floats dlse_;
   Floats sinks_;
   Floats slopes_;
+  std::vector<kernels::u64> seed_ = {0x8765432112345678};
 };
 
 std::vector<AttentionTrial> forward_trials(const plan::ForwardKernel& kernel);

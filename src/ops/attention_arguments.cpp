@@ -63,6 +63,31 @@ void require_options(const AttentionOptions& options) {
   }
 }
 
+// The seed may be missing, since a call that is only planned needs none.
+std::optional<kernels::DropoutParams> dropout_of(const Dropout& dropout, Argument q) {
+  if (!(dropout.probability >= 0 && dropout.probability < 1)) {
+    fail("dropout_p is ", dropout.probability, "; a number from 0 to below 1 is accepted");
+  }
+  if (dropout.probability == 0) return {};
+  auto params = kernels::DropoutParams::of(dropout.probability);
+  if (dropout.seed) {
+    const Argument seed = {"dropout_seed", *dropout.seed};
+    require_one_element(seed);
+    require_same_device(seed, q);
+    if (seed.view.dtype != DType::int64)
+      fail("dropout_seed has dtype ", seed.view.dtype, "; int64 is accepted");
+    params.seed = static_cast<const kernels::u64*>(seed.view.data);
+  }
+  return params;
+}
+
+void require_seed(const Dropout& dropout) {
+  if (dropout.probability > 0 && !dropout.seed) {
+    fail("dropout_seed is missing, and dropout_p is ", dropout.probability,
+         "; one int64 on the device of q is accepted");
+  }
+}
+
 // All that a forward call reads, followed by `more`.
 template <class... More>
 auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options, More... more) {
@@ -74,6 +99,7 @@ auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options
                     Argument{"cu_seqlens_k", packing ? packing->cu_seqlens_k : kAbsent},
                     optional_argument("sinks", options.sinks),
                     optional_argument("alibi_slopes", options.alibi_slopes),
+                    optional_argument("dropout_seed", options.dropout.seed),
                     more...};
 }
 
@@ -176,6 +202,7 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   require_qkv(q, k, v, shape, inputs);
 
   AttentionProblem problem = validate(shape, q.view.dtype, options);
+  problem.dropout = dropout_of(options.dropout, q);
   if (inputs.packing) problem.packed = validate(*inputs.packing, shape, q);
   if (problem.packed) {
     add_head_tables(problem, options, q, problem.packed->count, "(heads,) or (sequences, heads)");
@@ -199,11 +226,13 @@ void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batc
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options) {
+  require_seed(options.dropout);
   validate(outputs, shape, batching_of(inputs), tensors_read(inputs, options));
 }
 
 void validate(const AttentionBackward& tensors, const AttentionShape& shape,
               const AttentionOptions& options) {
+  require_seed(options.dropout);
   const AttentionInputs& inputs = tensors.inputs;
   const Batching batching = batching_of(inputs);
   const Argument q = {"q", inputs.q};

@@ -75,6 +75,8 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
   AttentionProblem attention =
       validate(shape, first.view.dtype, options.attention, {k.name, v.name});
   require_few_rows(first, shape);
+  if (const double probability = options.attention.dropout.probability; probability != 0)
+    fail<Unsupported>("dropout_p is ", probability, "; on a paged cache only 0 is accepted");
   const int64_t requests =
       cu_seqlens_q ? count_sequences({"cu_seqlens_q", *cu_seqlens_q}) : shape.batch;
   add_head_tables(attention, options.attention, first, requests, "(heads,) or (requests, heads)");

@@ -26,6 +26,13 @@ struct Ranker {
   Ranking<BackwardKernel> ranking = {};
 
   void add(const BackwardTile& tile, const kernels::Band& band, std::string_view reason) {
+    if (problem.dropout) {
+      const BackwardConfig config = with_dropout(tile, element_of(problem.dtype));
+      ranking.push_back({config, reason,
+                         caps_or_biases(problem) ? kNoDropoutWithModifiers
+                                                 : objection(traits_of(config), target, settings)});
+      return;
+    }
     const bool pays =
         mean_width(band) >= tile.two_cta_from_width && band.queries >= kFewestRowsForPairs;
     const int blocks = settings.two_cta == TwoCta::on || pays ? 2 : 1;
@@ -51,8 +58,8 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
   if (tiles.fused) {
     if (problem.deterministic) {
       why_two_passes = "dK and dV; a separate pass for dQ is deterministic";
-    } else if (caps_or_biases(problem)) {
-      why_two_passes = "dK and dV; the fused pass has neither softcap nor ALiBi";
+    } else if (caps_or_biases(problem) || problem.dropout) {
+      why_two_passes = "dK and dV; the fused pass has neither softcap nor ALiBi, and no dropout";
     } else if (mean_width(band) < tiles.fused_from_keys) {
       why_two_passes = "dK and dV; at this length a separate pass for dQ is fastest";
     } else {

@@ -36,6 +36,14 @@ Ranking<ForwardKernel> rank_forward(const AttentionProblem& problem, const Targe
   const kernels::Band band = typical_band(problem);
 
   Ranking<ForwardKernel> ranking;
+  if (problem.dropout) {
+    const ForwardConfig config = with_dropout(tiles.front(), element_of(problem.dtype));
+    ranking.push_back({config, "the tile that has dropout",
+                       softcap || alibi ? kNoDropoutWithModifiers
+                                        : objection(traits_of(config), target, settings)});
+    rank_portable(ranking, portable_forward(problem), target, settings);
+    return ranking;
+  }
   ranking.reserve(2 * tiles.size() + 1);
   const auto add = [&](const ForwardTile& tile, int cluster_blocks, std::string_view reason) {
     ForwardConfig config = tile.config;

@@ -70,6 +70,7 @@ std::string describe(const AttentionProblem& problem) {
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
   description += describe_scores(problem);
+  if (problem.dropout) description += ", dropout";
   if (problem.deterministic) description += ", deterministic";
   return description;
 }

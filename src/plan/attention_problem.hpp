@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/band.hpp"
+#include "common/dropout.hpp"
 #include "truetile/attention.hpp"
 
 namespace truetile {
@@ -32,6 +33,7 @@ struct AttentionProblem {
   kernels::Reach reach = {};
   std::optional<PackedSequences> packed = {};
   bool deterministic = false;
+  std::optional<kernels::DropoutParams> dropout = {};
 };
 
 kernels::Reach reach_of(bool causal, Window window);

@@ -69,31 +69,39 @@ BackwardConfig variant_of(const BackwardTile& tile, Element element, int cluster
   return config;
 }
 
+BackwardConfig with_dropout(const BackwardTile& tile, Element element) {
+  BackwardConfig config = variant_of(tile, element, 1, false);
+  config.dropout = true;
+  config.held_head_dim = config.held_value_dim = 0;
+  return config;
+}
+
 Traits traits_of(const BackwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
 
 KernelSpec spec_of(const BackwardConfig& config) {
   const bool half = config.element == Element::float16;
   const auto pass = static_cast<int>(config.pass);
   const PassNames& names = kPassNames[pass];
-  return {.name = text("sm90_attention_backward_", names.kernel, "_", half ? "fp16" : "bf16", "_d",
-                       config.head_dim, "_v", config.value_dim, "_", config.block_rows(), "x",
-                       config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
-                       config.cluster_blocks == 2 ? "_2cta" : ""),
-          .header = names.header,
-          .type = text("sm90::", names.type,
-                       "<sm90::BackwardConfig{.element = Element::", half ? "float16" : "bfloat16",
-                       ", .pass = sm90::Pass{", pass, "}, .head_dim = ", config.head_dim,
-                       ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
-                       ", .block_columns = ", config.block_columns, ", .head_stages = ",
-                       config.head_stages, ", .value_stages = ", config.value_stages,
-                       ", .cluster_blocks = ", config.cluster_blocks, ", .held_head_dim = ",
-                       config.held_head_dim, ", .held_value_dim = ", config.held_value_dim,
-                       ", .staging_columns = ", config.staging_columns,
-                       ", .modifies_scores = ", config.modifies_scores, "}>"),
-          .params = "sm90::BackwardParams",
-          .threads = config.threads(),
-          .shared_bytes = config.shared_bytes(),
-          .cluster_blocks = config.cluster_blocks};
+  return {
+      .name = text("sm90_attention_backward_", names.kernel, "_", half ? "fp16" : "bf16", "_d",
+                   config.head_dim, "_v", config.value_dim, "_", config.block_rows(), "x",
+                   config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
+                   config.dropout ? "_dropout" : "", config.cluster_blocks == 2 ? "_2cta" : ""),
+      .header = names.header,
+      .type = text(
+          "sm90::", names.type,
+          "<sm90::BackwardConfig{.element = Element::", half ? "float16" : "bfloat16",
+          ", .pass = sm90::Pass{", pass, "}, .head_dim = ", config.head_dim,
+          ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
+          ", .block_columns = ", config.block_columns, ", .head_stages = ", config.head_stages,
+          ", .value_stages = ", config.value_stages, ", .cluster_blocks = ", config.cluster_blocks,
+          ", .held_head_dim = ", config.held_head_dim, ", .held_value_dim = ",
+          config.held_value_dim, ", .staging_columns = ", config.staging_columns,
+          ", .modifies_scores = ", config.modifies_scores, ", .dropout = ", config.dropout, "}>"),
+      .params = "sm90::BackwardParams",
+      .threads = config.threads(),
+      .shared_bytes = config.shared_bytes(),
+      .cluster_blocks = config.cluster_blocks};
 }
 
 std::vector<KernelSpec> backward_kernels() {
@@ -102,10 +110,12 @@ std::vector<KernelSpec> backward_kernels() {
   for (const BackwardTiles& tiles : kTiles) {
     for (int bits = 0; bits < kVariants; ++bits) {
       const bool modifies_scores = (bits & 4) != 0;
+      const Element element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;
       const auto add = [&](const BackwardTile& tile) {
         specs.push_back(
-            spec_of(variant_of(tile, (bits & 1) != 0 ? Element::float16 : Element::bfloat16,
-                               (bits & 2) != 0 ? 2 : 1, modifies_scores)));
+            spec_of(variant_of(tile, element, (bits & 2) != 0 ? 2 : 1, modifies_scores)));
+        if (bits < 2 && tile.config.pass != Pass::fused)
+          specs.push_back(spec_of(with_dropout(tile, element)));
       };
       add(tiles.queries);
       add(tiles.keys);

@@ -91,9 +91,20 @@ void add_variants(const ForwardTile& tile, std::vector<KernelSpec>& specs) {
         forward_tiles(config.head_dim, config.value_dim, config.softcap || config.alibi);
     if (&tile <= &usable.back()) specs.push_back(spec_of(config));
   }
+  if (tile.best_from_keys > 0) return;
+  for (const Element element : {Element::float16, Element::bfloat16})
+    specs.push_back(spec_of(with_dropout(tile, element)));
 }
 
 }  // namespace
+
+ForwardConfig with_dropout(const ForwardTile& tile, Element element) {
+  ForwardConfig config = tile.config;
+  config.element = element;
+  config.dropout = true;
+  config.q_in_registers = false;  // the generator needs them
+  return config;
+}
 
 std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores) {
   const auto* const first = std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
@@ -121,7 +132,7 @@ std::string source_of(const ForwardConfig& config) {
               ", .q_in_registers = ", config.q_in_registers,
               ", .lazy_rescale = ", config.lazy_rescale,
               ", .staging_columns = ", config.staging_columns, ", .softcap = ", config.softcap,
-              ", .alibi = ", config.alibi, "}");
+              ", .alibi = ", config.alibi, ", .dropout = ", config.dropout, "}");
 }
 
 KernelSpec spec_of(const ForwardConfig& config) {
@@ -129,7 +140,7 @@ KernelSpec spec_of(const ForwardConfig& config) {
   return {.name = text("sm90_attention_forward_", half ? "fp16" : "bf16", "_d", config.head_dim,
                        "_v", config.value_dim, "_", config.block_queries(), "x", config.block_keys,
                        config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
-                       config.cluster_blocks == 2 ? "_2cta" : ""),
+                       config.dropout ? "_dropout" : "", config.cluster_blocks == 2 ? "_2cta" : ""),
           .header = "sm90/attention_forward.cuh",
           .type = text("sm90::AttentionForward<", source_of(config), ">"),
           .params = "sm90::ForwardParams",

@@ -40,6 +40,12 @@ struct ForwardTile {
 // The tiles of the smallest tuned dims that hold these, by rising `best_from_keys`.
 std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool modifies_scores);
 
+inline constexpr std::string_view kNoDropoutWithModifiers =
+    "with dropout it takes no softcap, no ALiBi, and forward only a positive scale";
+
+// These have plain scores and no clusters.
+ForwardConfig with_dropout(const ForwardTile& tile, kernels::Element element);
+
 // A tuned shape of one backward pass. The threshold is in columns seen by the average row.
 struct BackwardTile {
   BackwardConfig config;
@@ -58,6 +64,7 @@ const BackwardTiles& backward_tiles(int head_dim, int value_dim);
 
 BackwardConfig variant_of(const BackwardTile& tile, kernels::Element element, int cluster_blocks,
                           bool modifies_scores);
+BackwardConfig with_dropout(const BackwardTile& tile, kernels::Element element);
 
 // The small kernels, each of which has a single variant.
 enum class Helper : std::uint8_t {

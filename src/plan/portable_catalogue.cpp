@@ -48,6 +48,12 @@ constexpr std::array<PortableTiles, 5> kTiles = {{
 }};
 // clang-format on
 
+// With dropout, a warp has registers for one strip.
+Shape shape_for(Shape shape, bool dropout) {
+  if (dropout && shape.strips > 1) return {shape.head_dim, shape.value_dim, shape.warps, 1, 48, 2};
+  return shape;
+}
+
 const PortableTiles& tiles_of(const AttentionProblem& problem) {
   return *std::ranges::find_if(kTiles, [&](const PortableTiles& tiles) {
     return tiles.forward.head_dim >= problem.shape.head_dim &&
@@ -55,9 +61,18 @@ const PortableTiles& tiles_of(const AttentionProblem& problem) {
   });
 }
 
-sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bool rows_are_keys) {
-  if (!rows_are_keys) return {element, tiles.queries};
-  return {element, tiles.keys.shape, true, tiles.keys.in_two_walks};
+sm80::ForwardConfig forward_of(const PortableTiles& tiles, Element element, bool dropout) {
+  return {element, shape_for(tiles.forward, dropout), dropout};
+}
+
+sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bool rows_are_keys,
+                                 bool dropout) {
+  return {.element = element,
+          .shape = shape_for(rows_are_keys ? tiles.keys.shape : tiles.queries, dropout),
+          .rows_are_keys = rows_are_keys,
+          .in_two_walks = rows_are_keys && (tiles.keys.in_two_walks ||
+                                            (dropout && tiles.keys.shape.value_dim > 128)),
+          .dropout = dropout};
 }
 
 // Before sm_90 a thread adds one float at a time, and only some later GPUs have Hopper's shared
@@ -94,17 +109,20 @@ std::string source_of(Element element, const Shape& shape) {
 }  // namespace
 
 sm80::ForwardConfig portable_forward(const AttentionProblem& problem) {
-  return {element_of(problem.dtype), tiles_of(problem).forward};
+  return forward_of(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value());
 }
 
 sm80::BackwardConfig portable_backward(const AttentionProblem& problem, bool rows_are_keys) {
-  return backward_of(tiles_of(problem), element_of(problem.dtype), rows_are_keys);
+  return backward_of(tiles_of(problem), element_of(problem.dtype), rows_are_keys,
+                     problem.dropout.has_value());
 }
 
 std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,
                                                    const Target& target) {
   const PortableTiles& tiles = tiles_of(problem);
-  if (problem.deterministic || mean_width(typical_band(problem)) < tiles.fused_from_keys) return {};
+  if (problem.deterministic || problem.dropout ||
+      mean_width(typical_band(problem)) < tiles.fused_from_keys)
+    return {};
   return fused_of(tiles, element_of(problem.dtype), target);
 }
 
@@ -131,10 +149,11 @@ Traits traits_of(const sm80::PagedConfig& /*config*/) { return {kPortable}; }
 Traits traits_of(const sm80::MlaConfig& /*config*/) { return {kPortable}; }
 
 KernelSpec spec_of(const sm80::ForwardConfig& config) {
-  return {.name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape)),
+  return {.name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape),
+                       config.dropout ? "_dropout" : ""),
           .header = "sm80/attention_forward.cuh",
           .type = text("sm80::AttentionForward<sm80::ForwardConfig{",
-                       source_of(config.element, config.shape), "}>"),
+                       source_of(config.element, config.shape), ", ", config.dropout, "}>"),
           .params = "sm80::ForwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
@@ -145,18 +164,20 @@ KernelSpec spec_of(const sm80::BackwardConfig& config) {
                        config.fused           ? "fused_"
                        : config.rows_are_keys ? "dkdv_"
                                               : "dq_",
-                       name_of(config.element), name_of(config.shape)),
+                       name_of(config.element), name_of(config.shape),
+                       config.dropout ? "_dropout" : ""),
           .header = "sm80/attention_backward.cuh",
           .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
                        source_of(config.element, config.shape), ", ", config.rows_are_keys, ", ",
-                       config.in_two_walks, ", ", config.fused, "}>"),
+                       config.in_two_walks, ", ", config.fused, ", ", config.dropout, "}>"),
           .params = "sm80::BackwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
 }
 
 KernelSpec spec_of(const sm80::PagedConfig& config) {
-  const auto& [element, shape] = config.forward;
+  const Element element = config.forward.element;
+  const Shape& shape = config.forward.shape;
   return {.name = text("sm80_paged_attention_", name_of(element), config.fp8 ? "_e4m3" : "",
                        name_of(shape)),
           .header = "sm80/paged_attention.cuh",
@@ -182,16 +203,15 @@ std::vector<KernelSpec> portable_attention_kernels(const Target& target) {
   std::vector<KernelSpec> specs;
   for (const Element element : {Element::float16, Element::bfloat16}) {
     for (const PortableTiles& tiles : kTiles) {
-      specs.push_back(spec_of(sm80::ForwardConfig{element, tiles.forward}));
-      for (const bool keys : {false, true})
-        specs.push_back(spec_of(backward_of(tiles, element, keys)));
+      for (const bool dropout : {false, true}) {
+        specs.push_back(spec_of(forward_of(tiles, element, dropout)));
+        for (const bool keys : {false, true})
+          specs.push_back(spec_of(backward_of(tiles, element, keys, dropout)));
+      }
       if (const auto fused = fused_of(tiles, element, target)) specs.push_back(spec_of(*fused));
       for (const bool fp8 : {false, true}) {
-        specs.push_back(spec_of(sm80::PagedConfig{{element, tiles.paged}, fp8}));
-      }
-      if (const std::optional<Shape> decode = tiles.decode) {
-        for (const bool fp8 : {false, true})
-          specs.push_back(spec_of(sm80::PagedConfig{{element, *decode}, fp8}));
+        for (const std::optional<Shape> shape : {std::optional(tiles.paged), tiles.decode})
+          if (shape) specs.push_back(spec_of(sm80::PagedConfig{{element, *shape}, fp8}));
       }
     }
     for (const int strips : {1, 2}) {

@@ -6,6 +6,7 @@
 #include "base/floats.hpp"
 #include "cpu/append_kv.hpp"
 #include "cpu/attention.hpp"
+#include "cpu/kvcache.hpp"
 #include "cuda/cache_trial.hpp"
 #include "cuda/paged_trial.hpp"
 #include "support.hpp"
@@ -73,6 +74,19 @@ TEST(AppendSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   };
   EXPECT_EQ(cuda::try_append(on_host, cpu::append_kv), "");
   EXPECT_NE(cuda::try_append(on_host, drops_the_key_scales), "");
+}
+
+TEST(CacheStepSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
+  const auto with = [](auto spoil) {
+    return cuda::try_cache_step(on_host, [&](KvCacheProblem problem, auto scratch) {
+      spoil(problem);
+      cpu::step_cache(problem, scratch);
+    });
+  };
+  EXPECT_EQ(with([](KvCacheProblem&) {}), "");
+  EXPECT_NE(with([](KvCacheProblem& problem) { problem.rotation.interleaved = true; }), "");
+  EXPECT_NE(with([](KvCacheProblem& problem) { problem.requests.queries_advance = true; }), "");
+  EXPECT_NE(with([](KvCacheProblem& problem) { problem.requests.left_pads = {}; }), "");
 }
 
 TEST(Divisor, AgreesWithDivision) {

@@ -7,7 +7,7 @@ import numpy as np
 
 import truetile as tt
 from truetile._machine import DTYPES, Machine
-from truetile.conformance import append_kv, calls, quantize, scaled_mm, verify
+from truetile.conformance import append_kv, calls, kvcache, quantize, scaled_mm, verify
 from truetile.conformance.cases import conformance_cases
 from truetile.conformance.formats import SPECIFICATIONS
 from truetile.conformance.mla_cases import mla_cases
@@ -34,12 +34,17 @@ class Unfilled(Machine):
 
 def conformance_plans(array_type):
     dtypes = ("bfloat16", "float16")
-    for case in (*conformance_cases(dtypes), *paged_cases(dtypes), *mla_cases(dtypes)):
-        arguments = {
+
+    def arguments_of(case):
+        return {
             name: value.view(array_type) if isinstance(value, np.ndarray) else value
             for name, value in case.arguments(Unfilled("cpu")).items()
         }
-        yield partial(calls.plan, case, arguments)
+
+    for case in (*conformance_cases(dtypes), *paged_cases(dtypes), *mla_cases(dtypes)):
+        yield partial(calls.plan, case, arguments_of(case))
+    for case in kvcache.kvcache_cases():
+        yield partial(tt.explain, tt.kvcache_attention, **arguments_of(case))
     for case in scaled_mm.product_cases(on_gpu=True):
         a = unfilled((case.m, case.k), case.a, array_type)
         b = unfilled((case.n, case.k), case.b, array_type)

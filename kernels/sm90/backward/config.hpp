@@ -1,6 +1,7 @@
 // What the host and the backward kernels agree on.
 #pragma once
 
+#include "common/dropout.hpp"
 #include "common/schedule.hpp"
 #include "common/score_params.hpp"
 #include "common/statistics.hpp"
@@ -31,6 +32,7 @@ struct BackwardConfig {
   int held_value_dim = 0;
   int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
   bool modifies_scores = false;  // by softcap or ALiBi
+  bool dropout = false;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
 
@@ -69,6 +71,7 @@ struct BackwardParams {
   float scale;
   Schedule schedule;
   HeadSplit heads;
+  DropoutParams dropout;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -1,7 +1,7 @@
 // dK and dV. Each consumer keeps 64 rows of K and V, and for each block of queries computes
 //   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
 // Working transposed leaves P and dS in the registers from which the tensor cores take them.
-// Consumers take turns twice a block, and dP starts from the shifts, which saves adding them.
+// Consumers take turns twice a block.
 //
 // Registers: dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
 // (block_columns / 4), and a quarter of the held columns.
@@ -32,21 +32,24 @@ class KeyTile {
     Operand<kQueries> p;
     Operand<kQueries> ds;
     ColumnLogSums<kQueries> log_sums;
+    const auto kept = consumer_.draw(step);
     consumer_.heads.wait_until_full();
     consumer_.values.wait_until_full();
-    consumer_.shifts().fill(gradients);
+    consumer_.before_dp(gradients);
     log_sums.read(consumer_.log_sums());
-    ptx::pin(gradients.values);
+    if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
     consumer_.turns.take();
     start_product_transposed<kElement>(weights, k_, consumer_.streamed_head());
-    start_product_transposed<kElement, true>(gradients, v_, consumer_.streamed_value());
+    start_product_transposed<kElement, !kConfig.dropout>(gradients, v_, consumer_.streamed_value());
     consumer_.turns.pass();
     consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
       finish_product<0>(gradients);
       if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
+      consumer_.after_dp(gradients, kept);
     });
     gradients.template round_into<kElement>(ds);
     share(ds);
+    kept.keep(weights);
     weights.template round_into<kElement>(p);
     consumer_.turns.take();
     start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
@@ -61,7 +64,7 @@ class KeyTile {
 
   TT_DEVICE void write() {
     consumer_.write(dk_, consumer_.params.scale, consumer_.params.head_gradient);
-    consumer_.write(dv_, 1, consumer_.params.value_gradient);
+    consumer_.write(dv_, consumer_.gain(), consumer_.params.value_gradient);
   }
 
  private:

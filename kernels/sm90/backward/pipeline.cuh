@@ -19,6 +19,7 @@
 //   Registers      240 a consumer thread with two consumers, 160 with three
 #pragma once
 
+#include "common/dropout.cuh"
 #include "common/mask.cuh"
 #include "common/score_gradient.cuh"
 #include "common/sequence_results.cuh"
@@ -313,6 +314,27 @@ struct BackwardPipeline {
       if constexpr (kConfig.modifies_scores)
         modifier.read_slope(work->sequence.index, kRowsAreKeys ? step.head : work->head);
       return modifier;
+    }
+
+    // Best called before the block's products start, while their registers are free.
+    TT_DEVICE auto draw(Step step) const {
+      return DropoutIf<kConfig.dropout, kRowsAreKeys>(params.dropout, work->sequence.index,
+                                                      kRowsAreKeys ? step.head : work->head,
+                                                      warp_row())
+          .template draw<kColumns>(step.column);
+    }
+
+    TT_DEVICE float gain() const { return kConfig.dropout ? params.dropout.gain : 1; }
+
+    // These two leave dP + shift where the columns are queries. Unless dropout comes between them,
+    // the product starts from the shifts, which saves adding them.
+    TT_DEVICE void before_dp(Accumulator<kColumns>& dp) const {
+      if constexpr (!kConfig.dropout) shifts().fill(dp);
+    }
+
+    TT_DEVICE void after_dp(Accumulator<kColumns>& dp, const auto& kept) const {
+      if constexpr (kConfig.dropout)
+        kept.pass_back(dp, gain(), [&](int, int index) { return shifts().at(index); });
     }
 
     // Resident rows are free after the tile's last block, or its first if they are in registers.

@@ -38,6 +38,7 @@ struct QueryPass {
       Accumulator<kKeys> weights;
       Accumulator<kKeys> gradients;
       Operand<kKeys> ds;
+      const auto kept = consumer.draw(step);
       consumer.heads.wait_until_full();
       consumer.turns.take();
       start_product_transposed<kElement>(weights, q, consumer.streamed_head());
@@ -49,7 +50,8 @@ struct QueryPass {
         finish_product<0>(gradients);
         consumer.values.release_and_advance();
         consumer.release_residents_after(step);
-        gradients.for_each([&](float& value, int row, int) { value += statistics[row].shift; });
+        kept.pass_back(gradients, consumer.gain(),
+                       [&](int row, int) { return statistics[row].shift; });
       });
       gradients.template round_into<kElement>(ds);
       consumer.turns.take();

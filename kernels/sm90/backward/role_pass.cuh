@@ -82,7 +82,7 @@ struct RolePass {
       start_product_transposed<kElement>(scores, k, consumer.streamed_head());
     }
 
-    TT_DEVICE void convert(Block& scores, Step step) {
+    TT_DEVICE void convert(Block& scores, Step step, const auto& kept) {
       const ScoreParams& params = consumer.params.scores;
       consumer.release_residents_after(step, kConfig.held_head_dim == kConfig.head_dim);
       Block chain;
@@ -95,9 +95,12 @@ struct RolePass {
       if constexpr (kConfig.modifies_scores) chain.multiply_by(scores);
       consumer.shared.exchange.send(kConfig.modifies_scores ? chain : scores);
       consumer.heads.release_and_advance();
+      kept.keep(scores);
     }
 
-    TT_DEVICE void write() { consumer.write(gradient, 1, consumer.params.value_gradient); }
+    TT_DEVICE void write() {
+      consumer.write(gradient, consumer.gain(), consumer.params.value_gradient);
+    }
   };
 
   struct KeyRole {
@@ -110,15 +113,20 @@ struct RolePass {
 
     TT_DEVICE void prepare(Block& dp) {
       consumer.values.wait_until_full();
-      consumer.shifts().fill(dp);
-      ptx::pin(dp.values);
+      consumer.before_dp(dp);
+      if constexpr (!kConfig.dropout) ptx::pin(dp.values);
     }
 
     TT_DEVICE void start(Block& dp) {
-      start_product_transposed<kElement, true>(dp, v, consumer.streamed_value());
+      start_product_transposed<kElement, !kConfig.dropout>(dp, v, consumer.streamed_value());
     }
 
-    TT_DEVICE void convert(Block& dp, Step step) {
+    TT_DEVICE void convert(Block& dp, Step step, const auto& kept) {
+      consumer.after_dp(dp, kept);
+      if constexpr (kConfig.dropout) {
+        ptx::pin(dp.values);
+        sync_warpgroup(consumer.warpgroup());  // all have read the shifts
+      }
       consumer.values.release_and_advance();
       consumer.release_residents_after(step, kConfig.held_value_dim == kConfig.value_dim);
       consumer.shared.exchange.multiply(dp);
@@ -142,8 +150,9 @@ struct RolePass {
       start_accumulating<kElement>(role.gradient, operand, role.right_operand());
     };
     const auto finish_block = [&] {
+      const auto kept = role.consumer.draw(step);
       finish_product<0>(block);
-      role.convert(block, step);
+      role.convert(block, step, kept);
       block.template round_into<kElement>(operand);
     };
 

@@ -126,7 +126,7 @@ class PagedConsumer {
     };
     mainloop_.attend(
         q_, ptx::uniform(item.top_key) - steps.begin * kKeys, steps.size(), softmax, output, modify,
-        [] {}, wind_up);
+        NoDropout(), [] {}, wind_up);
   }
 
   TT_DEVICE void write(const RowEnd (&ends)[kThreadRows], Accumulator<kValueDim>& output) const {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import truetile as tt
-from truetile._core import to_flag
+from truetile._values import to_flag
 
 Names = dict[str, str]  # from truetile's words to the caller's
 REFUSALS = (tt.InvalidArgument, tt.Unsupported)

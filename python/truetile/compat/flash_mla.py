@@ -13,7 +13,8 @@ import torch
 import truetile as tt
 from truetile._mla import LATENT_DIM, ROPE_DIM
 from truetile._values import to_flag
-from truetile.compat._mla import decode, require_axes, require_tensor
+from truetile.compat._arguments import require_axes, require_tensor
+from truetile.compat._mla import decode
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 

@@ -4,13 +4,12 @@ It accepts all that SGLang's does, and also CPU tensors, int64 indices, and any 
 size and table width. It needs no workspace.
 """
 
-from numbers import Integral
-
 import torch
 
 import truetile as tt
 from truetile._mla import LATENT_DIM, ROPE_DIM
-from truetile.compat._mla import decode, require_axes, require_tensor
+from truetile.compat._arguments import is_integer, require_axes, require_tensor
+from truetile.compat._mla import decode
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
 
@@ -64,18 +63,14 @@ def cutlass_mla_get_workspace_size(
         ("num_batches", num_batches, 1),
         ("sm_count", sm_count, 0),
     ):
-        if not _is_integer(value) or value < least:
+        if not is_integer(value) or value < least:
             raise tt.InvalidArgument(f"{name} is {value!r}; an integer from {least} up is accepted")
     _splits(num_kv_splits)
     return 0
 
 
-def _is_integer(value: object) -> bool:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
 def _splits(num_kv_splits: int) -> int | None:
-    if not _is_integer(num_kv_splits) or not (
+    if not is_integer(num_kv_splits) or not (
         num_kv_splits == -1 or 1 <= num_kv_splits <= _MOST_SPLITS
     ):
         raise tt.InvalidArgument(

@@ -2,15 +2,27 @@
 
 from typing import Any
 
+import numpy as np
+
 import truetile as tt
-from truetile._backward import attention_backward
+from truetile._backward import attention_backward, attention_forward
 from truetile._case import Case
+from truetile.conformance import algebra, dropout
 
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 
 
+def _seeded(case: Case, arguments: dict[str, Any]) -> dict[str, Any]:
+    if not case.dropout:
+        return arguments
+    return arguments | {"dropout_seed": algebra.beside(np.array([dropout.SEED]), arguments["q"])}
+
+
 def forward(case: Case, arguments: dict[str, Any]) -> dict[str, Any]:
-    out, lse = getattr(tt, case.operation)(**arguments, return_lse=True)
+    if case.dropout:
+        out, lse = attention_forward(**_seeded(case, arguments))
+    else:
+        out, lse = getattr(tt, case.operation)(**arguments, return_lse=True)
     return {"out": out, "lse": lse}
 
 
@@ -19,7 +31,9 @@ def compute(case: Case, arguments: dict[str, Any], arriving: dict[str, Any]) -> 
     results = forward(case, arguments)
     if case.backward:
         gradients = zip(
-            GRADIENTS, attention_backward(**arguments, **results, **arriving), strict=True
+            GRADIENTS,
+            attention_backward(**_seeded(case, arguments), **results, **arriving),
+            strict=True,
         )
         results |= {name: gradient for name, gradient in gradients if gradient is not None}
     return results

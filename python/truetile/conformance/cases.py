@@ -48,6 +48,14 @@ def _long_backward_cases() -> Iterator[Case]:
     yield replace(long, heads=1, causal=False, dlse=True).pack((131, 70), (4300, 2900), margin=3)
 
 
+def _dropout_cases() -> Iterator[Case]:
+    """Blocks that start on and off the spans in which random bits are drawn."""
+    small = replace(_BASE, batch=2, queries=141, keys=190, heads=2, kv_heads=1, backward=True)
+    yield replace(small, window=(75, 9), sinks=True, dropout=0.1)
+    yield replace(_PACKED, heads=2, causal=True, backward=True, dlse=True, dropout=0.5)
+    yield replace(small, batch=1, keys=700, backward=False, dropout=0.3)
+
+
 def _at(
     cases: Iterator[Case], dtypes: tuple[str, ...], dims: tuple[tuple[int, int], ...]
 ) -> Iterator[Case]:
@@ -62,8 +70,9 @@ def _both_ways(*cases: Case) -> Iterator[Case]:
 
 def conformance_cases(dtypes: tuple[str, ...]) -> Iterator[Case]:
     backward = (replace(case, backward=True) for case in _backward_cases())
-    yield from _at(chain(_forward_cases(), backward), dtypes, TUNED_DIMS)
+    yield from _at(chain(_forward_cases(), backward, _dropout_cases()), dtypes, TUNED_DIMS)
     yield from _at(_long_backward_cases(), dtypes, FUSED_DIMS)
     yield from _at(_both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)), dtypes, PADDED_DIMS)
     scaled = (Case(1, 129, 300, 2, 2, 8, 8, causal=True, scale=scale) for scale in (0.0, -0.2))
-    yield from _at(_both_ways(*scaled), dtypes, ((64, 64),))
+    capped = replace(_BASE, heads=2, causal=True, softcap=3.0, alibi=True, dropout=0.1)
+    yield from _at(_both_ways(*scaled, capped), dtypes, ((64, 64),))

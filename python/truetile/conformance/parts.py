@@ -29,6 +29,7 @@ class Part:
     keys: range
     step: int = 1  # the last query and every step-th before it take part
     unused: bool = False  # packed rows that lie outside every sequence
+    sequence: int = 0  # its index in a packed batch
 
     @property
     def group(self) -> int:
@@ -66,7 +67,10 @@ class Part:
 
 def whole(case: Case) -> list[Part]:
     batch, kv_heads = range(case.batch), range(case.kv_heads)
-    parts = [Part(case, batch, kv_heads, *rows) for rows in case.sequences]
+    parts = [
+        Part(case, batch, kv_heads, *rows, sequence=index)
+        for index, rows in enumerate(case.sequences)
+    ]
     if case.packed:
         before = range(case.query_offsets[0]), range(case.key_offsets[0])
         after = range(case.query_offsets[-1], case.queries), range(case.key_offsets[-1], case.keys)
@@ -89,6 +93,7 @@ def sample(case: Case) -> list[Part]:
             queries,
             keys,
             step=len(queries) * group // SAMPLED_ROWS | 1,  # odd, to visit every place in a tile
+            sequence=case.sequences.index((queries, keys)),
         )
         for batch, kv_head in heads
         for queries, keys in (by_length[0], by_length[-1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from truetile.conformance import algebra
+from truetile.conformance import algebra, dropout
 from truetile.conformance.parts import Part
 
 
@@ -19,6 +19,14 @@ def _mask(part: Part, like: Any) -> tuple[Any, Any]:
     left, right = (far if bound in (None, -1) else min(bound, far) for bound in part.case.window)
     visible = (-ahead <= left) & (ahead <= (0 if part.case.causal else right))
     return visible & (not part.unused), abs(ahead)
+
+
+def _dropout_factors(part: Part, like: Any) -> Any:
+    sequences = [part.sequence] if part.case.packed else part.batch
+    heads, queries = range(part.case.heads)[part.heads], range(len(part.queries))[part.rows]
+    kept = dropout.kept(part.case.dropout, dropout.SEED, sequences, heads, queries, len(part.keys))
+    factors = kept.reshape(tuple(like.shape)) / (1 - part.case.dropout)
+    return algebra.beside(factors, like)
 
 
 def _product(per_head: Any, shared: Any) -> Any:
@@ -65,7 +73,12 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
         library.where(visible, scores, -inf), library.zeros_like(q[..., :1]) + sink
     )
     weights = store(weights)
-    results = {"out": store(_product(weights, v)), "lse": lse}
+    factors = _dropout_factors(part, weights) if case.dropout else None
+
+    def drop(per_pair: Any) -> Any:
+        return per_pair if factors is None else store(per_pair * factors)
+
+    results = {"out": store(_product(drop(weights), v)), "lse": lse}
     if not case.backward:
         return results
 
@@ -73,7 +86,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
         return store(store(per_pair.swapaxes(-1, -2) @ per_query).sum(2))
 
     dout = store(part.matrices("dout", inputs["dout"]))
-    dweights = store(dout @ v.swapaxes(-1, -2))
+    dweights = drop(store(dout @ v.swapaxes(-1, -2)))
     shift = -(weights * dweights).sum(-1)[..., None]
     if case.dlse:
         shift = shift + part.matrices("dlse", inputs["dlse"])
@@ -83,7 +96,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     dscores = store(dscores * scale)
     results["dq"] = store(dscores @ k)
     results["dk"] = sum_over_queries(dscores, q)
-    results["dv"] = sum_over_queries(weights, dout)
+    results["dv"] = sum_over_queries(drop(weights), dout)
     if case.sinks:
         results["dsinks"] = store(sink_weight * shift)
     return results

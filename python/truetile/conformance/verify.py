@@ -14,7 +14,17 @@ import truetile as tt
 from truetile import _core
 from truetile._case import Case
 from truetile._machine import Machine
-from truetile.conformance import append_kv, calls, merge, mla, paged, parts, quantize, scaled_mm
+from truetile.conformance import (
+    append_kv,
+    calls,
+    kvcache,
+    merge,
+    mla,
+    paged,
+    parts,
+    quantize,
+    scaled_mm,
+)
 from truetile.conformance.accuracy import Expectation
 from truetile.conformance.algebra import same
 from truetile.conformance.cases import conformance_cases
@@ -22,7 +32,15 @@ from truetile.conformance.mla_cases import mla_cases
 from truetile.conformance.outcome import Outcome
 from truetile.conformance.paged_cases import paged_cases
 
-OPERATIONS = ("attention", "paged_attention", "append_kv", "mla_decode", "quantize", "scaled_mm")
+OPERATIONS = (
+    "attention",
+    "paged_attention",
+    "kvcache_attention",
+    "append_kv",
+    "mla_decode",
+    "quantize",
+    "scaled_mm",
+)
 FAMILIES = ("sm90", "portable")
 # Every family runs the same kernels for these.
 _COMMON = ("append_kv", "quantize")
@@ -123,6 +141,8 @@ def run_cases(machine: Machine, operations: Collection[str]) -> Iterator[Outcome
         yield from _check_attention(machine)
     if "paged_attention" in operations:
         yield from _check_all(machine, paged_cases(_dtypes(machine)), paged.check)
+    if "kvcache_attention" in operations:
+        yield from _check_all(machine, kvcache.kvcache_cases(), kvcache.check)
     if "append_kv" in operations:
         yield from _check_all(machine, append_kv.append_cases(_dtypes(machine)), append_kv.check)
     if "mla_decode" in operations:
@@ -156,6 +176,8 @@ def _call_cases(machine: Machine, operations: Collection[str]) -> int:
             count += 1
     if "paged_attention" in operations:
         count += call(paged_cases(_dtypes(machine)), paged.call)
+    if "kvcache_attention" in operations:
+        count += call(kvcache.kvcache_cases(), kvcache.call)
     if "append_kv" in operations:
         count += call(append_kv.append_cases(_dtypes(machine)), append_kv.call)
     if "mla_decode" in operations:
