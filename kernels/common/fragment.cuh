@@ -58,6 +58,14 @@ struct Accumulator {
     for_each([&](float& value, int row, int index) { value *= factors.at(row, index); });
   }
 
+  // Leaves what round_into() loses.
+  template <Element kElement>
+  TT_DEVICE void subtract_rounded() {
+    for_each([](float& value, int, int) {
+      value -= ptx::widen(ptx::pack<kElement>(value, 0), kElement);
+    });
+  }
+
   template <Element kElement>
   TT_DEVICE void round_into(Operand<kColumns>& operand) const {
 #pragma unroll

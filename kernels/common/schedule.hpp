@@ -124,6 +124,10 @@ struct HeadSplit {
   u32 group = 1;  // query heads for each KV head
   u32 parts = 1;
 
+  // A part's result is written as two heads, rounded and what rounding left, so that their sum is
+  // as accurate as a whole result.
+  constexpr int terms() const { return parts > 1 ? 2 : 1; }
+
   constexpr int kv_head(u32 part) const { return static_cast<int>(part / parts); }
 
   constexpr Range query_heads(u32 part) const {

@@ -306,12 +306,20 @@ class AttentionBackward {
       const int row = row_of(strip);
       if (row < 0 || row >= band().queries) return;
       const float factor = tile_.sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
-      Operand<kDim> result;
       zero_blind_rows(gradient, band(), row);
       gradient.scale_rows({factor, factor});
-      gradient.template round_into<kElement>(result);
-      store_rows(result, tensor.of(tile_.sequence.rows, row, tile_.head), tensor,
-                 band().queries - row);
+      const auto store = [&](int head) {
+        Operand<kDim> result;
+        gradient.template round_into<kElement>(result);
+        store_rows(result, tensor.of(tile_.sequence.rows, row, head), tensor, band().queries - row);
+      };
+      int terms = kRowsAreKeys ? params_.heads.terms() : 1;
+      if constexpr (kConfig.in_two_walks) ptx::pin(terms);  // or it is kept through the second
+      store(tile_.head * terms);
+      if (terms > 1) [[unlikely]] {
+        gradient.template subtract_rounded<kElement>();
+        store(tile_.head * terms + 1);
+      }
     }
 
     const BackwardParams& params_;

@@ -66,7 +66,7 @@ class BackwardLaunch {
       if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
       if (plan::pass_of(config) == Pass::fused)
         query_sums_ = sums_of(gradients.dq, head_dim_of(config));
-      key_grid = grid_of(config, key_results.head.shape[2]);
+      key_grid = grid_of(config, problem_.shape.kv_heads * split_.parts);
     }
     if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
     statistics_ = prepare(tensors_, query_sums_, stream_);
@@ -104,7 +104,8 @@ class BackwardLaunch {
 
   TensorView parts_of(const TensorView& result) {
     const auto& shape = result.shape;
-    return in_scratch(result.dtype, {shape[0], shape[1], shape[2] * split_.parts, shape[3]});
+    return in_scratch(result.dtype,
+                      {shape[0], shape[1], shape[2] * split_.parts * split_.terms(), shape[3]});
   }
 
   // Each head's rows are kept together, so that a block's additions fall on adjacent lines.

@@ -18,7 +18,7 @@ using std::uint16_t;
 // bfloat16. In float16, and for the LSE, the approximate tanh of softcap sets the bound.
 constexpr float kBfloat16Tolerance = 1e-2F;
 constexpr float kTolerance = 4e-3F;
-// Relative to a gradient's largest element. It is rounded once more if heads are split.
+// Relative to a gradient's largest element.
 constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
 constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances

@@ -367,8 +367,14 @@ struct BackwardPipeline {
       const float factors[] = {factor, factor};
       zero_blind_rows(gradient, band(), warp_row());
       if (warp_row() >= 0 && valid_rows > 0) {
-        staging().template store<kElement>(gradient, factors, output,
-                                           work->row_corner(warp_row(), work->head), valid_rows);
+        const int terms = kRowsAreKeys ? params.heads.terms() : 1;
+        ptx::BoxCorner corner = work->row_corner(warp_row(), work->head * terms);
+        staging().template store<kElement>(gradient, factors, output, corner, valid_rows);
+        if (terms > 1) [[unlikely]] {
+          gradient.template subtract_rounded<kElement>();
+          ++corner.head;
+          staging().template store<kElement>(gradient, {1, 1}, output, corner, valid_rows);
+        }
       }
       __syncwarp();  // ptxas keeps the tile loop in uniform registers only if it ends converged
     }

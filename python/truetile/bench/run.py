@@ -107,11 +107,11 @@ def run_case(
 def _has_baseline(case: AnyCase) -> bool:
     if isinstance(case, PagedCase):
         return case.fp8_scales is not None
-    return isinstance(case, Case) and (case.packed or case.deterministic)
+    return isinstance(case, Case) and (case.packed or case.deterministic or case.dropout > 0)
 
 
 def run_suite(cases: Iterable[AnyCase], run: Callable[[AnyCase], Result]) -> Iterator[Result]:
-    """The baseline of a packed, deterministic or FP8 case is the last plain case before it."""
+    """The baseline of a packed, deterministic, dropout or FP8 case is the last plain one."""
     baseline = None
     for case in cases:
         result = run(case)

@@ -53,6 +53,14 @@ def deterministic(on_gpu: bool) -> Iterator[Case]:
         yield replace(case, deterministic=True)
 
 
+def dropout(on_gpu: bool) -> Iterator[Case]:
+    batch, length = (4, 4096) if on_gpu else (1, 256)
+    for (dim, _, heads), backward in product(DIMS_AND_HEADS[:2], (False, True)):
+        case = Case(batch, length, length, heads, heads, dim, dim, causal=True, backward=backward)
+        yield case
+        yield replace(case, dropout=0.1)
+
+
 def varlen(on_gpu: bool) -> Iterator[Case]:
     length, longest, sequences = (4096, 16384, 32) if on_gpu else (128, 512, 6)
     spread = [round(each) for each in np.geomspace(16, longest, sequences)]
@@ -133,6 +141,7 @@ SUITES: dict[str, Suite] = {
     "dense-backward": _backward_of(dense),
     "window-backward": _backward_of(window),
     "deterministic": deterministic,
+    "dropout": dropout,
     "varlen": varlen,
     "prefill": prefill,
     "decode": decode,
