@@ -317,6 +317,8 @@ class AttentionBackward {
       if constexpr (kConfig.in_two_walks) ptx::pin(terms);  // or it is kept through the second
       store(tile_.head * terms);
       if (terms > 1) [[unlikely]] {
+        ptx::pin(terms);
+        __syncwarp();
         gradient.template subtract_rounded<kElement>();
         store(tile_.head * terms + 1);
       }
