@@ -92,9 +92,11 @@ PEERS: dict[str, Callable[[Case, Any, Any, Any], Peer | None]] = {
 }
 
 
-def default_peers(machine: Machine) -> list[str]:
+def default_peers(machine: Machine, whole_table: bool = False) -> list[str]:
     """FlexAttention is left out: it compiles for many seconds a case."""
-    return ["cudnn", "fa2", "bf16", "fp8"] if machine.on_gpu else ["sdpa", "bf16"]
+    if not machine.on_gpu:
+        return ["sdpa", "bf16"]
+    return ["cudnn", "bf16", "fp8"] if whole_table else ["cudnn", "fa2", "bf16", "fp8"]
 
 
 def make_peer(name: str, case: Case, inputs: dict[str, Any]) -> Work | None:

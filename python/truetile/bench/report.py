@@ -13,6 +13,11 @@ def _peers_in(results: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys(peer for result in results for peer in result.peers_us))
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
+
+
 def as_table(results: Sequence[Result]) -> str:
     peers = _peers_in(results)
     rows = [["case", "us", "TFLOP/s", "GB/s", "of ceiling"]]
@@ -31,8 +36,7 @@ def as_table(results: Sequence[Result]) -> str:
             row += [f"{theirs:.1f}", f"{theirs / result.us:.2f}x"] if theirs else ["-", "-"]
         rows.append(row)
 
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
+    lines = aligned(rows)
     for peer in peers:
         ratios = [each.peers_us[peer] / each.us for each in results if peer in each.peers_us]
         if len(ratios) > 1:
@@ -50,7 +54,8 @@ def as_csv(suites: dict[str, list[Result]]) -> str:
         for result in results:
             row = {"suite": suite, **asdict(result)}
             del row["peers_us"]
-            rows.append(row | {f"{peer}_us": result.peers_us.get(peer) for peer in peers})
+            best = {name: row.pop(name) for name in ("best_peer", "best_peer_us", "speedup")}
+            rows.append(row | {f"{peer}_us": result.peers_us.get(peer) for peer in peers} | best)
     text = io.StringIO()
     writer = csv.DictWriter(text, rows[0] if rows else (), lineterminator="\n")
     writer.writeheader()

@@ -35,6 +35,9 @@ class Result:
     peers_us: dict[str, float] = field(default_factory=dict)
     baseline: str | None = None
     share_of_baseline: float | None = None  # of its TFLOP/s
+    best_peer: str | None = None
+    best_peer_us: float | None = None  # corrected for the card, if it is a recorded time
+    speedup: float | None = None  # over the best peer
 
 
 def require_agreement(peer: str, case: Case, ours: Any, theirs: Any) -> None:

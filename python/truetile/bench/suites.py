@@ -27,6 +27,21 @@ MLA_SHAPES = (
     (8, 16, 1, 8192),
 )
 MLA_FP8_SHAPES = ((128, 16, 1, 4096), (128, 128, 1, 4096))
+# As (dim, heads, KV heads, batch, length, causal). No rule of the planner may be fitted to these.
+NEARBY_SHAPES = (
+    (64, 12, 12, 24, 777, False),
+    (64, 20, 20, 5, 3000, True),
+    (64, 28, 4, 6, 3000, False),
+    (64, 24, 8, 1, 12345, True),
+    (128, 40, 8, 10, 777, True),
+    (128, 20, 20, 13, 777, False),
+    (128, 28, 4, 3, 3000, True),
+    (128, 12, 12, 1, 12345, False),
+    (128, 24, 8, 1, 12345, True),
+    (256, 10, 10, 17, 777, True),
+    (256, 12, 4, 3, 3000, False),
+    (256, 6, 6, 1, 12345, True),
+)
 
 
 def dense(on_gpu: bool) -> Iterator[Case]:
@@ -41,6 +56,15 @@ def window(on_gpu: bool) -> Iterator[Case]:
     batch, length, left = (2, 8192, 1024) if on_gpu else (1, 1024, 128)
     for dim, value_dim in ((128, 128), (192, 128), (192, 192)):
         yield Case(batch, length, length, 16, 16, dim, value_dim, causal=True, window=(left, None))
+
+
+def nearby(on_gpu: bool) -> Iterator[Case]:
+    for backward, shape in product((False, True), NEARBY_SHAPES):
+        dim, heads, kv_heads, batch, length, causal = shape
+        batch, length = (batch, length) if on_gpu else (1, length // 32)
+        yield Case(
+            batch, length, length, heads, kv_heads, dim, dim, causal=causal, backward=backward
+        )
 
 
 def deterministic(on_gpu: bool) -> Iterator[Case]:
@@ -90,10 +114,14 @@ def decode(on_gpu: bool) -> Iterator[Case]:
     yield large
     yield replace(large, fp8_scales="float")
     yield replace(large, page_size=256)
-    yield dense_q.serve(decodes(8, 2048))
-    yield dense_q.serve(decodes(1, 131072))
-    yield dense_q.serve(decodes(1, 65536) + decodes(63, 1024))
-    yield SERVING.serve([(2048 // shrink, 4096 // shrink), *decodes(63, 4096)])
+    for case in (
+        dense_q.serve(decodes(8, 2048)),
+        dense_q.serve(decodes(1, 131072)),
+        dense_q.serve(decodes(1, 65536) + decodes(63, 1024)),
+        SERVING.serve([(2048 // shrink, 4096 // shrink), *decodes(63, 4096)]),
+    ):
+        yield case
+        yield replace(case, page_size=256)
 
 
 def mla(on_gpu: bool) -> Iterator[Case]:
@@ -140,6 +168,7 @@ SUITES: dict[str, Suite] = {
     "window": window,
     "dense-backward": _backward_of(dense),
     "window-backward": _backward_of(window),
+    "nearby": nearby,
     "deterministic": deterministic,
     "dropout": dropout,
     "varlen": varlen,
@@ -150,3 +179,8 @@ SUITES: dict[str, Suite] = {
     "gemm": gemm,
     "quantize": quantize,
 }
+# What `all` stands for.
+WHOLE_TABLE = (
+    *("dense", "window", "dense-backward", "window-backward", "nearby"),
+    *("prefill", "decode", "mla", "gemm"),
+)

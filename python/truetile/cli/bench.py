@@ -1,10 +1,11 @@
 """Time named suites, or one shape, beside the peers found in torch."""
 
 import argparse
-import json
+import os
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -15,19 +16,23 @@ from truetile._case import Case
 from truetile._machine import DTYPES, Machine
 from truetile._mla_case import MlaCase
 from truetile._paged_case import PagedCase
-from truetile.bench import timing
+from truetile.bench import charts, timing
+from truetile.bench.ahead import compile_ahead
 from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
 from truetile.bench.ceilings import Ceilings
 from truetile.bench.latency import measure_latency
+from truetile.bench.markdown import as_markdown
 from truetile.bench.paged import PagedBench
 from truetile.bench.peers import PEERS, default_peers
 from truetile.bench.report import as_csv, as_table
 from truetile.bench.run import Result, run_case, run_suite
-from truetile.bench.suites import SERVING, SUITES, AnyCase
+from truetile.bench.saved import Report
+from truetile.bench.suites import SERVING, SUITES, WHOLE_TABLE, AnyCase
+from truetile.bench.summary import as_standings
 from truetile.bench.transformers import as_facts, measure_transformers
 from truetile.cli.options import add_device, not_negative, output_file, positive, print_facts
 
-SUITE_NAMES = (*SUITES, "latency", "transformers")
+SUITE_NAMES = (*SUITES, "latency", "transformers", "all")
 SIZE_FLAGS = {
     "batch": "default 1",
     "seq_len": "queries",
@@ -41,6 +46,21 @@ SWITCHES = ("causal", "sinks", "alibi", "backward", "deterministic")
 SHAPE_FLAGS = (*SIZE_FLAGS, *SWITCHES, "dtype", "window", "softcap")
 PAGED_FLAGS = ("page_size", "random_lengths", "fp8", "mla")
 NOT_FOR_MLA = ("kv_heads", "head_dim", "value_dim", "window", "softcap", "sinks", "alibi")
+BLOCK_FLAGS = ("gemm", "quantize", "format", "activations", "swizzled", "fast")
+TIMING_FLAGS = ("two_cta", "sustained", "lengths", *SHAPE_FLAGS, *PAGED_FLAGS, *BLOCK_FLAGS)
+
+
+def _chart_path(value: str) -> Path:
+    path = Path(value)
+    if path.suffix in charts.SUFFIXES:
+        return output_file(value)
+    if path.suffix and not path.is_dir():
+        endings = " or ".join(charts.SUFFIXES)
+        raise argparse.ArgumentTypeError(f"{value} is no folder, and does not end in {endings}")
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{value} is not a folder that can be written")
+    return path
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +72,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         choices=(*PEERS, *PRODUCT_PEERS),
-        help="default: cudnn fa2 bf16 fp8, or on a CPU sdpa bf16",
+        help="default: cudnn fa2 bf16 fp8, without fa2 for all, or on a CPU sdpa bf16",
     )
     parser.add_argument("--two-cta", choices=("auto", "on", "off"))
     parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
     parser.add_argument("--json", type=output_file, metavar="FILE")
     parser.add_argument("--csv", type=output_file, metavar="FILE")
+    parser.add_argument("--markdown", type=output_file, metavar="FILE", help="tables and a summary")
+    parser.add_argument(
+        "--plot",
+        type=_chart_path,
+        metavar="PATH",
+        help="a folder for every chart, or an .svg or .png file for the overview; needs matplotlib",
+    )
+    parser.add_argument(
+        "--load",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="time nothing, and report from what --json wrote; later files replace earlier cases",
+    )
 
     shape = parser.add_argument_group(
         "an attention shape of your own, which needs --seq-len or --lengths"
@@ -184,19 +218,16 @@ def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, li
         if name not in SUITE_NAMES:
             raise tt.InvalidArgument(f"suite is {name!r}; {', '.join(SUITE_NAMES)} are accepted")
     own = [case for case in (_own_case(options), *_own_block_scaled_cases(options)) if case]
-    names = options.suites or ([] if own else ["dense"])
+    given = options.suites or ([] if own else ["dense"])
+    names = [name for each in given for name in (WHOLE_TABLE if each == "all" else [each])]
     suites = {name: list(SUITES[name](machine.on_gpu)) for name in names if name in SUITES}
     return suites | ({"shape": own} if own else {})
 
 
-def _write_files(
-    options: argparse.Namespace, report: dict[str, Any], results: dict[str, list[Result]]
-) -> None:
-    if options.json:
-        suites = {name: list(map(asdict, found)) for name, found in results.items()}
-        options.json.write_text(json.dumps(report | {"suites": suites}, indent=2) + "\n")
-    if options.csv:
-        options.csv.write_text(as_csv(results))
+def _save(options: argparse.Namespace, report: Report, final: bool = True) -> None:
+    for path, text in ((options.json, report.as_json()), (options.csv, as_csv(report.suites))):
+        if path and (final or path.is_file() or not path.exists()):  # a pipe is written once
+            path.write_text(text)
 
 
 def _measurer(
@@ -204,7 +235,8 @@ def _measurer(
 ) -> Callable[[AnyCase], Result]:
     gpu_clock = timing.time_sustained if options.sustained else timing.time_on_gpu
     clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
-    peers = default_peers(machine) if options.peers is None else options.peers
+    defaults = default_peers(machine, whole_table="all" in options.suites)
+    peers = defaults if options.peers is None else options.peers
     block_scaled = BlockScaledBench(machine, clock, ceilings, peers)
     paged = PagedBench(machine, clock, ceilings, peers)
 
@@ -220,24 +252,31 @@ def _measurer(
     return measure
 
 
-def run(options: argparse.Namespace) -> int:
+def _measure_outside_suites(options: argparse.Namespace, machine: Machine) -> dict[str, Any]:
+    facts: dict[str, Any] = machine.describe()
+    print_facts(facts)
+    if "latency" in options.suites:
+        facts["latency_us"] = measure_latency(machine)
+        print("\nlatency")
+        print_facts({name: f"{us:,.1f} us" for name, us in facts["latency_us"].items()})
+    if "transformers" in options.suites:
+        with tt.config(two_cta=options.two_cta):
+            facts["transformers"] = measure_transformers(machine)
+        print("\ntransformers")
+        print_facts(as_facts(facts["transformers"]))
+    return facts
+
+
+def _measure(options: argparse.Namespace) -> Report:
     machine = Machine.choose(options.device)
     suites = _chosen_cases(options, machine)
     if options.sustained and not machine.on_gpu:
         raise tt.Unsupported("--sustained is for GPUs, and this run is on the CPU")
 
-    report: dict[str, Any] = machine.describe()
-    print_facts(report)
-    if "latency" in options.suites:
-        report["latency_us"] = measure_latency(machine)
-        print("\nlatency")
-        print_facts({name: f"{us:,.1f} us" for name, us in report["latency_us"].items()})
-    if "transformers" in options.suites:
+    facts = _measure_outside_suites(options, machine)
+    if machine.on_gpu:
         with tt.config(two_cta=options.two_cta):
-            report["transformers"] = measure_transformers(machine)
-        print("\ntransformers")
-        print_facts(as_facts(report["transformers"]))
-
+            compile_ahead(machine, [c for name in suites if name in SUITES for c in suites[name]])
     ceilings = Ceilings.measure(machine)
     print(
         f"\nceilings: {ceilings.flops_per_second / 1e12:.3g} TFLOP/s in a matrix product, "
@@ -245,7 +284,7 @@ def run(options: argparse.Namespace) -> int:
         f"{ceilings.copy_bytes_per_second / 1e9:.0f} GB/s in a copy"
     )
     measure = _measurer(options, machine, ceilings)
-    report["ceilings"] = asdict(ceilings)
+    facts |= {"ceilings": asdict(ceilings), "sustained": options.sustained}
     results: dict[str, list[Result]] = {}
     try:
         for name, cases in suites.items():
@@ -253,10 +292,39 @@ def run(options: argparse.Namespace) -> int:
             with tt.config(two_cta=options.two_cta):
                 for result in run_suite(progress, measure):
                     results.setdefault(name, []).append(result)
+            _save(options, Report.of_run(facts, results), final=False)
             print(f"\n{name}\n{as_table(results[name])}", flush=True)
     except BaseException:
         if results:  # what was measured is kept, and an earlier file is not emptied
-            _write_files(options, report, results)
+            _save(options, Report.of_run(facts, results))
         raise
-    _write_files(options, report, results)
+    return Report.of_run(facts, results)
+
+
+def _load(options: argparse.Namespace) -> Report:
+    complaint = "does not go with --load, which times nothing"
+    _refuse(options, TIMING_FLAGS, complaint)
+    for flag in ("peers", "cache_len"):  # which may be empty, and 0
+        if getattr(options, flag) is not None:
+            raise tt.InvalidArgument(f"--{flag.replace('_', '-')} {complaint}")
+    if options.suites:
+        raise tt.InvalidArgument(f"the suite {options.suites[0]!r} {complaint}")
+    report = Report.merge([Report.load(path) for path in options.load])
+    print_facts({name: fact for name, fact in report.facts.items() if isinstance(fact, str)})
+    for name, results in report.suites.items():
+        print(f"\n{name}\n{as_table(results)}")
+    return report
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.plot:
+        charts.require_matplotlib()
+    report = _load(options) if options.load else _measure(options)
+    _save(options, report)
+    if standings := as_standings(report):
+        print(f"\n{standings}")
+    if options.markdown:
+        options.markdown.write_text(as_markdown(report))
+    if options.plot:
+        charts.draw(report, options.plot)
     return 0
