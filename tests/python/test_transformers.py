@@ -61,8 +61,10 @@ def packed_rows(device):
     return tokens, positions.to(device), one_by_one
 
 
-@pytest.mark.parametrize("shown_by", ["position_ids", "position_ids with a cache", "offsets"])
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "shown_by", ["position_ids", "position_ids with a cache", "position_ids with ones", "offsets"]
+)
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss"])
 def test_packed_rows(device, architecture, shown_by):
     tokens, positions, one_by_one = packed_rows(device)
     inputs = {"position_ids": positions, "use_cache": "cache" in shown_by}
@@ -70,7 +72,12 @@ def test_packed_rows(device, architecture, shown_by):
         ends = accumulate((length for row in LENGTHS for length in row), initial=0)
         offsets = torch.tensor(list(ends), dtype=torch.int32, device=device)
         inputs = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": TOKENS}
-    run = training(tokens, None, **inputs)
+        inputs["use_cache"] = False
+
+    def run(model):
+        ones = torch.ones_like(tokens) if "ones" in shown_by else None
+        return with_gradients(model, model(tokens, attention_mask=ones, **inputs).logits)
+
     check_against_eager(model_of(architecture), device, run, one_by_one)
 
 

@@ -65,9 +65,7 @@ def make_mask(
             f"the mask places its {q_length} queries elsewhere than at the last of its "
             f"{kv_length} keys"
         )
-    if real is not None:
-        return _padded(whole, real, filled)
-    mask = _unpadded(whole, filled)
+    mask = _unpadded(whole, filled) if real is None else _padded(whole, real, filled)
     if mask is whole and pattern.causal and 1 < q_length == kv_length:
         mask.by_positions = None
     return mask

@@ -112,13 +112,11 @@ def _split_at_offsets(mask: Mask, kwargs: dict[str, Any], options: Options) -> M
 
 
 def _split_at_restarts(mask: Mask, kwargs: dict[str, Any]) -> Mask:
-    """Transformers does not look for packed rows if there is a cache, as there is by default."""
+    """Transformers overlooks packed rows beside a cache or a mask of ones, and in some models."""
     if isinstance(mask.by_positions, Mask):
         return mask.by_positions
     positions = kwargs.get("position_ids")
     if positions is None or positions.shape[1:] != (mask.shape[2],):
-        return mask
-    if kwargs.get("use_cache") is False:
         return mask
     starts = positions == positions.amin(1, keepdim=True)
     starts[:, 0] = True
