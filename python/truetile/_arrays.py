@@ -177,6 +177,7 @@ def kind_of(name: str, array: Any) -> Kind:
     if isinstance(array, getattr(torch, "Tensor", ())) and (
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()  # torch.jit.trace would record only the empty result
         or array.is_meta  # type: ignore[union-attr]
     ):
         return _dispatched()

@@ -74,6 +74,20 @@ def test_eager_calls_bypass_the_dispatcher(name, monkeypatch):
     assert effects(PROGRAMS[name].function, PROGRAMS[name].arguments("cpu", 7))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
+def test_a_jit_trace_computes_on_new_values():
+    def step(q, cache):
+        tt.kvcache_attention(q, cache[0], cache[1], q, q, cache_seqlens=1)
+        return tt.attention(q, cache[0], cache[1], causal=True)
+
+    def arguments(seed):
+        torch.manual_seed(seed)
+        return half("cpu", 1, 3, 2, 16), half("cpu", 2, 1, 5, 2, 16)
+
+    traced = torch.jit.trace(step, arguments(0), check_trace=False)
+    assert torch.equal(traced(*arguments(1)), step(*arguments(1)))
+
+
 @pytest.mark.parametrize("kind", ["meta", "fake"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_tensors_without_memory_give_shapes(name, kind):
