@@ -122,6 +122,11 @@ UNEVEN = {"q": zeros(4, 6, 4, 59), "k_cache": zeros(4, 8, 2, 59), "v_cache": zer
 PAGED_4 = PAGES | {"page_table": TABLE, "cu_seqlens_k": None, "seqused_q": ints(1, 0, 1, 1)}
 UNSUPPORTED = [
     (fa2.flash_attn_func, {"dropout_p": 0.1, "return_attn_probs": True}, "return_attn_probs is"),
+    (
+        fa2.flash_attn_func,
+        {"dropout_p": np.float32(0.1), "return_attn_probs": True},
+        "return_attn_probs is",
+    ),
     (fa2.flash_attn_varlen_func, PAGES | {"block_table": TABLE, "dropout_p": 0.1}, "dropout_p is"),
     (
         fa2.flash_attn_with_kvcache,

@@ -4,6 +4,7 @@ A negative window bound is unbounded. A query that sees no key has LSE +inf, and
 ALiBi is higher by slope * position. Head dims that are no multiple of 8 are padded.
 """
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -263,7 +264,7 @@ def _attend(
     window = window_of(window_size)
     try:
         wants_lse = flag("return_attn_probs", return_probs)
-        if wants_lse and isinstance(dropout_p, float) and 0 < dropout_p < 1:
+        if wants_lse and isinstance(dropout_p, Real) and 0 < float(dropout_p) < 1:
             raise tt.Unsupported(
                 f"return_attn_probs is True and dropout_p is {dropout_p}, but the probabilities "
                 "are never stored; one or the other is accepted. truetile's own functions return "
