@@ -47,7 +47,8 @@ def ring_attention(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_tensor(name, tensor)
     ring = Ring(group, "q", q)
-    q, k, v = (_autocast(tensor) for tensor in (q, k, v))
+    kind = kind_of("q", q)
+    q, k, v = kind.autocast((q, k, v))
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
     keywords = {"causal": causal, "window": window, "sinks": sinks, **options}
     if explain("attention", q, k, v, **keywords).kernel is None:  # it checks every argument
@@ -70,7 +71,7 @@ def ring_attention(
             "scale": None if scale is None else float(scale),
             "softcap": float(softcap or 0),
             "sinks": "None" if sinks is None else "given",
-            "whether a gradient is wanted": kind_of("q", q).wants_gradient((q, k, v, sinks)),
+            "whether a gradient is wanted": kind.wants_gradient((q, k, v, sinks)),
         }
     )
     results = RingAttention.apply(Passes(ring, window, options), call, q, k, v, sinks)
@@ -99,14 +100,6 @@ class RingAttention(torch.autograd.Function):  # type: ignore[misc]
             lambda: context.run(passes.backward, *arguments), *tensors, dout, dlse
         )
         return None, None, *gradients
-
-
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
 
 
 def _whole_window(causal: bool, window: Window, queries: int, keys: int) -> Window:
