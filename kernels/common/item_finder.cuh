@@ -73,18 +73,22 @@ class ItemFinder {
       before_drawing();
       taken_ = workers() + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->drawn, 1) : 0);
     }
-    const u32 index = taken_;
-    // Indices only rise, so the search goes on from the last item's request.
-    for (int started = kWarpThreads; started == kWarpThreads; place_ += larger(started - 1, 0)) {
-      const PagedRequest& request = work.schedule.sorted[place_ + ptx::lane()];
+    if (taken_ >= items) return false;
+    const u32 decodes = totals->decodes_among(taken_);
+    const bool is_decode = totals->decodes_among(taken_ + 1) > decodes;
+    const u32 index = is_decode ? totals->first_decode + decodes : taken_ - decodes;
+    // The indices of a kind only rise, so the search goes on from its last item's request.
+    u32 place = is_decode ? decode_place_ : place_;
+    for (int started = kWarpThreads; started == kWarpThreads; place += larger(started - 1, 0)) {
+      const PagedRequest& request = work.schedule.sorted[place + ptx::lane()];
       const u32 first_item = request.first_item;
       ptx::prefetch_line(&request);
-      started = __popc(ptx::lanes_where(place_ + ptx::lane() < requests && first_item <= index &&
-                                        index < items));
+      started = __popc(ptx::lanes_where(place + ptx::lane() < requests && first_item <= index));
     }
-    if (index >= items) return false;
+    decode_place_ = is_decode ? place : decode_place_;
+    place_ = is_decode ? place_ : place;
 
-    item.request = work.schedule.sorted[place_];
+    item.request = work.schedule.sorted[place];
     __syncwarp();
     const u32 splits = item.request.splits;
     const auto [_, kv_head, rank] = place_in_request(work, item.request, index, items);
@@ -149,6 +153,7 @@ class ItemFinder {
 
   bool started_;
   u32 place_;  // of the last item's request, or with shares of the 32 requests that it is among
+  u32 decode_place_;
   u32 taken_;  // the last item's index, or with shares a bit for each of those that is done
   PagedShares shares_;
 };

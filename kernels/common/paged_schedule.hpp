@@ -37,11 +37,17 @@ struct alignas(16) PagedRequest {
   u32 share;
 };
 
-struct PagedTotals {
+// Where the queue mixes, its decodes come last in the list, and are dealt evenly among the other
+// items. Memory bounds the first kind and arithmetic the second, so both are then busy throughout.
+struct alignas(16) PagedTotals {
   u32 requests;  // that have queries
   u32 items;
   u32 merged_rows;
-  u32 drawn;  // the queue of items
+  u32 first_decode;   // an item
+  u32 decodes_share;  // of the items, in units of 2^-32; 0 unless the queue mixes
+  u32 drawn;          // the queue of items
+
+  constexpr u32 decodes_among(u32 draws) const { return u64{draws} * decodes_share >> 32; }
 };
 
 struct PagedHeads {

@@ -1,7 +1,8 @@
 // Fills the queue of a call on a paged cache, from the real lengths, in one block.
 //
 // Splits are chosen so that no item is much more than a worker's part of the whole, and requests
-// are sorted so that the longest items start first.
+// are sorted so that the longest items start first. If all are short, decodes are sorted apart, to
+// be mixed with the others: see PagedTotals.
 #pragma once
 
 #include "common/offsets.cuh"
@@ -15,7 +16,7 @@ class SchedulePaged {
  public:
   static TT_DEVICE void run(const SchedulePagedParams& params) {
     __shared__ Shared shared;
-    if (threadIdx.x < kClasses) shared.classes[threadIdx.x] = 0;
+    if (threadIdx.x < 2 * kClasses) shared.classes[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared.blocks = shared.partial_rows = shared.merged_rows = 0;
     __syncthreads();
     ptx::let_next_grid_launch();
@@ -65,8 +66,11 @@ class SchedulePaged {
   static constexpr int kClasses = kWarpThreads;
   static constexpr int kAmpleSplits = 8;  // of the shortest make an item's fixed costs negligible
 
+  static constexpr int kItemsToMix = 3;  // of the longest, in a worker's part
+
   struct Shared {
-    u64 classes[kClasses];  // items << 32 | requests: a class's size, and then its start
+    // items << 32 | requests: a class's size, and then its start. Those of decodes come second.
+    u64 classes[2 * kClasses];
     u64 blocks;
     u32 partial_rows;
     u32 merged_rows;
@@ -120,7 +124,8 @@ class SchedulePaged {
                                  PagedRequest& request, bool exists) {
     const int blocks = blocks_of(params, request);
     request.splits = splits_of(params, request, blocks, shared.blocks);
-    request.size_class = class_of(blocks * ptx::reciprocal(request.splits));
+    const bool decodes = request.band.queries * params.heads.group.value <= kWarpgroupRows;
+    request.size_class = class_of(blocks * ptx::reciprocal(request.splits)) + decodes * kClasses;
     if (exists && request.splits > 1) {
       const u32 rows = request.band.queries * params.heads.all();
       request.first_partial = atomicAdd(&shared.partial_rows, rows * request.splits);
@@ -145,11 +150,24 @@ class SchedulePaged {
   }
 
   static TT_DEVICE void start_classes(const SchedulePagedParams& params, Shared& shared) {
-    const u64 size = shared.classes[ptx::lane()];
-    const u64 end = ptx::sum_so_far(size);
-    shared.classes[ptx::lane()] = end - size;
-    if (ptx::lane() == kClasses - 1)
-      *params.totals = {static_cast<u32>(end), static_cast<u32>(end >> 32), shared.merged_rows};
+    u64& others = shared.classes[ptx::lane()];
+    u64& decodes = shared.classes[kClasses + ptx::lane()];
+    const u64 others_end = ptx::sum_so_far(others);
+    const u64 decodes_end = ptx::sum_so_far(decodes);
+    const u64 all_others = ptx::from_lane(others_end, kClasses - 1);
+    const u64 all = all_others + ptx::from_lane(decodes_end, kClasses - 1);
+    const u32 items = all >> 32;
+    const u32 first_decode = all_others >> 32;
+    // A long item that started late would finish alone.
+    const int longest_allowed =
+        class_of(shared.blocks * ptx::reciprocal(kItemsToMix * params.workers));
+    const bool mixes = first_decode > 0 && first_decode < items &&
+                       !ptx::any_lane(others + decodes > 0 && ptx::lane() < longest_allowed);
+    others = others_end - others + (mixes ? 0 : decodes_end - decodes);
+    decodes = decodes_end - decodes + (mixes ? all_others : others_end);
+    if (ptx::lane() > 0) return;
+    const u32 share = mixes ? ceil_div<u64>(u64{items - first_decode} << 32, items) : 0;
+    *params.totals = {static_cast<u32>(all), items, shared.merged_rows, first_decode, share};
   }
 };
 

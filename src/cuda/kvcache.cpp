@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "cuda/append_kv.hpp"
-#include "cuda/attention_launch.hpp"
 #include "cuda/cache_trial.hpp"
-#include "cuda/enqueue.hpp"
 #include "cuda/paged_attention.hpp"
 #include "cuda/registry.hpp"
 
@@ -65,9 +63,7 @@ std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
 
 void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
                        const Execution& execution) {
-  plan::require_16_bits(problem.paged.attention);
-  require_writable("out", outputs.out);
-  enqueue(problem.paged.q.device, execution, [&](runtime::Stream& stream) {
+  paged_attention(problem.paged, outputs, execution, [&](runtime::Stream& stream) {
     const int64_t query_bytes = problem.scratch_queries() * kernels::kElementBytes;
     auto* const memory =
         static_cast<char*>(stream.scratch(query_bytes + problem.scratch_indices() * sizeof(int)));
@@ -76,7 +72,7 @@ void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& ou
       launch(proven_helper(stream.gpu(), plan::Helper::step_cache, self_check), problem, scratch,
              stream);
     }
-    paged_attention(problem.attention_from(scratch), outputs, execution);
+    return problem.attention_from(scratch);
   });
 }
 

@@ -86,13 +86,17 @@ std::string self_check(const PagedKernel& config, const runtime::Kernel& kernel,
 }  // namespace
 
 void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs,
-                     const Execution& execution) {
+                     const Execution& execution, const Preparation& prepare) {
   enqueue(problem.q.device, execution, [&](runtime::Stream& stream) {
     const runtime::Gpu& gpu = stream.gpu();
     const auto ranking = plan::rank_paged(problem, target_of(gpu), execution.settings);
-    if (outputs.out.size() == 0) return;
+    if (outputs.out.size() == 0) {
+      if (prepare) prepare(stream);
+      return;
+    }
     require_writable("out", outputs.out);
-    launch(first_proven(gpu, ranking, self_check), problem, outputs, stream, gpu.multiprocessors());
+    const auto kernel = first_proven(gpu, ranking, self_check);
+    launch(kernel, prepare ? prepare(stream) : problem, outputs, stream, gpu.multiprocessors());
   });
 }
 

@@ -31,12 +31,23 @@ const TensorView& or_absent(const TensorView* tensor) {
 
 bool is_given(Argument tensor) { return &tensor.view != &kAbsent; }
 
+// Rows with room for no key are a pool with no pages.
+PagedCache as_pool(const KvCacheInputs& inputs) {
+  PagedCache cache = inputs.cache;
+  if (!inputs.page_table && cache.k.shape[1] == 0 && cache.v.shape[1] == 0 && cache.k.rank == 4 &&
+      cache.v.rank == 4 && cache.k.shape[0] == cache.v.shape[0]) {
+    cache.k.shape[0] = cache.v.shape[0] = 0;
+    cache.k.shape[1] = cache.v.shape[1] = 1;
+  }
+  return cache;
+}
+
 class StepValidator {
  public:
   StepValidator(const KvCacheInputs& inputs, const PagedOptions& options)
       : inputs_(inputs), indices_(inputs), q_{"q", inputs.q} {
     problem.paged =
-        validate_without_table(inputs.q, inputs.cache, inputs.cu_seqlens_q,
+        validate_without_table(inputs.q, as_pool(inputs), inputs.cu_seqlens_q,
                                inputs.page_table ? &*inputs.page_table : nullptr, options);
     find_requests();
     problem.k.cache = problem.paged.k;

@@ -66,7 +66,7 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
   const AttentionShape shape = {
       .batch = queries.shape[0],
       .queries = queries.shape[1],
-      .keys = page_ids != nullptr ? most_keys(*page_ids, k.view) : pool[1],
+      .keys = page_ids != nullptr ? most_keys(*page_ids, k.view) : (pool[0] > 0 ? pool[1] : 0),
       .heads = queries.shape[2],
       .kv_heads = pool[2],
       .head_dim = queries.shape[3],

@@ -133,6 +133,13 @@ def test_no_requests_and_no_queries_are_ordinary_input(device):
     assert caches[:, :, 1:4].all()
 
 
+def test_a_cache_with_no_room_gives_zeros(device):
+    q = torch.ones(2, 3, 1, 64, dtype=torch.float16, device=device)
+    out, lse = tt.kvcache_attention(q, q[:, :0], q[:, :0], return_lse=True)
+    assert not out.any()
+    assert (lse == -math.inf).all()
+
+
 def test_the_caches_count_as_changed_only_if_something_is_appended():
     arguments = arguments_of(KvCacheCase(new=()))
     tt.kvcache_attention(**arguments)
