@@ -19,7 +19,7 @@ CCACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DEPEND=1 CCACHE_INODECACHE=1
 	CCACHE_SLOPPINESS=pch_defines,time_macros
 endif
 
-.PHONY: demo wheel check test test-core test-python test-packaging lint format clean
+.PHONY: demo wheel check test test-core test-python test-kernels test-packaging lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
@@ -42,6 +42,9 @@ test-core: $(VENV)/.builders
 # Without stealing, one worker is dealt most of the kernels to compile while the others idle.
 test-python: $(VENV)/.package $(VENV)/.tools
 	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+test-kernels: $(VENV)/.package $(VENV)/.tools
+	pytest --quiet --numprocesses=auto --dist=worksteal tests/python/test_compile.py --all-kernels
 
 test-packaging: $(VENV)/.package $(VENV)/.tools
 	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging

@@ -18,9 +18,16 @@ class ItemFinder {
     const bool found = work.schedule.in_shares ? next_in_share(work, item)
                                                : next_in_queue(work, item, before_drawing);
     if (!found) item.steps = -1;
+    if (!found && work.schedule.in_shares && blockIdx.x == 0)
+      work.schedule.totals->merged_rows = shares_.merged_rows(work.schedule);
     started_ = true;
     __syncwarp();
     return found;
+  }
+
+  // The first item of a call in shares. It writes nothing but `item`.
+  static TT_DEVICE bool first_in_share(const PagedWork& work, Item& item) {
+    return ItemFinder{}.next_in_share(work, item);
   }
 
  private:
@@ -55,7 +62,6 @@ class ItemFinder {
                });
       return true;
     }
-    if (blockIdx.x == 0) schedule.totals->merged_rows = shares_.merged_rows(schedule);
     return false;
   }
 

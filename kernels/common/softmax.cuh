@@ -30,63 +30,40 @@ class OnlineSoftmax {
   explicit TT_DEVICE OnlineSoftmax(float to_log2)
       : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
-  // Replaces scores by weights relative to the new running maximum.
-  template <int kKeys>
+  // Replaces scores by weights relative to the running maximum. That stays behind unless a weight
+  // would exceed both 1 and the thread's sum, so most blocks need no exchange between lanes and no
+  // rescaling. A weight that dominates is still 1, and loses nothing when it is rounded.
+  template <bool kFirstBlock = false, int kKeys>
   TT_DEVICE void absorb(Accumulator<kKeys>& scores) {
     float shift[kThreadRows];
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      move_max(row, own_max(scores, row, max_[row]));
-      shift[row] = max_[row] * to_log2_;
-    }
-    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
-      scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
-      shift[0] = shift[1] = 0;
-    }
-    scores.for_each([&](float& score, int row, int index) {
-      score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
-      sum_[row] = index == 0 ? fmaf(sum_[row], correction_[row], score) : sum_[row] + score;
-    });
-  }
-
-  // The same, for blocks so narrow that the exchange between lanes would weigh. The maximum stays
-  // behind unless a weight would exceed both 1 and the thread's sum. So one that dominates is still
-  // exactly 1, and loses nothing when it is rounded.
-  template <int kKeys>
-  TT_DEVICE void absorb_lazily(Accumulator<kKeys>& scores) {
-    constexpr float kLargestWeight = 256;
-    float own[kThreadRows];
     bool moves = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      own[row] = own_max(scores, row, max_[row]);
+      shift[row] = max_[row] * to_log2_;
       const float headroom = ptx::log2(fminf(fmaxf(sum_[row], 1), kLargestWeight));
-      moves |= (own[row] - max_[row]) * to_log2_ > headroom;
-      correction_[row] = 1;
+      moves |= fmaf(own_ceiling(scores, row), to_log2_, -shift[row]) > headroom;
+      moves |= fabsf(shift[row]) > kLargestFusedShift;
     }
-    if (ptx::any_lane(moves)) {
-#pragma unroll
-      for (int row = 0; row < kThreadRows; ++row) {
-        move_max(row, own[row]);
-        sum_[row] *= correction_[row];
-      }
-    }
+    moved_ = kFirstBlock || ptx::any_lane(moves);
+    if (moved_) [[unlikely]]
+      move_max(scores, shift);
     scores.for_each([&](float& score, int row, int) {
-      score = ptx::exp2((score - max_[row]) * to_log2_);
+      score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
       sum_[row] += score;
     });
   }
 
   // Brings what was accumulated before the last absorb() to the new maximum.
-  // `kLazy` spends a branch to skip the multiplications when no maximum in the warp has moved.
-  template <bool kLazy, int kColumns>
+  template <int kColumns>
   TT_DEVICE void rescale(Accumulator<kColumns>& output) const {
-    if (kLazy && !ptx::any_lane(correction_[0] != 1 || correction_[1] != 1)) return;
-    output.scale_rows(correction_);
+    if (moved_) [[unlikely]]
+      output.scale_rows(correction_);
   }
 
   // The factors of rescale(), for an output that another warp holds.
-  TT_DEVICE float2 corrections() const { return {correction_[0], correction_[1]}; }
+  TT_DEVICE float2 corrections() const {
+    return moved_ ? float2{correction_[0], correction_[1]} : float2{1, 1};
+  }
 
   // A row that saw no key gets normalizer 0 and LSE -inf.
   TT_DEVICE RowTotals finish() const {
@@ -105,6 +82,8 @@ class OnlineSoftmax {
  private:
   static constexpr float kLeastNormal = 0x1p-126F;
 
+  static constexpr float kLargestWeight = 256;
+
   // Finite, so that a row with every score masked needs no special case.
   static constexpr float kNoMaximum = -3.402823466e38F;
 
@@ -122,16 +101,40 @@ class OnlineSoftmax {
     return fmaxf(chains[0], chains[1]);
   }
 
-  TT_DEVICE void move_max(int row, float own) {
-    const float previous = max_[row];
-    max_[row] = ptx::max_lanes<4>(own);
-    correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
+  // The larger of 0 and the thread's scores. Positive floats compare as integers do, of which one
+  // instruction takes three.
+  template <int kKeys>
+  static TT_DEVICE float own_ceiling(Accumulator<kKeys>& scores, int row) {
+    int chains[2] = {};
+#pragma unroll
+    for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
+      int& chain = chains[index / 2 % 2];
+      chain = max(chain, __float_as_int(scores.at(row, index)));
+    }
+    return __int_as_float(max(chains[0], chains[1]));
+  }
+
+  template <int kKeys>
+  TT_DEVICE void move_max(Accumulator<kKeys>& scores, float (&shift)[kThreadRows]) {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float previous = max_[row];
+      max_[row] = ptx::max_lanes<4>(own_max(scores, row, previous));
+      correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
+      sum_[row] *= correction_[row];
+      shift[row] = max_[row] * to_log2_;
+    }
+    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
+      scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
+      shift[0] = shift[1] = 0;
+    }
   }
 
   float to_log2_;
   float max_[kThreadRows] = {kNoMaximum, kNoMaximum};
   float sum_[kThreadRows] = {};  // this thread's share; lanes are added up once, in finish()
   float correction_[kThreadRows];
+  bool moved_;
 };
 
 }  // namespace truetile::kernels

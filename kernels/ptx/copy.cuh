@@ -23,6 +23,10 @@ TT_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+TT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

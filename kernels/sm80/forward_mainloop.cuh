@@ -103,8 +103,8 @@ class ForwardMainloop {
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        sums.softmax[strip].absorb_lazily(scores[strip]);
-        sums.softmax[strip].template rescale<true>(sums.output[strip]);
+        sums.softmax[strip].absorb(scores[strip]);
+        sums.softmax[strip].rescale(sums.output[strip]);
         if constexpr (kConfig.dropout)
           dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
               .template draw<kKeys>(key)

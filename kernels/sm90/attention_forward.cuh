@@ -196,7 +196,7 @@ struct AttentionForward {
     const ForwardParams& params_;
     Shared& shared_;
     int warp_;  // counted from the first consumer
-    ForwardMainloop<kConfig, Shared> mainloop_;
+    ForwardMainloop<kConfig, Shared, true> mainloop_;
     RingCursor<1> queries_;
   };
 

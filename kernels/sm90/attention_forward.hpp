@@ -17,7 +17,6 @@ struct ForwardConfig {
   int stages = 2;
   int cluster_blocks = 1;
   bool q_in_registers = false;
-  bool lazy_rescale = false;
   int staging_columns = 0;  // of O in shared memory at once; 0 stores it straight from registers
   bool softcap = false;
   bool alibi = false;

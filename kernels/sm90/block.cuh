@@ -10,8 +10,9 @@ namespace truetile::kernels::sm90 {
 // `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
 // of the warpgroups before the consumers, and `consume` in each of the others, with its number
 // among its kind. A kernel that needs nothing from the one before it need not wait for it first.
+// `while_waiting` runs before that wait, in a warp of the last consumer but one.
 template <auto kConfig, bool kWaitsFirst = true>
-TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
+TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
   constexpr int kBlocks = kConfig.cluster_blocks;
   constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
@@ -21,6 +22,7 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume) {
   }
   __syncthreads();
   if constexpr (kBlocks > 1) ptx::cluster_sync_relaxed();
+  if (warp == 4 * kProducers + 4 * (kConfig.warpgroups - 2)) (while_waiting(), ...);
   if constexpr (kWaitsFirst) {
     ptx::wait_for_previous_grid();
   } else {

@@ -11,7 +11,8 @@
 namespace truetile::kernels::sm90 {
 
 // `Shared` has the stages `k` and `v`, and their barriers `k_ring` and `v_ring`.
-template <ForwardConfig kConfig, class Shared, bool kInHalves = false>
+// With `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
+template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves = false>
 class ForwardMainloop {
  public:
   // `warp` is counted from the first consumer.
@@ -65,8 +66,9 @@ class ForwardMainloop {
       finish_product<kFirstBlock ? 0 : 1>(scores);
       keys_.release_and_advance();
       if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
+      if (kWaitsAhead && key != last_key) keys_.wait_until_full();
       modify(scores, key);
-      softmax.absorb(scores);
+      softmax.template absorb<kFirstBlock>(scores);
       kept.keep(scores);
     };
     const auto start_output = [&] {
@@ -92,17 +94,17 @@ class ForwardMainloop {
 #pragma unroll 1
     while (key != last_key) {
       key -= kKeys;
-      keys_.wait_until_full();
+      if (!kWaitsAhead) keys_.wait_until_full();
       turns_.take();
       start_scores();
       start_output();
       turns_.pass();
       weigh_scores.template operator()<false>();
       // ptxas lifts this wait above the exponentials and interleaves them with what follows.
-      // Holding it down measures 4% slower: the other warpgroups fill the tensor cores anyway.
+      // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
       finish_output();
       scores.template round_into<kElement>(weights);
-      softmax.template rescale<kConfig.lazy_rescale>(output);
+      softmax.rescale(output);
     }
 
     turns_.take();

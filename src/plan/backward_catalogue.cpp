@@ -13,13 +13,13 @@ using kernels::sm90::Pass;
 constexpr int kLong = 6144;
 
 // Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
-// additions to dQ grow as the tile shrinks. Multicast pays only in the fused pass, where those
-// additions compete with the loads for L2.
+// additions to dQ grow as the tile shrinks. Multicast pays only where a pass asks most of L2: with
+// those additions at dim 128, and with the 64 keys of the pass by role.
 // clang-format off
 constexpr std::array<BackwardTiles, 6> kTiles = {{
     {.queries = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
-     .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kLong}},
+     .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
      .fused_from_keys = 768},
     {.queries = {{.head_dim = 96, .value_dim = 96, .warpgroups = 3, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 96}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
@@ -28,11 +28,11 @@ constexpr std::array<BackwardTiles, 6> kTiles = {{
      .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
      .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kNever}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kNever}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLong}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kNever}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLong}},
 }};
 // clang-format on
 

@@ -28,13 +28,13 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
     {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, 0, kNever},
     {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, 0, kNever},
     {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, kMedium, kNever},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .lazy_rescale = true, .staging_columns = 128}, 0, kLong},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .lazy_rescale = true, .staging_columns = 64}, kLong, kLong},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .staging_columns = 64}, kLong, kLong},
     {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, 0, kLong},
-    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .lazy_rescale = true, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .staging_columns = 128}, 0, kLong},
     {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, kMedium, kLong},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true, .staging_columns = 128}, 0, kMedium},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  80, .lazy_rescale = true}, kMedium, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, 0, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, kMedium, kMedium},
 }};
 // clang-format on
 
@@ -130,7 +130,7 @@ std::string source_of(const ForwardConfig& config) {
               ", .warpgroups = ", config.warpgroups, ", .block_keys = ", config.block_keys,
               ", .stages = ", config.stages, ", .cluster_blocks = ", config.cluster_blocks,
               ", .q_in_registers = ", config.q_in_registers,
-              ", .lazy_rescale = ", config.lazy_rescale,
+
               ", .staging_columns = ", config.staging_columns, ", .softcap = ", config.softcap,
               ", .alibi = ", config.alibi, ", .dropout = ", config.dropout, "}");
 }

@@ -21,14 +21,14 @@ struct PagedTile {
 constexpr std::array<PagedTile, 5> kPagedTiles = {{
     {{{.head_dim =  64, .value_dim =  64, .block_keys = 128, .stages = 4}},
      {{.head_dim =  64, .value_dim =  64, .block_keys = 128}, 4}},
-    {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .lazy_rescale = true, .staging_columns = 136}},
-     {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .lazy_rescale = true}, 2}},
+    {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 136}},
+     {{.head_dim = 128, .value_dim = 128, .block_keys = 128}, 2}},
     {{{.head_dim = 192, .value_dim = 128, .block_keys = 128}},
-     {{.head_dim = 192, .value_dim = 128, .block_keys =  64, .lazy_rescale = true}, 4}},
-    {{{.head_dim = 192, .value_dim = 192, .block_keys =  96, .lazy_rescale = true}},
-     {{.head_dim = 192, .value_dim = 192, .block_keys =  64, .lazy_rescale = true}, 3}},
-    {{{.head_dim = 256, .value_dim = 256, .block_keys =  64, .lazy_rescale = true}},
-     {{.head_dim = 256, .value_dim = 256, .block_keys =  32, .stages = 3, .lazy_rescale = true}, 4}},
+     {{.head_dim = 192, .value_dim = 128, .block_keys =  64}, 4}},
+    {{{.head_dim = 192, .value_dim = 192, .block_keys =  96}},
+     {{.head_dim = 192, .value_dim = 192, .block_keys =  64}, 3}},
+    {{{.head_dim = 256, .value_dim = 256, .block_keys =  64}},
+     {{.head_dim = 256, .value_dim = 256, .block_keys =  32, .stages = 3}, 4}},
 }};
 // clang-format on
 

@@ -175,9 +175,10 @@ GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int
             features};
   }
   const int pair = config.cluster_blocks;
+  // No more than keep the waves as few: what the others would draw buys clock speed.
+  const int waves = count(tiles_of(tiling), clusters_at_once(pair, multiprocessors));
   const int64_t clusters =
-      splits > 1 ? tiles_of(tiling)
-                 : std::min<int64_t>(tiles_of(tiling), clusters_at_once(pair, multiprocessors));
+      splits > 1 ? tiles_of(tiling) : count(tiles_of(tiling), std::max(waves, 1));
   return {tiling, static_cast<unsigned>(clusters * pair * splits)};
 }
 

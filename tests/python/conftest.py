@@ -12,6 +12,10 @@ from truetile.bench.ceilings import Ceilings
 pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-kernels", action="store_true", help="compile all, and not a sample")
+
+
 def needs_sm90(item):
     """Only that family has clusters, so elsewhere forcing them on would repeat another test."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}

@@ -1,4 +1,7 @@
-"""Every kernel compiles cleanly, for every listed architecture. This needs NVRTC but no GPU."""
+"""Kernels compile cleanly for the listed architectures. This needs NVRTC but no GPU.
+
+With --all-kernels that is every kernel for each, which takes a quarter of an hour of CPU time.
+"""
 
 import re
 import shutil
@@ -21,9 +24,33 @@ def complaints(log):
     return re.findall(r"C75\d\d|warning|\b[1-9]\d* bytes (?:spill|stack)", log)
 
 
-@pytest.mark.parametrize(
-    ("arch", "name"), [(arch, name) for arch in ARCHS for name in _core.kernel_names(arch)]
-)
+def sample_of(arch, dtype, first, step):
+    other = {"bf16": "_fp16", "fp16": "_bf16"}[dtype]
+    names = [n for n in _core.kernel_names(arch) if not (n.startswith("sm") and other in n)]
+    return [(arch, name) for name in names[first::step]]
+
+
+# Each generation gets every variant in one 16-bit type, shared out among its architectures.
+SAMPLES = [
+    ("sm_80", "bf16", 0, 1),
+    ("sm_86", "fp16", 0, 2),
+    ("sm_89", "fp16", 1, 2),
+    ("sm_90", "bf16", 0, 1),
+    ("sm_90", "fp16", 0, 11),
+    *((arch, "bf16", first, 3) for first, arch in enumerate(UNTUNED_ARCHS)),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "arch" not in metafunc.fixturenames:
+        return
+    if metafunc.config.getoption("all_kernels"):
+        kernels = [(arch, name) for arch in ARCHS for name in _core.kernel_names(arch)]
+    else:
+        kernels = [kernel for sample in SAMPLES for kernel in sample_of(*sample)]
+    metafunc.parametrize(("arch", "name"), list(dict.fromkeys(kernels)))
+
+
 def test_kernel_has_no_spill_and_is_not_serialised(arch, name):
     log = _core.compile_kernel(name, arch)
     assert f"entry function '{name}' for '{arch}" in log

@@ -3,13 +3,13 @@
 // over the block's 128 keys, added to float32 sums in global memory in no fixed order. That is five
 // products where the two passes take seven, for the price of zeroing and rounding the sums.
 //
-// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ. It leaves that
-// in shared memory too, for the adder: a spare thread, since starting a bulk copy is slow.
+// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ a block later,
+// so that it never waits for the other's. It leaves that half in shared memory too, for the adder:
+// a spare thread, since starting a bulk copy is slow.
 //
 // Barriers
-//   written[b]    both consumers' dS^T is in buffer b. No barrier frees a buffer: a consumer that
-//                 has filled the other one is done with this one.
-//   sums_ring[w]  one stage: consumer w's half of dQ, and where it goes
+//   ds_ring       two stages, which both consumers write and both read
+//   sums_ring[w]  one stage: consumer w's half of dQ
 //
 // The reader of each runs the proxy fence, so that the writer need not wait for its stores.
 #pragma once
@@ -45,13 +45,15 @@ struct FusedPass {
     int head;
   };
 
+  static constexpr u32 kDestinations = 4;  // one is written while the adder is two blocks behind
+
   struct Signals {
-    ptx::Mbarrier written[2];
+    RingBarriers<2> ds_ring;
     RingBarriers<1> sums_ring[kConsumers];
-    Destination destinations[kConsumers];
+    Destination destinations[kConsumers][kDestinations];
 
     TT_DEVICE void init() {
-      for (auto& barrier : written) barrier.init(4 * kConsumers);
+      ds_ring.init(4 * kConsumers, 4 * kConsumers);
       for (auto& ring : sums_ring) ring.init(1, 4);
     }
   };
@@ -65,7 +67,8 @@ struct FusedPass {
       const int consumer = count % kConsumers;
       RingBarriers<1>& ring = shared.signals.sums_ring[consumer];
       ring.full[0].wait(count / kConsumers % 2);
-      const auto [tile, column, head] = shared.signals.destinations[consumer];
+      const auto [tile, column, head] =
+          shared.signals.destinations[consumer][count / kConsumers % kDestinations];
       if (column < 0) return;
       ptx::BoxCorner corner =
           shared.board[tile].column_corner(column + query_half(consumer) * kHalf, head);
@@ -87,18 +90,27 @@ struct FusedPass {
    public:
     explicit TT_DEVICE QueryHalf(Consumer& consumer) : consumer_(consumer) {}
 
-    TT_DEVICE void share(const Operand<kQueries>& ds) const {
-      buffer()[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
-      arrive_as_warp(written());
+    // These two are for the next block to be handed over, or for the one after it.
+    TT_DEVICE void reserve(bool after_next) const {
+      const u32 count = count_ + after_next;
+      signals().ds_ring.empty[count % 2].wait(~count / 2 % 2);
     }
 
-    TT_DEVICE void start(Accumulator<kHalf>& dq) const {
-      written().wait(count_ / 2 % 2);
+    TT_DEVICE void share(const Operand<kQueries>& ds, bool after_next, Step step) const {
+      const u32 count = count_ + after_next;
+      buffer(count)[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
+      arrive_as_warp(signals().ds_ring.full[count % 2]);
+      announce(count, {consumer_.residents.count(), step.column, step.head});
+    }
+
+    // With no block to work on it multiplies what is there: a branch would serialise the products.
+    TT_DEVICE void start(Accumulator<kHalf>& dq, bool has_block) const {
+      if (has_block) signals().ds_ring.full[count_ % 2].wait(count_ / 2 % 2);
       ptx::fence_async_proxy();
       ptx::wgmma_fence();
 #pragma unroll
       for (int key = 0; key < kConsumers * kWarpgroupRows; key += kMmaDepth) {
-        const auto& ds = buffer()[key / kWarpgroupRows];
+        const auto& ds = buffer(count_)[key / kWarpgroupRows];
         const auto& k = consumer_.shared.resident_head[key / kWarpgroupRows];
         const int row = key % kWarpgroupRows;
         ptx::Wgmma<kHalf, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
@@ -113,14 +125,27 @@ struct FusedPass {
 
     TT_DEVICE void wait_for_adder() const { ring().empty[0].wait(~count_ & 1); }
 
-    // Called while the product runs, so that only stores are left for afterwards.
-    TT_DEVICE void announce(Destination destination) const {
+    template <int kLater>
+    TT_DEVICE void finish(Accumulator<kHalf>& dq, bool has_block) {
+      if (has_block) wait_for_adder();
+      finish_product<kLater>(dq);
+      if (has_block) hand_over(dq);
+    }
+
+    TT_DEVICE void dismiss_adder() const {
       wait_for_adder();
+      announce(count_, {.column = -1});
+      arrive_as_warp(ring().full[0]);
+    }
+
+   private:
+    TT_DEVICE void announce(u32 count, Destination destination) const {
       if (consumer_.first_row_of_warp() == 0)
-        signals().destinations[consumer_.warpgroup()] = destination;
+        signals().destinations[consumer_.warpgroup()][count % kDestinations] = destination;
     }
 
     TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
+      arrive_as_warp(signals().ds_ring.empty[count_ % 2]);
       const int lane = ptx::fresh_lane();
       const int row = fragment_row(0, lane);
       const u32 first = (consumer_.first_row_of_warp() + row) * kSumRowBytes +
@@ -139,24 +164,31 @@ struct FusedPass {
       ++count_;
     }
 
-    TT_DEVICE void dismiss_adder() const {
-      announce({.column = -1});
-      arrive_as_warp(ring().full[0]);
-    }
-
-   private:
     static TT_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
       __syncwarp();
       barrier.arrive(ptx::elect_one());
     }
 
-    TT_DEVICE auto& buffer() const { return consumer_.shared.exchange.ds[count_ % 2]; }
+    TT_DEVICE auto& buffer(u32 count) const { return consumer_.shared.exchange.ds[count % 2]; }
     TT_DEVICE Signals& signals() const { return consumer_.shared.signals; }
-    TT_DEVICE ptx::Mbarrier& written() const { return signals().written[count_ % 2]; }
     TT_DEVICE RingBarriers<1>& ring() const { return signals().sums_ring[consumer_.warpgroup()]; }
 
     Consumer& consumer_;
     u32 count_ = 0;
+  };
+
+  // What a block does: it shares its own dS, and works out dQ for the block before.
+  struct QueryGradient {
+    static constexpr int kProducts = 1;
+
+    QueryHalf& half;
+    Step step;
+    Accumulator<kHalf>& dq;
+
+    TT_DEVICE void reserve() { half.reserve(!step.first); }
+    TT_DEVICE void share(const Operand<kQueries>& ds) { half.share(ds, !step.first, step); }
+    TT_DEVICE void start() { half.start(dq, !step.first); }
+    TT_DEVICE void finish() { half.template finish<1>(dq, !step.first); }
   };
 
   static TT_DEVICE void work_on_tile(Consumer& consumer, QueryHalf& half) {
@@ -164,12 +196,11 @@ struct FusedPass {
     const int first_key = ptx::uniform(consumer.work->row);
     consumer.walk({first_key, first_key + kConfig.block_rows()}, [&](Step step) {
       Accumulator<kHalf> dq;
-      tile.template absorb<1>(
-          step, [&](const auto& ds) { half.share(ds); }, [&] { half.start(dq); });
-      half.announce({consumer.residents.count(), step.column, step.head});
-      finish_product<0>(dq);
-      half.hand_over(dq);
-      if (step.last()) consumer.residents.release_and_advance();
+      tile.absorb(step, QueryGradient{half, step, dq});
+      if (!step.last()) return;
+      half.start(dq, true);
+      half.template finish<0>(dq, true);
+      consumer.residents.release_and_advance();
     });
     tile.write();
     half.wait_for_adder();  // which reads the tile's description

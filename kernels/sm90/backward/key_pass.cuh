@@ -11,6 +11,16 @@
 
 namespace truetile::kernels::sm90 {
 
+// The places in a block at which the fused pass adds its work on dQ.
+struct NoQueryGradient {
+  static constexpr int kProducts = 0;
+
+  TT_DEVICE void reserve() {}
+  TT_DEVICE void share(const auto& /*ds*/) {}
+  TT_DEVICE void start() {}
+  TT_DEVICE void finish() {}
+};
+
 // One consumer's state during a tile.
 template <BackwardConfig kConfig, class Pipeline>
 class KeyTile {
@@ -24,9 +34,8 @@ class KeyTile {
         k_(consumer.resident_head()),
         v_(consumer.resident_value()) {}
 
-  // `share(ds)` runs before the products for dK and dV, and `follow()` starts `kFollowing` more.
-  template <int kFollowing>
-  TT_DEVICE void absorb(typename Pipeline::Step step, auto share, auto follow) {
+  template <class QueryGradient = NoQueryGradient>
+  TT_DEVICE void absorb(typename Pipeline::Step step, QueryGradient dq = {}) {
     Accumulator<kQueries> weights;
     Accumulator<kQueries> gradients;
     Operand<kQueries> p;
@@ -43,23 +52,36 @@ class KeyTile {
     start_product_transposed<kElement, !kConfig.dropout>(gradients, v_, consumer_.streamed_value());
     consumer_.turns.pass();
     consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
+      dq.reserve();
       finish_product<0>(gradients);
       if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
       consumer_.after_dp(gradients, kept);
     });
     gradients.template round_into<kElement>(ds);
-    share(ds);
+    dq.share(ds);
     kept.keep(weights);
     weights.template round_into<kElement>(p);
     consumer_.turns.take();
-    start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
-    start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
-    follow();
-    consumer_.turns.pass();
-    finish_product<kFollowing + 1>(dk_, ds);
-    consumer_.heads.release_and_advance();
-    finish_product<kFollowing>(dv_, p);
-    consumer_.values.release_and_advance();
+    if constexpr (QueryGradient::kProducts == 0) {
+      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
+      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+      consumer_.turns.pass();
+      finish_product<1>(dk_, ds);
+      consumer_.heads.release_and_advance();
+      finish_product<0>(dv_, p);
+      consumer_.values.release_and_advance();
+    } else {
+      // dV leads, since ptxas rounds P no sooner than it must, and dQ needs the registers.
+      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+      dq.start();
+      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
+      consumer_.turns.pass();
+      finish_product<2>(dv_, p);
+      consumer_.values.release_and_advance();
+      dq.finish();
+      finish_product<0>(dk_, ds);
+      consumer_.heads.release_and_advance();
+    }
   }
 
   TT_DEVICE void write() {
@@ -84,8 +106,7 @@ struct KeyPass {
     Pipeline::run(params, [](auto& consumer) {
       while (consumer.receive()) {
         KeyTile<kConfig, Pipeline> tile(consumer);
-        consumer.walk(consumer.rows,
-                      [&](auto step) { tile.template absorb<0>(step, [](auto&) {}, [] {}); });
+        consumer.walk(consumer.rows, [&](auto step) { tile.absorb(step); });
         tile.write();
       }
     });

@@ -74,11 +74,12 @@ struct RolePass {
     TT_DEVICE auto& cursor() { return consumer.values; }
     TT_DEVICE const auto& right_operand() const { return consumer.streamed_value(); }
 
-    TT_DEVICE void prepare(Block& /*scores*/) {}
-
-    TT_DEVICE void start(Block& scores) {
+    TT_DEVICE void prepare(Block& /*scores*/) {
       consumer.heads.wait_until_full();
       log_sums.read(consumer.log_sums());
+    }
+
+    TT_DEVICE void start(Block& scores) {
       start_product_transposed<kElement>(scores, k, consumer.streamed_head());
     }
 
@@ -137,8 +138,8 @@ struct RolePass {
     }
   };
 
-  // A turn accumulates one block into the gradient and starts the next, so a head takes one turn
-  // more than it has blocks.
+  // A turn starts a block and then accumulates the one before, under which the arithmetic begins.
+  // So a head takes one turn more than it has blocks.
   template <class Role>
   static TT_DEVICE void work_on_head(Role& role, Step& step) {
     const auto& turns = role.consumer.turns;
@@ -146,35 +147,39 @@ struct RolePass {
     Operand<kQueries> operand;
     const auto start_gradient = [&] {
       role.cursor().wait_until_full();
-      turns.take();
       start_accumulating<kElement>(role.gradient, operand, role.right_operand());
     };
-    const auto finish_block = [&] {
+    const auto finish_gradient = [&] {
+      finish_product<0>(role.gradient, operand);
+      role.cursor().release_and_advance();
+    };
+    const auto finish_block = [&]<int kLater> {
       const auto kept = role.consumer.draw(step);
-      finish_product<0>(block);
+      finish_product<kLater>(block);
       role.convert(block, step, kept);
-      block.template round_into<kElement>(operand);
     };
 
     role.prepare(block);
     turns.take();
     role.start(block);
     turns.pass();
-    finish_block();
+    finish_block.template operator()<0>();
+    block.template round_into<kElement>(operand);
 #pragma unroll 1
     while (step.next()) {
       role.prepare(block);
-      start_gradient();
+      turns.take();
       role.start(block);
+      start_gradient();
       turns.pass();
-      finish_product<1>(role.gradient, operand);
-      role.cursor().release_and_advance();
-      finish_block();
+      finish_block.template operator()<1>();
+      finish_gradient();
+      block.template round_into<kElement>(operand);
     }
+    turns.take();
     start_gradient();
     turns.pass();
-    finish_product<0>(role.gradient, operand);
-    role.cursor().release_and_advance();
+    finish_gradient();
   }
 
   template <class Role>

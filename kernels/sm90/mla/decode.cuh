@@ -27,6 +27,7 @@
 #include "sm90/block.cuh"
 #include "sm90/mla/output.cuh"
 #include "sm90/mla/scorer.cuh"
+#include "sm90/paged/head_start.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -44,15 +45,21 @@ class MlaDecode {
       if (warp == 1) load(params, shared);
       if (warp >= 2 && warp < 2 + kFinishers) finish(params, shared);
     };
-    run_roles<kConfig>(set_up, produce, [&](int warp) {
-      if (warp < 4) {
-        ptx::grow_registers<kConfig.scorer_registers>();
-        MlaScorer<kConfig>(params, shared, warp).run();
-      } else {
-        ptx::grow_registers<kConfig.output_registers>();
-        MlaOutput<kConfig>(params, shared, warp - 4).run();
-      }
-    });
+    run_roles<kConfig>(
+        set_up, produce,
+        [&](int warp) {
+          if (warp < 4) {
+            ptx::grow_registers<kConfig.scorer_registers>();
+            MlaScorer<kConfig>(params, shared, warp).run();
+          } else {
+            ptx::grow_registers<kConfig.output_registers>();
+            MlaOutput<kConfig>(params, shared, warp - 4).run();
+          }
+        },
+        [&] {
+          prefetch_first_keys<kConfig.tile(), 2 * kMlaKeys>(params, shared.board.guess,
+                                                            params.cache);
+        });
   }
 
  private:

@@ -103,7 +103,7 @@ class MlaScorer {
         BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
-      softmax.absorb_lazily(scores);
+      softmax.absorb(scores);
       hand_over(scores, softmax.corrections(), places, stage);
     }
     give_turn(stage);

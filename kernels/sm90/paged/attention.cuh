@@ -19,6 +19,7 @@
 
 #include "sm90/block.cuh"
 #include "sm90/paged/consumer.cuh"
+#include "sm90/paged/head_start.cuh"
 #include "sm90/paged/supply.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -45,9 +46,13 @@ class PagedAttention {
       if (warp == 2) load<false>(params, shared);
       if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
     };
-    run_roles<kConfig>(set_up, produce, [&](int warp) {
-      PagedConsumer<kConfig, Shared>(params, shared, warp).run();
-    });
+    run_roles<kConfig>(
+        set_up, produce,
+        [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
+        [&] {
+          prefetch_first_keys<kConfig.tile(), kKeys>(params, shared.board.guess, params.k,
+                                                     params.v);
+        });
   }
 
  private:

@@ -149,7 +149,7 @@ class PagedConsumer {
   SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
   ItemCursor items_;
-  ForwardMainloop<kProducts, Shared, kPaged.fp8() && kValueDim == 256> mainloop_;
+  ForwardMainloop<kProducts, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
 };
 
 }  // namespace truetile::kernels::sm90

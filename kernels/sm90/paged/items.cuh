@@ -11,6 +11,7 @@ struct ItemBoard {
   static constexpr int kSlots = 4;
 
   Item slots[kSlots];
+  Item guess;  // see head_start.cuh
   RingBarriers<kSlots> ring;
   ptx::Mbarrier wanted;  // drawing an item only shortly before it is needed keeps the blocks level
 

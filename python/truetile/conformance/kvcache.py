@@ -87,11 +87,11 @@ class KvCacheCase:
         return arguments | options | {"window": self.window}
 
     def arguments(self, machine: Machine) -> dict[str, Any]:
-        arguments = _placed(machine, self.on_host())
-        for name in CACHES if self.heads_first else ():
-            swapped = machine.place(np.ascontiguousarray(self.on_host()[name].swapaxes(1, 2)))
-            arguments[name] = swapped.swapaxes(1, 2)
-        return arguments
+        arguments = self.on_host()
+        swapped = CACHES if self.heads_first else ()
+        arguments |= {name: arguments[name].swapaxes(1, 2).copy() for name in swapped}
+        arguments = _placed(machine, arguments)
+        return arguments | {name: arguments[name].swapaxes(1, 2) for name in swapped}
 
     def _slots(self, arguments: dict[str, Any], request: int, end: int, begin: int = -1) -> Any:
         """The pages and places of keys, by default from the first visible one."""
