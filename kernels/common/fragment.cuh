@@ -62,7 +62,10 @@ struct Accumulator {
   template <Element kElement>
   TT_DEVICE void subtract_rounded() {
     for_each([](float& value, int, int) {
-      value -= ptx::widen(ptx::pack<kElement>(value, 0), kElement);
+      // A float16's bits are moved into place, since cvt here makes the portable passes spill.
+      const int bits = ptx::pack<kElement>(0, value);
+      value -= kElement == Element::float16 ? __int_as_float(bits >> 3 & 0x8fffe000) * 0x1p112F
+                                            : __int_as_float(bits);
     });
   }
 

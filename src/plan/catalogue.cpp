@@ -102,7 +102,8 @@ ForwardConfig with_dropout(const ForwardTile& tile, Element element) {
   ForwardConfig config = tile.config;
   config.element = element;
   config.dropout = true;
-  config.q_in_registers = false;  // the generator needs them
+  config.warpgroups = 2;  // the generator needs the registers
+  config.q_in_registers = false;
   return config;
 }
 

@@ -144,3 +144,20 @@ def test_fifty_deterministic_runs_give_the_same_bits(device, dims):
     first = check_gradients(problem)
     for _ in range(49):
         assert_same(differentiate(**problem), first)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.float16, 2**-4)]
+)
+def test_the_sum_over_a_kv_heads_query_heads_is_rounded_once(device, kernels, dtype, size):
+    """With one key every weight is 1, so dv is the sum of dout, which float32 holds exactly."""
+    q, k, v = (
+        torch.zeros(1, rows, heads, 64).to(device, dtype)
+        for rows, heads in ((30, 8), (1, 1), (1, 1))
+    )
+    dout = (torch.randint(-255, 256, q.shape) * size / 4).to(device, dtype)
+    dout[:, 0] *= 16
+    with tt.config(kernels=kernels):
+        dv = differentiate(q=q, k=k, v=v, dout=dout)["dv"]
+    assert torch.equal(dv, dout.double().sum((1, 2), keepdim=True).to(dtype))
