@@ -131,7 +131,6 @@ std::string source_of(const ForwardConfig& config) {
               ", .warpgroups = ", config.warpgroups, ", .block_keys = ", config.block_keys,
               ", .stages = ", config.stages, ", .cluster_blocks = ", config.cluster_blocks,
               ", .q_in_registers = ", config.q_in_registers,
-
               ", .staging_columns = ", config.staging_columns, ", .softcap = ", config.softcap,
               ", .alibi = ", config.alibi, ", .dropout = ", config.dropout, "}");
 }
