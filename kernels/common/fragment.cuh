@@ -58,14 +58,17 @@ struct Accumulator {
     for_each([&](float& value, int row, int index) { value *= factors.at(row, index); });
   }
 
-  // Leaves what round_into() loses.
-  template <Element kElement>
+  // Leaves what round_into() loses. A kernel that is short of registers widens float16 by moving
+  // its bits into place, since cvt makes it spill.
+  template <Element kElement, bool kShortOfRegisters = false>
   TT_DEVICE void subtract_rounded() {
     for_each([](float& value, int, int) {
-      // A float16's bits are moved into place, since cvt here makes the portable passes spill.
-      const int bits = ptx::pack<kElement>(0, value);
-      value -= kElement == Element::float16 ? __int_as_float(bits >> 3 & 0x8fffe000) * 0x1p112F
-                                            : __int_as_float(bits);
+      if constexpr (kShortOfRegisters && kElement == Element::float16) {
+        const int bits = ptx::pack<kElement>(0, value);
+        value -= __int_as_float(bits >> 3 & 0x8fffe000) * 0x1p112F;
+      } else {
+        value -= ptx::widen(ptx::pack<kElement>(value, 0), kElement);
+      }
     });
   }
 

@@ -319,7 +319,7 @@ class AttentionBackward {
       if (terms > 1) [[unlikely]] {
         ptx::pin(terms);
         __syncwarp();
-        gradient.template subtract_rounded<kElement>();
+        gradient.template subtract_rounded<kElement, (kShape.value_dim > 128)>();
         store(tile_.head * terms + 1);
       }
     }

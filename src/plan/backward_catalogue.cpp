@@ -28,7 +28,7 @@ constexpr std::array<BackwardTiles, 6> kTiles = {{
      .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
      .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
      .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLong}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},

@@ -74,11 +74,13 @@ struct RolePass {
     TT_DEVICE auto& cursor() { return consumer.values; }
     TT_DEVICE const auto& right_operand() const { return consumer.streamed_value(); }
 
-    TT_DEVICE void prepare(Block& /*scores*/) { consumer.heads.wait_until_full(); }
+    TT_DEVICE void prepare(Block& /*scores*/) {
+      consumer.heads.wait_until_full();
+      log_sums.read(consumer.log_sums());
+    }
 
     TT_DEVICE void start(Block& scores) {
       start_product_transposed<kElement>(scores, k, consumer.streamed_head());
-      log_sums.read(consumer.log_sums());
     }
 
     TT_DEVICE void convert(Block& scores, Step step, const auto& kept) {
