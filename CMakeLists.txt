@@ -21,7 +21,7 @@ if(TRUETILE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
 endif()
-include(cmake/precompile.cmake)
+include(cmake/unity.cmake)
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.cuh kernels/*.hpp)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_kernels.cpp)
@@ -41,7 +41,7 @@ target_include_directories(
   truetile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src kernels)
 target_compile_definitions(truetile PRIVATE TRUETILE_VERSION="${PROJECT_VERSION}")
 target_compile_options(truetile PRIVATE ${TRUETILE_WARNINGS})
-truetile_precompile_headers(truetile <filesystem>)
+truetile_unite_by_folder(truetile ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(truetile PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

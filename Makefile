@@ -12,11 +12,9 @@ SOURCES := CMakeLists.txt pyproject.toml \
 CXX_FILES = $(shell find examples include kernels python src tests -name '*.[ch]pp' -o -name '*.cuh')
 
 # With ccache, the test of installing from a git URL reuses the objects of the wheel.
-# The sloppiness is what it needs for precompiled headers.
 ifneq ($(shell command -v ccache),)
 CCACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DEPEND=1 CCACHE_INODECACHE=1 \
-	CCACHE_DIR='$(CURDIR)/build/ccache' CCACHE_BASEDIR='$(CURDIR)' CCACHE_MAXSIZE=500M \
-	CCACHE_SLOPPINESS=pch_defines,time_macros
+	CCACHE_DIR='$(CURDIR)/build/ccache' CCACHE_BASEDIR='$(CURDIR)' CCACHE_MAXSIZE=500M
 endif
 
 .PHONY: demo wheel check test test-core test-python test-kernels test-packaging lint format clean
@@ -56,7 +54,7 @@ lint: $(VENV)/.package $(VENV)/.tools
 	clang-format --dry-run --Werror $(CXX_FILES)
 	cmake -S . -B build/lint -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTRUETILE_TESTS=ON \
 		-DTRUETILE_EXAMPLES=ON -DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
-		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+		-DCMAKE_UNITY_BUILD=OFF
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 		nice -n 19 xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
 

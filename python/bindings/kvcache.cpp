@@ -55,9 +55,10 @@ struct KvCacheCall {
   PagedOptions options;
 };
 
-nb::object attend(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
-                  const nb::tuple& requests, const nb::tuple& appended, const nb::tuple& rotary,
-                  const nb::tuple& values, nb::handle return_lse, nb::handle settings) {
+nb::object attend_kvcache(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
+                          const nb::tuple& requests, const nb::tuple& appended,
+                          const nb::tuple& rotary, const nb::tuple& values, nb::handle return_lse,
+                          nb::handle settings) {
   KvCacheCall arguments(kind, tensors, cache, requests, appended, rotary, values);
   const KvCacheInputs& inputs = arguments.inputs;
   const AttentionResults results(arguments.arrays,
@@ -72,9 +73,10 @@ nb::object attend(nb::handle kind, const nb::tuple& tensors, const nb::tuple& ca
   return results.finish();
 }
 
-Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
-             const nb::tuple& requests, const nb::tuple& appended, const nb::tuple& rotary,
-             const nb::tuple& values, nb::handle arch, nb::handle compiler, nb::handle settings) {
+Plan plan_kvcache(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
+                  const nb::tuple& requests, const nb::tuple& appended, const nb::tuple& rotary,
+                  const nb::tuple& values, nb::handle arch, nb::handle compiler,
+                  nb::handle settings) {
   const KvCacheCall step(kind, tensors, cache, requests, appended, rotary, values);
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
@@ -85,11 +87,11 @@ Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
 
 void bind_kvcache(nb::module_& module) {
   using namespace nb::literals;
-  module.def("kvcache_attention", attend, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
+  module.def("kvcache_attention", attend_kvcache, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
              "appended"_a, "rotary"_a, "options"_a, "return_lse"_a.none(), "settings"_a.none());
-  module.def("explain_kvcache_attention", explain, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
-             "appended"_a, "rotary"_a, "options"_a, "arch"_a.none(), "compiler"_a.none(),
-             "settings"_a.none());
+  module.def("explain_kvcache_attention", plan_kvcache, "kind"_a, "tensors"_a, "cache"_a,
+             "requests"_a, "appended"_a, "rotary"_a, "options"_a, "arch"_a.none(),
+             "compiler"_a.none(), "settings"_a.none());
 }
 
 }  // namespace truetile::python

@@ -20,7 +20,7 @@ std::vector<AttentionPart> view_parts(Arrays& arrays, const nb::tuple& outs,
   return parts;
 }
 
-nb::tuple forward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses) {
+nb::tuple merge_forward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses) {
   Arrays arrays(kind, outs[0]);
   const std::vector<AttentionPart> parts = view_parts(arrays, outs, lses);
   const Fresh out = arrays.empty_like("out", parts.front().out);
@@ -31,8 +31,8 @@ nb::tuple forward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses)
 }
 
 // Returns the gradients of the outs, followed by those of the LSEs.
-nb::tuple backward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses, nb::handle dout,
-                   nb::handle dlse) {
+nb::tuple merge_backward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses,
+                         nb::handle dout, nb::handle dlse) {
   Arrays arrays(kind, outs[0]);
   const std::vector<AttentionPart> parts = view_parts(arrays, outs, lses);
   std::vector<AttentionPart> gradients;
@@ -56,8 +56,8 @@ nb::tuple backward(nb::handle kind, const nb::tuple& outs, const nb::tuple& lses
 
 void bind_merge(nb::module_& module) {
   using namespace nb::literals;
-  module.def("merge_attention", forward, "kind"_a, "outs"_a, "lses"_a);
-  module.def("merge_attention_backward", backward, "kind"_a, "outs"_a, "lses"_a, "dout"_a,
+  module.def("merge_attention", merge_forward, "kind"_a, "outs"_a, "lses"_a);
+  module.def("merge_attention_backward", merge_backward, "kind"_a, "outs"_a, "lses"_a, "dout"_a,
              "dlse"_a.none());
 }
 

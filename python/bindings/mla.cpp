@@ -37,8 +37,8 @@ nb::object decode(nb::handle kind, const nb::tuple& tensors, const nb::tuple& va
   return results.finish();
 }
 
-Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& values, nb::handle arch,
-             nb::handle compiler, nb::handle settings) {
+Plan plan_mla(nb::handle kind, const nb::tuple& tensors, const nb::tuple& values, nb::handle arch,
+              nb::handle compiler, nb::handle settings) {
   const MlaCall mla(kind, tensors, values);
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
@@ -51,7 +51,7 @@ void bind_mla(nb::module_& module) {
   using namespace nb::literals;
   module.def("mla_decode", decode, "kind"_a, "tensors"_a, "options"_a, "return_lse"_a.none(),
              "settings"_a.none());
-  module.def("explain_mla_decode", explain, "kind"_a, "tensors"_a, "options"_a, "arch"_a.none(),
+  module.def("explain_mla_decode", plan_mla, "kind"_a, "tensors"_a, "options"_a, "arch"_a.none(),
              "compiler"_a.none(), "settings"_a.none());
 }
 

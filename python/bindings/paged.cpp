@@ -27,9 +27,9 @@ struct PagedCall {
   PagedOptions options;
 };
 
-nb::object attend(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
-                  const nb::tuple& requests, const nb::tuple& values, nb::handle return_lse,
-                  nb::handle settings) {
+nb::object attend_paged(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
+                        const nb::tuple& requests, const nb::tuple& values, nb::handle return_lse,
+                        nb::handle settings) {
   PagedCall arguments(kind, tensors, cache, requests, values);
   const PagedInputs& inputs = arguments.inputs;
   const AttentionResults results(arguments.arrays, paged_attention_shape(inputs, arguments.options),
@@ -39,9 +39,9 @@ nb::object attend(nb::handle kind, const nb::tuple& tensors, const nb::tuple& ca
   return results.finish();
 }
 
-Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
-             const nb::tuple& requests, const nb::tuple& values, nb::handle arch,
-             nb::handle compiler, nb::handle settings) {
+Plan plan_paged(nb::handle kind, const nb::tuple& tensors, const nb::tuple& cache,
+                const nb::tuple& requests, const nb::tuple& values, nb::handle arch,
+                nb::handle compiler, nb::handle settings) {
   const PagedCall paged(kind, tensors, cache, requests, values);
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
@@ -83,9 +83,9 @@ PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role) {
 
 void bind_paged(nb::module_& module) {
   using namespace nb::literals;
-  module.def("paged_attention", attend, "kind"_a, "tensors"_a, "cache"_a, "requests"_a, "options"_a,
-             "return_lse"_a.none(), "settings"_a.none());
-  module.def("explain_paged_attention", explain, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
+  module.def("paged_attention", attend_paged, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
+             "options"_a, "return_lse"_a.none(), "settings"_a.none());
+  module.def("explain_paged_attention", plan_paged, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
              "options"_a, "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
   module.def("append_kv", append, "kind"_a, "k"_a, "v"_a.none(), "cache"_a, "slots"_a.none(),
              "settings"_a.none());

@@ -23,7 +23,7 @@ ScaledMmInputs view_inputs(Arrays& arrays, const nb::tuple& a, const nb::tuple& 
           view_block_scaled(arrays, b, {"b.data", "b.scales", "b.global_scale"})};
 }
 
-ScaledMmOptions view_options(Arrays& arrays, const Keywords& keywords) {
+ScaledMmOptions view_product_options(Arrays& arrays, const Keywords& keywords) {
   ScaledMmOptions options = {.bias = arrays.optional_input("bias", keywords.bias),
                              .fast = to_flag("fast", keywords.fast)};
   if (arrays.is_array(keywords.alpha)) {
@@ -56,7 +56,7 @@ nb::object multiply(nb::handle kind, const nb::tuple& a, const nb::tuple& b,
   Arrays arrays(kind, a[0]);
   const ScaledMmInputs inputs = view_inputs(arrays, a, b);
   const Keywords keywords(values);
-  const ScaledMmOptions options = view_options(arrays, keywords);
+  const ScaledMmOptions options = view_product_options(arrays, keywords);
   const bool in_place = !keywords.out.is_none();
   const Fresh out =
       in_place ? given_out(arrays, keywords.out, keywords.out_dtype)
@@ -72,7 +72,7 @@ nb::str rehearse(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const 
   Arrays arrays(kind, a[0]);
   const ScaledMmInputs inputs = view_inputs(arrays, a, b);
   const Keywords keywords(values);
-  const ScaledMmOptions options = view_options(arrays, keywords);
+  const ScaledMmOptions options = view_product_options(arrays, keywords);
   const Fresh out = given_out(arrays, keywords.out, keywords.out_dtype);
   const Execution execution = arrays.execution(inputs.b.data.device, to_settings(settings));
   const std::string refusal =
@@ -81,17 +81,17 @@ nb::str rehearse(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const 
   return nb::str(refusal.c_str());
 }
 
-Plan explain(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& values,
-             nb::handle arch, nb::handle compiler, nb::handle settings) {
+Plan plan_product(nb::handle kind, const nb::tuple& a, const nb::tuple& b, const nb::tuple& values,
+                  nb::handle arch, nb::handle compiler, nb::handle settings) {
   Arrays arrays(kind, a[0]);
   const ScaledMmInputs inputs = view_inputs(arrays, a, b);
-  const ScaledMmOptions options = view_options(arrays, Keywords(values));
+  const ScaledMmOptions options = view_product_options(arrays, Keywords(values));
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
   return call([&] { return explain_scaled_mm(inputs, options, target, chosen); });
 }
 
-Cost cost(nb::handle kind, const nb::tuple& a, const nb::tuple& b, nb::handle out_dtype) {
+Cost product_cost(nb::handle kind, const nb::tuple& a, const nb::tuple& b, nb::handle out_dtype) {
   Arrays arrays(kind, a[0]);
   return scaled_mm_cost(view_inputs(arrays, a, b), to_out_dtype(out_dtype));
 }
@@ -101,11 +101,11 @@ Cost cost(nb::handle kind, const nb::tuple& a, const nb::tuple& b, nb::handle ou
 void bind_scaled_mm(nb::module_& module) {
   using namespace nb::literals;
   module.def("scaled_mm", multiply, "kind"_a, "a"_a, "b"_a, "options"_a, "settings"_a.none());
-  module.def("explain_scaled_mm", explain, "kind"_a, "a"_a, "b"_a, "options"_a, "arch"_a.none(),
-             "compiler"_a.none(), "settings"_a.none());
+  module.def("explain_scaled_mm", plan_product, "kind"_a, "a"_a, "b"_a, "options"_a,
+             "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
   module.def("rehearse_cublas_lt", rehearse, "kind"_a, "a"_a, "b"_a, "options"_a, "block_scales"_a,
              "settings"_a.none());
-  module.def("scaled_mm_cost", cost, "kind"_a, "a"_a, "b"_a, "out_dtype"_a.none());
+  module.def("scaled_mm_cost", product_cost, "kind"_a, "a"_a, "b"_a, "out_dtype"_a.none());
 }
 
 }  // namespace truetile::python

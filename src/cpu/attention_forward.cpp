@@ -15,7 +15,7 @@ using kernels::Range;
 using std::int64_t;
 
 // With a table, k and v are paged caches.
-struct Operands {
+struct ForwardInputs {
   const TensorView& q;
   const TensorView& k;
   const TensorView& v;
@@ -42,7 +42,7 @@ struct QueryPanel {
 // One thread's buffers, and the work on one tile.
 class TileWorker {
  public:
-  TileWorker(const AttentionProblem& problem, const Operands& inputs,
+  TileWorker(const AttentionProblem& problem, const ForwardInputs& inputs,
              const AttentionOutputs& outputs)
       : problem_(problem), inputs_(inputs), outputs_(outputs) {}
 
@@ -117,7 +117,7 @@ class TileWorker {
 
   const BlockKernels& kernels_ = available_kernels().front();
   const AttentionProblem& problem_;
-  const Operands& inputs_;
+  const ForwardInputs& inputs_;
   const AttentionOutputs& outputs_;
   Sequence sequence_;
   int64_t head_ = 0;
@@ -130,7 +130,7 @@ class TileWorker {
 };
 
 void attend(const AttentionProblem& problem, const std::vector<Sequence>& sequences,
-            const Operands& inputs, const AttentionOutputs& outputs) {
+            const ForwardInputs& inputs, const AttentionOutputs& outputs) {
   const AttentionShape& shape = problem.shape;
   const double flops = 2 * static_cast<double>(shape.heads * (shape.head_dim + shape.value_dim)) *
                        visible_pairs(sequences);

@@ -15,7 +15,7 @@ using std::int64_t;
 using std::size_t;
 
 // Moving an element takes about as long as this many FLOPs of a product.
-constexpr double kFlopsPerElement = 32;
+constexpr double kMergeFlopsPerElement = 32;
 
 // One thread's buffers, and the work on one row.
 class RowMerger {
@@ -91,7 +91,7 @@ void for_each_row(std::span<const AttentionPart> parts, Step step) {
   const TensorView& out = parts.front().out;
   const int64_t queries = out.shape[1];
   const double elements = static_cast<double>(out.size()) * static_cast<double>(parts.size());
-  run_workers(out.shape[0] * queries, kFlopsPerElement * elements, [&](TaskQueue& queue) {
+  run_workers(out.shape[0] * queries, kMergeFlopsPerElement * elements, [&](TaskQueue& queue) {
     RowMerger merger(parts);
     while (const auto task = queue.next()) {
       for (int64_t head = 0; head < out.shape[2]; ++head) {

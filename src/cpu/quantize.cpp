@@ -18,7 +18,7 @@ using std::uint32_t;
 using std::uint8_t;
 
 // Converting an element takes about as long as this many FLOPs of a product.
-constexpr double kFlopsPerElement = 64;
+constexpr double kQuantizeFlopsPerElement = 64;
 constexpr int64_t kPieceColumns = 4096;
 constexpr int kLargestBlock = 32;
 
@@ -84,7 +84,8 @@ void for_each_piece(const Quantized& tensor, Step step) {
   const int64_t columns = tensor.columns();
   const int64_t rows = tensor.data.size() / tensor.data.shape[tensor.data.rank - 1];
   const int64_t row_pieces = ceil_div(columns, kPieceColumns);
-  const double flops = kFlopsPerElement * static_cast<double>(rows) * static_cast<double>(columns);
+  const double flops =
+      kQuantizeFlopsPerElement * static_cast<double>(rows) * static_cast<double>(columns);
   run_workers(rows * row_pieces, flops, [&](TaskQueue& queue) {
     std::array<float, kPieceColumns> values;
     while (const auto task = queue.next()) {

@@ -10,7 +10,8 @@
 namespace truetile::cuda {
 namespace {
 
-void launch(const runtime::Kernel& kernel, const AppendProblem& problem, runtime::Stream& stream) {
+void launch_append(const runtime::Kernel& kernel, const AppendProblem& problem,
+                   runtime::Stream& stream) {
   constexpr std::int64_t kBlocksPerMultiprocessor = 16;
   kernels::AppendParams params = {.k = appended_side(problem.k),
                                   .v = appended_side(problem.v),
@@ -24,9 +25,9 @@ void launch(const runtime::Kernel& kernel, const AppendProblem& problem, runtime
   kernel.launch(stream, blocks, params, runtime::Kernel::Start::early);
 }
 
-std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
+std::string check_append(const runtime::Kernel& kernel, runtime::Stream& stream) {
   return try_append(on_gpu(stream),
-                    [&](const AppendProblem& problem) { launch(kernel, problem, stream); });
+                    [&](const AppendProblem& problem) { launch_append(kernel, problem, stream); });
 }
 
 }  // namespace
@@ -54,7 +55,8 @@ void append_kv(const AppendProblem& problem, const Execution& execution) {
   }
   if (problem.k.rows.size() == 0) return;
   enqueue(problem.k.rows.device, execution, [&](runtime::Stream& stream) {
-    launch(proven_helper(stream.gpu(), plan::Helper::append_kv, self_check), problem, stream);
+    launch_append(proven_helper(stream.gpu(), plan::Helper::append_kv, check_append), problem,
+                  stream);
   });
 }
 

@@ -180,8 +180,8 @@ class BackwardLaunch {
   Statistics statistics_ = nullptr;
 };
 
-std::string self_check(const BackwardKernel& config, const runtime::Kernel& kernel,
-                       runtime::Stream& stream) {
+std::string check_backward(const BackwardKernel& config, const runtime::Kernel& kernel,
+                           runtime::Stream& stream) {
   Passes passes;
   (plan::pass_of(config) == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
   for (AttentionTrial& trial : backward_trials(config)) {
@@ -206,11 +206,11 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   const runtime::CurrentGpu current(gpu);
 
   Passes passes;
-  if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, self_check));
+  if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, check_backward));
   if (gradients.dq.size() > 0 &&
       !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
     const auto query_passes = plan::rank_query_passes(problem, target_of(gpu), execution.settings);
-    passes.queries.emplace(first_proven(gpu, query_passes, self_check));
+    passes.queries.emplace(first_proven(gpu, query_passes, check_backward));
   }
   runtime::Stream stream(gpu, execution.stream, &execution.scratch);
   BackwardLaunch(problem, tensors, resources_of(gpu), stream).run(passes);

@@ -14,9 +14,10 @@ using plan::ForwardConfig;
 using plan::ForwardKernel;
 
 // What the parameters of both families have in common.
-void launch(auto& params, bool biased, plan::TileShape tile, const runtime::Kernel& kernel,
-            const AttentionProblem& problem, const AttentionOutputs& outputs,
-            runtime::Stream& stream, plan::Resources resources) {
+void launch_attention(auto& params, bool biased, plan::TileShape tile,
+                      const runtime::Kernel& kernel, const AttentionProblem& problem,
+                      const AttentionOutputs& outputs, runtime::Stream& stream,
+                      plan::Resources resources) {
   const Grid grid = schedule(problem, tile, problem.shape.heads, resources, stream);
   if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
   params.sinks = problem.sinks;
@@ -45,31 +46,32 @@ kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config,
   return params;
 }
 
-void launch(const Proven<ForwardKernel>& forward, const AttentionProblem& problem,
-            AttentionInputs inputs, const AttentionOutputs& outputs, runtime::Stream& stream,
-            plan::Resources resources) {
+void launch_attention(const Proven<ForwardKernel>& forward, const AttentionProblem& problem,
+                      AttentionInputs inputs, const AttentionOutputs& outputs,
+                      runtime::Stream& stream, plan::Resources resources) {
   for (TensorView* tensor : {&inputs.q, &inputs.k, &inputs.v}) {
     if (tensor->size() > 0) *tensor = addressable(*tensor, stream);
   }
   if (const auto* const config = std::get_if<ForwardConfig>(&forward.config)) {
     auto params = tensors_of(*config, problem, inputs, outputs.out);
-    launch(params, config->alibi, {false, config->cluster_queries(), config->cluster_blocks},
-           forward.kernel, problem, outputs, stream, resources);
+    launch_attention(params, config->alibi,
+                     {false, config->cluster_queries(), config->cluster_blocks}, forward.kernel,
+                     problem, outputs, stream, resources);
   } else {
     kernels::sm80::ForwardParams params = {rows_of(problem, inputs.q), rows_of(problem, inputs.k),
                                            rows_of(problem, inputs.v),
                                            rows_of(problem, outputs.out)};
     const int rows = std::get<kernels::sm80::ForwardConfig>(forward.config).shape.rows();
-    launch(params, plan::modifies_scores(problem), {false, rows, 1, false}, forward.kernel, problem,
-           outputs, stream, resources);
+    launch_attention(params, plan::modifies_scores(problem), {false, rows, 1, false},
+                     forward.kernel, problem, outputs, stream, resources);
   }
 }
 
-std::string self_check(const ForwardKernel& config, const runtime::Kernel& kernel,
-                       runtime::Stream& stream) {
+std::string check_forward(const ForwardKernel& config, const runtime::Kernel& kernel,
+                          runtime::Stream& stream) {
   for (AttentionTrial& trial : forward_trials(config)) {
     std::string fault = trial.check_forward(&stream, [&](const auto&... call) {
-      launch({config, kernel}, call..., stream, kTrialResources);
+      launch_attention({config, kernel}, call..., stream, kTrialResources);
     });
     if (!fault.empty()) return fault;
   }
@@ -86,8 +88,8 @@ void attention_forward(const AttentionProblem& problem, const AttentionInputs& i
   require_writable("out", outputs.out);
   const runtime::CurrentGpu current(gpu);
   runtime::Stream stream(gpu, execution.stream, &execution.scratch);
-  launch(first_proven(gpu, ranking, self_check), problem, inputs, outputs, stream,
-         resources_of(gpu));
+  launch_attention(first_proven(gpu, ranking, check_forward), problem, inputs, outputs, stream,
+                   resources_of(gpu));
 }
 
 }  // namespace truetile::cuda

@@ -15,7 +15,7 @@ using plan::Helper;
 using std::int64_t;
 
 template <class T>
-Rows<T> rows_of(const TensorView& tensor) {
+Rows<T> as_rows(const TensorView& tensor) {
   return {static_cast<T*>(tensor.data), tensor.strides[0], tensor.strides[1], tensor.strides[2]};
 }
 
@@ -42,16 +42,16 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
   if (rows == 0) return nullptr;
   auto* const scratch =
       static_cast<kernels::Statistic*>(stream.scratch(rows * sizeof(kernels::Statistic)));
-  kernels::PrepareParams params = {.out = rows_of<const u16>(tensors.out),
-                                   .dout = rows_of<const u16>(tensors.dout),
+  kernels::PrepareParams params = {.out = as_rows<const u16>(tensors.out),
+                                   .dout = as_rows<const u16>(tensors.dout),
                                    .lse = static_cast<const float*>(tensors.lse.data),
                                    .statistics = scratch};
   if (tensors.dlse) {
-    params.dlse = rows_of<const float>(*tensors.dlse);
+    params.dlse = as_rows<const float>(*tensors.dlse);
     std::swap(params.dlse.row_stride, params.dlse.head_stride);
   }
   if (query_sums) {
-    params.query_sums = rows_of<float>(*query_sums);
+    params.query_sums = as_rows<float>(*query_sums);
     params.sum_columns = static_cast<int>(query_sums->shape[3]);
   }
   launch_over(tensors.out, Helper::backward_prepare, params, stream);
@@ -60,8 +60,8 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
 
 void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
                 runtime::Stream& stream) {
-  const kernels::RoundSumsParams params = {.sums = rows_of<const float>(sums),
-                                           .result = rows_of<u16>(result),
+  const kernels::RoundSumsParams params = {.sums = as_rows<const float>(sums),
+                                           .result = as_rows<u16>(result),
                                            .scale = scale,
                                            .in_quads = in_quads};
   launch_over(result, Helper::round_sums, params, stream);
@@ -69,8 +69,8 @@ void round_sums(const TensorView& sums, bool in_quads, float scale, const Tensor
 
 void add_parts(const TensorView& parts, const TensorView& result, runtime::Stream& stream) {
   const kernels::AddPartsParams params = {
-      .parts = rows_of<const u16>(parts),
-      .result = rows_of<u16>(result),
+      .parts = as_rows<const u16>(parts),
+      .result = as_rows<u16>(result),
       .count = static_cast<int>(parts.shape[2] / result.shape[2])};
   launch_over(result, Helper::add_parts, params, stream);
 }

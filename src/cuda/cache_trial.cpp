@@ -9,7 +9,8 @@ namespace truetile::cuda {
 namespace {
 
 // Ragged tokens on a paged FP8 cache with left padding, or else a dense batch on rows of 16 bits.
-std::string try_cache_step(const Placement& place, const CacheStepBackend& backend, bool paged) {
+std::string try_step_in_layout(const Placement& place, const CacheStepBackend& backend,
+                               bool paged) {
   constexpr int kRequests = 3;
   constexpr int kMostKeys = 24;
   const DType dtype = paged ? DType::float16 : DType::bfloat16;
@@ -97,7 +98,7 @@ std::string try_append(const Placement& place,
 }
 
 std::string try_cache_step(const Placement& place, const CacheStepBackend& backend) {
-  return try_cache_step(place, backend, false) + try_cache_step(place, backend, true);
+  return try_step_in_layout(place, backend, false) + try_step_in_layout(place, backend, true);
 }
 
 }  // namespace truetile::cuda

@@ -74,8 +74,8 @@ PrepareCublasLtParams lay_out(const ScaledMmProblem& problem, const TensorView& 
   return params;
 }
 
-std::string launch(const ScaledMmProblem& problem, const TensorView& out,
-                   const runtime::Kernel& prepare, Scales scales, runtime::Stream& stream) {
+std::string launch_matmul(const ScaledMmProblem& problem, const TensorView& out,
+                          const runtime::Kernel& prepare, Scales scales, runtime::Stream& stream) {
   if (std::string reason = misfit(problem, out); !reason.empty()) return reason;
   PrepareCublasLtParams params = lay_out(problem, out, stream);
   const auto& [a, b] = params.operands;
@@ -127,7 +127,7 @@ Admission admit_library(const runtime::Gpu& gpu, const plan::CublasLtGemm& confi
   std::string refusal;
   const std::string fault = try_gemm(
       on_gpu(stream), config, [&](const ScaledMmProblem& problem, const TensorView& out, int) {
-        refusal = launch(problem, out, *prepare.kernel, Scales::of_blocks, stream);
+        refusal = launch_matmul(problem, out, *prepare.kernel, Scales::of_blocks, stream);
       });
   if (!refusal.empty()) return {{}, text("its self-check could not run: ", refusal)};
   if (fault.empty()) return prepare;
@@ -144,14 +144,14 @@ std::string multiply_by_cublas_lt(const plan::CublasLtGemm& config, const Scaled
   const Admission& admission = Registry<plan::CublasLtGemm>::shared().get(
       stream.gpu().index(), config, [&] { return admit_library(stream.gpu(), config); });
   if (!admission.kernel) return admission.failure;
-  return launch(problem, out, *admission.kernel, Scales::of_blocks, stream);
+  return launch_matmul(problem, out, *admission.kernel, Scales::of_blocks, stream);
 }
 
 std::string multiply_by_cublas_lt_unscaled(const ScaledMmProblem& problem, const TensorView& out,
                                            runtime::Stream& stream) {
   const Admission& prepare = preparing_kernel(stream.gpu());
   if (!prepare.kernel) return prepare.failure;
-  return launch(problem, out, *prepare.kernel, Scales::ignored, stream);
+  return launch_matmul(problem, out, *prepare.kernel, Scales::ignored, stream);
 }
 
 }  // namespace truetile::cuda

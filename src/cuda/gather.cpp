@@ -56,14 +56,14 @@ std::string check_with(DType dtype, const runtime::Kernel& kernel, runtime::Stre
   return {};
 }
 
-std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
+std::string check_gather(const runtime::Kernel& kernel, runtime::Stream& stream) {
   return check_with<std::uint8_t>(DType::uint8, kernel, stream) +
          check_with<std::uint16_t>(DType::float16, kernel, stream) +
          check_with<std::uint32_t>(DType::int32, kernel, stream);
 }
 
 TensorView contiguous_copy(const TensorView& tensor, runtime::Stream& stream) {
-  return gather(proven_helper(stream.gpu(), plan::Helper::gather, self_check), tensor, stream);
+  return gather(proven_helper(stream.gpu(), plan::Helper::gather, check_gather), tensor, stream);
 }
 
 std::optional<TensorView> matrix_view(const TensorView& tensor, int alignment) {

@@ -18,7 +18,7 @@ using kernels::sm90::kTileFeatures;
 using std::int64_t;
 
 constexpr int kRowAlignment = 16;
-constexpr auto kEarly = runtime::Kernel::Start::early;
+using Start = runtime::Kernel::Start;
 
 // A matrix as TMA maps take it.
 TensorView with_four_axes(const void* data, DType dtype, int64_t rows, int64_t columns,
@@ -67,7 +67,7 @@ class Launcher {
                                              {b_, codes + m * k, factors + m, static_cast<int>(n)}},
                                 .reports = folding_.data,
                                 .columns = static_cast<int>(k)};
-    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, fold, kEarly);
+    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, fold, Start::early);
 
     GemmParams params = {.token_factors = factors, .feature_factors = factors + m};
     params.weight_map = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
@@ -101,7 +101,7 @@ class Launcher {
                                         .token_tiles = tiling.token_tiles,
                                         .feature_tiles = tiling.feature_tiles,
                                         .result = result_of(problem_, out_)};
-    proven.kernel.launch(stream_, tiling.blocks(), params, kEarly);
+    proven.kernel.launch(stream_, tiling.blocks(), params, Start::early);
   }
 
   void multiply_skinny(const GemmKernel& kernel) {
@@ -123,7 +123,7 @@ class Launcher {
                                   : byte_map(a_.data, tokens, problem_.k * kernels::kElementBytes,
                                              a_.row_bytes, tokens, 128);
     }
-    kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, kEarly);
+    kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, Start::early);
   }
 
  private:
@@ -151,7 +151,7 @@ class Launcher {
     const int64_t spans = problem_.m * ceil_div<int64_t>(problem_.k, kernels::kWidenSpan);
     const int64_t blocks = std::clamp<int64_t>(
         ceil_div(spans, kWarps), 1, kBlocksPerMultiprocessor * stream_.gpu().multiprocessors());
-    companion(stream_.gpu(), plan::Helper::widen).launch(stream_, blocks, params, kEarly);
+    companion(stream_.gpu(), plan::Helper::widen).launch(stream_, blocks, params, Start::early);
   }
 
   void multiply(const GemmKernel& kernel, GemmParams& params) {
@@ -170,7 +170,7 @@ class Launcher {
       params.result_map =
           runtime::tensor_map(view, false, kernels::sm90::kStagedTokens, kernels::kWarpgroupRows);
     }
-    code.launch(stream_, kernel.grid.blocks, params, kEarly,
+    code.launch(stream_, kernel.grid.blocks, params, Start::early,
                 config.cluster_blocks * params.tiling.splits);
   }
 

@@ -18,7 +18,7 @@ using std::int64_t;
 
 constexpr float kExactTolerance = 1e-4F;
 
-struct Shape {
+struct GemmShape {
   int64_t m;
   int64_t n;
   int64_t k;
@@ -31,9 +31,9 @@ struct Shape {
   std::optional<DType> bias = DType::float16;
 };
 
-class Trial {
+class GemmTrial {
  public:
-  explicit Trial(const Shape& shape) : shape_(shape) {
+  explicit GemmTrial(const GemmShape& shape) : shape_(shape) {
     // Everything starts as NaN, and so stays the padding of the scales and of the result's rows.
     memory_.assign(kSlots * slot_bytes(), '\xff');
     const ScaledMmProblem problem = problem_at(memory_.data());
@@ -158,7 +158,7 @@ class Trial {
     }
   }
 
-  Shape shape_;
+  GemmShape shape_;
   std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): a trial must repeat
   std::vector<char> memory_;
 };
@@ -167,7 +167,7 @@ class Trial {
 Format paired(Format a, Format b) { return b == Format::nvfp4 ? b : a; }
 
 // Between them they take every format of activations, both layouts and every way of writing.
-std::vector<Shape> shapes_for(const plan::GemmConfig& config) {
+std::vector<GemmShape> shapes_for(const plan::GemmConfig& config) {
   const Format b = config.format;
   if (config.kernel == Gemm::fp8) {
     return {{300, 520, 672, Format::mxfp8, Format::mxfp4, true, DType::bfloat16},
@@ -190,7 +190,7 @@ std::vector<Shape> shapes_for(const plan::GemmConfig& config) {
 }
 
 // The first has three rounds and part of a fourth, and the third more than a group of tiles.
-std::vector<Shape> shapes_for(const plan::PortableGemmConfig& config) {
+std::vector<GemmShape> shapes_for(const plan::PortableGemmConfig& config) {
   const Format b = config.format;
   const int64_t m = config.tokens + 13;
   const int64_t n = config.features() + 43;
@@ -203,21 +203,21 @@ std::vector<Shape> shapes_for(const plan::PortableGemmConfig& config) {
 }
 
 // Rows and blocks that fill tiles of scales in part, and then exactly; every type of result.
-std::vector<Shape> shapes_for(const plan::CublasLtGemm& config) {
-  std::vector<Shape> shapes = {{141, 264, 672, config.a, config.b, true, DType::float32},
-                               {270, 136, 288, config.a, config.b, false, DType::bfloat16},
-                               {256, 128, 256, config.a, config.b, true, DType::float16}};
-  for (Shape& shape : shapes) {
+std::vector<GemmShape> shapes_for(const plan::CublasLtGemm& config) {
+  std::vector<GemmShape> shapes = {{141, 264, 672, config.a, config.b, true, DType::float32},
+                                   {270, 136, 288, config.a, config.b, false, DType::bfloat16},
+                                   {256, 128, 256, config.a, config.b, true, DType::float16}};
+  for (GemmShape& shape : shapes) {
     shape.bias = shape.out == DType::float16 ? DType::float16 : DType::bfloat16;
     if (!config.bias) shape.bias.reset();
   }
   return shapes;
 }
 
-std::string try_shapes(const Placement& place, const std::vector<Shape>& shapes,
+std::string try_shapes(const Placement& place, const std::vector<GemmShape>& shapes,
                        const GemmBackend& backend, float tolerance) {
-  for (const Shape& shape : shapes) {
-    std::string fault = Trial(shape).run(place, backend, true, tolerance);
+  for (const GemmShape& shape : shapes) {
+    std::string fault = GemmTrial(shape).run(place, backend, true, tolerance);
     if (!fault.empty()) return fault;
   }
   return {};
@@ -230,8 +230,9 @@ std::string try_gemm(const Placement& place, const plan::GemmConfig& config,
   const bool fp8 = config.kernel == Gemm::fp8;
   std::string fault = try_shapes(place, shapes_for(config), backend, fp8 ? 5e-3F : kExactTolerance);
   if (!fp8 || !fault.empty()) return fault;
-  const Shape opposed = {130, 9, 672, Format::mxfp8, Format::mxfp8, false, DType::float32, 1, 8};
-  return Trial(opposed).run(place, backend, false, 0);
+  const GemmShape opposed = {130, 9, 672, Format::mxfp8, Format::mxfp8, false, DType::float32,
+                             1,   8};
+  return GemmTrial(opposed).run(place, backend, false, 0);
 }
 
 std::string try_gemm(const Placement& place, const plan::PortableGemmConfig& config,

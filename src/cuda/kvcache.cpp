@@ -40,8 +40,8 @@ int64_t blocks_per_request(const kernels::CacheStepParams& params, int64_t reque
   return std::clamp<int64_t>(ceil_div<int64_t>(work, kernels::kCacheStepThreads), 1, most);
 }
 
-void launch(const runtime::Kernel& kernel, const KvCacheProblem& problem,
-            KvCacheProblem::Scratch scratch, runtime::Stream& stream) {
+void launch_cache_step(const runtime::Kernel& kernel, const KvCacheProblem& problem,
+                       KvCacheProblem::Scratch scratch, runtime::Stream& stream) {
   const AppendedRows q = {problem.rotates() ? problem.paged.q : TensorView{},
                           problem.attention_from(scratch).q};
   kernels::CacheStepParams params = {
@@ -54,9 +54,9 @@ void launch(const runtime::Kernel& kernel, const KvCacheProblem& problem,
   kernel.launch(stream, requests * params.request_blocks, params, runtime::Kernel::Start::early);
 }
 
-std::string self_check(const runtime::Kernel& kernel, runtime::Stream& stream) {
+std::string check_cache_step(const runtime::Kernel& kernel, runtime::Stream& stream) {
   return try_cache_step(on_gpu(stream),
-                        [&](const auto&... call) { launch(kernel, call..., stream); });
+                        [&](const auto&... call) { launch_cache_step(kernel, call..., stream); });
 }
 
 }  // namespace
@@ -69,8 +69,8 @@ void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& ou
         static_cast<char*>(stream.scratch(query_bytes + problem.scratch_indices() * sizeof(int)));
     const KvCacheProblem::Scratch scratch = {reinterpret_cast<int*>(memory + query_bytes), memory};
     if (problem.paged.requests > 0) {
-      launch(proven_helper(stream.gpu(), plan::Helper::step_cache, self_check), problem, scratch,
-             stream);
+      launch_cache_step(proven_helper(stream.gpu(), plan::Helper::step_cache, check_cache_step),
+                        problem, scratch, stream);
     }
     return problem.attention_from(scratch);
   });

@@ -68,7 +68,7 @@ kernels::MergeParams params_of(Parts parts, const AttentionPart& merged) {
 
 // A block writes 1.5 KiB or more, so no GPU has the memory to exceed the limit of 2^31 blocks.
 template <class Params>
-void launch(const Kernel& kernel, Params& params, const Stream& stream) {
+void launch_merge(const Kernel& kernel, Params& params, const Stream& stream) {
   const int64_t blocks =
       ceil_div<int64_t>(params.rows, kernels::kMergeThreads >> params.row_lanes_log2);
   kernel.launch(stream, blocks, params, Kernel::Start::after_previous);
@@ -77,7 +77,7 @@ void launch(const Kernel& kernel, Params& params, const Stream& stream) {
 void launch_forward(const Kernel& kernel, Parts parts, const AttentionPart& merged,
                     const Stream& stream) {
   kernels::MergeParams params = params_of(parts, merged);
-  launch(kernel, params, stream);
+  launch_merge(kernel, params, stream);
 }
 
 void launch_backward(const Kernel& kernel, const MergeBackward& tensors, const Stream& stream) {
@@ -85,16 +85,16 @@ void launch_backward(const Kernel& kernel, const MergeBackward& tensors, const S
       params_of(tensors.parts, {tensors.dout, tensors.dlse.value_or(TensorView{})})};
   params.part_format.aligned &= format_of(tensors.gradients).aligned;
   std::ranges::transform(tensors.gradients, params.gradients, part_of);
-  launch(kernel, params, stream);
+  launch_merge(kernel, params, stream);
 }
 
-std::string check_forward(const Kernel& kernel, Stream& stream) {
+std::string check_merge(const Kernel& kernel, Stream& stream) {
   return try_merge(on_gpu(stream), [&](Parts parts, const AttentionPart& merged) {
     launch_forward(kernel, parts, merged, stream);
   });
 }
 
-std::string check_backward(const Kernel& kernel, Stream& stream) {
+std::string check_merge_backward(const Kernel& kernel, Stream& stream) {
   return try_merge_backward(on_gpu(stream), [&](const MergeBackward& tensors) {
     launch_backward(kernel, tensors, stream);
   });
@@ -134,14 +134,15 @@ std::vector<AttentionPart> merge_groups(Parts parts, Stream& stream) {
 
 void forward(Parts parts, const AttentionPart& merged, Stream& stream) {
   if (parts.size() > kGroupParts) return forward(merge_groups(parts, stream), merged, stream);
-  launch_forward(proven_helper(stream.gpu(), plan::Helper::merge, check_forward), parts, merged,
+  launch_forward(proven_helper(stream.gpu(), plan::Helper::merge, check_merge), parts, merged,
                  stream);
 }
 
 void backward(const MergeBackward& tensors, Stream& stream) {
   if (tensors.parts.size() <= kGroupParts) {
     return launch_backward(
-        proven_helper(stream.gpu(), plan::Helper::merge_backward, check_backward), tensors, stream);
+        proven_helper(stream.gpu(), plan::Helper::merge_backward, check_merge_backward), tensors,
+        stream);
   }
   const std::vector<AttentionPart> dgroups = scratch_for_groups(tensors.parts, stream);
   backward({merge_groups(tensors.parts, stream), tensors.dout, tensors.dlse, dgroups}, stream);

@@ -26,8 +26,8 @@ constexpr int kFirstResult = kParts + 1;
 constexpr int kSlots = kFirstResult + kParts;
 
 // Outputs lie in [-1, 1], where two roundings of nearly one value differ by at most this.
-constexpr float kBfloat16Tolerance = 0x1p-8F;
-constexpr float kFloat16Tolerance = 0x1p-11F;
+constexpr float kBfloat16Step = 0x1p-8F;
+constexpr float kFloat16Step = 0x1p-11F;
 constexpr float kFloat32Tolerance = 1e-4F;  // for sums of hundreds of products, in any order
 
 struct Layout {
@@ -43,11 +43,11 @@ RowIndex row_at(int64_t index) {
   return {index / (kQueries * kHeads), index / kHeads % kQueries, index % kHeads};
 }
 
-class Trial {
+class MergeTrial {
  public:
   using Call = std::function<void(Parts tensors)>;
 
-  Trial(DType dtype, Layout layout)
+  MergeTrial(DType dtype, Layout layout)
       : dtype_(dtype),
         layout_(layout),
         out_bytes_(kernels::round_up<int64_t>(
@@ -123,7 +123,7 @@ class Trial {
 
   static float tolerance(DType dtype) {
     if (dtype == DType::float32) return kFloat32Tolerance;
-    return dtype == DType::float16 ? kFloat16Tolerance : kBfloat16Tolerance;
+    return dtype == DType::float16 ? kFloat16Step : kBfloat16Step;
   }
 
   DType dtype_;
@@ -133,11 +133,11 @@ class Trial {
   std::vector<char> memory_;
 };
 
-std::string first_fault(const Placement& place, const Trial::Call& backend,
-                        const Trial::Call& reference, int results) {
+std::string first_merge_fault(const Placement& place, const MergeTrial::Call& backend,
+                              const MergeTrial::Call& reference, int results) {
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
     for (const Layout layout : kLayouts) {
-      std::string fault = Trial(dtype, layout).run(place, backend, reference, results);
+      std::string fault = MergeTrial(dtype, layout).run(place, backend, reference, results);
       if (!fault.empty()) return fault;
     }
   }
@@ -150,7 +150,7 @@ std::string try_merge(const Placement& place, const MergeBackend& backend) {
   const auto call_of = [](const MergeBackend& merge) {
     return [merge](Parts tensors) { merge(tensors.first(kParts), tensors[kFirstResult]); };
   };
-  return first_fault(place, call_of(backend), call_of(cpu::merge_attention), 1);
+  return first_merge_fault(place, call_of(backend), call_of(cpu::merge_attention), 1);
 }
 
 std::string try_merge_backward(const Placement& place, const MergeBackwardBackend& backend) {
@@ -160,7 +160,7 @@ std::string try_merge_backward(const Placement& place, const MergeBackwardBacken
           {tensors.first(kParts), tensors[kParts].out, tensors[kParts].lse, tensors.last(kParts)});
     };
   };
-  return first_fault(place, call_of(backend), call_of(cpu::merge_attention_backward), kParts);
+  return first_merge_fault(place, call_of(backend), call_of(cpu::merge_attention_backward), kParts);
 }
 
 }  // namespace truetile::cuda

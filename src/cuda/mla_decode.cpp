@@ -25,8 +25,8 @@ kernels::TensorMap map_of_bands(const TensorView& cache) {
       {.box_heads = kPanels, .in_pairs_of_lines = cache.strides[1] == cache.shape[3]});
 }
 
-void launch(const Proven<MlaKernel>& decode, const MlaProblem& problem,
-            const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
+void launch_mla(const Proven<MlaKernel>& decode, const MlaProblem& problem,
+                const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
   const plan::PagedDivision division = plan::divide(problem, decode.config, multiprocessors);
   const bool in_bands =
       std::holds_alternative<plan::MlaConfig>(decode.config) && plan::loads_in_bands(problem);
@@ -45,15 +45,15 @@ void launch(const Proven<MlaKernel>& decode, const MlaProblem& problem,
   launch_paged(decode.kernel, params, division, stream);
 }
 
-std::string self_check(const MlaKernel& config, const runtime::Kernel& kernel,
-                       runtime::Stream& stream) {
+std::string check_mla(const MlaKernel& config, const runtime::Kernel& kernel,
+                      runtime::Stream& stream) {
   const auto shape_of = [](const auto& each) {
     return MlaTrialShape{dtype_of(each.element), each.fp8, each.tile().cluster_blocks == 1};
   };
   return try_mla(
       on_gpu(stream), std::visit(shape_of, config),
       [&](const MlaProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
-        launch({config, kernel}, problem, outputs, stream, multiprocessors);
+        launch_mla({config, kernel}, problem, outputs, stream, multiprocessors);
       });
 }
 
@@ -66,7 +66,8 @@ void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs,
     const auto ranking = plan::rank_mla(problem, target_of(gpu), execution.settings);
     if (outputs.out.size() == 0) return;
     require_writable("out", outputs.out);
-    launch(first_proven(gpu, ranking, self_check), problem, outputs, stream, gpu.multiprocessors());
+    launch_mla(first_proven(gpu, ranking, check_mla), problem, outputs, stream,
+               gpu.multiprocessors());
   });
 }
 

@@ -41,8 +41,9 @@ int piece_rows_of(const PagedProblem& problem, int block_keys) {
   return mappable ? std::gcd(std::gcd(block_keys, kMostPieceRows), page_rows) : 1;
 }
 
-void launch(const Proven<PagedKernel>& attention, const PagedProblem& problem,
-            const AttentionOutputs& outputs, runtime::Stream& stream, int multiprocessors) {
+void launch_paged_attention(const Proven<PagedKernel>& attention, const PagedProblem& problem,
+                            const AttentionOutputs& outputs, runtime::Stream& stream,
+                            int multiprocessors) {
   const auto* const tuned = std::get_if<plan::PagedConfig>(&attention.config);
   const plan::ForwardConfig tile = tuned != nullptr ? tuned->forward : plan::ForwardConfig{};
   const plan::PagedDivision division = plan::divide(problem, attention.config, multiprocessors);
@@ -61,13 +62,13 @@ void launch(const Proven<PagedKernel>& attention, const PagedProblem& problem,
   launch_paged(attention.kernel, params, division, stream);
 }
 
-std::string self_check(const PagedKernel& config, const runtime::Kernel& kernel,
-                       runtime::Stream& stream) {
+std::string check_paged(const PagedKernel& config, const runtime::Kernel& kernel,
+                        runtime::Stream& stream) {
   const auto try_with = [&](const PagedTrialShape& shape) {
     return try_paged(
         on_gpu(stream), shape,
         [&](const PagedProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
-          launch({config, kernel}, problem, outputs, stream, multiprocessors);
+          launch_paged_attention({config, kernel}, problem, outputs, stream, multiprocessors);
         });
   };
   if (const auto* const tuned = std::get_if<plan::PagedConfig>(&config)) {
@@ -95,8 +96,9 @@ void paged_attention(const PagedProblem& problem, const AttentionOutputs& output
       return;
     }
     require_writable("out", outputs.out);
-    const auto kernel = first_proven(gpu, ranking, self_check);
-    launch(kernel, prepare ? prepare(stream) : problem, outputs, stream, gpu.multiprocessors());
+    const auto kernel = first_proven(gpu, ranking, check_paged);
+    launch_paged_attention(kernel, prepare ? prepare(stream) : problem, outputs, stream,
+                           gpu.multiprocessors());
   });
 }
 

@@ -13,7 +13,7 @@ using kernels::Divisor;
 using kernels::PagedRequest;
 using std::int64_t;
 
-constexpr auto kEarly = runtime::Kernel::Start::early;
+using Start = runtime::Kernel::Start;
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
@@ -113,7 +113,7 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
       .unsorted = workspace.unsorted,
       .sorted = workspace.sorted};
   if (!schedule.in_shares)
-    companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, kEarly);
+    companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, Start::early);
 
   const TensorView& out = outputs.out;
   const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
@@ -150,7 +150,7 @@ void merge_splits(const kernels::PagedResults& results, const plan::PagedDivisio
   const auto blocks =
       kernels::ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
   companion(stream.gpu(), plan::Helper::merge_splits)
-      .launch(stream, std::min(blocks, most_blocks), params, kEarly);
+      .launch(stream, std::min(blocks, most_blocks), params, Start::early);
 }
 
 }  // namespace truetile::cuda

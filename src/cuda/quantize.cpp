@@ -25,18 +25,18 @@ using std::int64_t;
 // All are resident at once, and together keep enough loads in flight to saturate memory.
 constexpr int64_t kScanBlocksPerMultiprocessor = 4;
 
-bool is_aligned(const void* data, int64_t row_bytes, int alignment) {
+bool has_aligned_rows(const void* data, int64_t row_bytes, int alignment) {
   return (reinterpret_cast<std::intptr_t>(data) | row_bytes) % alignment == 0;
 }
 
-int64_t rows_of(const TensorView& tensor) { return tensor.shape[tensor.rank - 2]; }
+int64_t matrix_rows(const TensorView& tensor) { return tensor.shape[tensor.rank - 2]; }
 int64_t columns_of(const TensorView& tensor) { return tensor.shape[tensor.rank - 1]; }
 
 // Without padding between them, the matrices of a batch are covered as one.
 TeamGrid grid_of(const Quantized& tensor, int64_t row_threads, bool joined) {
   const int64_t all_rows = tensor.data.size() / columns_of(tensor.data);
   if (joined) return TeamGrid::covering(1, all_rows, all_rows, row_threads);
-  return TeamGrid::covering(all_rows / tensor.rows(), tensor.rows(), rows_of(tensor.scales),
+  return TeamGrid::covering(all_rows / tensor.rows(), tensor.rows(), matrix_rows(tensor.scales),
                             row_threads);
 }
 
@@ -46,7 +46,7 @@ int64_t blocks_of(const TeamGrid& grid) {
 }
 
 template <class Params>
-void launch(const Kernel& kernel, Params params, const Stream& stream) {
+void launch_teams(const Kernel& kernel, Params params, const Stream& stream) {
   kernel.launch(stream, blocks_of(params.grid), params, Kernel::Start::early);
 }
 
@@ -65,7 +65,8 @@ kernels::StripSource source_of(const TensorView& x, Stream& stream) {
   return {.data = static_cast<const char*>(matrix.data),
           .row_bytes = row_bytes,
           .columns = columns_of(x),
-          .aligned = is_aligned(matrix.data, row_bytes, 16) && columns_of(x) % kStripColumns == 0};
+          .aligned =
+              has_aligned_rows(matrix.data, row_bytes, 16) && columns_of(x) % kStripColumns == 0};
 }
 
 void launch_quantize(const Kernel& kernel, const TensorView& x, const Quantized& out,
@@ -83,13 +84,13 @@ void launch_quantize(const Kernel& kernel, const TensorView& x, const Quantized&
       .grid = grid_of(out, strips, !out.swizzled),
       .source = source,
       .data = static_cast<u8*>(out.data.data),
-      .data_aligned = is_aligned(out.data.data, 0, 16) && out.columns() % kStripColumns == 0,
+      .data_aligned = has_aligned_rows(out.data.data, 0, 16) && out.columns() % kStripColumns == 0,
       .scales = static_cast<u8*>(out.scales.data),
       .layout = {columns_of(out.scales), out.swizzled},
       .global_scale = out.global_scale,
       .format = out.format,
       .round_up = rounding == Rounding::rceil};
-  launch(kernel, params, stream);
+  launch_teams(kernel, params, stream);
 }
 
 void launch_dequantize(const Kernel& kernel, const Quantized& tensor, const TensorView& out,
@@ -100,12 +101,13 @@ void launch_dequantize(const Kernel& kernel, const Quantized& tensor, const Tens
   const kernels::DequantizeParams params = {
       .grid = grid_of(tensor, ceil_div<int64_t>(tensor.columns(), kChunkColumns), !tensor.swizzled),
       .source = source,
-      .source_aligned = whole_chunks && is_aligned(source.data, source.row_bytes, chunk_bytes),
+      .source_aligned =
+          whole_chunks && has_aligned_rows(source.data, source.row_bytes, chunk_bytes),
       .global_scale = tensor.global_scale,
       .columns = tensor.columns(),
       .out = static_cast<char*>(out.data),
-      .out_format = {element_of(out.dtype), whole_chunks && is_aligned(out.data, 0, 16)}};
-  launch(kernel, params, stream);
+      .out_format = {element_of(out.dtype), whole_chunks && has_aligned_rows(out.data, 0, 16)}};
+  launch_teams(kernel, params, stream);
 }
 
 void launch_convert_scales(const Kernel& kernel, const Quantized& tensor, const TensorView& out,
@@ -119,10 +121,10 @@ void launch_convert_scales(const Kernel& kernel, const Quantized& tensor, const 
                                                .blocks = tensor.blocks(),
                                                .source = source.scales,
                                                .source_layout = source.layout,
-                                               .source_rows = rows_of(tensor.scales),
+                                               .source_rows = matrix_rows(tensor.scales),
                                                .out = static_cast<u8*>(out.data),
                                                .out_layout = {columns_of(out), converted.swizzled}};
-  launch(kernel, params, stream);
+  launch_teams(kernel, params, stream);
 }
 
 const Kernel& proven_quantize(const runtime::Gpu& gpu, DType dtype) {

@@ -16,7 +16,7 @@ using kernels::round_up;
 using std::int64_t;
 
 constexpr int64_t kMatrices = 2;
-constexpr int64_t kRows = 163;  // a whole tile of swizzled scales, and part of one
+constexpr int64_t kMatrixRows = 163;  // a whole tile of swizzled scales, and part of one
 
 // Both widths end in a partial MX block. Only the first lets kernels move whole vectors.
 constexpr std::array<int64_t, 2> kWidths = {144, 38};
@@ -27,7 +27,7 @@ struct Tensors {
   TensorView converted_scales;
 };
 
-struct Shape {
+struct QuantizeShape {
   kernels::Format format;
   bool swizzled;
   int64_t columns;
@@ -36,13 +36,13 @@ struct Shape {
 
 // Every tensor lies in one buffer of random bytes, all of which is compared, so that a write that
 // is missing or astray shows too.
-class Trial {
+class QuantizeTrial {
  public:
   using Call = std::function<void(const Tensors&)>;
 
-  explicit Trial(Shape shape)
+  explicit QuantizeTrial(QuantizeShape shape)
       : shape_(shape),
-        slot_bytes_(round_up<int64_t>(kMatrices * kRows * shape.columns * sizeof(float), 16)),
+        slot_bytes_(round_up<int64_t>(kMatrices * kMatrixRows * shape.columns * sizeof(float), 16)),
         memory_(kSlots * slot_bytes_) {
     std::ranges::generate(memory_, [&] { return static_cast<char>(random_()); });
     *tensors_at(memory_.data()).quantized.global_scale = 0.7F;
@@ -92,15 +92,15 @@ class Trial {
     const int64_t blocks = kernels::ceil_div<int64_t>(shape_.columns, block_size(shape_.format));
     return TensorView::contiguous(
         data, DType::uint8,
-        {kMatrices, round_up<int64_t>(kRows, swizzled ? kernels::kSwizzleRows : 1),
+        {kMatrices, round_up<int64_t>(kMatrixRows, swizzled ? kernels::kSwizzleRows : 1),
          round_up<int64_t>(blocks, swizzled ? kernels::kSwizzleBlocks : 1)});
   }
 
   Tensors tensors_at(char* base) const {
     const auto slot = [&](int index) { return base + index * slot_bytes_; };
     const int64_t bytes = shape_.columns / elements_per_byte(shape_.format);
-    return {TensorView::contiguous(slot(0), shape_.dtype, {kMatrices, kRows, shape_.columns}),
-            {TensorView::contiguous(slot(1), DType::uint8, {kMatrices, kRows, bytes}),
+    return {TensorView::contiguous(slot(0), shape_.dtype, {kMatrices, kMatrixRows, shape_.columns}),
+            {TensorView::contiguous(slot(1), DType::uint8, {kMatrices, kMatrixRows, bytes}),
              scales_at(slot(2), shape_.swizzled), shape_.format, shape_.swizzled,
              reinterpret_cast<float*>(slot(3))},
             scales_at(slot(4), !shape_.swizzled)};
@@ -109,7 +109,7 @@ class Trial {
   // As cpu::read_row() takes them.
   TensorView value_rows(std::vector<char>& memory) const {
     return TensorView::contiguous(tensors_at(memory.data()).values.data, shape_.dtype,
-                                  {1, kMatrices * kRows, 1, shape_.columns});
+                                  {1, kMatrices * kMatrixRows, 1, shape_.columns});
   }
 
   // The sign and payload of a dequantised NaN are the hardware's choice.
@@ -123,20 +123,20 @@ class Trial {
     }
   }
 
-  Shape shape_;
+  QuantizeShape shape_;
   int64_t slot_bytes_;  // room for any one tensor
   std::vector<char> memory_;
   std::minstd_rand random_;
 };
 
 template <class Attempt>
-std::string first_fault(std::initializer_list<DType> dtypes, Attempt attempt) {
+std::string first_quantize_fault(std::initializer_list<DType> dtypes, Attempt attempt) {
   using enum kernels::Format;
   for (const kernels::Format format : {mxfp8, mxfp8_e5m2, mxfp4, nvfp4}) {
     for (const DType dtype : dtypes) {
       for (const int64_t columns : kWidths) {
         for (const bool swizzled : {false, true}) {
-          std::string fault = attempt(Trial({format, swizzled, columns, dtype}));
+          std::string fault = attempt(QuantizeTrial({format, swizzled, columns, dtype}));
           if (!fault.empty()) return fault;
         }
       }
@@ -151,8 +151,9 @@ std::string try_reader(const Placement& place, std::initializer_list<DType> dtyp
   const auto call_of = [out](const QuantizedReader& read) {
     return [read, out](const Tensors& tensors) { read(tensors.quantized, tensors.*out); };
   };
-  return first_fault(
-      dtypes, [&](Trial trial) { return trial.run(place, call_of(backend), call_of(reference)); });
+  return first_quantize_fault(dtypes, [&](QuantizeTrial trial) {
+    return trial.run(place, call_of(backend), call_of(reference));
+  });
 }
 
 }  // namespace
@@ -165,7 +166,7 @@ std::string try_quantize(const Placement& place, DType dtype, const QuantizeBack
                tensors.quantized.swizzled ? Rounding::floor : Rounding::rceil);
     };
   };
-  return first_fault({dtype}, [&](Trial trial) {
+  return first_quantize_fault({dtype}, [&](QuantizeTrial trial) {
     trial.draw_values();
     return trial.run(place, call_of(backend), call_of(cpu::quantize));
   });

@@ -11,7 +11,7 @@ namespace {
 using plan::GemmConfig;
 using plan::PortableGemmConfig;
 
-std::string self_check(const GemmConfig& config, const runtime::Kernel& kernel,
+std::string check_gemm(const GemmConfig& config, const runtime::Kernel& kernel,
                        runtime::Stream& stream) {
   return try_gemm(
       on_gpu(stream), config,
@@ -27,7 +27,7 @@ std::string self_check(const GemmConfig& config, const runtime::Kernel& kernel,
 std::string check_exact(const plan::ExactGemm& config, const runtime::Kernel& kernel,
                         runtime::Stream& stream) {
   const auto* const portable = std::get_if<PortableGemmConfig>(&config);
-  if (portable == nullptr) return self_check(std::get<GemmConfig>(config), kernel, stream);
+  if (portable == nullptr) return check_gemm(std::get<GemmConfig>(config), kernel, stream);
   return try_gemm(on_gpu(stream), *portable,
                   [&](const ScaledMmProblem& problem, const TensorView& out, int /*splits*/) {
                     launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel},
@@ -53,7 +53,7 @@ void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& o
   kernels.exact.emplace(with_grid({std::get<GemmConfig>(exact), kernel}));
   // Without an FP8 kernel that works, the exact route serves alone.
   if (const auto fp8 =
-          find_proven(stream.gpu(), plan::rank_fp8(problem, target, settings), self_check)) {
+          find_proven(stream.gpu(), plan::rank_fp8(problem, target, settings), check_gemm)) {
     kernels.fp8.emplace(with_grid(*fp8));
   }
   launch_gemm(problem, out, kernels, stream);

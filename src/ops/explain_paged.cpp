@@ -6,7 +6,7 @@
 namespace truetile {
 namespace {
 
-std::string describe(const PagedProblem& problem) {
+std::string describe_paged(const PagedProblem& problem) {
   const AttentionProblem& attention = problem.attention;
   const AttentionShape& shape = attention.shape;
   std::string description =
@@ -25,7 +25,7 @@ std::string describe(const PagedProblem& problem) {
 
 ops::Explanation explain(const PagedProblem& problem, const TargetOverride& target,
                          const Settings& settings) {
-  ops::Explanation explanation(describe(problem), problem.q.device, target);
+  ops::Explanation explanation(describe_paged(problem), problem.q.device, target);
   if (const auto& gpu = explanation.target())
     explanation.choose_paged(problem, *gpu, plan::rank_paged(problem, *gpu, settings));
   return explanation;

@@ -19,7 +19,7 @@ const BackwardTiles& tiles_of(const AttentionProblem& problem) {
 }
 
 // Ranks one pass with each size of cluster.
-struct Ranker {
+struct BackwardRanker {
   const AttentionProblem& problem;
   const Target& target;
   const Settings& settings;
@@ -53,7 +53,7 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
                                         const Settings& settings) {
   const BackwardTiles& tiles = tiles_of(problem);
   const kernels::Band band = typical_band(problem);
-  Ranker ranker = {problem, target, settings};
+  BackwardRanker ranker = {problem, target, settings};
   std::string_view why_two_passes = "dK and dV; these dims have no fused pass";
   if (tiles.fused) {
     if (problem.deterministic) {
@@ -77,7 +77,7 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
 
 Ranking<BackwardKernel> rank_query_passes(const AttentionProblem& problem, const Target& target,
                                           const Settings& settings) {
-  Ranker ranker = {problem, target, settings};
+  BackwardRanker ranker = {problem, target, settings};
   ranker.add(tiles_of(problem).queries, typical_band(problem), "dQ");
   rank_portable(ranker.ranking, portable_backward(problem, false), target, settings);
   return std::move(ranker.ranking);

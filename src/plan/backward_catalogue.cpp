@@ -10,13 +10,13 @@ namespace {
 using kernels::Element;
 using kernels::sm90::Pass;
 
-constexpr int kLong = 6144;
+constexpr int kLongBand = 6144;
 
 // Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
 // additions to dQ grow as the tile shrinks. Multicast pays only where a pass asks most of L2: with
 // those additions at dim 128, and with the 64 keys of the pass by role.
 // clang-format off
-constexpr std::array<BackwardTiles, 6> kTiles = {{
+constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
     {.queries = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
      .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
@@ -25,14 +25,14 @@ constexpr std::array<BackwardTiles, 6> kTiles = {{
      .keys = {{.pass = Pass::keys, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
     {.queries = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
      .keys = {{.pass = Pass::keys, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
-     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
+     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLongBand}},
      .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLong}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLong}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLongBand}},
 }};
 // clang-format on
 
@@ -53,7 +53,7 @@ constexpr std::array<PassNames, 4> kPassNames = {{
 }  // namespace
 
 const BackwardTiles& backward_tiles(int head_dim, int value_dim) {
-  return *std::ranges::find_if(kTiles, [&](const BackwardTiles& tiles) {
+  return *std::ranges::find_if(kBackwardTiles, [&](const BackwardTiles& tiles) {
     return tiles.keys.config.head_dim >= head_dim && tiles.keys.config.value_dim >= value_dim;
   });
 }
@@ -107,7 +107,7 @@ KernelSpec spec_of(const BackwardConfig& config) {
 std::vector<KernelSpec> backward_kernels() {
   constexpr int kVariants = 8;
   std::vector<KernelSpec> specs;
-  for (const BackwardTiles& tiles : kTiles) {
+  for (const BackwardTiles& tiles : kBackwardTiles) {
     for (int bits = 0; bits < kVariants; ++bits) {
       const bool modifies_scores = (bits & 4) != 0;
       const Element element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;

@@ -32,7 +32,8 @@ constexpr std::array<PagedTile, 5> kPagedTiles = {{
 }};
 // clang-format on
 
-PagedConfig variant_of(const PagedTile& tile, bool fp8, Element element, bool modifies_scores) {
+PagedConfig paged_variant_of(const PagedTile& tile, bool fp8, Element element,
+                             bool modifies_scores) {
   PagedConfig config = fp8 ? tile.fp8_cache : tile.wide_cache;
   config.forward.element = element;
   config.forward.alibi = modifies_scores;
@@ -64,7 +65,7 @@ std::vector<KernelSpec> paged_kernels() {
   for (const PagedTile& tile : kPagedTiles) {
     for (int bits = 0; bits < kVariants; ++bits) {
       const Element element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;
-      specs.push_back(spec_of(variant_of(tile, (bits & 2) != 0, element, (bits & 4) != 0)));
+      specs.push_back(spec_of(paged_variant_of(tile, (bits & 2) != 0, element, (bits & 4) != 0)));
     }
   }
   return specs;
@@ -78,7 +79,7 @@ Ranking<PagedKernel> rank_paged(const PagedProblem& problem, const Target& targe
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
   Ranking<PagedKernel> ranking;
   for (const PagedTile& tile : kPagedTiles) {
-    const PagedConfig config = variant_of(tile, fp8, element_of(attention.dtype), modifies);
+    const PagedConfig config = paged_variant_of(tile, fp8, element_of(attention.dtype), modifies);
     if (config.forward.head_dim < attention.shape.head_dim ||
         config.forward.value_dim < attention.shape.value_dim)
       continue;

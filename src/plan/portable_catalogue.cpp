@@ -30,7 +30,7 @@ struct PortableTiles {
 // As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
 // that spill on no architecture.
 // clang-format off
-constexpr std::array<PortableTiles, 5> kTiles = {{
+constexpr std::array<PortableTiles, 5> kPortableTiles = {{
     {.forward = {64, 64, 4, 2, 128, 1}, .paged = {64, 64, 4, 2, 64, 3},
      .queries = {64, 64, 4, 2, 48, 2}, .keys = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
@@ -54,8 +54,8 @@ Shape shape_for(Shape shape, bool dropout) {
   return shape;
 }
 
-const PortableTiles& tiles_of(const AttentionProblem& problem) {
-  return *std::ranges::find_if(kTiles, [&](const PortableTiles& tiles) {
+const PortableTiles& portable_tiles_of(const AttentionProblem& problem) {
+  return *std::ranges::find_if(kPortableTiles, [&](const PortableTiles& tiles) {
     return tiles.forward.head_dim >= problem.shape.head_dim &&
            tiles.forward.value_dim >= problem.shape.value_dim;
   });
@@ -92,7 +92,7 @@ std::optional<sm80::BackwardConfig> fused_of(const PortableTiles& tiles, Element
 
 const char* name_of(Element element) { return element == Element::float16 ? "fp16" : "bf16"; }
 
-const char* source_of(Element element) {
+const char* portable_source_of(Element element) {
   return element == Element::float16 ? "Element::float16" : "Element::bfloat16";
 }
 
@@ -101,25 +101,26 @@ std::string name_of(const Shape& shape) {
               shape.block_columns);
 }
 
-std::string source_of(Element element, const Shape& shape) {
-  return text(source_of(element), ", {", shape.head_dim, ", ", shape.value_dim, ", ", shape.warps,
-              ", ", shape.strips, ", ", shape.block_columns, ", ", shape.stages, "}");
+std::string portable_source_of(Element element, const Shape& shape) {
+  return text(portable_source_of(element), ", {", shape.head_dim, ", ", shape.value_dim, ", ",
+              shape.warps, ", ", shape.strips, ", ", shape.block_columns, ", ", shape.stages, "}");
 }
 
 }  // namespace
 
 sm80::ForwardConfig portable_forward(const AttentionProblem& problem) {
-  return forward_of(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value());
+  return forward_of(portable_tiles_of(problem), element_of(problem.dtype),
+                    problem.dropout.has_value());
 }
 
 sm80::BackwardConfig portable_backward(const AttentionProblem& problem, bool rows_are_keys) {
-  return backward_of(tiles_of(problem), element_of(problem.dtype), rows_are_keys,
+  return backward_of(portable_tiles_of(problem), element_of(problem.dtype), rows_are_keys,
                      problem.dropout.has_value());
 }
 
 std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& problem,
                                                    const Target& target) {
-  const PortableTiles& tiles = tiles_of(problem);
+  const PortableTiles& tiles = portable_tiles_of(problem);
   if (problem.deterministic || problem.dropout ||
       mean_width(typical_band(problem)) < tiles.fused_from_keys)
     return {};
@@ -127,14 +128,14 @@ std::optional<sm80::BackwardConfig> portable_fused(const AttentionProblem& probl
 }
 
 bool has_portable_fused(const Target& target) {
-  return std::ranges::any_of(kTiles, [&](const PortableTiles& tiles) {
+  return std::ranges::any_of(kPortableTiles, [&](const PortableTiles& tiles) {
     return fused_of(tiles, Element::bfloat16, target).has_value();
   });
 }
 
 sm80::PagedConfig portable_paged(const PagedProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
-  const PortableTiles& tiles = tiles_of(problem.attention);
+  const PortableTiles& tiles = portable_tiles_of(problem.attention);
   // With fixed splits, the other requests must have no say in a request's kernel.
   const std::int64_t rows = shape.batch * shape.queries * shape.heads / shape.kv_heads;
   const bool decodes =
@@ -149,14 +150,15 @@ Traits traits_of(const sm80::PagedConfig& /*config*/) { return {kPortable}; }
 Traits traits_of(const sm80::MlaConfig& /*config*/) { return {kPortable}; }
 
 KernelSpec spec_of(const sm80::ForwardConfig& config) {
-  return {.name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape),
-                       config.dropout ? "_dropout" : ""),
-          .header = "sm80/attention_forward.cuh",
-          .type = text("sm80::AttentionForward<sm80::ForwardConfig{",
-                       source_of(config.element, config.shape), ", ", config.dropout, "}>"),
-          .params = "sm80::ForwardParams",
-          .threads = config.shape.threads(),
-          .shared_bytes = config.shared_bytes()};
+  return {
+      .name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape),
+                   config.dropout ? "_dropout" : ""),
+      .header = "sm80/attention_forward.cuh",
+      .type = text("sm80::AttentionForward<sm80::ForwardConfig{",
+                   portable_source_of(config.element, config.shape), ", ", config.dropout, "}>"),
+      .params = "sm80::ForwardParams",
+      .threads = config.shape.threads(),
+      .shared_bytes = config.shared_bytes()};
 }
 
 KernelSpec spec_of(const sm80::BackwardConfig& config) {
@@ -168,8 +170,8 @@ KernelSpec spec_of(const sm80::BackwardConfig& config) {
                        config.dropout ? "_dropout" : ""),
           .header = "sm80/attention_backward.cuh",
           .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
-                       source_of(config.element, config.shape), ", ", config.rows_are_keys, ", ",
-                       config.in_two_walks, ", ", config.fused, ", ", config.dropout, "}>"),
+                       portable_source_of(config.element, config.shape), ", ", config.rows_are_keys,
+                       ", ", config.in_two_walks, ", ", config.fused, ", ", config.dropout, "}>"),
           .params = "sm80::BackwardParams",
           .threads = config.shape.threads(),
           .shared_bytes = config.shared_bytes()};
@@ -181,8 +183,8 @@ KernelSpec spec_of(const sm80::PagedConfig& config) {
   return {.name = text("sm80_paged_attention_", name_of(element), config.fp8 ? "_e4m3" : "",
                        name_of(shape)),
           .header = "sm80/paged_attention.cuh",
-          .type = text("sm80::PagedAttention<sm80::PagedConfig{{", source_of(element, shape), "}, ",
-                       config.fp8, "}>"),
+          .type = text("sm80::PagedAttention<sm80::PagedConfig{{",
+                       portable_source_of(element, shape), "}, ", config.fp8, "}>"),
           .params = "PagedParams",
           .threads = shape.threads(),
           .shared_bytes = config.forward.shared_bytes()};
@@ -192,7 +194,7 @@ KernelSpec spec_of(const sm80::MlaConfig& config) {
   return {.name = text("sm80_mla_decode_", name_of(config.element), config.fp8 ? "_e4m3" : "",
                        config.strips == 1 ? "_few" : "_many"),
           .header = "sm80/mla_decode.cuh",
-          .type = text("sm80::MlaDecode<sm80::MlaConfig{", source_of(config.element), ", ",
+          .type = text("sm80::MlaDecode<sm80::MlaConfig{", portable_source_of(config.element), ", ",
                        config.fp8, ", ", config.strips, "}>"),
           .params = "MlaParams",
           .threads = config.threads(),
@@ -202,7 +204,7 @@ KernelSpec spec_of(const sm80::MlaConfig& config) {
 std::vector<KernelSpec> portable_attention_kernels(const Target& target) {
   std::vector<KernelSpec> specs;
   for (const Element element : {Element::float16, Element::bfloat16}) {
-    for (const PortableTiles& tiles : kTiles) {
+    for (const PortableTiles& tiles : kPortableTiles) {
       for (const bool dropout : {false, true}) {
         specs.push_back(spec_of(forward_of(tiles, element, dropout)));
         for (const bool keys : {false, true})

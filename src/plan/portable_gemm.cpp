@@ -21,7 +21,7 @@ struct Tile {
 };
 
 // The first waits for memory, and so asks for it at once.
-constexpr std::array<Tile, 3> kTiles = {{{16, 0, 1.2}, {64, 2, 1.4}, {128, 2, 2.3}}};
+constexpr std::array<Tile, 3> kGemmTiles = {{{16, 0, 1.2}, {64, 2, 1.4}, {128, 2, 2.3}}};
 constexpr double kStartAndFinish = 2;  // of a tile, likewise
 
 }  // namespace
@@ -41,7 +41,7 @@ KernelSpec spec_of(const PortableGemmConfig& config) {
 
 std::vector<KernelSpec> portable_gemm_kernels() {
   std::vector<KernelSpec> specs;
-  for (const Tile& tile : kTiles) {
+  for (const Tile& tile : kGemmTiles) {
     for (const Format format : kernels::kFormats) specs.push_back(spec_of(tile.with(format)));
   }
   return specs;
@@ -53,11 +53,11 @@ std::vector<PortableGemmConfig> portable_gemms(const ScaledMmProblem& problem,
     const PortableGemmConfig config = tile.with(problem.b.format);
     const PortableGemmTiling tiling = tiling_of(problem, config);
     // One read of the weights is all there is to do, and the smallest tile spreads it best.
-    if (tile.tokens == kTiles.front().tokens && tiling.token_tiles <= 1) return 0.0;
+    if (tile.tokens == kGemmTiles.front().tokens && tiling.token_tiles <= 1) return 0.0;
     const auto waves = static_cast<double>(ceil_div<int64_t>(tiling.blocks(), multiprocessors));
     return waves * (ceil_div(tiling.steps, config.depth_warps()) * tile.round + kStartAndFinish);
   };
-  auto tiles = kTiles;
+  auto tiles = kGemmTiles;
   std::ranges::sort(tiles, {},
                     [&](const Tile& tile) { return std::pair(time_of(tile), tile.tokens); });
   std::vector<PortableGemmConfig> configs(tiles.size());

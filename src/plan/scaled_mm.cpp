@@ -24,7 +24,7 @@ constexpr int kTokenTilesInGroup = 8;
 
 int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
 
-GemmTiling tiling_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits) {
+GemmTiling gemm_tiling_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits) {
   const int tile_tokens = config.tokens / problem.terms();
   const int steps = count(problem.k, kernels::kStepDepth);
   return {.feature_tiles =
@@ -37,7 +37,7 @@ GemmTiling tiling_of(const ScaledMmProblem& problem, const GemmConfig& config, i
           .split_steps = count(steps, splits)};
 }
 
-int64_t tiles_of(const GemmTiling& tiling) {
+int64_t tile_count(const GemmTiling& tiling) {
   return int64_t{tiling.feature_tiles} * tiling.token_tiles;
 }
 
@@ -48,7 +48,7 @@ int clusters_at_once(int blocks, int multiprocessors) {
 
 double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
                int multiprocessors) {
-  const GemmTiling tiling = tiling_of(problem, config, splits);
+  const GemmTiling tiling = gemm_tiling_of(problem, config, splits);
   const double step = config.kernel == Gemm::fp8
                           ? kFp8Step
                           : std::max(kWideningStep, kWideStep + kWideStepPerToken * config.tokens);
@@ -56,7 +56,7 @@ double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int spl
       kEpiloguePerToken * std::min(config.tokens, kernels::sm90::kStagedTokens) +
       (splits > 1 ? kSplitWave + kSplitPerToken * config.tokens : 0);
   const double tile = tiling.split_steps * step + epilogue;
-  return count(tiles_of(tiling),
+  return count(tile_count(tiling),
                clusters_at_once(config.cluster_blocks * splits, multiprocessors)) *
          tile;
 }
@@ -72,7 +72,7 @@ GemmConfig best_wide_gemm(const ScaledMmProblem& problem, int multiprocessors) {
   }));
 }
 
-struct Ranker {
+struct GemmRanker {
   const ScaledMmProblem& problem;
   const Target& target;
   const Settings& settings;
@@ -86,7 +86,7 @@ struct Ranker {
   void add_with_pair(const GemmConfig& single, std::string_view reason) {
     GemmConfig pair = single;
     pair.cluster_blocks = 2;
-    const bool pays = tiles_of(tiling_of(problem, single, 1)) > target.multiprocessors &&
+    const bool pays = tile_count(gemm_tiling_of(problem, single, 1)) > target.multiprocessors &&
                       best_time_of(problem, pair, target.multiprocessors) <=
                           best_time_of(problem, single, target.multiprocessors);
     const bool paired = pays || settings.two_cta == TwoCta::on;
@@ -112,7 +112,7 @@ bool folding_pays(const ScaledMmProblem& problem, int multiprocessors) {
 
 Ranking<GemmConfig> rank_hopper(const ScaledMmProblem& problem, const Target& target,
                                 const Settings& settings) {
-  Ranker ranker = {problem, target, settings};
+  GemmRanker ranker = {problem, target, settings};
   if (widened_rows(problem) <= kernels::sm90::kSkinnyTokens) {
     ranker.add(skinny_gemm(problem.b.format), "so few tokens need only one read of the weights");
     ranker.add(wide_gemm(problem.b.format, kTokenTiles.front(), 1), "the narrowest tile");
@@ -151,7 +151,7 @@ Ranking<ExactGemm> rank_exact(const ScaledMmProblem& problem, const Target& targ
 
 Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& target,
                              const Settings& settings) {
-  Ranker ranker = {problem, target, settings};
+  GemmRanker ranker = {problem, target, settings};
   if (problem.fast && folding_pays(problem, target.multiprocessors)) {
     ranker.add_with_pair(fp8_gemm(1), "fast; folding pays at this size, if the values allow it");
   }
@@ -167,7 +167,7 @@ int best_splits(const ScaledMmProblem& problem, const GemmConfig& config, int mu
 
 GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
                    int multiprocessors) {
-  const GemmTiling tiling = tiling_of(problem, config, splits);
+  const GemmTiling tiling = gemm_tiling_of(problem, config, splits);
   if (config.kernel == Gemm::skinny) {
     const int passes = count(problem.n, int64_t{multiprocessors} * kernels::sm90::kSkinnyFeatures);
     const int features = 8 * count(problem.n, int64_t{8} * passes * multiprocessors);
@@ -176,9 +176,9 @@ GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int
   }
   const int pair = config.cluster_blocks;
   // No more than keep the waves as few: what the others would draw buys clock speed.
-  const int waves = count(tiles_of(tiling), clusters_at_once(pair, multiprocessors));
+  const int waves = count(tile_count(tiling), clusters_at_once(pair, multiprocessors));
   const int64_t clusters =
-      splits > 1 ? tiles_of(tiling) : count(tiles_of(tiling), std::max(waves, 1));
+      splits > 1 ? tile_count(tiling) : count(tile_count(tiling), std::max(waves, 1));
   return {tiling, static_cast<unsigned>(clusters * pair * splits)};
 }
 

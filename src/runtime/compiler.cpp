@@ -11,7 +11,7 @@
 namespace truetile::runtime {
 namespace {
 
-constexpr std::array kLibraryNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
+constexpr std::array kNvrtcNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
 std::mutex locator_mutex;
 Compiler::Locator locator;
@@ -23,7 +23,7 @@ std::optional<std::string> ask_locator() {
   return locate ? locate() : std::nullopt;
 }
 
-SharedLibrary find_library() {
+SharedLibrary find_nvrtc() {
   std::string errors;
   if (const auto chosen = environment("TRUETILE_NVRTC")) {
     if (*chosen == "none") {
@@ -35,13 +35,13 @@ SharedLibrary find_library() {
     fail<Unsupported>("TRUETILE_NVRTC is '", *chosen, "', which does not load (", errors,
                       "); the path of libnvrtc.so is accepted");
   }
-  for (const char* name : kLibraryNames) {
+  for (const char* name : kNvrtcNames) {
     if (auto library = SharedLibrary::already_loaded(name)) return *library;
   }
   if (const auto located = ask_locator()) {
     if (auto library = SharedLibrary::open(*located, errors)) return *library;
   }
-  for (const char* name : kLibraryNames) {
+  for (const char* name : kNvrtcNames) {
     if (auto library = SharedLibrary::open(name, errors)) return *library;
   }
   fail<Unsupported>("NVRTC, which compiles the GPU kernels, was not found (", errors,
@@ -60,7 +60,7 @@ std::vector<const char*> c_strings(const Items& items, Projection string_of) {
 }  // namespace
 
 const Compiler& Compiler::get() {
-  static const Compiler compiler(find_library());
+  static const Compiler compiler(find_nvrtc());
   return compiler;
 }
 

@@ -10,7 +10,7 @@
 namespace truetile::runtime::lt {
 namespace {
 
-constexpr std::array kLibraryNames = {"libcublasLt.so.13", "libcublasLt.so.12"};
+constexpr std::array kCublasLtNames = {"libcublasLt.so.13", "libcublasLt.so.12"};
 constexpr std::size_t kFirstWithBlockScales = 120800;
 constexpr std::size_t kFullAlignment = 256;
 
@@ -23,7 +23,7 @@ class Refusal : public Error {
   using Error::Error;
 };
 
-std::optional<SharedLibrary> find_library(std::string& why_not) {
+std::optional<SharedLibrary> find_cublas_lt(std::string& why_not) {
   std::string errors;
   if (const auto chosen = environment("TRUETILE_CUBLASLT")) {
     if (*chosen == "off") {
@@ -35,10 +35,10 @@ std::optional<SharedLibrary> find_library(std::string& why_not) {
                       "); the path of libcublasLt.so, or 'off', is accepted");
   }
   // torch has usually loaded one, which then suits the driver.
-  for (const char* name : kLibraryNames) {
+  for (const char* name : kCublasLtNames) {
     if (auto library = SharedLibrary::already_loaded(name)) return library;
   }
-  for (const char* name : kLibraryNames) {
+  for (const char* name : kCublasLtNames) {
     if (auto library = SharedLibrary::open(name, errors)) return library;
   }
   why_not = text("cuBLASLt was not found (", errors, ")");
@@ -68,7 +68,7 @@ struct Library {
                      Handle stream) = nullptr;
 
   Library() {
-    const auto found = find_library(why_absent);
+    const auto found = find_cublas_lt(why_absent);
     if (!found) return;
     std::size_t (*get_version)() = nullptr;
     found->bind(get_version, "cublasLtGetVersion");

@@ -9,7 +9,7 @@
 namespace truetile::runtime {
 namespace {
 
-const SharedLibrary& library() {
+const SharedLibrary& driver_library() {
   static const SharedLibrary loaded = [] {
     std::string errors;
     if (auto found = SharedLibrary::open("libcuda.so.1", errors)) return *found;
@@ -30,13 +30,13 @@ bool DriverError::refuses_kernel() const {
 
 void* Driver::find(const char* symbol) {
   void (*function)() = nullptr;
-  library().bind(function, symbol);
+  driver_library().bind(function, symbol);
   return reinterpret_cast<void*>(function);
 }
 
 void Driver::raise(Status status, const char* symbol) {
   Status (*describe)(Status, const char**) = nullptr;
-  library().bind(describe, "cuGetErrorString");
+  driver_library().bind(describe, "cuGetErrorString");
   const char* description = nullptr;
   describe(status, &description);
   throw DriverError(status, text(symbol, " failed with CUDA error ", status, ": ",
@@ -71,7 +71,8 @@ const std::string& driver_version() {
     const int cuda = driver_cuda_version();
     // The release is in no API but the library's real name: libcuda.so.<release>.
     std::error_code unreadable;
-    const std::string file = std::filesystem::canonical(library().path(), unreadable).filename();
+    const std::string file =
+        std::filesystem::canonical(driver_library().path(), unreadable).filename();
     constexpr std::string_view kPrefix = "libcuda.so.";
     return text(file.starts_with(kPrefix) ? file.substr(kPrefix.size()) : "unknown release",
                 " (CUDA ", cuda / 1000, ".", cuda % 1000 / 10, ")");

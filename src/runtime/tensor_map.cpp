@@ -10,9 +10,9 @@ namespace {
 constexpr int kAlignment = 16;
 constexpr std::int64_t kStrideLimitBytes = std::int64_t{1} << 40;
 
-constexpr int kUint8 = 0;
-constexpr int kUint16 = 1;
-constexpr int kFloat32 = 7;
+constexpr int kUint8Elements = 0;
+constexpr int kUint16Elements = 1;
+constexpr int kFloat32Elements = 7;
 constexpr int kNoInterleave = 0;
 constexpr int kSwizzle64 = 2;
 constexpr int kSwizzle128 = 3;
@@ -21,8 +21,8 @@ constexpr int kPromoteTo256Bytes = 3;
 constexpr int kFillWithZero = 0;
 
 int element_type(DType dtype) {
-  if (dtype == DType::float32) return kFloat32;
-  return size_of(dtype) == 1 ? kUint8 : kUint16;
+  if (dtype == DType::float32) return kFloat32Elements;
+  return size_of(dtype) == 1 ? kUint8Elements : kUint16Elements;
 }
 
 // The stride of an axis of size 1 is never used, and may be anything.

@@ -10,7 +10,6 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(core_tests ${sources})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels)
 target_compile_options(core_tests PRIVATE ${TRUETILE_WARNINGS})
-truetile_precompile_headers(core_tests <gtest/gtest.h>)
 target_link_libraries(core_tests PRIVATE truetile GTest::gtest_main)
 
 include(GoogleTest)

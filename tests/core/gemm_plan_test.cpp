@@ -13,7 +13,7 @@ using std::int64_t;
 constexpr auto kFp4 = kernels::Format::mxfp4;
 constexpr plan::Target kHopper = {.arch = 90};
 
-ScaledMmProblem problem_of(int64_t m, int64_t n, int64_t k) {
+ScaledMmProblem gemm_problem_of(int64_t m, int64_t n, int64_t k) {
   const auto operand = [&](int64_t rows) {
     return Quantized{TensorView::contiguous(nullptr, DType::uint8, {rows, k})};
   };
@@ -29,14 +29,14 @@ plan::GemmGrid grid_of(const ScaledMmProblem& problem) {
 
 TEST(GemmPlan, FewTokensFillTheGpu) {
   for (const int64_t n : {1024, 2880, 4096, 7168, 14336, 128256}) {
-    EXPECT_GE(grid_of(problem_of(16, n, 7168)).blocks, 115) << n;
-    EXPECT_GE(grid_of(problem_of(64, n, 7168)).blocks, 56) << n;
+    EXPECT_GE(grid_of(gemm_problem_of(16, n, 7168)).blocks, 115) << n;
+    EXPECT_GE(grid_of(gemm_problem_of(64, n, 7168)).blocks, 56) << n;
   }
 }
 
 TEST(GemmPlan, PassesCoverTheFeaturesWithNoEmptyBlock) {
   for (int64_t n = 1; n < 40000; n += 37) {
-    const plan::GemmGrid grid = grid_of(problem_of(1, n, 128));
+    const plan::GemmGrid grid = grid_of(gemm_problem_of(1, n, 128));
     ASSERT_LE(grid.pass_features, kernels::sm90::kSkinnyFeatures) << n;
     ASSERT_EQ(grid.pass_features % 8, 0) << n;
     ASSERT_LT((grid.blocks - 1) * grid.pass_features, n);

@@ -21,7 +21,7 @@ struct Call {
   TwoCta two_cta = TwoCta::automatic;
 };
 
-MlaProblem problem_of(const Call& call) {
+MlaProblem mla_problem_of(const Call& call) {
   alignas(16) static char unread[16];
   const auto tensor = [](DType dtype, std::initializer_list<int64_t> shape) {
     return TensorView::contiguous(unread, dtype, shape);
@@ -37,7 +37,7 @@ MlaProblem problem_of(const Call& call) {
 }
 
 MlaKernel choice_for(const Call& call) {
-  for (const auto& candidate : rank_mla(problem_of(call), {90}, {.two_cta = call.two_cta})) {
+  for (const auto& candidate : rank_mla(mla_problem_of(call), {90}, {.two_cta = call.two_cta})) {
     if (candidate.objection.empty()) return candidate.config;
   }
   ADD_FAILURE() << "every kernel has an objection";
@@ -49,7 +49,7 @@ std::string kernel_for(const Call& call) {
 }
 
 PagedDivision division_of(const Call& call) {
-  return divide(problem_of(call), choice_for(call), kMultiprocessors);
+  return divide(mla_problem_of(call), choice_for(call), kMultiprocessors);
 }
 
 TEST(MlaRanking, FollowsTheRowsOfARequest) {
