@@ -26,7 +26,8 @@ demo: $(VENV)/.package
 
 wheel: build/wheel/.built
 
-# The tools download while the C++ builds. `check` adds lint, in the time that tests leave idle.
+# The tools install while the C++ builds, which gives way because pip can use only one core.
+# `check` adds lint, in the time that tests leave idle.
 test check:
 	$(MAKE) --no-print-directory --jobs test-core wheel $(VENV)/.tools
 	$(MAKE) --no-print-directory --jobs test-python test-packaging $(if $(filter check,$@),lint)
@@ -34,7 +35,7 @@ test check:
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
 		-DTRUETILE_TESTS=ON -DTRUETILE_SANITIZE=ON
-	cmake --build build/core
+	nice cmake --build build/core
 	build/core/tests/core/core_tests --gtest_brief=1
 
 # Without stealing, one worker is dealt most of the kernels to compile while the others idle.
@@ -73,8 +74,8 @@ $(VENV)/.builders:
 
 build/wheel/.built: $(VENV)/.builders $(SOURCES)
 	rm -rf build/wheel
-	$(CCACHE) $(PIP) wheel --no-deps --no-build-isolation --config-settings=build-dir=build/python \
-		--wheel-dir build/wheel .
+	$(CCACHE) nice $(PIP) wheel --no-deps --no-build-isolation --wheel-dir build/wheel \
+		--config-settings=build-dir=build/python .
 	touch $@
 
 # pip would keep an installed build of the same version.

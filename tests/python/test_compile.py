@@ -22,31 +22,19 @@ def complaints(log):
     return re.findall(r"C75\d\d|warning|\b[1-9]\d* bytes (?:spill|stack)", log)
 
 
-def sample_of(arch, dtype, first, step):
-    other = {"bf16": "_fp16", "fp16": "_bf16"}[dtype]
-    names = [n for n in _core.kernel_names(arch) if not (n.startswith("sm") and other in n)]
-    return [(arch, name) for name in names[first::step]]
-
-
-# Each generation gets every variant in one 16-bit type, shared out among its architectures.
-SAMPLES = [
-    ("sm_80", "bf16", 0, 1),
-    ("sm_86", "fp16", 0, 2),
-    ("sm_89", "fp16", 1, 2),
-    ("sm_90", "bf16", 0, 1),
-    ("sm_90", "fp16", 0, 11),
-    *((arch, "bf16", first, 3) for first, arch in enumerate(UNTUNED_ARCHS)),
-]
+def sample_of(arch):
+    """Every tuned variant in bfloat16, and this architecture's share of the other kernels."""
+    names = _core.kernel_names(arch)
+    tuned = [name for name in names if name.startswith("sm90_") and "_fp16" not in name]
+    others = [name for name in names if name not in tuned]
+    return tuned + others[ARCHS.index(arch) :: len(ARCHS)]
 
 
 def pytest_generate_tests(metafunc):
-    if "arch" not in metafunc.fixturenames:
-        return
-    if metafunc.config.getoption("all_kernels"):
-        kernels = [(arch, name) for arch in ARCHS for name in _core.kernel_names(arch)]
-    else:
-        kernels = [kernel for sample in SAMPLES for kernel in sample_of(*sample)]
-    metafunc.parametrize(("arch", "name"), list(dict.fromkeys(kernels)))
+    if "arch" in metafunc.fixturenames:
+        names_of = _core.kernel_names if metafunc.config.getoption("all_kernels") else sample_of
+        kernels = [(arch, name) for arch in ARCHS for name in names_of(arch)]
+        metafunc.parametrize(("arch", "name"), kernels)
 
 
 def test_kernel_has_no_spill_and_is_not_serialised(arch, name):
