@@ -1,6 +1,6 @@
 """Kernels compile cleanly for the listed architectures. This needs NVRTC but no GPU.
 
-With --all-kernels that is every kernel for each, which takes a quarter of an hour of CPU time.
+With --all-kernels that is every kernel for each: over a thousand, at 1 to 3 s of CPU time apiece.
 """
 
 import re
