@@ -34,9 +34,8 @@ struct alignas(16) ColumnValues {
   }
 };
 
-// The log sums that a thread needs for a block, in registers. They are read before
-// the block's products start: while those saturate shared memory, a load from it takes some 500
-// cycles.
+// The log sums that a thread needs for a block, in registers. They are read well ahead: while
+// products saturate shared memory, a load from it takes up to 500 cycles.
 template <int kColumns>
 struct ColumnLogSums {
   float values[kColumns / 4];
@@ -92,6 +91,18 @@ TT_DEVICE void recover_weights(Accumulator<kColumns>& scores, const LogSums& log
   });
   if (log_sums.huge) [[unlikely]] {
     scores.for_each([](float& weight, int, int) { weight = weight > 1 ? 1 : weight; });
+  }
+}
+
+// The same but for the exponentials, for a caller that wants no branch after those.
+template <int kColumns>
+TT_DEVICE void recover_log_weights(Accumulator<kColumns>& scores,
+                                   const ColumnLogSums<kColumns>& log_sums, float to_log2) {
+  scores.for_each([&](float& score, int row, int index) {
+    score = fmaf(score, to_log2, -log_sums.at(row, index));
+  });
+  if (log_sums.huge) [[unlikely]] {
+    scores.for_each([](float& exponent, int, int) { exponent = exponent > 0 ? 0 : exponent; });
   }
 }
 

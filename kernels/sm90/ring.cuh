@@ -61,12 +61,13 @@ class RingCursor {
   u32 count_ = 0;
 };
 
-// Starts to load the ring's next stage, as soon as that is free.
-template <class Tile, int kStages, int kBlocks>
+// Starts to load the ring's next stage, as soon as that is free. Blocks share the load unless each
+// needs rows of its own.
+template <bool kShared = true, class Tile, int kStages, int kBlocks>
 TT_DEVICE void load_next(Tile (&stages)[kStages], RingCursor<kStages, kBlocks>& cursor,
                          const TensorMap& map, ptx::BoxCorner corner) {
   cursor.wait_until_empty();
-  stages[cursor.stage()].template load<kBlocks>(map, corner, cursor.full());
+  stages[cursor.stage()].template load<kShared ? kBlocks : 1>(map, corner, cursor.full());
   cursor.advance();
 }
 

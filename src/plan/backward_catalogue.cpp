@@ -28,9 +28,9 @@ constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
      .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLongBand}},
      .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 80, .head_stages = 3, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLongBand}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLongBand}},
+     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
      .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLongBand}},
 }};
@@ -50,6 +50,14 @@ constexpr std::array<PassNames, 4> kPassNames = {{
     {"fused", "sm90/backward/fused_pass.cuh", "FusedPass"},
 }};
 
+// Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.
+BackwardConfig holding_no_rows(BackwardConfig config) {
+  config.held_head_dim = config.held_value_dim = 0;
+  while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
+    --(config.head_stages > config.value_stages ? config.head_stages : config.value_stages);
+  return config;
+}
+
 }  // namespace
 
 const BackwardTiles& backward_tiles(int head_dim, int value_dim) {
@@ -64,16 +72,13 @@ BackwardConfig variant_of(const BackwardTile& tile, Element element, int cluster
   config.element = element;
   config.cluster_blocks = cluster_blocks;
   config.modifies_scores = modifies_scores;
-  // Softcap and ALiBi need the registers.
-  if (modifies_scores) config.held_head_dim = config.held_value_dim = 0;
-  return config;
+  return modifies_scores ? holding_no_rows(config) : config;
 }
 
 BackwardConfig with_dropout(const BackwardTile& tile, Element element) {
   BackwardConfig config = variant_of(tile, element, 1, false);
   config.dropout = true;
-  config.held_head_dim = config.held_value_dim = 0;
-  return config;
+  return holding_no_rows(config);
 }
 
 Traits traits_of(const BackwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }

@@ -42,6 +42,13 @@ struct BackwardConfig {
   constexpr int cluster_rows() const { return cluster_blocks * block_rows(); }
   constexpr int producer_registers() const { return warpgroups == 2 ? 24 : 32; }
 
+  // Resident rows that go wholly to registers, and are shaped like a streamed block, arrive as one.
+  // That leaves their room to more stages.
+  constexpr bool streams_residents() const {
+    return block_rows() == block_columns && held_head_dim == head_dim &&
+           held_value_dim == value_dim;
+  }
+
   // What the warpgroups pass on: float32 weights, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {
     if (pass == Pass::fused) return 4 * block_columns * (block_rows() + head_dim);
@@ -49,7 +56,7 @@ struct BackwardConfig {
   }
 
   constexpr int shared_bytes() const {
-    const int elements = block_rows() * (head_dim + value_dim) +
+    const int elements = (streams_residents() ? 0 : block_rows()) * (head_dim + value_dim) +
                          block_columns * (head_stages * head_dim + value_stages * value_dim) +
                          warpgroups * kWarpgroupRows * staging_columns;
     const int statistics = 4 * block_columns * (head_stages + value_stages);

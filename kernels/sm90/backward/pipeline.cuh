@@ -10,7 +10,8 @@
 //   resident_ring[r]       one stage: the resident rows, and the news of a tile. Each consumer has
 //                          its own, unless they read each other's rows.
 //   courier_ring           one stage: the news of a tile, for the couriers
-//   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO.
+//   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO. Where
+//                          streams_residents() holds, a tile's first stages hold its resident rows.
 //   turns                  named barriers that pass the right to issue products between two
 //                          consumers. Three do better without.
 //
@@ -36,6 +37,15 @@ struct NoExchange {
   TT_DEVICE void init() {}
 };
 
+template <int kGroups, int kHeadDim, int kValueDim>
+struct ResidentTiles {
+  SharedTile<kWarpgroupRows, kHeadDim> resident_head[kGroups];
+  SharedTile<kWarpgroupRows, kValueDim> resident_value[kGroups];
+};
+
+template <int kHeadDim, int kValueDim>
+struct ResidentTiles<0, kHeadDim, kValueDim> {};
+
 // `Exchange` is the pass's own shared memory, and `Signals` its own barriers.
 template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
 struct BackwardPipeline {
@@ -45,6 +55,7 @@ struct BackwardPipeline {
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr bool kRowsAreKeys = kConfig.pass != Pass::queries;
+  static constexpr bool kStreamsResidents = kConfig.streams_residents();
   static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
   // Whether the walk also serves other rows, which may see other blocks.
@@ -110,9 +121,7 @@ struct BackwardPipeline {
     Walk walk;
   };
 
-  struct Shared {
-    SharedTile<kWarpgroupRows, kHeadDim> resident_head[kConfig.row_groups()];
-    SharedTile<kWarpgroupRows, kValueDim> resident_value[kConfig.row_groups()];
+  struct Shared : ResidentTiles<kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
     SharedTile<kColumns, kHeadDim> head[kConfig.head_stages];
     SharedTile<kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
@@ -150,7 +159,10 @@ struct BackwardPipeline {
           shared_.courier_ring.empty[0].wait(~tile_ & 1);
           shared_.courier_ring.full[0].arrive();
         }
-        if (work().steps > 0) load_block({work().walk.heads.begin, work().walk.top});
+        if (work().steps > 0) {
+          if constexpr (kStreamsResidents) stream_residents();
+          load_block({work().walk.heads.begin, work().walk.top});
+        }
         hand_out();
         if (work().steps < 0) return;
         work().walk.for_each([&](Step step) {
@@ -168,6 +180,17 @@ struct BackwardPipeline {
       load_next(shared_.value, values_, params_.streamed_value, corner);
     }
 
+    TT_DEVICE ptx::BoxCorner resident_corner(int row) const {
+      return work().row_corner(row,
+                               kRowsAreKeys ? params_.heads.kv_head(work().head) : work().head);
+    }
+
+    TT_DEVICE void stream_residents() {
+      const ptx::BoxCorner corner = resident_corner(work().row);
+      load_next<false>(shared_.head, heads_, params_.resident_head, corner);
+      load_next<false>(shared_.value, values_, params_.resident_value, corner);
+    }
+
     TT_DEVICE void hand_out() {
       constexpr u32 kBytes =
           kGroupsPerRing * kWarpgroupRows * (kHeadDim + kValueDim) * kElementBytes;
@@ -175,17 +198,18 @@ struct BackwardPipeline {
       for (int index = 0; index < kResidentRings; ++index) {
         RingBarriers<1>& ring = shared_.resident_ring[index];
         const int row = work().row + index * kWarpgroupRows;
-        const bool needed = work().steps > 0 && row >= 0;
-        ptx::BoxCorner corner =
-            work().row_corner(row, kRowsAreKeys ? params_.heads.kv_head(work().head) : work().head);
+        const bool needed = !kStreamsResidents && work().steps > 0 && row >= 0;
+        ptx::BoxCorner corner = resident_corner(row);
         ring.empty[0].wait(~tile_ & 1);
         ring.full[0].arrive_expecting(needed ? kBytes : 0);
         if (!needed) continue;
+        if constexpr (!kStreamsResidents) {
 #pragma unroll
-        for (int group = index; group < index + kGroupsPerRing; ++group) {
-          shared_.resident_head[group].copy(params_.resident_head, corner, ring.full[0]);
-          shared_.resident_value[group].copy(params_.resident_value, corner, ring.full[0]);
-          corner.row += kWarpgroupRows;
+          for (int group = index; group < index + kGroupsPerRing; ++group) {
+            shared_.resident_head[group].copy(params_.resident_head, corner, ring.full[0]);
+            shared_.resident_value[group].copy(params_.resident_value, corner, ring.full[0]);
+            corner.row += kWarpgroupRows;
+          }
         }
       }
     }
@@ -207,6 +231,11 @@ struct BackwardPipeline {
       const Assignment& work = shared.board[news.count()];
       if (!work.exists()) return;
       shared.courier_ring.empty[0].arrive(ptx::elect_one());
+      if (kStreamsResidents && work.steps > 0) {
+        cursor.wait_until_empty();
+        cursor.full().arrive();
+        cursor.advance();
+      }
       work.walk.for_each([&](Step step) {
         cursor.wait_until_empty();
         stages[cursor.stage()].start_copy(
@@ -247,15 +276,27 @@ struct BackwardPipeline {
     TT_DEVICE Staging staging() const { return {shared, warp}; }
 
     TT_DEVICE ResidentHead resident_head() const {
-      return {shared.resident_head[row_group()], first_row_of_warp()};
+      if constexpr (kStreamsResidents) {
+        return {streamed_head(), first_row_of_warp()};
+      } else {
+        return {shared.resident_head[row_group()], first_row_of_warp()};
+      }
     }
     TT_DEVICE ResidentValue resident_value() const {
-      return {shared.resident_value[row_group()], first_row_of_warp()};
+      if constexpr (kStreamsResidents) {
+        return {streamed_value(), first_row_of_warp()};
+      } else {
+        return {shared.resident_value[row_group()], first_row_of_warp()};
+      }
     }
     TT_DEVICE const auto& streamed_head() const { return shared.head[heads.stage()]; }
     TT_DEVICE const auto& streamed_value() const { return shared.value[values.stage()]; }
     TT_DEVICE const auto& log_sums() const { return shared.log_sums[heads.stage()]; }
     TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
+
+    TT_DEVICE bool residents_are_in_rings() const {
+      return kStreamsResidents && ptx::uniform(work->steps) > 0;
+    }
 
     // Waits for the next tile. False if there is none.
     TT_DEVICE bool receive() {
@@ -263,12 +304,20 @@ struct BackwardPipeline {
       work = &shared.board[residents.count()];
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
+      if (residents_are_in_rings()) {
+        heads.wait_until_full();
+        values.wait_until_full();
+      }
       return work->exists();
     }
 
     // Calls `visit` for each block that `watching` can see, and lets the others go by. `visit` may
     // take more blocks through Step::next().
     TT_DEVICE void walk(Range watching, auto visit) {
+      if (residents_are_in_rings()) {
+        ptx::fence_async_proxy();
+        skip_block();
+      }
       const Walk walk = work->walk.uniform();
       Range seen = {walk.bottom, walk.heads.empty() ? 0 : 1};
       if constexpr (kSharesWalk) {

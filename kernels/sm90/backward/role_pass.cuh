@@ -2,8 +2,10 @@
 //   the first   S^T = K Q^T      P     dV += P^T dO
 //   the second  dP^T = V dO^T    dS    dK += dS^T Q
 // Each thread of the first hands its P to its twin in the second. They take turns, so the
-// arithmetic of one runs under the products of the other.
+// arithmetic of one runs under the products of the other. The first has more of it, and sets the
+// pace.
 //
+// Barriers: those of pipeline.cuh, and two that guard the handover.
 // Registers: one gradient (dim / 2), one block and its operand (3/4 block_columns), the log sums
 // (block_columns / 4), and a quarter of the held columns.
 #pragma once
@@ -23,13 +25,12 @@ struct RolePass {
    public:
     static TT_DEVICE void open() { ptx::named_barrier_arrive(kEmpty, kThreads); }
 
-    TT_DEVICE void send(const Accumulator<kQueries>& block) {
+    // Each value leaves as soon as it is made, so that the slow stores drain under the arithmetic.
+    TT_DEVICE void send(auto value) {
       ptx::named_barrier_sync(kEmpty, kThreads);
 #pragma unroll
-      for (int i = 0; i < 4 * kQuads; i += 4) {
-        own(i / 4) = {block.values[i], block.values[i + 1], block.values[i + 2],
-                      block.values[i + 3]};
-      }
+      for (int i = 0; i < 4 * kQuads; i += 4)
+        own(i / 4) = {value(i), value(i + 1), value(i + 2), value(i + 3)};
       ptx::named_barrier_arrive(kFull, kThreads);
     }
 
@@ -74,13 +75,11 @@ struct RolePass {
     TT_DEVICE auto& cursor() { return consumer.values; }
     TT_DEVICE const auto& right_operand() const { return consumer.streamed_value(); }
 
-    TT_DEVICE void prepare(Block& /*scores*/) {
-      consumer.heads.wait_until_full();
-      log_sums.read(consumer.log_sums());
-    }
+    TT_DEVICE void prepare(Block& /*scores*/) { consumer.heads.wait_until_full(); }
 
     TT_DEVICE void start(Block& scores) {
       start_product_transposed<kElement>(scores, k, consumer.streamed_head());
+      log_sums.read(consumer.log_sums());
     }
 
     TT_DEVICE void convert(Block& scores, Step step, const auto& kept) {
@@ -91,10 +90,13 @@ struct RolePass {
         chain.for_each([](float& value, int, int) { value = 1; });
         modify_scores(scores, chain, consumer.modifier(step), params, step.column);
       }
-      recover_weights(scores, log_sums, params.to_log2);
-      mask.apply(scores, step.column, 0);
-      if constexpr (kConfig.modifies_scores) chain.multiply_by(scores);
-      consumer.shared.exchange.send(kConfig.modifies_scores ? chain : scores);
+      recover_log_weights(scores, log_sums, params.to_log2);
+      mask.apply(scores, step.column, -ptx::infinity());
+      consumer.shared.exchange.send([&](int i) {
+        const float weight = scores.values[i] = ptx::exp2(scores.values[i]);
+        if constexpr (kConfig.modifies_scores) return chain.values[i] * weight;
+        return weight;
+      });
       consumer.heads.release_and_advance();
       kept.keep(scores);
     }
@@ -145,8 +147,8 @@ struct RolePass {
     const auto& turns = role.consumer.turns;
     Block block;
     Operand<kQueries> operand;
+    // The other role waited for the right operand before its last turn.
     const auto start_gradient = [&] {
-      role.cursor().wait_until_full();
       start_accumulating<kElement>(role.gradient, operand, role.right_operand());
     };
     const auto finish_gradient = [&] {
