@@ -1,8 +1,9 @@
-// The first pass of the fast route. A warp folds a row at a time (fold_row.cuh), and judges what
-// that loses. The pass also audits a sample of the product's elements (fold_audit.cuh).
+// The first pass of the fast route. It folds the rows that the product needs at once, and audits a
+// sample of the product's elements (fold_audit.cuh). The product folds the other rows as it runs.
 #pragma once
 
 #include "common/fold_audit.cuh"
+#include "common/folder.cuh"
 #include "ptx/grid.cuh"
 
 namespace truetile::kernels {
@@ -11,12 +12,13 @@ class Fold {
  public:
   static TT_DEVICE void run(const FoldParams& params) {
     __shared__ u32 rows_taken;
-    __shared__ u32 one_signed;
+    __shared__ u32 findings;
     __shared__ Audit audits[kAuditsPerBlock][kAuditWarps];
-    if (threadIdx.x == 0) rows_taken = one_signed = 0;
+    if (threadIdx.x == 0) rows_taken = findings = 0;
     __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
+    if (blockIdx.x == 0) reset_progress(params);
 
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
     const int sample = warp % kAuditsPerBlock;
@@ -24,133 +26,42 @@ class Fold {
     audits[sample][part] =
         Audit::of(params, blockIdx.x * kAuditsPerBlock + sample, part, kAuditWarps);
 
-    bool folds_well = true;
     while (true) {
       const u32 taken = ptx::uniform(ptx::lane() == 0 ? atomicAdd(&rows_taken, 1) : 0);
-      u32 row = taken * gridDim.x + blockIdx.x;
-      const int side = row >= params.operands[0].rows;
-      if (side == 1) row -= params.operands[0].rows;
-      if (row >= params.operands[side].rows) break;
-      with_mx_format(params.operands[side].source.format, [&]<Format kFormat>() {
-        const Findings findings = fold<kFormat>(params.operands[side], row, params.columns);
-        folds_well &= findings.folds_well;
-        if (findings.one_signed && ptx::lane() == 0) atomicOr(&one_signed, 1 << side);
-      });
+      const u32 place = taken * gridDim.x + blockIdx.x;
+      if (place >= params.early_rows) break;
+      const u32 found = Folder::fold(params, params.row_at(place));
+      if (found != 0 && ptx::lane() == 0) atomicOr(&findings, found);
     }
 
-    folds_well = __syncthreads_and(folds_well);
+    __syncthreads();
     if (threadIdx.x != 0) return;
-    float report = folds_well ? 0 : ptx::infinity();
+    float squared_error = 0;
     for (const auto& parts : audits) {
       Audit whole = {};
       for (const Audit& audit : parts) whole.add(audit);
-      report += whole.squared_relative_error();
+      squared_error += whole.squared_relative_error();
     }
-    params.reports[blockIdx.x] = {report, one_signed};
+    params.reports[blockIdx.x] = {squared_error, findings};
   }
 
  private:
   static constexpr int kAuditWarps = kFoldThreads / kWarpThreads / kAuditsPerBlock;
 
-  // A block this many binades below its row's top keeps an error under 1e-3 of its own size, so it
-  // cannot matter how large the other operand is there.
-  static constexpr int kMostDepth = 10;
-
-  // Values that land below e4m3's normal range lose bits, however large their block's largest is.
-  // One in this many of a row's values that are not zero may.
-  static constexpr int kValuesPerSubnormal = 16;
-
-  // Two rows' factors within this range leave float32 room for the sum of codes and for alpha.
-  static constexpr int kMostTopPower = 44;
-
-  // What a lane has seen of a row.
-  struct Loss {
-    static constexpr int kNoBlock = -1;
-
-    int depth = kNoBlock;  // of the deepest block that is not zero
-    int values = 0;        // that were counted and are not zero
-    int subnormal = 0;
-    int negative = 0;
-
-    TT_DEVICE void count(u32 source, u32 folded) {
-      constexpr u32 kLowBits = 0x7f7f7f7f;
-      const u32 nonzero = (source & kLowBits) + kLowBits & ~kLowBits;
-      const u32 normal = (folded & 0x78787878) + kLowBits;
-      values += __popc(nonzero);
-      subnormal += __popc(nonzero & ~normal);
-      negative += __popc(nonzero & source);
-    }
-  };
-
-  struct Findings {
-    bool folds_well;  // as far as this lane saw
-    bool one_signed;  // three values in four, of enough for that to be no accident
-  };
-
-  // The block's other half is the next lane's. Only the `sampled`th word's values are counted.
-  template <Format kFormat>
-  static TT_DEVICE uint4 fold_half_block(const Codes<kFormat, 2>& codes, int power, int sampled,
-                                         Loss& loss) {
-    const auto larger = ptx::larger_magnitude<Element::float16>;
-    const u32 factor = ptx::pack<Element::float16>(power_of_two(power), power_of_two(power));
-    u32 words[4];
-    u32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 bytes = bytes_of<kFormat>(codes.words[i / 2], i % 2);
-      const u32 low = halves_of<kFormat>(bytes, 0);
-      const u32 high = halves_of<kFormat>(bytes, 1);
-      largest = i == 0 ? larger(low, high) : larger(largest, larger(low, high));
-      words[i] =
-          ptx::f16x4_to_e4m3x4(ptx::multiply_f16x2(low, factor), ptx::multiply_f16x2(high, factor));
-      if (i == sampled) loss.count(bytes, words[i]);
-    }
-    largest = larger(largest, ptx::exchange(largest, 1));
-    const int bits = larger(largest, largest << 16) >> 16 & 0x7fff;
-    constexpr int kInfinity = 0x7c00;
-    constexpr int kTopExponent = 15 + 8;  // of e4m3's largest binade, in float16
-    const int depth = bits >= kInfinity ? kMostDepth + 1 : kTopExponent - (bits >> 10) - power;
-    if (bits != 0) loss.depth = max(loss.depth, depth);
-    return {words[0], words[1], words[2], words[3]};
-  }
-
-  template <Format kFormat>
-  static TT_DEVICE Findings fold(const FoldedOperand& operand, i64 index, int columns) {
-    constexpr int kLaneColumns = FoldRow::kBlock / 2;
-    constexpr int kWarpColumns = kWarpThreads * kLaneColumns;
-    constexpr int kLoads = 4;
-    FoldRow row(operand.source, index, columns);
-    u8* const destination = operand.codes + index * columns;
-    Loss loss;
-
-#pragma unroll 1
-    for (int start = 0; start < columns; start += kLoads * kWarpColumns) {
-      const int first = start + ptx::lane() * kLaneColumns;
-      Codes<kFormat, 2> codes[kLoads];
-      int scales[kLoads];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        codes[i] = row.codes_at<kFormat, 2>(first + i * kWarpColumns);
-        scales[i] = row.scale_at(first + i * kWarpColumns);
-      }
-      if (start == 0) row.find_top_scale();  // here, so that all loads wait together
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const uint4 folded = fold_half_block(codes[i], row.power<kFormat>(scales[i]), i, loss);
-        const int column = first + i * kWarpColumns;
-        if (column < columns) *reinterpret_cast<uint4*>(destination + column) = folded;
+  static TT_DEVICE void reset_progress(const FoldParams& params) {
+    if (threadIdx.x == 0)
+      *params.late = {.next_place = params.early_rows,
+                      .rows_left = params.rows() - params.early_rows};
+    for (int side = 0; side < 2; ++side) {
+      const FoldedOperand& operand = params.operands[side];
+      const int first_late = params.early_rows_of(side);
+      for (int panel = threadIdx.x; panel < ceil_div(operand.rows, kFoldPanelRows);
+           panel += kFoldThreads) {
+        const int first = panel * kFoldPanelRows;
+        const int end = first + smaller(kFoldPanelRows, operand.rows - first);
+        operand.rows_left[panel] = larger(end - larger(first, first_late), 0);
       }
     }
-
-    constexpr int kBias = 127;
-    if (ptx::lane() == 0) operand.factors[index] = power_of_two(-row.power<kFormat>(kBias));
-    const int top_power = row.top_scale() - kBias;
-    const bool in_range =
-        top_power <= kMostTopPower && (top_power >= -kMostTopPower || loss.depth == Loss::kNoBlock);
-    const int values = ptx::warp_sum(loss.values);
-    const bool few_subnormal = ptx::warp_sum(loss.subnormal) <= values / kValuesPerSubnormal;
-    return {few_subnormal && loss.depth <= kMostDepth && in_range,
-            abs(values - 2 * ptx::warp_sum(loss.negative)) > values / 2 + 16};
   }
 };
 

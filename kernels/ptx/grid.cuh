@@ -56,6 +56,22 @@ TT_DEVICE void send_floats(u32 address, float4 values, u32 barrier) {
       : "memory");
 }
 
+// Counts down a word in global memory, and publishes the writes that this thread has made or seen.
+TT_DEVICE void count_down(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(-amount) : "memory");
+}
+
+TT_DEVICE u32 load_acquire(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+TT_DEVICE void wait_for_zero(const u32* counter) {
+  constexpr u32 kPauseNanoseconds = 500;
+  while (load_acquire(counter) != 0) __nanosleep(kPauseNanoseconds);
+}
+
 // A kernel launched to overlap its predecessor may touch global memory only after this.
 // Code for an architecture before sm_90 is never launched so.
 TT_DEVICE void wait_for_previous_grid() {

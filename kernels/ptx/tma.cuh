@@ -117,4 +117,9 @@ TT_DEVICE void wait_for_store_reads() {
 // or the tensor cores. Reads need it too: TMA can overwrite what an earlier load has yet to fetch.
 TT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory.
+TT_DEVICE void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 }  // namespace truetile::kernels::ptx

@@ -56,20 +56,31 @@ class Launcher {
   void fold_and_multiply(const GemmKernel& kernel) {
     const auto [m, n, k] = std::tie(problem_.m, problem_.n, problem_.k);
     const int blocks = stream_.gpu().multiprocessors();
+    const auto panels = [](int64_t rows) {
+      return ceil_div<int64_t>(rows, kernels::kFoldPanelRows);
+    };
     const int64_t operand_bytes = std::max((m + n) * k, widened_bytes());
-    const int64_t report_bytes = blocks * sizeof(kernels::FoldReport);
-    auto* const codes = static_cast<kernels::u8*>(
-        operands_ = stream_.scratch(operand_bytes + report_bytes + (m + n) * sizeof(float)));
-    auto* const factors = reinterpret_cast<float*>(codes + operand_bytes + report_bytes);
-    folding_ = {reinterpret_cast<kernels::FoldReport*>(codes + operand_bytes), blocks};
+    operands_ = stream_.scratch(operand_bytes + blocks * sizeof(kernels::FoldReport) +
+                                sizeof(kernels::LateRows) + (m + n) * sizeof(float) +
+                                (panels(m) + panels(n)) * sizeof(kernels::u32));
+    auto* const codes = static_cast<kernels::u8*>(operands_);
+    auto* const reports = reinterpret_cast<kernels::FoldReport*>(codes + operand_bytes);
+    auto* const late = reinterpret_cast<kernels::LateRows*>(reports + blocks);
+    auto* const factors = reinterpret_cast<float*>(late + 1);
+    auto* const rows_left = reinterpret_cast<kernels::u32*>(factors + m + n);
+    folding_ = {reports, blocks, late};
 
-    kernels::FoldParams fold = {.operands = {{a_, codes, factors, static_cast<int>(m)},
-                                             {b_, codes + m * k, factors + m, static_cast<int>(n)}},
-                                .reports = folding_.data,
-                                .columns = static_cast<int>(k)};
-    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, fold, Start::early);
+    const plan::FoldOrder order = plan::fold_order(problem_, kernel.proven.config, kernel.grid);
+    GemmParams params = {.fold = {.operands = {{a_, codes, factors, rows_left, static_cast<int>(m)},
+                                               {b_, codes + m * k, factors + m,
+                                                rows_left + panels(m), static_cast<int>(n)}},
+                                  .reports = reports,
+                                  .late = late,
+                                  .columns = static_cast<int>(k),
+                                  .leading_tokens = order.leading_tokens,
+                                  .early_rows = order.early_rows}};
+    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, params.fold, Start::early);
 
-    GemmParams params = {.token_factors = factors, .feature_factors = factors + m};
     params.weight_map = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
     params.activation_map = byte_map(codes, m, k, k, kernel.proven.config.tokens / 2, kStepDepth);
     multiply(kernel, params);

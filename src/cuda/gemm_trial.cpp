@@ -171,7 +171,9 @@ std::vector<GemmShape> shapes_for(const plan::GemmConfig& config) {
   const Format b = config.format;
   if (config.kernel == Gemm::fp8) {
     return {{300, 520, 672, Format::mxfp8, Format::mxfp4, true, DType::bfloat16},
-            {270, 131, 336, Format::mxfp8_e5m2, Format::mxfp8, false, DType::float32}};
+            {270, 131, 336, Format::mxfp8_e5m2, Format::mxfp8, false, DType::float32},
+            // Long enough for the product to fold some rows itself.
+            {20, 300, 1952, Format::mxfp8, Format::mxfp8, true, DType::float16}};
   }
   if (config.kernel == Gemm::skinny) {
     return {{16, 251, 2592, paired(Format::mxfp8, b), b, false, DType::float32, 1, 4},

@@ -19,8 +19,11 @@ constexpr double kEpiloguePerToken = 2e-2;  // up to a staged tile
 constexpr double kSplitWave = 1.5;          // to start a cluster, and then to add up its splits
 constexpr double kSplitPerToken = 1.2e-2;
 constexpr double kFastLaunches = 11;  // what the fast route adds, whatever the size
+constexpr double kLateRow = 3;        // for a warp to fold a row under the product
+constexpr double kLateRowPerStep = 0.09;
 
 constexpr int kTokenTilesInGroup = 8;
+constexpr int kFewestStepsToFoldLate = 16;  // with 8, it costs 3%
 
 int count(int64_t size, int64_t tile) { return static_cast<int>(kernels::ceil_div(size, tile)); }
 
@@ -46,19 +49,22 @@ int clusters_at_once(int blocks, int multiprocessors) {
   return std::max(1, blocks <= 2 ? multiprocessors / blocks : multiprocessors / 18 * (16 / blocks));
 }
 
-double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
-               int multiprocessors) {
-  const GemmTiling tiling = gemm_tiling_of(problem, config, splits);
+double tile_time(const GemmConfig& config, const GemmTiling& tiling) {
   const double step = config.kernel == Gemm::fp8
                           ? kFp8Step
                           : std::max(kWideningStep, kWideStep + kWideStepPerToken * config.tokens);
   const double epilogue =
       kEpiloguePerToken * std::min(config.tokens, kernels::sm90::kStagedTokens) +
-      (splits > 1 ? kSplitWave + kSplitPerToken * config.tokens : 0);
-  const double tile = tiling.split_steps * step + epilogue;
+      (tiling.splits > 1 ? kSplitWave + kSplitPerToken * config.tokens : 0);
+  return tiling.split_steps * step + epilogue;
+}
+
+double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
+               int multiprocessors) {
+  const GemmTiling tiling = gemm_tiling_of(problem, config, splits);
   return count(tile_count(tiling),
                clusters_at_once(config.cluster_blocks * splits, multiprocessors)) *
-         tile;
+         tile_time(config, tiling);
 }
 
 double best_time_of(const ScaledMmProblem& problem, const GemmConfig& config, int multiprocessors) {
@@ -180,6 +186,29 @@ GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int
   const int64_t clusters =
       splits > 1 ? tile_count(tiling) : count(tile_count(tiling), std::max(waves, 1));
   return {tiling, static_cast<unsigned>(clusters * pair * splits)};
+}
+
+FoldOrder fold_order(const ScaledMmProblem& problem, const GemmConfig& config,
+                     const GemmGrid& grid) {
+  const GemmTiling& tiling = grid.tiling;
+  const int64_t group = std::min(tiling.group, tiling.token_tiles);
+  const int64_t group_tokens = group * tiling.tile_tokens;
+  const auto rows_of_first = [&](int64_t tiles) {
+    const int64_t groups = count(tiles, group * tiling.feature_tiles);
+    const int64_t features =
+        int64_t{count(tiles, group)} * config.cluster_blocks * kernels::sm90::kTileFeatures;
+    return std::min(groups * group_tokens, problem.m) + std::min(features, problem.n);
+  };
+  const double rows_per_wave = grid.blocks * kernels::sm90::kFoldingWarps *
+                               tile_time(config, tiling) /
+                               (kLateRow + kLateRowPerStep * tiling.steps);
+  const int64_t clusters = grid.blocks / config.cluster_blocks;
+  int64_t early = tiling.steps < kFewestStepsToFoldLate ? problem.m + problem.n : 0;
+  for (int64_t wave = 0; wave * clusters < tile_count(tiling); ++wave) {
+    early = std::max(early, rows_of_first((wave + 1) * clusters) -
+                                static_cast<int64_t>(static_cast<double>(wave) * rows_per_wave));
+  }
+  return {static_cast<unsigned>(std::min(group_tokens, problem.m)), static_cast<unsigned>(early)};
 }
 
 }  // namespace truetile::plan

@@ -31,4 +31,14 @@ int best_splits(const ScaledMmProblem& problem, const GemmConfig& config, int mu
 GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int splits,
                    int multiprocessors);
 
+// As in kernels::FoldParams.
+struct FoldOrder {
+  unsigned leading_tokens;
+  unsigned early_rows;
+};
+
+// The first pass folds as few rows as let the product fold the rest before it needs them.
+FoldOrder fold_order(const ScaledMmProblem& problem, const GemmConfig& config,
+                     const GemmGrid& grid);
+
 }  // namespace truetile::plan

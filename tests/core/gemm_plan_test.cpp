@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "cpu/scaled_mm.hpp"
 #include "cuda/gemm_trial.hpp"
 #include "plan/scaled_mm.hpp"
@@ -41,6 +43,41 @@ TEST(GemmPlan, PassesCoverTheFeaturesWithNoEmptyBlock) {
     ASSERT_EQ(grid.pass_features % 8, 0) << n;
     ASSERT_LT((grid.blocks - 1) * grid.pass_features, n);
   }
+}
+
+kernels::FoldParams fold_of(int m, int n, int k) {
+  const ScaledMmProblem problem = gemm_problem_of(m, n, k);
+  const plan::GemmConfig config = plan::fp8_gemm(2);
+  const plan::FoldOrder order = plan::fold_order(
+      problem, config, plan::gemm_grid(problem, config, 1, kHopper.multiprocessors));
+  return {.operands = {{.rows = m}, {.rows = n}},
+          .leading_tokens = order.leading_tokens,
+          .early_rows = order.early_rows};
+}
+
+TEST(GemmPlan, EachRowHasOnePlaceAndTheEarlyOnesLeadTheirOperand) {
+  for (const int m : {129, 2048, 2049, 9001}) {
+    for (const int n : {1, 300, 4100, 30000}) {
+      const kernels::FoldParams fold = fold_of(m, n, 4096);
+      ASSERT_LE(fold.early_rows, fold.rows());
+      std::array<kernels::u32, 2> seen = {};
+      for (kernels::u32 place = 0; place < fold.rows(); ++place) {
+        const auto [side, index] = fold.row_at(place);
+        ASSERT_EQ(index, seen[side]++);
+        ASSERT_EQ(place < fold.early_rows, index < fold.early_rows_of(side));
+      }
+      EXPECT_EQ(seen[0], m);
+      EXPECT_EQ(seen[1], n);
+    }
+  }
+}
+
+TEST(GemmPlan, OnlyRowsOfLaterWavesAreFoldedUnderTheProduct) {
+  EXPECT_EQ(fold_of(2048, 2048, 8192).early_rows, 2 * 2048);
+  EXPECT_EQ(fold_of(8192, 8192, 1024).early_rows, 2 * 8192);
+  EXPECT_EQ(fold_of(8192, 8192, 8192).early_rows_of(0), 2048);
+  EXPECT_GE(fold_of(8192, 8192, 8192).early_rows_of(1), 2048);
+  EXPECT_LT(fold_of(8192, 8192, 8192).early_rows_of(1), 4096);
 }
 
 TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {

@@ -150,6 +150,33 @@ def test_one_pair_of_opposed_rows_is_noticed(device):
     check_product(*quantized((x, w)), fast=True)
 
 
+# The product folds the rows of its later tiles as it runs: here features, tokens, and both.
+LATE_SHAPES = [(1100, 20001, 8192), (30001, 1500, 4096), (6000, 7000, 2080)]
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@pytest.mark.parametrize("shape", LATE_SHAPES, ids=str)
+def test_no_tile_starts_before_its_rows_are_folded(shape):
+    """Each call finds the other operands' rows and factors in its scratch."""
+    problems = [
+        quantized(INPUTS["rows of all sizes"](*normal_values("cuda", *shape))) for _ in range(2)
+    ]
+    expected = [check_product(a, b, torch.bfloat16, fast=True) for a, b in problems]
+    for (a, b), right in 10 * list(zip(problems, expected, strict=True)):
+        assert torch.equal(tt.scaled_mm(a, b, fast=True), right)
+    assert not routes_agree(*problems[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", LATE_SHAPES, ids=str)
+@pytest.mark.parametrize(("token", "feature"), [(0, -1), (-1, 0), (-1, -1)])
+def test_rows_folded_under_the_product_count_in_the_verdict(shape, token, feature):
+    x, w = normal_values("cuda", *shape)
+    x[token].abs_(), w[feature].abs_()
+    assert routes_agree(*quantized((x, w)))
+
+
 @pytest.mark.parametrize("side", [0, 1], ids=["a", "b"])
 @pytest.mark.parametrize(
     ("format", "part", "byte"),

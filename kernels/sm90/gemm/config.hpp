@@ -15,6 +15,7 @@ inline constexpr int kTileFeatures = kGemmWarpgroups * kWarpgroupRows;
 inline constexpr int kPanelDepth = 64;     // the K of 128 bytes of widened activations
 inline constexpr int kStagedTokens = 128;  // of the result in shared memory at once
 inline constexpr int kMostSplits = 8;      // the largest portable cluster
+inline constexpr int kFoldingWarps = 3;    // in a block of the FP8 kernel
 
 inline constexpr int kSkinnyTokens = 16;
 inline constexpr int kSkinnyFeatures = 64;  // the most in one pass
@@ -45,7 +46,7 @@ struct GemmConfig {
     return kernel == Gemm::skinny ? kSkinnyWarps * kWarpThreads
                                   : (1 + warpgroups) * kWarpgroupThreads;
   }
-  constexpr int producer_registers() const { return 40; }
+  constexpr int producer_registers() const { return kernel == Gemm::fp8 ? 72 : 40; }
   constexpr bool stages_result() const { return tokens > kStagedTokens; }
 
   constexpr int shared_bytes() const {
@@ -87,8 +88,7 @@ struct GemmParams {
   int scale_blocks;
 
   // The FP8 kernel's.
-  const float* token_factors;
-  const float* feature_factors;
+  FoldParams fold;
 };
 
 struct SkinnyParams {

@@ -22,12 +22,12 @@ class Epilogue {
         warp_(warp) {
     const Factor whole(result_);
     const float factor = whole.second;
+    const float* const feature_factors = params.fold.operands[1].factors;
     first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int feature = smaller(first_feature() + 8 * row, result_.features - 1);
-      factors_[row] =
-          params.feature_factors == nullptr ? factor : factor * params.feature_factors[feature];
+      factors_[row] = feature_factors == nullptr ? factor : factor * feature_factors[feature];
       biases_[row] = bias_of(result_, feature);
     }
   }

@@ -1,7 +1,8 @@
 // The product of two folded operands (fold.cuh) on the FP8 tensor cores.
 //
-// Roles     warp 0 loads both operands; two consumer warpgroups have 64 features each.
-// Barriers  one ring.
+// Roles     warp 0 loads both operands; warps 1 to 3 fold the rows of later tiles; two consumer
+//           warpgroups have 64 features each.
+// Barriers  one ring, and in global memory a count of the rows left to fold in each panel.
 // Budget    the tensor cores' own sums keep about 14 bits, so each step's 128 products are added to
 //           float32 sums apart. Those take 128 registers, which leaves room for a step's sums of
 //           half the tokens at a time. One warpgroup adds while the other multiplies.
@@ -11,6 +12,7 @@
 #include "ptx/wgmma_fp8.cuh"
 #include "sm90/block.cuh"
 #include "sm90/gemm/epilogue.cuh"
+#include "sm90/gemm/late_folding.cuh"
 #include "sm90/ring.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -26,8 +28,12 @@ class Fp8Gemm {
       shared.ring.init(kGemmWarpgroups);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0 && folding_is_accurate(params.folding) && ptx::elect_one())
+      if (!folding_is_accurate(params.folding)) return;
+      if (warp > 0) {
+        fold_late_rows(params.fold);
+      } else if (ptx::elect_one()) {
         load(params, shared);
+      }
     };
     run_roles<kConfig>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
   }
@@ -38,6 +44,7 @@ class Fp8Gemm {
   static constexpr int kPair = kConfig.cluster_blocks;
   static constexpr int kStages = kConfig.weight_stages;
   static constexpr int kDepth = kStepDepth / kElementBytes;  // tiles count pairs of codes
+  static_assert(kTokens == kFoldPanelRows && kFoldPanelRows % kTileFeatures == 0);
   static_assert(kTokens == 2 * kWarpgroupThreads && kConfig.token_stages == kStages);
 
   using Walk = TileWalk<kPair>;
@@ -60,6 +67,7 @@ class Fp8Gemm {
   static TT_DEVICE void load(const GemmParams& params, Shared& shared) {
     Cursor cursor(shared.ring);
     Walk(params.tiling).for_each([&](TileCorner corner) {
+      wait_until_folded(params.fold, corner);
 #pragma unroll 1
       for (int column = 0; column < params.tiling.steps * kStepDepth; column += kStepDepth) {
         Stage& stage = shared.stages[cursor.stage()];
@@ -83,16 +91,16 @@ class Fp8Gemm {
     Cursor used(shared.ring);
 
     Walk(params.tiling).for_each([&](TileCorner corner) {
+      cursor.wait_until_full();  // which shows that the tile's factors exist too
       const Epilogue epilogue(params, corner, warp);
       sync_warpgroup(consumer);  // the last tile has done with its factors
 #pragma unroll
       for (int i = thread; i < thread + kTokens; i += kWarpgroupThreads) {
         const int token = smaller(corner.token + i, params.result.tokens - 1);
-        ptx::copy_word(token_factors + i, params.token_factors + token, 4);
+        ptx::copy_word(token_factors + i, params.fold.operands[0].factors + token, 4);
       }
 
       Accumulator<kTokens> sums = {};
-      cursor.wait_until_full();
       for (int step = 1; step <= params.tiling.steps; ++step) {
         const Stage& stage = shared.stages[cursor.stage()];
         const Resident<kDepth, 0> weights(stage.weights[consumer], 0);
