@@ -1,4 +1,4 @@
-// Instructions that reach beyond the block: its cluster, and the grids before and after it.
+// Instructions that reach beyond the block: its cluster, its grid, and those before and after it.
 #pragma once
 
 #include "ptx/warp.cuh"

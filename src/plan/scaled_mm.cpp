@@ -193,7 +193,7 @@ FoldOrder fold_order(const ScaledMmProblem& problem, const GemmConfig& config,
   const GemmTiling& tiling = grid.tiling;
   const int64_t group = std::min(tiling.group, tiling.token_tiles);
   const int64_t group_tokens = group * tiling.tile_tokens;
-  const auto rows_of_first = [&](int64_t tiles) {
+  const auto rows_needed_by = [&](int64_t tiles) {
     const int64_t groups = count(tiles, group * tiling.feature_tiles);
     const int64_t features =
         int64_t{count(tiles, group)} * config.cluster_blocks * kernels::sm90::kTileFeatures;
@@ -205,7 +205,7 @@ FoldOrder fold_order(const ScaledMmProblem& problem, const GemmConfig& config,
   const int64_t clusters = grid.blocks / config.cluster_blocks;
   int64_t early = tiling.steps < kFewestStepsToFoldLate ? problem.m + problem.n : 0;
   for (int64_t wave = 0; wave * clusters < tile_count(tiling); ++wave) {
-    early = std::max(early, rows_of_first((wave + 1) * clusters) -
+    early = std::max(early, rows_needed_by((wave + 1) * clusters) -
                                 static_cast<int64_t>(static_cast<double>(wave) * rows_per_wave));
   }
   return {static_cast<unsigned>(std::min(group_tokens, problem.m)), static_cast<unsigned>(early)};

@@ -3,8 +3,7 @@
 // widened (widen.cuh).
 //
 // Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads
-// the
-//           activations into another; two consumer warpgroups have 64 features each.
+//           the activations into another; two consumer warpgroups have 64 features each.
 // Barriers  the two rings. Only warp 1 waits for the widening pass, so weights stream under it.
 // Budget    a step is 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while
 //           the tensor cores multiply the one before.
