@@ -39,7 +39,7 @@ TT_DEVICE bool folding_is_accurate(const FoldReports& reports, u32 findings = 0)
 }
 
 // For the kernels that follow the FP8 product, which has waited for the reports. If they have
-// nothing to do they leave at once, but for one thread that keeps the stream in order.
+// nothing to do they leave once all is folded, but for one thread that keeps the stream in order.
 TT_DEVICE bool leaves_to_fast_route(const FoldReports& reports) {
   if (reports.data == nullptr) return false;
   ptx::let_next_grid_launch();

@@ -67,9 +67,20 @@ TT_DEVICE u32 load_acquire(const u32* counter) {
   return value;
 }
 
-TT_DEVICE void wait_for_zero(const u32* counter) {
+TT_DEVICE void poll_until(auto done) {
+#ifdef TRUETILE_TRAP_ON_HANG
+  constexpr i64 kPatienceCycles = 1LL << 32;
+  for (const i64 start = clock64(); !done();) {
+    if (clock64() - start > kPatienceCycles) __trap();
+  }
+#else
   constexpr u32 kPauseNanoseconds = 500;
-  while (load_acquire(counter) != 0) __nanosleep(kPauseNanoseconds);
+  while (!done()) __nanosleep(kPauseNanoseconds);
+#endif
+}
+
+TT_DEVICE void wait_for_zero(const u32* counter) {
+  poll_until([&] { return load_acquire(counter) == 0; });
 }
 
 // A kernel launched to overlap its predecessor may touch global memory only after this.

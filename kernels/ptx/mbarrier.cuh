@@ -51,10 +51,7 @@ class Mbarrier {
   // Returns once the phase of this parity is complete. A new barrier counts parity 1 as complete.
   TT_DEVICE void wait(u32 parity) {
 #ifdef TRUETILE_TRAP_ON_HANG
-    constexpr i64 kPatienceCycles = 1LL << 32;
-    for (const i64 start = clock64(); !try_wait(parity);) {
-      if (clock64() - start > kPatienceCycles) __trap();
-    }
+    poll_until([&] { return try_wait(parity); });
 #else
     asm volatile(
         "{ .reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"

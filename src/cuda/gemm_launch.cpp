@@ -52,7 +52,7 @@ class Launcher {
     }
   }
 
-  // The widened activations take the place of the folded operands: only one of them is used.
+  // The widened activations take the place of the folded operands: widening waits for the product.
   void fold_and_multiply(const GemmKernel& kernel) {
     const auto [m, n, k] = std::tie(problem_.m, problem_.n, problem_.k);
     const int blocks = stream_.gpu().multiprocessors();
