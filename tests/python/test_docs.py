@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import truetile as tt
+from truetile.bench.markdown import as_markdown
+from truetile.bench.saved import Report
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,6 +85,13 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_tables_of_speed_are_those_of_the_stored_results():
+    tables = as_markdown(Report.load(ROOT / "docs/h100-results.json"))
+    rows = {line for line in tables.splitlines() if line.startswith("|")}
+    assert rows
+    assert rows <= set((ROOT / "docs/performance.md").read_text().splitlines())
 
 
 def test_the_api_reference_has_every_public_name():

@@ -39,9 +39,11 @@ def compat_calls(q: Any, k: Any, v: Any) -> dict[str, Work]:
 
     batch, length = q.shape[:2]
     offsets = length * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    packed: Any = (*(tensor.flatten(0, 1) for tensor in (q, k, v)), offsets, offsets)
+    flat = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+    packed: Any = (*flat, offsets, offsets)
     token = [tensor[:, :1].clone() for tensor in (q, k, v)]
     decode: Any = (token[0], k.clone(), v.clone(), *token[1:])
+    qkv = torch.stack((k, k, v), 2)  # q may have more heads
     hints = {"max_seqlen_q": length, "max_seqlen_k": length}
     cached = {"cache_seqlens": offsets.diff() - 1}
     calls: dict[str, Callable[..., object]] = {
@@ -49,13 +51,31 @@ def compat_calls(q: Any, k: Any, v: Any) -> dict[str, Work]:
         "through FA2's flash_attn_func": partial(flash_attn.flash_attn_func, q, k, v),
         "through FA3's flash_attn_func": partial(flash_attn_interface.flash_attn_func, q, k, v),
         "through FA4's flash_attn_func": partial(flash_attn_cute.flash_attn_func, q, k, v),
+        "eager call on qkv.unbind(2)": lambda **options: tt.attention(*qkv.unbind(2), **options),
+        "through FA2's flash_attn_qkvpacked_func": partial(
+            flash_attn.flash_attn_qkvpacked_func, qkv
+        ),
         "eager call of varlen_attention": partial(tt.varlen_attention, *packed, **hints),
         "through FA2's flash_attn_varlen_func": partial(
             flash_attn.flash_attn_varlen_func, *packed, **hints
         ),
+        "through FA3's flash_attn_varlen_func": partial(
+            flash_attn_interface.flash_attn_varlen_func, *packed, **hints
+        ),
+        "through FA4's flash_attn_varlen_func": partial(
+            flash_attn_cute.flash_attn_varlen_func,
+            *flat,
+            cu_seqlens_q=offsets,
+            cu_seqlens_k=offsets,
+            max_seqlen_q=length,
+            max_seqlen_k=length,
+        ),
         "eager call of kvcache_attention": partial(tt.kvcache_attention, *decode, **cached),
         "through FA2's flash_attn_with_kvcache": partial(
             flash_attn.flash_attn_with_kvcache, *decode, **cached
+        ),
+        "through FA3's flash_attn_with_kvcache": partial(
+            flash_attn_interface.flash_attn_with_kvcache, *decode, **cached
         ),
     }
     return {name: partial(call, causal=True) for name, call in calls.items()}
