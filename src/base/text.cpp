@@ -33,6 +33,15 @@ std::ostream& operator<<(std::ostream& stream, std::span<const std::int64_t> siz
   return stream << (sizes.size() == 1 ? ",)" : ")");
 }
 
+std::string shell_quoted(std::string_view word) {
+  constexpr std::string_view kPlain =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_@%+=:,./-";
+  if (!word.empty() && word.find_first_not_of(kPlain) == word.npos) return std::string(word);
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
+
 WarningHandler set_warning_handler(WarningHandler handler) {
   const std::scoped_lock lock(handler_mutex);
   return std::exchange(warning_handler(), std::move(handler));

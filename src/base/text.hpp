@@ -6,6 +6,7 @@
 #include <span>
 #include <sstream>
 #include <string>
+#include <string_view>
 
 #include "truetile/errors.hpp"
 #include "truetile/tensor.hpp"
@@ -36,6 +37,9 @@ template <class Failure = InvalidArgument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Failure(text(parts...));
 }
+
+// As one word of a shell command.
+std::string shell_quoted(std::string_view word);
 
 void warn(const std::string& message);
 

@@ -19,8 +19,8 @@ namespace {
   fail<Unsupported>(
       "kernel ", spec.name, " is missing from TRUETILE_WARM_DIR, or damaged; with NVRTC ",
       toolchain.version(), " and the same TRUETILE_NVRTC_FLAGS, run `truetile warm --arch ",
-      plan::arch_name(target.arch), stands_in ? " --ptx" : "", only, " --output ", toolchain.path(),
-      "`");
+      plan::arch_name(target.arch), stands_in ? " --ptx" : "", only, " --output ",
+      shell_quoted(toolchain.path()), "`");
 }
 
 Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,

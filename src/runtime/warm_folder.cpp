@@ -27,7 +27,7 @@ void WarmManifest::claim(const std::filesystem::path& folder) const {
     fail("folder is ", folder, ", which holds kernels from NVRTC ", found->compiler,
          " and sources ", found->sources, ", not NVRTC ", compiler, " and sources ", sources,
          "; a new folder is accepted, or this one after `truetile cache --clear --folder ",
-         folder.string(), "`");
+         shell_quoted(folder.string()), "`");
   }
   std::string words = text(compiler, " ", sources);
   for (const int arch : architectures) words += text(" ", arch);
