@@ -18,6 +18,9 @@ inline constexpr int kElementBytes = 2;
 // What a block may have on sm_86, sm_89 and sm_120.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
+// Matrix instructions in one part of a long sum: see long_sum.cuh.
+inline constexpr u32 kPartSteps = 1024;
+
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 

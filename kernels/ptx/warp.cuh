@@ -180,6 +180,20 @@ TT_DEVICE void store_word(u32 address, u32 word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+// A variable that is reached through these two stays in the thread's local memory.
+TT_DEVICE float4 load_local(const float4& variable) {
+  float4 values;
+  asm volatile("ld.local.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+               : "l"(__cvta_generic_to_local(&variable)));
+  return values;
+}
+
+TT_DEVICE void store_local(float4& variable, float4 values) {
+  asm volatile("st.local.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_local(&variable)),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+}
+
 // Atomically for each of the four, in global memory. It needs sm_90.
 TT_DEVICE void add_floats(float* sums, float4 values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values.x),

@@ -19,7 +19,7 @@ ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", *UNTUNED_ARCHS)
 
 def complaints(log):
     """Spills, and the C75xx notes by which ptxas says that it serialised the wgmmas."""
-    return re.findall(r"C75\d\d|warning|\b[1-9]\d* bytes (?:spill|stack)", log)
+    return re.findall(r"C75\d\d|warning|\b[1-9]\d* bytes spill", log)
 
 
 def sample_of(arch):
