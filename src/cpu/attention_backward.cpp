@@ -1,8 +1,7 @@
 // One pass over tiles of queries finds dq, and one over tiles of keys finds dk and dv. That
 // computes the scores twice, but each sum then belongs to one thread and has a fixed order.
 //
-// In float32, the rounding errors of the saved output and LSE would be the largest of all, so a
-// pass before those takes each query's terms from the very weights that they will use.
+// `out` and `lse` may come from more keys than the call has, so delta is taken from `out` alone.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -29,13 +28,11 @@ class QueryTerms {
   explicit QueryTerms(const AttentionShape& shape)
       : shape_(shape),
         lse_(shape.batch * shape.queries * shape.heads + kPanelWidth, kBlind),
-        delta_(lse_.size()),
-        total_(lse_.size(), 1) {}
+        delta_(lse_.size()) {}
 
   // Consecutive rows are adjacent.
   float* lse(RowIndex query) { return &lse_[offset(query)]; }
   float* delta(RowIndex query) { return &delta_[offset(query)]; }
-  float* total(RowIndex query) { return &total_[offset(query)]; }  // of its weights: nearly 1
 
   double sink_weight(double sink, RowIndex query) {
     return *lse(query) == kBlind ? 0 : std::exp(std::min(sink - *lse(query), 0.0));
@@ -49,7 +46,6 @@ class QueryTerms {
   AttentionShape shape_;
   std::vector<float> lse_;
   std::vector<float> delta_;
-  std::vector<float> total_;
 };
 
 class TermWorker {
@@ -91,11 +87,11 @@ struct GradientPanel {
   Range rows;
   Operands<Lanes> operands;
   Operands<Lanes> gradients;
-  std::array<double, kPanelWidth> weight_sums;  // these two in the pass for terms
-  std::array<double, kPanelWidth> product_sums;
+  Operands<Carry> earlier;
+  int blocks;  // in the gradients
 };
 
-enum class Pass : std::uint8_t { terms, queries, keys };
+enum class Pass : std::uint8_t { queries, keys };
 
 // One thread's buffers, and the work on one tile. The pass over keys takes transposed sequences and
 // KV heads.
@@ -124,7 +120,7 @@ class GradientWorker {
     } else {
       sweep(panels, seen, head / group, head);
     }
-    for (const GradientPanel& panel : panels) finish(panel, head);
+    for (GradientPanel& panel : panels) finish(panel, head);
   }
 
  private:
@@ -138,8 +134,8 @@ class GradientWorker {
 
   void start(GradientPanel& panel, Range rows, int64_t head) {
     panel.rows = rows;
+    panel.blocks = 0;
     read(panel.operands, kOverKeys, sequence_.query(rows.begin, head), rows.size());
-    panel.weight_sums = panel.product_sums = {};
     panel.gradients.for_scores.clear(problem_.shape.head_dim);
     if constexpr (kOverKeys) panel.gradients.for_weights.clear(problem_.shape.value_dim);
   }
@@ -175,42 +171,30 @@ class GradientWorker {
       dropout_.apply(dscores_);
     }
     kernels_.scale_scores(scores_.data(), rows, width, problem_.scale, problem_.softcap);
-    if constexpr (kPass != Pass::terms) {
-      kernels_.scale_gradients(dscores_.data(), scores_.data(), rows, width,
-                               {terms_.delta(query), !kOverKeys}, problem_.scale, problem_.softcap);
-    }
+    kernels_.scale_gradients(dscores_.data(), scores_.data(), rows, width,
+                             {terms_.delta(query), !kOverKeys}, problem_.scale, problem_.softcap);
     bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, query_head);
     kernels_.weigh_gradients(dscores_.data(), scores_.data(), rows, width,
                              {terms_.lse(query), !kOverKeys});
-    if constexpr (kPass == Pass::terms) {
-      for (int index = 0; index < rows * kPanelWidth; ++index) {
-        panel.weight_sums[index % kPanelWidth] += scores_[index];
-        panel.product_sums[index % kPanelWidth] += dscores_[index];
-      }
-      return;
-    }
     block_.for_scores.accumulate(panel.gradients.for_scores, dscores_, width, ones_);
     if constexpr (kOverKeys) {
       if (problem_.dropout) dropout_.apply(scores_);
       block_.for_weights.accumulate(panel.gradients.for_weights, scores_, width, ones_);
     }
+    if (++panel.blocks == Carry::kAdditions) carry(panel);
   }
 
-  void refine_terms(const GradientPanel& panel, int64_t head) const {
-    const float sink =
-        problem_.sinks.data != nullptr ? lookup(problem_.sinks, 0, head) : -kInfinity;
-    for (int lane = 0; lane < panel.rows.size(); ++lane) {
-      const RowIndex query = sequence_.query(panel.rows.begin + lane, head);
-      const double total = panel.weight_sums[lane] + terms_.sink_weight(sink, query);
-      if (total == 0) continue;
-      const double dlse = tensors_.dlse ? row_scalar(*tensors_.dlse, query) : 0;
-      *terms_.delta(query) = static_cast<float>(panel.product_sums[lane] / total - dlse);
-      *terms_.total(query) = static_cast<float>(total);
+  void carry(GradientPanel& panel) const {
+    panel.earlier.for_scores.take(panel.gradients.for_scores.columns(problem_.shape.head_dim));
+    if constexpr (kOverKeys) {
+      panel.earlier.for_weights.take(panel.gradients.for_weights.columns(problem_.shape.value_dim));
     }
+    panel.blocks = 0;
   }
 
-  void finish(const GradientPanel& panel, int64_t head) const {
-    if constexpr (kPass == Pass::terms) return refine_terms(panel, head);
+  void finish(GradientPanel& panel, int64_t head) const {
+    panel.earlier.for_scores.give_back(panel.gradients.for_scores);
+    panel.earlier.for_weights.give_back(panel.gradients.for_weights);
     const AttentionGradients& results = tensors_.gradients;
     const RowIndex first = sequence_.query(panel.rows.begin, head);
     panel.gradients.for_scores.write(kOverKeys ? results.dk : results.dq, first, panel.rows.size());
@@ -237,7 +221,7 @@ float sink_gradient(const AttentionProblem& problem, QueryTerms& terms, int64_t 
   for (int64_t row = 0; row < problem.shape.queries; ++row) {
     for (int64_t batch = 0; batch < problem.shape.batch; ++batch) {
       const RowIndex query = {batch, row, head};
-      sum -= terms.sink_weight(sink, query) / *terms.total(query) * *terms.delta(query);
+      sum -= terms.sink_weight(sink, query) * *terms.delta(query);
     }
   }
   return static_cast<float>(sum);
@@ -253,10 +237,6 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   QueryTerms terms(shape);
   for_each_tile<TermWorker>(sequences, shape.heads, 2 * static_cast<double>(tensors.out.size()),
                             tensors, terms);
-  if (problem.dtype == DType::float32) {
-    for_each_tile<GradientWorker<Pass::terms>>(sequences, shape.heads, pass_flops, problem, tensors,
-                                               terms);
-  }
   for_each_tile<GradientWorker<Pass::queries>>(sequences, shape.heads, pass_flops, problem, tensors,
                                                terms);
   for (Sequence& sequence : sequences) sequence = sequence.transposed();

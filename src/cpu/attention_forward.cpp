@@ -37,6 +37,29 @@ struct QueryPanel {
   Lanes output;
   Panel<1> max;
   Panel<1> sum;
+  Carry earlier_output;  // these two are relative to earlier_max
+  Carry earlier_sum;
+  Panel<1> earlier_max;
+
+  void carry(int64_t value_dim) {
+    if (!earlier_sum.empty()) {
+      std::array<double, kPanelWidth> factors;
+      std::ranges::transform(earlier_max, max, factors.begin(),
+                             [](double earlier, double now) { return std::exp(earlier - now); });
+      earlier_output.rescale(factors);
+      earlier_sum.rescale(factors);
+    }
+    earlier_output.take(output.columns(value_dim));
+    earlier_sum.take(sum);
+    earlier_max = max;
+  }
+
+  void join_parts(int64_t value_dim) {
+    if (earlier_sum.empty()) return;
+    carry(value_dim);
+    earlier_output.give_back(output);
+    earlier_sum.give_back(sum);
+  }
 };
 
 // One thread's buffers, and the work on one tile.
@@ -62,7 +85,12 @@ class TileWorker {
       const auto locate = [&](int row) { return inputs_.key(sequence, first + row, kv_head); };
       k_.gather(inputs_.k, block.size(), locate);
       v_.gather(inputs_.v, block.size(), locate);
-      for (QueryPanel& panel : panels) attend(panel, block, scale);
+      for (QueryPanel& panel : panels) {
+        attend(panel, block, scale);
+        if ((block.end - keys.begin) % (Carry::kAdditions * kBlockRows) == 0) {
+          panel.carry(problem_.shape.value_dim);
+        }
+      }
     }
     for (QueryPanel& panel : panels) finish(panel, lookup(inputs_.v_scale, kv_head));
   }
@@ -96,6 +124,7 @@ class TileWorker {
   }
 
   void finish(QueryPanel& panel, float v_scale) {
+    panel.join_parts(problem_.shape.value_dim);
     const bool has_sink = problem_.sinks.data != nullptr && sequence_.index != Sequence::kPadding;
     const double sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
     for (int lane = 0; lane < panel.rows.size(); ++lane) {

@@ -25,30 +25,32 @@ class RowMerger {
         weights_(parts.size()),
         dweights_(parts.size()),
         values_(parts.front().out.shape[3]),
-        merged_(values_.size()) {}
+        sums_(values_.size()),
+        dout_(values_.size()) {}
 
   void forward(RowIndex row, const AttentionPart& merged) {
     row_scalar(merged.lse, row) = weigh(row);
-    std::ranges::fill(merged_, 0.F);
+    std::ranges::fill(sums_, 0);
     for (size_t part = 0; part < parts_.size(); ++part) {
       if (absent(part, row)) continue;
       read_row(parts_[part].out, row, values_.data(), 1);
-      const auto weight = static_cast<float>(weights_[part]);
       for (size_t column = 0; column < values_.size(); ++column) {
-        merged_[column] += weight * values_[column];
+        sums_[column] += weights_[part] * values_[column];
       }
     }
-    write_row(merged.out, row, merged_.data(), 1);
+    std::ranges::transform(sums_, values_.begin(),
+                           [](double sum) { return static_cast<float>(sum); });
+    write_row(merged.out, row, values_.data(), 1);
   }
 
   void backward(RowIndex row, const MergeBackward& tensors) {
     weigh(row);
-    read_row(tensors.dout, row, merged_.data(), 1);
+    read_row(tensors.dout, row, dout_.data(), 1);
     double delta = tensors.dlse ? -row_scalar(*tensors.dlse, row) : 0;
     for (size_t part = 0; part < parts_.size(); ++part) {
       if (absent(part, row)) continue;
       read_row(parts_[part].out, row, values_.data(), 1);
-      dweights_[part] = std::inner_product(values_.begin(), values_.end(), merged_.begin(), 0.0);
+      dweights_[part] = std::inner_product(values_.begin(), values_.end(), dout_.begin(), 0.0);
       delta += weights_[part] * dweights_[part];
     }
     for (size_t part = 0; part < parts_.size(); ++part) {
@@ -56,7 +58,7 @@ class RowMerger {
       const auto weighted = [&](double gradient) {
         return present ? static_cast<float>(weights_[part] * gradient) : 0;
       };
-      std::ranges::transform(merged_, values_.begin(), weighted);
+      std::ranges::transform(dout_, values_.begin(), weighted);
       write_row(tensors.gradients[part].out, row, values_.data(), 1);
       row_scalar(tensors.gradients[part].lse, row) = weighted(dweights_[part] - delta);
     }
@@ -83,7 +85,8 @@ class RowMerger {
   std::vector<double> weights_;
   std::vector<double> dweights_;
   std::vector<float> values_;
-  std::vector<float> merged_;  // the merged row, or its gradient
+  std::vector<double> sums_;
+  std::vector<float> dout_;
 };
 
 template <class Step>

@@ -1,6 +1,7 @@
 #include "cpu/panels.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace truetile::cpu {
 
@@ -18,6 +19,20 @@ void Lanes::write(const TensorView& tensor, RowIndex first, int count) const {
   for (int lane = 0; lane < count; ++lane, ++first.row) {
     write_row(tensor, first, data() + lane, kPanelWidth);
   }
+}
+
+void Carry::rescale(const std::array<double, kPanelWidth>& factors) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) sums_[i] *= factors[i % kPanelWidth];
+}
+
+void Carry::take(std::span<float> part) {
+  sums_.resize(part.size());
+  for (std::size_t i = 0; i < sums_.size(); ++i) sums_[i] += std::exchange(part[i], 0.F);
+}
+
+void Carry::give_back(std::span<float> part) {
+  for (std::size_t i = 0; i < sums_.size(); ++i) part[i] = static_cast<float>(sums_[i] + part[i]);
+  sums_.clear();
 }
 
 void Block::read(const TensorView& tensor, RowIndex first, int count) {

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "common/band.hpp"
 #include "cpu/block_kernels.hpp"
@@ -25,10 +27,31 @@ constexpr kernels::Range part_of(kernels::Range rows, int first, int size) {
 
 // Consecutive rows of a tensor, one to a lane.
 struct Lanes : Panel<kMaxDim> {
+  std::span<float> columns(std::int64_t dim) { return std::span(*this).first(dim * kPanelWidth); }
   void clear(std::int64_t dim);
   // With a `first_column`, the rows continue those that the lanes hold.
   void read(const TensorView& tensor, RowIndex first, int count, std::int64_t first_column = 0);
   void write(const TensorView& tensor, RowIndex first, int count) const;
+};
+
+// The earlier parts of sums too long for float, whose error grows with every addition.
+class Carry {
+ public:
+  static constexpr int kAdditions = 32;  // that a part may take
+
+  bool empty() const { return sums_.empty(); }
+
+  // Multiplies each lane by its factor.
+  void rescale(const std::array<double, kPanelWidth>& factors);
+
+  // Adds these panel rows to the carry, and clears them.
+  void take(std::span<float> part);
+
+  // Adds the carry to these panel rows, and empties it.
+  void give_back(std::span<float> part);
+
+ private:
+  std::vector<double> sums_;
 };
 
 // Rows of a tensor, one after another.

@@ -75,9 +75,13 @@ class Worker {
       read_weights(columns, run);
       for (int panel = 0; panel < panels; ++panel) {
         accumulate(sums_[panel], rows_of(panel), columns.size(), run);
+        if (run.end % (Carry::kAdditions * kRun) == 0) earlier_[panel].take(sums_[panel]);
       }
     }
-    for (int panel = 0; panel < panels; ++panel) write(sums_[panel], rows_of(panel), columns);
+    for (int panel = 0; panel < panels; ++panel) {
+      earlier_[panel].give_back(sums_[panel]);
+      write(sums_[panel], rows_of(panel), columns);
+    }
   }
 
  private:
@@ -112,6 +116,7 @@ class Worker {
   }
 
   std::array<Sums, kTilePanels> sums_;
+  std::array<Carry, kTilePanels> earlier_;
   Lanes lanes_;
   Panel<1> ones_;
   std::array<float, static_cast<std::size_t>(kTileColumns) * kRun> weights_ = {};

@@ -83,6 +83,19 @@ def test_results_and_gradients_are_those_of_the_whole_sequence(ranks, device, ca
     ranks.run(check_ring, device, **CASES[case])
 
 
+def check_float32(**case):
+    """Each call of the kernel sees a part of the keys that its `out` and `lse` come from."""
+    problem = dense_problem("cpu", 64, 64, dtype=torch.float32, dlse=True, **SMALL) | case
+    torch.testing.assert_close(around_the_ring(problem), differentiate(**problem))
+
+
+@pytest.mark.parametrize(
+    "case", [{}, {"causal": True, "sinks": torch.ones(4)}], ids=["full", "sinks"]
+)
+def test_float32_gives_the_gradients_of_one_call(ranks, case):
+    ranks.run(check_float32, **case)
+
+
 def check_subgroups():
     """With four ranks, these are groups of three and one whose numbers are not the world's."""
     everyone = list(range(dist.get_world_size()))
