@@ -5,6 +5,8 @@ over one ragged batch: a token for each request that is decoding, and chunks of 
 """
 
 import argparse
+import os
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -181,9 +183,13 @@ def compare(model: PreTrainedModel, request: Request, options: argparse.Namespac
     return "same"
 
 
+def as_utf8(argument: str) -> str:
+    return os.fsencode(argument).decode("utf-8")
+
+
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", nargs="*", default=PROMPTS)
+    parser.add_argument("prompts", nargs="*", type=as_utf8, default=PROMPTS)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: a GPU if there is one")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
     parser.add_argument(
@@ -216,4 +222,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     main()

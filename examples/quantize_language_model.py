@@ -2,19 +2,31 @@
 
 Each format is tried on the weights alone, and then on the activations as well. The embeddings and
 the output layer, which often share their weights, are left as they are.
+
+A model from `quantize_model` moves with `to` and is saved by `save_pretrained`. `load_quantized`
+opens it again.
 """
 
 import argparse
 import copy
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
+from safetensors.torch import load_model
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
 import truetile as tt
@@ -24,9 +36,11 @@ DEFAULT_TOPICS = ("execmodel", "objects", "import", "comparisons")
 
 
 class QuantizedLinear(nn.Module):
+    """The weight is no buffer, since a change of the model's dtype would round its scales."""
+
     def __init__(self, layer: nn.Linear | Conv1D, format: str, quantize_inputs: bool) -> None:
         super().__init__()
-        self.weight = tt.quantize(weight_of(layer), format)
+        self.weight = tt.quantize(weight_of(layer).detach(), format)
         self.bias = layer.bias
         self.quantize_inputs = quantize_inputs
 
@@ -35,6 +49,24 @@ class QuantizedLinear(nn.Module):
         a = tt.quantize(rows, self.weight.format) if self.quantize_inputs else rows.bfloat16()
         out = tt.scaled_mm(a, self.weight, bias=self.bias, out_dtype=x.dtype)
         return out.unflatten(0, x.shape[:-1])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        self.weight = self.weight.to(fn(torch.empty(0, device=self.weight.device)).device)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.update(self.weight.state_dict(f"{prefix}weight."))
+        # from_pretrained refuses a weight of the wrong shape, but makes up one that is missing.
+        state[f"{prefix}weight"] = torch.tensor(math.nan)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        stored = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}weight")}
+        weight = tt.BlockScaled.from_state_dict(stored, f"{prefix}weight.")
+        if weight.shape != self.weight.shape:
+            raise ValueError(f"{prefix}weight has shape {weight.shape}, not {self.weight.shape}")
+        self.weight = copy.deepcopy(weight).to(self.weight.device)
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def weight_of(layer: nn.Linear | Conv1D) -> Tensor:
@@ -57,11 +89,25 @@ def quantize_model(
 ) -> tuple[PreTrainedModel, int]:
     """A copy of the model, and the bytes of its quantised weights."""
     quantized, size = copy.deepcopy(model), 0
-    for name, layer in linear_layers(model):
+    quantized.config.block_scaling = {"format": format, "quantize_inputs": quantize_inputs}
+    for name, layer in list(linear_layers(quantized)):
         replacement = QuantizedLinear(layer, format, quantize_inputs)
         quantized.set_submodule(name, replacement)
         size += replacement.weight.data.nbytes + replacement.weight.scales.nbytes
     return quantized, size
+
+
+def load_quantized(folder: str | Path) -> PreTrainedModel:
+    """What `save_pretrained` wrote of a model from `quantize_model`, on the CPU."""
+    config = AutoConfig.from_pretrained(folder)
+    if not hasattr(config, "block_scaling"):
+        raise ValueError(f"{folder} holds no model from quantize_model")
+    blank = AutoModelForCausalLM.from_config(config, dtype=config.dtype)
+    model, _ = quantize_model(blank, **config.block_scaling)
+    load_model(model, Path(folder, "model.safetensors"))
+    if Path(folder, "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model.eval()
 
 
 def perplexity(model: PreTrainedModel, tokens: Tensor, context: int) -> float:
@@ -91,9 +137,12 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def read_text(path: Path | None) -> str:
-    if path:
-        return path.read_text(encoding="utf-8")
-    return " ".join(word for topic in DEFAULT_TOPICS for word in topics[topic].split())
+    if path is None:
+        return " ".join(word for topic in DEFAULT_TOPICS for word in topics[topic].split())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"--text is {path}, which is not UTF-8 ({error})") from error
 
 
 @torch.no_grad()
@@ -122,4 +171,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     main()
