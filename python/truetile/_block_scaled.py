@@ -6,6 +6,7 @@ from typing import Any
 
 from truetile import _core, _state_dict
 from truetile._arrays import Kind, kind_of
+from truetile._safe_globals import allow_in_torch_load
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
 
@@ -156,10 +157,16 @@ class BlockScaled:
 
     # Unlike the arrays themselves, whose narrow dtypes torch cannot always pickle or clone.
     def __getstate__(self) -> dict[str, Any]:
-        return self.state_dict()
+        return _state_dict.to_pickle(self._kind, self._parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._wrap(_state_dict.load(state, ""))
+        self._wrap(_state_dict.from_pickle(state))
+
+    def __copy__(self) -> BlockScaled:
+        return unchecked(self._parts, self._held_as_bytes)  # the stored form copies a view
+
+
+allow_in_torch_load(BlockScaled)
 
 
 def unchecked(parts: Parts, held_as_bytes: bool = False) -> BlockScaled:

@@ -1,12 +1,17 @@
 """The stored form of a BlockScaled. Every later release must still load each version.
 
-Version 1 has these entries, each under the caller's prefix:
+Version 2 has these entries, each under the caller's prefix:
 
     version       int32 scalar
+    entries       uint8 vector, the names of the entries below in ASCII, with spaces between
     format        uint8 vector, the format's name in ASCII
     swizzled      uint8 scalar, 0 or 1
     data, scales  uint8, in the shapes that BlockScaled takes
     global_scale  float32 scalar; left out if there is none
+
+Version 1 has no `entries`, and is also the state of its pickles. A pickle of version 2 holds the
+version and the five arguments of BlockScaled, with only the last three entries above as arrays:
+torch may unpickle before it fills its tensors, or put them on the meta device.
 """
 
 from __future__ import annotations
@@ -21,47 +26,110 @@ from truetile.errors import InvalidArgument, Unsupported
 if TYPE_CHECKING:
     from truetile._block_scaled import Parts
 
-VERSION = 1
+VERSION = 2
+_ARGUMENTS = ("data", "scales", "format", "swizzled", "global_scale")
+_REQUIRED = "format swizzled data scales"
+_WITH_GLOBAL_SCALE = f"{_REQUIRED} global_scale"
 
 
 def store(kind: Kind, parts: Parts, prefix: str) -> dict[str, Any]:
-    data, scales, format, swizzled, global_scale = parts
+    data, scales, format, swizzled, global_scale = _plain(kind, parts)
     entries = {
-        "version": kind.on_cpu(VERSION, "int32"),
         "format": kind.on_cpu(list(format.encode("ascii")), "uint8"),
         "swizzled": kind.on_cpu(int(swizzled), "uint8"),
-        "data": kind.stored(data, "uint8"),
-        "scales": kind.stored(scales, "uint8"),
+        "data": data,
+        "scales": scales,
     }
     if global_scale is not None:
-        # A copy: the experts of one tensor share it, and safetensors refuses shared memory.
-        entries["global_scale"] = copy = kind.empty(global_scale, (), "float32")
-        copy[...] = kind.stored(global_scale, "float32").reshape(())
-    return {prefix + key: array for key, array in entries.items()}
+        entries["global_scale"] = global_scale
+    header = {
+        "version": kind.on_cpu(VERSION, "int32"),
+        "entries": kind.on_cpu(list(" ".join(entries).encode("ascii")), "uint8"),
+    }
+    return {prefix + key: array for key, array in (header | entries).items()}
 
 
 def load(tensors: Mapping[str, Any], prefix: str) -> Parts:
+    def name(key: str) -> str:
+        return f"tensors[{prefix + key!r}]"
+
     def entry(key: str, dtype: str) -> Any:
-        name = f"tensors[{prefix + key!r}]"
         if prefix + key not in tensors:
             raise InvalidArgument(
-                f"{name} is missing; the entries of state_dict(prefix={prefix!r}) are accepted"
+                f"{name(key)} is missing; the entries of state_dict(prefix={prefix!r}) are accepted"
             )
         array = tensors[prefix + key]
-        if kind_of(name, array).dtype(dtype) != array.dtype:
-            raise InvalidArgument(f"{name} has dtype {array.dtype}; {dtype} is accepted")
+        if kind_of(name(key), array).dtype(dtype) != array.dtype:
+            raise InvalidArgument(f"{name(key)} has dtype {array.dtype}; {dtype} is accepted")
         return array
 
-    if (version := entry("version", "int32").tolist()) != VERSION:
+    def text(key: str) -> str:
+        return bytes(entry(key, "uint8").reshape(-1).tolist()).decode("ascii", "replace")
+
+    version = entry("version", "int32").tolist()
+    _require_known(name("version"), version)
+    is_scaled = prefix + "global_scale" in tensors
+    if version > 1:
+        listed = text("entries")
+        if listed not in (_REQUIRED, _WITH_GLOBAL_SCALE):
+            raise InvalidArgument(
+                f"{name('entries')} is {listed!r}; {_REQUIRED!r} is accepted, with or without "
+                "' global_scale'"
+            )
+        if is_scaled and listed == _REQUIRED:
+            raise InvalidArgument(
+                f"{name('global_scale')} is not of this tensor, which was stored without one; "
+                f"the entries of state_dict(prefix={prefix!r}) are accepted"
+            )
+        is_scaled = listed == _WITH_GLOBAL_SCALE
+    return _in_own_dtypes(
+        entry("data", "uint8"),
+        entry("scales", "uint8"),
+        text("format"),
+        entry("swizzled", "uint8").tolist(),
+        entry("global_scale", "float32") if is_scaled else None,
+    )
+
+
+def to_pickle(kind: Kind, parts: Parts) -> dict[str, Any]:
+    return {"version": VERSION, **dict(zip(_ARGUMENTS, _plain(kind, parts), strict=True))}
+
+
+def from_pickle(state: Mapping[str, Any]) -> Parts:
+    if not isinstance(state.get("version"), int):
+        return load(state, "")
+    _require_known("the version of a pickled BlockScaled", state["version"])
+    return _in_own_dtypes(*(state[key] for key in _ARGUMENTS))
+
+
+def _require_known(name: str, version: object) -> None:
+    if version not in range(1, VERSION + 1):
         raise Unsupported(
-            f"tensors[{prefix + 'version'!r}] is {version}; truetile {_core.version()} reads "
-            f"version {VERSION}, and later versions need a later release"
+            f"{name} is {version}; truetile {_core.version()} reads versions 1 to {VERSION}, and "
+            "later versions need a later release"
         )
-    format = bytes(entry("format", "uint8").reshape(-1).tolist()).decode("ascii", "replace")
-    data, scales = entry("data", "uint8"), entry("scales", "uint8")
+
+
+def _plain(kind: Kind, parts: Parts) -> Parts:
+    data, scales, format, swizzled, global_scale = parts
+    if global_scale is not None:
+        # A copy: the experts of one tensor share it, and safetensors refuses shared memory.
+        copy = kind.empty(global_scale, (), "float32")
+        copy[...] = kind.stored(global_scale, "float32").reshape(())
+        global_scale = copy
+    return _own_bytes(kind, data), _own_bytes(kind, scales), format, swizzled, global_scale
+
+
+def _own_bytes(kind: Kind, array: Any) -> Any:
+    """torch saves, pickles and deep-copies the whole storage of a view."""
+    codes = kind.stored(array, "uint8")
+    is_part = kind.is_torch and codes.untyped_storage().nbytes() > codes.numel()
+    return codes.clone() if is_part else codes
+
+
+def _in_own_dtypes(data: Any, scales: Any, format: str, swizzled: Any, global_scale: Any) -> Parts:
     data, scales = (
         array.view(kind_of("data", array).dtype(own))
         for array, own in zip((data, scales), _core.own_dtypes(format), strict=True)
     )
-    global_scale = entry("global_scale", "float32") if prefix + "global_scale" in tensors else None
-    return data, scales, format, entry("swizzled", "uint8").tolist(), global_scale
+    return data, scales, format, swizzled, global_scale
