@@ -1,5 +1,6 @@
 """Every mask is served as eager attention would apply it, or refused."""
 
+import inspect
 import random
 from types import SimpleNamespace
 
@@ -70,9 +71,18 @@ def test_random_masks_show_each_query_its_keys(device, grad):
     assert kinds == {"Mask", "SpanMask", "SortedMask", "HoledMask"}
 
 
-def mask_from(creator, real=None, **arguments):
-    config = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="truetile")
-    return creator(config, torch.empty(1, arguments.pop("tokens", 12), 0), real, None, **arguments)
+CONFIG = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="truetile")
+_PARAMETERS = inspect.signature(masking.create_causal_mask).parameters
+NO_CACHE = {"cache" if "cache" in _PARAMETERS else "past_key_values": None}
+
+
+def mask_from(creator, real=None, tokens=12, **arguments):
+    return creator(CONFIG, torch.empty(1, tokens, 0), real, **NO_CACHE, **arguments)
+
+
+def skip_if_unknown(arguments):
+    if "block_sequence_ids" in arguments and "block_sequence_ids" not in _PARAMETERS:
+        pytest.skip("this version of Transformers has no block_sequence_ids")
 
 
 IMAGE = torch.tensor([[-1, -1, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1]])
@@ -87,6 +97,7 @@ INEXPRESSIBLE = {
 @pytest.mark.parametrize("message", INEXPRESSIBLE)
 def test_inexpressible_masks_are_refused(message):
     creator, arguments = INEXPRESSIBLE[message]
+    skip_if_unknown(arguments)
     with pytest.raises(tt.Unsupported, match=message):
         mask_from(creator, **arguments)
 
@@ -99,11 +110,17 @@ def test_an_unknown_mask_function_is_refused():
         integration.make_mask(1, 4, 4, mask_function=causal_mask_function)
 
 
-def test_overlays_that_change_nothing_are_served():
-    one_chunk = mask_from(masking.create_chunked_causal_mask, tokens=8)
-    only_text = mask_from(masking.create_causal_mask, block_sequence_ids=IMAGE.clamp(max=-1))
-    for mask in (one_chunk, only_text):
-        assert (type(mask).__name__, mask.causal, mask.window) == ("Mask", True, (None, None))
+@pytest.mark.parametrize(
+    ("creator", "arguments"),
+    [
+        (masking.create_chunked_causal_mask, {"tokens": 8}),
+        (masking.create_causal_mask, {"block_sequence_ids": IMAGE.clamp(max=-1)}),
+    ],
+)
+def test_overlays_that_change_nothing_are_served(creator, arguments):
+    skip_if_unknown(arguments)
+    mask = mask_from(creator, **arguments)
+    assert (type(mask).__name__, mask.causal, mask.window) == ("Mask", True, (None, None))
 
 
 @pytest.mark.parametrize(
@@ -111,13 +128,11 @@ def test_overlays_that_change_nothing_are_served():
     [("overlay", {"block_sequence_ids": IMAGE}), ("holes", {"real": IMAGE < 0})],
 )
 def test_a_compiled_model_asserts_what_it_cannot_look_at(message, arguments):
-    config = transformers.LlamaConfig(attn_implementation="truetile")
+    skip_if_unknown(arguments)
 
     @torch.compile(fullgraph=True, backend="eager")
-    def make(real=None, **overlay):
-        return masking.create_causal_mask(
-            config, torch.empty(1, 12, 0), real, None, **overlay
-        ).shape
+    def make(**arguments):
+        return mask_from(masking.create_causal_mask, **arguments).shape
 
     with pytest.raises(RuntimeError, match=f"truetile: .*{message}"):
         make(**arguments)

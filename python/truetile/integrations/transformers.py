@@ -1,15 +1,14 @@
-"""Importing this module makes attn_implementation="truetile" available in Transformers 5."""
+"""Importing this module makes attn_implementation="truetile" available in Transformers."""
 
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+import transformers
 
+from truetile.integrations._admission import NAME, check_models_at_load
 from truetile.integrations._make_mask import make_mask, packed, refuse_tensor
 from truetile.integrations._masks import Mask, Options, PackedMask
 from truetile.integrations._patterns import refuse
-
-NAME = "truetile"
 
 # Keywords that change the result. Models also pass down many that do not concern attention.
 _REFUSED = {
@@ -126,5 +125,6 @@ def _split_at_restarts(mask: Mask, kwargs: dict[str, Any]) -> Mask:
     return split
 
 
-AttentionInterface.register(NAME, attention_forward)
-AttentionMaskInterface.register(NAME, make_mask)
+transformers.AttentionInterface.register(NAME, attention_forward)
+transformers.AttentionMaskInterface.register(NAME, make_mask)
+check_models_at_load()
