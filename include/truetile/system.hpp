@@ -31,6 +31,7 @@ struct CompilerInfo {
 };
 
 /// These three throw Unsupported, with the remedy, when the driver or NVRTC is missing.
+/// So does compiler() when NVRTC is too old.
 std::vector<GpuInfo> gpus();
 std::string driver_version();
 CompilerInfo compiler();

@@ -7,7 +7,8 @@ namespace truetile::cuda {
 namespace {
 
 plan::CompilerVersion compiler_version() {
-  static const auto version = plan::parse_compiler(runtime::Toolchain::get().version());
+  static const auto version =
+      require_compiler(runtime::Toolchain::get().version(), runtime::Toolchain::get().path());
   return version;
 }
 
@@ -28,17 +29,30 @@ void check_driver(const plan::Target& target, plan::CompilerVersion compiler) {
   const plan::CompilerVersion driver = {cuda / 1000, cuda % 1000 / 10};
   const bool ptx = target.ptx_arch != 0;
   if (ptx ? compiler <= driver : compiler.major <= driver.major) return;
-  const std::string usable =
-      text("NVRTC ", driver.major, ".", ptx ? text(driver.minor, " or earlier") : "x");
-  fail<Unsupported>("the NVIDIA driver ", runtime::driver_version(), " is too old for ",
-                    ptx ? "PTX" : "kernels", " from NVRTC ", compiler.major, ".", compiler.minor,
-                    "; update the driver, or ",
-                    runtime::Toolchain::get().warmed()
-                        ? text("run `truetile warm` again with ", usable)
-                        : text("install ", usable, " and set TRUETILE_NVRTC to its libnvrtc.so"));
+  std::string message =
+      text("the NVIDIA driver ", runtime::driver_version(), " is too old for ",
+           ptx ? "PTX" : "kernels", " from ", plan::compiler_name(compiler), "; update the driver");
+  if (ptx ? plan::kOldestCompiler <= driver : plan::kOldestCompiler.major <= driver.major) {
+    const std::string usable = text("NVRTC ", driver.major, ".", ptx ? text(driver.minor) : "x");
+    message += runtime::Toolchain::get().warmed()
+                   ? text(", or run `truetile warm` again with ", usable)
+                   : text(", or install ", usable, " and set TRUETILE_NVRTC to its libnvrtc.so");
+  }
+  throw Unsupported(message);
 }
 
 }  // namespace
+
+plan::CompilerVersion require_compiler(const std::string& version, const std::string& path) {
+  const plan::CompilerVersion parsed = plan::parse_compiler(version);
+  if (parsed < plan::kOldestCompiler) {
+    fail<Unsupported>("NVRTC ", version, " (", path, ") is too old, and the kernels need ",
+                      plan::compiler_name(plan::kOldestCompiler),
+                      " or later; install a build of torch for a later CUDA, or set TRUETILE_NVRTC "
+                      "to a later libnvrtc.so");
+  }
+  return parsed;
+}
 
 plan::Target target_of(const runtime::Gpu& gpu) {
   if (gpu.arch() < plan::kOldestArch) {

@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "cpu/block_kernels.hpp"
 #include "cuda/admission.hpp"
+#include "cuda/target.hpp"
 #include "plan/catalogue.hpp"
 #include "runtime/compiler.hpp"
 #include "runtime/sources.hpp"
@@ -49,8 +50,6 @@ std::vector<GpuInfo> gpus() {
       const plan::Target target = cuda::target_of(gpu);
       info.target = plan::describe(target);
       info.families = families_of(target, Settings::from_environment());
-      const std::string_view objection = plan::objection({plan::kPortable}, target, {});
-      if (!objection.empty()) info.why_unsupported = text("no kernel can run: ", objection);
     } catch (const Unsupported& error) {
       info.why_unsupported = error.what();
     }
@@ -62,6 +61,7 @@ std::string driver_version() { return runtime::driver_version(); }
 
 CompilerInfo compiler() {
   const runtime::Toolchain& toolchain = runtime::Toolchain::get();
+  cuda::require_compiler(toolchain.version(), toolchain.path());
   return {toolchain.version(), toolchain.path(), toolchain.warmed()};
 }
 
@@ -110,6 +110,7 @@ std::string compile_kernel(const std::string& name, const std::string& arch) {
     fail("name is '", name, "'; one of kernel_names('", arch, "') is accepted");
   }
   const runtime::Compiler& nvrtc = runtime::Compiler::get();
+  cuda::require_compiler(nvrtc.version(), nvrtc.path());
   const int ptx_arch = plan::choose_ptx_arch(number, nvrtc.architectures());
   return nvrtc.compile(cuda::program_of(*spec, {.arch = number, .ptx_arch = ptx_arch})).log;
 }

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "cpu/parallel.hpp"
 #include "cuda/admission.hpp"
+#include "cuda/target.hpp"
 #include "plan/catalogue.hpp"
 #include "plan/operations.hpp"
 #include "runtime/disk_cache.hpp"
@@ -68,11 +69,8 @@ std::vector<Job> jobs_of(const WarmOptions& options) {
     const Compiler& nvrtc = Compiler::get();
     const plan::Target target = {
         .arch = arch,
-        .compiler = plan::parse_compiler(nvrtc.version()),
+        .compiler = cuda::require_compiler(nvrtc.version(), nvrtc.path()),
         .ptx_arch = plan::choose_ptx_arch(arch, nvrtc.architectures(), options.ptx)};
-    if (const auto objection = plan::objection({plan::kPortable}, target, {}); !objection.empty()) {
-      fail<Unsupported>("no kernel can be made for ", plan::describe(target), ": ", objection);
-    }
     for (const plan::KernelSpec& spec : plan::all_kernels(target, {.kernels = options.kernels})) {
       if (wanted(spec.name))
         jobs.push_back({spec.name, plan::arch_name(arch), cuda::program_of(spec, target)});

@@ -80,8 +80,6 @@ sm80::BackwardConfig backward_of(const PortableTiles& tiles, Element element, bo
 std::optional<sm80::BackwardConfig> fused_of(const PortableTiles& tiles, Element element,
                                              const Target& target) {
   if (!tiles.fused || target.code_arch() < 90) return {};
-  if (target.compiler && *target.compiler < CompilerVersion{12, 1})
-    return {};  // which lacks red.v4
   const sm80::BackwardConfig config = {element, tiles.fused->shape, true, tiles.fused->in_two_walks,
                                        true};
   const bool roomy =

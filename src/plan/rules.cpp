@@ -6,25 +6,16 @@ namespace truetile::plan {
 namespace {
 
 constexpr std::array kRules = {
-    Rule{.family = kSm90,
-         .arch = 90,
-         .first = {0, 0},
-         .last = {11, 8},
-         .reason = "NVRTC before 12.0 has neither C++20 nor wgmma"},
-    Rule{.family = kPortable,
+    Rule{.family = kEveryFamily,
          .arch = kEveryArch,
          .first = {0, 0},
-         .last = {11, 8},
-         .reason = "NVRTC before 12.0 has no C++20"},
-    Rule{.family = kPortable,
-         .arch = 89,
-         .first = {12, 0},
-         .last = {12, 0},
-         .reason = "NVRTC before 12.1 lacks the FP8 conversions of sm_89"},
+         .last = {kOldestCompiler.major, kOldestCompiler.minor - 1},
+         .reason = "this NVRTC is too old to compile it"},
 };
 
 bool applies(const Rule& rule, const Traits& kernel, const Target& target) {
-  return rule.family == kernel.family && (kernel.two_cta || !rule.only_two_cta) &&
+  return (rule.family == kEveryFamily || rule.family == kernel.family) &&
+         (kernel.two_cta || !rule.only_two_cta) &&
          (rule.arch == kEveryArch || rule.arch == target.arch) && target.compiler &&
          rule.first <= *target.compiler && *target.compiler <= rule.last;
 }

@@ -19,6 +19,7 @@ inline constexpr std::string_view kSm90 = "sm90";
 inline constexpr std::string_view kPortable = "sm80";  // from Ampere on
 inline constexpr std::string_view kCublasLt = "cublaslt";
 
+inline constexpr std::string_view kEveryFamily = "*";
 inline constexpr int kEveryArch = 0;
 
 // "Not these kernels on this architecture with a compiler in [first, last], because ...".

@@ -14,7 +14,7 @@ struct Introduction {
   CompilerVersion compiler;
 };
 
-// Nothing before 12.0 compiles the kernels, so earlier releases are not told apart.
+// The releases before kOldestCompiler are not told apart.
 constexpr std::array<Introduction, 11> kIntroductions = {{{80, {}},
                                                           {86, {}},
                                                           {87, {}},
@@ -82,11 +82,14 @@ CompilerVersion parse_compiler(std::string_view version) {
 
 std::string arch_name(int arch) { return text("sm_", arch); }
 
+std::string compiler_name(CompilerVersion version) {
+  return text("NVRTC ", version.major, ".", version.minor);
+}
+
 std::string describe(const Target& target) {
   std::string words = arch_name(target.arch);
   if (target.ptx_arch != 0) words += text(" from compute_", target.ptx_arch, " PTX");
-  if (const auto& nvrtc = target.compiler)
-    words += text(", NVRTC ", nvrtc->major, ".", nvrtc->minor);
+  if (target.compiler) words += ", " + compiler_name(*target.compiler);
   return words;
 }
 

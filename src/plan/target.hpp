@@ -17,6 +17,9 @@ struct CompilerVersion {
   auto operator<=>(const CompilerVersion&) const = default;
 };
 
+// Earlier releases lack __builtin_bit_cast, and 12.1 crashes on the kernels.
+inline constexpr CompilerVersion kOldestCompiler = {12, 3};
+
 inline constexpr int kOldestArch = 80;
 inline constexpr int kNewestArch = 121;
 
@@ -42,6 +45,7 @@ int parse_arch(std::string_view name, std::string_view argument = "arch");
 CompilerVersion parse_compiler(std::string_view version);
 
 std::string arch_name(int arch);
+std::string compiler_name(CompilerVersion version);
 std::string describe(const Target& target);
 
 }  // namespace truetile::plan

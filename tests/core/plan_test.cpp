@@ -80,7 +80,6 @@ TEST(Planner, FusesThePortableBackwardWhereTheTargetHasWhatItTakes) {
   };
   EXPECT_FALSE(fuses({89}, 64));
   EXPECT_FALSE(fuses({.arch = 100, .ptx_arch = 80}, 64));
-  EXPECT_FALSE(fuses({90, {{12, 0}}}, 64));
   EXPECT_FALSE(fuses({.arch = 100, .ptx_arch = 100}, 256));
   EXPECT_TRUE(fuses({120}, 128));
   EXPECT_FALSE(fuses({120}, 256));

@@ -113,16 +113,18 @@ def test_a_gpu_before_ampere_is_refused_before_a_compiler_is_needed(fake_gpu, op
 @pytest.mark.parametrize(
     ("environment", "remedy"),
     [
-        ({"FAKE_CUDA": 11080}, "install NVRTC 11.x and set TRUETILE_NVRTC"),
-        ({"FAKE_CUDA": 12000, "TRUETILE_ARCH": "sm_80"}, "install NVRTC 12.0 or earlier"),
+        ({"FAKE_CUDA": 11080}, ""),
+        ({"FAKE_CUDA": 12020, "TRUETILE_ARCH": "sm_80"}, ""),
+        ({"FAKE_CUDA": 12030, "TRUETILE_ARCH": "sm_80"}, ", or install NVRTC 12.3"),
     ],
 )
 def test_a_driver_that_is_too_old_for_the_compiler(fake_gpu, environment, remedy):
+    """No compiler is suggested that is itself too old."""
     report = fake_gpu.call("append_kv", **environment)
     (error,) = report["errors"]
-    assert f"update the driver, or {remedy}" in error
+    assert error.partition(" and set")[0].endswith(f"update the driver{remedy}")
     assert (report["warnings"], report["launch"]) == ([], None)
-    assert remedy in fake_gpu.command("info", **environment)
+    assert error.removeprefix("Unsupported: ") in fake_gpu.command("info", **environment)
 
 
 @pytest.mark.parametrize(

@@ -51,11 +51,13 @@ def test_other_architectures_get_the_portable_family(arch, compiler, target):
     assert any("needs a Hopper GPU" in reason for reason in planned.passed_over.values())
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_a_compiler_without_cxx20_serves_nothing(arch):
-    refused = plan(arch=arch, compiler="11.8")
+@pytest.mark.parametrize("compiler", ["11.8", "12.0", "12.2.140"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+def test_a_compiler_that_is_too_old_serves_nothing(arch, compiler):
+    refused = plan(arch=arch, compiler=compiler)
     assert refused.kernel is None
-    assert "NVRTC before 12.0 has no C++20" in refused.passed_over.values()
+    assert "this NVRTC is too old to compile it" in refused.passed_over.values()
+    assert plan(arch=arch, compiler="12.3").kernel
 
 
 def test_the_table_of_architectures_agrees_with_the_installed_compiler():
