@@ -10,7 +10,8 @@ namespace {
 
 std::optional<std::string> locate_nvrtc() {
   const nb::gil_scoped_acquire locked;
-  return to_text("the path of NVRTC", nb::module_::import_("truetile._nvrtc").attr("locate")());
+  return to_text("the path of NVRTC",
+                 nb::module_::import_("truetile._dependencies").attr("locate_nvrtc")());
 }
 
 WarmReport warm_from_python(const std::vector<std::string>& archs,

@@ -3,28 +3,38 @@
 namespace truetile::python {
 namespace {
 
-bool is_number(nb::handle value, const char* kind) {
-  if (PyBool_Check(value.ptr())) return false;
-  return PyLong_Check(value.ptr()) ||
-         nb::isinstance(value, nb::module_::import_("numbers").attr(kind));
+bool is_integer(nb::handle value) {
+  return PyLong_Check(value.ptr()) && !PyBool_Check(value.ptr());
 }
+
+bool is_real(nb::handle value) { return PyFloat_Check(value.ptr()) || is_integer(value); }
+
+bool is_bound(nb::handle value) { return value.is_none() || is_integer(value); }
+
+bool is_window(nb::handle value) {
+  return (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) && nb::len(value) == 2 &&
+         is_bound(value[0]) && is_bound(value[1]);
+}
+
+// The slow path, for tensors and NumPy's values: `function` is one of truetile._values.
+nb::object converted(const char* function, const char* name, nb::handle value) {
+  return nb::module_::import_("truetile._values").attr(function)(name, value);
+}
+
+std::int64_t saturated(nb::handle integer) { return PyNumber_AsSsize_t(integer.ptr(), nullptr); }
 
 }  // namespace
 
 bool to_flag(const char* name, nb::handle value) {
   if (PyBool_Check(value.ptr())) return value.is(Py_True);
-  const bool zero_or_one =
-      PyLong_Check(value.ptr()) && (value.equal(nb::int_(0)) || value.equal(nb::int_(1)));
-  if (!zero_or_one && !nb::isinstance(value, nb::module_::import_("numpy").attr("bool_"))) {
-    refuse(name, "is {!r}; True and False are accepted", value);
-  }
-  return PyObject_IsTrue(value.ptr()) == 1;
+  return converted("to_flag", name, value).is(nb::handle(Py_True));
 }
 
 std::optional<double> to_number(const char* name, nb::handle value, const char* accepted) {
   if (value.is_none()) return std::nullopt;
+  const nb::object plain = is_real(value) ? nb::borrow(value) : converted("to_scalar", name, value);
   double number = 0;
-  if (!(PyFloat_Check(value.ptr()) || is_number(value, "Real")) || !nb::try_cast(value, number)) {
+  if (!is_real(plain) || !nb::try_cast(plain, number)) {
     refuse(name, "is {!r}; {} is accepted", value, accepted);
   }
   return number;
@@ -32,8 +42,10 @@ std::optional<double> to_number(const char* name, nb::handle value, const char* 
 
 std::optional<std::int64_t> to_integer(const char* name, nb::handle value, const char* accepted) {
   if (value.is_none()) return std::nullopt;
-  if (!is_number(value, "Integral")) refuse(name, "is {!r}; {} is accepted", value, accepted);
-  return PyNumber_AsSsize_t(value.ptr(), nullptr);
+  if (is_integer(value)) return saturated(value);
+  const nb::object plain = converted("to_scalar", name, value);
+  if (!is_integer(plain)) refuse(name, "is {!r}; {} is accepted", value, accepted);
+  return saturated(plain);
 }
 
 std::optional<std::string> to_text(const char* name, nb::handle value) {
@@ -43,17 +55,18 @@ std::optional<std::string> to_text(const char* name, nb::handle value) {
 }
 
 Window to_window(nb::handle value) {
-  constexpr const char* kComplaint =
-      "is {!r}; a pair (left, right), each an integer or None, is accepted";
-  if (!(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) || nb::len(value) != 2) {
-    refuse("window", kComplaint, value);
+  nb::object pair = nb::borrow(value);
+  if (!is_window(pair)) {
+    pair = converted("to_bounds", "window", value);
+    if (!is_window(pair)) {
+      refuse("window", "is {!r}; a pair (left, right), each an integer or None, is accepted",
+             value);
+    }
   }
-  const auto to_bound = [&](const nb::object& bound) -> std::int64_t {
-    if (bound.is_none()) return Window::kUnbounded;
-    if (!is_number(bound, "Integral")) refuse("window", kComplaint, value);
-    return PyNumber_AsSsize_t(bound.ptr(), nullptr);  // saturates
+  const auto to_bound = [](const nb::object& bound) {
+    return bound.is_none() ? Window::kUnbounded : saturated(bound);
   };
-  return {to_bound(value[0]), to_bound(value[1])};
+  return {to_bound(pair[0]), to_bound(pair[1])};
 }
 
 bool names_dtype(nb::handle value, DType dtype) {

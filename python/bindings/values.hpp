@@ -18,6 +18,7 @@ template <class... Values>
   throw InvalidArgument(std::string(name) + " " + nb::str(complaint).format(values...).c_str());
 }
 
+// Flags, numbers and bounds may also be NumPy's scalars, or tensors of one element.
 bool to_flag(const char* name, nb::handle value);
 std::optional<double> to_number(const char* name, nb::handle value,
                                 const char* accepted = "a float or None");

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 from truetile import _core
 from truetile._config import settings
+from truetile._dependencies import require_torch
+from truetile._values import to_scalar
 from truetile.errors import InvalidArgument, Unsupported
 
-_NUMBERS: Any = (float, int, Real)  # the last alone would be slow
 _SEEDS = 2**63 - 1
 
 
@@ -58,7 +58,8 @@ class Kind:
 
     def dropout_seed(self, like: Any, dropout_p: Any) -> Any:
         """One random int64 beside `like`, or None without dropout. _core refuses a bad number."""
-        is_on = isinstance(dropout_p, _NUMBERS) and dropout_p > 0
+        number = dropout_p if type(dropout_p) is float else to_scalar("dropout_p", dropout_p)
+        is_on = isinstance(number, (float, int)) and number > 0
         return self.draw_seed(like) if is_on else None
 
     def draw_seed(self, like: Any) -> Any:
@@ -92,6 +93,7 @@ class TorchKind(Kind):
     is_torch = True
 
     def __init__(self, torch: Any) -> None:
+        require_torch()
         from truetile import _autograd, _pytree  # noqa: F401  (they import torch)
 
         super().__init__(torch, torch.Tensor)

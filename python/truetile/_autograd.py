@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from truetile import _core
 from truetile._arrays import Kind
+from truetile._values import settled
 from truetile.errors import InvalidArgument, Unsupported
 
 Values = tuple[Any, ...]
@@ -24,6 +25,7 @@ def attention(
     require_differentiable(tensors)
     *differentiable, alibi_slopes, _ = tensors
     return_lse = _core.to_flag("return_lse", return_lse)
+    options = settled(options)
     results = Attention.apply((kind, alibi_slopes, packing, options, settings), *differentiable)
     return results if return_lse else results[0]
 
@@ -53,10 +55,8 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
         out, lse = _core.attention(kind, (*tensors, None), packing, options, True, settings)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out, lse, *tensors, *packing[:2])
-        # The window may be a list that the caller goes on to change. Backward may run on another
-        # thread, which does not see this one's settings.
-        causal, window, *others = options
-        ctx.constants = (kind, packing[2:], (causal, tuple(window), *others), settings)
+        # Backward may run on another thread, which does not see this one's settings.
+        ctx.constants = (kind, packing[2:], options, settings)
         return out, lse
 
     @staticmethod

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from truetile import _core
 from truetile._config import settings
+from truetile._dependencies import why_torch_is_too_old
 from truetile.errors import Unsupported
 
 DTYPES: dict[str, Any] = {
@@ -36,9 +37,9 @@ def why_no_gpu() -> str | None:
         reason = _core.gpus()[0].why_unsupported
     except Unsupported as error:
         return str(error)
-    if reason is None and (torch is None or not torch.cuda.is_available()):
-        return "GPU tensors come from torch, and no CUDA build of torch is installed"
-    return reason
+    if torch is None or not torch.cuda.is_available():
+        return reason or "GPU tensors come from torch, and no CUDA build of torch is installed"
+    return why_torch_is_too_old(torch.__version__) or reason
 
 
 def processor_name() -> str:

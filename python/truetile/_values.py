@@ -1,15 +1,63 @@
-"""Checks of plain values that torch.compile can trace, as it cannot those of _core."""
+"""Plain values from what callers pass for them. torch.compile can trace this, but not _core."""
 
+import sys
+from numbers import Integral, Real
 from typing import Any
 
-from truetile.errors import InvalidArgument
+from truetile.errors import InvalidArgument, Unsupported
 
-_FOREIGN_FLAGS = ("bool", "bool_", "SymBool")  # NumPy's and torch's
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def to_scalar(name: str, value: Any) -> Any:
+    """The Python number in a NumPy scalar or a tensor of one element. Other values pass through.
+
+    Reading a tensor on a GPU waits for it, as it does in torch's own operations.
+    """
+    if isinstance(value, _PLAIN):
+        return value
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.numel() != 1 or value.is_meta:
+            return value
+        if value.requires_grad and torch.is_grad_enabled():
+            raise Unsupported(
+                f"{name} requires grad, and it has no gradient; {name}.detach() is accepted"
+            )
+        return value.item()
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value
+
+
+def to_bounds(name: str, window: Any) -> Any:
+    """A sequence or array of two bounds as a pair of Python values. Other values pass through."""
+    bounds = window.tolist() if getattr(window, "shape", None) == (2,) else window
+    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+        return window
+    return to_scalar(name, bounds[0]), to_scalar(name, bounds[1])
 
 
 def to_flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if (isinstance(value, int) and value in (0, 1)) or type(value).__name__ in _FOREIGN_FLAGS:
-        return True if value else False  # noqa: SIM210  (bool() would stay symbolic)
+    number = to_scalar(name, value)
+    if (isinstance(number, int) and number in (0, 1)) or type(number).__name__ == "SymBool":
+        return True if number else False  # noqa: SIM210  (bool() would stay symbolic)
     raise InvalidArgument(f"{name} is {value!r}; True and False are accepted")
+
+
+def settled(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Attention's options, safe to keep for backward while the caller changes a list or tensor."""
+    causal, window, scale, softcap, deterministic, dropout_p, *others = options
+    return (
+        to_flag("causal", causal),
+        to_bounds("window", window),
+        to_scalar("scale", scale),
+        to_scalar("softcap", softcap),
+        to_flag("deterministic", deterministic),
+        to_scalar("dropout_p", dropout_p),
+        *others,
+    )

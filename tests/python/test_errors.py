@@ -42,7 +42,7 @@ BAD_ARGUMENTS = {
     "causal is 'no'; True and False": lambda q, k, v: {"causal": "no"},
     "return_lse is None": lambda q, k, v: {"return_lse": None},
     "scale is nan; a number between": lambda q, k, v: {"scale": math.nan},
-    "scale is tensor(0.1000); a float": lambda q, k, v: {"scale": torch.tensor(0.1)},
+    "scale is tensor([1., 1.]); a float": lambda q, k, v: {"scale": torch.ones(2)},
     "softcap is -1; a number between": lambda q, k, v: {"softcap": -1},
     "softcap is inf": lambda q, k, v: {"softcap": math.inf},
     "sinks has shape (2,); (heads,) = (4,)": lambda q, k, v: {"sinks": q.new_zeros(2)},
@@ -88,7 +88,7 @@ BAD_PACKED_ARGUMENTS = {
     "cu_seqlens_k has shape (2,); (sequences + 1,) = (3,)": lambda x: x[:2],
     "max_seqlen_q is -1; 0 or more": lambda _: -1,
     "max_seqlen_k is 2.0; an integer or None": lambda _: 2.0,
-    "max_seqlen_k is tensor(9); an integer or None": lambda _: torch.tensor(9),
+    "max_seqlen_k is tensor(9.); an integer or None": lambda _: torch.tensor(9.0),
     "alibi_slopes has shape (1, 4); (heads,) or (sequences, heads) = (2, 4)": (
         lambda _: torch.zeros(1, 4)
     ),

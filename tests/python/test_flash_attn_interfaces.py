@@ -179,12 +179,6 @@ def test_refusal(error, function, changes, message):
         function(**arguments_of(function, **changes))
 
 
-def test_numpy_integers_are_bounds():
-    arguments = arguments_of(fa2.flash_attn_func)
-    out = fa2.flash_attn_func(**arguments, causal=True)
-    assert torch.equal(fa2.flash_attn_func(**arguments, window_size=tuple(np.array([-3, 0]))), out)
-
-
 def test_tracing(device):
     *packed, cu_q, cu_k = sequences(device)
     q, k, v = random_qkv(device, 6, 32, batch=4)

@@ -51,9 +51,9 @@ def test_large_scores_meet_sglangs_tolerance(device, dtype, heads, page_size, sp
 
 
 @pytest.mark.parametrize(
-    ("given", "asked"), [((), None), ((1,), None), ((-1,), None), ((2,), 2), ((np.int64(9),), 9)]
+    ("given", "asked"), [((), None), ((1,), 1), ((-1,), None), ((2,), 2), ((np.int64(9),), 9)]
 )
-def test_only_more_than_one_split_is_obeyed(monkeypatch, given, asked):
+def test_a_given_number_of_splits_is_obeyed(monkeypatch, given, asked):
     monkeypatch.setattr(tt, "mla_decode", lambda *_, num_splits, scale: num_splits)
     assert cutlass_mla_decode(*sglang_arguments(with_rows("cpu", [1])).values(), *given) == asked
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import truetile as tt
 from truetile import _core
+from truetile._dependencies import why_torch_is_too_old
 from truetile._machine import find_torch, processor_name
 from truetile.cli.options import print_facts
 
@@ -19,6 +20,13 @@ def _or_reason(fact: Callable[[], str]) -> str:
         return fact()
     except tt.Error as error:
         return str(error)
+
+
+def _torch() -> str:
+    torch = find_torch()
+    if torch is None:
+        return "not installed; GPU tensors need it"
+    return why_torch_is_too_old(torch.__version__) or str(torch.__version__)
 
 
 def _compiler() -> str:
@@ -66,11 +74,10 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if options.compiler is not None:
         raise tt.InvalidArgument("--compiler is given without --arch; both are needed")
-    torch = find_torch()
     print_facts(
         {
             "truetile": f"{tt.__version__}, kernel sources {_core.source_digest()}",
-            "torch": str(torch.__version__) if torch else "not installed; GPU tensors need it",
+            "torch": _torch(),
             "cpu": f"{processor_name()}, {_core.cpu_kernel()}; "
             "attention in float16, bfloat16 and float32",
             **_gpus(),

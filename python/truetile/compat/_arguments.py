@@ -4,13 +4,12 @@ torch.compile traces all of this, so the ordinary path calls nothing in the exte
 """
 
 import re
-from numbers import Integral
 from typing import Any
 
 import torch
 
 import truetile as tt
-from truetile._values import to_flag
+from truetile._values import to_flag, to_scalar
 
 Names = dict[str, str]  # from truetile's words to the caller's
 REFUSALS = (tt.InvalidArgument, tt.Unsupported)
@@ -33,16 +32,17 @@ def require_axes(name: str, tensor: torch.Tensor, axes: tuple[str | int, ...]) -
     require_tensor(name, tensor)
     shape = tensor.shape
     fits = len(shape) == len(axes)
-    for size, axis in zip(shape, axes, strict=False):
-        fits = fits and (isinstance(axis, str) or size == axis)
+    if fits:
+        for size, axis in zip(shape, axes, strict=True):
+            fits = fits and (isinstance(axis, str) or size == axis)
     if not fits:
         accepted = ", ".join(map(str, axes)) + ("," if len(axes) == 1 else "")
         raise tt.InvalidArgument(f"{name} has shape {tuple(shape)}; ({accepted}) is accepted")
 
 
-def require_indices(name: str, indices: torch.Tensor, count: str | int, q: torch.Tensor) -> None:
+def require_indices(name: str, indices: torch.Tensor, size: str | int, q: torch.Tensor) -> None:
     """For a vector that a stand-in computes with before any operation has checked it."""
-    require_axes(name, indices, (count,))
+    require_axes(name, indices, (size,))
     if indices.dtype not in (torch.int32, torch.int64):
         raise tt.InvalidArgument(f"{name} has dtype {indices.dtype}; int32 and int64 are accepted")
     if indices.device != q.device:
@@ -56,12 +56,27 @@ def require_absent(**options: object) -> None:
             raise tt.Unsupported(f"{name} is given, which truetile lacks; only None is accepted")
 
 
-def is_integer(value: Any) -> bool:
+def integer(name: str, value: Any) -> Any:
+    """The integer that the value is or holds, or else None."""
     if type(value) is int:
-        return True
-    return isinstance(value, (torch.SymInt, Integral)) and not isinstance(value, bool)
+        return value
+    number = to_scalar(name, value)
+    is_integer = isinstance(number, (int, torch.SymInt)) and not isinstance(number, bool)
+    return number if is_integer else None
+
+
+def count(name: str, value: Any, least: int = 0) -> Any:
+    number = integer(name, value)
+    if number is None or number < least:
+        raise tt.InvalidArgument(f"{name} is {value!r}; an integer from {least} up is accepted")
+    return number
 
 
 def flag(name: str, value: object) -> Any:
-    """The value as a bool, typed so that it fits either overload of a `return_lse`."""
-    return value if value is True or value is False else to_flag(name, value)
+    """The value as a bool, typed so that it fits either overload of a `return_lse`.
+
+    None is False, as it is to the extensions that these modules replace.
+    """
+    if value is True or value is False:
+        return value
+    return value is not None and to_flag(name, value)

@@ -5,51 +5,64 @@ from typing import Any
 from torch import Tensor
 
 import truetile as tt
-from truetile.compat._arguments import Names, flag, is_integer, renamed, require_axes
+from truetile._values import to_bounds, to_scalar
+from truetile.compat._arguments import Names, count, flag, integer, renamed, require_axes
 
-WindowSize = tuple[int, int]
+WindowSize = tuple[int, int] | Tensor
 
 NAMES = {"scale": "softmax_scale", "window": "window_size"}
 MAX_DIM = 256
 
 
 def is_negative(bound: Any) -> bool:
-    return bound is not None and is_integer(bound) and bool(bound < 0)
+    number = None if bound is None else integer("window_size", bound)
+    return number is not None and bool(number < 0)
 
 
 def window_of(window_size: Any) -> Any:
     """Make every negative bound unbounded. What is no pair is left for the operation to refuse."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    if type(window_size) is tuple and len(window_size) == 2:
+        left, right = window_size
+        if type(left) is int and type(right) is int:  # the usual case, which is kept quick
+            return (None if left < 0 else left, None if right < 0 else right)
+    bounds = to_bounds("window_size", window_size)
+    if not isinstance(bounds, tuple) or len(bounds) != 2:
         return window_size
-    left, right = window_size
+    left, right = bounds
     return (None if is_negative(left) else left, None if is_negative(right) else right)
+
+
+def softcap_of(softcap: Any, negative_is_off: bool = True) -> Any:
+    """Versions 2 and 3 cap only above 0. Version 4 takes c * tanh(s / c), which is even in c."""
+    cap = softcap if type(softcap) is float else to_scalar("softcap", softcap)
+    if isinstance(cap, (float, int)) and cap < 0:
+        return None if negative_is_off else -cap
+    return cap
 
 
 def length_hint(name: str, length: Any) -> Any:
     """A tensor, which Transformers passes, is not read: that would wait for the GPU."""
-    if length is None or (is_integer(length) and length >= 0):
+    if length is None or (type(length) is int and length >= 0):
         return length
     if isinstance(length, Tensor) and length.numel() == 1 and not length.is_floating_point():
         return None
-    raise tt.InvalidArgument(
-        f"{name} is {length!r}; an integer from 0 up, a tensor of one, or None is accepted"
-    )
+    return count(name, length)
 
 
 def splits_of(num_splits: int) -> int | None:
-    if not is_integer(num_splits):
+    splits = integer("num_splits", num_splits)
+    if splits is None:
         raise tt.InvalidArgument(
             f"num_splits is {num_splits!r}; an integer is accepted, and 0 lets the GPU decide"
         )
-    return num_splits if num_splits > 0 else None
+    return splits if splits > 0 else None
 
 
 def check_hints(num_splits: int, pack_gqa: bool | None, sm_margin: int = 0) -> int | None:
     """Returns truetile's `num_splits`. The other two tune kernels that are not ours."""
     if pack_gqa is not None:
         flag("pack_gqa", pack_gqa)
-    if not is_integer(sm_margin) or sm_margin < 0:
-        raise tt.InvalidArgument(f"sm_margin is {sm_margin!r}; an integer from 0 up is accepted")
+    count("sm_margin", sm_margin)
     return splits_of(num_splits)
 
 

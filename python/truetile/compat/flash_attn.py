@@ -4,13 +4,13 @@ A negative window bound is unbounded. A query that sees no key has LSE +inf, and
 ALiBi is higher by slope * position. Head dims that are no multiple of 8 are padded.
 """
 
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile._values import to_scalar
 from truetile.compat._arguments import (
     REFUSALS,
     Names,
@@ -25,6 +25,7 @@ from truetile.compat._flash import (
     NAMES,
     WindowSize,
     length_hint,
+    softcap_of,
     splits_of,
     unpacked,
     window_of,
@@ -210,7 +211,7 @@ def flash_attn_with_kvcache(
     costs a copy of the caches, as it does in FlashAttention.
     """
     wants_lse = flag("return_softmax_lse", return_softmax_lse)
-    window = window_of(window_size)
+    causal, window = flag("causal", causal), window_of(window_size)
     caches = (k_cache, v_cache)
     dim = _uneven_dim(q)
     if dim:
@@ -230,11 +231,11 @@ def flash_attn_with_kvcache(
             cache_leftpad=cache_leftpad,
             rotary_cos=rotary_cos,
             rotary_sin=rotary_sin,
-            rotary_interleaved=rotary_interleaved,
+            rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
             causal=causal,
             window=window,
             scale=softmax_scale,
-            softcap=softcap,
+            softcap=softcap_of(softcap),
             alibi_slopes=alibi_slopes,
             num_splits=splits_of(num_splits),
             return_lse=wants_lse,
@@ -261,10 +262,12 @@ def _attend(
     names: Names, q: Tensor, k: Tensor, v: Tensor, packing: Any, options: Any, return_probs: bool
 ) -> Any:
     dropout_p, scale, causal, window_size, softcap, slopes, deterministic = options
-    window = window_of(window_size)
+    causal, window = flag("causal", causal), window_of(window_size)
+    if type(dropout_p) is not float:
+        dropout_p = to_scalar("dropout_p", dropout_p)
     try:
         wants_lse = flag("return_attn_probs", return_probs)
-        if wants_lse and isinstance(dropout_p, Real) and 0 < float(dropout_p) < 1:
+        if wants_lse and isinstance(dropout_p, float) and 0 < dropout_p < 1:
             raise tt.Unsupported(
                 f"return_attn_probs is True and dropout_p is {dropout_p}, but the probabilities "
                 "are never stored; one or the other is accepted. truetile's own functions return "
@@ -279,9 +282,9 @@ def _attend(
             "scale": scale,
             "causal": causal,
             "window": window,
-            "softcap": softcap,
+            "softcap": softcap_of(softcap),
             "alibi_slopes": slopes,
-            "deterministic": deterministic,
+            "deterministic": flag("deterministic", deterministic),
             "return_lse": wants_lse,
         }
         if packing is None:
@@ -311,7 +314,7 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Any, keywords: dict
     if block_table is None:
         keywords["max_seqlen_q"], keywords["max_seqlen_k"] = longest_q, longest_k
         return tt.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **keywords)
-    flag("deterministic", keywords.pop("deterministic"))
+    del keywords["deterministic"]
     dropout_p = keywords.pop("dropout_p")
     if dropout_p != 0:
         raise tt.Unsupported(f"dropout_p is {dropout_p!r}; with a block_table, only 0 is accepted")

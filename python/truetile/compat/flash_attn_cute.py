@@ -10,6 +10,7 @@ from torch import Tensor
 
 import truetile as tt
 from truetile._attention import Window
+from truetile._values import to_bounds
 from truetile.compat._arguments import REFUSALS, flag, require_absent
 from truetile.compat._flash import (
     NAMES,
@@ -17,6 +18,7 @@ from truetile.compat._flash import (
     hopper_error,
     is_negative,
     length_hint,
+    softcap_of,
     window_of,
 )
 from truetile.compat._flash_varlen import attend, attend_paged
@@ -77,6 +79,7 @@ def flash_attn_func(
     )
     _require_no_gather(gather_bwd_recompute_p)
     check_hints(num_splits, pack_gqa)
+    causal = flag("causal", causal)
     window = _window_of(window_size, causal)
     wants_lse: Any = flag("return_lse", return_lse) or _requires_grad(q, k, v, learnable_sink)
     try:
@@ -87,9 +90,9 @@ def flash_attn_func(
             causal=causal,
             window=window,
             scale=softmax_scale,
-            softcap=softcap,
+            softcap=softcap_of(softcap, negative_is_off=False),
             sinks=learnable_sink,
-            deterministic=deterministic,
+            deterministic=flag("deterministic", deterministic),
             return_lse=wants_lse,
         )
     except REFUSALS as error:
@@ -161,14 +164,14 @@ def flash_attn_varlen_func(
     longest_k = length_hint("max_seqlen_k", max_seqlen_k)
     length_hint("min_seqlen_k", min_seqlen_k)
     flag("disable_scheduler_metadata", disable_scheduler_metadata)
-    flag("deterministic", deterministic)
+    causal, deterministic = flag("causal", causal), flag("deterministic", deterministic)
     requires_grad = _requires_grad(q, k, v, learnable_sink)
     wants_lse = flag("return_lse", return_lse) or requires_grad
     options = {
         "causal": causal,
         "window": _window_of(window_size, causal),
         "scale": softmax_scale,
-        "softcap": softcap,
+        "softcap": softcap_of(softcap, negative_is_off=False),
         "sinks": learnable_sink,
         "return_lse": wants_lse,
     }
@@ -227,14 +230,15 @@ def _window_of(window_size: Any, causal: bool) -> Any:
     Earlier ones take it as an offset, and drop a window whose bounds sum to less than 0. Later ones
     take it as unbounded. They agree if both bounds are negative, or if `causal` sets the right one.
     """
-    if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
-        left, right = window_size
+    bounds = window_size if type(window_size) is tuple else to_bounds("window_size", window_size)
+    if isinstance(bounds, tuple) and len(bounds) == 2:
+        left, right = bounds
         if left is None and right is None:
-            return window_size
+            return bounds
         only_one = not is_negative(right) if is_negative(left) else is_negative(right)
-        if only_one and not flag("causal", causal):
+        if only_one and not causal:
             raise tt.Unsupported(
                 f"window_size is {window_size!r}, and releases of FlashAttention-4 disagree on one "
                 "negative bound; None is accepted for unbounded"
             )
-    return window_of(window_size)
+    return window_of(bounds)

@@ -13,8 +13,8 @@ from torch import Tensor
 import truetile as tt
 from truetile.compat._arguments import (
     REFUSALS,
+    count,
     flag,
-    is_integer,
     require_absent,
     require_axes,
     require_tensor,
@@ -25,6 +25,7 @@ from truetile.compat._flash import (
     check_hints,
     hopper_error,
     length_hint,
+    softcap_of,
     unpacked,
     window_of,
 )
@@ -77,16 +78,16 @@ def flash_attn_func(
             q,
             k,
             v,
-            causal=causal,
+            causal=flag("causal", causal),
             window=window_of(window_size),
             scale=softmax_scale,
-            softcap=softcap,
-            deterministic=deterministic,
+            softcap=softcap_of(softcap),
+            deterministic=flag("deterministic", deterministic),
             return_lse=wants_lse,
         )
     except REFUSALS as error:
         raise hopper_error(error, NAMES, q, v) from None
-    return _with_lse(results, k) if return_attn_probs else results
+    return _with_lse(results, k) if wants_lse else results
 
 
 def flash_attn_qkvpacked_func(
@@ -163,18 +164,18 @@ def flash_attn_varlen_func(
     options = {
         "max_seqlen_q": length_hint("max_seqlen_q", max_seqlen_q),
         "max_seqlen_k": length_hint("max_seqlen_k", max_seqlen_k),
-        "causal": causal,
+        "causal": flag("causal", causal),
         "window": window_of(window_size),
         "scale": softmax_scale,
-        "softcap": softcap,
-        "deterministic": deterministic,
+        "softcap": softcap_of(softcap),
+        "deterministic": flag("deterministic", deterministic),
         "return_lse": flag("return_attn_probs", return_attn_probs),
     }
     try:
         results = attend(q, k, v, (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k), options)
     except REFUSALS as error:
         raise hopper_error(error, NAMES, q, v) from None
-    return _with_lse(results, k) if return_attn_probs else results
+    return _with_lse(results, k) if options["return_lse"] else results
 
 
 def flash_attn_with_kvcache(
@@ -240,12 +241,12 @@ def flash_attn_with_kvcache(
             cu_seqlens_k_new=cu_seqlens_k_new,
             rotary_cos=rotary_cos,
             rotary_sin=rotary_sin,
-            rotary_interleaved=rotary_interleaved,
+            rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
             rotary_seqlens=None if rotary_cos is None else rotary_seqlens,  # callers always pass it
-            causal=causal,
+            causal=flag("causal", causal),
             window=window_of(window_size),
             scale=softmax_scale,
-            softcap=softcap,
+            softcap=softcap_of(softcap),
             k_scale=k_descale,
             v_scale=v_descale,
             num_splits=check_hints(num_splits, pack_gqa, sm_margin),
@@ -305,15 +306,16 @@ def _with_lse(results: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, Tensor
     return results if 0 not in k.shape else (out, torch.full_like(lse, math.inf))
 
 
-def _split_heads(qkv: Tensor, heads: int | None) -> Any:
+def _split_heads(qkv: Tensor, num_heads_q: int | None) -> Any:
     require_tensor("qkv", qkv)
+    heads = None if num_heads_q is None else count("num_heads_q", num_heads_q, 1)
     if heads is None or qkv.ndim != 4:
         parts = unpacked("qkv", qkv, "batch", "length")
         if heads is not None and heads != qkv.shape[3]:
             raise tt.InvalidArgument(f"num_heads_q is {heads!r}, and qkv has {qkv.shape[3]} heads")
         return parts
     total = qkv.shape[2]
-    if not is_integer(heads) or not 0 < heads < total or (total - heads) % 2 != 0:
+    if heads >= total or (total - heads) % 2 != 0:
         raise tt.InvalidArgument(
             f"num_heads_q is {heads!r}; of the {total} heads of qkv, it must leave as many for "
             "k as for v"

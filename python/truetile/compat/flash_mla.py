@@ -12,8 +12,7 @@ import torch
 
 import truetile as tt
 from truetile._mla import LATENT_DIM, ROPE_DIM
-from truetile._values import to_flag
-from truetile.compat._arguments import require_axes, require_tensor
+from truetile.compat._arguments import flag, require_axes, require_tensor
 from truetile.compat._mla import decode
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -115,7 +114,7 @@ def flash_mla_with_kvcache(
     _require_metadata(tile_scheduler_metadata, num_splits)
     _require_sizes(q, k_cache, head_dim_v)
     scale = _KEY_DIM**-0.5 if softmax_scale is None else softmax_scale
-    shared = (block_table, cache_seqlens, scale, to_flag("causal", causal))
+    shared = (block_table, cache_seqlens, scale, flag("causal", causal))
     kv_heads = k_cache.shape[2]
     if kv_heads == 1:
         out, lse = _attend(q, k_cache.squeeze(2), *shared)
@@ -152,7 +151,7 @@ def _require_dense(is_fp8_kvcache: bool, **sparse: object) -> None:
             raise tt.Unsupported(
                 f"{name} is given, which is for sparse attention; only None is accepted"
             )
-    if to_flag("is_fp8_kvcache", is_fp8_kvcache):
+    if flag("is_fp8_kvcache", is_fp8_kvcache):
         raise tt.Unsupported(
             "is_fp8_kvcache is True, which is for tokens of 656 bytes; only False is accepted. "
             "truetile.mla_decode takes a float8_e4m3fn cache with one scale"

@@ -27,8 +27,12 @@ class _Format(NamedTuple):
     multiple: int  # of K and N
 
 
-_MXFP8 = _Format("mxfp8", torch.float8_e4m3fn, torch.float8_e8m0fnu, 1, block=32, multiple=16)
-_NVFP4 = _Format("nvfp4", torch.float4_e2m1fn_x2, torch.float8_e4m3fn, 2, block=16, multiple=32)
+# As in what `tt.quantize` returns, bytes stand for the dtypes that torch gains in 2.7 and 2.8.
+_E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
+_E2M1_PAIR = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
+
+_MXFP8 = _Format("mxfp8", torch.float8_e4m3fn, _E8M0, 1, block=32, multiple=16)
+_NVFP4 = _Format("nvfp4", _E2M1_PAIR, torch.float8_e4m3fn, 2, block=16, multiple=32)
 
 _Operand = tuple[torch.Tensor, torch.Tensor]  # data and scales
 

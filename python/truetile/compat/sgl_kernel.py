@@ -8,7 +8,7 @@ import torch
 
 import truetile as tt
 from truetile._mla import LATENT_DIM, ROPE_DIM
-from truetile.compat._arguments import is_integer, require_axes, require_tensor
+from truetile.compat._arguments import count, integer, require_axes, require_tensor
 from truetile.compat._mla import decode
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
@@ -30,7 +30,7 @@ def cutlass_mla_decode(
     page_table: torch.Tensor,
     workspace: torch.Tensor,
     sm_scale: float,
-    num_kv_splits: int = 1,
+    num_kv_splits: int = -1,
 ) -> torch.Tensor:
     """Compute `tt.mla_decode` of one query for each request. The result is (batch, heads, 512).
 
@@ -42,7 +42,8 @@ def cutlass_mla_decode(
         page_table: (batch, max_pages).
         workspace: Any tensor. It is neither read nor written.
         sm_scale: Of the scores.
-        num_kv_splits: With -1 or 1 the GPU decides how to split the keys. 2 to 1024 are obeyed.
+        num_kv_splits: 1 to 1024, or -1 to let the GPU decide. SGLang's default is 1, to be safe
+            in CUDA graphs. Here every choice is, and one split leaves a small batch's GPU idle.
     """
     require_axes("q_nope", q_nope, ("batch", "heads", LATENT_DIM))
     cache = kv_c_and_k_pe_cache
@@ -58,24 +59,17 @@ def cutlass_mla_get_workspace_size(
     max_seq_len: int, num_batches: int, sm_count: int = 0, num_kv_splits: int = 1
 ) -> int:
     """The bytes of workspace that `cutlass_mla_decode` needs, which are always 0."""
-    for name, value, least in (
-        ("max_seq_len", max_seq_len, 1),
-        ("num_batches", num_batches, 1),
-        ("sm_count", sm_count, 0),
-    ):
-        if not is_integer(value) or value < least:
-            raise tt.InvalidArgument(f"{name} is {value!r}; an integer from {least} up is accepted")
+    count("max_seq_len", max_seq_len, 1)
+    count("num_batches", num_batches, 1)
+    count("sm_count", sm_count)
     _splits(num_kv_splits)
     return 0
 
 
 def _splits(num_kv_splits: int) -> int | None:
-    if not is_integer(num_kv_splits) or not (
-        num_kv_splits == -1 or 1 <= num_kv_splits <= _MOST_SPLITS
-    ):
+    splits = integer("num_kv_splits", num_kv_splits)
+    if splits is None or not (splits == -1 or 1 <= splits <= _MOST_SPLITS):
         raise tt.InvalidArgument(
             f"num_kv_splits is {num_kv_splits!r}; -1 and 1 to {_MOST_SPLITS} are accepted"
         )
-    # SGLang asks for 1 to be safe in CUDA graphs. Here every choice is, and one split would leave
-    # most of the GPU idle on a small batch.
-    return num_kv_splits if num_kv_splits > 1 else None
+    return None if splits == -1 else splits

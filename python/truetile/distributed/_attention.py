@@ -8,6 +8,7 @@ from truetile._arrays import kind_of
 from truetile._attention import Window, attention
 from truetile._autograd import _arriving, _first_derivative
 from truetile._explain import explain
+from truetile._values import to_scalar
 from truetile.distributed._passes import Passes
 from truetile.distributed._ring import Ring, require_tensor
 from truetile.distributed._tiles import UNMASKED
@@ -49,6 +50,7 @@ def ring_attention(
     ring = Ring(group, "q", q)
     kind = kind_of("q", q)
     q, k, v = kind.autocast((q, k, v))
+    scale, softcap = to_scalar("scale", scale), to_scalar("softcap", softcap)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
     keywords = {"causal": causal, "window": window, "sinks": sinks, **options}
     if explain("attention", q, k, v, **keywords).kernel is None:  # it checks every argument

@@ -4,4 +4,8 @@ The public functions do so themselves when torch traces them. Import it before l
 program.
 """
 
-from truetile.ops import _attention, _block_scaled, _serving  # noqa: F401
+from truetile._dependencies import require_torch
+
+require_torch()
+
+from truetile.ops import _attention, _block_scaled, _serving  # noqa: E402, F401

@@ -5,19 +5,18 @@ when the op runs.
 """
 
 from collections.abc import Iterator
-from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import torch
 
-from truetile._values import to_flag
+from truetile._values import to_bounds, to_flag, to_scalar
 from truetile.errors import InvalidArgument
 from truetile.ops._views import take_view
 
 Values = tuple[Any, ...]
 
-_INTEGERS = (int, Integral, torch.SymInt)
-_NUMBERS = (float, Real, torch.SymFloat, *_INTEGERS)
+_INTEGERS = (int, torch.SymInt)
+_NUMBERS = (float, torch.SymFloat, *_INTEGERS)
 _FLOAT_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -126,6 +125,7 @@ class Number(Parameter):
     def encode(self, value: Any) -> Values:
         if value is None:
             return (None,)
+        value = to_scalar(self.name, value)
         if isinstance(value, bool) or not isinstance(value, self.types):
             self.refuse(value)
         return (self.convert(value),)
@@ -140,7 +140,7 @@ class Integer(Number):
     types = _INTEGERS
 
     def convert(self, value: Any) -> Any:
-        return value if isinstance(value, (int, torch.SymInt)) else int(value)
+        return value
 
 
 class Window(Integer):
@@ -150,6 +150,7 @@ class Window(Integer):
         return f"SymInt? {self.name}_left, SymInt? {self.name}_right"
 
     def encode(self, value: Any) -> Values:
+        value = to_bounds(self.name, value)
         if not isinstance(value, (tuple, list)) or len(value) != 2:
             self.refuse(value)
         return Integer.encode(self, value[0]) + Integer.encode(self, value[1])
