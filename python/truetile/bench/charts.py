@@ -1,13 +1,15 @@
 """Charts of the speed-up over the best peer."""
 
 import importlib
+import io
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import truetile as tt
 from truetile.bench.best_peer import has_recorded_peer
+from truetile.bench.escapes import for_file_name, visible
 from truetile.bench.run import Result
 from truetile.bench.saved import Report
 from truetile.bench.summary import compared, peer_name, short_names, speedups
@@ -23,6 +25,8 @@ STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "text.color": INK,
+    "text.parse_math": False,
+    "text.usetex": False,
     "svg.fonttype": "none",
     "svg.hashsalt": "truetile",
 }
@@ -46,7 +50,7 @@ def _axes(report: Report, title: str, results: Sequence[Result], height: float) 
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, height + 1.1), layout="constrained")
-    figure.suptitle(f"{title}, on {report.facts['device']}{report.method}", weight="bold")
+    figure.suptitle(visible(f"{title}, on {report.facts['device']}{report.method}"), weight="bold")
     axes = figure.add_subplot()
     ratios = speedups(results)
     low, high = min(*ratios, 0.92) / 1.03, max(*ratios, 1.1) * 1.03
@@ -64,7 +68,7 @@ def _axes(report: Report, title: str, results: Sequence[Result], height: float) 
     axes.axvline(1, color=INK, linewidth=1)
     label = "the best peer's time over truetile's: right of the line, truetile is faster"
     if peers := dict.fromkeys(map(peer_name, filter(has_recorded_peer, results))):
-        label += f"\ntimes of {' and '.join(peers)} were measured in a separate run"
+        label += f"\ntimes of {visible(' and '.join(peers))} were measured in a separate run"
     axes.set_xlabel(label, fontsize=8)
     return axes
 
@@ -89,7 +93,8 @@ def _overview(report: Report, suites: dict[str, list[Result]]) -> Any:
         heights = [row + spread * ((n + 0.5) / len(ratios) - 0.5) for n in range(len(ratios))]
         axes.scatter(ratios, heights, s=16, c=_colours(ratios), linewidths=0, zorder=3)
         axes.axhline(row + 0.5, color=FAINT, linewidth=0.8)
-        left.append(f"{name}\nvs {', '.join(sorted(set(map(peer_name, results))))}")
+        peers = ", ".join(sorted(set(map(peer_name, results))))
+        left.append(f"{visible(name)}\nvs {visible(peers)}")
         mean = statistics.geometric_mean(ratios)
         right.append(f"geometric mean {mean:.2f}x\nlowest {min(ratios):.2f}x")
     _label_rows(axes, left, right)
@@ -104,24 +109,33 @@ def _suite_chart(report: Report, name: str, results: list[Result]) -> Any:
     ratios = speedups(results)
     starts, lengths = [min(r, 1) for r in ratios], [abs(r - 1) for r in ratios]
     axes.barh(range(len(ratios)), lengths, left=starts, height=0.7, color=_colours(ratios))
-    _label_rows(axes, names, [f"{r.speedup:.2f}x {peer_name(r)}" for r in results])
+    outcomes = [visible(f"{r.speedup:.2f}x {peer_name(r)}") for r in results]
+    _label_rows(axes, list(map(visible, names)), outcomes)
     return axes.figure
 
 
-def draw(report: Report, path: Path) -> None:
-    """The overview alone into a file, or with a chart for each suite into a folder."""
+def files(path: Path, suites: Iterable[str]) -> list[tuple[Path, str | None]]:
+    """The overview alone in a file, or in a folder with a chart named after each suite."""
+    if path.suffix in SUFFIXES:
+        return [(path, None)]
+    return [(path / "overview.svg", None), *((path / f"{for_file_name(s)}.svg", s) for s in suites)]
+
+
+def draw(report: Report, path: Path) -> list[tuple[Path, bytes]]:
+    """The contents of `files`, for the suites that have a peer."""
     import matplotlib
 
     suites = {name: found for name, every in report.suites.items() if (found := compared(every))}
     if not suites:
         raise tt.InvalidArgument("--plot has nothing to draw, since no result has a peer")
+    drawn = []
     with matplotlib.rc_context(STYLE):
-        if path.suffix in SUFFIXES:
-            figures = {path: _overview(report, suites)}
-        else:
-            path.mkdir(parents=True, exist_ok=True)
-            figures = {path / "overview.svg": _overview(report, suites)}
-            for name, results in suites.items():
-                figures[path / f"{Path(name).name}.svg"] = _suite_chart(report, name, results)
-        for file, figure in figures.items():
-            figure.savefig(file, dpi=130, metadata={"Date": None})
+        for file, name in files(path, suites):
+            if name is None:
+                figure = _overview(report, suites)
+            else:
+                figure = _suite_chart(report, name, suites[name])
+            image = io.BytesIO()
+            figure.savefig(image, format=file.name[-3:], dpi=130, metadata={"Date": None})
+            drawn.append((file, image.getvalue()))
+    return drawn

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from truetile.bench.best_peer import PEER_NAMES, bound_of
 from truetile.bench.block_scaled import PRODUCT_PEERS
+from truetile.bench.escapes import for_markdown
 from truetile.bench.run import Result
 from truetile.bench.saved import Report
 from truetile.bench.summary import Rows, is_backward, notes, peer_name, short_names, summary_rows
@@ -14,7 +15,7 @@ FACTS = {"driver": "driver ", "compiler": "", "torch": "torch ", "truetile": "tr
 
 
 def _table(rows: Rows) -> str:
-    heading, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    heading, *body = ("| " + " | ".join(map(for_markdown, row)) + " |" for row in rows)
     return "\n".join([heading, "|---|" + "---:|" * (len(rows[0]) - 1), *body])
 
 
@@ -65,12 +66,12 @@ def _suite_table(suite: str, results: Sequence[Result]) -> str:
 def as_markdown(report: Report) -> str:
     facts = [f"{label}{report.facts[key]}" for key, label in FACTS.items() if key in report.facts]
     machine = ", ".join([report.facts["device"] + report.method, *facts])
-    blocks = ["\n".join([f"Measured on {machine}.", *notes(report)])]
+    blocks = ["\n".join(map(for_markdown, [f"Measured on {machine}.", *notes(report)]))]
     paired: dict[str, list[Result]] = {}
     for name, results in report.suites.items():
         paired.setdefault(name.removesuffix("-backward"), []).extend(results)
     for name, results in paired.items():
-        blocks += [f"### {name}", _suite_table(name, results)]
+        blocks += [f"### {for_markdown(name)}", _suite_table(name, results)]
     if rows := summary_rows(report):
         blocks += ["### summary", _table(rows)]
     return "\n\n".join(blocks) + "\n"

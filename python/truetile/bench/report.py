@@ -4,8 +4,9 @@ import csv
 import io
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
+from truetile.bench.escapes import for_spreadsheet, visible
 from truetile.bench.run import Result
 
 
@@ -14,6 +15,7 @@ def _peers_in(results: Sequence[Result]) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(visible, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
 
@@ -41,7 +43,7 @@ def as_table(results: Sequence[Result]) -> str:
         ratios = [each.peers_us[peer] / each.us for each in results if peer in each.peers_us]
         if len(ratios) > 1:
             lines.append(
-                f"vs {peer}: geometric mean {statistics.geometric_mean(ratios):.3f}x, "
+                f"vs {visible(peer)}: geometric mean {statistics.geometric_mean(ratios):.3f}x, "
                 f"lowest {min(ratios):.3f}x, over {len(ratios)} cases"
             )
     return "\n".join(lines)
@@ -49,15 +51,15 @@ def as_table(results: Sequence[Result]) -> str:
 
 def as_csv(suites: dict[str, list[Result]]) -> str:
     peers = _peers_in([result for results in suites.values() for result in results])
-    rows = []
+    names = [field.name for field in fields(Result) if field.name != "peers_us"]
+    own, best = names[: names.index("best_peer")], names[names.index("best_peer") :]
+    rows: list[list[object]] = [["suite", *own, *(f"{peer}_us" for peer in peers), *best]]
     for suite, results in suites.items():
         for result in results:
-            row = {"suite": suite, **asdict(result)}
-            del row["peers_us"]
-            best = {name: row.pop(name) for name in ("best_peer", "best_peer_us", "speedup")}
-            rows.append(row | {f"{peer}_us": result.peers_us.get(peer) for peer in peers} | best)
+            cell = asdict(result).get
+            rows.append(
+                [suite, *map(cell, own), *map(result.peers_us.get, peers), *map(cell, best)]
+            )
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0] if rows else (), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    csv.writer(text, lineterminator="\n").writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()

@@ -1,7 +1,6 @@
 """The results of one run or of several, and their JSON."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,20 +10,7 @@ import truetile as tt
 from truetile.bench import recorded
 from truetile.bench.best_peer import Correction, with_best_peers
 from truetile.bench.run import Result
-
-
-def _checked(fields: dict[str, Any]) -> Result:
-    result = Result(**fields)
-    best = [result.best_peer_us, result.speedup] if result.best_peer or result.speedup else []
-    positive: list[Any] = [result.us, result.gbps, *result.peers_us.values(), *best]
-    others = [result.tflops, result.share_of_ceiling, result.share_of_baseline or 0]
-    if not (
-        isinstance(result.case, str)
-        and all(map(math.isfinite, positive + others))
-        and min(positive) > 0
-    ):
-        raise ValueError(f"{result.case!r} has a time or rate that is not a positive number")
-    return result
+from truetile.bench.saved_fields import parse
 
 
 @dataclass(frozen=True)
@@ -44,20 +30,14 @@ class Report:
     @classmethod
     def load(cls, path: Path) -> "Report":
         try:
-            facts = json.loads(path.read_text())
-            suites = {name: list(map(_checked, rows)) for name, rows in facts.pop("suites").items()}
-            corrections = facts.pop("corrections", None)
-            report = cls.of_run(facts, {name: found for name, found in suites.items() if found})
-            if corrections is None:
-                return report
-            # A file may join several runs, each of which was compared under its own correction.
-            kept = {name: suites[name] for name in report.suites}
-            return cls(facts, kept, [Correction(**each) for each in corrections])
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            facts, suites, corrections = parse(json.loads(path.read_bytes()))
+        except (RecursionError, ValueError) as error:
             raise tt.InvalidArgument(
                 f"--load has {path}; a file that `truetile bench --json` wrote is accepted "
-                f"({type(error).__name__}: {error})"
+                f"({error})"
             ) from error
+        # A file may join several runs, each of which was compared under its own correction.
+        return cls.of_run(facts, suites) if corrections is None else cls(facts, suites, corrections)
 
     @classmethod
     def merge(cls, reports: Sequence["Report"]) -> "Report":
@@ -65,7 +45,7 @@ class Report:
         kinds = {each.facts["device"] + each.method for each in reports}
         if len(kinds) > 1:
             raise tt.InvalidArgument(
-                f"--load has results of {' and of '.join(sorted(kinds))}; "
+                f"--load has results of {' and of '.join(map(repr, sorted(kinds)))}; "
                 "files of one device and method are accepted"
             )
         latest: dict[str, dict[str, tuple[Result, Report]]] = {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from truetile.bench import recorded
 from truetile.bench.best_peer import PEER_NAMES, has_recorded_peer, is_paged
+from truetile.bench.escapes import visible
 from truetile.bench.report import aligned
 from truetile.bench.run import Result
 from truetile.bench.saved import Report
@@ -79,7 +80,7 @@ def notes(report: Report) -> list[str]:
     ]
     for each in report.corrections:
         run = f"In the run of {', '.join(each.suites)} they" if report.corrections[1:] else "They"
-        lines.append(f"{run} are {each}.")
+        lines.append(visible(f"{run} are {each}."))
     return lines
 
 

@@ -1,6 +1,7 @@
 """The `truetile` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -17,7 +18,15 @@ COMMANDS = {
 }
 
 
+def _write_utf8() -> None:
+    """Under any locale. A file's name that is not UTF-8 is printed as its own bytes."""
+    for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _write_utf8()
     parser = argparse.ArgumentParser(prog="truetile", description=tt.__doc__)
     parser.add_argument("--version", action="version", version=f"truetile {tt.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -25,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_options(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    options = parser.parse_args(argv)
     try:
+        options = parser.parse_args(argv)
         return int(COMMANDS[options.command].run(options))
     except (tt.Error, OSError, MemoryError) as error:
         print(f"truetile: {error}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Time named suites, or one shape, beside the peers found in torch."""
 
 import argparse
-import os
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -20,17 +19,19 @@ from truetile.bench import charts, timing
 from truetile.bench.ahead import compile_ahead
 from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
 from truetile.bench.ceilings import Ceilings
+from truetile.bench.escapes import visible
 from truetile.bench.latency import measure_latency
-from truetile.bench.markdown import as_markdown
 from truetile.bench.paged import PagedBench
 from truetile.bench.peers import PEERS, default_peers
-from truetile.bench.report import as_csv, as_table
+from truetile.bench.report import as_table
 from truetile.bench.run import Result, run_case, run_suite
 from truetile.bench.saved import Report
 from truetile.bench.suites import SERVING, SUITES, WHOLE_TABLE, AnyCase
 from truetile.bench.summary import as_standings
 from truetile.bench.transformers import as_facts, measure_transformers
-from truetile.cli.options import add_device, not_negative, output_file, positive, print_facts
+from truetile.cli.bench_files import BenchFiles, chart_path
+from truetile.cli.files import output_file
+from truetile.cli.options import add_device, not_negative, positive, print_facts
 
 SUITE_NAMES = (*SUITES, "latency", "transformers", "all")
 SIZE_FLAGS = {
@@ -48,19 +49,6 @@ PAGED_FLAGS = ("page_size", "random_lengths", "fp8", "mla")
 NOT_FOR_MLA = ("kv_heads", "head_dim", "value_dim", "window", "softcap", "sinks", "alibi")
 BLOCK_FLAGS = ("gemm", "quantize", "format", "activations", "swizzled", "fast")
 TIMING_FLAGS = ("two_cta", "sustained", "lengths", *SHAPE_FLAGS, *PAGED_FLAGS, *BLOCK_FLAGS)
-
-
-def _chart_path(value: str) -> Path:
-    path = Path(value)
-    if path.suffix in charts.SUFFIXES:
-        return output_file(value)
-    if path.suffix and not path.is_dir():
-        endings = " or ".join(charts.SUFFIXES)
-        raise argparse.ArgumentTypeError(f"{value} is no folder, and does not end in {endings}")
-    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{value} is not a folder that can be written")
-    return path
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +69,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--markdown", type=output_file, metavar="FILE", help="tables and a summary")
     parser.add_argument(
         "--plot",
-        type=_chart_path,
+        type=chart_path,
         metavar="PATH",
         help="a folder for every chart, or an .svg or .png file for the overview; needs matplotlib",
     )
@@ -224,12 +212,6 @@ def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, li
     return suites | ({"shape": own} if own else {})
 
 
-def _save(options: argparse.Namespace, report: Report, final: bool = True) -> None:
-    for path, text in ((options.json, report.as_json()), (options.csv, as_csv(report.suites))):
-        if path and (final or path.is_file() or not path.exists()):  # a pipe is written once
-            path.write_text(text)
-
-
 def _measurer(
     options: argparse.Namespace, machine: Machine, ceilings: Ceilings
 ) -> Callable[[AnyCase], Result]:
@@ -267,9 +249,10 @@ def _measure_outside_suites(options: argparse.Namespace, machine: Machine) -> di
     return facts
 
 
-def _measure(options: argparse.Namespace) -> Report:
+def _measure(options: argparse.Namespace, files: BenchFiles) -> Report:
     machine = Machine.choose(options.device)
     suites = _chosen_cases(options, machine)
+    files.check(suites)
     if options.sustained and not machine.on_gpu:
         raise tt.Unsupported("--sustained is for GPUs, and this run is on the CPU")
 
@@ -292,16 +275,16 @@ def _measure(options: argparse.Namespace) -> Report:
             with tt.config(two_cta=options.two_cta):
                 for result in run_suite(progress, measure):
                     results.setdefault(name, []).append(result)
-            _save(options, Report.of_run(facts, results), final=False)
+            files.keep(Report.of_run(facts, results))
             print(f"\n{name}\n{as_table(results[name])}", flush=True)
     except BaseException:
-        if results:  # what was measured is kept, and an earlier file is not emptied
-            _save(options, Report.of_run(facts, results))
+        if results:
+            files.keep(Report.of_run(facts, results))
         raise
     return Report.of_run(facts, results)
 
 
-def _load(options: argparse.Namespace) -> Report:
+def _load(options: argparse.Namespace, files: BenchFiles) -> Report:
     complaint = "does not go with --load, which times nothing"
     _refuse(options, TIMING_FLAGS, complaint)
     for flag in ("peers", "cache_len"):  # which may be empty, and 0
@@ -310,21 +293,23 @@ def _load(options: argparse.Namespace) -> Report:
     if options.suites:
         raise tt.InvalidArgument(f"the suite {options.suites[0]!r} {complaint}")
     report = Report.merge([Report.load(path) for path in options.load])
-    print_facts({name: fact for name, fact in report.facts.items() if isinstance(fact, str)})
+    files.check(report.suites)
+    print_facts({visible(k): visible(v) for k, v in report.facts.items() if isinstance(v, str)})
     for name, results in report.suites.items():
-        print(f"\n{name}\n{as_table(results)}")
+        print(f"\n{visible(name)}\n{as_table(results)}")
     return report
 
 
 def run(options: argparse.Namespace) -> int:
     if options.plot:
         charts.require_matplotlib()
-    report = _load(options) if options.load else _measure(options)
-    _save(options, report)
+    files = BenchFiles(options)
+    try:
+        report = (_load if options.load else _measure)(options, files)
+        files.finish(report)
+    except BaseException:
+        files.give_up()
+        raise
     if standings := as_standings(report):
         print(f"\n{standings}")
-    if options.markdown:
-        options.markdown.write_text(as_markdown(report))
-    if options.plot:
-        charts.draw(report, options.plot)
     return 0

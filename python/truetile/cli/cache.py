@@ -3,14 +3,14 @@
 import argparse
 
 from truetile import _core
-from truetile.cli.options import print_facts
+from truetile.cli.options import print_facts, utf8
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--clear", action="store_true", help="delete truetile's own files, and no others"
     )
-    parser.add_argument("--folder", help="such as a warmed folder; by default the cache")
+    parser.add_argument("--folder", type=utf8, help="such as a warmed folder; by default the cache")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,12 +7,16 @@ import truetile as tt
 from truetile import _core
 from truetile._dependencies import why_torch_is_too_old
 from truetile._machine import find_torch, processor_name
-from truetile.cli.options import print_facts
+from truetile.cli.options import print_facts, utf8
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", help="describe an architecture such as sm_103, not this machine")
-    parser.add_argument("--compiler", help="with --arch, a version of NVRTC such as 12.9")
+    parser.add_argument(
+        "--arch", type=utf8, help="describe an architecture such as sm_103, not this machine"
+    )
+    parser.add_argument(
+        "--compiler", type=utf8, help="with --arch, a version of NVRTC such as 12.9"
+    )
 
 
 def _or_reason(fact: Callable[[], str]) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from pathlib import Path
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -14,12 +13,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def output_file(value: str) -> Path:
-    """Checked before the run, so that its results are not lost."""
-    path = Path(value)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{value} is not a file that can be written")
-    return path
+def utf8(value: str) -> str:
+    """For the library, which takes UTF-8 whatever the locale has made of an argument."""
+    try:
+        return os.fsencode(value).decode("utf-8")
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"{value!r} is not UTF-8") from None
 
 
 def positive(value: str) -> int:

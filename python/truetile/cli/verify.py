@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
 import re
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import truetile as tt
 from truetile._machine import Machine
-from truetile.cli.options import add_device, output_file, print_facts
+from truetile.cli.files import output_file, write_files
+from truetile.cli.options import add_device, print_facts
 from truetile.conformance.verify import FAMILIES, OPERATIONS, call_all_cases, verify
 
 
@@ -33,8 +36,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def _new_report_path(machine: Machine) -> Path:
     stem = "truetile-" + re.sub(r"\W+", "-", machine.name.lower()).strip("-")
-    paths = (Path(f"{stem}-{number}.json") for number in count(1))
-    return next(path for path in paths if not path.exists())
+    number = 1
+    while True:
+        path = Path(f"{stem}-{number}.json")
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)  # so that a run beside this one takes the next name
+            return path
+        number += 1
 
 
 def _one_case_a_line(report: dict[str, Any]) -> str:
@@ -56,8 +64,11 @@ def run(options: argparse.Namespace) -> int:
         called = call_all_cases(machine, options.only, options.families)
         print_facts(machine.describe() | {"cases": f"{called} ran, unchecked"})
         return 0
-    path = options.output or _new_report_path(machine)
+    if options.output is None and not os.access(".", os.W_OK):
+        raise tt.InvalidArgument("--output is needed, since this folder cannot be written")
     report = verify(machine, options.only, options.families)
+    path = options.output or _new_report_path(machine)
+    write_files([(path, _one_case_a_line(report).encode("utf-8"))])
     for case in report["cases"]:
         if not case["passed"]:
             print("failed:", json.dumps(case))
@@ -73,5 +84,4 @@ def run(options: argparse.Namespace) -> int:
     if machine.on_gpu:
         summary = {"families": _coverage(report["families"])} | summary
     print_facts(machine.describe() | summary)
-    path.write_text(_one_case_a_line(report))
     return 0 if report["passed"] else 1

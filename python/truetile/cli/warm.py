@@ -1,21 +1,25 @@
 """Compile kernels ahead of time for named architectures. This needs NVRTC but no GPU."""
 
 import argparse
+import shlex
 import sys
 
 from tqdm import tqdm
 
 from truetile import _core
 from truetile._machine import find_torch
-from truetile.cli.options import positive, print_facts
+from truetile.cli.options import positive, print_facts, utf8
 
 _MOST_JOBS = 1024
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", nargs="+", required=True, help="such as sm_80 or sm_90")
+    parser.add_argument(
+        "--arch", nargs="+", type=utf8, required=True, help="such as sm_80 or sm_90"
+    )
     parser.add_argument(
         "--output",
+        type=utf8,
         metavar="FOLDER",
         help="a folder for TRUETILE_WARM_DIR; by default the kernels go to the cache",
     )
@@ -26,6 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--match",
         nargs="+",
         default=[],
+        type=utf8,
         metavar="TEXT",
         help="only the main kernels with one of these in their names, such as bf16_d128",
     )
@@ -69,6 +74,6 @@ def run(options: argparse.Namespace) -> int:
         f"{len(report.failures)} failed",
     }
     if options.output is not None:
-        facts["to use it"] = f"set TRUETILE_WARM_DIR={report.folder}"
+        facts["to use it"] = f"set TRUETILE_WARM_DIR={shlex.quote(report.folder)}"
     print_facts(facts)
     return 1 if report.failures else 0
