@@ -188,3 +188,10 @@ def test_warm_prints_its_folder_as_one_word_of_the_shell(capsys):
     assert (
         shlex.split(capsys.readouterr().out.splitlines()[-1])[-1] == f"TRUETILE_WARM_DIR={folder}"
     )
+
+
+def test_a_folder_whose_name_is_not_utf_8_gives_a_message(monkeypatch, capsys):
+    os.mkdir(b"caf\xe9")
+    monkeypatch.chdir(os.fsdecode(b"caf\xe9"))
+    assert main(["cache", "--folder", "."]) == 1
+    assert "is not UTF-8" in capsys.readouterr().err

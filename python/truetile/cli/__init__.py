@@ -39,4 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(COMMANDS[options.command].run(options))
     except (tt.Error, OSError, MemoryError) as error:
         print(f"truetile: {error}", file=sys.stderr)
-        return 1
+    except UnicodeDecodeError as error:  # the library takes folders from the environment as bytes
+        print(f"truetile: {error.object!r} is not UTF-8", file=sys.stderr)
+    return 1
