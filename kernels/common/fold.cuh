@@ -1,8 +1,7 @@
-// The first pass of the fast route. It folds the rows that the product needs at once, and audits a
-// sample of the product's elements (fold_audit.cuh). The product folds the other rows as it runs.
+// The first pass of the fast route. It folds the rows that the product needs at once, and the
+// product folds the others as it runs.
 #pragma once
 
-#include "common/fold_audit.cuh"
 #include "common/folder.cuh"
 #include "ptx/grid.cuh"
 
@@ -12,42 +11,25 @@ class Fold {
  public:
   static TT_DEVICE void run(const FoldParams& params) {
     __shared__ u32 rows_taken;
-    __shared__ u32 findings;
-    __shared__ Audit audits[kAuditsPerBlock][kAuditWarps];
-    if (threadIdx.x == 0) rows_taken = findings = 0;
+    __shared__ u32 refused;
+    if (threadIdx.x == 0) rows_taken = refused = 0;
     __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (blockIdx.x == 0) reset_progress(params);
 
-    const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-    const int sample = warp % kAuditsPerBlock;
-    const int part = warp / kAuditsPerBlock;
-    audits[sample][part] =
-        Audit::of(params, blockIdx.x * kAuditsPerBlock + sample, part, kAuditWarps);
-
     while (true) {
       const u32 taken = ptx::uniform(ptx::lane() == 0 ? atomicAdd(&rows_taken, 1) : 0);
       const u32 place = taken * gridDim.x + blockIdx.x;
       if (place >= params.early_rows) break;
-      const u32 found = Folder::fold(params, params.row_at(place));
-      if (found != 0 && ptx::lane() == 0) atomicOr(&findings, found);
+      if (!Folder::fold(params, params.row_at(place)) && ptx::lane() == 0) atomicOr(&refused, 1);
     }
 
     __syncthreads();
-    if (threadIdx.x != 0) return;
-    float squared_error = 0;
-    for (const auto& parts : audits) {
-      Audit whole = {};
-      for (const Audit& audit : parts) whole.add(audit);
-      squared_error += whole.squared_relative_error();
-    }
-    params.reports[blockIdx.x] = {squared_error, findings};
+    if (threadIdx.x == 0) params.reports[blockIdx.x] = refused;
   }
 
  private:
-  static constexpr int kAuditWarps = kFoldThreads / kWarpThreads / kAuditsPerBlock;
-
   static TT_DEVICE void reset_progress(const FoldParams& params) {
     if (threadIdx.x == 0)
       *params.late = {.next_place = params.early_rows,

@@ -6,29 +6,18 @@
 namespace truetile::kernels {
 
 inline constexpr int kFoldThreads = 1024;
-inline constexpr int kAuditsPerBlock = 2;
 inline constexpr int kFoldPanelRows = 256;  // the product waits for this many at a time
-
-// Findings: what some row was like.
-inline constexpr u32 kFoldsBadly = 1;
-inline constexpr u32 kOneSigned = 2;  // its values mostly share a sign; shifted left by its side
-
-// What one block of the first pass found.
-struct alignas(8) FoldReport {
-  float squared_error;  // summed over its audits
-  u32 findings;
-};
 
 // The state of the rows that are folded under the product.
 struct LateRows {
   u32 next_place;
   u32 rows_left;
-  u32 findings;
+  u32 refused;  // nonzero if one of them folds badly
 };
 
 // Absent where nothing was folded.
 struct FoldReports {
-  FoldReport* data = nullptr;
+  u32* data = nullptr;
   int count = 0;
   LateRows* late = nullptr;
 };
@@ -50,7 +39,7 @@ struct OperandRow {
 // tiles, every feature, and the other tokens.
 struct FoldParams {
   FoldedOperand operands[2];  // tokens and features
-  FoldReport* reports;        // one for each block of the first pass
+  u32* reports;               // from each block of the first pass: nonzero if a row folds badly
   LateRows* late;
   int columns;
   u32 leading_tokens;

@@ -8,14 +8,14 @@ namespace truetile::kernels {
 
 class Folder {
  public:
-  // Returns the findings.
-  static TT_DEVICE u32 fold(const FoldParams& params, OperandRow row) {
+  // Returns whether the row folds well.
+  static TT_DEVICE bool fold(const FoldParams& params, OperandRow row) {
     const FoldedOperand& operand = params.operands[row.side];
-    u32 findings;
+    bool folds_well;
     with_mx_format(operand.source.format, [&]<Format kFormat>() {
-      findings = fold<kFormat>(operand, row.side, row.index, params.columns);
+      folds_well = fold<kFormat>(operand, row.index, params.columns);
     });
-    return findings;
+    return folds_well;
   }
 
  private:
@@ -37,7 +37,7 @@ class Folder {
     int depth = kNoBlock;  // of the deepest block that is not zero
     int values = 0;        // that were counted and are not zero
     int subnormal = 0;
-    int negative = 0;
+    float squares = 0;  // of each block's largest folded value
 
     TT_DEVICE void count(u32 source, u32 folded) {
       constexpr u32 kLowBits = 0x7f7f7f7f;
@@ -45,7 +45,6 @@ class Folder {
       const u32 normal = (folded & 0x78787878) + kLowBits;
       values += __popc(nonzero);
       subnormal += __popc(nonzero & ~normal);
-      negative += __popc(nonzero & source);
     }
   };
 
@@ -73,11 +72,13 @@ class Folder {
     constexpr int kTopExponent = 15 + 8;  // of e4m3's largest binade, in float16
     const int depth = bits >= kInfinity ? kMostDepth + 1 : kTopExponent - (bits >> 10) - power;
     if (bits != 0) loss.depth = max(loss.depth, depth);
+    const float top = ptx::widen(bits, Element::float16) * power_of_two(power);
+    loss.squares = fmaf(top, top, loss.squares);
     return {words[0], words[1], words[2], words[3]};
   }
 
   template <Format kFormat>
-  static TT_DEVICE u32 fold(const FoldedOperand& operand, int side, i64 index, int columns) {
+  static TT_DEVICE bool fold(const FoldedOperand& operand, i64 index, int columns) {
     constexpr int kLaneColumns = FoldRow::kBlock / 2;
     constexpr int kWarpColumns = kWarpThreads * kLaneColumns;
     constexpr int kLoads = 4;
@@ -111,10 +112,11 @@ class Folder {
         top_power <= kMostTopPower && (top_power >= -kMostTopPower || loss.depth == Loss::kNoBlock);
     const int values = ptx::warp_sum(loss.values);
     const bool few_subnormal = ptx::warp_sum(loss.subnormal) <= values / kValuesPerSubnormal;
-    const bool folds_well = few_subnormal && loss.depth <= kMostDepth && in_range;
-    // Three values in four, of enough for that to be no accident.
-    const bool one_signed = abs(values - 2 * ptx::warp_sum(loss.negative)) > values / 2 + 16;
-    return (ptx::any_lane(!folds_well) ? kFoldsBadly : 0) | (one_signed ? kOneSigned << side : 0);
+    // Folding moves a value by at most 2^-10, and so a row by 2^-10 of its norm if its mean square
+    // is at least 1. Two lanes have counted each block.
+    const float squares = ptx::sum_lanes<kWarpThreads>(loss.squares) / 2;
+    const bool keeps_norm = squares >= columns || loss.depth == Loss::kNoBlock;
+    return !ptx::any_lane(!(few_subnormal && loss.depth <= kMostDepth && in_range && keeps_norm));
   }
 };
 

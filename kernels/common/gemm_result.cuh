@@ -2,8 +2,25 @@
 
 #include "common/element.cuh"
 #include "common/gemm_result.hpp"
+#include "common/long_sum.cuh"
 
 namespace truetile::kernels {
+
+// Calls `add(first, end)` for each `part` of the steps, and at least once. It adds those steps to
+// `sums`, and leaves no product running.
+template <class Sums>
+TT_DEVICE void sum_in_parts(Sums& sums, int steps, int part, auto add) {
+  constexpr int kCount = sizeof(Sums) / sizeof(float);
+  auto& values = reinterpret_cast<float (&)[kCount]>(sums);
+  Carry<kCount> carry;
+#pragma unroll 1
+  for (int first = 0;; first += part) {
+    add(first, smaller(first + part, steps));
+    if (first + part >= steps) break;
+    carry.take(values, first == 0);
+  }
+  if (steps > part) carry.give_back(values);
+}
 
 // alpha times the factors, as two floats, since their product may lie outside float32's range where
 // the result does not.

@@ -23,7 +23,8 @@ def scaled_mm(
         alpha: A float, or an array of one float32 on the device of b. 1 by default.
         bias: (N,), float16, bfloat16 or float32.
         out_dtype: float16, bfloat16 or float32. By default that of `out`, or else bfloat16.
-        fast: Use FP8 tensor cores where they are faster and about as accurate as bfloat16.
+        fast: Use FP8 tensor cores where they are faster. The error is typically 1e-4, and at
+            most 2e-2 of the product of the two rows' norms.
         out: Write the result, (M, N), into this array, whose last stride is 1.
     """
     kind, left, right = operands(a, b)

@@ -42,6 +42,10 @@ std::string misfit(const ScaledMmProblem& problem, const TensorView& out) {
       out.strides[0] < problem.n) {
     return "the rows of out are not aligned to 16 bytes, or not in order";
   }
+  if (problem.k > plan::part_depth(out.dtype)) {
+    return text("beside a result of ", out.dtype, ", a K above ", plan::part_depth(out.dtype),
+                " must be summed in parts");
+  }
   const DType bias = out.dtype == DType::float16 ? DType::float16 : DType::bfloat16;
   if (problem.bias && problem.bias->dtype != bias) {
     return text("beside a result of ", out.dtype, ", cuBLASLt takes only a bias of ", bias);

@@ -36,10 +36,12 @@ kernels::TensorMap byte_map(const void* data, int64_t rows, int64_t bytes, int64
 
 class Launcher {
  public:
-  Launcher(const ScaledMmProblem& problem, const TensorView& out, runtime::Stream& stream)
+  Launcher(const ScaledMmProblem& problem, const TensorView& out, int part_steps,
+           runtime::Stream& stream)
       : problem_(problem),
         out_(out),
         stream_(stream),
+        part_steps_(part_steps),
         padded_k_(round_up<int64_t>(problem.k, kStepDepth)) {
     if (problem.k == 0) return;
     b_ = as_matrix(problem.b, kRowAlignment, stream);
@@ -60,11 +62,11 @@ class Launcher {
       return ceil_div<int64_t>(rows, kernels::kFoldPanelRows);
     };
     const int64_t operand_bytes = std::max((m + n) * k, widened_bytes());
-    operands_ = stream_.scratch(operand_bytes + blocks * sizeof(kernels::FoldReport) +
-                                sizeof(kernels::LateRows) + (m + n) * sizeof(float) +
-                                (panels(m) + panels(n)) * sizeof(kernels::u32));
+    operands_ =
+        stream_.scratch(operand_bytes + blocks * sizeof(kernels::u32) + sizeof(kernels::LateRows) +
+                        (m + n) * sizeof(float) + (panels(m) + panels(n)) * sizeof(kernels::u32));
     auto* const codes = static_cast<kernels::u8*>(operands_);
-    auto* const reports = reinterpret_cast<kernels::FoldReport*>(codes + operand_bytes);
+    auto* const reports = reinterpret_cast<kernels::u32*>(codes + operand_bytes);
     auto* const late = reinterpret_cast<kernels::LateRows*>(reports + blocks);
     auto* const factors = reinterpret_cast<float*>(late + 1);
     auto* const rows_left = reinterpret_cast<kernels::u32*>(factors + m + n);
@@ -88,7 +90,9 @@ class Launcher {
 
   void widen_and_multiply(const GemmKernel& kernel) {
     const plan::GemmConfig& config = kernel.proven.config;
-    GemmParams params = {.weights = b_, .scale_blocks = static_cast<int>(problem_.b.blocks())};
+    GemmParams params = {.weights = b_,
+                         .scale_blocks = static_cast<int>(problem_.b.blocks()),
+                         .part_steps = part_steps_};
     widen();  // even of nothing, since the product leaves it to wait for earlier work
     if (problem_.k > 0) {
       params.weight_map = code_map(b_, problem_.n, kTileFeatures);
@@ -109,6 +113,7 @@ class Launcher {
                                         .columns = static_cast<int>(problem_.k),
                                         .scale_blocks = static_cast<int>(problem_.b.blocks()),
                                         .steps = tiling.steps,
+                                        .part_steps = part_steps_,
                                         .token_tiles = tiling.token_tiles,
                                         .feature_tiles = tiling.feature_tiles,
                                         .result = result_of(problem_, out_)};
@@ -120,6 +125,7 @@ class Launcher {
                                           .activations = a_,
                                           .element = a_element_,
                                           .steps = kernel.grid.tiling.steps,
+                                          .part_steps = part_steps_,
                                           .scale_blocks = static_cast<int>(problem_.b.blocks()),
                                           .pass_features = kernel.grid.pass_features,
                                           .result = result_of(problem_, out_)};
@@ -188,6 +194,7 @@ class Launcher {
   const ScaledMmProblem& problem_;
   const TensorView& out_;
   runtime::Stream& stream_;
+  int part_steps_;
   int64_t padded_k_;
   BlockMatrix a_ = {};
   BlockMatrix b_ = {};
@@ -218,8 +225,8 @@ kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& 
 }
 
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
-                 runtime::Stream& stream) {
-  Launcher launcher(problem, out, stream);
+                 int part_steps, runtime::Stream& stream) {
+  Launcher launcher(problem, out, part_steps, stream);
   if (kernels.fp8) launcher.fold_and_multiply(*kernels.fp8);
   if (!kernels.exact) return;
   if (kernels.exact->proven.config.kernel == plan::Gemm::skinny) {
@@ -230,8 +237,9 @@ void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const Ge
 }
 
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
-                 const Proven<plan::PortableGemmConfig>& kernel, runtime::Stream& stream) {
-  Launcher(problem, out, stream).widen_and_multiply(kernel);
+                 const Proven<plan::PortableGemmConfig>& kernel, int part_steps,
+                 runtime::Stream& stream) {
+  Launcher(problem, out, part_steps, stream).widen_and_multiply(kernel);
 }
 
 }  // namespace truetile::cuda

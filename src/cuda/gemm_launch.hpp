@@ -23,9 +23,10 @@ struct GemmKernels {
 };
 
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out, const GemmKernels& kernels,
-                 runtime::Stream& stream);
+                 int part_steps, runtime::Stream& stream);
 
 void launch_gemm(const ScaledMmProblem& problem, const TensorView& out,
-                 const Proven<plan::PortableGemmConfig>& kernel, runtime::Stream& stream);
+                 const Proven<plan::PortableGemmConfig>& kernel, int part_steps,
+                 runtime::Stream& stream);
 
 }  // namespace truetile::cuda

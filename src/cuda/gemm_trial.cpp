@@ -178,7 +178,7 @@ std::vector<GemmShape> shapes_for(const plan::GemmConfig& config) {
   if (config.kernel == Gemm::skinny) {
     return {{16, 251, 2592, paired(Format::mxfp8, b), b, false, DType::float32, 1, 4},
             {7, 70, 2208, DType::float16, b, true, DType::float32},
-            {11, 9, 416, DType::bfloat16, b, false, DType::bfloat16},
+            {11, 9, 8352, DType::bfloat16, b, false, DType::bfloat16},
             {3, 33, 416, paired(Format::mxfp4, b), b, true, DType::float16},
             {9, 33, 416, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
   }
@@ -191,13 +191,13 @@ std::vector<GemmShape> shapes_for(const plan::GemmConfig& config) {
           {5, 9, 96, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
 }
 
-// The first has three rounds and part of a fourth, and the third more than a group of tiles.
+// The first has four rounds and part of a fifth, and the third more than a group of tiles.
 std::vector<GemmShape> shapes_for(const plan::PortableGemmConfig& config) {
   const Format b = config.format;
   const int64_t m = config.tokens + 13;
   const int64_t n = config.features() + 43;
   const int64_t round = int64_t{config.depth_warps()} * kernels::kStepDepth;
-  return {{m, n, 3 * round + 32, paired(Format::mxfp8, b), b, true, DType::bfloat16},
+  return {{m, n, 4 * round + 32, paired(Format::mxfp8, b), b, true, DType::bfloat16},
           {m / 2, n, round + 160, DType::float16, b, false, DType::float32},
           {8 * m, 9, is_fp4(b) ? 32 : 48, DType::bfloat16, b, false, DType::float16},
           {m, 9, 96, paired(Format::mxfp4, b), b, false, DType::float32},

@@ -14,6 +14,9 @@ namespace truetile::cuda {
 // Few enough that every block has several tiles.
 inline constexpr int kTrialMultiprocessors = 2;
 
+// Few enough that some sums have three parts.
+inline constexpr int kTrialPartSteps = 2;
+
 // Runs the kernel alone, with K in `splits` parts. The FP8 kernel must then leave `out` as it is if
 // the operands do not fold well.
 using GemmBackend = std::function<void(const ScaledMmProblem&, const TensorView& out, int splits)>;

@@ -20,7 +20,7 @@ std::string check_gemm(const GemmConfig& config, const runtime::Kernel& kernel,
         (config.kernel == plan::Gemm::fp8 ? kernels.fp8 : kernels.exact)
             .emplace(GemmKernel{{config, kernel},
                                 plan::gemm_grid(problem, config, splits, kTrialMultiprocessors)});
-        launch_gemm(problem, out, kernels, stream);
+        launch_gemm(problem, out, kernels, kTrialPartSteps, stream);
       });
 }
 
@@ -31,17 +31,18 @@ std::string check_exact(const plan::ExactGemm& config, const runtime::Kernel& ke
   return try_gemm(on_gpu(stream), *portable,
                   [&](const ScaledMmProblem& problem, const TensorView& out, int /*splits*/) {
                     launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel},
-                                stream);
+                                kTrialPartSteps, stream);
                   });
 }
 
 void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& out,
                              const plan::Target& target, const Settings& settings,
                              runtime::Stream& stream) {
+  const int part_steps = plan::part_depth(out.dtype) / kernels::kStepDepth;
   const auto [exact, kernel] =
       first_proven(stream.gpu(), plan::rank_exact(problem, target, settings), check_exact);
   if (const auto* const portable = std::get_if<PortableGemmConfig>(&exact)) {
-    launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel}, stream);
+    launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel}, part_steps, stream);
     return;
   }
   const auto with_grid = [&](const Proven<GemmConfig>& proven) {
@@ -56,7 +57,7 @@ void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& o
           find_proven(stream.gpu(), plan::rank_fp8(problem, target, settings), check_gemm)) {
     kernels.fp8.emplace(with_grid(*fp8));
   }
-  launch_gemm(problem, out, kernels, stream);
+  launch_gemm(problem, out, kernels, part_steps, stream);
 }
 
 }  // namespace

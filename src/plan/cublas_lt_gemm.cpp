@@ -18,6 +18,11 @@ std::string_view misfit(const ScaledMmProblem& problem, const CublasLtGemm& conf
   if (problem.k == 0 || problem.k % 32 != 0 || problem.n % 8 != 0) {
     return "it needs K to be a positive multiple of 32, and N of 8";
   }
+  // Sums of MX blocks can be large enough to make up for a factor that float32 rounds to 0.
+  if (config.b != Format::nvfp4 &&
+      (problem.quantized_a()->global_scale != nullptr || problem.b.global_scale != nullptr)) {
+    return "it takes a global scale only with nvfp4";
+  }
   if (problem.bias && problem.bias->dtype == DType::float32) return "it takes no float32 bias";
   if (problem.m <= kMostTokensWithoutScratch) {
     return "so few tokens do not pay for a copy of the weights' scales";

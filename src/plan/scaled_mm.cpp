@@ -22,6 +22,9 @@ constexpr double kFastLaunches = 11;  // what the fast route adds, whatever the 
 constexpr double kLateRow = 3;        // for a warp to fold a row under the product
 constexpr double kLateRowPerStep = 0.09;
 
+// Beyond it, rounding in the FP8 kernel's float32 sums could break the fast route's bound.
+constexpr int64_t kMostFoldedDepth = 1 << 20;
+
 constexpr int kTokenTilesInGroup = 8;
 constexpr int kFewestStepsToFoldLate = 16;  // with 8, it costs 3%
 
@@ -104,7 +107,7 @@ struct GemmRanker {
 bool folding_pays(const ScaledMmProblem& problem, int multiprocessors) {
   const Quantized* const a = problem.quantized_a();
   if (a == nullptr || a->format == kernels::Format::nvfp4) return false;
-  if (problem.m <= kMostTokensWithoutScratch) return false;
+  if (problem.m <= kMostTokensWithoutScratch || problem.k > kMostFoldedDepth) return false;
   // The time to read an operand and write `bytes` for each of its values.
   const auto pass = [&](const Quantized& operand, double bytes) {
     return (bytes + 1.0 / elements_per_byte(operand.format)) *

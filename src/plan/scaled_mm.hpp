@@ -9,6 +9,12 @@ namespace truetile::plan {
 // Up to this many take no scratch in proportion to the weights.
 inline constexpr std::int64_t kMostTokensWithoutScratch = 128;
 
+// The most of K that the tensor cores may sum by themselves, since they truncate as they add.
+constexpr int part_depth(DType result) {
+  if (result == DType::float32) return 2048;
+  return result == DType::float16 ? 16384 : 32768;
+}
+
 // The rows of the widened activations: float16 ones become two terms.
 std::int64_t widened_rows(const ScaledMmProblem& problem);
 

@@ -80,6 +80,16 @@ TEST(GemmPlan, OnlyRowsOfLaterWavesAreFoldedUnderTheProduct) {
   EXPECT_LT(fold_of(8192, 8192, 8192).early_rows_of(1), 4096);
 }
 
+TEST(GemmPlan, SumsTooLongForTheFastRoutesBoundAreExact) {
+  const auto folds = [](int64_t k) {
+    ScaledMmProblem problem = gemm_problem_of(4096, 4096, k);
+    problem.fast = true;
+    return !plan::rank_fp8(problem, kHopper, {}).empty();
+  };
+  EXPECT_TRUE(folds(1 << 20));
+  EXPECT_FALSE(folds((1 << 20) + 32));
+}
+
 TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   const auto right = [](const ScaledMmProblem& problem, const TensorView& out, int) {
     cpu::scaled_mm(problem, out);

@@ -8,6 +8,7 @@ from truetile.conformance.accuracy import acceptable
 from truetile.conformance.product_accuracy import ExpectedProduct
 
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+PART_DEPTHS = {torch.float32: 2048, torch.float16: 16384, torch.bfloat16: 32768}
 FEW_AND_MANY_TOKENS = [5, 300]
 FAST_SHAPE = (4096, 4096, 4096)  # large enough for a GPU to fold
 

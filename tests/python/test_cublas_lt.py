@@ -18,7 +18,7 @@ import torch
 
 import truetile as tt
 from planning import unfilled
-from products import OUT_DTYPES, assert_accurate, random_operands, with_changed_bytes
+from products import OUT_DTYPES, PART_DEPTHS, assert_accurate, random_operands, with_changed_bytes
 from support import run_python
 from truetile import _core
 from truetile._arrays import TorchKind
@@ -126,6 +126,14 @@ def test_the_plan_says_why_it_is_passed_over(change, reason):
     assert reason in given
 
 
+def test_global_scales_of_mx_operands_are_left_to_the_portable_kernels():
+    a, b = random_operands("cpu", 256, 256, 256)
+    b = tt.BlockScaled(b.data, b.scales, b.format, global_scale=torch.tensor(2.0**-100))
+    with tt.config(kernels="auto"):
+        plan = tt.explain(tt.scaled_mm, a, b, alpha=2.0**-100, arch="sm_100")
+    assert "global scale" in plan.passed_over["cublaslt_gemm_mxfp8_mxfp8"]
+
+
 def test_conformance_cases_reach_every_entry():
     reached = set()
     with tt.config(kernels="auto"):
@@ -202,7 +210,7 @@ def fp8_tensor_cores():
 @pytest.mark.parametrize(("left", "right"), FP8_PAIRS)
 def test_a_product_with_alpha_global_scales_and_bias(left, right, out_dtype):
     bias_dtype = torch.float16 if out_dtype == torch.float16 else torch.bfloat16
-    for m, n, k in ((141, 272, 672), (1000, 2064, 2880), (144, 64, 32768)):
+    for m, n, k in ((141, 272, 672), (1000, 2064, 1856), (144, 64, PART_DEPTHS[out_dtype])):
         a, b = whole_numbers(m, k, left, 0.5), whole_numbers(n, k, right, 3.0)
         bias = torch.randn(n, 2, dtype=bias_dtype, device="cuda")[:, 1]
         for options in ({"alpha": 0.3}, {"alpha": torch.tensor(-0.7, device="cuda"), "bias": bias}):
@@ -268,8 +276,8 @@ def test_first_use_during_capture_and_replays_on_new_values():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("fp8_tensor_cores")
 def test_eight_threads_on_streams_of_their_own():
-    b = whole_numbers(512, 4096, "mxfp8")
-    problems = [(whole_numbers(m, 4096, "mxfp8"), nans(m, 512)) for m in range(129, 900, 25)]
+    b = whole_numbers(512, 2048, "mxfp8")
+    problems = [(whole_numbers(m, 2048, "mxfp8"), nans(m, 512)) for m in range(129, 900, 25)]
     torch.cuda.synchronize()
 
     def work(problem):
@@ -313,6 +321,15 @@ def test_a_refused_call_falls_through_and_the_next_is_served(format, first, bias
     assert reason in rehearse(a, b, out, **options)
     assert_accurate(out, a, b, **options)
     assert rehearse(*(whole_numbers(256, 256, "mxfp8"),) * 2, nans(256, 256)) == ""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", OUT_DTYPES, ids=str)
+def test_a_sum_that_needs_parts_falls_through(dtype):
+    a, b = random_operands("cuda", 144, 64, PART_DEPTHS[dtype] + 32)
+    out = nans(144, 64, dtype)
+    assert "summed in parts" in rehearse(a, b, out)
+    assert_accurate(out, a, b)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""fast=True keeps within its limit on any input, by folding or by declining to."""
+"""fast=True keeps within its bound on any input, by folding or by declining to."""
 
 from functools import partial
 
@@ -17,8 +17,11 @@ from products import (
 )
 from truetile._block_scaled_cases import MX_FORMATS
 from truetile._machine import Machine
+from truetile.conformance.formats import decode
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+BOUND = 2e-2  # of the product of the norms of an element's two rows
 
 
 def shape_on(device):
@@ -43,7 +46,7 @@ def with_outlier_channels(x, columns=slice(5, None, 397)):
 
 
 def massive_in_a_dead_channel(x, w, columns, size):
-    """In one row, which the audit does not sample, and which then holds most of the result."""
+    """In one row, which then holds most of the result."""
     x[18, columns], w[:, columns] = size, 0
     x[18] *= 100
     return x, w
@@ -60,44 +63,83 @@ def gram_matrix(x, _):
     return x, x
 
 
-INPUTS = {
+def a_few_equal_outliers(x, _):
+    x[5::1024, 7] = 128
+    return x, x
+
+
+def just_under_the_adders_last_bit(x, _, signs=1):
+    """One product of 2^16 in each 128, after which the FP8 adder drops all those below 8."""
+    x.fill_(2.75)[:, ::128] = 256
+    return x * signs, x * signs
+
+
+# Products that the FP8 adder truncates all in one direction, or that are tiny beside the norms.
+HARD_INPUTS = {
+    "opposed channels 10": partial(opposed, exponent=10, run=1),
     "one positive row": one_positive_row,
     "a matrix with outliers, by itself": gram_matrix,
-    "one massive value": partial(massive_in_a_dead_channel, columns=5, size=2e4),
-    "massive in each block": partial(
-        massive_in_a_dead_channel, columns=slice(5, None, 32), size=1e7
-    ),
-    "normal": lambda x, w: (x, w),
+    "a few equal outliers": a_few_equal_outliers,
+    "the worst": just_under_the_adders_last_bit,
+    "the worst, with signs": lambda x, w: just_under_the_adders_last_bit(x, w, w[0].sign()),
     "all positive": both(torch.abs),
     "uniform": both(torch.rand_like),
     "nearly constant": both(lambda x: 1 + x / 16),
     "log-normal": both(torch.exp),
     "wide log-normal": both(lambda x: (3 * x).exp()),
-    "outliers": both(with_outliers),
     "all-positive outliers": both(lambda x: with_outliers(x.abs())),
-    "outlier channels": lambda x, w: (with_outlier_channels(x), w),
     "all-positive outlier channels": lambda x, w: (with_outlier_channels(x.abs()), w.abs()),
     "an outlier first in both": both(lambda x: with_outlier_channels(x.abs(), 0)),
+}
+
+INPUTS = {
+    "one massive value": partial(massive_in_a_dead_channel, columns=5, size=2e4),
+    "massive in each block": partial(
+        massive_in_a_dead_channel, columns=slice(5, None, 32), size=1e7
+    ),
+    "normal": lambda x, w: (x, w),
+    "ReLU": lambda x, w: (x.relu(), w),
+    "outliers": both(with_outliers),
+    "outlier channels": lambda x, w: (with_outlier_channels(x), w),
     "rows of all sizes": both(lambda x: x * (60 * torch.rand_like(x[:, :1]) - 30).exp2()),
     "sparse": both(lambda x: x * (torch.rand_like(x) < 0.02)),
     **{f"opposed blocks {e}": partial(opposed, exponent=e) for e in (3, 4, 5, 6, 8, 12, 20)},
     **{f"opposed stretches {e}": partial(opposed, exponent=e, run=256) for e in (4, 6, 20)},
-    **{f"opposed channels {e}": partial(opposed, exponent=e, run=1) for e in (2, 4, 6, 10)},
+    **{f"opposed channels {e}": partial(opposed, exponent=e, run=1) for e in (2, 4, 6)},
 }
 
 
 @pytest.mark.parametrize("format", MX_FORMATS)
 @pytest.mark.parametrize("inputs", INPUTS)
-def test_any_input_keeps_within_the_limit(device, inputs, format):
+def test_products_of_mixed_signs_are_about_as_accurate_as_bfloat16(device, inputs, format):
     values = INPUTS[inputs](*normal_values(device, *shape_on(device)))
     check_product(*quantized(values, format), torch.bfloat16, fast=True)
 
 
-@pytest.mark.parametrize("inputs", ["normal", "all positive"])
-def test_long_sums(device, inputs):
-    shape = (2048, 2048, 32768) if device == "cuda" else (8, 8, 32768)
-    values = INPUTS[inputs](*normal_values(device, *shape))
+def worst_error(a, b):
+    out = tt.scaled_mm(a, b, out_dtype=torch.float32, fast=True)
+    a, b = decode(a), decode(b)
+    return ((out - a @ b.T).abs() / a.norm(dim=1).outer(b.norm(dim=1))).max()
+
+
+@pytest.mark.parametrize("format", MX_FORMATS)
+@pytest.mark.parametrize("inputs", HARD_INPUTS)
+def test_hard_inputs_keep_within_the_bound(device, inputs, format):
+    values = HARD_INPUTS[inputs](*normal_values(device, *shape_on(device)))
+    assert worst_error(*quantized(values, format)) < BOUND
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+def test_the_worst_rows_come_near_the_bound():
+    values = just_under_the_adders_last_bit(*normal_values("cuda", *FAST_SHAPE))
+    assert BOUND / 2 < worst_error(*quantized(values)) < BOUND
+
+
+def test_long_sums(device):
+    values = normal_values(device, *((2048, 2048, 32768) if device == "cuda" else (8, 8, 32768)))
     check_product(*quantized(values), torch.bfloat16, fast=True)
+    assert worst_error(*quantized(just_under_the_adders_last_bit(*values))) < BOUND
 
 
 @pytest.mark.parametrize("a", MX_FORMATS)
@@ -142,8 +184,16 @@ def test_opposed_scales_take_the_exact_route(device):
     assert routes_agree(*quantized(opposed(*normal_values(device, *shape_on(device)), 12)))
 
 
+def test_a_row_far_below_its_largest_scale_takes_the_exact_route(device):
+    """No block is too deep, but none is large enough for folding to keep the row's norm."""
+    a, b = quantized(normal_values(device, *shape_on(device)))
+    scales = a.scales.view(torch.uint8)
+    a.data.view(torch.uint8)[3, :32], scales[3, 0] = 0, scales[3].max() + 7
+    assert routes_agree(a, b)
+
+
 def test_one_pair_of_opposed_rows_is_noticed(device):
-    """An audit of some rows would miss them, and folding would lose their whole product."""
+    """Folding would lose their whole product."""
     x, w = normal_values(device, *shape_on(device))
     x[17:18], w[33:34] = opposed(x[17:18], w[33:34], 12)
     x[:17] = x[18:] = w[:33] = w[34:] = 0
@@ -170,11 +220,11 @@ def test_no_tile_starts_before_its_rows_are_folded(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", LATE_SHAPES, ids=str)
-@pytest.mark.parametrize(("token", "feature"), [(0, -1), (-1, 0), (-1, -1)])
-def test_rows_folded_under_the_product_count_in_the_verdict(shape, token, feature):
-    x, w = normal_values("cuda", *shape)
-    x[token].abs_(), w[feature].abs_()
-    assert routes_agree(*quantized((x, w)))
+@pytest.mark.parametrize("side", [0, 1], ids=["a", "b"])
+def test_rows_folded_under_the_product_count_in_the_verdict(shape, side):
+    values = normal_values("cuda", *shape)
+    values[side][-1, :32] *= 2.0**20
+    assert routes_agree(*quantized(values))
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["a", "b"])

@@ -97,6 +97,28 @@ def test_each_replay_chooses_its_route():
 
 
 @pytest.mark.gpu
+@pytest.mark.sm90
+def test_the_fast_route_among_other_threads_kernels_and_on_held_multiprocessors():
+    """The products fold their later rows themselves, and two of them then take the exact route."""
+    problems = []
+    for size in (1, 2.0**20, 3, 2.0**30):
+        x, w = normal_values("cuda", 6000, 7000, 2080)
+        x[-1, :32] *= size
+        problems.append((tt.quantize(x, "mxfp8"), tt.quantize(w, "mxfp8")))
+    expected = [tt.scaled_mm(a, b, fast=True) for a, b in problems]
+
+    def differences(pair, right):
+        return sum((tt.scaled_mm(*pair, fast=True) != right).sum() for _ in range(50)).item()
+
+    torch.cuda.synchronize()
+    for _ in range(6):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(500_000_000)
+    with ThreadPoolExecutor(4) as pool:  # all on the default stream
+        assert not any(pool.map(differences, problems, expected))
+
+
+@pytest.mark.gpu
 def test_first_use_during_graph_capture(tmp_path):
     code = """
         import torch, truetile as tt

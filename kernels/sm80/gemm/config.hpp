@@ -39,6 +39,7 @@ struct GemmParams {
   int columns;
   int scale_blocks;
   int steps;
+  int part_steps;  // that the tensor cores sum by themselves
   int token_tiles;
   int feature_tiles;
   GemmResult result;

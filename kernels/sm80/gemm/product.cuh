@@ -36,16 +36,19 @@ class Gemm {
     start_loads(weights, activations, 0, turn);
     Sums sums = {};
     int stage = 0;
+    const auto add = [&](int first, int end) {
 #pragma unroll 1
-    for (int step = turn; step - turn < params.steps; step += kTurns, stage ^= 1) {
-      ptx::wait_for_copies();
-      __syncwarp();
-      weights.take();
-      // The activations are then whole, and nobody still reads what the next copies replace.
-      kFeatureWarps == 1 ? __syncwarp() : __syncthreads();
-      if (kTurns == 1 || step < params.steps)
-        multiply(weights, activations, stage, step, warp >= kGemmWarps / 2, sums);
-    }
+      for (int step = first + turn; step - turn < end; step += kTurns, stage ^= 1) {
+        ptx::wait_for_copies();
+        __syncwarp();
+        weights.take();
+        // The activations are then whole, and nobody still reads what the next copies replace.
+        kFeatureWarps == 1 ? __syncwarp() : __syncthreads();
+        if (kTurns == 1 || step < params.steps)
+          multiply(weights, activations, stage, step, warp >= kGemmWarps / 2, sums);
+      }
+    };
+    sum_in_parts(sums, params.steps, params.part_steps * kTurns, add);
     ptx::wait_for_copies();
 
     if constexpr (kTurns > 1) add_turns(shared, turn, sums);

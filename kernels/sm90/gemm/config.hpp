@@ -86,6 +86,7 @@ struct GemmParams {
   // The wide kernel's.
   BlockMatrix weights;
   int scale_blocks;
+  int part_steps;  // that the tensor cores sum by themselves
 
   // The FP8 kernel's.
   FoldParams fold;
@@ -98,6 +99,7 @@ struct SkinnyParams {
   BlockMatrix activations;  // without scales, its data is 16-bit
   Element element;          // of 16-bit data
   int steps;
+  int part_steps;  // that the tensor cores sum by themselves
   int scale_blocks;
   int pass_features;  // a multiple of eight
   GemmResult result;

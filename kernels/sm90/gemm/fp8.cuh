@@ -28,7 +28,7 @@ class Fp8Gemm {
       shared.ring.init(kGemmWarpgroups);
     };
     const auto produce = [&](int warp) {
-      if (!folding_is_accurate(params.folding)) return;
+      if (!early_rows_fold_well(params.folding)) return;
       if (warp > 0) {
         fold_late_rows(params.fold);
       } else if (ptx::elect_one()) {
@@ -83,7 +83,7 @@ class Fp8Gemm {
   }
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
-    if (!folding_is_accurate(params.folding)) return;
+    if (!early_rows_fold_well(params.folding)) return;
     const int consumer = warp / 4;
     const int thread = threadIdx.x % kWarpgroupThreads;
     float* const token_factors = shared.token_factors[consumer];

@@ -1,6 +1,7 @@
 // Folds the rows that the first pass left, in spare warps of the FP8 product.
 //
-// Warps draw rows from one counter, so a block never waits for one that has yet to start.
+// Warps draw rows from one counter, and wait for nothing. So a row that a tile needs is either with
+// a running warp or left for the tile's own block to draw, however few blocks are resident.
 #pragma once
 
 #include "common/folder.cuh"
@@ -17,11 +18,11 @@ TT_DEVICE void fold_late_rows(const FoldParams& params) {
 #pragma unroll 1
   for (u32 place = ptx::uniform(draw()); place < params.rows(); ++folded) {
     const OperandRow row = params.row_at(place);
-    const u32 findings = Folder::fold(params, row);
+    const bool folds_well = Folder::fold(params, row);
     const u32 next = draw();
     __syncwarp();
     if (leads) {
-      if (findings != 0) atomicOr(&params.late->findings, findings);
+      if (!folds_well) atomicOr(&params.late->refused, 1);
       ptx::count_down(params.operands[row.side].rows_left + row.index / kFoldPanelRows, 1);
     }
     place = ptx::uniform(next);

@@ -39,12 +39,15 @@ class SkinnyGemm {
     weights.fill(1);
     for (int first = first_pass(params);;) {
       Sums sums = {};
-      for (int step = warp; step < params.steps; step += kSkinnyWarps) {
-        typename Activations::Octets octets;
-        activations.finish_load(octets);
-        activations.start_load(step + kSkinnyWarps);
-        multiply_round(weights, octets, params.pass_features, sums);
-      }
+      const auto add = [&](int start, int end) {
+        for (int step = start + warp; step < end; step += kSkinnyWarps) {
+          typename Activations::Octets octets;
+          activations.finish_load(octets);
+          activations.start_load(step + kSkinnyWarps);
+          multiply_round(weights, octets, params.pass_features, sums);
+        }
+      };
+      sum_in_parts(sums, params.steps, params.part_steps * kSkinnyWarps, add);
       add_warps_and_write(params, shared, first, warp, sums);
       first += pass_step(params);
       if (first >= params.result.features) break;

@@ -158,30 +158,32 @@ class WideGemm {
     walk.for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
       Accumulator<kTokens> sums = {};
-      Operand<kPanelDepth> panels[2] = {};
-      for (int step = 0; step < steps; ++step) {
-        weights.wait_until_full();
-        const auto read = [&](int row) {
-          return reader.read(shared.weights[weights.stage()], shared.scales[weights.stage()],
-                             8 * row);
-        };
-        const PackedBlock<kFormat> blocks[] = {read(0), read(1)};
-        weights.advance();
+      sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
+        Operand<kPanelDepth> panels[2] = {};
+        for (int step = 0; step < end - first; ++step) {
+          weights.wait_until_full();
+          const auto read = [&](int row) {
+            return reader.read(shared.weights[weights.stage()], shared.scales[weights.stage()],
+                               8 * row);
+          };
+          const PackedBlock<kFormat> blocks[] = {read(0), read(1)};
+          weights.advance();
 #pragma unroll
-        for (int panel = 0; panel < 2; ++panel) {
-          widen(blocks, panel, panels[panel]);
-          ptx::pin(panels[panel].slices);
-          tokens.wait_until_full();
-          finish_product<0>(sums, panels[1 - panel]);
-          start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
-                                                               shared.tokens[tokens.stage()]);
-          tokens.advance();
-          if (panel == 1) used_tokens.release_and_advance();
-          if (panel == 0 && step > 0) release_last_step();
+          for (int panel = 0; panel < 2; ++panel) {
+            widen(blocks, panel, panels[panel]);
+            ptx::pin(panels[panel].slices);
+            tokens.wait_until_full();
+            finish_product<0>(sums, panels[1 - panel]);
+            start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
+                                                                 shared.tokens[tokens.stage()]);
+            tokens.advance();
+            if (panel == 1) used_tokens.release_and_advance();
+            if (panel == 0 && step > 0) release_last_step();
+          }
         }
-      }
-      finish_product<0>(sums, panels[1]);
-      if (steps > 0) release_last_step();
+        finish_product<0>(sums, panels[1]);
+        if (steps > 0) release_last_step();
+      });
 
       if (params.tiling.tile_tokens < kTokens) {
 #pragma unroll

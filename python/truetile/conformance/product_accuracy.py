@@ -1,4 +1,7 @@
-"""How far a result of scaled_mm is from the float64 product, and how far it may be."""
+"""How far a result of scaled_mm is from the float64 product, and how far it may be.
+
+The tolerances are for random data, and much tighter than the bounds that hold for every input.
+"""
 
 from math import inf
 from typing import Any
