@@ -31,7 +31,7 @@ def _tile_cases(on_gpu: bool) -> Iterator[ProductCase]:
         shapes += [(m, 35_000, 288) for m in _TOKENS]
         shapes += [(127, 33_000, 1184), (8352, 1536, 2880), (4100, 4090, 416)]
         shapes.append((50, 2500, 288))  # the portable tile of 64, with few multiprocessors
-        shapes += [(5, 40, 70_016), (250, 35_000, 4384)]  # sums in three parts
+        shapes += [(5, 40, 70_016), (4100, 1500, 4384)]  # sums in three parts
     layouts = cycle(("", "ab", "b"))
     # Neighbours need different kernels, so that threads do not wait for each other's compilation.
     for shape, format in product(shapes, FORMATS):
