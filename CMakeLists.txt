@@ -24,12 +24,13 @@ endif()
 include(cmake/unity.cmake)
 
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.cuh kernels/*.hpp)
+file(GLOB_RECURSE host_files CONFIGURE_DEPENDS include/*.hpp src/*.[ch]pp)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_kernels.cpp)
 add_custom_command(
   OUTPUT ${embedded}
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${PROJECT_SOURCE_DIR}/kernels -DOUTPUT=${embedded}
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
-  DEPENDS ${kernel_files} cmake/embed_kernels.cmake cmake/wgmma_shapes.cmake
+  DEPENDS ${kernel_files} ${host_files} cmake/embed_kernels.cmake cmake/wgmma_shapes.cmake
   VERBATIM)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)

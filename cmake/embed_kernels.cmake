@@ -1,4 +1,5 @@
-# Writes OUTPUT, a C++ file that holds the text of every file under KERNELS. Run with cmake -P.
+# Writes OUTPUT, a C++ file that holds the text of every file under KERNELS, and a digest of the
+# host code beside that folder. Run with cmake -P.
 include(${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake)
 
 set(entries "")
@@ -14,6 +15,14 @@ endforeach()
 truetile_wgmma_shapes(text)
 embed(ptx/wgmma_shapes.cuh "${text}")
 
+set(digests "")
+file(GLOB_RECURSE host_files ${KERNELS}/../include/*.hpp ${KERNELS}/../src/*.[ch]pp)
+foreach(path ${host_files})
+  file(SHA256 ${path} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 digest "${digests}")
+
 file(WRITE ${OUTPUT} "#include \"runtime/sources.hpp\"
 namespace truetile::runtime {
 std::span<const EmbeddedFile> embedded_files() {
@@ -21,5 +30,6 @@ std::span<const EmbeddedFile> embedded_files() {
 ${entries}  };
   return kFiles;
 }
+std::string_view host_sources_digest() { return \"${digest}\"; }
 }
 ")

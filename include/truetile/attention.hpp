@@ -65,9 +65,14 @@ struct AttentionInputs {
 };
 
 /// out is (batch, queries, heads, value_dim). lse is (batch, heads, queries), contiguous float32.
+///
+/// Backward is more accurate, most of all in dq, if it knows the output beyond 16 bits. For that,
+/// attention() alone can write a float32 `out`, or beside a 16-bit one a `residual`: (batch, heads,
+/// queries, value_dim), contiguous uint8.
 struct AttentionOutputs {
   TensorView out;
   std::optional<TensorView> lse = {};
+  std::optional<TensorView> residual = {};
 };
 
 /// Each is shaped and typed like its input, but dsinks is contiguous float32.
@@ -83,9 +88,10 @@ struct AttentionBackward {
   AttentionInputs inputs;
   TensorView out;  ///< as attention() wrote them
   TensorView lse;
-  TensorView dout;  ///< the gradients that arrive, typed like out and lse, with any strides
+  TensorView dout;  ///< the gradients that arrive, typed like q and lse, with any strides
   std::optional<TensorView> dlse = {};
-  AttentionGradients gradients;  ///< overwritten
+  AttentionGradients gradients;             ///< overwritten
+  std::optional<TensorView> residual = {};  ///< as attention() wrote it
 };
 
 /// Computes softmax(q k^T) v. On a GPU it only enqueues work. A row that sees no key gets output 0

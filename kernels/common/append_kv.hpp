@@ -1,12 +1,16 @@
 // What the host and append_kv.cuh agree on.
 #pragma once
 
+#include "common/band.hpp"
 #include "common/chunk.hpp"
 #include "common/page_table.hpp"
 
 namespace truetile::kernels {
 
 inline constexpr int kAppendThreads = 128;
+
+// A token looks for a later one with its slot among those of its launch. Later launches overwrite.
+inline constexpr int kMostAppendedTokens = 4096;
 
 // The keys or the values. Strides count bytes.
 struct AppendedSide {
@@ -27,7 +31,7 @@ struct AppendParams {
   IndexTable slots;
   i64 pool_slots;
   i64 page_size;
-  int tokens;
+  Range tokens;
   int kv_heads;
 };
 

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "common/backward_helpers.hpp"
+#include "common/chunk.cuh"
+#include "common/long_sum.cuh"
+#include "common/residual.hpp"
 #include "common/scores.cuh"
 #include "common/statistics.hpp"
 #include "ptx/grid.cuh"
@@ -13,7 +16,6 @@ inline constexpr int kVectorElements = 8;
 // One thread's place in a RowGrid.
 struct RowCursor {
   static constexpr int kStep = kRowLanes * kVectorElements;
-  static constexpr int kMostSteps = 256 / kStep;
 
   int batch;
   int row;
@@ -64,31 +66,53 @@ struct alignas(16) Vector {
   }
 };
 
-// Computes each query's statistics, and clears its sums of dQ.
+// Computes each query's statistics, and clears its sums of dQ and the query pass's counter.
 struct BackwardPrepare {
-  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
-    Vector out[RowCursor::kMostSteps] = {};
-    Vector dout[RowCursor::kMostSteps] = {};
-#pragma unroll
-    for (int step = 0; step < RowCursor::kMostSteps; ++step) {
-      const int column = at.column + step * RowCursor::kStep;
-      if (!at.inside || column >= params.grid.columns) break;
-      out[step] = Vector::at(at.row_in(params.out) + column);
-      dout[step] = Vector::at(at.row_in(params.dout) + column);
-    }
+  // The thread's share of dO . O. `read(column)` starts the loads of eight columns of O, and
+  // returns a function that gives their values.
+  template <Element kElement>
+  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at, auto read) {
     float dot = 0;
+#pragma unroll 1
+    for (int first = at.column; first < params.grid.columns; first += 2 * RowCursor::kStep) {
+      const bool both = first + RowCursor::kStep < params.grid.columns;
+      const int second = both ? first + RowCursor::kStep : first;
+      const Vector dout[] = {Vector::at(at.row_in(params.dout) + first),
+                             Vector::at(at.row_in(params.dout) + second)};
+      const decltype(read(0)) out[] = {read(first), read(second)};
 #pragma unroll
-    for (int step = 0; step < RowCursor::kMostSteps; ++step) {
-      if (step * RowCursor::kStep >= params.grid.columns) break;
-#pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) {
-        dot +=
-            out[step].widened(i, params.grid.element) * dout[step].widened(i, params.grid.element);
+      for (int i = 0; i < 2 * kVectorElements; ++i) {
+        if (i == kVectorElements && !both) break;
+        dot += out[i / kVectorElements](i % kVectorElements) *
+               dout[i / kVectorElements].widened(i % kVectorElements, kElement);
       }
     }
-#pragma unroll
-    for (int lanes = 1; lanes < kRowLanes; lanes *= 2) dot += ptx::exchange(dot, lanes);
     return dot;
+  }
+
+  template <Element kElement>
+  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
+    if (params.residual.data != nullptr) {
+      return dot_of_row<kElement>(params, at, [&](int column) {
+        const auto bytes = *reinterpret_cast<const uint2*>(at.row_in(params.residual) + column);
+        return [bytes, out = Vector::at(at.row_in(params.out) + column)](int i) {
+          const u32 word = __byte_perm(i < 4 ? bytes.x : bytes.y, 0, i % 4 << 12 | 0x444);
+          return with_residual(out.widened(i, kElement), word, kElement);
+        };
+      });
+    }
+    if (params.out.data != nullptr) {
+      return dot_of_row<kElement>(params, at, [&](int column) {
+        return [out = Vector::at(at.row_in(params.out) + column)](int i) {
+          return out.widened(i, kElement);
+        };
+      });
+    }
+    return dot_of_row<kElement>(params, at, [&](int column) {
+      return [out = *reinterpret_cast<const Chunk*>(at.row_in(params.float_out) + column)](int i) {
+        return out.values[i];
+      };
+    });
   }
 
   static TT_DEVICE void run(const PrepareParams& params) {
@@ -98,7 +122,11 @@ struct BackwardPrepare {
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     const float lse = at.inside ? params.lse[index] : 0;
-    const float dot = dot_of_row(params, at);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *params.counter = 0;
+    const float dot = ptx::sum_lanes<kRowLanes>(!at.inside ? 0
+                                                : params.grid.element == Element::bfloat16
+                                                    ? dot_of_row<Element::bfloat16>(params, at)
+                                                    : dot_of_row<Element::float16>(params, at));
     if (!at.inside) return;
 
     if (at.column == 0) {
@@ -164,29 +192,25 @@ struct AddParts {
 
 // One block for each head, which sums in a fixed order.
 struct SinkGradient {
-  static TT_DEVICE float warp_sum(float value) {
-#pragma unroll
-    for (int lanes = 1; lanes < kWarpThreads; lanes *= 2) value += ptx::exchange(value, lanes);
-    return value;
-  }
-
   static TT_DEVICE void run(const SinkGradientParams& params) {
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     const float sink = lookup(params.sinks, 0, blockIdx.x) * kLog2E;
     float sum = 0;
+    float rounded_off = 0;
 #pragma unroll 4
     for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
       const i64 index =
           (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
       const auto [log_sum, shift] = params.statistics[index];
-      sum += ptx::exp2(fminf(sink - log_sum, 0)) * shift;
+      rounded_off += ptx::exp2(fminf(sink - log_sum, 0)) * shift;
+      carry_over(sum, rounded_off);
     }
     __shared__ float warp_sums[kSinkThreads / kWarpThreads];
-    sum = warp_sum(sum);
+    sum = ptx::sum_lanes<kWarpThreads>(sum);
     if (ptx::lane() == 0) warp_sums[threadIdx.x / kWarpThreads] = sum;
     __syncthreads();
-    sum = warp_sum(warp_sums[ptx::lane()]);
+    sum = ptx::sum_lanes<kWarpThreads>(warp_sums[ptx::lane()]);
     if (threadIdx.x == 0) params.result[blockIdx.x] = sum;
   }
 };

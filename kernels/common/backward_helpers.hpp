@@ -32,13 +32,16 @@ struct Rows {
 
 struct PrepareParams {
   RowGrid grid;
-  Rows<const u16> out;
+  Rows<const u16> out;      // null if it is float32
+  Rows<const u8> residual;  // null if there is none
+  Rows<const float> float_out;
   Rows<const u16> dout;
   Rows<const float> dlse;  // null if none arrives
   const float* lse;        // these two are (batch, heads, rows), contiguous
   Statistic* statistics;
   Rows<float> query_sums;  // null unless the fused pass follows
   int sum_columns;
+  u32* counter;  // the query pass's
 };
 
 struct RoundSumsParams {

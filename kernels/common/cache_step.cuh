@@ -18,8 +18,9 @@ class StepCache {
     const u32 thread = blockIdx.x % params.request_blocks * kCacheStepThreads + threadIdx.x;
     const u32 threads = params.request_blocks * kCacheStepThreads;
     const CacheStep step = requests.step_of(request);
-    const bool sound = owns_its_tokens(requests.queries, request) &&
-                       owns_its_tokens(requests.appended, request) &&
+    const int count = gridDim.x / params.request_blocks;
+    const bool sound = owns_its_tokens(requests.queries, request, count) &&
+                       owns_its_tokens(requests.appended, request, count) &&
                        step.fault == CacheStep::Fault::none;
     if (thread == 0) params.seen.lengths[request] = sound ? step.keys.size() : -1;
     if (!sound) return;
@@ -40,14 +41,18 @@ class StepCache {
   }
 
  private:
-  // Not if an earlier offset lies past its first: see offsets.cuh.
-  static TT_DEVICE bool owns_its_tokens(const TokenOwners& owners, int request) {
+  // Not if an earlier offset lies past its first, or a later one before its end: see offsets.cuh.
+  static TT_DEVICE bool owns_its_tokens(const TokenOwners& owners, int request, int requests) {
     if (!owners.ragged()) return true;
-    const i64 first = owners.begin(request);
-    bool passed = false;
-    for (int earlier = threadIdx.x; earlier < request; earlier += kCacheStepThreads)
-      passed |= owners.begin(earlier) > first && owners.begin(earlier) <= owners.tokens;
-    return !__syncthreads_or(passed);
+    const i64 begin = owners.begin(request);
+    const i64 end = owners.end(request);
+    bool disputed = false;
+    for (int index = threadIdx.x; index <= requests; index += kCacheStepThreads) {
+      const i64 other = owners.begin(index);
+      disputed |=
+          other >= 0 && other <= owners.tokens && (index <= request ? other > begin : other < end);
+    }
+    return !__syncthreads_or(disputed);
   }
 
   static TT_DEVICE void move(const CacheStepParams& params, int index, int request,
@@ -79,7 +84,7 @@ class StepCache {
       const int position = step.position + (!is_query || requests.queries_advance ? token : 0);
       chunk = rotated(chunk, column, params.rotation, position, load);
     }
-    store_scaled(side, page, slot, head, column, chunk);
+    store_scaled(side, request, page, slot, head, column, chunk);
   }
 
   static TT_DEVICE Chunk rotated(const Chunk& own, int column, const Rotation& rotation,

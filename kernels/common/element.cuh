@@ -33,9 +33,9 @@ TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
 }
 
 // NaN for a scale that is not positive and finite.
-TT_DEVICE float value_of(const CacheFactor& factor, int kv_head) {
+TT_DEVICE float value_of(const CacheFactor& factor, int request, int kv_head) {
   if (factor.table.data == nullptr) return factor.constant;
-  const float scale = factor.constant * lookup(factor.table, 0, kv_head);
+  const float scale = factor.constant * lookup(factor.table, request, kv_head);
   return scale > 0 && scale < ptx::infinity() ? scale : ptx::nan();
 }
 

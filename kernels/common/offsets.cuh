@@ -1,5 +1,6 @@
 // Offsets cannot be trusted. Each is replaced by the largest so far that lies inside the tensor, so
-// that every row has exactly one owner, and a sequence whose offsets this changes is marked broken.
+// that every row has exactly one owner. A sequence is broken if this changes its offsets, or if
+// they lie where offsets fall, since either side of a fall may be the wrong one.
 #pragma once
 
 #include "common/schedule_packed.hpp"
@@ -45,6 +46,8 @@ struct Offsets {
   int count;
   int total;
   int reached = 0;
+  bool surveyed = false;
+  Range disputed = {};  // from the lowest offset that fell to the highest that one fell from
 
   TT_DEVICE i64 offset(int index) const {
     return index < 0 ? 0 : index > count ? total : offsets[index];
@@ -53,12 +56,37 @@ struct Offsets {
   TT_DEVICE Extent extent_of(int sequence) {
     const i64 begin = offset(sequence);
     const i64 end = offset(sequence + 1);
+    const Range rows = claim(end, reached);
+    if (!surveyed && __syncthreads_or(fell(end, rows) || count + 1 >= kScheduleThreads)) survey();
+    surveyed = true;
+    const bool in_dispute = rows.end > disputed.begin && rows.begin < disputed.end;
+    return {rows, rows.begin == begin && rows.end == end && !in_dispute};
+  }
+
+  // The rows up to `end` that no earlier sequence has.
+  TT_DEVICE Range claim(i64 end, int& claimed) const {
     const int inside = end < 0 || end > total ? 0 : static_cast<int>(end);
     const Prefix highest = scan(inside, larger);
-    const int first = larger(reached, highest.before);
-    const Range rows = {first, larger(first, inside)};
-    reached = larger(reached, highest.total);
-    return {rows, rows.begin == begin && rows.end == end};
+    const int first = larger(claimed, highest.before);
+    claimed = larger(claimed, highest.total);
+    return {first, larger(first, inside)};
+  }
+
+  static TT_DEVICE bool fell(i64 end, Range rows) { return end >= 0 && end < rows.begin; }
+
+  TT_DEVICE void survey() {
+    int claimed = 0;
+    int deepest = 0;  // counted down from `total`
+    int highest = 0;
+#pragma unroll 1
+    for (int first = 0; first <= count; first += kScheduleThreads) {
+      const i64 end = offset(first + threadIdx.x);
+      const Range rows = claim(end, claimed);
+      if (!fell(end, rows)) continue;
+      deepest = larger(deepest, total - static_cast<int>(end));
+      highest = rows.begin;
+    }
+    disputed = {total - scan(deepest, larger).total, scan(highest, larger).total};
   }
 };
 

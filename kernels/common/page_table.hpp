@@ -20,7 +20,7 @@ struct PageTable {
   }
 };
 
-// value = stored * constant * table[KV head], where the table is 1 if it is absent.
+// value = stored * constant * table[request, KV head], where the table is 1 if it is absent.
 struct CacheFactor {
   float constant = 1;
   HeadTable table = {};

@@ -27,7 +27,7 @@ TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const P
   const int lane = ptx::fresh_lane();
   const bool whole = ptx::uniform(request.splits) == 1;
   const bool real = request.kind == Sequence::Kind::real;
-  const float scale = real ? value_of(value_scale, item.kv_head) : 1;
+  const float scale = real ? value_of(value_scale, request.index, item.kv_head) : 1;
 #pragma unroll
   for (int i = 0; i < kThreadRows; ++i) {
     const auto [token, head, exists] = rows[fragment_row(i, lane)];

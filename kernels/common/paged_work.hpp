@@ -34,6 +34,7 @@ struct PagedWork {
   u32 pages;
   Divisor page_size;
   int piece_rows;  // a power of two that divides a key block, and all pages but a request's last
+  u32 part_steps;
 
   RowStrides out_strides;
   RowStrides lse_strides;

@@ -52,6 +52,12 @@ struct RowTable {
   }
 };
 
+// What forward may write beside its 16-bit output, or in its place. Each is null if not wanted.
+struct UnroundedRows {
+  Strided<u8> residual;  // see residual.hpp
+  Strided<float> out;
+};
+
 struct alignas(16) Sequence {
   enum class Kind : int {
     real,
@@ -85,6 +91,7 @@ struct Schedule {
   const PackedSchedule* packed = nullptr;  // these two are written on the device for a packed one
   const Sequence* sequences = nullptr;
   u32* counter = nullptr;  // zero before and after the launch; null if every tile has a cluster
+  u32 part_steps = kPartSteps;
 
   constexpr u32 tiles() const { return packed != nullptr ? packed->tiles : order.tiles; }
 };

@@ -1,6 +1,7 @@
 // From a block of scores back to the weights P, and from dP on to dS.
 #pragma once
 
+#include "common/long_sum.cuh"
 #include "common/scores.cuh"
 #include "common/statistics.hpp"
 #include "ptx/copy.cuh"
@@ -82,27 +83,46 @@ TT_DEVICE void modify_scores(Accumulator<kColumns>& scores, Accumulator<kColumns
   if (params.slopes.data != nullptr) modifier.bias(scores, first_column);
 }
 
+// The weights of a long row are too small for float16, so P and dS are made 2^boost times larger.
+// That leaves even weights at 2^-14 or more, and no weight above 2^15.
+template <Element kElement>
+TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
+  if constexpr (kElement != Element::float16) return 0;
+  constexpr int kLeastBoost = 2;  // below which they lose no more than in bfloat16
+  const int width =
+      smaller(rows_are_keys ? band.queries : band.keys, band.end_offset - band.begin_offset);
+  const int boost = __clz(part_steps * kMmaDepth) - __clz(larger(width, 0));
+  return boost < kLeastBoost ? 0 : boost;
+}
+
+TT_DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
 // Replaces scores by their weights, which the mask has yet to zero.
 template <int kColumns, class LogSums>
 TT_DEVICE void recover_weights(Accumulator<kColumns>& scores, const LogSums& log_sums,
-                               float to_log2) {
+                               float to_log2, int boost) {
   scores.for_each([&](float& score, int row, int index) {
     score = ptx::exp2(fmaf(score, to_log2, -log_sums.at(row, index)));
   });
-  if (log_sums.huge) [[unlikely]] {
-    scores.for_each([](float& weight, int, int) { weight = weight > 1 ? 1 : weight; });
+  if (log_sums.huge || boost != 0) [[unlikely]] {
+    scores.for_each(
+        [&](float& weight, int, int) { weight = (weight > 1 ? 1 : weight) * power_of_two(boost); });
   }
 }
 
 // The same but for the exponentials, for a caller that wants no branch after those.
 template <int kColumns>
 TT_DEVICE void recover_log_weights(Accumulator<kColumns>& scores,
-                                   const ColumnLogSums<kColumns>& log_sums, float to_log2) {
+                                   const ColumnLogSums<kColumns>& log_sums, float to_log2,
+                                   int boost) {
   scores.for_each([&](float& score, int row, int index) {
     score = fmaf(score, to_log2, -log_sums.at(row, index));
   });
-  if (log_sums.huge) [[unlikely]] {
-    scores.for_each([](float& exponent, int, int) { exponent = exponent > 0 ? 0 : exponent; });
+  if (log_sums.huge || boost != 0) [[unlikely]] {
+    scores.for_each([&](float& exponent, int, int) {
+      exponent = exponent > 0 ? 0 : exponent;
+      if (boost != 0) exponent += static_cast<float>(boost);
+    });
   }
 }
 

@@ -1,7 +1,7 @@
 // Online softmax over the rows of a sequence of score blocks.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/long_sum.cuh"
 
 namespace truetile::kernels {
 
@@ -24,6 +24,22 @@ struct RowTotals {
   }
 };
 
+// The softmax's own Carry, for weights that are rounded to `kElement`.
+template <Element kElement>
+struct SoftmaxCarry {
+  // Each part starts this far below the row's maximum, in base 2. Beside one heavy key, float16
+  // would otherwise round to 0 the weights of many keys that together matter.
+  static constexpr float kDrop = kElement == Element::float16 ? 16 : 0;
+
+  float4 maxima;  // the one to which the carry is relative, and the row's
+  float4 sums;    // the weights, and the factors that brought them up to date
+
+  TT_DEVICE float2 factors() const {
+    const float4 stored = ptx::load_local(sums);
+    return {stored.z, stored.w};
+  }
+};
+
 class OnlineSoftmax {
  public:
   // A product of scales that underflows to 0 would make NaN of a masked score.
@@ -33,10 +49,10 @@ class OnlineSoftmax {
   // Replaces scores by weights relative to the running maximum. That stays behind unless a weight
   // would exceed both 1 and the thread's sum, so most blocks need no exchange between lanes and no
   // rescaling. A weight that dominates is still 1, and loses nothing when it is rounded.
-  template <bool kFirstBlock = false, int kKeys>
-  TT_DEVICE void absorb(Accumulator<kKeys>& scores) {
+  template <bool kFirstBlock = false, int kKeys, Element kElement>
+  TT_DEVICE void absorb(Accumulator<kKeys>& scores, PartEnd end, SoftmaxCarry<kElement>& carry) {
     float shift[kThreadRows];
-    bool moves = false;
+    bool moves = end.reached;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       shift[row] = max_[row] * to_log2_;
@@ -45,8 +61,12 @@ class OnlineSoftmax {
       moves |= fabsf(shift[row]) > kLargestFusedShift;
     }
     moved_ = kFirstBlock || ptx::any_lane(moves);
-    if (moved_) [[unlikely]]
-      move_max(scores, shift);
+    if (moved_) [[unlikely]] {
+      float least[] = {max_[0], max_[1]};
+      if (!kFirstBlock && end.reached) [[unlikely]]
+        end_part(end, carry, least);
+      move_max(scores, least, shift);
+    }
     scores.for_each([&](float& score, int row, int) {
       score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
       sum_[row] += score;
@@ -55,9 +75,13 @@ class OnlineSoftmax {
 
   // Brings what was accumulated before the last absorb() to the new maximum.
   template <int kColumns>
-  TT_DEVICE void rescale(Accumulator<kColumns>& output) const {
-    if (moved_) [[unlikely]]
+  TT_DEVICE void rescale(Accumulator<kColumns>& output, PartEnd end, const auto& carry,
+                         Carry<kColumns / 2>& output_carry) const {
+    if (moved_) [[unlikely]] {
+      if (end.reached) [[unlikely]]
+        output_carry.take(output.values, end.first, end.last, carry.factors());
       output.scale_rows(correction_);
+    }
   }
 
   // The factors of rescale(), for an output that another warp holds.
@@ -114,12 +138,33 @@ class OnlineSoftmax {
     return __int_as_float(max(chains[0], chains[1]));
   }
 
+  // Moves the sums to the carry, or back after the last part, and finds the `least` next maximum.
+  TT_DEVICE void end_part(PartEnd end, auto& carry, float (&least)[kThreadRows]) {
+    const float4 maxima =
+        end.first ? float4{max_[0], max_[1], max_[0], max_[1]} : ptx::load_local(carry.maxima);
+    const float4 sums = end.first ? float4{} : ptx::load_local(carry.sums);
+    const float factors[] = {ptx::exp2((maxima.x - max_[0]) * to_log2_),
+                             ptx::exp2((maxima.y - max_[1]) * to_log2_)};
+    const float highest[] = {fmaxf(maxima.z, max_[0]), fmaxf(maxima.w, max_[1])};
+    float carried[] = {sums.x * factors[0], sums.y * factors[1]};
+    const float drop = end.last ? 0 : carry.kDrop * ptx::reciprocal(to_log2_);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      carry_over(carried[row], sum_[row]);
+      if (end.last) sum_[row] = carried[row];
+      least[row] = fmaxf(highest[row] - drop, kNoMaximum);
+    }
+    ptx::store_local(carry.maxima, {max_[0], max_[1], highest[0], highest[1]});
+    ptx::store_local(carry.sums, {carried[0], carried[1], factors[0], factors[1]});
+  }
+
   template <int kKeys>
-  TT_DEVICE void move_max(Accumulator<kKeys>& scores, float (&shift)[kThreadRows]) {
+  TT_DEVICE void move_max(Accumulator<kKeys>& scores, const float (&least)[kThreadRows],
+                          float (&shift)[kThreadRows]) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float previous = max_[row];
-      max_[row] = ptx::max_lanes<4>(own_max(scores, row, previous));
+      max_[row] = ptx::max_lanes<4>(own_max(scores, row, least[row]));
       correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
       sum_[row] *= correction_[row];
       shift[row] = max_[row] * to_log2_;

@@ -86,6 +86,7 @@ struct ForwardParams {
   StridedRows k;
   StridedRows v;
   StridedRows out;
+  UnroundedRows unrounded;
   RowTable<float> lse;  // null if not wanted
   HeadTable sinks;
   ScoreParams scores;

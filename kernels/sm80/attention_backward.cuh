@@ -39,8 +39,9 @@ class AttentionBackward {
       copy(shared.resident_head, params.resident.head);
       copy(shared.resident_value, params.resident.value);
     }
-    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared).run();
-    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared).run();
+    Carries carries;
+    if constexpr (kConfig.in_two_walks) Walk<false, true>(params, shared, carries).run();
+    Walk<true, kRowsAreKeys && !kConfig.in_two_walks>(params, shared, carries).run();
   }
 
  private:
@@ -63,6 +64,8 @@ class AttentionBackward {
     const Statistic* statistics;
     int query_head;
     int end_head;
+    int boost;
+    Parts<kColumns / kMmaDepth> parts;
     Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
   };
 
@@ -79,18 +82,38 @@ class AttentionBackward {
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
   static_assert(kConfig.fused || kConfig.shared_bytes() <= kPortableSharedBytes);
 
+  // Two walks use the first in turn.
+  struct Carries {
+    Carry<kShape.head_dim / 2> head[kStrips];
+    Carry<kRowsAreKeys && !kConfig.in_two_walks ? kShape.value_dim / 2 : 4> value[kStrips];
+
+    TT_DEVICE auto& of_value(int strip) {
+      if constexpr (kConfig.in_two_walks)
+        return head[strip];
+      else
+        return value[strip];
+    }
+  };
+
   template <bool kGivesHead, bool kGivesValue>
   class Walk {
    public:
-    TT_DEVICE Walk(const BackwardParams& params, Shared& shared)
+    TT_DEVICE Walk(const BackwardParams& params, Shared& shared, Carries& carries)
         : params_(params),
           shared_(shared),
+          carries_(carries),
           tile_(shared.tile),
           warp_(ptx::uniform(threadIdx.x / kWarpThreads)),
           columns_(tile_.columns) {}
 
     TT_DEVICE void run() {
+      __syncwarp();
+      own().parts = {};
+      own().boost = boost_of<kElement>(band(), kRowsAreKeys, params_.schedule.part_steps);
+      __syncwarp();
       if (!columns_.empty()) walk();
+      if (own().parts.many(params_.schedule.part_steps)) [[unlikely]]
+        for_each_gradient([](auto& gradient, auto& carry) { carry.give_back(gradient.values); });
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         if constexpr (kGivesHead)
@@ -110,6 +133,28 @@ class AttentionBackward {
       return tile_.row + warp_ * kShape.warp_rows() + strip * kWarpRows;
     }
     TT_DEVICE Range rows() const { return {row_of(0), row_of(kStrips)}; }
+
+    TT_DEVICE int boost() const { return kElement == Element::float16 ? own().boost : 0; }
+
+    TT_DEVICE void for_each_gradient(auto visit) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        if constexpr (kGivesHead) visit(head_gradient_[strip], carries_.head[strip]);
+        if constexpr (kGivesValue) visit(value_gradient_[strip], carries_.of_value(strip));
+      }
+    }
+
+    TT_DEVICE void count_block() {
+      const u32 length = params_.schedule.part_steps;
+      auto parts = own().parts;
+      const bool whole = parts.next(length);
+      __syncwarp();
+      own().parts = parts;
+      if (!whole) [[likely]]
+        return;
+      for_each_gradient(
+          [&](auto& gradient, auto& carry) { carry.take(gradient.values, parts.first(length)); });
+    }
 
     TT_DEVICE void walk() {
       const Range heads =
@@ -138,6 +183,7 @@ class AttentionBackward {
         const auto start_next = [&](int free_stage) {
           if (column + kColumns < columns_.end) start_copies(column + kColumns, free_stage);
         };
+        count_block();
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
@@ -238,7 +284,7 @@ class AttentionBackward {
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
-        recover_weights(weights[strip], log_sums_of(strip, stage), params_.scores.to_log2);
+        recover_weights(weights[strip], log_sums_of(strip, stage), params_.scores.to_log2, boost());
       if (at_edge) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) visible[strip].keep(weights[strip], 0);
@@ -283,6 +329,9 @@ class AttentionBackward {
       Accumulator<kWidth> dq[kOwnStrips] = {};
       multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head,
                          first_column);
+      if (boost() != 0) [[unlikely]] {
+        for (auto& rows : dq) rows.scale_rows({power_of_two(-boost()), power_of_two(-boost())});
+      }
 
       const u32 lane = ptx::fresh_lane();
       const int query = column + first_query + fragment_row(0, lane);
@@ -305,7 +354,9 @@ class AttentionBackward {
                          const StridedRows& tensor) const {
       const int row = row_of(strip);
       if (row < 0 || row >= band().queries) return;
-      const float factor = tile_.sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
+      const float factor = tile_.sequence.kind == Sequence::Kind::broken
+                               ? ptx::nan()
+                               : scale * power_of_two(-boost());
       zero_blind_rows(gradient, band(), row);
       gradient.scale_rows({factor, factor});
       const auto store = [&](int head) {
@@ -326,6 +377,7 @@ class AttentionBackward {
 
     const BackwardParams& params_;
     Shared& shared_;
+    Carries& carries_;
     const DenseTile& tile_;
     u32 warp_;
     const Range& columns_;

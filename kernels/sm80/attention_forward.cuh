@@ -33,7 +33,9 @@ class AttentionForward {
         return modifier;
       };
       constexpr Divisor kOneHead(1);
-      Mainloop::attend(shared, {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks},
+      Mainloop::attend(shared,
+                       {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
+                        params.schedule.part_steps},
                        params.scores.biased, sums, copy_of(params.k, tile.keys),
                        copy_of(params.v, tile.values), modifier_of, [&](int row) {
                          return Dropout<false>(params.dropout, sequence.index, tile.head, row);
@@ -68,6 +70,8 @@ class AttentionForward {
     if constexpr (kConfig.dropout) totals.amplify(params.dropout.gain);
     Operand<kShape.value_dim> rounded;
     output.scale_rows(totals.normalizer);
+    if (store_unrounded<kConfig.element>(output, params.unrounded, sequence, tile.head, row))
+      return;
     output.template round_into<kConfig.element>(rounded);
     store_rows(rounded, params.out.of(sequence.rows, row, tile.head), params.out, valid_rows);
   }

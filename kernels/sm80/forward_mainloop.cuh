@@ -25,6 +25,7 @@ struct ForwardTile {
   const int& row;
   const int& top_key;
   const int& steps;
+  const u32& part_steps;
 };
 
 template <ForwardConfig kConfig, bool kFp8 = false>
@@ -73,6 +74,9 @@ class ForwardMainloop {
       __syncthreads();
     };
 
+    Parts<kKeys / kMmaDepth> parts;
+    SoftmaxCarry<kConfig.element> carries[kStrips];
+    Carry<kShape.value_dim / 2> output_carries[kStrips];
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) {
       start_copies(tiles.k, copy_keys, step);
@@ -101,10 +105,11 @@ class ForwardMainloop {
               .apply(scores[strip], key, -ptx::infinity());
         }
       }
+      const PartEnd end = parts.next(tile.part_steps, key <= sight.seen.begin);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        sums.softmax[strip].absorb(scores[strip]);
-        sums.softmax[strip].rescale(sums.output[strip]);
+        sums.softmax[strip].absorb(scores[strip], end, carries[strip]);
+        sums.softmax[strip].rescale(sums.output[strip], end, carries[strip], output_carries[strip]);
         if constexpr (kConfig.dropout)
           dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
               .template draw<kKeys>(key)

@@ -24,7 +24,7 @@ class MlaDecode {
     shared.items.for_each(params, [&](Item& item) {
       const int row = item.row + warp / kQuarters * kWarpRows;
       const PackedRows rows(item, row, params.schedule.heads.group);
-      const float scale = params.scale * value_of(params.cache.scale, 0);
+      const float scale = params.scale * value_of(params.cache.scale, 0, 0);
       OnlineSoftmax softmax(params.scales_first ? kLog2E : scale * kLog2E);
       Accumulator<kColumns> output[1] = {};
       const int steps = ptx::uniform(item.steps);
@@ -39,6 +39,9 @@ class MlaDecode {
       const Queries q[] = {read_queries(params, item, rows, warp % kQuarters)};
       const BandMask mask(item.request.band, {0, item.request.band.queries}, row,
                           params.schedule.heads.group.value);
+      Parts<kKeys / kMmaDepth> parts;
+      SoftmaxCarry<kConfig.element> carry;
+      Carry<kColumns / 2> output_carry;
 #pragma unroll 1
       for (u32 step = 0; step < steps; ++step) {
         Block& block = shared.keys[step % 2];
@@ -50,8 +53,9 @@ class MlaDecode {
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
-        softmax.absorb(scores[0]);
-        softmax.rescale(output[0]);
+        const PartEnd end = parts.next(params.part_steps, step + 1 == steps);
+        softmax.absorb(scores[0], end, carry);
+        softmax.rescale(output[0], end, carry, output_carry);
         multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,
                                   static_cast<u32>(warp) % kQuarters * kColumns);
       }

@@ -16,7 +16,8 @@ class PagedAttention {
     const Divisor& group = params.schedule.heads.group;
     shared.description.for_each(params, [&](Item& item) {
       const int steps = ptx::uniform(item.steps);
-      const float key_scale = steps > 0 ? value_of(params.k.scale, item.kv_head) : 1;
+      const float key_scale =
+          steps > 0 ? value_of(params.k.scale, item.request.index, item.kv_head) : 1;
       typename Mainloop::Sums sums(params.scores.to_log2 * (params.scores.biased ? 1 : key_scale));
       if (steps > 0) {
         copy_queries(params, shared, item);
@@ -28,10 +29,12 @@ class PagedAttention {
         const auto modifier_of = [&](int row) {
           return PackedScoreModifier(params.scores, key_scale, item, {item, row, group});
         };
-        Mainloop::attend(shared, {item.request.band, group, item.row, item.top_key, item.steps},
-                         params.scores.biased, sums, copy_of(params.k, params.head_dim),
-                         copy_of(params.v, params.results.value_dim), modifier_of,
-                         [](int) { return NoDropout(); });
+        Mainloop::attend(
+            shared,
+            {item.request.band, group, item.row, item.top_key, item.steps, params.part_steps},
+            params.scores.biased, sums, copy_of(params.k, params.head_dim),
+            copy_of(params.v, params.results.value_dim), modifier_of,
+            [](int) { return NoDropout(); });
       }
       const int warp_row = item.row + Mainloop::first_row_of_warp();
 #pragma unroll

@@ -125,7 +125,7 @@ struct AttentionForward {
         : params_(params),
           shared_(shared),
           warp_(warp),
-          mainloop_(shared, warp),
+          mainloop_(shared, warp, params.schedule.part_steps),
           queries_(shared.q_ring[warp / 4]) {}
 
     TT_DEVICE void run() {
@@ -188,9 +188,11 @@ struct AttentionForward {
 
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
+      output.scale_rows(totals.normalizer);
+      if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row)) return;
       Staging(shared_, warp_)
-          .template store<kElement>(output, totals.normalizer, params_.out,
-                                    work.row_corner(row, work.head), valid_rows);
+          .template store<kElement>(output, params_.out, work.row_corner(row, work.head),
+                                    valid_rows);
     }
 
     const ForwardParams& params_;

@@ -41,6 +41,7 @@ struct ForwardParams {
   TensorMap k;
   TensorMap v;
   Output out;
+  UnroundedRows unrounded;
   RowTable<float> lse;  // null if not wanted
   HeadTable sinks;
   ScoreParams scores;

@@ -16,8 +16,9 @@ template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves 
 class ForwardMainloop {
  public:
   // `warp` is counted from the first consumer.
-  TT_DEVICE ForwardMainloop(Shared& shared, int warp)
+  TT_DEVICE ForwardMainloop(Shared& shared, int warp, const u32& part_steps)
       : shared_(shared),
+        part_steps_(part_steps),
         warp_(warp),
         turns_(warp / 4),
         keys_(shared.k_ring),
@@ -57,6 +58,10 @@ class ForwardMainloop {
                                                                       warp_ % 4 * kWarpRows);
     Accumulator<kKeys> scores;
     Operand<kKeys> weights;
+    Parts<kKeys / kMmaDepth> parts;
+    PartEnd part_end;
+    SoftmaxCarry<kElement> carry;
+    Carry<kConfig.value_dim / 2> output_carry;
 
     const auto start_scores = [&] {
       start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
@@ -68,7 +73,8 @@ class ForwardMainloop {
       if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
       modify(scores, key);
-      softmax.template absorb<kFirstBlock>(scores);
+      part_end = parts.next(part_steps_, key == last_key);
+      softmax.template absorb<kFirstBlock>(scores, part_end, carry);
       kept.keep(scores);
     };
     const auto start_output = [&] {
@@ -104,7 +110,7 @@ class ForwardMainloop {
       // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
       finish_output();
       scores.template round_into<kElement>(weights);
-      softmax.rescale(output);
+      softmax.rescale(output, part_end, carry, output_carry);
     }
 
     turns_.take();
@@ -120,6 +126,7 @@ class ForwardMainloop {
   static constexpr int kHeadDim = kConfig.head_dim;
 
   Shared& shared_;
+  const u32& part_steps_;
   int warp_;
   Turns<kConfig.warpgroups> turns_;
   RingCursor<kConfig.stages, kConfig.cluster_blocks> keys_;

@@ -73,12 +73,11 @@ class WarpStaging {
     return *reinterpret_cast<Panels*>(memory_);
   }
 
-  // Scales, rounds and writes the warp's rows, of which the first `valid_rows` exist.
+  // Rounds and writes the warp's rows, of which the first `valid_rows` exist.
   template <Element kElement, int kColumns>
-  TT_DEVICE void store(Accumulator<kColumns>& rows, const float (&factors)[kThreadRows],
-                       const Output& output, ptx::BoxCorner corner, int valid_rows) const {
+  TT_DEVICE void store(const Accumulator<kColumns>& rows, const Output& output,
+                       ptx::BoxCorner corner, int valid_rows) const {
     Operand<kColumns> result;
-    rows.scale_rows(factors);
     rows.template round_into<kElement>(result);
     if constexpr (kStagingColumns > 0) {
       store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner);

@@ -6,11 +6,11 @@ namespace truetile::cpu {
 
 using std::int64_t;
 
-void append_token(const AppendedRows& part, TokenIndex from, TokenIndex to,
+void append_token(const AppendedRows& part, int64_t request, TokenIndex from, TokenIndex to,
                   const std::function<void(std::span<float>)>& change) {
   std::vector<float> row(part.rows.shape[3]);
   for (int64_t head = 0; head < part.rows.shape[2]; ++head) {
-    const float scale = lookup(part.scale, head);
+    const float scale = lookup(part.scale, request, head);
     read_row(part.rows, {from.batch, from.row, head}, row.data(), 1);
     if (change) change(row);
     for (float& value : row) value /= scale;
@@ -23,8 +23,8 @@ void append_kv(const AppendProblem& problem) {
     const int64_t slot = problem.slots[token];
     if (slot < 0) continue;
     const TokenIndex to = {slot / problem.page_size(), slot % problem.page_size()};
-    append_token(problem.k, {0, token}, to);
-    append_token(problem.v, {0, token}, to);
+    append_token(problem.k, 0, {0, token}, to);
+    append_token(problem.v, 0, {0, token}, to);
   }
 }
 

@@ -15,7 +15,7 @@ struct TokenIndex {
 };
 
 // `change` is applied to each head's row before its scale.
-void append_token(const AppendedRows& part, TokenIndex from, TokenIndex to,
+void append_token(const AppendedRows& part, std::int64_t request, TokenIndex from, TokenIndex to,
                   const std::function<void(std::span<float>)>& change = {});
 
 // The slots must be valid. Of two tokens with the same slot, the later one stays.

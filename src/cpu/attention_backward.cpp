@@ -62,6 +62,8 @@ class TermWorker {
       const float lse = row_scalar(tensors_.lse, query);
       if (lse == -kInfinity) continue;
       read_row(tensors_.out, query, out.data(), 1);
+      if (tensors_.residual)
+        add_residual(*tensors_.residual, query, tensors_.out.dtype, out.data());
       read_row(tensors_.dout, query, dout.data(), 1);
       const double dlse = tensors_.dlse ? row_scalar(*tensors_.dlse, query) : 0;
       *terms_.lse(query) = lse;

@@ -78,7 +78,10 @@ class TileWorker {
       first += kPanelWidth;
     }
     const int64_t kv_head = head / (problem_.shape.heads / problem_.shape.kv_heads);
-    const float scale = problem_.scale * lookup(inputs_.k_scale, kv_head);
+    const auto value_of = [&](const kernels::CacheFactor& factor) {
+      return sequence.index == Sequence::kPadding ? 1 : lookup(factor, sequence.index, kv_head);
+    };
+    const float scale = problem_.scale * value_of(inputs_.k_scale);
     const Range keys = sequence.band.keys_seen_by_any(rows);
     for (int first = keys.begin; first < keys.end; first += kBlockRows) {
       const Range block = part_of(keys, first, kBlockRows);
@@ -92,7 +95,7 @@ class TileWorker {
         }
       }
     }
-    for (QueryPanel& panel : panels) finish(panel, lookup(inputs_.v_scale, kv_head));
+    for (QueryPanel& panel : panels) finish(panel, value_of(inputs_.v_scale));
   }
 
  private:
@@ -136,10 +139,11 @@ class TileWorker {
         float& value = panel.output[column * kPanelWidth + lane];
         value = static_cast<float>(value * normalizer);
       }
-      if (outputs_.lse) {
-        row_scalar(*outputs_.lse, sequence_.query(panel.rows.begin + lane, head_)) =
-            static_cast<float>(top + std::log(total));
-      }
+      const RowIndex query = sequence_.query(panel.rows.begin + lane, head_);
+      if (outputs_.lse)
+        row_scalar(*outputs_.lse, query) = static_cast<float>(top + std::log(total));
+      if (outputs_.residual)
+        write_residual(*outputs_.residual, query, problem_.dtype, &panel.output[lane], kPanelWidth);
     }
     panel.output.write(outputs_.out, sequence_.query(panel.rows.begin, head_), panel.rows.size());
   }

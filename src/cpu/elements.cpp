@@ -2,6 +2,8 @@
 
 #include "base/floats.hpp"
 #include "base/minifloats.hpp"
+#include "common/residual.hpp"
+#include "plan/attention_problem.hpp"
 
 namespace truetile::cpu {
 namespace {
@@ -59,6 +61,21 @@ void write_row(const TensorView& tensor, RowIndex index, const float* floats, in
   }
 }
 
+void write_residual(const TensorView& residual, RowIndex index, DType dtype, const float* floats,
+                    int64_t step) {
+  auto* const bytes = row_start<uint8_t>(residual_rows(residual), index);
+  const kernels::Element element = element_of(dtype);
+  for (int64_t i = 0; i < residual.shape[3]; ++i)
+    bytes[i] = kernels::residual_of(floats[i * step], element);
+}
+
+void add_residual(const TensorView& residual, RowIndex index, DType dtype, float* rounded) {
+  const auto* const bytes = row_start<uint8_t>(residual_rows(residual), index);
+  const kernels::Element element = element_of(dtype);
+  for (int64_t i = 0; i < residual.shape[3]; ++i)
+    rounded[i] = kernels::with_residual(rounded[i], kernels::u32{bytes[i]} << 24, element);
+}
+
 float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
   const int64_t index = batch * table.batch_stride + head * table.head_stride;
   if (table.element == kernels::Element::float32)
@@ -67,8 +84,9 @@ float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
   return table.element == kernels::Element::float16 ? from_float16(bits) : from_bfloat16(bits);
 }
 
-float lookup(const kernels::CacheFactor& factor, int64_t kv_head) {
-  return factor.constant * (factor.table.data != nullptr ? lookup(factor.table, 0, kv_head) : 1);
+float lookup(const kernels::CacheFactor& factor, int64_t request, int64_t kv_head) {
+  return factor.constant *
+         (factor.table.data != nullptr ? lookup(factor.table, request, kv_head) : 1);
 }
 
 }  // namespace truetile::cpu

@@ -21,6 +21,11 @@ struct RowIndex {
 void read_row(const TensorView& tensor, RowIndex index, float* floats, std::int64_t step);
 void write_row(const TensorView& tensor, RowIndex index, const float* floats, std::int64_t step);
 
+// A residual is (batch, heads, rows, columns), and goes with rows that are rounded to `dtype`.
+void write_residual(const TensorView& residual, RowIndex index, DType dtype, const float* floats,
+                    std::int64_t step);
+void add_residual(const TensorView& residual, RowIndex index, DType dtype, float* rounded);
+
 // The tensor is float32 and (batch, heads, rows), as an LSE is.
 inline float& row_scalar(const TensorView& tensor, RowIndex index) {
   return static_cast<float*>(
@@ -29,6 +34,6 @@ inline float& row_scalar(const TensorView& tensor, RowIndex index) {
 }
 
 float lookup(const kernels::HeadTable& table, std::int64_t batch, std::int64_t head);
-float lookup(const kernels::CacheFactor& factor, std::int64_t kv_head);
+float lookup(const kernels::CacheFactor& factor, std::int64_t request, std::int64_t kv_head);
 
 }  // namespace truetile::cpu

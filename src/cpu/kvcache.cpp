@@ -37,15 +37,15 @@ void step_cache(const KvCacheProblem& problem, KvCacheProblem::Scratch scratch) 
       seen.write(requests, request, step, entry);
     for (int token = 0; problem.rotates() && token < step.queries.size(); ++token) {
       const TokenIndex place = {requests.queries.batch_of(request), step.queries.begin + token};
-      append_token(q, place, place,
+      append_token(q, request, place, place,
                    turn_to(step.position + (requests.queries_advance ? token : 0)));
     }
     for (int token = 0; token < step.appended.size(); ++token) {
       const int key = step.first_new_key() + token;
       const TokenIndex from = {requests.appended.batch_of(request), step.appended.begin + token};
       const TokenIndex to = {requests.page_of(step, key), key % requests.table.page_size};
-      append_token(problem.k, from, to, turn_to(step.position + token));
-      append_token(problem.v, from, to);
+      append_token(problem.k, request, from, to, turn_to(step.position + token));
+      append_token(problem.v, request, from, to);
     }
   }
 }

@@ -1,8 +1,11 @@
 #include "cuda/admission.hpp"
 
+#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "plan/operations.hpp"
 #include "runtime/disk_cache.hpp"
+#include "runtime/side_stream.hpp"
+#include "runtime/sources.hpp"
 #include "runtime/toolchain.hpp"
 
 namespace truetile::cuda {
@@ -23,8 +26,34 @@ namespace {
       shell_quoted(toolchain.path()), "`");
 }
 
-Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
-                     const SelfCheck& self_check) {
+// What was wrong with the kernel; empty if nothing.
+std::string verdict_on(const runtime::Kernel& kernel, const std::string& key,
+                       const SelfCheck& self_check, const runtime::SideStream& side,
+                       runtime::Stream& caller) {
+  constexpr const char* kRetry = " (`truetile cache --clear` tries it again)";
+  std::string fatal;
+  const auto check = [&] {
+    runtime::CheckStream stream(side, caller);
+    try {
+      return self_check(kernel, stream);
+    } catch (const runtime::LostGpu& error) {
+      fatal = error.what();
+    }
+    return fatal + kRetry;
+  };
+  std::string verdict = runtime::DiskCache::shared().get_or_risk(
+      kernel.name() + ".verdict", key, check, text("a process ended during it", kRetry));
+  if (!fatal.empty()) {
+    fail<Error>(
+        "kernel ", kernel.name(), " broke its self-check: ", fatal,
+        "; this process cannot use the GPU any more, and later ones go without that kernel");
+  }
+  return verdict;
+}
+
+Admission try_kernel(runtime::Stream& caller, const plan::KernelSpec& spec,
+                     const SelfCheck& self_check, const runtime::Kernel* beside) {
+  const runtime::Gpu& gpu = caller.gpu();
   const runtime::Toolchain& toolchain = runtime::Toolchain::get();
   const plan::Target target = target_of(gpu);
   const runtime::Program program = program_of(spec, target);
@@ -37,12 +66,9 @@ Admission try_kernel(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
     kernel.emplace(*image, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
     const std::string key =
         text(runtime::cache_key(toolchain.version(), program), "\n", gpu.name(), "\ndriver ",
-             runtime::driver_version(), "\ntruetile " TRUETILE_VERSION);
-    const std::string fault =
-        runtime::DiskCache::shared().get_or_make(spec.name + ".verdict", key, [&] {
-          runtime::Stream stream(gpu, side.handle());
-          return self_check(*kernel, stream);
-        });
+             runtime::driver_version(), "\nhost sources ", runtime::host_sources_digest(),
+             beside != nullptr ? "\nbeside " + beside->name() : "");
+    const std::string fault = verdict_on(*kernel, key, self_check, side, caller);
     if (!fault.empty()) return {{}, text("it failed its self-check: ", fault)};
   } catch (const runtime::CompileError& error) {
     return {{}, text("it does not compile: ", error.what())};
@@ -74,11 +100,12 @@ runtime::Program program_of(const plan::KernelSpec& spec, const plan::Target& ta
   return program;
 }
 
-Admission admit(const runtime::Gpu& gpu, const plan::KernelSpec& spec,
-                const SelfCheck& self_check) {
-  Admission admission = try_kernel(gpu, spec, self_check);
+Admission admit(runtime::Stream& caller, const plan::KernelSpec& spec, const SelfCheck& self_check,
+                const runtime::Kernel* beside) {
+  Admission admission;
+  in_default_float_mode([&] { admission = try_kernel(caller, spec, self_check, beside); });
   if (!admission.kernel) {
-    warn(text("kernel ", spec.name, " is disabled on ", gpu.name(), " with NVRTC ",
+    warn(text("kernel ", spec.name, " is disabled on ", caller.gpu().name(), " with NVRTC ",
               runtime::Toolchain::get().version(), ", because ", admission.failure));
   }
   return admission;

@@ -12,17 +12,20 @@ namespace {
 
 void launch_append(const runtime::Kernel& kernel, const AppendProblem& problem,
                    runtime::Stream& stream) {
-  constexpr std::int64_t kBlocksPerMultiprocessor = 16;
+  constexpr int kBlocksPerMultiprocessor = 16;
   kernels::AppendParams params = {.k = appended_side(problem.k),
                                   .v = appended_side(problem.v),
                                   .slots = problem.slots,
                                   .pool_slots = problem.pages() * problem.page_size(),
                                   .page_size = problem.page_size(),
-                                  .tokens = static_cast<int>(problem.tokens()),
                                   .kv_heads = static_cast<int>(problem.k.rows.shape[2])};
-  const std::int64_t blocks =
-      std::min(problem.tokens(), kBlocksPerMultiprocessor * stream.gpu().multiprocessors());
-  kernel.launch(stream, blocks, params, runtime::Kernel::Start::early);
+  const int tokens = static_cast<int>(problem.tokens());
+  for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
+    params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
+    const int blocks =
+        std::min(params.tokens.size(), kBlocksPerMultiprocessor * stream.gpu().multiprocessors());
+    kernel.launch(stream, blocks, params, runtime::Kernel::Start::early);
+  }
 }
 
 std::string check_append(const runtime::Kernel& kernel, runtime::Stream& stream) {
@@ -55,8 +58,7 @@ void append_kv(const AppendProblem& problem, const Execution& execution) {
   }
   if (problem.k.rows.size() == 0) return;
   enqueue(problem.k.rows.device, execution, [&](runtime::Stream& stream) {
-    launch_append(proven_helper(stream.gpu(), plan::Helper::append_kv, check_append), problem,
-                  stream);
+    launch_append(proven_helper(stream, plan::Helper::append_kv, check_append), problem, stream);
   });
 }
 

@@ -1,12 +1,12 @@
 #include "cuda/attention_backward.hpp"
 
-#include <mutex>
 #include <optional>
 
 #include "common/statistics.hpp"
 #include "cuda/attention_launch.hpp"
 #include "cuda/attention_trial.hpp"
 #include "cuda/backward_helpers.hpp"
+#include "cuda/enqueue.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/registry.hpp"
 #include "plan/attention_backward.hpp"
@@ -53,13 +53,14 @@ class BackwardLaunch {
     split_.group = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
   }
 
-  // The query pass does not wait for the key pass, so it directly follows it, and everything that
-  // either needs is launched before both.
+  // The query pass does not wait for the kernel before it, which may be the key pass or another
+  // thread's. So all that it needs is launched before the key pass, and its counter is its own.
   void run(const Passes& passes) {
     const AttentionGradients& gradients = tensors_.gradients;
     Pair key_results = {gradients.dk, gradients.dv};
     Grid key_grid;
     Grid query_grid;
+    statistics_ = Statistics(tensors_.lse.size(), stream_);
     if (passes.keys) {
       const BackwardKernel& config = passes.keys->config;
       split_ = plan::split_heads(problem_, config, resources_.multiprocessors);
@@ -69,19 +70,14 @@ class BackwardLaunch {
       key_grid = grid_of(config, problem_.shape.kv_heads * split_.parts);
     }
     if (passes.queries) query_grid = grid_of(passes.queries->config, problem_.shape.heads);
-    statistics_ = prepare(tensors_, query_sums_, stream_);
+    prepare(tensors_, statistics_, query_sums_, stream_);
 
     const Pair queries = {tensors_.inputs.q, tensors_.dout};
     const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
-    {
-      // Two threads' query passes in a row on one stream would overlap, and share a counter.
-      static std::mutex back_to_back;
-      const std::scoped_lock lock(back_to_back);
-      if (passes.keys) launch(*passes.keys, key_grid, keys, queries, key_results, Start::early);
-      if (passes.queries) {
-        launch(*passes.queries, query_grid, queries, keys, {gradients.dq},
-               passes.keys ? Start::early : Start::after_previous);
-      }
+    if (passes.keys) launch(*passes.keys, key_grid, keys, queries, key_results, Start::early);
+    if (passes.queries) {
+      launch(*passes.queries, query_grid, queries, keys, {gradients.dq},
+             passes.keys ? Start::early : Start::after_previous);
     }
 
     if (passes.keys && query_sums_) {
@@ -118,13 +114,14 @@ class BackwardLaunch {
 
   Grid grid_of(const BackwardKernel& kernel, std::int64_t heads) {
     const plan::TileShape tile = plan::tile_of(kernel);
-    return schedule(problem_, tile, heads, resources_, stream_, tile.rows_are_keys ? 0 : 1);
+    return schedule(problem_, tile, heads, resources_, stream_,
+                    tile.rows_are_keys ? nullptr : statistics_.counter);
   }
 
   void launch(const Proven<BackwardKernel>& pass, const Grid& grid, const Pair& resident,
               const Pair& streamed, const Pair& results, Start start) {
     const auto launch_with = [&](auto&& params) {
-      params.statistics = row_table(problem_, statistics_);
+      params.statistics = row_table<const kernels::Statistic>(problem_, statistics_.rows);
       params.scores = plan::score_params(problem_, problem_.slopes.data != nullptr);
       params.scale = problem_.scale;
       params.schedule = grid.schedule;
@@ -177,17 +174,21 @@ class BackwardLaunch {
   runtime::Stream& stream_;
   kernels::HeadSplit split_;
   std::optional<TensorView> query_sums_;
-  Statistics statistics_ = nullptr;
+  Statistics statistics_;
 };
 
-std::string check_backward(const BackwardKernel& config, const runtime::Kernel& kernel,
-                           runtime::Stream& stream) {
-  Passes passes;
-  (plan::pass_of(config) == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
+// Hopper's query pass overlaps the key pass in `passes`, and is checked so. A portable one waits.
+std::string check_backward(Passes passes, const BackwardKernel& config,
+                           const runtime::Kernel& kernel, runtime::Stream& stream) {
+  if (is_portable(config)) passes.keys.reset();
+  const Pass pass = plan::pass_of(config);
+  (pass == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
+  const AttentionTrial::Compared compared = {.dq = pass == Pass::queries || pass == Pass::fused,
+                                             .dk_and_dv = passes.keys.has_value()};
   for (AttentionTrial& trial : backward_trials(config)) {
-    std::string fault = trial.check_backward(
-        &stream, plan::pass_of(config),
-        [&](const auto&... call) { BackwardLaunch(call..., kTrialResources, stream).run(passes); });
+    std::string fault = trial.check_backward(&stream, compared, [&](const auto&... call) {
+      BackwardLaunch(call..., kTrialResources, stream).run(passes);
+    });
     if (!fault.empty()) return fault;
   }
   return {};
@@ -197,23 +198,26 @@ std::string check_backward(const BackwardKernel& config, const runtime::Kernel& 
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
                         const Execution& execution) {
-  const runtime::Gpu& gpu = runtime::Gpu::at(tensors.out.device.index);
-  const auto key_passes = plan::rank_key_passes(problem, target_of(gpu), execution.settings);
-  const AttentionGradients& gradients = tensors.gradients;
-  require_writable("dq", gradients.dq);
-  require_writable("dk", gradients.dk);
-  require_writable("dv", gradients.dv);
-  const runtime::CurrentGpu current(gpu);
+  enqueue(tensors.out.device, execution, [&](runtime::Stream& stream) {
+    const plan::Target target = target_of(stream.gpu());
+    const auto key_passes = plan::rank_key_passes(problem, target, execution.settings);
+    const AttentionGradients& gradients = tensors.gradients;
+    require_writable("dq", gradients.dq);
+    require_writable("dk", gradients.dk);
+    require_writable("dv", gradients.dv);
+    require_aligned("residual", tensors.residual);
 
-  Passes passes;
-  if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(gpu, key_passes, check_backward));
-  if (gradients.dq.size() > 0 &&
-      !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
-    const auto query_passes = plan::rank_query_passes(problem, target_of(gpu), execution.settings);
-    passes.queries.emplace(first_proven(gpu, query_passes, check_backward));
-  }
-  runtime::Stream stream(gpu, execution.stream, &execution.scratch);
-  BackwardLaunch(problem, tensors, resources_of(gpu), stream).run(passes);
+    Passes passes;
+    const auto check = [&](auto&&... trial) { return check_backward(passes, trial...); };
+    if (gradients.dk.size() > 0) passes.keys.emplace(first_proven(stream, key_passes, check));
+    if (gradients.dq.size() > 0 &&
+        !(passes.keys && plan::pass_of(passes.keys->config) == Pass::fused)) {
+      const auto query_passes = plan::rank_query_passes(problem, target, execution.settings);
+      passes.queries.emplace(
+          first_proven(stream, query_passes, check, passes.keys ? &passes.keys->kernel : nullptr));
+    }
+    BackwardLaunch(problem, tensors, resources_of(stream.gpu()), stream).run(passes);
+  });
 }
 
 }  // namespace truetile::cuda

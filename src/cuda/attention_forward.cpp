@@ -2,6 +2,7 @@
 
 #include "cuda/attention_launch.hpp"
 #include "cuda/attention_trial.hpp"
+#include "cuda/enqueue.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/registry.hpp"
 #include "plan/attention_forward.hpp"
@@ -20,6 +21,10 @@ void launch_attention(auto& params, bool biased, plan::TileShape tile,
                       plan::Resources resources) {
   const Grid grid = schedule(problem, tile, problem.shape.heads, resources, stream);
   if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
+  if (outputs.residual)
+    params.unrounded.residual = rows_of<kernels::u8>(problem, residual_rows(*outputs.residual));
+  if (outputs.out.dtype == DType::float32)
+    params.unrounded.out = rows_of<float>(problem, outputs.out);
   params.sinks = problem.sinks;
   params.scores = plan::score_params(problem, biased);
   params.schedule = grid.schedule;
@@ -41,6 +46,7 @@ kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config,
   } else {
     params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
   }
+  if (out.dtype == DType::float32) return params;
   params.out = output_of(problem, out,
                          kernels::sm90::store_columns(config.value_dim, config.staging_columns));
   return params;
@@ -82,14 +88,15 @@ std::string check_forward(const ForwardKernel& config, const runtime::Kernel& ke
 
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs, const Execution& execution) {
-  const runtime::Gpu& gpu = runtime::Gpu::at(inputs.q.device.index);
-  const auto ranking = plan::rank_forward(problem, target_of(gpu), execution.settings);
-  if (outputs.out.size() == 0) return;
-  require_writable("out", outputs.out);
-  const runtime::CurrentGpu current(gpu);
-  runtime::Stream stream(gpu, execution.stream, &execution.scratch);
-  launch_attention(first_proven(gpu, ranking, check_forward), problem, inputs, outputs, stream,
-                   resources_of(gpu));
+  enqueue(inputs.q.device, execution, [&](runtime::Stream& stream) {
+    const runtime::Gpu& gpu = stream.gpu();
+    const auto ranking = plan::rank_forward(problem, target_of(gpu), execution.settings);
+    if (outputs.out.size() == 0) return;
+    require_writable("out", outputs.out);
+    require_aligned("residual", outputs.residual);
+    launch_attention(first_proven(stream, ranking, check_forward), problem, inputs, outputs, stream,
+                     resources_of(gpu));
+  });
 }
 
 }  // namespace truetile::cuda

@@ -29,7 +29,7 @@ void schedule_packed(const PackedSequences& packed, kernels::Reach reach, bool t
       .tiling = division.tiling,
       .schedule = reinterpret_cast<kernels::PackedSchedule*>(table + sequences),
       .sequences = table};
-  companion(stream.gpu(), plan::Helper::schedule_packed)
+  companion(stream, plan::Helper::schedule_packed)
       .launch(stream, 1, params, runtime::Kernel::Start::early);
   schedule.packed = params.schedule;
   schedule.sequences = params.sequences;
@@ -48,6 +48,11 @@ void require_writable(const char* name, const TensorView& result) {
   }
 }
 
+void require_aligned(const char* name, const std::optional<TensorView>& contiguous) {
+  if (contiguous && reinterpret_cast<std::uintptr_t>(contiguous->data) % 8 != 0)
+    fail(name, " has address ", contiguous->data, "; on a GPU a multiple of 8 is accepted");
+}
+
 kernels::TensorMap map_of(const AttentionProblem& problem, const TensorView& tensor, int box_rows,
                           int box_columns) {
   return runtime::tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
@@ -59,14 +64,16 @@ kernels::sm90::Output output_of(const AttentionProblem& problem, const TensorVie
 }
 
 Grid schedule(const AttentionProblem& problem, plan::TileShape tile, int64_t heads,
-              plan::Resources resources, runtime::Stream& stream, int counter) {
+              plan::Resources resources, runtime::Stream& stream, kernels::u32* counter) {
   const plan::Division division = plan::divide(problem, tile, heads, resources);
   const int64_t clusters = tile.persistent
                                ? std::min<int64_t>(division.most_tiles, division.tiling.clusters)
                                : division.most_tiles;
   Grid grid = {{division.order, division.band},
                static_cast<unsigned>(clusters * tile.cluster_blocks)};
-  if (division.most_tiles > clusters) grid.schedule.counter = stream.counters() + counter;
+  if (division.most_tiles > clusters)
+    grid.schedule.counter = counter != nullptr ? counter : stream.counters();
+  grid.schedule.part_steps = part_steps(stream);
   if (problem.packed) {
     schedule_packed(*problem.packed, problem.reach, tile.rows_are_keys, division, stream,
                     grid.schedule);

@@ -18,6 +18,8 @@ inline constexpr plan::Resources kTrialResources = {.multiprocessors = 4, .l2_by
 // Results are never copied, so their layout must be one that the kernels can write.
 void require_writable(const char* name, const TensorView& result);
 
+void require_aligned(const char* name, const std::optional<TensorView>& contiguous);
+
 // Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
 // pointer's arithmetic.
 template <class T>
@@ -55,9 +57,9 @@ struct Grid {
   unsigned blocks = 0;
 };
 
-// For a packed batch this launches the kernel that writes the schedule. Kernels that may run at
-// the same time need different `counter`s.
+// For a packed batch this launches the kernel that writes the schedule. Tiles are drawn from the
+// stream's counter, unless there is another.
 Grid schedule(const AttentionProblem& problem, plan::TileShape tile, std::int64_t heads,
-              plan::Resources resources, runtime::Stream& stream, int counter = 0);
+              plan::Resources resources, runtime::Stream& stream, kernels::u32* counter = nullptr);
 
 }  // namespace truetile::cuda

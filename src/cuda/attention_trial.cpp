@@ -1,11 +1,13 @@
 #include "cuda/attention_trial.hpp"
 
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <random>
 
 #include "base/floats.hpp"
 #include "base/text.hpp"
+#include "common/residual.hpp"
 #include "cpu/attention.hpp"
 
 namespace truetile::cuda {
@@ -22,6 +24,7 @@ constexpr float kTolerance = 4e-3F;
 constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
 constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances
+constexpr float kLeastNormalHalf = 0x1p-14F;
 constexpr uint16_t kNan = 0xffff;
 constexpr float kFloatNan = std::numeric_limits<float>::quiet_NaN();
 
@@ -87,16 +90,18 @@ std::vector<AttentionTrial> trials_for(kernels::Element element, int dim, int va
         .dropout = dropout ? std::optional(kernels::DropoutParams::of(kDropout)) : std::nullopt};
   };
   return {
-      // Unmasked blocks, more of them than stages, and a ragged last one.
-      {problem({1, 333, 717, 2, 1, dim, value_dim}, false, {}), {.alibi = alibi}},
+      // Unmasked blocks, more of them than stages, and a ragged last one. Rows are long enough
+      // for a self-check to sum them in parts, and to boost their weights.
+      {problem({1, 333, 1101, 2, 1, dim, value_dim}, false, {}), {.alibi = alibi}},
       // A window that makes warpgroups skip blocks at both ends, with padded dims and sinks.
       {problem({2, 397, 529, 4, 2, dim - 8, value_dim - 8}, false, {150, 21}),
-       {.sinks = true, .alibi = alibi}},
+       {.sinks = true, .alibi = alibi, .residual = true}},
       // So few keys that a KV head's query heads are split, unevenly.
       {problem({1, 200, 190, 5, 1, dim, value_dim}, true, {}), {.alibi = alibi}},
       // Packed: rows and whole tiles that see nothing, odd tile counts, empty sequences and gaps.
       {problem({1, 809, 520, 3, 3, dim, value_dim}, true, {}),
        {.alibi = alibi,
+        .residual = true,
         .query_offsets = {3, 604, 604, 605, 800},
         .key_offsets = {0, 307, 311, 316, 517}}},
   };
@@ -152,6 +157,13 @@ class AttentionTrial::Call {
                                   {shape().batch, shape().heads, shape().queries});
   }
 
+  std::optional<TensorView> like_residual(Bytes& values) {
+    if (values.empty()) return {};
+    return TensorView::contiguous(
+        place(values), DType::uint8,
+        {shape().batch, shape().heads, shape().queries, shape().value_dim});
+  }
+
   TensorView like_sinks(Floats& values) {
     return TensorView::contiguous(place(values), DType::float32, {shape().heads});
   }
@@ -199,11 +211,14 @@ AttentionTrial::AttentionTrial(const AttentionProblem& problem, Extras extras)
 
 AttentionTrial::Results AttentionTrial::run_forward(runtime::Stream* stream,
                                                     const Forward& backend) {
-  Results results = {Halves(dout_.size(), kNan), Floats(dlse_.size(), kFloatNan)};
+  Results results = {Halves(dout_.size(), kNan), Floats(dlse_.size(), kFloatNan),
+                     Bytes(extras_.residual ? dout_.size() : 0)};
   Call call(*this, stream);
   const TensorView out = call.like_out(results.out);
   const TensorView lse = call.like_lse(results.lse);
-  backend(call.problem, call.inputs, {out, lse});
+  const auto residual = call.like_residual(results.residual);
+  backend(call.problem, call.inputs, {out, lse, residual});
+  if (residual) call.fetch(*residual, results.residual);
   call.fetch(out, results.out);
   call.fetch(lse, results.lse);
   return results;
@@ -218,7 +233,8 @@ AttentionTrial::Gradients AttentionTrial::run_backward(runtime::Stream* stream, 
                                   call.like_v(found.dv)};
   if (extras_.sinks) gradients.dsinks = call.like_sinks(found.dsinks);
   backend(call.problem, {call.inputs, call.like_out(results.out), call.like_lse(results.lse),
-                         call.like_out(dout_), call.like_lse(dlse_), gradients});
+                         call.like_out(dout_), call.like_lse(dlse_), gradients,
+                         call.like_residual(results.residual)});
   call.fetch(gradients.dq, found.dq);
   call.fetch(gradients.dk, found.dk);
   call.fetch(gradients.dv, found.dv);
@@ -232,23 +248,45 @@ std::string AttentionTrial::check_forward(runtime::Stream* stream, const Forward
   Comparison comparison(problem_.dtype, false);
   comparison.add("out", actual.out, expected.out);
   comparison.add("lse", actual.lse, expected.lse);
-  return in_context(comparison.fault());
+  return in_context(comparison.fault().empty() ? check_residual(actual) : comparison.fault());
 }
 
-std::string AttentionTrial::check_backward(runtime::Stream* stream, kernels::sm90::Pass pass,
+std::string AttentionTrial::check_backward(runtime::Stream* stream, Compared compared,
                                            const Backward& backend) {
-  using kernels::sm90::Pass;
   Results results = run_forward(nullptr, cpu::attention_forward);
   const Gradients actual = run_backward(stream, results, backend);
   const Gradients expected = run_backward(nullptr, results, cpu::attention_backward);
   Comparison comparison(problem_.dtype, true);
-  if (pass == Pass::queries || pass == Pass::fused) comparison.add("dq", actual.dq, expected.dq);
-  if (pass != Pass::queries) {
+  if (compared.dq) comparison.add("dq", actual.dq, expected.dq);
+  if (compared.dk_and_dv) {
     comparison.add("dk", actual.dk, expected.dk);
     comparison.add("dv", actual.dv, expected.dv);
   }
   comparison.add("dsinks", actual.dsinks, expected.dsinks);
   return in_context(comparison.fault());
+}
+
+// The CPU's output differs by more than a residual holds. But half of all wrong residuals would
+// round to another output.
+std::string AttentionTrial::check_residual(const Results& results) const {
+  const AttentionShape& shape = problem_.shape;
+  const kernels::Element element = element_of(problem_.dtype);
+  const int half_a_place = 64 << kernels::residual_shift(element);
+  for (int64_t index = 0; index < std::ssize(results.residual); ++index) {
+    const int64_t row = index / shape.value_dim;
+    const int64_t batch = row / (shape.heads * shape.queries);
+    const int64_t out_row = (batch * shape.queries + row % shape.queries) * shape.heads +
+                            row / shape.queries % shape.heads;
+    const uint16_t bits = results.out[out_row * shape.value_dim + index % shape.value_dim];
+    const float rounded =
+        problem_.dtype == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
+    const float whole =
+        kernels::with_residual(rounded, kernels::u32{results.residual[index]} << 24, element);
+    if (std::abs(rounded) > kLeastNormalHalf &&
+        std::abs(std::bit_cast<int>(whole) - std::bit_cast<int>(rounded)) > half_a_place)
+      return text("element ", index, " of residual does not belong to ", rounded);
+  }
+  return {};
 }
 
 std::string AttentionTrial::in_context(const std::string& fault) const {

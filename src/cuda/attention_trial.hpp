@@ -22,25 +22,32 @@ class AttentionTrial {
   struct Extras {
     bool sinks = false;
     bool alibi = false;
+    bool residual = false;
     std::vector<int> query_offsets = {};  // of a packed batch
     std::vector<int> key_offsets = {};
+  };
+
+  struct Compared {
+    bool dq = true;
+    bool dk_and_dv = true;
   };
 
   AttentionTrial(const AttentionProblem& problem, Extras extras);
 
   // Each says how the back end's results differ from those of the CPU; empty if they do not.
-  // With no stream, the back end gets host memory. Only what `pass` computes is compared.
+  // With no stream, the back end gets host memory.
   std::string check_forward(runtime::Stream* stream, const Forward& backend);
-  std::string check_backward(runtime::Stream* stream, kernels::sm90::Pass pass,
-                             const Backward& backend);
+  std::string check_backward(runtime::Stream* stream, Compared compared, const Backward& backend);
 
  private:
   using Halves = std::vector<std::uint16_t>;
+  using Bytes = std::vector<std::uint8_t>;
   using Floats = std::vector<float>;
 
   struct Results {
     Halves out;
     Floats lse;
+    Bytes residual;
   };
 
   struct Gradients {
@@ -54,6 +61,7 @@ class AttentionTrial {
 
   Results run_forward(runtime::Stream* stream, const Forward& backend);
   Gradients run_backward(runtime::Stream* stream, Results& results, const Backward& backend);
+  std::string check_residual(const Results& results) const;
   std::string in_context(const std::string& fault) const;
 
   AttentionProblem problem_;

@@ -31,21 +31,31 @@ void launch_over(const TensorView& tensor, Helper helper, Params params, runtime
     fail<Unsupported>("a gradient has shape ", shape_of(tensor),
                       "; a GPU call takes fewer than 2^31 tiles");
   }
-  companion(stream.gpu(), helper).launch(stream, blocks, params, runtime::Kernel::Start::early);
+  companion(stream, helper).launch(stream, blocks, params, runtime::Kernel::Start::early);
 }
 
 }  // namespace
 
-Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
-                   runtime::Stream& stream) {
-  const int64_t rows = tensors.lse.size();
-  if (rows == 0) return nullptr;
-  auto* const scratch =
-      static_cast<kernels::Statistic*>(stream.scratch(rows * sizeof(kernels::Statistic)));
-  kernels::PrepareParams params = {.out = as_rows<const u16>(tensors.out),
-                                   .dout = as_rows<const u16>(tensors.dout),
+Statistics::Statistics(int64_t queries, runtime::Stream& stream) {
+  if (queries == 0) return;
+  rows = static_cast<kernels::Statistic*>(stream.scratch((queries + 1) * sizeof(*rows)));
+  counter = reinterpret_cast<kernels::u32*>(rows + queries);
+}
+
+void prepare(const AttentionBackward& tensors, Statistics statistics,
+             const std::optional<TensorView>& query_sums, runtime::Stream& stream) {
+  if (statistics.rows == nullptr) return;
+  kernels::PrepareParams params = {.dout = as_rows<const u16>(tensors.dout),
                                    .lse = static_cast<const float*>(tensors.lse.data),
-                                   .statistics = scratch};
+                                   .statistics = statistics.rows,
+                                   .counter = statistics.counter};
+  if (tensors.out.dtype == DType::float32) {
+    params.float_out = as_rows<const float>(tensors.out);
+  } else {
+    params.out = as_rows<const u16>(tensors.out);
+  }
+  if (tensors.residual)
+    params.residual = as_rows<const kernels::u8>(residual_rows(*tensors.residual));
   if (tensors.dlse) {
     params.dlse = as_rows<const float>(*tensors.dlse);
     std::swap(params.dlse.row_stride, params.dlse.head_stride);
@@ -54,8 +64,7 @@ Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorV
     params.query_sums = as_rows<float>(*query_sums);
     params.sum_columns = static_cast<int>(query_sums->shape[3]);
   }
-  launch_over(tensors.out, Helper::backward_prepare, params, stream);
-  return scratch;
+  launch_over(tensors.dout, Helper::backward_prepare, params, stream);
 }
 
 void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
@@ -78,11 +87,11 @@ void add_parts(const TensorView& parts, const TensorView& result, runtime::Strea
 void sink_gradient(const AttentionProblem& problem, Statistics statistics, const TensorView& result,
                    runtime::Stream& stream) {
   kernels::SinkGradientParams params = {.sinks = problem.sinks,
-                                        .statistics = statistics,
+                                        .statistics = statistics.rows,
                                         .result = static_cast<float*>(result.data),
                                         .batch = problem.shape.batch,
                                         .rows = static_cast<int>(problem.shape.queries)};
-  companion(stream.gpu(), Helper::sink_gradient)
+  companion(stream, Helper::sink_gradient)
       .launch(stream, problem.shape.heads, params, runtime::Kernel::Start::early);
 }
 

@@ -9,12 +9,18 @@
 
 namespace truetile::cuda {
 
-// In scratch: (batch, heads, queries).
-using Statistics = const kernels::Statistic*;
+// In scratch. Both are null without queries.
+struct Statistics {
+  kernels::Statistic* rows = nullptr;  // (batch, heads, queries)
+  kernels::u32* counter = nullptr;     // of the query pass
 
-// Also clears `query_sums`.
-Statistics prepare(const AttentionBackward& tensors, const std::optional<TensorView>& query_sums,
-                   runtime::Stream& stream);
+  Statistics() = default;
+  Statistics(std::int64_t queries, runtime::Stream& stream);
+};
+
+// Also clears the counter and `query_sums`.
+void prepare(const AttentionBackward& tensors, Statistics statistics,
+             const std::optional<TensorView>& query_sums, runtime::Stream& stream);
 
 void round_sums(const TensorView& sums, bool in_quads, float scale, const TensorView& result,
                 runtime::Stream& stream);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "base/float_mode.hpp"
 #include "common/prepare_cublas_lt.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/gemm_launch.hpp"
 #include "cuda/gemm_trial.hpp"
 #include "runtime/cublas_lt.hpp"
+#include "runtime/side_stream.hpp"
 
 namespace truetile::cuda {
 namespace {
@@ -112,22 +114,23 @@ std::string launch_matmul(const ScaledMmProblem& problem, const TensorView& out,
 }
 
 // Not by companion(), which would refuse it before Blackwell, where tests run it.
-const Admission& preparing_kernel(const runtime::Gpu& gpu) {
+const Admission& preparing_kernel(runtime::Stream& stream) {
   constexpr auto kHelper = plan::Helper::prepare_cublas_lt;
-  return Registry<plan::Helper>::shared().get(gpu.index(), kHelper, [&] {
-    return admit(gpu, plan::spec_of(kHelper), [](const auto&...) { return std::string(); });
+  return Registry<plan::Helper>::shared().get(stream.gpu(), kHelper, [&] {
+    return admit(stream, plan::spec_of(kHelper), [](const auto&...) { return std::string(); });
   });
 }
 
 // The verdict is not kept on disk, since it is on a library that can change under the same name.
 // Only wrong numbers deserve a warning: that the library is absent or refuses is no fault.
-Admission admit_library(const runtime::Gpu& gpu, const plan::CublasLtGemm& config) {
+Admission admit_library(runtime::Stream& caller, const plan::CublasLtGemm& config) {
   if (!lt::why_absent().empty()) return {{}, lt::why_absent()};
-  const Admission& prepare = preparing_kernel(gpu);
+  const Admission& prepare = preparing_kernel(caller);
   if (!prepare.kernel) return prepare;
 
+  const DefaultFloatMode mode;
   const runtime::SideStream side;
-  runtime::Stream stream(gpu, side.handle());
+  runtime::CheckStream stream(side, caller);
   std::string refusal;
   const std::string fault = try_gemm(
       on_gpu(stream), config, [&](const ScaledMmProblem& problem, const TensorView& out, int) {
@@ -136,7 +139,7 @@ Admission admit_library(const runtime::Gpu& gpu, const plan::CublasLtGemm& confi
   if (!refusal.empty()) return {{}, text("its self-check could not run: ", refusal)};
   if (fault.empty()) return prepare;
   const std::string failure = text("it failed its self-check: ", fault);
-  warn(text("kernel ", plan::spec_of(config).name, " is disabled on ", gpu.name(),
+  warn(text("kernel ", plan::spec_of(config).name, " is disabled on ", caller.gpu().name(),
             " with cuBLASLt ", lt::version(), ", because ", failure));
   return {{}, failure};
 }
@@ -146,14 +149,14 @@ Admission admit_library(const runtime::Gpu& gpu, const plan::CublasLtGemm& confi
 std::string multiply_by_cublas_lt(const plan::CublasLtGemm& config, const ScaledMmProblem& problem,
                                   const TensorView& out, runtime::Stream& stream) {
   const Admission& admission = Registry<plan::CublasLtGemm>::shared().get(
-      stream.gpu().index(), config, [&] { return admit_library(stream.gpu(), config); });
+      stream.gpu(), config, [&] { return admit_library(stream, config); });
   if (!admission.kernel) return admission.failure;
   return launch_matmul(problem, out, *admission.kernel, Scales::of_blocks, stream);
 }
 
 std::string multiply_by_cublas_lt_unscaled(const ScaledMmProblem& problem, const TensorView& out,
                                            runtime::Stream& stream) {
-  const Admission& prepare = preparing_kernel(stream.gpu());
+  const Admission& prepare = preparing_kernel(stream);
   if (!prepare.kernel) return prepare.failure;
   return launch_matmul(problem, out, *prepare.kernel, Scales::ignored, stream);
 }

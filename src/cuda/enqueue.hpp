@@ -5,12 +5,11 @@
 
 namespace truetile::cuda {
 
-// Calls `work` with the caller's stream, while `device` is the current GPU.
+// Calls `work` with the caller's stream, while its context is current.
 template <class Work>
 void enqueue(Device device, const Execution& execution, Work work) {
-  const runtime::Gpu& gpu = runtime::Gpu::at(device.index);
-  const runtime::CurrentGpu current(gpu);
-  runtime::Stream stream(gpu, execution.stream, &execution.scratch);
+  const runtime::CurrentGpu current(device.index, execution.stream);
+  runtime::Stream stream(current.gpu(), execution.stream, &execution.scratch);
   work(stream);
 }
 

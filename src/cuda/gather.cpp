@@ -63,7 +63,7 @@ std::string check_gather(const runtime::Kernel& kernel, runtime::Stream& stream)
 }
 
 TensorView contiguous_copy(const TensorView& tensor, runtime::Stream& stream) {
-  return gather(proven_helper(stream.gpu(), plan::Helper::gather, check_gather), tensor, stream);
+  return gather(proven_helper(stream, plan::Helper::gather, check_gather), tensor, stream);
 }
 
 std::optional<TensorView> matrix_view(const TensorView& tensor, int alignment) {

@@ -81,7 +81,7 @@ class Launcher {
                                   .columns = static_cast<int>(k),
                                   .leading_tokens = order.leading_tokens,
                                   .early_rows = order.early_rows}};
-    companion(stream_.gpu(), plan::Helper::fold).launch(stream_, blocks, params.fold, Start::early);
+    companion(stream_, plan::Helper::fold).launch(stream_, blocks, params.fold, Start::early);
 
     params.weight_map = byte_map(codes + m * k, n, k, k, kTileFeatures, kStepDepth);
     params.activation_map = byte_map(codes, m, k, k, kernel.proven.config.tokens / 2, kStepDepth);
@@ -168,7 +168,7 @@ class Launcher {
     const int64_t spans = problem_.m * ceil_div<int64_t>(problem_.k, kernels::kWidenSpan);
     const int64_t blocks = std::clamp<int64_t>(
         ceil_div(spans, kWarps), 1, kBlocksPerMultiprocessor * stream_.gpu().multiprocessors());
-    companion(stream_.gpu(), plan::Helper::widen).launch(stream_, blocks, params, Start::early);
+    companion(stream_, plan::Helper::widen).launch(stream_, blocks, params, Start::early);
   }
 
   void multiply(const GemmKernel& kernel, GemmParams& params) {

@@ -69,8 +69,8 @@ void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& ou
         static_cast<char*>(stream.scratch(query_bytes + problem.scratch_indices() * sizeof(int)));
     const KvCacheProblem::Scratch scratch = {reinterpret_cast<int*>(memory + query_bytes), memory};
     if (problem.paged.requests > 0) {
-      launch_cache_step(proven_helper(stream.gpu(), plan::Helper::step_cache, check_cache_step),
-                        problem, scratch, stream);
+      launch_cache_step(proven_helper(stream, plan::Helper::step_cache, check_cache_step), problem,
+                        scratch, stream);
     }
     return problem.attention_from(scratch);
   });

@@ -134,15 +134,13 @@ std::vector<AttentionPart> merge_groups(Parts parts, Stream& stream) {
 
 void forward(Parts parts, const AttentionPart& merged, Stream& stream) {
   if (parts.size() > kGroupParts) return forward(merge_groups(parts, stream), merged, stream);
-  launch_forward(proven_helper(stream.gpu(), plan::Helper::merge, check_merge), parts, merged,
-                 stream);
+  launch_forward(proven_helper(stream, plan::Helper::merge, check_merge), parts, merged, stream);
 }
 
 void backward(const MergeBackward& tensors, Stream& stream) {
   if (tensors.parts.size() <= kGroupParts) {
     return launch_backward(
-        proven_helper(stream.gpu(), plan::Helper::merge_backward, check_merge_backward), tensors,
-        stream);
+        proven_helper(stream, plan::Helper::merge_backward, check_merge_backward), tensors, stream);
   }
   const std::vector<AttentionPart> dgroups = scratch_for_groups(tensors.parts, stream);
   backward({merge_groups(tensors.parts, stream), tensors.dout, tensors.dlse, dgroups}, stream);

@@ -66,7 +66,7 @@ void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs,
     const auto ranking = plan::rank_mla(problem, target_of(gpu), execution.settings);
     if (outputs.out.size() == 0) return;
     require_writable("out", outputs.out);
-    launch_mla(first_proven(gpu, ranking, check_mla), problem, outputs, stream,
+    launch_mla(first_proven(stream, ranking, check_mla), problem, outputs, stream,
                gpu.multiprocessors());
   });
 }

@@ -43,10 +43,9 @@ int piece_rows_of(const PagedProblem& problem, int block_keys) {
 
 void launch_paged_attention(const Proven<PagedKernel>& attention, const PagedProblem& problem,
                             const AttentionOutputs& outputs, runtime::Stream& stream,
-                            int multiprocessors) {
+                            const plan::PagedDivision& division) {
   const auto* const tuned = std::get_if<plan::PagedConfig>(&attention.config);
   const plan::ForwardConfig tile = tuned != nullptr ? tuned->forward : plan::ForwardConfig{};
-  const plan::PagedDivision division = plan::divide(problem, attention.config, multiprocessors);
   const int piece_rows = tuned != nullptr ? piece_rows_of(problem, tile.block_keys) : 1;
   const bool biased = tuned != nullptr
                           ? tile.alibi
@@ -68,7 +67,8 @@ std::string check_paged(const PagedKernel& config, const runtime::Kernel& kernel
     return try_paged(
         on_gpu(stream), shape,
         [&](const PagedProblem& problem, const AttentionOutputs& outputs, int multiprocessors) {
-          launch_paged_attention({config, kernel}, problem, outputs, stream, multiprocessors);
+          launch_paged_attention({config, kernel}, problem, outputs, stream,
+                                 plan::divide(problem, config, multiprocessors));
         });
   };
   if (const auto* const tuned = std::get_if<plan::PagedConfig>(&config)) {
@@ -96,9 +96,10 @@ void paged_attention(const PagedProblem& problem, const AttentionOutputs& output
       return;
     }
     require_writable("out", outputs.out);
-    const auto kernel = first_proven(gpu, ranking, check_paged);
-    launch_paged_attention(kernel, prepare ? prepare(stream) : problem, outputs, stream,
-                           gpu.multiprocessors());
+    const auto kernel = first_proven(stream, ranking, check_paged);
+    // Whatever may refuse the call comes before `prepare`, which writes.
+    const auto division = plan::divide(problem, kernel.config, gpu.multiprocessors());
+    launch_paged_attention(kernel, prepare ? prepare(stream) : problem, outputs, stream, division);
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/text.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/registry.hpp"
 
@@ -14,7 +13,6 @@ using kernels::PagedRequest;
 using std::int64_t;
 
 using Start = runtime::Kernel::Start;
-constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 // The scratch of one call, which is one allocation.
@@ -78,10 +76,6 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
                                   const plan::PagedDivision& division, int piece_rows,
                                   runtime::Stream& stream) {
   const AttentionShape& shape = problem.attention.shape;
-  if (division.partial_rows > kMostPartialRows) {
-    fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
-         " partial rows; up to 2^30 are accepted");
-  }
   const Workspace workspace(problem, division, stream);
   const int overhead = kernels::ceil_div(plan::kOverheadKeys, division.tile.block_keys);
   const int64_t requests = std::max<int64_t>(problem.requests, 1);
@@ -113,7 +107,7 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
       .unsorted = workspace.unsorted,
       .sorted = workspace.sorted};
   if (!schedule.in_shares)
-    companion(stream.gpu(), plan::Helper::schedule_paged).launch(stream, 1, schedule, Start::early);
+    companion(stream, plan::Helper::schedule_paged).launch(stream, 1, schedule, Start::early);
 
   const TensorView& out = outputs.out;
   const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
@@ -123,6 +117,7 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
           .pages = static_cast<kernels::u32>(table.pages),
           .page_size = Divisor(table.page_size),
           .piece_rows = piece_rows,
+          .part_steps = part_steps(stream),
           .out_strides = row_strides(problem, out.strides[0], out.strides[1], out.strides[2]),
           .lse_strides = row_strides(problem, shape.heads * shape.queries, 1, shape.queries),
           .results = {.out = static_cast<kernels::u16*>(out.data),
@@ -149,7 +144,7 @@ void merge_splits(const kernels::PagedResults& results, const plan::PagedDivisio
       Divisor(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
   const auto blocks =
       kernels::ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
-  companion(stream.gpu(), plan::Helper::merge_splits)
+  companion(stream, plan::Helper::merge_splits)
       .launch(stream, std::min(blocks, most_blocks), params, Start::early);
 }
 

@@ -52,7 +52,7 @@ void launch_teams(const Kernel& kernel, Params params, const Stream& stream) {
 
 // With an empty grid, the tensor counts as zero.
 void launch_global_scale(kernels::GlobalScaleParams params, Stream& stream) {
-  const Kernel& kernel = companion(stream.gpu(), Helper::global_scale);
+  const Kernel& kernel = companion(stream, Helper::global_scale);
   const int64_t blocks = std::clamp<int64_t>(
       blocks_of(params.grid), 1, kScanBlocksPerMultiprocessor * stream.gpu().multiprocessors());
   params.counters = stream.counters();
@@ -127,12 +127,12 @@ void launch_convert_scales(const Kernel& kernel, const Quantized& tensor, const 
   launch_teams(kernel, params, stream);
 }
 
-const Kernel& proven_quantize(const runtime::Gpu& gpu, DType dtype) {
+const Kernel& proven_quantize(runtime::Stream& stream, DType dtype) {
   Helper helper = dtype == DType::float16 ? Helper::quantize_fp16 : Helper::quantize_bf16;
   if (dtype == DType::float32) helper = Helper::quantize_fp32;
-  return proven_helper(gpu, helper, [dtype](const Kernel& kernel, Stream& stream) {
-    return try_quantize(on_gpu(stream), dtype, [&](const auto&... arguments) {
-      launch_quantize(kernel, arguments..., stream);
+  return proven_helper(stream, helper, [dtype](const Kernel& kernel, Stream& side) {
+    return try_quantize(on_gpu(side), dtype, [&](const auto&... arguments) {
+      launch_quantize(kernel, arguments..., side);
     });
   });
 }
@@ -154,7 +154,7 @@ std::string check_convert_scales(const Kernel& kernel, Stream& stream) {
 void quantize(const TensorView& x, const Quantized& out, Rounding rounding,
               const Execution& execution) {
   enqueue(x.device, execution, [&](Stream& stream) {
-    const Kernel& kernel = proven_quantize(stream.gpu(), x.dtype);
+    const Kernel& kernel = proven_quantize(stream, x.dtype);
     if (x.size() != 0) {
       launch_quantize(kernel, x, out, rounding, stream);
     } else if (out.format == kernels::Format::nvfp4) {
@@ -166,15 +166,15 @@ void quantize(const TensorView& x, const Quantized& out, Rounding rounding,
 void dequantize(const Quantized& tensor, const TensorView& out, const Execution& execution) {
   if (out.size() == 0) return;
   enqueue(out.device, execution, [&](Stream& stream) {
-    launch_dequantize(proven_helper(stream.gpu(), Helper::dequantize, check_dequantize), tensor,
-                      out, stream);
+    launch_dequantize(proven_helper(stream, Helper::dequantize, check_dequantize), tensor, out,
+                      stream);
   });
 }
 
 void convert_scales(const Quantized& tensor, const TensorView& out, const Execution& execution) {
   if (out.size() == 0) return;
   enqueue(out.device, execution, [&](Stream& stream) {
-    launch_convert_scales(proven_helper(stream.gpu(), Helper::convert_scales, check_convert_scales),
+    launch_convert_scales(proven_helper(stream, Helper::convert_scales, check_convert_scales),
                           tensor, out, stream);
   });
 }

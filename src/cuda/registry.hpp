@@ -21,10 +21,12 @@ class Registry {
     return registry;
   }
 
-  // Calls `admit` once for each GPU and configuration. Different kernels are admitted in parallel.
+  // Calls `admit` once for each context, configuration and kernel that it runs `beside`. Different
+  // kernels are admitted in parallel.
   template <class Admit>
-  const Admission& get(int gpu, const Config& config, Admit admit) {
-    Entry& entry = entry_of(gpu, config);
+  const Admission& get(const runtime::Gpu& gpu, const Config& config, Admit admit,
+                       const runtime::Kernel* beside = nullptr) {
+    Entry& entry = entry_of({&gpu, config, beside});
     if (!entry.decided) {
       const std::scoped_lock lock(entry.deciding);
       if (!entry.decided) entry.admission = admit();
@@ -33,28 +35,38 @@ class Registry {
     return entry.admission;
   }
 
-  // Empty unless the kernel has been tried and refused.
-  std::string failure(int gpu, const Config& config) {
-    const Entry& entry = entry_of(gpu, config);
-    return entry.decided ? entry.admission.failure : "";
+  // Empty unless the kernel has been tried and refused, in any context of the GPU.
+  std::string failure(const runtime::Gpu& gpu, const Config& config) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.key.gpu->index() == gpu.index() && entry.key.config == config && entry.decided &&
+             !entry.admission.kernel;
+    });
+    return found != entries_.end() ? found->admission.failure : "";
   }
 
  private:
-  struct Entry {
-    Entry(int gpu, const Config& config) : gpu(gpu), config(config) {}
-
-    int gpu;
+  struct Key {
+    const runtime::Gpu* gpu;
     Config config;
+    const runtime::Kernel* beside;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  struct Entry {
+    explicit Entry(const Key& key) : key(key) {}
+
+    Key key;
     std::mutex deciding;
     std::atomic<bool> decided = false;
     Admission admission;
   };
 
-  Entry& entry_of(int gpu, const Config& config) {
+  Entry& entry_of(const Key& key) {
     const std::scoped_lock lock(mutex_);
-    const auto found = std::ranges::find_if(
-        entries_, [&](const Entry& entry) { return entry.gpu == gpu && entry.config == config; });
-    return found != entries_.end() ? *found : entries_.emplace_back(gpu, config);
+    const auto found = std::ranges::find(entries_, key, &Entry::key);
+    return found != entries_.end() ? *found : entries_.emplace_back(key);
   }
 
   std::mutex mutex_;
@@ -63,7 +75,7 @@ class Registry {
 
 template <class Config>
 std::string known_failure(const runtime::Gpu& gpu, const Config& config) {
-  return Registry<Config>::shared().failure(gpu.index(), config);
+  return Registry<Config>::shared().failure(gpu, config);
 }
 
 template <class Config>
@@ -74,14 +86,18 @@ struct Proven {
 
 // The best candidate that passes `self_check(config, kernel, stream)`.
 template <class Config, class Check>
-std::optional<Proven<Config>> find_proven(const runtime::Gpu& gpu,
-                                          const plan::Ranking<Config>& ranking, Check self_check) {
+std::optional<Proven<Config>> find_proven(runtime::Stream& stream,
+                                          const plan::Ranking<Config>& ranking, Check self_check,
+                                          const runtime::Kernel* beside = nullptr) {
   for (const plan::Candidate<Config>& candidate : ranking) {
     if (!candidate.objection.empty()) continue;
     const Config& config = candidate.config;
-    const Admission& admission = Registry<Config>::shared().get(gpu.index(), config, [&] {
-      return admit(gpu, plan::spec_of(config), std::bind_front(self_check, config));
-    });
+    const Admission& admission = Registry<Config>::shared().get(
+        stream.gpu(), config,
+        [&] {
+          return admit(stream, plan::spec_of(config), std::bind_front(self_check, config), beside);
+        },
+        beside);
     if (admission.kernel) return Proven<Config>{config, *admission.kernel};
   }
   return {};
@@ -89,9 +105,10 @@ std::optional<Proven<Config>> find_proven(const runtime::Gpu& gpu,
 
 // The same, but throws if there is none.
 template <class Config, class Check>
-Proven<Config> first_proven(const runtime::Gpu& gpu, const plan::Ranking<Config>& ranking,
-                            Check self_check) {
-  if (const auto proven = find_proven(gpu, ranking, self_check)) return *proven;
+Proven<Config> first_proven(runtime::Stream& stream, const plan::Ranking<Config>& ranking,
+                            Check self_check, const runtime::Kernel* beside = nullptr) {
+  if (const auto proven = find_proven(stream, ranking, self_check, beside)) return *proven;
+  const runtime::Gpu& gpu = stream.gpu();
   std::string refusals;
   for (const auto& [config, reason, objection] : ranking) {
     refusals +=
@@ -101,19 +118,20 @@ Proven<Config> first_proven(const runtime::Gpu& gpu, const plan::Ranking<Config>
                     plan::describe(target_of(gpu)), "):", refusals);
 }
 
-inline const runtime::Kernel& proven_helper(const runtime::Gpu& gpu, plan::Helper helper,
+inline const runtime::Kernel& proven_helper(runtime::Stream& stream, plan::Helper helper,
                                             const SelfCheck& self_check) {
-  const auto check = [&](plan::Helper, const runtime::Kernel& kernel, runtime::Stream& stream) {
-    return self_check(kernel, stream);
+  const auto check = [&](plan::Helper, const runtime::Kernel& kernel, runtime::Stream& side) {
+    return self_check(kernel, side);
   };
-  const std::string_view objection = plan::objection(plan::traits_of(helper), target_of(gpu), {});
-  return first_proven(gpu, plan::Ranking<plan::Helper>{{helper, {}, objection}}, check).kernel;
+  const std::string_view objection =
+      plan::objection(plan::traits_of(helper), target_of(stream.gpu()), {});
+  return first_proven(stream, plan::Ranking<plan::Helper>{{helper, {}, objection}}, check).kernel;
 }
 
 // A helper that is only ever launched beside a main kernel, whose self-check proves the two
 // together.
-inline const runtime::Kernel& companion(const runtime::Gpu& gpu, plan::Helper helper) {
-  return proven_helper(gpu, helper, [](const auto&...) { return std::string(); });
+inline const runtime::Kernel& companion(runtime::Stream& stream, plan::Helper helper) {
+  return proven_helper(stream, helper, [](const auto&...) { return std::string(); });
 }
 
 }  // namespace truetile::cuda

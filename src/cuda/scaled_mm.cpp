@@ -40,7 +40,7 @@ void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& o
                              runtime::Stream& stream) {
   const int part_steps = plan::part_depth(out.dtype) / kernels::kStepDepth;
   const auto [exact, kernel] =
-      first_proven(stream.gpu(), plan::rank_exact(problem, target, settings), check_exact);
+      first_proven(stream, plan::rank_exact(problem, target, settings), check_exact);
   if (const auto* const portable = std::get_if<PortableGemmConfig>(&exact)) {
     launch_gemm(problem, out, Proven<PortableGemmConfig>{*portable, kernel}, part_steps, stream);
     return;
@@ -53,8 +53,7 @@ void multiply_by_own_kernels(const ScaledMmProblem& problem, const TensorView& o
   GemmKernels kernels;
   kernels.exact.emplace(with_grid({std::get<GemmConfig>(exact), kernel}));
   // Without an FP8 kernel that works, the exact route serves alone.
-  if (const auto fp8 =
-          find_proven(stream.gpu(), plan::rank_fp8(problem, target, settings), check_gemm)) {
+  if (const auto fp8 = find_proven(stream, plan::rank_fp8(problem, target, settings), check_gemm)) {
     kernels.fp8.emplace(with_grid(*fp8));
   }
   launch_gemm(problem, out, kernels, part_steps, stream);

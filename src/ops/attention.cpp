@@ -1,5 +1,6 @@
 #include "truetile/attention.hpp"
 
+#include "base/float_mode.hpp"
 #include "cpu/attention.hpp"
 #include "cuda/attention_backward.hpp"
 #include "cuda/attention_forward.hpp"
@@ -17,7 +18,9 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
     cuda::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs),
                             execution);
   } else {
-    cpu::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs));
+    in_default_float_mode([&] {
+      cpu::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs));
+    });
   }
 }
 
@@ -29,7 +32,7 @@ void attention_backward(const AttentionBackward& tensors, const AttentionOptions
   if (tensors.inputs.q.device.is_cuda()) {
     cuda::attention_backward(problem, ops::batched(tensors), execution);
   } else {
-    cpu::attention_backward(problem, ops::batched(tensors));
+    in_default_float_mode([&] { cpu::attention_backward(problem, ops::batched(tensors)); });
   }
 }
 

@@ -103,11 +103,25 @@ auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options
                     more...};
 }
 
-void require_like_out(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
+void require_like_out(Argument tensor, const AttentionShape& shape, Batching batching, Argument q,
+                      bool may_be_float32 = false) {
   batching.require_shape(tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim},
                          kOutAxes);
-  require_same_dtype(tensor, q);
+  if (!may_be_float32 || tensor.view.dtype != DType::float32) require_same_dtype(tensor, q);
   require_same_device(tensor, q);
+}
+
+void require_residual(Argument residual, const AttentionShape& shape, Batching batching,
+                      Argument out) {
+  batching.require_shape(
+      residual, {shape.batch, shape.heads, shape.queries, shape.value_dim},
+      {"(batch, heads, queries, value_dim)", "(heads, total_queries, value_dim)"});
+  if (residual.view.dtype != DType::uint8)
+    fail("residual has dtype ", residual.view.dtype, "; uint8 is accepted");
+  if (out.view.dtype == DType::float32)
+    fail("residual is given, and out is float32; it is accepted only beside a 16-bit out");
+  require_same_device(residual, out);
+  require_contiguous(residual);
 }
 
 void require_like_lse(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
@@ -157,7 +171,7 @@ kernels::HeadTable head_table(Argument table, Argument q) {
   require_same_device(table, q);
   const TensorView& view = table.view;
   return {.data = view.data,
-          .batch_stride = view.rank == 2 ? view.strides[0] : 0,
+          .batch_stride = view.rank == 2 && view.size() > 1 ? view.strides[0] : 0,
           .head_stride = view.size() > 1 ? view.strides[view.rank - 1] : 0,
           .element = element_of(view.dtype)};
 }
@@ -213,21 +227,26 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
 }
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
-              std::span<const Argument> read) {
+              std::span<const Argument> read, bool for_backward) {
+  const Argument residual = optional_argument("residual", outputs.residual);
   const Argument out = {"out", outputs.out};
   const Argument lse = optional_argument("lse", outputs.lse);
-  require_like_out(out, shape, batching, read.front());
+  require_like_out(out, shape, batching, read.front(), for_backward);
+  if (outputs.residual) {
+    if (!for_backward) fail("residual is given; it is accepted only where there is a backward");
+    require_residual(residual, shape, batching, out);
+  }
   if (outputs.lse) {
     require_like_lse(lse, shape, batching, read.front());
     require_contiguous(lse);
   }
-  require_own_memory(std::array{out, lse}, read);
+  require_own_memory(std::array{out, lse, residual}, read);
 }
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options) {
   require_seed(options.dropout);
-  validate(outputs, shape, batching_of(inputs), tensors_read(inputs, options));
+  validate(outputs, shape, batching_of(inputs), tensors_read(inputs, options), true);
 }
 
 void validate(const AttentionBackward& tensors, const AttentionShape& shape,
@@ -240,7 +259,9 @@ void validate(const AttentionBackward& tensors, const AttentionShape& shape,
   const Argument lse = {"lse", tensors.lse};
   const Argument dout = {"dout", tensors.dout};
   const Argument dlse = optional_argument("dlse", tensors.dlse);
-  require_like_out(out, shape, batching, q);
+  const Argument residual = optional_argument("residual", tensors.residual);
+  require_like_out(out, shape, batching, q, true);
+  if (tensors.residual) require_residual(residual, shape, batching, out);
   require_like_lse(lse, shape, batching, q);
   require_contiguous(lse);
   require_like_out(dout, shape, batching, q);
@@ -258,7 +279,7 @@ void validate(const AttentionBackward& tensors, const AttentionShape& shape,
     require_contiguous(dsinks);
   }
   require_own_memory(std::array{dq, dk, dv, dsinks},
-                     tensors_read(inputs, options, out, lse, dout, dlse));
+                     tensors_read(inputs, options, out, lse, dout, dlse, residual));
 }
 
 AttentionInputs batched(const AttentionInputs& inputs) {
@@ -268,7 +289,8 @@ AttentionInputs batched(const AttentionInputs& inputs) {
 
 AttentionOutputs batched(const AttentionOutputs& outputs, const AttentionInputs& inputs) {
   const Batching batching = batching_of(inputs);
-  return {batching.batched(outputs.out), batching.batched(outputs.lse)};
+  return {batching.batched(outputs.out), batching.batched(outputs.lse),
+          batching.batched(outputs.residual)};
 }
 
 AttentionBackward batched(const AttentionBackward& tensors) {
@@ -279,7 +301,8 @@ AttentionBackward batched(const AttentionBackward& tensors) {
           .lse = batching.batched(tensors.lse),
           .dout = batching.batched(tensors.dout),
           .dlse = batching.batched(tensors.dlse),
-          .gradients = {batching.batched(dq), batching.batched(dk), batching.batched(dv), dsinks}};
+          .gradients = {batching.batched(dq), batching.batched(dk), batching.batched(dv), dsinks},
+          .residual = batching.batched(tensors.residual)};
 }
 
 }  // namespace truetile::ops

@@ -33,9 +33,10 @@ void add_head_tables(AttentionProblem& problem, const AttentionOptions& options,
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
 
-// `read` is every tensor that the call reads, with q first.
+// `read` is every tensor that the call reads, with q first. `for_backward` admits more than 16
+// bits.
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
-              std::span<const Argument> read);
+              std::span<const Argument> read, bool for_backward = false);
 
 void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
               const AttentionInputs& inputs, const AttentionOptions& options);

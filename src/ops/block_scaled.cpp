@@ -1,5 +1,6 @@
 #include "truetile/block_scaled.hpp"
 
+#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cpu/quantize.hpp"
 #include "cuda/quantize.hpp"
@@ -62,7 +63,7 @@ void quantize(const TensorView& x, const BlockScaled& out, Rounding rounding,
   if (x.device.is_cuda()) {
     cuda::quantize(ops::with_rows(x), quantized, rounding, execution);
   } else {
-    cpu::quantize(ops::with_rows(x), quantized, rounding);
+    in_default_float_mode([&] { cpu::quantize(ops::with_rows(x), quantized, rounding); });
   }
 }
 
@@ -73,7 +74,7 @@ void dequantize(const BlockScaled& tensor, const TensorView& out, const Executio
   if (out.device.is_cuda()) {
     cuda::dequantize(quantized, ops::with_rows(out), execution);
   } else {
-    cpu::dequantize(quantized, ops::with_rows(out));
+    in_default_float_mode([&] { cpu::dequantize(quantized, ops::with_rows(out)); });
   }
 }
 
@@ -85,7 +86,7 @@ void convert_scales(const BlockScaled& tensor, const TensorView& out, const Exec
   if (out.device.is_cuda()) {
     cuda::convert_scales(quantized, ops::as_bytes(out), execution);
   } else {
-    cpu::convert_scales(quantized, ops::as_bytes(out));
+    in_default_float_mode([&] { cpu::convert_scales(quantized, ops::as_bytes(out)); });
   }
 }
 

@@ -28,9 +28,7 @@ class HostCopy {
 
  private:
   void download(runtime::Stream& stream) {
-    int capturing = 0;
-    runtime::driver().capture_status(stream.handle(), &capturing);
-    if (capturing != 0) {
+    if (stream.capturing()) {
       fail<Unsupported>(
           "TRUETILE_CHECK_INDICES is set, and checking indices waits for the GPU, which a graph "
           "capture forbids; unset it to capture this call");

@@ -1,5 +1,6 @@
 #include "truetile/kvcache.hpp"
 
+#include "base/float_mode.hpp"
 #include "cpu/kvcache.hpp"
 #include "cuda/kvcache.hpp"
 #include "ops/kvcache_arguments.hpp"
@@ -17,7 +18,7 @@ void kvcache_attention(const KvCacheInputs& inputs, const AttentionOutputs& outp
   if (inputs.q.device.is_cuda()) {
     cuda::kvcache_attention(problem, batched, execution);
   } else {
-    cpu::kvcache_attention(problem, batched);
+    in_default_float_mode([&] { cpu::kvcache_attention(problem, batched); });
   }
 }
 

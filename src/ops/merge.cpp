@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cpu/merge.hpp"
 #include "cuda/merge.hpp"
@@ -101,7 +102,7 @@ void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& 
   if (result.out.device.is_cuda()) {
     cuda::merge_attention(sources, result, execution);
   } else {
-    cpu::merge_attention(sources, result);
+    in_default_float_mode([&] { cpu::merge_attention(sources, result); });
   }
 }
 
@@ -126,7 +127,7 @@ void merge_attention_backward(const MergeBackward& tensors, const Execution& exe
   if (tensors.dout.device.is_cuda()) {
     cuda::merge_attention_backward(batched, execution);
   } else {
-    cpu::merge_attention_backward(batched);
+    in_default_float_mode([&] { cpu::merge_attention_backward(batched); });
   }
 }
 

@@ -1,5 +1,7 @@
 #include "truetile/mla.hpp"
 
+#include "base/float_mode.hpp"
+#include "base/text.hpp"
 #include "cpu/attention.hpp"
 #include "cuda/mla_decode.hpp"
 #include "ops/mla_arguments.hpp"
@@ -10,13 +12,14 @@ namespace truetile {
 void mla_decode(const MlaInputs& inputs, const AttentionOutputs& outputs, const MlaOptions& options,
                 const Execution& execution) {
   const MlaProblem problem = ops::validate(inputs, options);
+  if (outputs.residual) fail("residual is given; it is accepted only where there is a backward");
   const AttentionOutputs views = ops::validate(outputs, problem.attention.shape, inputs);
   ops::check_requests(problem, inputs.page_table, inputs.kv_lens, std::nullopt, execution);
   ops::check_scale("kv_scale", inputs.kv_scale, execution);
   if (inputs.q_nope.device.is_cuda()) {
     cuda::mla_decode(problem, views, execution);
   } else {
-    cpu::mla_decode(problem, views);
+    in_default_float_mode([&] { cpu::mla_decode(problem, views); });
   }
 }
 

@@ -1,5 +1,6 @@
 #include "truetile/paged.hpp"
 
+#include "base/float_mode.hpp"
 #include "cpu/append_kv.hpp"
 #include "cpu/attention.hpp"
 #include "cuda/append_kv.hpp"
@@ -18,7 +19,7 @@ void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
   if (inputs.q.device.is_cuda()) {
     cuda::paged_attention(problem, batched, execution);
   } else {
-    cpu::paged_attention(problem, batched);
+    in_default_float_mode([&] { cpu::paged_attention(problem, batched); });
   }
 }
 
@@ -34,7 +35,7 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   if (k.device.is_cuda()) {
     cuda::append_kv(problem, execution);
   } else {
-    cpu::append_kv(problem);
+    in_default_float_mode([&] { cpu::append_kv(problem); });
   }
 }
 

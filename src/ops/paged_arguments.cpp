@@ -26,11 +26,18 @@ void require_caches(Argument k, Argument v, Argument first) {
   require_same_device(v, first);
 }
 
-kernels::CacheFactor head_factors(const char* name, const CacheScale& scale, Argument cache) {
+// Tokens that are only appended belong to no request.
+kernels::CacheFactor head_factors(const char* name, const CacheScale& scale, Argument cache,
+                                  std::optional<int64_t> requests = {}) {
   constexpr const char* kAxes = "one element, or (kv_heads,)";
   if (const auto* const tensor = std::get_if<TensorView>(&scale)) {
+    const int64_t heads = cache.view.shape[2];
     require_tensor({name, *tensor}, tensor->rank, kAxes);
-    if (tensor->size() != 1) require_shape({name, *tensor}, {cache.view.shape[2]}, kAxes);
+    if (tensor->size() != 1 && requests && tensor->rank == 2) {
+      require_shape({name, *tensor}, {*requests, heads}, "(requests, kv_heads)");
+    } else if (tensor->size() != 1) {
+      require_shape({name, *tensor}, {heads}, kAxes);
+    }
   }
   return cache_factor(name, scale, cache);
 }
@@ -89,8 +96,8 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
                           .table = {.page_size = static_cast<int>(pool[1]),
                                     .pages = static_cast<int>(pool[0]),
                                     .most_keys = static_cast<int>(shape.keys)},
-                          .k_scale = head_factors("k_scale", cache.k_scale, k),
-                          .v_scale = head_factors("v_scale", cache.v_scale, v),
+                          .k_scale = head_factors("k_scale", cache.k_scale, k, requests),
+                          .v_scale = head_factors("v_scale", cache.v_scale, v, requests),
                           .num_splits = splits_of(options.num_splits)};
   if (cu_seqlens_q) {
     problem.query_offsets = index_table({"cu_seqlens_q", *cu_seqlens_q}, first);

@@ -76,12 +76,13 @@ void check_scale(const char* name, const CacheScale& scale, const Execution& exe
   const HostCopy copy(*tensor, execution);
   const Argument scales = {name, copy.view()};
   const kernels::HeadTable table = head_table(scales, scales);
-  for (int64_t head = 0; head < tensor->size(); ++head) {
-    const float value = cpu::lookup(table, 0, head);
-    if (!(value > 0 && std::isfinite(value))) {
-      fail(name, tensor->size() > 1 ? text("[", head, "]") : "", " is ", value,
-           "; a positive, finite number is accepted");
-    }
+  const int64_t heads = tensor->size() > 1 ? tensor->shape[tensor->rank - 1] : 1;
+  for (int64_t index = 0; index < tensor->size(); ++index) {
+    const float value = cpu::lookup(table, index / heads, index % heads);
+    if (value > 0 && std::isfinite(value)) continue;
+    const std::string request = tensor->rank == 2 ? text(index / heads, ", ") : "";
+    fail(name, tensor->size() > 1 ? text("[", request, index % heads, "]") : "", " is ", value,
+         "; a positive, finite number is accepted");
   }
 }
 

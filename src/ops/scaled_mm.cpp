@@ -1,6 +1,7 @@
 #include "truetile/scaled_mm.hpp"
 
 #include "base/checked.hpp"
+#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cpu/scaled_mm.hpp"
 #include "cuda/scaled_mm.hpp"
@@ -27,7 +28,7 @@ void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out, const Scaled
   if (result.device.is_cuda()) {
     cuda::scaled_mm(problem, result, execution);
   } else {
-    cpu::scaled_mm(problem, result);
+    in_default_float_mode([&] { cpu::scaled_mm(problem, result); });
   }
 }
 

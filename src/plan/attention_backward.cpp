@@ -8,6 +8,8 @@ namespace {
 using kernels::ceil_div;
 using std::int64_t;
 
+constexpr int64_t kMostFusedKeys = 1 << 20;
+
 bool caps_or_biases(const AttentionProblem& problem) {
   return problem.softcap > 0 || problem.slopes.data != nullptr;
 }
@@ -60,6 +62,9 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
       why_two_passes = "dK and dV; a separate pass for dQ is deterministic";
     } else if (caps_or_biases(problem) || problem.dropout) {
       why_two_passes = "dK and dV; the fused pass has neither softcap nor ALiBi, and no dropout";
+    } else if (problem.shape.keys > kMostFusedKeys) {
+      why_two_passes =
+          "dK and dV; so many additions to the fused pass's dQ would lose its last bits";
     } else if (mean_width(band) < tiles.fused_from_keys) {
       why_two_passes = "dK and dV; at this length a separate pass for dQ is fastest";
     } else {
@@ -69,7 +74,8 @@ Ranking<BackwardKernel> rank_key_passes(const AttentionProblem& problem, const T
   }
   ranker.add(tiles.keys, band.transposed(),
              ranker.ranking.empty() ? why_two_passes : "two passes are slower at this length");
-  if (const auto fused = portable_fused(problem, target))
+  if (const auto fused = portable_fused(problem, target);
+      fused && problem.shape.keys <= kMostFusedKeys)
     rank_portable(ranker.ranking, *fused, target, settings);
   rank_portable(ranker.ranking, portable_backward(problem, true), target, settings);
   return std::move(ranker.ranking);

@@ -41,6 +41,12 @@ std::int64_t visible_pairs(const Band& band) {
   return keys_left_of(band.end_offset) - keys_left_of(band.begin_offset);
 }
 
+TensorView residual_rows(TensorView residual) {
+  std::swap(residual.shape[1], residual.shape[2]);
+  std::swap(residual.strides[1], residual.strides[2]);
+  return residual;
+}
+
 Element element_of(DType dtype) {
   if (dtype == DType::float32) return Element::float32;
   return dtype == DType::float16 ? Element::float16 : Element::bfloat16;

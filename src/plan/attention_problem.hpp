@@ -44,6 +44,9 @@ kernels::Band typical_band(const AttentionProblem& problem);
 
 std::int64_t visible_pairs(const kernels::Band& band);
 
+// A residual, with its axes in the order of the output's.
+TensorView residual_rows(TensorView residual);
+
 kernels::Element element_of(DType dtype);
 DType dtype_of(kernels::Element element);
 

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
+
 namespace truetile::plan {
 
 using std::int64_t;
 
 constexpr int64_t kMostSharedRequests = 256;  // beyond them the queue is level, and starts sooner
 constexpr int64_t kMostSharedBlocks = 1 << 30;
+constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 
 PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
                            bool bound_by_memory, int multiprocessors) {
@@ -25,6 +28,10 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
     const int64_t splits = std::min<int64_t>(problem.num_splits, blocks);
     division.merged_rows = splits <= 1 ? 0 : std::min(all_rows, split);
     division.partial_rows = division.merged_rows * splits;
+    if (division.partial_rows > kMostPartialRows) {
+      fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
+           " partial rows; up to 2^30 are accepted");
+    }
     return division;
   }
 

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "runtime/shared_library.hpp"
+#include "runtime/side_stream.hpp"
 
 namespace truetile::runtime::lt {
 namespace {
@@ -111,9 +112,9 @@ void check(Status status, const char* task) {
 // destroyed, which would synchronise the GPU.
 Handle handle_of(const Gpu& gpu) {
   static std::mutex mutex;
-  static std::map<int, Handle> handles;
+  static std::map<const Gpu*, Handle> handles;
   const std::scoped_lock lock(mutex);
-  Handle& handle = handles[gpu.index()];
+  Handle& handle = handles[&gpu];
   if (handle == nullptr) {
     const SideStream side;  // the caller may be capturing a graph
     Handle created = nullptr;

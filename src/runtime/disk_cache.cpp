@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <fstream>
 #include <random>
+#include <tuple>
 
 #include "base/text.hpp"
 #include "runtime/digest.hpp"
@@ -27,7 +28,8 @@ std::string header_of(const std::string& key) {
   return text(kFirstLine, key.size(), "\n", key, "\n");
 }
 
-std::error_code publish(const fs::path& path, const std::string& contents) {
+std::error_code publish(const fs::path& path, const std::string& contents,
+                        std::optional<FileLock>* lock) {
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
   if (error) return error;
@@ -39,6 +41,7 @@ std::error_code publish(const fs::path& path, const std::string& contents) {
   file << contents;
   file.close();
   if (file) {
+    if (lock != nullptr) lock->emplace(draft);
     fs::rename(draft, path, error);
   } else {
     error.assign(errno != 0 ? errno : EIO, std::generic_category());
@@ -103,10 +106,31 @@ std::optional<std::string> DiskCache::load(const std::string& label, const std::
 }
 
 std::error_code DiskCache::write(const std::string& label, const std::string& key,
-                                 const std::string& value) const {
+                                 const std::string& value, std::optional<FileLock>* lock) const {
   if (directory_.empty()) return std::make_error_code(std::errc::no_such_file_or_directory);
   const std::string body = header_of(key) + value;
-  return publish(path_of(label, key), body + digest(body));
+  return publish(path_of(label, key), body + digest(body), lock);
+}
+
+std::string DiskCache::get_or_risk(const std::string& label, const std::string& key,
+                                   const std::function<std::string()>& make,
+                                   const std::string& if_fatal) {
+  const fs::path path = path_of(label, key);
+  if (const auto found = load(label, key)) {
+    if (!is_marker(*found)) return *found;
+    if (is_abandoned(*found, path) && load(label, key) == found) return if_fatal;
+  }
+  const std::string marker = new_marker();
+  std::optional<FileLock> lock;
+  std::ignore = write(label, key, marker, &lock);
+  try {
+    std::string value = make();
+    store(label, key, value);
+    return value;
+  } catch (...) {
+    if (std::error_code gone; load(label, key) == marker) fs::remove(path, gone);
+    throw;
+  }
 }
 
 void DiskCache::store_or_throw(const std::string& label, const std::string& key,

@@ -2,10 +2,13 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "runtime/marker.hpp"
 
 namespace truetile::runtime {
 
@@ -32,6 +35,10 @@ class DiskCache {
     return value;
   }
 
+  // The same for a `make` that may kill its process. If it has killed one, the value is `if_fatal`.
+  std::string get_or_risk(const std::string& label, const std::string& key,
+                          const std::function<std::string()>& make, const std::string& if_fatal);
+
   std::optional<std::string> load(const std::string& label, const std::string& key) const;
   void store_or_throw(const std::string& label, const std::string& key,
                       const std::string& value) const;
@@ -44,8 +51,8 @@ class DiskCache {
 
  private:
   std::filesystem::path path_of(const std::string& label, const std::string& key) const;
-  std::error_code write(const std::string& label, const std::string& key,
-                        const std::string& value) const;
+  std::error_code write(const std::string& label, const std::string& key, const std::string& value,
+                        std::optional<FileLock>* lock = nullptr) const;
   void store(const std::string& label, const std::string& key, const std::string& value);
 
   std::filesystem::path directory_;

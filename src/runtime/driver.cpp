@@ -28,6 +28,13 @@ bool DriverError::refuses_kernel() const {
   return std::ranges::find(kRefusals, status_) != kRefusals.end();
 }
 
+bool DriverError::is_fault() const {
+  // Illegal address, timeout, stack error, illegal instruction, misaligned address, invalid address
+  // space, invalid program counter, and launch failure. No kernel of ours asserts.
+  constexpr std::array kFaults = {700, 702, 714, 715, 716, 717, 718, 719};
+  return std::ranges::find(kFaults, status_) != kFaults.end();
+}
+
 void* Driver::find(const char* symbol) {
   void (*function)() = nullptr;
   driver_library().bind(function, symbol);
@@ -55,6 +62,20 @@ const Driver& driver() {
     return bound;
   }();
   return api;
+}
+
+int context_multiprocessors(Handle context) {
+  constexpr int kSmResource = 1;
+  struct Resource {
+    std::array<char, 96> header;
+    unsigned count;
+    std::array<char, 156> rest;
+  } resource = {};
+  if (!driver_library().has("cuCtxGetDevResource")) return 0;
+  const Driver::Function<Handle, Resource*, int> resource_of("cuCtxGetDevResource");
+  return resource_of.quietly(context, &resource, kSmResource) == 0
+             ? static_cast<int>(resource.count)
+             : 0;
 }
 
 int driver_cuda_version() {

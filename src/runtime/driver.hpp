@@ -18,10 +18,14 @@ class DriverError : public Error {
   DriverError(Status status, const std::string& message) : Error(message), status_(status) {}
 
   bool out_of_memory() const { return status_ == 2; }
+  bool unsupported() const { return status_ == 801; }
 
   // The driver refused one kernel and can still run others. Any other error may be left over from
   // earlier work, which every call then reports.
   bool refuses_kernel() const;
+
+  // A kernel broke the context, as by touching a bad address.
+  bool is_fault() const;
 
  private:
   Status status_;
@@ -56,8 +60,7 @@ struct Driver {
       if (const Status status = address_(arguments...); status != 0) raise(status, symbol_);
     }
 
-    // For destructors, which have nobody to tell.
-    void quietly(Arguments... arguments) const { address_(arguments...); }
+    Status quietly(Arguments... arguments) const { return address_(arguments...); }
 
    private:
     const char* symbol_;
@@ -77,15 +80,20 @@ struct Driver {
   Function<size_t*, int> device_memory{"cuDeviceTotalMem_v2"};
   Function<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
   Function<Handle*> current_context{"cuCtxGetCurrent"};
+  Function<int*> context_device{"cuCtxGetDevice"};
+  Function<Handle, u64*> context_id{"cuCtxGetId"};
   Function<Handle> push_context{"cuCtxPushCurrent_v2"};
   Function<Handle*> pop_context{"cuCtxPopCurrent_v2"};
   Function<Handle*, unsigned> create_stream{"cuStreamCreate"};
   Function<Handle> destroy_stream{"cuStreamDestroy_v2"};
   Function<Handle> synchronize_stream{"cuStreamSynchronize"};
+  Function<Handle> query_stream{"cuStreamQuery"};
+  Function<Handle, Handle*> stream_context{"cuStreamGetCtx"};
   Function<Handle, u64*> stream_id{"cuStreamGetId"};
   Function<Handle, int*> capture_status{"cuStreamIsCapturing"};
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<void**, size_t> allocate{"cuMemAlloc_v2"};
+  Function<void*> free{"cuMemFree_v2"};
   Function<void**, size_t, Handle> allocate_async{"cuMemAllocAsync"};
   Function<void*, Handle> free_async{"cuMemFreeAsync"};
   Function<void*, unsigned char, size_t, Handle> fill_async{"cuMemsetD8Async"};
@@ -106,6 +114,9 @@ struct Driver {
 
 // Loads and initialises the driver on first use. Throws Unsupported if there is none.
 const Driver& driver();
+
+// How many SMs a context may use. 0 before CUDA 12.4, where that is all.
+int context_multiprocessors(Handle context);
 
 // The newest CUDA that the driver serves, as 1000 * major + 10 * minor.
 int driver_cuda_version();

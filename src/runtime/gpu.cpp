@@ -1,7 +1,10 @@
 #include "runtime/gpu.hpp"
 
+#include <algorithm>
 #include <array>
 #include <deque>
+#include <map>
+#include <mutex>
 
 #include "base/text.hpp"
 
@@ -53,24 +56,51 @@ Gpu::Gpu(int index) : index_(index) {
   memory_bytes_ = static_cast<std::int64_t>(memory);
 }
 
-Handle Gpu::context() const {
-  const std::scoped_lock lock(context_mutex_);
-  if (context_ == nullptr) driver().retain_primary_context(&context_, device_);
-  return context_;
-}
-
-CurrentGpu::CurrentGpu(const Gpu& gpu) {
+CurrentGpu::CurrentGpu(int index, Handle stream) {
+  constexpr std::uintptr_t kLastDefaultStream = 2;  // null, the legacy one and the thread's own
+  const Gpu& whole = Gpu::at(index);
   Handle current = nullptr;
   driver().current_context(&current);
-  if (Handle wanted = gpu.context(); current != wanted) {
-    driver().push_context(wanted);
-    pushed_ = true;
+  Handle wanted = current;
+  if (reinterpret_cast<std::uintptr_t>(stream) > kLastDefaultStream) {
+    driver().stream_context(stream, &wanted);
+    gpu_ = wanted == current ? &gpu_of(current) : &enter(wanted);
+    if (gpu_->index() != index)
+      fail("stream is on cuda:", gpu_->index(), "; one on the tensors' cuda:", index,
+           " is accepted");
+    return;
   }
+  if (current != nullptr) gpu_ = &gpu_of(current);
+  if (gpu_ != nullptr && gpu_->index() == index) return;
+  // It is never released, so that our kernels stay loaded.
+  driver().retain_primary_context(&wanted, whole.device_);
+  gpu_ = &enter(wanted);
 }
 
-CurrentGpu::~CurrentGpu() {
+CurrentGpu::Pushed::~Pushed() {
   Handle popped = nullptr;
-  if (pushed_) driver().pop_context.quietly(&popped);
+  if (any) driver().pop_context.quietly(&popped);
+}
+
+const Gpu& CurrentGpu::enter(Handle context) {
+  driver().push_context(context);
+  pushed_.any = true;
+  return gpu_of(context);
+}
+
+// A handle may come back for a new context, but not with the same id.
+const Gpu& CurrentGpu::gpu_of(Handle context) {
+  static std::mutex mutex;
+  static std::map<std::pair<Handle, std::uint64_t>, Gpu> known;
+  std::uint64_t id = 0;
+  driver().context_id(context, &id);
+  const std::scoped_lock lock(mutex);
+  if (const auto found = known.find({context, id}); found != known.end()) return found->second;
+  int device = 0;
+  driver().context_device(&device);
+  Gpu gpu = *std::ranges::find(all_gpus(), device, &Gpu::device_);
+  if (const int count = context_multiprocessors(context); count > 0) gpu.multiprocessors_ = count;
+  return known.emplace(std::pair(context, id), std::move(gpu)).first->second;
 }
 
 }  // namespace truetile::runtime

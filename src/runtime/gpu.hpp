@@ -1,16 +1,19 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 
 #include "runtime/driver.hpp"
 
 namespace truetile::runtime {
 
+// A GPU, or what one context has of it. Each lives as long as the process, so its address can be
+// the key of whatever belongs to its context.
 class Gpu {
  public:
   static int count();
+
+  // The whole GPU, for descriptions. It has no context.
   static const Gpu& at(int index);
 
   explicit Gpu(int index);
@@ -22,10 +25,9 @@ class Gpu {
   std::int64_t l2_bytes() const { return l2_bytes_; }
   std::int64_t memory_bytes() const { return memory_bytes_; }
 
-  // The primary context, which the CUDA runtime and torch use too. Created on first use.
-  Handle context() const;
-
  private:
+  friend class CurrentGpu;
+
   int index_;
   int device_ = 0;
   std::string name_;
@@ -33,20 +35,31 @@ class Gpu {
   int multiprocessors_ = 0;
   std::int64_t l2_bytes_ = 0;
   std::int64_t memory_bytes_ = 0;
-  mutable std::mutex context_mutex_;
-  mutable Handle context_ = nullptr;
 };
 
-// Makes a GPU current on this thread, and leaves the thread as it was found.
+// Makes current the context of a stream on a GPU, and leaves the thread as it was found. A default
+// stream is that of the caller's context if that is on the GPU, and else of the primary one.
 class CurrentGpu {
  public:
-  explicit CurrentGpu(const Gpu& gpu);
-  ~CurrentGpu();
+  CurrentGpu(int index, Handle stream);
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
 
+  const Gpu& gpu() const { return *gpu_; }
+
  private:
-  bool pushed_ = false;
+  // Of the current context.
+  static const Gpu& gpu_of(Handle context);
+
+  struct Pushed {
+    bool any = false;
+    ~Pushed();
+  };
+
+  const Gpu& enter(Handle context);
+
+  Pushed pushed_;
+  const Gpu* gpu_ = nullptr;
 };
 
 }  // namespace truetile::runtime

@@ -4,7 +4,7 @@ namespace truetile::runtime {
 
 Kernel::Kernel(const std::string& image, int arch, const std::string& name, int threads,
                int shared_bytes)
-    : threads_(threads), shared_bytes_(shared_bytes), can_wait_(arch >= 90) {
+    : name_(name), threads_(threads), shared_bytes_(shared_bytes), can_wait_(arch >= 90) {
   constexpr int kMaxDynamicSharedBytes = 8;
   Handle module = nullptr;
   driver().load_module(&module, image.c_str());

@@ -19,6 +19,8 @@ class Kernel {
   Kernel(const std::string& image, int arch, const std::string& name, int threads,
          int shared_bytes);
 
+  const std::string& name() const { return name_; }
+
   // `params` is the kernel's only argument. `cluster_blocks` is for kernels that are compiled
   // without a cluster size.
   template <class Params>
@@ -31,6 +33,7 @@ class Kernel {
   void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
                       int cluster_blocks) const;
 
+  std::string name_;
   Handle function_ = nullptr;
   unsigned threads_;
   unsigned shared_bytes_;

@@ -23,6 +23,8 @@ std::optional<SharedLibrary> SharedLibrary::already_loaded(const std::string& na
   return std::nullopt;
 }
 
+bool SharedLibrary::has(const char* symbol) const { return dlsym(handle_, symbol) != nullptr; }
+
 void* SharedLibrary::address_of(const char* symbol) const {
   void* const address = dlsym(handle_, symbol);
   if (address == nullptr) {

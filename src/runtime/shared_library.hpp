@@ -13,6 +13,7 @@ class SharedLibrary {
   static std::optional<SharedLibrary> already_loaded(const std::string& name);
 
   const std::string& path() const { return path_; }
+  bool has(const char* symbol) const;
 
   template <class Function>
   void bind(Function*& function, const char* symbol) const {

@@ -13,8 +13,10 @@ struct EmbeddedFile {
   std::string_view text;
 };
 
-// Defined in a file that cmake/embed_kernels.cmake generates.
+// These two are defined in a file that cmake/embed_kernels.cmake generates. The digest is of the
+// library's other sources, such as the launchers and the self-checks.
 std::span<const EmbeddedFile> embedded_files();
+std::string_view host_sources_digest();
 
 struct SourceFile {
   std::string name;

@@ -14,17 +14,22 @@ class Stream {
  public:
   Stream(const Gpu& gpu, Handle handle, const ScratchAllocator* allocator = nullptr)
       : gpu_(gpu), handle_(handle), allocator_(allocator) {}
-  ~Stream();
+  virtual ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   const Gpu& gpu() const { return gpu_; }
   Handle handle() const { return handle_; }
+  bool has_allocator() const { return allocator_ != nullptr && *allocator_; }
+  bool capturing() const;
+  virtual bool is_self_check() const { return false; }
 
-  void* scratch(std::size_t bytes);
+  virtual void* scratch(std::size_t bytes);
+  virtual void wait();
 
-  // kCounters words that are zero when the call starts and that nothing else uses meanwhile.
-  // Kernels must leave them zero.
+  // Words that all calls on the stream share, which saves each an allocation and a memset. Another
+  // thread's kernels may come between any two of a call's. So a kernel may touch them only after
+  // it has waited for the one before, finds them zero then, and must itself leave them zero.
   static constexpr std::size_t kCounters = 2;
   std::uint32_t* counters();
 
@@ -35,11 +40,11 @@ class Stream {
     return static_cast<T*>(copy);
   }
 
-  // Waits for the stream.
   template <class T>
   void download(const void* source, std::vector<T>& values) {
+    wait();  // the copy would, but without a bound
     driver().download_async(values.data(), source, values.size() * sizeof(T), handle_);
-    driver().synchronize_stream(handle_);
+    wait();
   }
 
  private:
@@ -48,22 +53,6 @@ class Stream {
   const ScratchAllocator* allocator_;
   std::vector<void*> owned_;
   std::uint32_t* counters_ = nullptr;
-};
-
-// A stream for one-off set-up. It neither waits for the caller's work nor joins a graph capture,
-// and while it lives this thread may make the calls that a capture would forbid.
-class SideStream {
- public:
-  SideStream();
-  ~SideStream();
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-
-  Handle handle() const { return handle_; }
-
- private:
-  int capture_mode_;
-  Handle handle_ = nullptr;
 };
 
 }  // namespace truetile::runtime

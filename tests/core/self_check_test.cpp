@@ -54,7 +54,7 @@ bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
       sabotage(problem, tensors);
       cpu::attention_backward(problem, tensors);
     };
-    return trial.check_backward(nullptr, kernels::sm90::Pass::fused, backend).empty();
+    return trial.check_backward(nullptr, {}, backend).empty();
   });
 }
 

@@ -1,10 +1,12 @@
 // A libcuda.so.1 whose GPU has host memory and runs no kernel. fake_gpu.py builds it, adds the
 // functions that need only succeed, and says what the FAKE_ variables mean.
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "../../src/runtime/driver.hpp"
 
@@ -30,6 +32,8 @@ int give(T* result, T value) {
   *result = value;
   return 0;
 }
+
+thread_local std::string last_kernel;
 
 int copy(void* to, const void* from, std::size_t bytes) {
   std::memcpy(to, from, bytes);
@@ -58,7 +62,13 @@ int cuDeviceGetAttribute(int* value, int id) {
 int cuMemAlloc_v2(void** memory, std::size_t bytes) {
   return give(memory, std::calloc(bytes + 1, 1));
 }
-int cuMemAllocAsync(void** memory, std::size_t bytes) { return cuMemAlloc_v2(memory, bytes); }
+int cuMemAllocAsync() { return 801; }  // as on a GPU without memory pools
+int cuStreamDestroy_v2() {
+  last_kernel.clear();
+  return 0;
+}
+int cuStreamQuery() { return status_for(last_kernel, "FAKE_RUN_STATUS"); }
+int cuStreamSynchronize() { return status_for(std::exchange(last_kernel, ""), "FAKE_RUN_STATUS"); }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t bytes) {
   return copy(to, from, bytes);
 }
@@ -84,6 +94,8 @@ int cuLaunchKernelEx(const truetile::runtime::LaunchConfig* config, const Functi
   std::printf("launch %s %s %s\n", function->name.c_str(), function->code.c_str(),
               early ? "early" : "late");
   std::fflush(stdout);
+  last_kernel = function->name;
+  if (const int signal = status_for(last_kernel, "FAKE_SIGNAL")) std::raise(signal);
   return status_for(function->name, "FAKE_LAUNCH_STATUS");
 }
 

@@ -2,7 +2,8 @@
 
 The fake runs no kernel, so every self-check finds wrong numbers until `approve` rewrites its
 verdict. FAKE_ARCH, FAKE_MULTIPROCESSORS and FAKE_CUDA describe the GPU and driver. Kernels whose
-names end in FAKE_FAULTY get FAKE_LOAD_STATUS or FAKE_LAUNCH_STATUS.
+names end in FAKE_FAULTY get FAKE_LOAD_STATUS, FAKE_LAUNCH_STATUS or FAKE_RUN_STATUS, or send their
+process FAKE_SIGNAL.
 """
 
 import ctypes

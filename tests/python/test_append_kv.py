@@ -126,6 +126,17 @@ def test_tokens_that_share_a_slot_harm_no_other(device):
     assert torch.equal(problem["k_cache"].flatten(0, 1)[1:].cpu(), expected[1:])
 
 
+@on_each_device
+@pytest.mark.parametrize("tokens", [7, 10_000])
+def test_of_tokens_that_share_a_slot_the_last_stays(device, tokens):
+    k, v = torch.randn(2, tokens, 8, 128).to(device, torch.bfloat16)
+    k_cache, v_cache = k.new_zeros(2, 1, 3, 8, 128)
+    slots = (torch.arange(tokens, device=device) - tokens) % 3
+    tt.append_kv(k, v, k_cache, v_cache, slots)
+    assert torch.equal(k_cache[0], k[-3:])
+    assert torch.equal(v_cache[0], v[-3:])
+
+
 @pytest.mark.gpu
 def test_a_slot_more_than_2_to_the_32_elements_into_the_pool():
     pages = 2**32 // (16 * 2 * 2 * 128) + 2

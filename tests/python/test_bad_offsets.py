@@ -55,6 +55,7 @@ def test_a_gpu_writes_nan_for_those_sequences_alone(two_cta, side, fault):
     with tt.config(two_cta=two_cta):
         expected, results = check_gradients(mended), differentiate(**problem)
     wrong = (problem[side] != mended[side]).tolist()
+    wrong[1] |= fault == "falling"  # either side of a fall may be the wrong one
     bounds = (pairwise(mended[each].tolist()) for each in SIDES)
     for ends, queries, keys in zip(pairwise(wrong), *bounds, strict=True):
         if any(ends):
@@ -64,6 +65,28 @@ def test_a_gpu_writes_nan_for_those_sequences_alone(two_cta, side, fault):
                 rows_of(name, result, *rows).fill_(math.pi)
                 rows_of(name, expected[name], *rows).fill_(math.pi)
     assert_same(results, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("before", [0, 5, 1021, 3000])
+def test_no_sequence_is_given_rows_that_a_later_one_claims(before):
+    """One-token sequences, so that a right row is the sequence's own value."""
+    count = before + 3 + 4
+    v = torch.arange(count, device="cuda").remainder(100).half().view(-1, 1, 1).repeat(1, 1, 64)
+    good = torch.arange(count + 1, device="cuda")
+    bad = good.clone()
+    bad[before + 1] += 2
+    expected = v.clone()
+    expected[before : before + 3] = math.nan
+    cache, lengths = v[:, None], torch.ones_like(good[1:])
+    table = good[:-1, None]
+    for out in (
+        tt.varlen_attention(v, v, v, bad, bad),
+        tt.varlen_attention(v, v, v, good, bad),
+        tt.paged_attention(v, cache, cache, table, lengths, cu_seqlens_q=bad),
+        tt.kvcache_attention(v, cache, cache, cache_seqlens=lengths, cu_seqlens_q=bad),
+    ):
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

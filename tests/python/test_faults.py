@@ -1,6 +1,9 @@
 """Faulty kernels, and GPUs and drivers of other ages, on a fake driver."""
 
+import os
 import shutil
+import signal
+from hashlib import sha256
 
 import pytest
 
@@ -84,6 +87,39 @@ def test_a_full_or_faulted_gpu_is_not_blamed_on_the_kernel(hopper, step, status)
     assert f"CUDA error {status}" in error
     assert report["warnings"] == []
     assert not list(hopper.cache.glob("*2cta.verdict"))
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"), [(700, "CUDA error 700"), (600, "still running")], ids=["fault", "hang"]
+)
+def test_a_kernel_that_loses_the_gpu_is_left_out_of_later_processes(hopper, status, reason):
+    (error,) = hopper.call("attention", FAKE_RUN_STATUS=status)["errors"]
+    assert error.startswith(f"Error: kernel {PAIRED} broke its self-check")
+    assert_replaced(hopper.call("attention", FAKE_RUN_STATUS=status), reason)
+
+
+def test_so_is_one_that_ends_its_process(hopper):
+    process = hopper.start("attention", FAKE_SIGNAL=signal.SIGKILL.value)
+    process.communicate(timeout=300)
+    assert process.returncode == -signal.SIGKILL
+    assert_replaced(hopper.call("attention"), "a process ended during it")
+
+
+def test_a_self_check_in_progress_disables_nothing(hopper):
+    paused = hopper.start("attention", FAKE_SIGNAL=signal.SIGSTOP.value)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(paused.pid, os.WUNTRACED)[1])
+        assert_replaced(hopper.call("attention"), "where the CPU gives")
+    finally:
+        paused.kill()
+        paused.communicate()
+
+
+def test_a_verdict_is_on_the_host_code_too(hopper_cache):
+    files = sorted([*ROOT.glob("include/**/*.hpp"), *ROOT.glob("src/**/*.[ch]pp")], key=str)
+    digests = "".join(sha256(path.read_bytes()).hexdigest() for path in files)
+    (verdict,) = hopper_cache.glob(f"*-{KERNEL}.verdict")
+    assert sha256(digests.encode()).hexdigest() in verdict.read_text()
 
 
 def test_the_portable_kernel_serves_on_hopper_when_no_other_is_left(fake_gpu):

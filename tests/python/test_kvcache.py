@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import truetile as tt
+from serving import on_each_device
 from support import check_refusal, run_python
 from truetile._machine import Machine, as_torch
 from truetile.conformance import kvcache
@@ -174,7 +175,6 @@ BAD_VALUES = [
     ("rotary_seqlens", 2, 404),
     ("rotary_seqlens", 2, -1),
     ("cu_seqlens_k_new", 3, 25),
-    ("cu_seqlens_k_new", 3, 22),
     ("page_table", (0, 20), 96),
     ("page_table", (0, 20), -1),
 ]
@@ -187,7 +187,7 @@ def spoilt(device, name, index, value):
     return arguments
 
 
-@pytest.mark.parametrize(("name", "index", "value"), BAD_VALUES)
+@pytest.mark.parametrize(("name", "index", "value"), [*BAD_VALUES, ("cu_seqlens_k_new", 3, 22)])
 def test_the_cpu_names_a_bad_value_and_writes_nothing(name, index, value):
     arguments = spoilt("cpu", name, index, value)
     before = bytes_of(arguments)
@@ -209,14 +209,57 @@ def test_a_gpu_gives_nan_to_the_request_with_a_bad_value_and_appends_nothing(nam
 
 
 @pytest.mark.gpu
-def test_offsets_that_fall_leave_the_queries_of_earlier_requests_alone():
-    case = replace(EVERYTHING, lengths=(70, 0, 333, 9), left_pads=(), rows=())
-    case = replace(case, queries=(20, 3, 1, 2), new=(1,) * 4)
-    arguments = arguments_of(case, "cuda")
-    arguments["cu_seqlens_q"][2:4] = torch.tensor([2, 9])
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k_new"])
+def test_offsets_that_fall_spoil_the_requests_on_both_sides_and_no_earlier_one(name):
+    arguments, sound = spoilt("cuda", name, 3, 22), arguments_of(EVERYTHING, "cuda")
     out = tt.kvcache_attention(**arguments)
     assert out[20:].isnan().all()
-    torch.testing.assert_close(out[:20], tt.kvcache_attention(**arguments_of(case, "cuda"))[:20])
+    torch.testing.assert_close(out[:20], tt.kvcache_attention(**sound)[:20])
+    unwritten = arguments_of(EVERYTHING, "cuda")
+    for cache in CACHES:
+        pages = sound["page_table"][3, :1]  # of the second request
+        torch.testing.assert_close(
+            arguments[cache][pages], unwritten[cache][pages], rtol=0, atol=0, equal_nan=True
+        )
+
+
+@pytest.mark.gpu
+def test_nothing_is_appended_by_a_call_that_is_refused_for_its_splits():
+    requests, keys = 2**14 + 1, 2**17
+    q = torch.zeros(requests, 1, 64, 8, dtype=torch.float16, device="cuda")
+    k_cache, v_cache = q.new_zeros(2, 1, keys, 1, 8)
+    new = torch.ones_like(q[:, :, :1])
+    rows = torch.zeros(requests, dtype=torch.int32, device="cuda")
+    with pytest.raises(tt.InvalidArgument, match=r"^num_splits is 1024"):
+        tt.kvcache_attention(
+            q, k_cache, v_cache, new, new, cache_seqlens=0, cache_batch_idx=rows, num_splits=1024
+        )
+    assert not k_cache.any()
+
+
+@on_each_device
+def test_each_request_may_have_its_own_scales(device):
+    q, k, v = torch.randn(3, 3, 5, 2, 64).to(device, torch.bfloat16)
+    scales = {name: (torch.rand(2, 3).T / 16 + 0.01).to(device) for name in ("k_scale", "v_scale")}
+
+    def step(requests, scales):
+        caches = q.new_zeros(2, len(q[requests]), 16, 2, 64).to(torch.float8_e4m3fn)
+        new = k[requests], v[requests]
+        out = tt.kvcache_attention(
+            q[requests], *caches, *new, cache_seqlens=0, num_splits=1, **scales
+        )
+        return out, *caches.float()
+
+    together = step(slice(None), scales)
+    for index in range(3):
+        alone = step([index], {name: scale[index] for name, scale in scales.items()})
+        assert all(torch.equal(a[index], b[0]) for a, b in zip(together, alone, strict=True))
+
+
+def test_a_bad_scale_is_named_by_request_and_head():
+    q = torch.ones(2, 1, 2, 64)
+    with pytest.raises(tt.InvalidArgument, match=r"^v_scale\[1, 0\] is -1"):
+        tt.kvcache_attention(q, q, q, v_scale=torch.tensor([[1.0, 1], [-1, 1]]))
 
 
 @pytest.mark.gpu

@@ -57,6 +57,7 @@ def test_a_length_that_is_negative_or_beyond_the_table(spoilt, num_splits):
 )
 def test_an_offset_that_is_negative_falls_or_passes_the_end(entry, offset, num_splits):
     problem = paged_problem("cuda", MIXED, num_splits=num_splits)
-    beside = query_rows(problem)[max(entry - 1, 0) : entry + 1]
+    fell = offset == 30  # from the entry before, which is then in doubt too
+    beside = query_rows(problem)[max(entry - 1 - fell, 0) : entry + 1]
     results = attend_with(problem, "cu_seqlens_q", entry, offset)
     assert_nan_alone(results, attend(problem), slice(beside[0].start, beside[-1].stop))

@@ -71,7 +71,7 @@ BAD_CACHES = {
     "k_scale is 1e-60; a positive, finite float32": lambda _: 1e-60,
     "k_scale is 1e+60; a positive, finite float32": lambda _: 1e60,
     "k_scale is [1.0]; a float, an array": lambda _: [1.0],
-    "v_scale has shape (3, 2); one element, or (kv_heads,)": lambda x: x.expand(3, 2),
+    "v_scale has shape (3, 2); (requests, kv_heads)": lambda x: x.expand(3, 2),
     "v_scale has shape (0,); one element, or (kv_heads,) = (2,)": lambda x: x[:0],
     "k_scale has dtype torch.float64": lambda x: x.double(),
 }

@@ -146,6 +146,8 @@ struct FusedPass {
 
     TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
       arrive_as_warp(signals().ds_ring.empty[count_ % 2]);
+      if (consumer_.boost != 0) [[unlikely]]
+        dq.scale_rows({power_of_two(-consumer_.boost), power_of_two(-consumer_.boost)});
       const int lane = ptx::fresh_lane();
       const int row = fragment_row(0, lane);
       const u32 first = (consumer_.first_row_of_warp() + row) * kSumRowBytes +
@@ -192,7 +194,8 @@ struct FusedPass {
   };
 
   static TT_DEVICE void work_on_tile(Consumer& consumer, QueryHalf& half) {
-    KeyTile<kConfig, Pipeline> tile(consumer);
+    typename KeyTile<kConfig, Pipeline>::Carries carries;
+    KeyTile<kConfig, Pipeline> tile(consumer, carries);
     const int first_key = ptx::uniform(consumer.work->row);
     consumer.walk({first_key, first_key + kConfig.block_rows()}, [&](Step step) {
       Accumulator<kHalf> dq;

@@ -28,8 +28,14 @@ class KeyTile {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.block_columns;
 
-  explicit TT_DEVICE KeyTile(typename Pipeline::Consumer& consumer)
+  struct Carries {
+    Carry<kConfig.head_dim / 2> dk;
+    Carry<kConfig.value_dim / 2> dv;
+  };
+
+  TT_DEVICE KeyTile(typename Pipeline::Consumer& consumer, Carries& carries)
       : consumer_(consumer),
+        carries_(carries),
         mask_(consumer.band(), consumer.rows, consumer.warp_row()),
         k_(consumer.resident_head()),
         v_(consumer.resident_value()) {}
@@ -41,6 +47,10 @@ class KeyTile {
     Operand<kQueries> p;
     Operand<kQueries> ds;
     ColumnLogSums<kQueries> log_sums;
+    consumer_.count_block([&](bool first) {
+      carries_.dk.take(dk_.values, first);
+      carries_.dv.take(dv_.values, first);
+    });
     const auto kept = consumer_.draw(step);
     consumer_.heads.wait_until_full();
     consumer_.values.wait_until_full();
@@ -85,12 +95,13 @@ class KeyTile {
   }
 
   TT_DEVICE void write() {
-    consumer_.write(dk_, consumer_.params.scale, consumer_.params.head_gradient);
-    consumer_.write(dv_, consumer_.gain(), consumer_.params.value_gradient);
+    consumer_.write(dk_, carries_.dk, consumer_.params.scale, consumer_.params.head_gradient);
+    consumer_.write(dv_, carries_.dv, consumer_.gain(), consumer_.params.value_gradient);
   }
 
  private:
   typename Pipeline::Consumer& consumer_;
+  Carries& carries_;
   BandMask<kConfig.pass == Pass::fused> mask_;
   typename Pipeline::ResidentHead k_;
   typename Pipeline::ResidentValue v_;
@@ -105,7 +116,8 @@ struct KeyPass {
   static TT_DEVICE void run(const BackwardParams& params) {
     Pipeline::run(params, [](auto& consumer) {
       while (consumer.receive()) {
-        KeyTile<kConfig, Pipeline> tile(consumer);
+        typename KeyTile<kConfig, Pipeline>::Carries carries;
+        KeyTile<kConfig, Pipeline> tile(consumer, carries);
         consumer.walk(consumer.rows, [&](auto step) { tile.absorb(step); });
         tile.write();
       }

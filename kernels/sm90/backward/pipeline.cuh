@@ -258,6 +258,8 @@ struct BackwardPipeline {
     ValueCursor values;
     const Assignment* work = nullptr;
     Range rows;  // the warpgroup's
+    Parts<kColumns / kMmaDepth> parts;
+    int boost;
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
         : params(params),
@@ -304,6 +306,9 @@ struct BackwardPipeline {
       work = &shared.board[residents.count()];
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
+      parts = {};
+      boost = boost_of<kElement>(band(), kRowsAreKeys, params.schedule.part_steps);
+      if constexpr (kElement == Element::float16) boost = ptx::uniform(boost);
       if (residents_are_in_rings()) {
         heads.wait_until_full();
         values.wait_until_full();
@@ -358,6 +363,13 @@ struct BackwardPipeline {
       values.release_and_advance();
     }
 
+    // Once a block, while no product is running. `take(first)` moves the gradients to their
+    // carries.
+    TT_DEVICE void count_block(auto take) {
+      if (parts.next(params.schedule.part_steps)) [[unlikely]]
+        take(parts.first(params.schedule.part_steps));
+    }
+
     TT_DEVICE ScoreModifier modifier(Step step) const {
       ScoreModifier modifier(params.scores, band().position(warp_row()));
       if constexpr (kConfig.modifies_scores)
@@ -403,26 +415,30 @@ struct BackwardPipeline {
         finish_gradients();
         modify_scores(weights, gradients, score_modifier, params.scores, step.column);
       }
-      recover_weights(weights, log_sums, params.scores.to_log2);
+      recover_weights(weights, log_sums, params.scores.to_log2, boost);
       mask.apply(weights, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
       gradients.multiply_by(weights);
     }
 
     template <int kDim>
-    TT_DEVICE void write(Accumulator<kDim>& gradient, float scale, const Output& output) const {
+    TT_DEVICE void write(Accumulator<kDim>& gradient, const Carry<kDim / 2>& carry, float scale,
+                         const Output& output) const {
       const int valid_rows = ptx::uniform(band().queries) - warp_row();
-      const float factor = work->sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale;
-      const float factors[] = {factor, factor};
+      const float factor =
+          work->sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale * power_of_two(-boost);
+      if (parts.many(params.schedule.part_steps)) [[unlikely]]
+        carry.give_back(gradient.values);
       zero_blind_rows(gradient, band(), warp_row());
       if (warp_row() >= 0 && valid_rows > 0) {
         const int terms = kRowsAreKeys ? params.heads.terms() : 1;
         ptx::BoxCorner corner = work->row_corner(warp_row(), work->head * terms);
-        staging().template store<kElement>(gradient, factors, output, corner, valid_rows);
+        gradient.scale_rows({factor, factor});
+        staging().template store<kElement>(gradient, output, corner, valid_rows);
         if (terms > 1) [[unlikely]] {
           gradient.template subtract_rounded<kElement>();
           ++corner.head;
-          staging().template store<kElement>(gradient, {1, 1}, output, corner, valid_rows);
+          staging().template store<kElement>(gradient, output, corner, valid_rows);
         }
       }
       __syncwarp();  // ptxas keeps the tile loop in uniform registers only if it ends converged

@@ -33,11 +33,13 @@ struct QueryPass {
     const auto q = consumer.resident_head();
     const auto dout = consumer.resident_value();
     Accumulator<kConfig.head_dim> dq = {};
+    Carry<kConfig.head_dim / 2> carry;
 
     consumer.walk(consumer.rows, [&](auto step) {
       Accumulator<kKeys> weights;
       Accumulator<kKeys> gradients;
       Operand<kKeys> ds;
+      consumer.count_block([&](bool first) { carry.take(dq.values, first); });
       const auto kept = consumer.draw(step);
       consumer.heads.wait_until_full();
       consumer.turns.take();
@@ -60,7 +62,7 @@ struct QueryPass {
       finish_product<0>(dq, ds);
       consumer.heads.release_and_advance();
     });
-    consumer.write(dq, consumer.params.scale, consumer.params.head_gradient);
+    consumer.write(dq, carry, consumer.params.scale, consumer.params.head_gradient);
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {

@@ -67,6 +67,7 @@ struct RolePass {
   // operand of its gradient. The right one is the block at cursor().
   struct ValueRole {
     Consumer& consumer;
+    Carry<kConfig.value_dim / 2>& carry;
     BandMask<> mask = {consumer.band(), consumer.rows, consumer.warp_row()};
     typename Pipeline::ResidentHead k = consumer.resident_head();
     Accumulator<kConfig.value_dim> gradient = {};
@@ -90,7 +91,7 @@ struct RolePass {
         chain.for_each([](float& value, int, int) { value = 1; });
         modify_scores(scores, chain, consumer.modifier(step), params, step.column);
       }
-      recover_log_weights(scores, log_sums, params.to_log2);
+      recover_log_weights(scores, log_sums, params.to_log2, consumer.boost);
       mask.apply(scores, step.column, -ptx::infinity());
       consumer.shared.exchange.send([&](int i) {
         const float weight = scores.values[i] = ptx::exp2(scores.values[i]);
@@ -102,12 +103,13 @@ struct RolePass {
     }
 
     TT_DEVICE void write() {
-      consumer.write(gradient, consumer.gain(), consumer.params.value_gradient);
+      consumer.write(gradient, carry, consumer.gain(), consumer.params.value_gradient);
     }
   };
 
   struct KeyRole {
     Consumer& consumer;
+    Carry<kConfig.head_dim / 2>& carry;
     typename Pipeline::ResidentValue v = consumer.resident_value();
     Accumulator<kConfig.head_dim> gradient = {};
 
@@ -136,7 +138,7 @@ struct RolePass {
     }
 
     TT_DEVICE void write() {
-      consumer.write(gradient, consumer.params.scale, consumer.params.head_gradient);
+      consumer.write(gradient, carry, consumer.params.scale, consumer.params.head_gradient);
     }
   };
 
@@ -160,8 +162,12 @@ struct RolePass {
       finish_product<kLater>(block);
       role.convert(block, step, kept);
     };
+    const auto prepare = [&] {
+      role.consumer.count_block([&](bool first) { role.carry.take(role.gradient.values, first); });
+      role.prepare(block);
+    };
 
-    role.prepare(block);
+    prepare();
     turns.take();
     role.start(block);
     turns.pass();
@@ -169,7 +175,7 @@ struct RolePass {
     block.template round_into<kElement>(operand);
 #pragma unroll 1
     while (step.next()) {
-      role.prepare(block);
+      prepare();
       turns.take();
       role.start(block);
       start_gradient();
@@ -184,10 +190,11 @@ struct RolePass {
     finish_gradient();
   }
 
-  template <class Role>
+  template <class Role, int kDim>
   static TT_DEVICE void play(Consumer& consumer) {
     while (consumer.receive()) {
-      Role role = {consumer};
+      Carry<kDim / 2> carry;
+      Role role = {consumer, carry};
       consumer.walk(consumer.rows, [&](Step& step) { work_on_head(role, step); });
       role.write();
     }
@@ -196,10 +203,10 @@ struct RolePass {
   static TT_DEVICE void run(const BackwardParams& params) {
     Pipeline::run(params, [](Consumer& consumer) {
       if (consumer.warpgroup() == 0) {
-        play<ValueRole>(consumer);
+        play<ValueRole, kConfig.value_dim>(consumer);
       } else {
         Handover::open();
-        play<KeyRole>(consumer);
+        play<KeyRole, kConfig.head_dim>(consumer);
       }
     });
   }

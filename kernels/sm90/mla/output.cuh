@@ -12,6 +12,7 @@ class MlaOutput {
   // `warp` is counted from the first of these warpgroups.
   TT_DEVICE MlaOutput(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
       : value_dim_(params.results.value_dim),
+        part_steps_(params.part_steps),
         shared_(shared),
         warp_(warp),
         ring_(shared.ring),
@@ -22,8 +23,10 @@ class MlaOutput {
       int steps = ptx::uniform(item.steps);
       if (steps > 0) release_queries();
       Accumulator<kColumns> output = {};
+      Parts<kMlaKeys / kMmaDepth> parts;
+      Carry<kColumns / 2> carry;
 #pragma unroll 1
-      for (; steps > 0; --steps) add_block(output);
+      for (; steps > 0; --steps) add_block(output, parts.next(part_steps_, steps == 1), carry);
       write(output);
     });
   }
@@ -44,10 +47,14 @@ class MlaOutput {
   }
 
   // In two halves: see start_accumulating_in_halves().
-  TT_DEVICE void add_block(Accumulator<kColumns>& output) {
+  TT_DEVICE void add_block(Accumulator<kColumns>& output, PartEnd end, Carry<kColumns / 2>& carry) {
     wait_until_weighed();
     const float2 corrections = shared_.corrections[ring_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
     ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
+    if (end.reached) [[unlikely]] {
+      carry.take(output.values, end.first, end.last,
+                 shared_.carry_factors[ring_.stage()][warp_ % 4 * 8 + ptx::fresh_lane() / 4]);
+    }
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
     shared_.turns[ring_.stage()].wait(ring_.parity());
@@ -84,6 +91,7 @@ class MlaOutput {
 
   int value_dim_;  // read at run time: its branches keep ptxas from spilling as it reorders the
                    // stores
+  const u32& part_steps_;
   MlaShared<kConfig>& shared_;
   int warp_;
   typename MlaShared<kConfig>::Cursor ring_;

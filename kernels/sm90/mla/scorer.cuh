@@ -77,7 +77,7 @@ class MlaScorer {
 
   TT_DEVICE OnlineSoftmax score(const Item& item) {
     Queries q;
-    const float scale = params_.scale * value_of(params_.cache.scale, 0) * take_queries(q);
+    const float scale = params_.scale * value_of(params_.cache.scale, 0, 0) * take_queries(q);
     OnlineSoftmax softmax(params_.scales_first ? kLog2E : scale * kLog2E);
     const Band& band = item.request.band;
     int key = ptx::uniform(item.top_key);
@@ -86,6 +86,8 @@ class MlaScorer {
     const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
     const Places places = find_places();
 
+    Parts<kMlaKeys / kMmaDepth> parts;
+    SoftmaxCarry<kElement> carry;
     int stage = -1;
     ring_.wait_until_full();
 #pragma unroll 1
@@ -103,7 +105,10 @@ class MlaScorer {
         BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
-      softmax.absorb(scores);
+      const PartEnd end = parts.next(params_.part_steps, key == last_key);
+      softmax.absorb(scores, end, carry);
+      if (end.reached) [[unlikely]]
+        shared_.carry_factors[stage][warp_ * 8 + ptx::fresh_lane() / 4] = carry.factors();
       hand_over(scores, softmax.corrections(), places, stage);
     }
     give_turn(stage);

@@ -20,7 +20,7 @@ class PagedConsumer {
         q_(shared.q[warp / 4]),
         warp_(warp),
         items_(shared.board),
-        mainloop_(shared, warp) {}
+        mainloop_(shared, warp, params.part_steps) {}
 
   TT_DEVICE void run() {
     // An item that ends in a product is wound up under it, and the next one's Q fetched. Before its
@@ -31,7 +31,9 @@ class PagedConsumer {
       const Range own = steps_seen(item);
       const int steps_after = ptx::uniform(item.steps) - own.end;
       const float key_scale =
-          own.empty() ? 1 : value_of(params_.k.scale, item.kv_head) * finish_loading_q();
+          own.empty()
+              ? 1
+              : value_of(params_.k.scale, item.request.index, item.kv_head) * finish_loading_q();
       OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
       Accumulator<kValueDim> output = {};
       RowEnd ends[kThreadRows];
