@@ -7,9 +7,6 @@ namespace truetile::kernels {
 
 inline constexpr u32 kExponentOnes = 0x00800080;  // a 1 in both exponent fields of a pair
 
-// Stops at 2^-126.
-TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127, 1) << 23); }
-
 TT_DEVICE float2 pair_to_floats(u32 pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }

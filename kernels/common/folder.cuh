@@ -53,7 +53,8 @@ class Folder {
   static TT_DEVICE uint4 fold_half_block(const Codes<kFormat, 2>& codes, int power, int sampled,
                                          Loss& loss) {
     const auto larger = ptx::larger_magnitude<Element::float16>;
-    const u32 factor = ptx::pack<Element::float16>(power_of_two(power), power_of_two(power));
+    const u32 factor =
+        ptx::pack<Element::float16>(ptx::power_of_two(power), ptx::power_of_two(power));
     u32 words[4];
     u32 largest = 0;
 #pragma unroll
@@ -72,7 +73,7 @@ class Folder {
     constexpr int kTopExponent = 15 + 8;  // of e4m3's largest binade, in float16
     const int depth = bits >= kInfinity ? kMostDepth + 1 : kTopExponent - (bits >> 10) - power;
     if (bits != 0) loss.depth = max(loss.depth, depth);
-    const float top = ptx::widen(bits, Element::float16) * power_of_two(power);
+    const float top = ptx::widen(bits, Element::float16) * ptx::power_of_two(power);
     loss.squares = fmaf(top, top, loss.squares);
     return {words[0], words[1], words[2], words[3]};
   }
@@ -106,7 +107,7 @@ class Folder {
     }
 
     constexpr int kBias = 127;
-    if (ptx::lane() == 0) operand.factors[index] = power_of_two(-row.power<kFormat>(kBias));
+    if (ptx::lane() == 0) operand.factors[index] = ptx::power_of_two(-row.power<kFormat>(kBias));
     const int top_power = row.top_scale() - kBias;
     const bool in_range =
         top_power <= kMostTopPower && (top_power >= -kMostTopPower || loss.depth == Loss::kNoBlock);

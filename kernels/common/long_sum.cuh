@@ -18,6 +18,12 @@ struct PartEnd {
 template <int kSteps>
 class Parts {
  public:
+  static TT_DEVICE Parts after(u32 blocks) {
+    Parts parts;
+    parts.steps_ = blocks * kCounted;
+    return parts;
+  }
+
   // Counts a block. True if the blocks before it make whole parts.
   TT_DEVICE bool next(u32 length) {
     const u32 before = steps_;

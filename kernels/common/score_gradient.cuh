@@ -95,8 +95,6 @@ TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
   return boost < kLeastBoost ? 0 : boost;
 }
 
-TT_DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
-
 // Replaces scores by their weights, which the mask has yet to zero.
 template <int kColumns, class LogSums>
 TT_DEVICE void recover_weights(Accumulator<kColumns>& scores, const LogSums& log_sums,
@@ -105,8 +103,9 @@ TT_DEVICE void recover_weights(Accumulator<kColumns>& scores, const LogSums& log
     score = ptx::exp2(fmaf(score, to_log2, -log_sums.at(row, index)));
   });
   if (log_sums.huge || boost != 0) [[unlikely]] {
-    scores.for_each(
-        [&](float& weight, int, int) { weight = (weight > 1 ? 1 : weight) * power_of_two(boost); });
+    scores.for_each([&](float& weight, int, int) {
+      weight = (weight > 1 ? 1 : weight) * ptx::power_of_two(boost);
+    });
   }
 }
 

@@ -330,7 +330,8 @@ class AttentionBackward {
       multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head,
                          first_column);
       if (boost() != 0) [[unlikely]] {
-        for (auto& rows : dq) rows.scale_rows({power_of_two(-boost()), power_of_two(-boost())});
+        for (auto& rows : dq)
+          rows.scale_rows({ptx::power_of_two(-boost()), ptx::power_of_two(-boost())});
       }
 
       const u32 lane = ptx::fresh_lane();
@@ -356,7 +357,7 @@ class AttentionBackward {
       if (row < 0 || row >= band().queries) return;
       const float factor = tile_.sequence.kind == Sequence::Kind::broken
                                ? ptx::nan()
-                               : scale * power_of_two(-boost());
+                               : scale * ptx::power_of_two(-boost());
       zero_blind_rows(gradient, band(), row);
       gradient.scale_rows({factor, factor});
       const auto store = [&](int head) {

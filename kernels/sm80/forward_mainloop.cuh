@@ -74,7 +74,6 @@ class ForwardMainloop {
       __syncthreads();
     };
 
-    Parts<kKeys / kMmaDepth> parts;
     SoftmaxCarry<kConfig.element> carries[kStrips];
     Carry<kShape.value_dim / 2> output_carries[kStrips];
 #pragma unroll 1
@@ -105,7 +104,9 @@ class ForwardMainloop {
               .apply(scores[strip], key, -ptx::infinity());
         }
       }
-      const PartEnd end = parts.next(tile.part_steps, key <= sight.seen.begin);
+      const PartEnd end =
+          Parts<kKeys / kMmaDepth>::after(static_cast<u32>(sight.seen.end - 1 - key) / kKeys)
+              .next(tile.part_steps, key <= sight.seen.begin);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         sums.softmax[strip].absorb(scores[strip], end, carries[strip]);

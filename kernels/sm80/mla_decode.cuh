@@ -39,7 +39,6 @@ class MlaDecode {
       const Queries q[] = {read_queries(params, item, rows, warp % kQuarters)};
       const BandMask mask(item.request.band, {0, item.request.band.queries}, row,
                           params.schedule.heads.group.value);
-      Parts<kKeys / kMmaDepth> parts;
       SoftmaxCarry<kConfig.element> carry;
       Carry<kColumns / 2> output_carry;
 #pragma unroll 1
@@ -53,7 +52,8 @@ class MlaDecode {
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
-        const PartEnd end = parts.next(params.part_steps, step + 1 == steps);
+        const PartEnd end =
+            Parts<kKeys / kMmaDepth>::after(step).next(params.part_steps, step + 1 == steps);
         softmax.absorb(scores[0], end, carry);
         softmax.rescale(output[0], end, carry, output_carry);
         multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,

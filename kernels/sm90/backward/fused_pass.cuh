@@ -146,8 +146,9 @@ struct FusedPass {
 
     TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
       arrive_as_warp(signals().ds_ring.empty[count_ % 2]);
-      if (consumer_.boost != 0) [[unlikely]]
-        dq.scale_rows({power_of_two(-consumer_.boost), power_of_two(-consumer_.boost)});
+      if (consumer_.boost() != 0) [[unlikely]]
+        dq.scale_rows(
+            {ptx::power_of_two(-consumer_.boost()), ptx::power_of_two(-consumer_.boost())});
       const int lane = ptx::fresh_lane();
       const int row = fragment_row(0, lane);
       const u32 first = (consumer_.first_row_of_warp() + row) * kSumRowBytes +

@@ -119,6 +119,7 @@ struct BackwardPipeline {
 
   struct Assignment : Work {
     Walk walk;
+    int boost;
   };
 
   struct Shared : ResidentTiles<kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
@@ -155,6 +156,8 @@ struct BackwardPipeline {
         shared_.board.describe(params_.schedule, tile_,
                                tile_ > 0 ? shared_.board.draw(params_.schedule) : 0);
         work().walk = Walk::of(params_, work());
+        work().boost =
+            boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
         if constexpr (kRowsAreKeys) {
           shared_.courier_ring.empty[0].wait(~tile_ & 1);
           shared_.courier_ring.full[0].arrive();
@@ -259,7 +262,7 @@ struct BackwardPipeline {
     const Assignment* work = nullptr;
     Range rows;  // the warpgroup's
     Parts<kColumns / kMmaDepth> parts;
-    int boost;
+    bool boosted;
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
         : params(params),
@@ -275,6 +278,7 @@ struct BackwardPipeline {
     TT_DEVICE int first_row_of_warp() const { return warp % 4 * kWarpRows; }
     TT_DEVICE int warp_row() const { return rows.begin + first_row_of_warp(); }
     TT_DEVICE const Band& band() const { return work->sequence.band; }
+    TT_DEVICE int boost() const { return boosted ? larger(work->boost, 1) : 0; }
     TT_DEVICE Staging staging() const { return {shared, warp}; }
 
     TT_DEVICE ResidentHead resident_head() const {
@@ -307,8 +311,7 @@ struct BackwardPipeline {
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
       parts = {};
-      boost = boost_of<kElement>(band(), kRowsAreKeys, params.schedule.part_steps);
-      if constexpr (kElement == Element::float16) boost = ptx::uniform(boost);
+      boosted = kElement == Element::float16 && ptx::any_lane(work->boost != 0);
       if (residents_are_in_rings()) {
         heads.wait_until_full();
         values.wait_until_full();
@@ -415,7 +418,7 @@ struct BackwardPipeline {
         finish_gradients();
         modify_scores(weights, gradients, score_modifier, params.scores, step.column);
       }
-      recover_weights(weights, log_sums, params.scores.to_log2, boost);
+      recover_weights(weights, log_sums, params.scores.to_log2, boost());
       mask.apply(weights, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
       gradients.multiply_by(weights);
@@ -425,8 +428,9 @@ struct BackwardPipeline {
     TT_DEVICE void write(Accumulator<kDim>& gradient, const Carry<kDim / 2>& carry, float scale,
                          const Output& output) const {
       const int valid_rows = ptx::uniform(band().queries) - warp_row();
-      const float factor =
-          work->sequence.kind == Sequence::Kind::broken ? ptx::nan() : scale * power_of_two(-boost);
+      const float factor = work->sequence.kind == Sequence::Kind::broken
+                               ? ptx::nan()
+                               : scale * ptx::power_of_two(-boost());
       if (parts.many(params.schedule.part_steps)) [[unlikely]]
         carry.give_back(gradient.values);
       zero_blind_rows(gradient, band(), warp_row());

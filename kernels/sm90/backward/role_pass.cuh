@@ -91,7 +91,7 @@ struct RolePass {
         chain.for_each([](float& value, int, int) { value = 1; });
         modify_scores(scores, chain, consumer.modifier(step), params, step.column);
       }
-      recover_log_weights(scores, log_sums, params.to_log2, consumer.boost);
+      recover_log_weights(scores, log_sums, params.to_log2, consumer.boost());
       mask.apply(scores, step.column, -ptx::infinity());
       consumer.shared.exchange.send([&](int i) {
         const float weight = scores.values[i] = ptx::exp2(scores.values[i]);

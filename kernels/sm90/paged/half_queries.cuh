@@ -38,7 +38,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, in
   const int exponent = __float_as_int(ptx::max_lanes<4>(largest)) >> 23;
   const int shortfall = larger(exponent - 127 - kTopPower, -64);
 
-  const float factor = power_of_two(-shortfall);
+  const float factor = ptx::power_of_two(-shortfall);
   for_each_slice([&](u32(&pairs)[4], u32 address) {
 #pragma unroll
     for (u32& pair : pairs) {
@@ -48,7 +48,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, in
     ptx::store_matrices(address, pairs);
   });
   __syncwarp();
-  return power_of_two(shortfall);
+  return ptx::power_of_two(shortfall);
 }
 
 }  // namespace truetile::kernels::sm90
