@@ -43,14 +43,14 @@ void Block::read(const TensorView& tensor, RowIndex first, int count) {
 void Block::clear_row(int row) { std::fill_n(&values_[row * dim_], dim_, 0.F); }
 
 void Block::multiply(Panel<kBlockRows>& result, const Lanes& lanes, int width) const {
-  // Summed in long runs, MLA's 576 terms have over twice the error of a BLAS.
-  const int run = dim_ > 256 ? 64 : dim_;
+  // Summed in longer runs, the scores can give over twice the error of a BLAS.
+  constexpr int kRun = 32;
   Panel<1> ones;
   ones.fill(1);
-  for (int first = 0; first < dim_; first += run) {
+  for (int first = 0; first < dim_; first += kRun) {
     kernels_.product(result.data(), kernels::round_up(rows_, kProductRows), width,
                      {values_.data() + first, dim_, 1}, lanes.data() + first * kPanelWidth,
-                     kernels::smaller(run, dim_ - first), first == 0 ? nullptr : ones.data());
+                     kernels::smaller(kRun, dim_ - first), first == 0 ? nullptr : ones.data());
   }
 }
 
