@@ -16,7 +16,7 @@ MAX_DIM = 256
 
 def is_negative(bound: Any) -> bool:
     number = None if bound is None else integer("window_size", bound)
-    return number is not None and bool(number < 0)
+    return True if number is not None and number < 0 else False  # noqa: SIM210  (as in to_flag)
 
 
 def window_of(window_size: Any) -> Any:
