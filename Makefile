@@ -17,7 +17,16 @@ CCACHE := CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DEPEND=1 CCACHE_INODECACHE=1
 	CCACHE_DIR='$(CURDIR)/build/ccache' CCACHE_BASEDIR='$(CURDIR)' CCACHE_MAXSIZE=500M
 endif
 
-.PHONY: demo wheel check test test-core test-python test-kernels test-packaging lint format clean
+# Without a Python 3.10, the other floors are tried on the usual Python.
+OLDEST_PYTHON ?= $(if $(shell python3.10 -V 2>/dev/null),python3.10,$(PYTHON))
+VERSIONS := build/versions
+OLDEST_NVRTC := $(VERSIONS)/nvrtc-12.3.52
+VERSION_TESTS := --quiet -p no:cacheprovider -o pythonpath=tests/python tests/versions/test_nvrtc.py \
+	$(addprefix tests/python/test_,autograd.py flash_attn_interfaces.py scalars.py torch_compile.py \
+	torch_ops.py transformers_masks.py transformers.py::test_generate transformers.py::test_training)
+
+.PHONY: demo wheel test test-core test-python test-kernels test-packaging test-versions \
+	test-oldest test-newest lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
@@ -27,10 +36,9 @@ demo: $(VENV)/.package
 wheel: build/wheel/.built
 
 # The tools install while the C++ builds, which gives way because pip can use only one core.
-# `check` adds lint, in the time that tests leave idle.
-test check:
+test:
 	$(MAKE) --no-print-directory --jobs test-core wheel $(VENV)/.tools
-	$(MAKE) --no-print-directory --jobs test-python test-packaging $(if $(filter check,$@),lint)
+	$(MAKE) --no-print-directory --jobs test-python test-packaging
 
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
@@ -47,6 +55,19 @@ test-kernels: $(VENV)/.package $(VENV)/.tools
 
 test-packaging: $(VENV)/.package $(VENV)/.tools
 	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging
+
+test-versions: test-oldest test-newest
+
+test-oldest: $(VERSIONS)/oldest/.tools $(OLDEST_NVRTC) $(VERSIONS)/nvrtc-12.2.140
+	PATH="$(abspath $(<D))/bin:$$PATH" $(CCACHE) $(<D)/bin/pip install --quiet --force-reinstall \
+		--no-deps --no-build-isolation --config-settings=build-dir=$(<D)/build .
+	OMP_NUM_THREADS=1 TRUETILE_NVRTC=$(abspath $(OLDEST_NVRTC))/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
+		$(<D)/bin/pytest $(VERSION_TESTS) tests/versions/test_floors.py
+
+test-newest: $(VERSIONS)/newest/.tools build/wheel/.built
+	$(<D)/bin/pip --quiet --quiet uninstall --yes truetile
+	$(<D)/bin/pip install --quiet --no-compile build/wheel/*.whl
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest $(VERSION_TESTS)
 
 lint: $(VENV)/.package $(VENV)/.tools
 	ruff format --check .
@@ -87,3 +108,12 @@ $(VENV)/.package: build/wheel/.built
 $(VENV)/.tools: $(VENV)/.builders requirements-dev.txt
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
+
+$(VERSIONS)/%/.tools: tests/versions/%.txt
+	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+# Each has a folder of its own, since torch pins another release.
+$(VERSIONS)/nvrtc-%: | $(VENV)/.builders
+	$(INSTALL) --target $@ nvidia-cuda-nvrtc-cu12==$*

@@ -8,10 +8,14 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: |
+            3.10
+            3.12
+      # Three CUDA builds of torch do not fit beside the runner's Android SDK.
+      - run: sudo rm -rf /usr/local/lib/android
       - run: .ci/run
