@@ -135,7 +135,7 @@ UNSUPPORTED = [
     ),
     (fa3.flash_attn_func, {"q": fp8(4, 6, 4, 64)}, "q has dtype torch.float8_e4m3fn"),
     (fa3.flash_attn_with_kvcache, {"v_cache": zeros(4, 8, 2, 512)}, "the values have dim 512"),
-    (fa3.flash_attn_with_kvcache, FP8_CACHES | {"k_descale": torch.ones(4, 2)}, "k_descale has a"),
+    (fa3.flash_attn_with_kvcache, {"k_descale": torch.ones(4, 2)}, "k_descale is given with a"),
     (fa4.flash_attn_varlen_func, {"q": fp8(70, 4, 64)}, "q has dtype torch.float8_e4m3fn"),
     (fa4.flash_attn_func, {"window_size": (-1, 0)}, "window_size is (-1, 0)"),
     (fa4.flash_attn_func, {"window_size": (None, -2)}, "window_size is (None, -2)"),

@@ -177,3 +177,31 @@ def test_descales_of_an_fp8_cache(device):
     values = [k_cache.to(q) * per_head[:, None].to(q), v_cache.to(q) * 0.25]
     plain = partial(plain_batch, plain_sequence)
     check(lambda q, *_: attend(q, k_cache, v_cache), plain, q, *values, backward=False)
+
+
+def test_each_request_has_its_own_descales(device):
+    """They follow the request and not its row of the cache, for new tokens too."""
+    q, k, v = random_qkv(device, 2, 2, batch=3)
+    caches = [x.to(torch.float8_e4m3fn) for x in random_qkv(device, 1, CAPACITY, batch=5)[1:]]
+    powers = 2.0 ** torch.tensor([[-1, 1], [2, 0], [1, -2]], device=device)
+    descales = [powers, powers.flip(0).T.contiguous().T]
+    rows, lengths = indices(ROWS, device), indices(CACHED, device)
+
+    values = []
+    for cache, new, descale in zip(caches, (k, v), descales, strict=True):
+        codes = cache.to(q)[rows]
+        for request, length in enumerate(CACHED):
+            scaled = new[request] / descale[request, :, None]
+            codes[request, length : length + 2] = scaled.to(cache.dtype).to(q)
+        values.append(codes * descale[:, None, :, None].to(q))
+
+    options = {"cache_seqlens": lengths, "cache_batch_idx": rows, "return_softmax_lse": True}
+    options |= {"k_descale": descales[0], "v_descale": descales[1]}
+    plain = partial(plain_batch, plain_sequence, keys=prefixes(lengths + 2))
+
+    def attend(q, *_):
+        return fa3.flash_attn_with_kvcache(q, *caches, k, v, **options)
+
+    check(attend, plain, q, *values, backward=False)
+    for cache, descale, expected in zip(caches, descales, values, strict=True):
+        assert torch.equal(cache.to(q)[rows] * descale[:, None, :, None].to(q), expected)

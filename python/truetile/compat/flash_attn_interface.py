@@ -212,9 +212,9 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`tt.kvcache_attention`: rotate and append k and v in place, then attend to the caches.
 
-    `k_descale` and `v_descale`, (batch, kv_heads), go with an FP8 cache and 16-bit queries, and are
-    the same for every request. Returns the output, or (output, LSE, two empty tensors in place of
-    the results of each split). It has no derivative.
+    `k_descale` and `v_descale`, (batch, kv_heads), go with an FP8 cache and 16-bit queries.
+    Returns the output, or (output, LSE, two empty tensors in place of the results of each split).
+    It has no derivative.
     """
     require_absent(qv=qv, q_descale=q_descale)
     _require_no_chunks(attention_chunk)
@@ -223,9 +223,9 @@ def flash_attn_with_kvcache(
     if scheduler_metadata is not None:
         require_tensor("scheduler_metadata", scheduler_metadata)
     if k_descale is not None:
-        k_descale = _scale_of("k_descale", k_descale, k_cache, q, cu_seqlens_q)
+        _check_descale("k_descale", k_descale, k_cache, q, cu_seqlens_q)
     if v_descale is not None:
-        v_descale = _scale_of("v_descale", v_descale, k_cache, q, cu_seqlens_q)
+        _check_descale("v_descale", v_descale, k_cache, q, cu_seqlens_q)
     try:
         results = tt.kvcache_attention(
             q,
@@ -324,8 +324,7 @@ def _split_heads(qkv: Tensor, num_heads_q: int | None) -> Any:
     return qkv.split((heads, kv_heads, kv_heads), 2)
 
 
-def _scale_of(name: str, descale: Tensor, cache: Tensor, q: Tensor, cu_seqlens_q: Any) -> Any:
-    """The row that all requests share. Only strides can show that without reading the values."""
+def _check_descale(name: str, descale: Tensor, cache: Tensor, q: Tensor, cu_seqlens_q: Any) -> None:
     require_axes("k_cache", cache, ("rows", "keys", "kv_heads", "head_dim"))
     if cache.dtype != torch.float8_e4m3fn:
         # FlashAttention would not read it, and truetile would, so one caller would be surprised.
@@ -338,9 +337,3 @@ def _scale_of(name: str, descale: Tensor, cache: Tensor, q: Tensor, cu_seqlens_q
         require_axes("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     require_axes(name, descale, (batch, cache.shape[2]))
-    if batch > 1 and descale.stride(0) != 0:
-        raise tt.Unsupported(
-            f"{name} has a row for each request, and truetile lacks scales that differ between "
-            "requests; one row, expanded to the batch, is accepted"
-        )
-    return descale[0] if batch > 0 else None
