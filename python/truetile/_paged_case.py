@@ -180,7 +180,7 @@ class PagedCase(Case):
         used = np.arange(counts.max(initial=1)) < counts[:, None]
         table = np.full(used.shape, -1)
         table[used] = np.random.default_rng(0).permutation(pages)[SPARE_PAGES:]
-        shared = used & (np.arange(used.shape[1]) < min(self.shared_pages, counts[0]))
+        shared = used & (np.arange(used.shape[1]) < min(self.shared_pages, int(counts[0])))
         return np.where(shared, table[0], table), pages
 
     def _places(self, table: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

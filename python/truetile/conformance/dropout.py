@@ -32,7 +32,7 @@ def kept(
     """For vectors of indices and a number of keys: (sequences, heads, queries, keys)."""
     sequence, head, query, span = np.ix_(sequences, heads, queries, range(-(-keys // SPAN)))
     place = ((query & 8) * 2)[..., None].astype(np.uint32) + np.arange(SPAN, dtype=np.uint32)
-    random = np.uint32(0)
+    random: Any = np.uint32(0)
     for block in range(BITS // 4):
         words = philox((query & ~8, sequence, 4 * span + block, head), seed)
         for index, word in enumerate(words):
