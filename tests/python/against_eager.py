@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -10,6 +11,10 @@ from tiny_models import WORDS, tiny_model
 
 transformers = pytest.importorskip("transformers")
 integration = importlib.import_module("truetile.integrations.transformers")
+
+_MASK_PARAMETERS = inspect.signature(transformers.masking_utils.create_causal_mask).parameters
+CACHE = "cache" if "cache" in _MASK_PARAMETERS else "past_key_values"  # by the version
+HAS_BLOCKS = "block_sequence_ids" in _MASK_PARAMETERS
 
 WINDOW = 7
 _DECODER = {
@@ -23,6 +28,8 @@ _DECODER = {
 # Every token takes every expert, so that rounding cannot change its route.
 SETTINGS = {
     "llama": _DECODER,
+    "qwen3": _DECODER,
+    "gpt_bigcode": {"n_head": 4, "bos_token_id": None},
     "mistral": _DECODER | {"sliding_window": WINDOW},
     "gemma2": _DECODER
     | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 12},
@@ -35,6 +42,8 @@ SETTINGS = {
     "modernbert": {"auto_class": "AutoModelForMaskedLM", "num_attention_heads": 4}
     | {"intermediate_size": 64, "local_attention": 8, "pad_token_id": 0}
     | dict.fromkeys(["bos_token_id", "cls_token_id", "sep_token_id"]),
+    "bert": {"auto_class": "AutoModelForMaskedLM", "num_attention_heads": 4}
+    | {"intermediate_size": 64},
     "bart": {"auto_class": "AutoModelForSeq2SeqLM", "init_std": 0.15, "dropout": 0.0}
     | {"decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
     | {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "forced_eos_token_id": None},
@@ -65,6 +74,11 @@ def variant(model, implementation, device, dtype=torch.float32):
     model = copy.deepcopy(model).to(device, dtype)
     model.set_attn_implementation(implementation)
     return model
+
+
+def ready(architecture, device, **settings):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    return variant(model_of(architecture, **settings), "truetile", device, dtype)
 
 
 def check_against_eager(model, device, run, run_eager=None):

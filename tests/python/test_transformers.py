@@ -9,6 +9,7 @@ import torch
 
 import truetile as tt
 from against_eager import (
+    CACHE,
     DECODERS,
     TOKENS,
     batch_of,
@@ -16,12 +17,14 @@ from against_eager import (
     check_error,
     generation,
     model_of,
+    ready,
     training,
     transformers,
     variant,
     with_gradients,
 )
 from serving import on_each_device
+from tiny_models import WORDS
 from truetile.cli import main
 
 pytestmark = on_each_device
@@ -79,6 +82,82 @@ def test_packed_rows(device, architecture, shown_by):
         return with_gradients(model, model(tokens, attention_mask=ones, **inputs).logits)
 
     check_against_eager(model_of(architecture), device, run, one_by_one)
+
+
+# Each row's documents, by their positions. None is a token of padding.
+DOCUMENTS = {
+    "right": [[range(15), range(25), *[None] * 4], [range(30), range(14)]],
+    "left": [[None, None, range(1), range(1), range(40)], [*[None] * 9, range(35)]],
+    "between": [[range(15), None, None, range(25), None, None], [range(20), range(3, 27)]],
+    "none": [[range(15), range(29)], [range(4, 24), range(2, 26)]],
+}
+
+
+def documents(padding, device):
+    """A model's inputs, and a run that takes each document alone."""
+    parts = [part for row in DOCUMENTS[padding] for part in row]
+    positions = torch.tensor([p for part in parts for p in part or [-1]], device=device).view(2, -1)
+    tokens, real = torch.randint(3, WORDS, positions.shape).to(device), positions >= 0
+    lengths = [len(part) for part in parts if part]
+
+    def one_by_one(model):
+        alone = zip(tokens[real].split(lengths), positions[real].split(lengths), strict=True)
+        logits = [model(part[None], position_ids=at[None]).logits[0] for part, at in alone]
+        return with_gradients(model, torch.cat(logits))
+
+    return tokens, real.long(), positions.clamp(min=0), one_by_one
+
+
+@pytest.mark.parametrize("padding", DOCUMENTS)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "bert"])
+def test_packed_rows_beside_an_attention_mask(device, architecture, padding):
+    tokens, real, positions, one_by_one = documents(padding, device)
+    run = training(tokens, real, position_ids=positions)
+    check_against_eager(model_of(architecture), device, run, one_by_one)
+
+
+@pytest.mark.parametrize("padding", ["right", "none"])
+@pytest.mark.parametrize("architecture", ["mistral", "bert"])
+def test_packed_rows_beside_an_attention_mask_when_compiled(device, backend, architecture, padding):
+    tokens, real, positions, one_by_one = documents(padding, device)
+
+    def run(model):
+        model.compile(fullgraph=True, backend=backend)
+        return training(tokens, real, position_ids=positions)(model)
+
+    check_against_eager(model_of(architecture), device, run, one_by_one)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("architecture", "padding"), [("llama", "right"), ("mistral", "none")])
+def test_packed_rows_in_a_static_cache(device, backend, architecture, padding, compiled):
+    tokens, real, positions, one_by_one = documents(padding, device)
+
+    @torch.no_grad()
+    def run(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=64)
+        if compiled:
+            model.compile(fullgraph=True, backend=backend)
+        mask = None if padding == "none" else real
+        logits = model(tokens, mask, position_ids=positions, **{CACHE: cache}).logits
+        return {"logits": logits[real.bool()]}
+
+    model = model_of(architecture)
+    check_against_eager(model, device, run, lambda m: {"logits": one_by_one(m)["logits"]})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "positions"),
+    [
+        ("llama", [0, 1, 2, *[3] * 10, *range(40, 51)]),  # an image's tokens, and a jump ahead
+        ("bert", [0] * TOKENS),  # a set
+        ("gpt_bigcode", [*range(10), *range(14)]),  # its layers are not given the positions
+    ],
+)
+def test_positions_that_split_nothing(device, architecture, positions):
+    positions = torch.tensor([positions], device=device)
+    run = training(*batch_of("right", device), position_ids=positions)
+    check_against_eager(model_of(architecture), device, run)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -170,11 +249,6 @@ def test_autocast(device):
         return with_gradients(own, torch.cat([logits, last]))
 
     check_error(run("truetile", True), run("eager", True), run("eager", False))
-
-
-def ready(architecture, device, **settings):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    return variant(model_of(architecture, **settings), "truetile", device, dtype)
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "left"])

@@ -1,6 +1,5 @@
 """Every mask is served as eager attention would apply it, or refused."""
 
-import inspect
 import random
 from types import SimpleNamespace
 
@@ -8,9 +7,19 @@ import pytest
 import torch
 
 import truetile as tt
-from against_eager import TOKENS, batch_of, integration, model_of, transformers, variant
+from against_eager import (
+    CACHE,
+    HAS_BLOCKS,
+    TOKENS,
+    batch_of,
+    integration,
+    model_of,
+    transformers,
+    variant,
+)
 from serving import on_each_device
 from tiny_models import tiny_model
+from truetile.integrations import _make_mask, _restarts
 
 masking = transformers.masking_utils
 
@@ -71,17 +80,71 @@ def test_random_masks_show_each_query_its_keys(device, grad):
     assert kinds == {"Mask", "SpanMask", "SortedMask", "HoledMask"}
 
 
+def random_documents(draw, real):
+    """Positions, with any value at padding, and the document of each token."""
+    positions, documents = (torch.zeros(real.shape, dtype=torch.long) for _ in range(2))
+    for row, flags in enumerate(real.tolist()):
+        document = position = 0
+        for index, is_real in enumerate(flags):
+            if is_real and position and draw.random() < 0.2:
+                document, position = document + 1, 0
+            positions[row, index] = position if is_real else draw.choice([0, 1, 99])
+            documents[row, index] = document
+            position += is_real
+    return positions.to(real.device), documents.to(real.device)
+
+
+@on_each_device
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_random_restarts_show_each_query_its_document(device, grad, traced, monkeypatch):
+    """The cache counts as part of the call's first document."""
+    for module in (_make_mask, _restarts) if traced else ():
+        monkeypatch.setattr(module, "is_tracing", lambda tensor: True)
+    draw, kinds = random.Random(grad), set()
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    for _ in range(400):
+        arguments = random_mask_arguments(draw, device)
+        queries, keys, real = map(arguments.get, ("q_length", "kv_length", "attention_mask"))
+        if traced and real is not None:  # which cannot have holes
+            real |= real.cummax(1).values & real.flip(1).cummax(1).values.flip(1)
+        mask = integration.make_mask(**arguments)
+        if queries == 1 or not (mask.causal or queries == keys):
+            continue
+        cached = int(arguments["q_offset"]) - arguments["kv_offset"]
+        owed = torch.ones(3, queries, device=device) > 0 if real is None else real[:, -queries:]
+        positions, documents = random_documents(draw, owed)
+        if not mask.causal and positions.max() == positions.min():
+            continue
+        of_keys = torch.nn.functional.pad(documents, (cached, keys - cached - queries))
+        expected = masking.sdpa_mask(**arguments, allow_is_causal_skip=False)[:, 0]
+        expected = expected & (documents[:, :, None] == of_keys[:, None])
+        q, k = (torch.ones(3, 2, size, 64, dtype=dtype, device=device) for size in (queries, keys))
+        v = torch.eye(keys, 64, dtype=dtype, device=device).repeat(3, 2, 1, 1)
+        with torch.set_grad_enabled(grad):
+            mask = integration.make_mask(**arguments)
+            layer = (None, q.requires_grad_(grad), k, v, mask)
+            out, _ = integration.attention_forward(*layer, position_ids=positions)
+            again, _ = integration.attention_forward(*layer, position_ids=positions)
+        kinds.add(type(mask.by_positions).__name__)
+        assert torch.equal(out, again)
+        owed = owed.clone()
+        owed[:, -1] |= mask.causal and not grad
+        weights = expected / expected.sum(2, keepdim=True).clamp(min=1)
+        found = out[:, :, 1, :keys].float()
+        torch.testing.assert_close(found[owed], weights[owed], rtol=2e-3, atol=0)
+    assert kinds >= {"PackedMask", "SpanMask", "SortedMask" if traced else "HoledMask"}
+
+
 CONFIG = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="truetile")
-_PARAMETERS = inspect.signature(masking.create_causal_mask).parameters
-NO_CACHE = {"cache" if "cache" in _PARAMETERS else "past_key_values": None}
 
 
 def mask_from(creator, real=None, tokens=12, **arguments):
-    return creator(CONFIG, torch.empty(1, tokens, 0), real, **NO_CACHE, **arguments)
+    return creator(CONFIG, torch.empty(1, tokens, 0), real, **{CACHE: None}, **arguments)
 
 
 def skip_if_unknown(arguments):
-    if "block_sequence_ids" in arguments and "block_sequence_ids" not in _PARAMETERS:
+    if "block_sequence_ids" in arguments and not HAS_BLOCKS:
         pytest.skip("this version of Transformers has no block_sequence_ids")
 
 
@@ -198,7 +261,8 @@ def test_a_mask_moves_with_its_layer():
     [
         (True, {}, {"causal": True}),
         (True, {"is_causal": False}, {}),
-        (False, {"sliding_window": 3}, {"window": (2, 2)}),
+        (True, {"sliding_window": 3}, {"causal": True, "window": (2, None)}),
+        (False, {"sliding_window": 3}, {}),  # as in eager attention and SDPA
     ],
 )
 def test_layers_without_a_mask_follow_their_keywords(is_causal, keywords, options):
@@ -207,3 +271,11 @@ def test_layers_without_a_mask_follow_their_keywords(is_causal, keywords, option
     module = SimpleNamespace(is_causal=is_causal)
     out, _ = integration.attention_forward(module, *heads_first, None, **keywords)
     assert torch.equal(out, tt.attention(q, k, v, **options))
+
+
+def test_a_causal_layer_without_a_mask_is_split_at_restarts():
+    q, k, v = torch.randn(3, 1, 9, 2, 8)
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    keywords = {"is_causal": True, "position_ids": torch.tensor([[*range(4), *range(5)]])}
+    out, _ = integration.attention_forward(None, *heads_first, None, **keywords)
+    torch.testing.assert_close(out[:, 4:], tt.attention(q[:, 4:], k[:, 4:], v[:, 4:], causal=True))

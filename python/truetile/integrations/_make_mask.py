@@ -52,7 +52,10 @@ def make_mask(
     window = _binding(pattern.window, kv_length)
     whole = Mask(shape=shape, device=torch.device(device), causal=pattern.causal, window=window)
     if pattern.starts is not None:
-        return packed(whole, pattern.starts)
+        mask = packed(whole, pattern.starts)
+        if torch.compiler.is_dynamo_compiling():  # where a mask with no restarts looks the same
+            mask.by_positions = None
+        return mask
 
     filled = q_offset + (q_length - kv_offset)
     on_host = not isinstance(filled, torch.Tensor)
@@ -66,7 +69,7 @@ def make_mask(
             f"{kv_length} keys"
         )
     mask = _unpadded(whole, filled) if real is None else _padded(whole, real, filled)
-    if mask is whole and pattern.causal and 1 < q_length == kv_length:
+    if q_length > 1 and (pattern.causal or q_length == kv_length):
         mask.by_positions = None
     return mask
 
@@ -80,7 +83,8 @@ def refuse_tensor(mask: Any) -> None:
 
 def packed(whole: Mask, starts: Any) -> Mask:
     """`starts`, (batch, tokens), is true at the first token of each row and each sequence."""
-    starts = starts.expand(whole.shape[0], -1).flatten()
+    by_row = starts.expand(whole.shape[0], -1)
+    starts = by_row.flatten()
     if is_tracing(starts):  # room for a sequence a token; those left over are empty
         numbers = torch.arange(1, len(starts) + 2, device=starts.device)
         offsets = torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)
@@ -88,7 +92,7 @@ def packed(whole: Mask, starts: Any) -> Mask:
         offsets = torch.cat([starts, starts[:1]]).nonzero()[:, 0].int()
         if len(offsets) == whole.shape[0] + 1:
             return Mask(**whole.fields())
-    return PackedMask(**whole.fields(), query_offsets=offsets, key_offsets=offsets)
+    return PackedMask(**whole.fields(), query_offsets=offsets, key_offsets=offsets, starts=by_row)
 
 
 def _binding(window: tuple[Any, Any], keys: int) -> tuple[Any, Any]:
@@ -99,12 +103,12 @@ def _binding(window: tuple[Any, Any], keys: int) -> tuple[Any, Any]:
     return left, right
 
 
-def _per_row(whole: Mask, count: Any) -> Any:
+def per_row(whole: Mask, count: Any) -> Any:
     return torch.zeros(whole.shape[0], dtype=torch.int32, device=whole.device).add_(count)
 
 
-def _span(whole: Mask, start: Any, stop: Any, filled: Any, last: Mask | None = None) -> Mask:
-    mask = SpanMask(**whole.fields(), start=start, stop=stop, filled=filled, last=last)
+def _span(whole: Mask, start: Any, stop: Any, filled: Any, **fields: Any) -> SpanMask:
+    mask = SpanMask(**whole.fields(), start=start, stop=stop, filled=filled, **fields)
     queries, keys = whole.shape[2:]
     # Flattening the keys may copy them, which is too dear for a few queries on a long cache.
     if torch.is_grad_enabled() or (queries > 1 and (queries == keys or not whole.causal)):
@@ -115,7 +119,7 @@ def _span(whole: Mask, start: Any, stop: Any, filled: Any, last: Mask | None = N
 def _unpadded(whole: Mask, filled: Any) -> Mask:
     if not isinstance(filled, torch.Tensor) and filled == whole.shape[3]:
         return whole
-    filled = _per_row(whole, filled)
+    filled = per_row(whole, filled)
     return _span(whole, None, filled, filled)
 
 
@@ -130,7 +134,7 @@ def _padded(whole: Mask, real: Any, filled: Any) -> Mask:
         return _sorted(whole, real, slots, filled)
 
     so_far = real.cumsum(1, dtype=torch.int32)
-    row_filled = _per_row(whole, filled)
+    row_filled = per_row(whole, filled)
     start = torch.minimum((so_far == 0).sum(1, dtype=torch.int32), row_filled)
     stop = start + so_far[:, -1]
     beyond_holes = (real & (slots >= stop[:, None])).any(1)
@@ -148,17 +152,24 @@ def _padded(whole: Mask, real: Any, filled: Any) -> Mask:
         return _sorted(whole, real, slots, filled)
     if holes:
         hidden, inner = ~real[:, :, None, None], _unpadded(whole, filled)
-        return HoledMask(**whole.fields(), hidden=hidden, inner=inner)
+        return HoledMask(**whole.fields(), real=real, hidden=hidden, inner=inner)
     last = None
     if right and whole.causal and not torch.is_grad_enabled():  # generate continues from it
-        last = _sorted(replace(whole, shape=(len(real), 1, 1, keys)), real, slots, filled)
-    return _span(whole, start, stop, row_filled if whole.positional else stop, last)
+        last = last_query(whole, real, filled)
+    return _span(whole, start, stop, row_filled if whole.positional else stop, real=real, last=last)
+
+
+def last_query(whole: Mask, real: Any, filled: Any) -> Mask:
+    batch, keys = real.shape
+    one = replace(Mask(**whole.fields()), shape=(batch, 1, 1, keys))
+    return _sorted(one, real, torch.arange(keys, device=whole.device), filled)
 
 
 def _sorted(whole: Mask, real: Any, slots: Any, filled: Any) -> Mask:
     if (reach := whole.window[0]) is not None:
         real = real & (slots >= filled - 1 - reach)
-    stop = _per_row(whole, whole.shape[3])
+    stop = per_row(whole, whole.shape[3])
     unordered = replace(whole, causal=False, window=(None, None))
     inner = _span(unordered, stop - real.sum(1, dtype=torch.int32), stop, stop)
-    return SortedMask(**whole.fields(), order=real.byte().argsort(dim=1, stable=True), inner=inner)
+    order = real.byte().argsort(dim=1, stable=True)
+    return SortedMask(**whole.fields(), real=real, order=order, inner=inner)

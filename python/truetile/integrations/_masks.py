@@ -42,6 +42,7 @@ class Mask:
     window: Window
     # These rows, split where position_ids restart. None while that is still to be looked for.
     by_positions: "Mask | bool | None" = False
+    real: Any = None  # (batch, keys), false at padding; None if there is none
     ndim = 4
 
     @property
@@ -100,6 +101,7 @@ class PackedMask(Mask):
 
     query_offsets: Any
     key_offsets: Any
+    starts: Any = None  # (batch, tokens), where the offsets were made from these
 
     def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
         return self._on_sequences(q, k, v, (self.query_offsets, self.key_offsets), options)
@@ -148,7 +150,7 @@ class SortedMask(Mask):
     """All the queries of a row see the same keys, so the hidden ones can be moved to its left."""
 
     order: Any  # (batch, keys)
-    inner: Mask
+    inner: SpanMask
 
     def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
         rows = torch.arange(len(k), device=self.device)[:, None]

@@ -6,9 +6,11 @@ import torch
 import transformers
 
 from truetile.integrations._admission import NAME, check_models_at_load
-from truetile.integrations._make_mask import make_mask, packed, refuse_tensor
+from truetile.integrations._layers import in_one_dtype, is_causal_unmasked, may_cross, reads_text
+from truetile.integrations._make_mask import make_mask, refuse_tensor
 from truetile.integrations._masks import Mask, Options, PackedMask
 from truetile.integrations._patterns import refuse
+from truetile.integrations._restarts import split_at_restarts
 
 # Keywords that change the result. Models also pass down many that do not concern attention.
 _REFUSED = {
@@ -40,7 +42,8 @@ def attention_forward(
     for name in kwargs:
         if name in _REFUSED and kwargs[name] is not None and kwargs[name] is not False:
             refuse(f"{name} is given, for {_REFUSED[name]}", "attention without it is accepted")
-    q, k, v = _in_one_dtype(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k, v = in_one_dtype(module, q, k, v)
     options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout or torch.is_grad_enabled():
         options["dropout_p"] = dropout
@@ -53,31 +56,29 @@ def attention_forward(
     else:
         mask = _checked(attention_mask, q, k)
     if kwargs.get("cu_seq_lens_q") is not None:
-        mask = _split_at_offsets(mask, kwargs, options)
-    elif mask.by_positions is not False:
-        mask = _split_at_restarts(mask, kwargs)
+        if not mask.causal and may_cross(module):
+            refuse(
+                "cu_seq_lens_q is given, in a model with cross-attention",
+                "packed rows in an encoder or a decoder alone are accepted",
+            )
+        if mask.causal or (attention_mask is not None and reads_text(module)):
+            mask = _split_at_offsets(mask, kwargs, options)
+    elif mask.by_positions is not False and mask.shape[2:] == (q.shape[1], k.shape[1]):
+        mask = _split_at_positions(module, mask, kwargs.get("position_ids"))
     return mask.attend(q, k, v, options), None
 
 
-def _in_one_dtype(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
-    """Rotary embedding, or a norm kept in float32, leaves q and k wider than v."""
-    dtype = v.dtype
-    if torch.is_autocast_enabled(device := "cuda" if q.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(device)
-    elif q.dtype == k.dtype == dtype:
-        return q, k, v
-    return q.to(dtype), k.to(dtype), v.to(dtype)
-
-
 def _mask_from_keywords(module: Any, q: Any, k: Any, kwargs: dict[str, Any]) -> Mask:
-    """For layers that are given no mask, as in most vision models."""
-    causal = kwargs.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    window = kwargs.get("sliding_window")
-    if not isinstance(window, tuple):
-        window = (None, None) if window is None else (window - 1, window - 1)
+    """For layers that are given no mask: most in vision models, and a decoder's called alone."""
     shape = (q.shape[0], 1, q.shape[1], k.shape[1])
-    return Mask(shape=shape, device=q.device, causal=bool(causal), window=window)
+    mask = Mask(shape=shape, device=q.device, causal=False, window=(None, None))
+    if is_causal_unmasked(module, kwargs.get("is_causal")):
+        mask.causal = True
+        if (window := kwargs.get("sliding_window")) is not None:
+            mask.window = window if isinstance(window, tuple) else (window - 1, None)
+        if 1 < q.shape[1] <= k.shape[1]:
+            mask.by_positions = None
+    return mask
 
 
 def _checked(mask: Any, q: Any, k: Any) -> Mask:
@@ -110,19 +111,12 @@ def _split_at_offsets(mask: Mask, kwargs: dict[str, Any], options: Options) -> M
     return PackedMask(**mask.fields(), query_offsets=queries, key_offsets=keys)
 
 
-def _split_at_restarts(mask: Mask, kwargs: dict[str, Any]) -> Mask:
-    """Transformers overlooks packed rows beside a cache or a mask of ones, and in some models."""
+def _split_at_positions(module: Any, mask: Mask, positions: Any) -> Mask:
+    if not (mask.causal or (reads_text(module) and not may_cross(module))):
+        return mask
     if isinstance(mask.by_positions, Mask):
         return mask.by_positions
-    positions = kwargs.get("position_ids")
-    if positions is None or positions.shape[1:] != (mask.shape[2],):
-        return mask
-    starts = positions == positions.amin(1, keepdim=True)
-    starts[:, 0] = True
-    split = packed(mask, starts)
-    if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside
-        mask.by_positions = split
-    return split
+    return mask if positions is None else split_at_restarts(mask, positions)
 
 
 transformers.AttentionInterface.register(NAME, attention_forward)

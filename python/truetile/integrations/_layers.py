@@ -1,0 +1,60 @@
+"""What a layer's module says about the attention that it asks for."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def is_causal_unmasked(module: Any, keyword: bool | None) -> bool:
+    """Whether a layer that is given no mask is causal."""
+    causal = getattr(module, "is_causal", False) if keyword is None else keyword
+    return bool(causal) and not _eager_only(type(module).__module__)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _eager_only(source: str) -> bool:
+    """Eager attention never reads `is_causal`, so models that know no other leave it wrong."""
+    models: list[Any] = [
+        found
+        for found in getattr(sys.modules.get(source), "__dict__", {}).values()
+        if isinstance(found, type) and issubclass(found, PreTrainedModel)
+        if found.__module__ == source
+    ]
+    return bool(models) and not any(m._supports_sdpa or m._supports_flash_attn for m in models)
+
+
+def may_cross(module: Any) -> bool:
+    """Whether the keys of a layer that is not causal may belong to another sequence."""
+    config = getattr(module, "config", None)
+    flags = ("is_encoder_decoder", "is_decoder", "add_cross_attention")
+    return "Cross" in type(module).__name__ or any(getattr(config, flag, False) for flag in flags)
+
+
+def reads_text(module: Any) -> bool:
+    """A model of text and images hands the text's keywords to its vision tower too."""
+    return not hasattr(module, "config") or hasattr(module.config, "vocab_size")
+
+
+def in_one_dtype(module: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Rotary embedding, or a norm kept in float32, widens q and k, and a cache then widens v."""
+    dtype = v.dtype
+    if torch.is_autocast_enabled(device := "cuda" if q.is_cuda else "cpu"):
+        dtype = torch.get_autocast_dtype(device)
+    elif dtype == torch.float32 and isinstance(module, torch.nn.Module):
+        dtype = _dtype_of_weights(module)
+    if q.dtype == k.dtype == v.dtype == dtype:
+        return q, k, v
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _dtype_of_weights(module: Any) -> Any:
+    for weight in module.parameters():
+        if weight.ndim > 1 and weight.dtype in HALVES:
+            return weight.dtype
+    config: Any = getattr(module, "config", None)
+    quantized = getattr(config, "_is_quantized", False)
+    return config.dtype if quantized and config.dtype in HALVES else torch.float32
