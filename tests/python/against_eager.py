@@ -29,6 +29,7 @@ _DECODER = {
 SETTINGS = {
     "llama": _DECODER,
     "qwen3": _DECODER,
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
     "gpt_bigcode": {"n_head": 4, "bos_token_id": None},
     "mistral": _DECODER | {"sliding_window": WINDOW},
     "gemma2": _DECODER

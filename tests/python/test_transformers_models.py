@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 import torch
+from packaging.version import Version
 
 import truetile as tt
 from against_eager import (
@@ -50,6 +51,9 @@ def test_a_model_with_a_table_of_its_own_layers_is_refused_at_load(architecture)
 
 
 @on_each_device
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="its ready-made masks are refused"
+)
 def test_is_causal_is_ignored_in_a_model_that_knows_only_eager_attention(device):
     config = transformers.BridgeTowerConfig(
         text_config=SMALL | HEADS | {"vocab_size": WORDS},
@@ -103,6 +107,20 @@ def test_the_offsets_of_packed_text_leave_the_vision_tower_alone(device):
 
     run = run_with(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
     check_against_eager(model, device, run, run_with())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_restarts_are_refused_where_recurrent_layers_would_join_the_documents(compiled):
+    eager, (tokens, real) = variant(model_of("lfm2"), "eager", "cpu"), batch_of("right", "cpu")
+    model = variant(eager, "truetile", "cpu")
+    if compiled:
+        model.compile(fullgraph=True, backend="eager")
+    inputs = {"attention_mask": real, "use_cache": False}
+    whole = model(tokens, position_ids=torch.arange(TOKENS)[None], **inputs).logits
+    expected = eager(tokens, **inputs).logits
+    torch.testing.assert_close(whole[real.bool()], expected[real.bool()], rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="recurrent layers would join the documents"):
+        model(tokens, position_ids=torch.arange(TOKENS)[None] % 10, **inputs)
 
 
 def test_offsets_are_refused_beside_cross_attention():

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 HALVES = (torch.bfloat16, torch.float16)
+RECURRENT = ("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent")
 
 
 def is_causal_unmasked(module: Any, keyword: bool | None) -> bool:
@@ -37,6 +38,13 @@ def may_cross(module: Any) -> bool:
 def reads_text(module: Any) -> bool:
     """A model of text and images hands the text's keywords to its vision tower too."""
     return not hasattr(module, "config") or hasattr(module.config, "vocab_size")
+
+
+def beside_recurrence(module: Any) -> bool:
+    """Whether the model also mixes tokens by other means than attention."""
+    config = getattr(module, "config", None)
+    lists = [getattr(config, name, None) or () for name in ("layer_types", "layers_block_type")]
+    return any(kind in RECURRENT for kinds in lists for kind in kinds)
 
 
 def in_one_dtype(module: Any, q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:

@@ -10,16 +10,26 @@ import torch
 from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
+from truetile.errors import Unsupported
 from truetile.integrations._make_mask import last_query, packed, per_row
 from truetile.integrations._masks import HoledMask, Mask, PackedMask, SortedMask, SpanMask
 
+_LEAKS = "position_ids restart, and the model's recurrent layers would join the documents"
 
-def split_at_restarts(mask: Mask, positions: Any) -> Mask:
+
+def split_at_restarts(mask: Mask, positions: Any, recurrent: bool) -> Mask:
+    """`recurrent` is true where splitting attention would not keep the documents apart."""
     batch, _, queries, _ = mask.shape
     if positions.shape[1:] != (queries,) or positions.shape[0] not in (1, batch):
         return mask
     restarts = _restarts(mask, positions.expand(batch, -1))
-    split = _split(mask, restarts) if is_tracing(restarts) or restarts.any() else mask
+    tracing, split = is_tracing(restarts), mask
+    if tracing and recurrent:
+        torch._assert_async(~restarts.any(), f"truetile: {_LEAKS}")
+    elif tracing or restarts.any():
+        if recurrent:
+            raise Unsupported(f"{_LEAKS}; one document a row is accepted, or packing by seq_idx")
+        split = _split(mask, restarts)
     if not torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside
         mask.by_positions = False if split is mask else split
     return split

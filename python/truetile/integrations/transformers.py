@@ -6,7 +6,13 @@ import torch
 import transformers
 
 from truetile.integrations._admission import NAME, check_models_at_load
-from truetile.integrations._layers import in_one_dtype, is_causal_unmasked, may_cross, reads_text
+from truetile.integrations._layers import (
+    beside_recurrence,
+    in_one_dtype,
+    is_causal_unmasked,
+    may_cross,
+    reads_text,
+)
 from truetile.integrations._make_mask import make_mask, refuse_tensor
 from truetile.integrations._masks import Mask, Options, PackedMask
 from truetile.integrations._patterns import refuse
@@ -64,7 +70,7 @@ def attention_forward(
         if mask.causal or (attention_mask is not None and reads_text(module)):
             mask = _split_at_offsets(mask, kwargs, options)
     elif mask.by_positions is not False and mask.shape[2:] == (q.shape[1], k.shape[1]):
-        mask = _split_at_positions(module, mask, kwargs.get("position_ids"))
+        mask = _split_at_positions(module, mask, kwargs)
     return mask.attend(q, k, v, options), None
 
 
@@ -111,12 +117,15 @@ def _split_at_offsets(mask: Mask, kwargs: dict[str, Any], options: Options) -> M
     return PackedMask(**mask.fields(), query_offsets=queries, key_offsets=keys)
 
 
-def _split_at_positions(module: Any, mask: Mask, positions: Any) -> Mask:
+def _split_at_positions(module: Any, mask: Mask, kwargs: dict[str, Any]) -> Mask:
     if not (mask.causal or (reads_text(module) and not may_cross(module))):
         return mask
     if isinstance(mask.by_positions, Mask):
         return mask.by_positions
-    return mask if positions is None else split_at_restarts(mask, positions)
+    if (positions := kwargs.get("position_ids")) is None:
+        return mask
+    recurrent = kwargs.get("seq_idx") is None and beside_recurrence(module)
+    return split_at_restarts(mask, positions, recurrent)
 
 
 transformers.AttentionInterface.register(NAME, attention_forward)
