@@ -261,6 +261,7 @@ def test_a_mask_moves_with_its_layer():
     [
         (True, {}, {"causal": True}),
         (True, {"is_causal": False}, {}),
+        (None, {}, {}),  # the layer does not say
         (True, {"sliding_window": 3}, {"causal": True, "window": (2, None)}),
         (False, {"sliding_window": 3}, {}),  # as in eager attention and SDPA
     ],
@@ -268,7 +269,7 @@ def test_a_mask_moves_with_its_layer():
 def test_layers_without_a_mask_follow_their_keywords(is_causal, keywords, options):
     q, k, v = torch.randn(3, 2, 9, 2, 8)
     heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    module = SimpleNamespace(is_causal=is_causal)
+    module = SimpleNamespace() if is_causal is None else SimpleNamespace(is_causal=is_causal)
     out, _ = integration.attention_forward(module, *heads_first, None, **keywords)
     assert torch.equal(out, tt.attention(q, k, v, **options))
 

@@ -52,7 +52,7 @@ def test_a_model_with_a_table_of_its_own_layers_is_refused_at_load(architecture)
 
 @on_each_device
 @pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"), reason="its ready-made masks are refused"
+    Version(transformers.__version__) < Version("5.17"), reason="its ready-made masks are refused"
 )
 def test_is_causal_is_ignored_in_a_model_that_knows_only_eager_attention(device):
     config = transformers.BridgeTowerConfig(
@@ -119,8 +119,13 @@ def test_restarts_are_refused_where_recurrent_layers_would_join_the_documents(co
     whole = model(tokens, position_ids=torch.arange(TOKENS)[None], **inputs).logits
     expected = eager(tokens, **inputs).logits
     torch.testing.assert_close(whole[real.bool()], expected[real.bool()], rtol=1e-4, atol=1e-4)
+    restarting = torch.arange(TOKENS)[None] % 10
     with pytest.raises(RuntimeError, match="recurrent layers would join the documents"):
-        model(tokens, position_ids=torch.arange(TOKENS)[None] % 10, **inputs)
+        model(tokens, position_ids=restarting, **inputs)
+    ours, eagers = (
+        each(tokens, position_ids=restarting, use_cache=False) for each in (model, eager)
+    )
+    torch.testing.assert_close(ours.logits, eagers.logits, rtol=1e-4, atol=1e-4)
 
 
 def test_offsets_are_refused_beside_cross_attention():

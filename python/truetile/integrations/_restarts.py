@@ -23,6 +23,8 @@ def split_at_restarts(mask: Mask, positions: Any, recurrent: bool) -> Mask:
     if positions.shape[1:] != (queries,) or positions.shape[0] not in (1, batch):
         return mask
     restarts = _restarts(mask, positions.expand(batch, -1))
+    if isinstance(mask, PackedMask):  # where Transformers has split the rows already
+        restarts = restarts & ~mask.starts
     tracing, split = is_tracing(restarts), mask
     if tracing and recurrent:
         torch._assert_async(~restarts.any(), f"truetile: {_LEAKS}")
