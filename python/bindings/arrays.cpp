@@ -4,11 +4,51 @@
 #include <array>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "values.hpp"
 
 namespace truetile::python {
 namespace {
+
+// The names that every call looks up. Making each string anew would cost more than the lookup.
+struct Attributes {
+  nb::handle empty = PyUnicode_InternFromString("empty");
+  nb::handle exchange_api = PyUnicode_InternFromString("exchange_api");
+  nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  nb::handle is_torch = PyUnicode_InternFromString("is_torch");
+  nb::handle mark_written = PyUnicode_InternFromString("mark_written");
+  nb::handle must_be_deterministic = PyUnicode_InternFromString("must_be_deterministic");
+  nb::handle nbytes = PyUnicode_InternFromString("nbytes");
+  nb::handle parameter_type = PyUnicode_InternFromString("parameter_type");
+  nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+  nb::handle type = PyUnicode_InternFromString("type");
+  nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
+};
+
+const Attributes& attributes() {
+  static const Attributes interned;
+  return interned;
+}
+
+// A storage may have been freed or shrunk under its views, as FSDP does. That of a zero tensor or
+// of a wrapper has a size but no address, which leaves a view of it with its bare offset.
+bool lies_in_storage(nb::handle tensor, const dlpack::Tensor& described) {
+  std::int64_t elements = 1;
+  for (int axis = described.rank - 1; axis >= 0; --axis) {
+    const std::int64_t size = described.shape[axis];
+    if (size == 0) return true;
+    elements += (size - 1) * (described.strides != nullptr ? described.strides[axis] : elements);
+  }
+  const std::int64_t element_bytes = described.type_bits * described.type_lanes / 8;
+  const auto offset = nb::cast<std::int64_t>(tensor.attr(attributes().storage_offset)());
+  const std::uint64_t address =
+      reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset;
+  if (described.data == nullptr || std::cmp_equal(address, offset * element_bytes)) return false;
+  const nb::object storage = tensor.attr(attributes().untyped_storage)();
+  return (offset + elements) * element_bytes <=
+         nb::cast<std::int64_t>(storage.attr(attributes().nbytes)());
+}
 
 void require_few_axes(const char* name, int rank) {
   if (rank > TensorView::kMaxRank) {
@@ -98,9 +138,9 @@ TensorView view_numpy(const char* name, nb::handle array, DType dtype, Role role
 Arrays::Arrays(nb::handle kind, nb::handle first)
     : kind_(kind),
       first_(first),
-      type_(kind.attr("type")),
-      is_torch_(kind.attr("is_torch").is(Py_True)) {
-  if (const nb::object capsule = kind.attr("exchange_api"); !capsule.is_none()) {
+      type_(kind.attr(attributes().type)),
+      is_torch_(kind.attr(attributes().is_torch).is(Py_True)) {
+  if (const nb::object capsule = kind.attr(attributes().exchange_api); !capsule.is_none()) {
     const auto* api =
         static_cast<const dlpack::ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
     while (api != nullptr && api->major_version != 1) api = api->older;
@@ -135,7 +175,7 @@ TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, Rol
            nb::type_name(type_));
   }
   if (!is_torch_) return view_numpy(name, array, numpy_dtype(name, array, accepted), role);
-  const dlpack::Tensor tensor = borrow(name, array);
+  const dlpack::Tensor tensor = borrow(name, array, role);
   const DType dtype = find_dtype(name, array, accepted, [&](DType known) {
     // Without the exchange API, narrow floats are exported as bytes.
     return exchange_ != nullptr ? holds(tensor, known) : names_dtype(array.attr("dtype"), known);
@@ -143,19 +183,40 @@ TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, Rol
   return view_dlpack(name, array, dtype, tensor);
 }
 
-dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor) {
+dlpack::Tensor Arrays::describe(nb::handle tensor) {
+  if (exchange_ == nullptr) {
+    const nb::object& capsule = kept_alive_.emplace_back(kind_.attr("export")(tensor));
+    return *static_cast<const dlpack::Tensor*>(nb::borrow<nb::capsule>(capsule).data());
+  }
+  dlpack::Tensor described = {};
+  if (exchange_->borrow(tensor.ptr(), &described) != 0) throw nb::python_error();
+  return described;
+}
+
+// DLPack describes any tensor as if its values lay in memory. This is the quick proof that they do.
+std::optional<dlpack::Tensor> Arrays::describe_if_plain(nb::handle tensor) {
+  const nb::handle type = tensor.type();
+  if (!type.is(type_) && !type.is(kind_.attr(attributes().parameter_type))) return std::nullopt;
   try {
-    // DLPack would drop the pending negation.
-    if (tensor.attr("is_neg")().is(Py_True)) {
-      refuse(name, "is a lazily negated view; the result of its resolve_neg() is accepted");
-    }
-    if (exchange_ == nullptr) {
-      const nb::object& capsule = kept_alive_.emplace_back(kind_.attr("export")(tensor));
-      return *static_cast<const dlpack::Tensor*>(nb::borrow<nb::capsule>(capsule).data());
-    }
-    dlpack::Tensor borrowed = {};
-    if (exchange_->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
-    return borrowed;
+    if (tensor.attr(attributes().is_neg)().is(Py_True)) return std::nullopt;
+    const dlpack::Tensor described = describe(tensor);
+    return lies_in_storage(tensor, described) ? std::optional(described) : std::nullopt;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;
+  }
+}
+
+dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor, Role role) {
+  if (role == Role::fresh) return describe(tensor);
+  if (const auto described = describe_if_plain(tensor)) return *described;
+  const nb::object resolved = kind_.attr("resolve")(name, tensor, role == Role::output);
+  if (resolved.is_none()) {
+    throw NeedsDispatcher(std::string(name) + " is no plain tensor; only those are accepted here");
+  }
+  kept_alive_.push_back(resolved);
+  try {
+    return describe(resolved);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     refuse(name, "exposes no memory ({}); a dense tensor on the CPU or an NVIDIA GPU is accepted",
@@ -166,21 +227,30 @@ dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor) {
 nb::object Arrays::empty(std::span<const std::int64_t> shape, const char* dtype) const {
   nb::list sizes;
   for (const std::int64_t size : shape) sizes.append(size);
-  const nb::object make = kind_.attr("empty");
+  const auto make = kind_.attr(attributes().empty);
   return dtype != nullptr ? make(first_, sizes, dtype) : make(first_, sizes);
 }
 
+Fresh Arrays::fresh_floats(const char* name, std::span<const std::int64_t> shape,
+                           const char* dtype) {
+  const nb::object array = empty(shape, dtype);
+  return {array, view(name, array, kFloats, Role::fresh)};
+}
+
 Fresh Arrays::empty_like(const char* name, const TensorView& model, const char* dtype) {
-  const nb::object array = empty(std::span(model.shape).first(model.rank), dtype);
-  return {array, output(name, array)};
+  return fresh_floats(name, std::span(model.shape).first(model.rank), dtype);
 }
 
 Fresh Arrays::fresh(const char* name, std::span<const std::int64_t> shape, DType dtype) {
   const nb::object array = empty(shape, std::string(name_of(dtype)).c_str());
-  return {array, output(name, array, std::array{dtype, DType::uint8})};
+  return {array, view(name, array, std::array{dtype, DType::uint8}, Role::fresh)};
 }
 
-void Arrays::mark_written(nb::handle array) const { kind_.attr("mark_written")(array); }
+void Arrays::mark_written(nb::handle array) const { kind_.attr(attributes().mark_written)(array); }
+
+bool Arrays::must_be_deterministic() const {
+  return kind_.attr(attributes().must_be_deterministic)().is(Py_True);
+}
 
 Execution Arrays::execution(Device device, const Settings& settings) {
   Execution execution = {.settings = settings};
@@ -196,7 +266,7 @@ Execution Arrays::execution(Device device, const Settings& settings) {
     const std::array shape = {std::max<std::int64_t>(static_cast<std::int64_t>(bytes), 1)};
     const nb::object memory = empty(shape, "uint8");
     kept_alive_.push_back(memory);
-    return borrow("scratch", memory).data;
+    return describe(memory).data;
   };
   return execution;
 }

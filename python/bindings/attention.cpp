@@ -34,6 +34,10 @@ struct AttentionCall {
   AttentionOptions options;
 };
 
+std::span<const std::int64_t> axes_of(std::initializer_list<std::int64_t> sizes, bool packed) {
+  return std::span(sizes).subspan(packed ? 1 : 0);
+}
+
 nb::object forward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
                    const nb::tuple& options, nb::handle return_lse, nb::handle settings) {
   AttentionCall arguments(kind, tensors, packing, options);
@@ -45,11 +49,31 @@ nb::object forward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& p
   return results.finish();
 }
 
-// `results` is (out, lse, dout, dlse).
+// Returns (out, lse, residual). A float32 output has lost nothing, so its residual has no columns.
+nb::object forward_with_residual(nb::handle kind, const nb::tuple& tensors,
+                                 const nb::tuple& packing, const nb::tuple& options,
+                                 nb::handle settings) {
+  AttentionCall arguments(kind, tensors, packing, options);
+  const AttentionShape shape = attention_shape(arguments.inputs, arguments.options);
+  const bool packed = !packing.empty();
+  const AttentionResults results(arguments.arrays, shape, packed, nb::none(), Py_True);
+  AttentionOutputs views = results.views();
+  const std::int64_t columns = views.out.dtype == DType::float32 ? 0 : shape.value_dim;
+  const Fresh residual = arguments.arrays.fresh(
+      "residual", axes_of({shape.batch, shape.heads, shape.queries, columns}, packed),
+      DType::uint8);
+  if (columns > 0) views.residual = residual.view;
+  const Execution execution = arguments.execution(settings);
+  call([&] { attention(arguments.inputs, views, arguments.options, execution); });
+  return results.finish() + nb::make_tuple(residual.array);
+}
+
+// `results` is (out, lse, dout, dlse, residual).
 nb::tuple backward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
                    const nb::tuple& options, const nb::tuple& results, nb::handle settings) {
   AttentionCall arguments(kind, tensors, packing, options);
   Arrays& arrays = arguments.arrays;
+  arguments.options.deterministic |= arrays.must_be_deterministic();
   attention_shape(arguments.inputs, arguments.options);  // refuse bad sizes before allocating them
   const Fresh dq = arrays.empty_like("dq", arguments.inputs.q);
   const Fresh dk = arrays.empty_like("dk", arguments.inputs.k);
@@ -60,6 +84,10 @@ nb::tuple backward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& p
                              .dout = arrays.input("dout", results[2]),
                              .dlse = arrays.optional_input("dlse", results[3]),
                              .gradients = {dq.view, dk.view, dv.view}};
+  const auto residual = arrays.optional_input("residual", results[4], std::array{DType::uint8});
+  if (residual && (views.out.dtype != DType::float32 || residual->size() > 0)) {
+    views.residual = residual;
+  }
   Fresh dsinks = {nb::none()};
   if (arguments.options.sinks) {
     dsinks = arrays.empty_like("dsinks", *arguments.options.sinks, "float32");
@@ -73,7 +101,8 @@ nb::tuple backward(nb::handle kind, const nb::tuple& tensors, const nb::tuple& p
 Plan explain(nb::handle kind, const nb::tuple& tensors, const nb::tuple& packing,
              const nb::tuple& options, bool backward, nb::handle arch, nb::handle compiler,
              nb::handle settings) {
-  const AttentionCall arguments(kind, tensors, packing, options);
+  AttentionCall arguments(kind, tensors, packing, options);
+  if (backward) arguments.options.deterministic |= arguments.arrays.must_be_deterministic();
   const TargetOverride target = {to_text("arch", arch), to_text("compiler", compiler)};
   const Settings chosen = to_settings(settings);
   const auto explain_pass = backward ? explain_attention_backward : explain_attention;
@@ -86,10 +115,6 @@ Cost cost(const std::array<std::int64_t, 7>& sizes, nb::handle dtype, bool causa
   const auto [batch, queries, keys, heads, kv_heads, head_dim, value_dim] = sizes;
   return kCount({batch, queries, keys, heads, kv_heads, head_dim, value_dim},
                 to_dtype("dtype", dtype), {.causal = causal, .window = to_window(window)});
-}
-
-std::span<const std::int64_t> axes_of(std::initializer_list<std::int64_t> sizes, bool packed) {
-  return std::span(sizes).subspan(packed ? 1 : 0);
 }
 
 }  // namespace
@@ -107,13 +132,15 @@ AttentionOptions view_options(Arrays& arrays, const nb::tuple& values, nb::handl
 AttentionResults::AttentionResults(Arrays& arrays, std::span<const std::int64_t> out_shape,
                                    std::span<const std::int64_t> lse_shape, nb::handle out,
                                    nb::handle return_lse)
-    : arrays_(arrays),
-      in_place_(!out.is_none()),
-      out_(in_place_ ? nb::borrow(out) : arrays.empty(out_shape)) {
-  views_.out = arrays.output("out", out_);
+    : arrays_(arrays), in_place_(!out.is_none()) {
+  const Fresh written = in_place_ ? Fresh{nb::borrow(out), arrays.output("out", out)}
+                                  : arrays.fresh_floats("out", out_shape);
+  out_ = written.array;
+  views_.out = written.view;
   if (to_flag("return_lse", return_lse)) {
-    lse_ = arrays.empty(lse_shape, "float32");
-    views_.lse = arrays.output("lse", lse_);
+    const Fresh lse = arrays.fresh_floats("lse", lse_shape, "float32");
+    lse_ = lse.array;
+    views_.lse = lse.view;
   }
 }
 
@@ -130,10 +157,12 @@ nb::object AttentionResults::finish() const {
 
 void bind_attention(nb::module_& module) {
   using namespace nb::literals;
-  module.def("attention", forward, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
-             "return_lse"_a.none(), "settings"_a.none());
-  module.def("attention_backward", backward, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
-             "results"_a, "settings"_a.none());
+  def_operation(module, "attention", forward, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
+                "return_lse"_a.none(), "settings"_a.none());
+  def_operation(module, "attention_with_residual", forward_with_residual, "kind"_a, "tensors"_a,
+                "packing"_a, "options"_a, "settings"_a.none());
+  def_operation(module, "attention_backward", backward, "kind"_a, "tensors"_a, "packing"_a,
+                "options"_a, "results"_a, "settings"_a.none());
   module.def("explain_attention", explain, "kind"_a, "tensors"_a, "packing"_a, "options"_a,
              "backward"_a, "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
   module.def("attention_cost", cost<attention_cost>, "sizes"_a, "dtype"_a, "causal"_a, "window"_a);

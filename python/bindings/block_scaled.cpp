@@ -81,12 +81,14 @@ BlockScaled view_block_scaled(Arrays& arrays, const nb::tuple& parts, PartNames 
 
 void bind_block_scaled(nb::module_& module) {
   using namespace nb::literals;
-  module.def("value_shape", shape, "kind"_a, "parts"_a);
+  def_operation(module, "value_shape", shape, "kind"_a, "parts"_a);
   module.def("own_dtypes", own_dtypes, "format"_a);
-  module.def("quantize", to_parts, "kind"_a, "x"_a, "format"_a.none(), "rounding"_a.none(),
-             "swizzled"_a.none(), "settings"_a.none());
-  module.def("dequantize", to_values, "kind"_a, "parts"_a, "dtype"_a.none(), "settings"_a.none());
-  module.def("convert_scales", to_other_layout, "kind"_a, "parts"_a, "settings"_a.none());
+  def_operation(module, "quantize", to_parts, "kind"_a, "x"_a, "format"_a.none(),
+                "rounding"_a.none(), "swizzled"_a.none(), "settings"_a.none());
+  def_operation(module, "dequantize", to_values, "kind"_a, "parts"_a, "dtype"_a.none(),
+                "settings"_a.none());
+  def_operation(module, "convert_scales", to_other_layout, "kind"_a, "parts"_a,
+                "settings"_a.none());
 }
 
 }  // namespace truetile::python

@@ -87,8 +87,9 @@ Plan plan_kvcache(nb::handle kind, const nb::tuple& tensors, const nb::tuple& ca
 
 void bind_kvcache(nb::module_& module) {
   using namespace nb::literals;
-  module.def("kvcache_attention", attend_kvcache, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
-             "appended"_a, "rotary"_a, "options"_a, "return_lse"_a.none(), "settings"_a.none());
+  def_operation(module, "kvcache_attention", attend_kvcache, "kind"_a, "tensors"_a, "cache"_a,
+                "requests"_a, "appended"_a, "rotary"_a, "options"_a, "return_lse"_a.none(),
+                "settings"_a.none());
   module.def("explain_kvcache_attention", plan_kvcache, "kind"_a, "tensors"_a, "cache"_a,
              "requests"_a, "appended"_a, "rotary"_a, "options"_a, "arch"_a.none(),
              "compiler"_a.none(), "settings"_a.none());

@@ -56,9 +56,9 @@ nb::tuple merge_backward(nb::handle kind, const nb::tuple& outs, const nb::tuple
 
 void bind_merge(nb::module_& module) {
   using namespace nb::literals;
-  module.def("merge_attention", merge_forward, "kind"_a, "outs"_a, "lses"_a);
-  module.def("merge_attention_backward", merge_backward, "kind"_a, "outs"_a, "lses"_a, "dout"_a,
-             "dlse"_a.none());
+  def_operation(module, "merge_attention", merge_forward, "kind"_a, "outs"_a, "lses"_a);
+  def_operation(module, "merge_attention_backward", merge_backward, "kind"_a, "outs"_a, "lses"_a,
+                "dout"_a, "dlse"_a.none());
 }
 
 }  // namespace truetile::python

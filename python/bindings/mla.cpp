@@ -49,8 +49,8 @@ Plan plan_mla(nb::handle kind, const nb::tuple& tensors, const nb::tuple& values
 
 void bind_mla(nb::module_& module) {
   using namespace nb::literals;
-  module.def("mla_decode", decode, "kind"_a, "tensors"_a, "options"_a, "return_lse"_a.none(),
-             "settings"_a.none());
+  def_operation(module, "mla_decode", decode, "kind"_a, "tensors"_a, "options"_a,
+                "return_lse"_a.none(), "settings"_a.none());
   module.def("explain_mla_decode", plan_mla, "kind"_a, "tensors"_a, "options"_a, "arch"_a.none(),
              "compiler"_a.none(), "settings"_a.none());
 }

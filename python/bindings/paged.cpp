@@ -83,12 +83,12 @@ PagedCache view_cache(Arrays& arrays, const nb::tuple& cache, Role role) {
 
 void bind_paged(nb::module_& module) {
   using namespace nb::literals;
-  module.def("paged_attention", attend_paged, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
-             "options"_a, "return_lse"_a.none(), "settings"_a.none());
+  def_operation(module, "paged_attention", attend_paged, "kind"_a, "tensors"_a, "cache"_a,
+                "requests"_a, "options"_a, "return_lse"_a.none(), "settings"_a.none());
   module.def("explain_paged_attention", plan_paged, "kind"_a, "tensors"_a, "cache"_a, "requests"_a,
              "options"_a, "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
-  module.def("append_kv", append, "kind"_a, "k"_a, "v"_a.none(), "cache"_a, "slots"_a.none(),
-             "settings"_a.none());
+  def_operation(module, "append_kv", append, "kind"_a, "k"_a, "v"_a.none(), "cache"_a,
+                "slots"_a.none(), "settings"_a.none());
 }
 
 }  // namespace truetile::python

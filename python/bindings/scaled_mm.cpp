@@ -100,7 +100,8 @@ Cost product_cost(nb::handle kind, const nb::tuple& a, const nb::tuple& b, nb::h
 
 void bind_scaled_mm(nb::module_& module) {
   using namespace nb::literals;
-  module.def("scaled_mm", multiply, "kind"_a, "a"_a, "b"_a, "options"_a, "settings"_a.none());
+  def_operation(module, "scaled_mm", multiply, "kind"_a, "a"_a, "b"_a, "options"_a,
+                "settings"_a.none());
   module.def("explain_scaled_mm", plan_product, "kind"_a, "a"_a, "b"_a, "options"_a,
              "arch"_a.none(), "compiler"_a.none(), "settings"_a.none());
   module.def("rehearse_cublas_lt", rehearse, "kind"_a, "a"_a, "b"_a, "options"_a, "block_scales"_a,

@@ -88,15 +88,26 @@ class Kind:
     def mark_written(self, array: Any) -> None:
         """Note that the caller's array was changed in place."""
 
+    def must_be_deterministic(self) -> bool:
+        return False
+
+    def direct(self) -> "Kind":
+        """The kind with which _core reads these arrays itself, or refuses them."""
+        return self
+
 
 class TorchKind(Kind):
     is_torch = True
 
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, may_dispatch: bool = False) -> None:
         require_torch()
-        from truetile import _autograd, _pytree  # noqa: F401  (they import torch)
+        from truetile import _autograd, _memory, _pytree  # noqa: F401  (they import torch)
 
         super().__init__(torch, torch.Tensor)
+        self.may_dispatch = may_dispatch
+        self.parameter_type = torch.nn.Parameter
+        self.memory = _memory
+        self.must_be_deterministic = torch._C._get_deterministic_algorithms  # type: ignore[method-assign]
         self.autograd = _autograd
         self.refuse_tangents = _autograd.refuse_tangents
         self.floats = (torch.float16, torch.bfloat16, torch.float32)
@@ -142,7 +153,12 @@ class TorchKind(Kind):
             return arrays
         dtypes = [model.dtype for model in models if self.is_float(model)]
         dtype = dtypes[0] if dtypes else self.library.get_autocast_dtype(device)
-        return [x.to(dtype) if self.is_float(x) and x.dtype != dtype else x for x in arrays]
+        return [self.cast(x, dtype) if self.is_float(x) and x.dtype != dtype else x for x in arrays]
+
+    def cast(self, tensor: Any, dtype: Any) -> Any:
+        """A view of freed storage stays as it is, for _core to refuse by its name."""
+        is_plain = not (self.is_traced or self.memory.intercepts_ops(type(tensor)))
+        return tensor if is_plain and self.memory.storage_shortfall(tensor) else tensor.to(dtype)
 
     def is_float(self, value: Any) -> bool:
         return isinstance(value, self.type) and value.dtype in self.floats  # type: ignore[attr-defined]
@@ -159,6 +175,17 @@ class TorchKind(Kind):
     def mark_written(self, array: Any) -> None:
         if not array.is_inference():
             self.increment_version(array)
+
+    def direct(self) -> Kind:
+        return TorchKind(self.library)
+
+    # _core calls these two when an argument is no plain tensor.
+    def resolve(self, name: str, tensor: Any, is_written: bool) -> Any:
+        return self.memory.resolve(name, tensor, is_written, self.may_dispatch)
+
+    def dispatch(self, function: str, *arguments: Any) -> Any:
+        kind = _dispatched()
+        return getattr(kind.core, function)(kind, *arguments)
 
     # These two serve versions of torch that lack the exchange API.
     def export(self, tensor: Any) -> object:
@@ -179,6 +206,7 @@ def kind_of(name: str, array: Any) -> Kind:
     if isinstance(array, getattr(torch, "Tensor", ())) and (
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()  # torch.jit.trace would record only the empty result
         or array.is_meta  # type: ignore[union-attr]
     ):
@@ -190,7 +218,7 @@ def kind_of(name: str, array: Any) -> Kind:
 
 
 def _dispatched() -> Kind:
-    """The kind of tensors that are traced, watched by a mode, or without memory of their own."""
+    """The kind of tensors that are traced, transformed, watched by a mode, or of a subclass."""
     from truetile.ops._stand_ins import KIND
 
     return KIND
@@ -199,8 +227,8 @@ def _dispatched() -> Kind:
 def _find_kind(name: str, array: object) -> Kind:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(array, torch.Tensor):
-        is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        return TorchKind(torch) if is_plain else _dispatched()
+        kind = TorchKind(torch, may_dispatch=True)
+        return _dispatched() if kind.memory.intercepts_ops(type(array)) else kind
     if numpy is not None and isinstance(array, numpy.ndarray):
         return Kind(numpy, numpy.ndarray)
     raise InvalidArgument(

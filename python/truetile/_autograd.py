@@ -7,7 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from truetile import _core
-from truetile._arrays import Kind
+from truetile._arrays import Kind, kind_of
+from truetile._config import run_with
 from truetile._values import settled
 from truetile.errors import InvalidArgument, Unsupported
 
@@ -52,23 +53,23 @@ class Attention(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, constants: Values, q: Any, k: Any, v: Any, sinks: Any) -> Any:
         kind, alibi_slopes, packing, options, settings = constants
         tensors = (q, k, v, sinks, alibi_slopes)
-        out, lse = _core.attention(kind, (*tensors, None), packing, options, True, settings)
+        results = _core.attention_with_residual(kind, tensors, packing, options, settings)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(out, lse, *tensors, *packing[:2])
+        ctx.save_for_backward(*results, *tensors, *packing[:2])
         # Backward may run on another thread, which does not see this one's settings.
-        ctx.constants = (kind, packing[2:], options, settings)
-        return out, lse
+        ctx.constants = (packing[2:], options, settings)
+        return results[:2]
 
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
-        kind, hints, options, settings = ctx.constants
-        saved = ctx.saved_tensors
-        (out, lse), tensors, offsets = saved[:2], saved[2:7], saved[7:]
-        results = (out, lse, *_arriving(out, dout, dlse))
+        hints, options, settings = ctx.constants
+        out, lse, residual, q, k, v, sinks, alibi_slopes, *offsets = ctx.saved_tensors
+        tensors, packing = (q, k, v, sinks, alibi_slopes), (*offsets, *hints)
+        results = (out, lse, *_arriving(out, dout, dlse), residual)
+        kind = kind_of("q", q)  # a mode or a transform may have begun since forward
+        arguments = (kind, tensors, packing, options, results, settings)
         return None, *_first_derivative(
-            lambda: _core.attention_backward(
-                kind, tensors, offsets + hints, options, results, settings
-            ),
+            lambda: run_with(settings, kind.core.attention_backward, *arguments),
             *tensors,
             dout,
             dlse,
@@ -85,15 +86,15 @@ class Merge(torch.autograd.Function):  # type: ignore[misc]
         results = _core.merge_attention(kind, *halves(parts))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parts)
-        ctx.kind = kind
         return results
 
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
         parts = ctx.saved_tensors
         gradients = _arriving(parts[0], dout, dlse)
+        kind = kind_of("outs[0]", parts[0])
         return None, *_first_derivative(
-            lambda: _core.merge_attention_backward(ctx.kind, *halves(parts), *gradients),
+            lambda: kind.core.merge_attention_backward(kind, *halves(parts), *gradients),
             *parts,
             dout,
             dlse,
@@ -110,15 +111,12 @@ def _requires_grad(tensor: Any) -> bool:
 
 def _arriving(out: Any, dout: Any, dlse: Any) -> tuple[Any, Any]:
     """The gradients of out and LSE, of which either may be None, as the bindings take them."""
-    dout, dlse = _in_memory(dout), _in_memory(dlse)
-    return torch.zeros_like(out) if dout is None else dout, dlse
+    return torch.zeros_like(out) if dout is None else _dense(dout), _dense(dlse)
 
 
-def _in_memory(gradient: Any) -> Any:
-    """Autograd may send a gradient that is sparse, lazily negated, or zero with no memory."""
-    if gradient is None or gradient._is_zerotensor():
-        return None
-    return gradient.to_dense().resolve_neg()
+def _dense(gradient: Any) -> Any:
+    """Autograd may send a sparse gradient."""
+    return gradient if gradient is None or gradient.layout is torch.strided else gradient.to_dense()
 
 
 def refuse_tangents(tensors: Sequence[Any]) -> None:
@@ -132,7 +130,8 @@ def refuse_tangents(tensors: Sequence[Any]) -> None:
 
 def _first_derivative(compute: Callable[[], Values], *dependencies: Any) -> Values:
     """Return `compute()`. Under create_graph=True, differentiating that raises."""
-    if not torch.is_grad_enabled():
+    # Under a transform the ops serve, and they refuse it themselves.
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return compute()
     gradients: Values = FirstDerivative.apply(compute, *dependencies)
     return gradients

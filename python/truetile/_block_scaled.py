@@ -194,7 +194,7 @@ def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
 
 
 def _is_basic_index(index: object) -> bool:
-    return isinstance(index, numbers.Integral | slice) and not isinstance(index, bool)
+    return isinstance(index, (numbers.Integral, slice)) and not isinstance(index, bool)
 
 
 def require_block_scaled(name: str, value: object) -> None:

@@ -1,12 +1,21 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Any, Literal
 
 from truetile import _core
 
 # None stands for the settings of the environment.
 settings: ContextVar[_core.Settings | None] = ContextVar("truetile_settings", default=None)
+
+
+def run_with(chosen: _core.Settings | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` under these settings, which is how they reach a registered op."""
+    token = settings.set(chosen)
+    try:
+        return function(*arguments)
+    finally:
+        settings.reset(token)
 
 
 @contextmanager

@@ -107,12 +107,19 @@ def attention(
     return_lse: bool,
     settings: Settings | None,
 ) -> Any: ...
+def attention_with_residual(
+    kind: Kind,
+    tensors: tuple[Any, ...],
+    packing: tuple[Any, ...],
+    options: tuple[Any, ...],
+    settings: Settings | None,
+) -> tuple[Any, Any, Any]: ...
 def attention_backward(
     kind: Kind,
     tensors: tuple[Any, ...],
     packing: tuple[Any, ...],
     options: tuple[Any, ...],
-    results: tuple[Any, Any, Any, Any],
+    results: tuple[Any, Any, Any, Any, Any],
     settings: Settings | None,
 ) -> tuple[Any, Any, Any, Any]: ...
 def explain_attention(

@@ -72,13 +72,14 @@ def explain(
     target = (arch, compiler, settings.get())
     if name == "scaled_mm":
         a, b, *rest = call.arguments.values()
-        return _core.explain_scaled_mm(*operands(a, b), tuple(rest), *target)
+        kind, left, right = operands(a, b)
+        return _core.explain_scaled_mm(kind.direct(), left, right, tuple(rest), *target)
 
     def values(group: tuple[str, ...]) -> tuple[Any, ...]:
         return tuple(call.arguments[key] for key in group if key in call.arguments)
 
     cast = [key for key in ("q", "k", "v", "q_nope", "q_pe") if key in call.arguments]
-    kind = kind_of(cast[0], call.arguments[cast[0]])
+    kind = kind_of(cast[0], call.arguments[cast[0]]).direct()
     arrays = kind.autocast(values(tuple(cast)), *values(("k_cache", "kv_cache", "out")))
     call.arguments.update(zip(cast, arrays, strict=True))
     if name == "mla_decode":

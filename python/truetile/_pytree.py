@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from truetile._block_scaled import BlockScaled, unchecked
@@ -37,3 +38,4 @@ pytree.register_pytree_node(
     from_dumpable_context=lambda text: tuple(json.loads(text)),
     flatten_with_keys_fn=_flatten_with_keys,
 )
+register_pytree_flatten_spec(BlockScaled, lambda tensor, _: _flatten(tensor)[0])  # for torch 2.5

@@ -44,9 +44,13 @@ def to_flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
     number = to_scalar(name, value)
-    if (isinstance(number, int) and number in (0, 1)) or type(number).__name__ == "SymBool":
+    if (isinstance(number, int) and number in (0, 1)) or _is_symbolic_flag(number):
         return True if number else False  # noqa: SIM210  (bool() would stay symbolic)
     raise InvalidArgument(f"{name} is {value!r}; True and False are accepted")
+
+
+def _is_symbolic_flag(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "SymBool", ()))
 
 
 def settled(options: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Forward and backward, dense or packed, through truetile and through plain PyTorch autograd."""
 
 import math
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 
 import torch
@@ -110,6 +111,29 @@ def check_gradients(problem, **options):
         assert ours[name].shape == exact[name].shape, name
         assert largest_error(ours[name], exact[name]) <= limit, name
     return ours
+
+
+def tied_maxima_error(find_dq, device):
+    """The relative error of `find_dq(q, k, v, dout)`, which is causal.
+
+    Two keys share each row's weight, and the values have a large common part. dP - delta then
+    cancels, and a delta from the rounded output leaves dq 25% off.
+    """
+    q, k, v, dout = torch.randn(4, 1, 1024, 4, 64)
+    k[:, :2] = 1.2
+    q, k, v, dout = (x.to(device, torch.bfloat16) for x in (q + 1, k, 0.3 * v - 2.4, dout))
+    wide = {"q": q.double(), "k": k.double(), "v": v.double(), "dout": dout.double()}
+    exact = differentiate(reference_attention, **wide, causal=True)["dq"]
+    return ((find_dq(q, k, v, dout) - exact).norm() / exact.norm()).item()
+
+
+@contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_same(results, expected, atomic_dq=False):

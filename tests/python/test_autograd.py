@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import truetile as tt
 from gradients import assert_same, dense_problem, differentiate, packed_problem, truetile_attention
 from support import random_qkv, run_python
-from truetile._backward import attention_backward
+from truetile._backward import attention_backward, attention_with_residual
 
 
 @pytest.fixture(params=["dense", "packed"])
@@ -93,7 +93,10 @@ def test_numpy_arrays_have_a_backward_function():
     expected = differentiate(**problem, causal=True)
     saved = {name: expected.pop(name) for name in ("out", "lse")}
     arrays = {name: tensor.numpy() for name, tensor in (problem | saved).items()}
-    found = attention_backward(**arrays, causal=True)
+    *_, residual = attention_with_residual(
+        *map(arrays.get, "qkv"), sinks=arrays["sinks"], causal=True
+    )
+    found = attention_backward(**arrays, residual=residual, causal=True)
     assert all(type(gradient) is np.ndarray for gradient in found)
     assert_same(dict(zip(expected, map(torch.from_numpy, found), strict=True)), expected)
 

@@ -13,7 +13,14 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import truetile as tt
-from gradients import assert_same, check_gradients, dense_problem, differentiate
+from gradients import (
+    assert_same,
+    check_gradients,
+    dense_problem,
+    deterministic_algorithms,
+    differentiate,
+    tied_maxima_error,
+)
 from gradients import reference_attention as reference
 from ranks import TIMEOUT, Ranks
 from support import LAYOUTS, plain_attention
@@ -94,6 +101,27 @@ def check_float32(**case):
 )
 def test_float32_gives_the_gradients_of_one_call(ranks, case):
     ranks.run(check_float32, **case)
+
+
+def ring_dq(q, k, v, dout, **options):
+    return around_the_ring({"q": q, "k": k, "v": v, "dout": dout, "causal": True} | options)["dq"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dq_is_accurate_on_tied_maxima(ranks, device):
+    assert ranks.run(tied_maxima_error, ring_dq, device)[0] < 0.03
+
+
+def check_torchs_deterministic_switch():
+    problem = dense_problem("cuda", 16384, 16384, batch=1, dims=(128, 128))
+    expected = ring_dq(**problem, deterministic=True)
+    with deterministic_algorithms():
+        assert torch.equal(ring_dq(**problem), expected)
+
+
+@pytest.mark.gpu
+def test_torchs_deterministic_switch_reaches_the_ring(ranks):
+    ranks.run(check_torchs_deterministic_switch)
 
 
 def check_subgroups():

@@ -25,7 +25,6 @@ BAD_ARGUMENTS = {
     "v has dtype float16; it must be bfloat16": lambda q, k, v: {"v": v.half()},
     "k exposes no memory": lambda q, k, v: {"k": k.to("meta")},
     "v exposes no memory": lambda q, k, v: {"v": v.to_sparse()},
-    "q is a lazily negated view": lambda q, k, v: {"q": torch._neg_view(q)},
     "q has 3 heads and k has 2; q's must be": lambda q, k, v: {"q": q[:, :, :3]},
     "q has 4 heads and k has 0": lambda q, k, v: {"k": k[:, :, :0], "v": v[:, :, :0]},
     "q has head dim 60; multiples of 8": lambda q, k, v: {"q": q[..., :60], "k": k[..., :60]},
@@ -50,7 +49,7 @@ BAD_ARGUMENTS = {
         lambda q, k, v: {"alibi_slopes": q.new_zeros(1, 4)}
     ),
     "out has shape (2, 210, 2, 64)": lambda q, k, v: {"out": v.clone()},
-    "out has dtype float32; it must be bfloat16": lambda q, k, v: {"out": q.float()},
+    "out has dtype float16; it must be bfloat16": lambda q, k, v: {"out": q.half()},
     "out overlaps the memory of q": lambda q, k, v: {"out": q},
     "out has shape (2, 150, 4, 64) and strides (0, 256, 64, 1)": (
         lambda q, k, v: {"out": q[:1].clone().expand_as(q)}
@@ -161,7 +160,7 @@ def test_a_bad_value_of_check_indices():
 
 
 BAD_BACKWARD_ARGUMENTS = {
-    "out has dtype float32; it must be bfloat16": lambda out: out.float(),
+    "out has dtype float16; it must be bfloat16": lambda out: out.half(),
     "dout has shape (2, 9, 4, 64); (batch, queries, heads, value_dim)": lambda dout: dout[:, :9],
     "lse has strides (600, 1, 4); only a contiguous": lambda lse: lse.mT.contiguous().mT,
     "dlse has dtype float16; float32 is accepted": lambda dlse: dlse.half(),

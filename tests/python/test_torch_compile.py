@@ -72,6 +72,7 @@ def test_cuda_graph_trees_replay_on_new_values(name):
         pytest.param("generate", [2, 3], "cuda", marks=pytest.mark.gpu),
     ],
 )
+@torch._inductor.config.patch(enable_auto_functionalized_v2=True)  # the default from torch 2.6
 def test_inductor_hands_over_caches_where_they_lie(name, caches, where, monkeypatch):
     def spy(function, position):
         def call(*arguments):
@@ -139,7 +140,7 @@ def test_settings_are_read_at_run_time_and_reach_backward(monkeypatch):
         return lambda *arguments: seen.append(arguments[-1]) or original(*arguments)
 
     seen = []
-    for name in ("attention", "attention_backward"):
+    for name in ("attention_with_residual", "attention_backward"):
         monkeypatch.setattr(_core, name, spy(getattr(_core, name)))
     q = half("cpu", 1, 3, 2, 8).requires_grad_()
     compiled = compile_for("cpu", lambda q: tt.attention(q, q, q).sum())
@@ -160,7 +161,8 @@ def test_bad_arguments_end_in_truetiles_errors():
     q = half("cpu", 1, 3, 2, 8)
     with pytest.raises(tt.InvalidArgument, match=r"^k has dtype"):
         compile_for("cpu", attend)(q, q.float())
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="causal is 'yes'"):
+    # torch 2.5 names only the type of the error.
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"causal is 'yes'|InvalidArgument'>"):
         compile_for("cpu", attend)(q, q, causal="yes")
     with pytest.raises(tt.InvalidArgument, match=r"^causal is 'yes'"):
         torch.compile(attend, backend="eager")(q, q, causal="yes")
@@ -175,6 +177,31 @@ def test_export(name, strict):
     )
     expected = effects(program.function, program.arguments("cpu", 7))
     check_effects(effects(exported.module(), program.arguments("cpu", 7)), expected)
+
+
+@pytest.mark.parametrize("how", ["export", "compile"])
+def test_halves_of_one_buffer_are_both_written_by_either_functionalisation(how):
+    program = PROGRAMS["serve"]
+    expected = effects(program.function, program.arguments("cpu", 7))
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=how == "export"):
+        if how == "export":
+            exported = torch.export.export(Module(program.function), program.arguments("cpu", 7))
+            traced = exported.run_decompositions().module()
+        else:
+            traced = torch.compile(program.function, fullgraph=True)
+        check_effects(effects(traced, program.arguments("cpu", 7)), expected)
+
+
+@torch._inductor.config.patch(enable_auto_functionalized_v2=False)
+def test_the_older_functionalisation_writes_a_contiguous_input_at_an_offset():
+    def arguments():
+        q, k, k_cache, v_cache, *others = program.arguments("cpu", 7)
+        pools = [torch.stack([-cache, cache]) for cache in (k_cache, v_cache)]
+        return q, k, pools[0][1], pools[1][1], *others
+
+    program = PROGRAMS["generate"]
+    compiled = torch.compile(program.function, fullgraph=True)
+    check_effects(effects(compiled, arguments()), effects(program.function, arguments()))
 
 
 class Layer(torch.nn.Module):
@@ -207,7 +234,7 @@ def test_a_new_process_compiles_its_first_call_and_loads_an_exported_program(tmp
         q = torch.ones(1, 3, 2, 8)
         attend = torch.compile(lambda q: tt.attention(q, q, q), fullgraph=True, backend="eager")
         print(torch.equal(attend(q), tt.attention(q, q, q)))
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with torch._dynamo.config.patch(error_on_recompile=True):
             attend(q)
 
         import truetile.ops

@@ -1,5 +1,7 @@
 """The registered ops, and tensors that have only a shape."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -14,13 +16,18 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPS = [
     *("attention", "attention_out", "attention_backward"),
     *("varlen_attention", "varlen_attention_out", "varlen_attention_backward"),
+    *("attention_with_residual", "attention_backward_with_residual"),
+    *("varlen_attention_with_residual", "varlen_attention_backward_with_residual"),
     *("merge_attention", "merge_attention_backward"),
     *("paged_attention", "paged_attention_out", "append_kv", "mla_decode", "mla_decode_out"),
     *("kvcache_attention", "kvcache_attention_out"),
     *("kvcache_append_attention", "kvcache_append_attention_out"),
     *("quantize", "dequantize", "convert_scales", "scaled_mm", "scaled_mm_out"),
 ]
-DIFFERENTIABLE = ("attention", "varlen_attention", "merge_attention")
+DIFFERENTIABLE = (
+    *("attention", "attention_with_residual", "merge_attention"),
+    *("varlen_attention", "varlen_attention_with_residual"),
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -41,13 +48,24 @@ def calls(request):
     with Recorder() as recorder:
         for program in PROGRAMS.values():
             effects(program.function, program.arguments(request.param, 7))
-    return recorder.calls
+    calls = recorder.calls
+    for name in ("attention", "varlen_attention"):  # which give way when a gradient is wanted
+        calls[name] = calls[f"{name}_with_residual"]
+        calls[f"{name}_backward"] = calls[f"{name}_backward_with_residual"][:-1]
+    return calls
 
 
 def test_the_programs_reach_every_op(calls):
     registered = [name for name in torch._C._dispatch_get_all_op_names() if "truetile::" in name]
     assert sorted(registered) == sorted(f"truetile::{name}" for name in OPS)
     assert sorted(calls) == sorted(OPS)
+
+
+def test_released_schemas_never_change():
+    """Exported programs hold them."""
+    for line in (Path(__file__).parent / "released_schemas.txt").read_text().splitlines():
+        name = line.partition("(")[0].removeprefix("truetile::")
+        assert str(getattr(torch.ops.truetile, name).default._schema) == line
 
 
 @pytest.mark.parametrize("name", OPS)

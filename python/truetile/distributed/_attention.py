@@ -89,7 +89,7 @@ class RingAttention(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(*tensors, out, lse)
         # Backward may run on another thread, which does not see this one's tt.config.
         ctx.constants = (passes, call, contextvars.copy_context())
-        return out, lse
+        return out.to(tensors[0].dtype), lse
 
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
@@ -97,6 +97,8 @@ class RingAttention(torch.autograd.Function):  # type: ignore[misc]
         *tensors, out, lse = ctx.saved_tensors
         # Two layers' tensors would fit each other's buffers, so the ranks' order must be checked.
         passes.ring.agree({"the call": f"the backward pass of call {call}"})
+        if dout is None:
+            dout = torch.zeros_like(out, dtype=tensors[0].dtype)
         arguments = (*tensors, out, lse, *_arriving(out, dout, dlse))
         gradients = _first_derivative(
             lambda: context.run(passes.backward, *arguments), *tensors, dout, dlse

@@ -21,23 +21,28 @@ class Passes:
     options: dict[str, Any]  # those that every tile gets unchanged
 
     def forward(self, q: Any, k: Any, v: Any, sinks: Any) -> tuple[Any, Any]:
+        """The output is float32, which is how backward needs it for an accurate delta."""
         batch, queries, heads, _ = q.shape
         out = q.new_zeros((batch, queries, heads, v.shape[3]), dtype=torch.float32)
         lse = out.new_full((batch, heads, queries), -torch.inf)
         for source, (keys, values) in self.ring.circulate((k, v)):
             for tile in self._tiles(source, queries):
                 rows = tile.queries
-                part, part_lse = attention_forward(
-                    q[:, rows], keys[:, tile.keys], values[:, tile.keys], **self._of(tile, sinks)
+                part = out.new_empty(out[:, rows].shape)
+                merged = attention_forward(
+                    q[:, rows],
+                    keys[:, tile.keys],
+                    values[:, tile.keys],
+                    part,
+                    **self._of(tile, sinks),
                 )
-                merged = part.float(), part_lse
                 if not tile.diagonal or rows != ALL:  # which comes first, and alone
-                    merged = merge_attention((out[:, rows], merged[0]), (lse[..., rows], part_lse))
+                    merged = merge_attention((out[:, rows], part), (lse[..., rows], merged[1]))
                 if rows == ALL:
                     out, lse = merged
                 else:
                     out[:, rows], lse[..., rows] = merged
-        return out.to(q.dtype), lse
+        return out, lse
 
     def backward(
         self, q: Any, k: Any, v: Any, sinks: Any, out: Any, lse: Any, dout: Any, dlse: Any

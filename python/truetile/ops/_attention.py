@@ -1,13 +1,16 @@
 """The ops that have derivatives: attention, varlen_attention and merge_attention."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from truetile import _core
-from truetile._autograd import _arriving, halves, refuse_second_derivative, require_differentiable
+from truetile._autograd import _arriving, refuse_second_derivative, require_differentiable
 from truetile._config import settings
-from truetile.ops._operation import EAGER, Attending, Operation
+from truetile.ops import _flops
+from truetile.ops._batching import Rule, as_one_batch, one_by_one
+from truetile.ops._operation import EAGER, Attending, Function, Operation
 from truetile.ops._parameters import Values
 
 SCORE_OPTIONS = "bool causal, window window, float scale, float softcap"
@@ -33,64 +36,110 @@ def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
 
 
 def _forward(out: Any, tensors: Values, packing: Values, options: Values) -> Any:
+    return _core.attention(EAGER, (*tensors, out), packing, options, True, settings.get())
+
+
+def _fake_forward(tensors: Values, *_: Values) -> tuple[torch.Tensor, torch.Tensor]:
+    return empty_results(tensors[0], tensors[2].shape[-1])
+
+
+def _forward_with_residual(tensors: Values, packing: Values, options: Values) -> Values:
     chosen = settings.get()
-    out, lse = _core.attention(EAGER, (*tensors, out), packing, options, True, chosen)
+    out, lse, residual = _core.attention_with_residual(EAGER, tensors, packing, options, chosen)
     # Backward may run on a thread that does not see these settings, and a graph passes it nothing
     # but tensors.
     lse.untyped_storage().truetile_settings = chosen
-    return out, lse
+    return out, lse, residual
 
 
-def _backward(tensors: Values, packing: Values, options: Values, results: Values) -> list[Any]:
-    chosen = getattr(results[1].untyped_storage(), "truetile_settings", settings.get())
-    gradients = _core.attention_backward(EAGER, tensors, packing, options, results, chosen)
-    return [gradient for gradient in gradients if gradient is not None]
+def _fake_forward_with_residual(tensors: Values, *_: Values) -> Values:
+    out, lse = _fake_forward(tensors)
+    columns = 0 if out.dtype == torch.float32 else out.shape[-1]
+    return out, lse, lse.new_empty((*lse.shape, columns), dtype=torch.uint8)
 
 
-def _fake_backward(tensors: Values, *_: Values) -> list[torch.Tensor]:
-    *qkv, sinks, _slopes = tensors
-    dsinks = [] if sinks is None else [_empty_like(sinks, torch.float32)]
-    return [*map(_empty_like, qkv), *dsinks]
+def _backward(tensors: Values, packing: Values, options: Values, results: Values) -> Values:
+    lse = results[1]
+    chosen = getattr(lse.untyped_storage(), "truetile_settings", settings.get())
+    *dqkv, dsinks = _core.attention_backward(EAGER, tensors, packing, options, results, chosen)
+    return *dqkv, lse.new_empty(0) if dsinks is None else dsinks
+
+
+def _fake_backward(tensors: Values, *_: Values) -> Values:
+    q, k, v, sinks, _slopes = tensors
+    dsinks = q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32)
+    return _empty_like(q), _empty_like(k), _empty_like(v), dsinks
+
+
+def _present(gradients: Values, sinks: Any) -> list[torch.Tensor]:
+    """Without sinks, their gradient is an empty tensor that only holds its place."""
+    return list(gradients[:3] if sinks is None else gradients)
+
+
+def _without_residual(backward: Function) -> Function:
+    def run(tensors: Values, packing: Values, options: Values, results: Values) -> Any:
+        return _present(backward(tensors, packing, options, (*results, None)), tensors[3])
+
+    return run
 
 
 class Passes:
-    """The ops of dense or of packed attention."""
+    """The ops of dense or of packed attention.
 
-    def __init__(self, name: str, packing: str) -> None:
+    When a gradient is wanted, the forward op gives way to the one that also returns the residual.
+    """
+
+    def __init__(self, name: str, packing: str, vmap: Rule) -> None:
         groups = (_TENSORS, packing, _OPTIONS)
+        results = f"Tensor out, Tensor lse, {_ARRIVING}"
         self.forward = Attending(
             name,
             groups,
             _forward,
-            lambda tensors, *_: empty_results(tensors[0], tensors[2].shape[-1]),
-            backward=self._differentiate,
-            setup_context=self._save,
+            _fake_forward,
+            _flops.attention,
+            for_training=lambda *flat: self.with_residual.op(*flat)[:2],
+            vmap=vmap,
         )
-        self.backward = Operation(
-            f"{name}_backward",
-            (*groups, f"Tensor out, Tensor lse, {_ARRIVING}"),
-            "Tensor[]",
+        self.with_residual: Operation = Operation(
+            f"{name}_with_residual",
+            groups,
+            "(Tensor, Tensor, Tensor)",
+            _forward_with_residual,
+            _fake_forward_with_residual,
+            backward=self._differentiate,
+            flops=_flops.attention,
+            vmap=vmap,
+        )
+        backward = partial(
+            Operation, backward=refuse_second_derivative, flops=_flops.attention_backward, vmap=vmap
+        )
+        self.backward_with_residual = backward(
+            f"{name}_backward_with_residual",
+            (*groups, f"{results}, Tensor residual"),
+            "(Tensor, Tensor, Tensor, Tensor)",
             _backward,
             _fake_backward,
-            refuse_second_derivative,
+        )
+        self.backward = backward(
+            f"{name}_backward",
+            (*groups, results),
+            "Tensor[]",
+            _without_residual(_backward),
+            _without_residual(_fake_backward),
         )
 
-    @staticmethod
-    def _save(ctx: Any, inputs: Values, output: Values) -> None:
-        require_differentiable((*inputs[:5], None))
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*output, *(x if torch.is_tensor(x) else None for x in inputs))
-        ctx.constants = [None if torch.is_tensor(x) else x for x in inputs]
-
-    def _differentiate(self, ctx: Any, dout: Any, dlse: Any) -> Values:
-        out, lse, *saved = ctx.saved_tensors
-        inputs = [c if x is None else x for x, c in zip(saved, ctx.constants, strict=True)]
-        gradients = self.backward.op(*inputs, out, lse, *_arriving(out, dout, dlse))
-        return *gradients, *[None] * (len(inputs) - len(gradients))
+    def _differentiate(self, flat: Values, results: Values, arriving: Values) -> list[torch.Tensor]:
+        require_differentiable((*flat[:5], None))
+        (out, lse, residual), (dout, dlse, _) = results, arriving
+        gradients = self.backward_with_residual.op(
+            *flat, out, lse, *_arriving(out, dout, dlse), residual
+        )
+        return _present(gradients, sinks=flat[3])
 
 
-dense = Passes("attention", "")
-varlen = Passes("varlen_attention", _PACKING)
+dense = Passes("attention", "", as_one_batch)
+varlen = Passes("varlen_attention", _PACKING, one_by_one)
 
 
 def _fake_merge(parts: Values) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,14 +147,9 @@ def _fake_merge(parts: Values) -> tuple[torch.Tensor, torch.Tensor]:
     return _empty_like(outs[0]), _empty_like(lses[0], torch.float32)
 
 
-def _save_parts(ctx: Any, inputs: Values, output: Values) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[0], *inputs[1])
-
-
-def _differentiate_merge(ctx: Any, dout: Any, dlse: Any) -> Values:
-    outs, lses = halves(ctx.saved_tensors)
-    return halves(merge_backward.op(outs, lses, *_arriving(outs[0], dout, dlse)))
+def _differentiate_merge(flat: Values, results: Values, arriving: Values) -> Any:
+    outs, lses = flat
+    return merge_backward.op(outs, lses, *_arriving(outs[0], *arriving))
 
 
 merge = Operation(
@@ -114,8 +158,7 @@ merge = Operation(
     "(Tensor, Tensor)",
     lambda parts: _core.merge_attention(EAGER, *parts),
     _fake_merge,
-    _differentiate_merge,
-    _save_parts,
+    backward=_differentiate_merge,
 )
 merge_backward = Operation(
     "merge_attention_backward",
@@ -123,5 +166,5 @@ merge_backward = Operation(
     "Tensor[]",
     lambda parts, gradients: list(_core.merge_attention_backward(EAGER, *parts, *gradients)),
     lambda parts, _: [*map(_empty_like, parts[0] + parts[1])],
-    refuse_second_derivative,
+    backward=refuse_second_derivative,
 )

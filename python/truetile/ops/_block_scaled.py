@@ -12,6 +12,7 @@ import torch
 from truetile import _core
 from truetile._block_scaled import PACKING, Parts, value_shape
 from truetile._config import settings
+from truetile.ops import _flops
 from truetile.ops._operation import EAGER, Operation
 from truetile.ops._parameters import Values
 
@@ -98,7 +99,14 @@ convert_scales = Operation(
     lambda parts: _core.convert_scales(EAGER, parts, settings.get()).view(torch.uint8),
     _fake_convert,
 )
-scaled_mm = Operation("scaled_mm", _PRODUCT, "Tensor", _multiply, _fake_product)
+scaled_mm = Operation(
+    "scaled_mm", _PRODUCT, "Tensor", _multiply, _fake_product, flops=_flops.scaled_mm
+)
 scaled_mm_out = Operation(
-    "scaled_mm_out", (*_PRODUCT, "Tensor! out"), "()", _multiply_into, lambda *_: None
+    "scaled_mm_out",
+    (*_PRODUCT, "Tensor! out"),
+    "()",
+    _multiply_into,
+    lambda *_: None,
+    flops=_flops.scaled_mm,
 )

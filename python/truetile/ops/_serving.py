@@ -6,6 +6,7 @@ import torch
 
 from truetile import _core
 from truetile._config import settings
+from truetile.ops import _flops
 from truetile.ops._attention import SCORE_OPTIONS, empty_results
 from truetile.ops._operation import EAGER, Attending, Operation
 from truetile.ops._parameters import Values
@@ -26,7 +27,7 @@ def _attending(name: str, function: str, *groups: str) -> Attending:
     def fake(tensors: Values, cache: Values, *_: Values) -> Any:
         return empty_results(tensors[0], cache[1].shape[-1])
 
-    return Attending(name, (_QUERIES, *groups, _OPTIONS), run, fake)
+    return Attending(name, (_QUERIES, *groups, _OPTIONS), run, fake, getattr(_flops, function))
 
 
 def _kvcache(name: str, cache: str) -> Attending:
@@ -79,4 +80,5 @@ mla = Attending(
     ),
     _decode,
     _fake_decode,
+    _flops.mla_decode,
 )

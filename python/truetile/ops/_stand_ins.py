@@ -17,6 +17,7 @@ from truetile.errors import InvalidArgument
 from truetile.ops import _attention as attention_ops
 from truetile.ops import _block_scaled as block_scaled_ops
 from truetile.ops import _serving as serving_ops
+from truetile.ops._operation import is_dtensor
 from truetile.ops._parameters import Values
 
 KIND = TorchKind(torch)
@@ -30,21 +31,46 @@ def attention(
 ) -> Any:
     if kind.wants_gradient(tensors):
         require_differentiable(tensors)
-    for name, tensor in zip("qkv", tensors, strict=False):
-        _require_axes(name, tensor, 3 if packing else 4)
-    passes = attention_ops.varlen if packing else attention_ops.dense
-    return _attend(passes.forward, return_lse, tensors, packing, options)
+    for index, name in enumerate("qkv"):
+        _require_axes(name, tensors[index], 3 if packing else 4)
+    ops = _passes(packing).forward
+    if not is_dtensor(tensors[0]):
+        return _attend(ops, return_lse, tensors, packing, options)
+    from truetile.ops import _sharded
+
+    wants_lse = to_flag("return_lse", return_lse)
+    results = _sharded.attention(ops, tensors, packing, options)
+    return results if wants_lse else results[0]
+
+
+def attention_with_residual(
+    kind: Kind, tensors: Values, packing: Values, options: Values, _: None
+) -> Any:
+    return _passes(packing).with_residual.call(tensors, packing, options)
 
 
 def attention_backward(
     kind: Kind, tensors: Values, packing: Values, options: Values, results: Values, _: None
 ) -> Values:
-    passes = attention_ops.varlen if packing else attention_ops.dense
-    return (*passes.backward.call(tensors, packing, options, results), None)[:4]
+    passes = _passes(packing)
+    op = passes.backward if results[-1] is None else passes.backward_with_residual
+    dq, dk, dv, *dsinks = op.call(tensors, packing, options, results)
+    return dq, dk, dv, None if tensors[3] is None else dsinks[0]
 
 
 def merge_attention(kind: Kind, outs: Values, lses: Values) -> Any:
-    return attention_ops.merge.call((outs, lses))
+    if not is_dtensor(outs[0]):
+        return attention_ops.merge.call((outs, lses))
+    from truetile.ops import _sharded
+
+    _require_axes("outs[0]", outs[0], 3, 4)
+    return _sharded.merge_attention(outs, lses)
+
+
+def merge_attention_backward(
+    kind: Kind, outs: Values, lses: Values, dout: Any, dlse: Any
+) -> Values:
+    return tuple(attention_ops.merge_backward.call((outs, lses), (dout, dlse)))
 
 
 def paged_attention(
@@ -126,6 +152,10 @@ def scaled_mm(kind: Kind, a: Any, b: Parts, options: Values, _: None) -> Any:
     return out
 
 
+def _passes(packing: Values) -> attention_ops.Passes:
+    return attention_ops.varlen if packing else attention_ops.dense
+
+
 def _attend(ops: Any, return_lse: Any, tensors: Values, *others: Values) -> Any:
     """`tensors` ends with out."""
     wants_lse = to_flag("return_lse", return_lse)
@@ -135,9 +165,13 @@ def _attend(ops: Any, return_lse: Any, tensors: Values, *others: Values) -> Any:
 
 def _as_bytes(parts: Parts) -> Values:
     """A wrong dtype stays, for _core to refuse."""
-    own = [KIND.dtype(name) for name in OWN_DTYPES[parts[2]]]
-    codes = [x.view(torch.uint8) if x.dtype == own[i] else x for i, x in enumerate(parts[:2])]
-    return (*codes, *parts[2:])
+    data_dtype, scales_dtype = OWN_DTYPES[parts[2]]
+    return (_bytes_of(parts[0], data_dtype), _bytes_of(parts[1], scales_dtype), *parts[2:])
+
+
+def _bytes_of(codes: Any, own_dtype: str) -> Any:
+    is_narrow = codes.dtype != torch.uint8 and codes.dtype == KIND.dtype(own_dtype)
+    return codes.view(torch.uint8) if is_narrow else codes
 
 
 def _require_format(format: Any) -> None:
@@ -156,6 +190,11 @@ def _require_axes(name: str, tensor: Any, least: int, most: int | None = None) -
     if not isinstance(tensor, torch.Tensor):
         raise InvalidArgument(
             f"{name} has type {type(tensor).__name__}; a torch.Tensor is accepted"
+        )
+    if tensor.is_nested:
+        raise InvalidArgument(
+            f"{name} is a nested tensor; a dense one is accepted, and varlen_attention takes "
+            "the values() and offsets() of a jagged one"
         )
     most = most or least
     if not least <= tensor.ndim <= most:

@@ -16,6 +16,8 @@ def write_through_bases(
     mode: Any, op: Any, types: Any, arguments: Sequence[Any], keywords: Any
 ) -> Any:
     """Runs in place of torch's functionalisation of `op`, and then hands over to it."""
+    if not _rebuilds_views(mode):
+        return _write_through_copies(mode, op, types, arguments, keywords)
     flat = list(arguments)
     for index, declared in enumerate(op._schema.arguments):
         if declared.alias_info is not None and (base := get_base(flat[index])) is not None:
@@ -24,6 +26,37 @@ def write_through_bases(
             back = _start(base, view.dtype) - view.storage_offset()
             flat[index : index + 3] = base, [back, *view.shape, *view.stride()], view.dtype
     return mode.__torch_dispatch__(op, types, tuple(flat), keywords)
+
+
+def _rebuilds_views(mode: Any) -> bool:
+    """Only version 2 of auto_functionalize does. torch 2.5 and older exports use version 1."""
+    from torch import _export
+    from torch._inductor import config
+
+    export_config = getattr(_export, "config", None)
+    for_export = getattr(export_config, "enable_auto_functionalized_v2_for_export", None)
+    is_exporting = mode.export if for_export is None else torch.compiler.is_exporting()
+    return bool(for_export if is_exporting else config.enable_auto_functionalized_v2)
+
+
+def _write_through_copies(
+    mode: Any, op: Any, types: Any, arguments: Sequence[Any], keywords: Any
+) -> Any:
+    """Version 1 copies what is written, and inductor misplaces its copy of a tensor at an offset.
+
+    Bases are no way out: given the same one twice, it keeps only one of the writes.
+    """
+    flat = list(arguments)
+    declared = op._schema.arguments
+    moved = [i for i, x in enumerate(flat) if declared[i].alias_info and x.storage_offset() != 0]
+    with mode:
+        for index in moved:  # flattened, or inductor would drop the copy as needless
+            flat[index] = flat[index].flatten().clone().view(flat[index].shape)
+    results = mode.__torch_dispatch__(op, types, tuple(flat), keywords)
+    with mode:
+        for index in moved:
+            arguments[index].copy_(flat[index])
+    return results
 
 
 def take_view(base: torch.Tensor, view: Sequence[int], dtype: torch.dtype | None) -> torch.Tensor:
