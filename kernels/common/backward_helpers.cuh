@@ -68,47 +68,36 @@ struct alignas(16) Vector {
 
 // Computes each query's statistics, and clears its sums of dQ and the query pass's counter.
 struct BackwardPrepare {
-  // The thread's share of dO . O. `read(column)` starts the loads of eight columns of O, and
-  // returns a function that gives their values.
-  template <Element kElement>
-  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at, auto read) {
-    float dot = 0;
-#pragma unroll 1
-    for (int first = at.column; first < params.grid.columns; first += 2 * RowCursor::kStep) {
-      const bool both = first + RowCursor::kStep < params.grid.columns;
-      const int second = both ? first + RowCursor::kStep : first;
-      const Vector dout[] = {Vector::at(at.row_in(params.dout) + first),
-                             Vector::at(at.row_in(params.dout) + second)};
-      const decltype(read(0)) out[] = {read(first), read(second)};
-#pragma unroll
-      for (int i = 0; i < 2 * kVectorElements; ++i) {
-        if (i == kVectorElements && !both) break;
-        dot += out[i / kVectorElements](i % kVectorElements) *
-               dout[i / kVectorElements].widened(i % kVectorElements, kElement);
-      }
-    }
-    return dot;
-  }
-
+  // The thread's share of dO . O. Few registers, and so many blocks at once, hide the loads.
   template <Element kElement>
   static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
+    const auto dot_with = [&](auto read_out) {
+      float dot = 0;
+#pragma unroll 1
+      for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+        const Vector dout = Vector::at(at.row_in(params.dout) + column);
+        const auto out = read_out(column);
+#pragma unroll
+        for (int i = 0; i < kVectorElements; ++i) dot += out(i) * dout.widened(i, kElement);
+      }
+      return dot;
+    };
+    const auto rounded = [&](int column) {
+      return [out = Vector::at(at.row_in(params.out) + column)](int i) {
+        return out.widened(i, kElement);
+      };
+    };
     if (params.residual.data != nullptr) {
-      return dot_of_row<kElement>(params, at, [&](int column) {
+      return dot_with([&](int column) {
         const auto bytes = *reinterpret_cast<const uint2*>(at.row_in(params.residual) + column);
-        return [bytes, out = Vector::at(at.row_in(params.out) + column)](int i) {
+        return [bytes, out = rounded(column)](int i) {
           const u32 word = __byte_perm(i < 4 ? bytes.x : bytes.y, 0, i % 4 << 12 | 0x444);
-          return with_residual(out.widened(i, kElement), word, kElement);
+          return with_residual(out(i), word, kElement);
         };
       });
     }
-    if (params.out.data != nullptr) {
-      return dot_of_row<kElement>(params, at, [&](int column) {
-        return [out = Vector::at(at.row_in(params.out) + column)](int i) {
-          return out.widened(i, kElement);
-        };
-      });
-    }
-    return dot_of_row<kElement>(params, at, [&](int column) {
+    if (params.out.data != nullptr) return dot_with(rounded);
+    return dot_with([&](int column) {
       return [out = *reinterpret_cast<const Chunk*>(at.row_in(params.float_out) + column)](int i) {
         return out.values[i];
       };

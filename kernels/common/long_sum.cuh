@@ -6,24 +6,36 @@
 
 namespace truetile::kernels {
 
-// Whether a part ends before a block. The last block of a sum in parts ends one too.
-struct PartEnd {
-  bool reached = false;
-  bool first = false;
-  bool last = false;
-};
+constexpr u32 power_of_two_within(u32 limit) {
+  return limit < 2 ? 1 : 2 * power_of_two_within(limit / 2);
+}
 
-// Counts the blocks of a sum, each of `kSteps` instructions. `length` is the instructions in a
-// part: a power of two, and at least kSteps.
+// The blocks of `kDepth` terms in a part of `length` instructions.
+template <int kDepth>
+TT_DEVICE int part_blocks(u32 length) {
+  return length / power_of_two_within(kDepth / kMmaDepth);
+}
+
+// Cuts a loop over `blocks` blocks into parts, which leaves the loop itself as it would be.
+// `run(count)` works through some, and `end(first, last)` follows each part if there are several.
+TT_DEVICE void in_parts(int blocks, int part_blocks, auto run, auto end) {
+#pragma unroll 1
+  for (bool first = true;; first = false) {
+    const int count = smaller(blocks, part_blocks);
+    blocks -= count;
+    run(count);
+    if (first && blocks == 0) [[likely]]
+      return;
+    end(first, blocks == 0);
+    if (blocks == 0) return;
+  }
+}
+
+// The same for a loop that cannot be cut. It counts the blocks of a sum, each of `kSteps`
+// instructions. `length` is the instructions in a part: a power of two, and at least kSteps.
 template <int kSteps>
 class Parts {
  public:
-  static TT_DEVICE Parts after(u32 blocks) {
-    Parts parts;
-    parts.steps_ = blocks * kCounted;
-    return parts;
-  }
-
   // Counts a block. True if the blocks before it make whole parts.
   TT_DEVICE bool next(u32 length) {
     const u32 before = steps_;
@@ -31,21 +43,12 @@ class Parts {
     return before != 0 && (before & (length - 1)) == 0;
   }
 
-  TT_DEVICE PartEnd next(u32 length, bool last_block) {
-    const bool whole = next(length);
-    return {whole || (last_block && many(length)), first(length), last_block};
-  }
-
   // Whether next() has been true at all, and whether it just was for the first time.
   TT_DEVICE bool many(u32 length) const { return steps_ > length; }
   TT_DEVICE bool first(u32 length) const { return steps_ == length + kCounted; }
 
  private:
-  static constexpr u32 kCounted = [] {
-    u32 power = 1;
-    while (2 * power <= kSteps) power *= 2;
-    return power;
-  }();
+  static constexpr u32 kCounted = power_of_two_within(kSteps);
 
   u32 steps_ = 0;
 };
@@ -63,20 +66,24 @@ template <int kCount>
 class Carry {
  public:
   // Takes over a part. The earlier ones are first multiplied by the factor of their row, and after
-  // the `last` the sums get the whole back.
+  // the `last`, which is never the first, the sums get the whole back.
   TT_DEVICE void take(float (&sums)[kCount], bool first, bool last = false,
                       float2 factors = {1, 1}) {
+    u32 adds = !first;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 stored = first ? float4{} : ptx::load_local(quads_[i / 4]);
-      float carried[] = {stored.x * factors.x, stored.y * factors.x, stored.z * factors.y,
-                         stored.w * factors.y};
+    for (int begin = 0; begin < kCount; begin += kAtOnce) {
+      const int end = smaller(begin + kAtOnce, kCount);
+      ptx::pin(adds);
+      if (adds) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        carry_over(carried[j], sums[i + j]);
-        if (last) sums[i + j] = carried[j];
+        for (int i = begin; i < end; i += 4) add(quads_[i / 4], sums + i, last, factors);
+      } else {
+#pragma unroll
+        for (int i = begin; i < end; i += 4) {
+          ptx::store_local(quads_[i / 4], {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+          sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
+        }
       }
-      ptx::store_local(quads_[i / 4], {carried[0], carried[1], carried[2], carried[3]});
     }
   }
 
@@ -93,6 +100,21 @@ class Carry {
 
  private:
   static_assert(kCount % 4 == 0);
+
+  // A branch for every so many sums keeps ptxas from starting more loads than it has registers for.
+  static constexpr int kAtOnce = 16;
+
+  static TT_DEVICE void add(float4& quad, float* sums, bool last, float2 factors) {
+    const float4 stored = ptx::load_local(quad);
+    float carried[] = {stored.x * factors.x, stored.y * factors.x, stored.z * factors.y,
+                       stored.w * factors.y};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      carry_over(carried[i], sums[i]);
+      if (last) sums[i] = carried[i];
+    }
+    ptx::store_local(quad, {carried[0], carried[1], carried[2], carried[3]});
+  }
 
   float4 quads_[kCount / 4];
 };

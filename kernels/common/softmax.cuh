@@ -31,13 +31,8 @@ struct SoftmaxCarry {
   // would otherwise round to 0 the weights of many keys that together matter.
   static constexpr float kDrop = kElement == Element::float16 ? 16 : 0;
 
-  float4 maxima;  // the one to which the carry is relative, and the row's
-  float4 sums;    // the weights, and the factors that brought them up to date
-
-  TT_DEVICE float2 factors() const {
-    const float4 stored = ptx::load_local(sums);
-    return {stored.z, stored.w};
-  }
+  float4 sums;     // of the two rows, and the maxima to which those are relative
+  float4 highest;  // the two rows' real maxima
 };
 
 class OnlineSoftmax {
@@ -50,9 +45,9 @@ class OnlineSoftmax {
   // would exceed both 1 and the thread's sum, so most blocks need no exchange between lanes and no
   // rescaling. A weight that dominates is still 1, and loses nothing when it is rounded.
   template <bool kFirstBlock = false, int kKeys, Element kElement>
-  TT_DEVICE void absorb(Accumulator<kKeys>& scores, PartEnd end, SoftmaxCarry<kElement>& carry) {
+  TT_DEVICE void absorb(Accumulator<kKeys>& scores, const SoftmaxCarry<kElement>& carry) {
     float shift[kThreadRows];
-    bool moves = end.reached;
+    bool moves = false;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       shift[row] = max_[row] * to_log2_;
@@ -63,8 +58,9 @@ class OnlineSoftmax {
     moved_ = kFirstBlock || ptx::any_lane(moves);
     if (moved_) [[unlikely]] {
       float least[] = {max_[0], max_[1]};
-      if (!kFirstBlock && end.reached) [[unlikely]]
-        end_part(end, carry, least);
+      if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity()))
+          [[unlikely]]
+        start_part(carry, least);
       move_max(scores, least, shift);
     }
     scores.for_each([&](float& score, int row, int) {
@@ -75,18 +71,36 @@ class OnlineSoftmax {
 
   // Brings what was accumulated before the last absorb() to the new maximum.
   template <int kColumns>
-  TT_DEVICE void rescale(Accumulator<kColumns>& output, PartEnd end, const auto& carry,
-                         Carry<kColumns / 2>& output_carry) const {
-    if (moved_) [[unlikely]] {
-      if (end.reached) [[unlikely]]
-        output_carry.take(output.values, end.first, end.last, carry.factors());
+  TT_DEVICE void rescale(Accumulator<kColumns>& output) const {
+    if (moved_) [[unlikely]]
       output.scale_rows(correction_);
-    }
   }
 
   // The factors of rescale(), for an output that another warp holds.
   TT_DEVICE float2 corrections() const {
     return moved_ ? float2{correction_[0], correction_[1]} : float2{1, 1};
+  }
+
+  // Moves the sums to the carry, or back after the `last` part. Returns the factors that the
+  // output's carry needs.
+  template <Element kElement>
+  TT_DEVICE float2 end_part(SoftmaxCarry<kElement>& carry, bool first, bool last) {
+    const float4 earlier = first ? float4{0, 0, max_[0], max_[1]} : ptx::load_local(carry.sums);
+    const float2 factors = {ptx::exp2((earlier.z - max_[0]) * to_log2_),
+                            ptx::exp2((earlier.w - max_[1]) * to_log2_)};
+    float carried[] = {earlier.x * factors.x, earlier.y * factors.y};
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      carry_over(carried[row], sum_[row]);
+      if (last) sum_[row] = carried[row];
+    }
+    ptx::store_local(carry.sums, {carried[0], carried[1], max_[0], max_[1]});
+    if (carry.kDrop > 0 && !last) {
+      const float4 highest = first ? float4{max_[0], max_[1]} : ptx::load_local(carry.highest);
+      ptx::store_local(carry.highest, {fmaxf(highest.x, max_[0]), fmaxf(highest.y, max_[1])});
+      max_[0] = -ptx::infinity();  // which makes the next absorb() move it, and start a part
+    }
+    return factors;
   }
 
   // A row that saw no key gets normalizer 0 and LSE -inf.
@@ -138,24 +152,13 @@ class OnlineSoftmax {
     return __int_as_float(max(chains[0], chains[1]));
   }
 
-  // Moves the sums to the carry, or back after the last part, and finds the `least` next maximum.
-  TT_DEVICE void end_part(PartEnd end, auto& carry, float (&least)[kThreadRows]) {
-    const float4 maxima =
-        end.first ? float4{max_[0], max_[1], max_[0], max_[1]} : ptx::load_local(carry.maxima);
-    const float4 sums = end.first ? float4{} : ptx::load_local(carry.sums);
-    const float factors[] = {ptx::exp2((maxima.x - max_[0]) * to_log2_),
-                             ptx::exp2((maxima.y - max_[1]) * to_log2_)};
-    const float highest[] = {fmaxf(maxima.z, max_[0]), fmaxf(maxima.w, max_[1])};
-    float carried[] = {sums.x * factors[0], sums.y * factors[1]};
-    const float drop = end.last ? 0 : carry.kDrop * ptx::reciprocal(to_log2_);
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      carry_over(carried[row], sum_[row]);
-      if (end.last) sum_[row] = carried[row];
-      least[row] = fmaxf(highest[row] - drop, kNoMaximum);
-    }
-    ptx::store_local(carry.maxima, {max_[0], max_[1], highest[0], highest[1]});
-    ptx::store_local(carry.sums, {carried[0], carried[1], factors[0], factors[1]});
+  // Finds the `least` that the next maximum may be.
+  TT_DEVICE void start_part(const auto& carry, float (&least)[kThreadRows]) {
+    const float4 highest = ptx::load_local(carry.highest);
+    const float drop = carry.kDrop * ptx::reciprocal(to_log2_);
+    max_[0] = ptx::load_local(carry.sums).z;
+    least[0] = fmaxf(highest.x - drop, kNoMaximum);
+    least[1] = fmaxf(highest.y - drop, kNoMaximum);
   }
 
   template <int kKeys>

@@ -104,13 +104,10 @@ class ForwardMainloop {
               .apply(scores[strip], key, -ptx::infinity());
         }
       }
-      const PartEnd end =
-          Parts<kKeys / kMmaDepth>::after(static_cast<u32>(sight.seen.end - 1 - key) / kKeys)
-              .next(tile.part_steps, key <= sight.seen.begin);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        sums.softmax[strip].absorb(scores[strip], end, carries[strip]);
-        sums.softmax[strip].rescale(sums.output[strip], end, carries[strip], output_carries[strip]);
+        sums.softmax[strip].absorb(scores[strip], carries[strip]);
+        sums.softmax[strip].rescale(sums.output[strip]);
         if constexpr (kConfig.dropout)
           dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
               .template draw<kKeys>(key)
@@ -118,6 +115,20 @@ class ForwardMainloop {
       }
       multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores),
                                 tiles.v[step % kStages]);
+
+      // The warp may have let the tile's first blocks go by, and may not see its last.
+      const u32 done = 1 + min(step, static_cast<u32>(sight.seen.end - 1 - key) / kKeys);
+      const u32 part = part_blocks<kKeys>(tile.part_steps);
+      if (done < part) [[likely]]
+        continue;
+      const bool last = key <= sight.seen.begin || step + 1 == tile.steps;
+      if (last ? done == part : (done & (part - 1)) != 0) continue;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        output_carries[strip].take(
+            sums.output[strip].values, done == part, last,
+            sums.softmax[strip].end_part(carries[strip], done == part, last));
+      }
     }
   }
 

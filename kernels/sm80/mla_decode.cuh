@@ -41,8 +41,8 @@ class MlaDecode {
                           params.schedule.heads.group.value);
       SoftmaxCarry<kConfig.element> carry;
       Carry<kColumns / 2> output_carry;
-#pragma unroll 1
-      for (u32 step = 0; step < steps; ++step) {
+      u32 step = 0;
+      const auto add_block = [&] {
         Block& block = shared.keys[step % 2];
         ptx::wait_for_copies();
         Copy::template finish<kConfig.element>(block);
@@ -52,13 +52,20 @@ class MlaDecode {
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
-        const PartEnd end =
-            Parts<kKeys / kMmaDepth>::after(step).next(params.part_steps, step + 1 == steps);
-        softmax.absorb(scores[0], end, carry);
-        softmax.rescale(output[0], end, carry, output_carry);
+        softmax.absorb(scores[0], carry);
+        softmax.rescale(output[0]);
         multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,
                                   static_cast<u32>(warp) % kQuarters * kColumns);
-      }
+      };
+      in_parts(
+          steps, part_blocks<kKeys>(params.part_steps),
+          [&](int count) {
+#pragma unroll 1
+            for (const u32 end = step + count; step < end; ++step) add_block();
+          },
+          [&](bool first, bool last) {
+            output_carry.take(output[0].values, first, last, softmax.end_part(carry, first, last));
+          });
 
       // All four write the same statistics.
       RowEnd ends[kThreadRows];

@@ -58,8 +58,6 @@ class ForwardMainloop {
                                                                       warp_ % 4 * kWarpRows);
     Accumulator<kKeys> scores;
     Operand<kKeys> weights;
-    Parts<kKeys / kMmaDepth> parts;
-    PartEnd part_end;
     SoftmaxCarry<kElement> carry;
     Carry<kConfig.value_dim / 2> output_carry;
 
@@ -73,8 +71,7 @@ class ForwardMainloop {
       if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
       modify(scores, key);
-      part_end = parts.next(part_steps_, key == last_key);
-      softmax.template absorb<kFirstBlock>(scores, part_end, carry);
+      softmax.template absorb<kFirstBlock>(scores, carry);
       kept.keep(scores);
     };
     const auto start_output = [&] {
@@ -97,8 +94,7 @@ class ForwardMainloop {
     weigh_scores.template operator()<true>();
     scores.template round_into<kElement>(weights);
 
-#pragma unroll 1
-    while (key != last_key) {
+    const auto step = [&] {
       key -= kKeys;
       if (!kWaitsAhead) keys_.wait_until_full();
       turns_.take();
@@ -110,8 +106,17 @@ class ForwardMainloop {
       // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
       finish_output();
       scores.template round_into<kElement>(weights);
-      softmax.rescale(output, part_end, carry, output_carry);
-    }
+      softmax.rescale(output);
+    };
+    in_parts(
+        blocks - 1, part_blocks<kKeys>(part_steps_),
+        [&](int count) {
+#pragma unroll 1
+          for (const int end = key - count * kKeys; key != end;) step();
+        },
+        [&](bool first, bool last) {
+          output_carry.take(output.values, first, last, softmax.end_part(carry, first, last));
+        });
 
     turns_.take();
     start_output();

@@ -66,8 +66,8 @@ Admission try_kernel(runtime::Stream& caller, const plan::KernelSpec& spec,
     kernel.emplace(*image, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
     const std::string key =
         text(runtime::cache_key(toolchain.version(), program), "\n", gpu.name(), "\ndriver ",
-             runtime::driver_version(), "\nhost sources ", runtime::host_sources_digest(),
-             beside != nullptr ? "\nbeside " + beside->name() : "");
+             runtime::driver_version(), "\nall sources ", runtime::sources_digest(), " ",
+             runtime::host_sources_digest(), beside != nullptr ? "\nbeside " + beside->name() : "");
     const std::string fault = verdict_on(*kernel, key, self_check, side, caller);
     if (!fault.empty()) return {{}, text("it failed its self-check: ", fault)};
   } catch (const runtime::CompileError& error) {

@@ -31,7 +31,7 @@ struct PortableTiles {
 // that spill on no architecture.
 // clang-format off
 constexpr std::array<PortableTiles, 5> kPortableTiles = {{
-    {.forward = {64, 64, 4, 2, 112, 1}, .paged = {64, 64, 4, 2, 64, 3},
+    {.forward = {64, 64, 4, 2, 128, 1}, .paged = {64, 64, 4, 2, 64, 3},
      .queries = {64, 64, 4, 2, 48, 2}, .keys = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
     {.forward = {128, 128, 4, 2, 48, 1}, .paged = {128, 128, 4, 2, 32, 4}, .decode = {{128, 128, 4, 1, 64, 2}},

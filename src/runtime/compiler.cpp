@@ -135,7 +135,8 @@ std::vector<int> Compiler::architectures() const {
 }
 
 std::string cache_key(const std::string& compiler_version, const Program& program) {
-  std::string key = text("NVRTC ", compiler_version, "\nsources ", sources_digest(), "\n");
+  std::string key =
+      text("NVRTC ", compiler_version, "\nsources ", includes_digest(program.source), "\n");
   for (const std::string& flag : program.flags) key += flag + "\n";
   return key + program.source;
 }

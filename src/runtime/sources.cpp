@@ -1,10 +1,28 @@
 #include "runtime/sources.hpp"
 
+#include <algorithm>
+#include <map>
+
 #include "base/text.hpp"
 #include "runtime/digest.hpp"
 #include "runtime/disk_cache.hpp"
 
 namespace truetile::runtime {
+namespace {
+
+void add_includes(std::string_view source, std::map<std::string_view, std::string>& digests) {
+  constexpr std::string_view kInclude = "#include \"";
+  for (auto at = source.find(kInclude); at != source.npos; at = source.find(kInclude, at)) {
+    at += kInclude.size();
+    const std::string_view name = source.substr(at, source.find('"', at) - at);
+    const auto file = std::ranges::find(sources(), name, &SourceFile::name);
+    if (file == sources().end() || digests.contains(name)) continue;
+    digests.emplace(name, digest(file->text));
+    add_includes(file->text, digests);
+  }
+}
+
+}  // namespace
 
 const std::vector<SourceFile>& sources() {
   static const std::vector<SourceFile> files = [] {
@@ -31,6 +49,14 @@ const std::string& sources_digest() {
     return digest(listing);
   }();
   return combined;
+}
+
+std::string includes_digest(std::string_view source) {
+  std::map<std::string_view, std::string> digests;
+  add_includes(source, digests);
+  std::string listing;
+  for (const auto& [name, file] : digests) listing += text(file, " ", name, "\n");
+  return digest(listing);
 }
 
 }  // namespace truetile::runtime

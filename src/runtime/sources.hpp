@@ -28,4 +28,7 @@ const std::vector<SourceFile>& sources();
 
 const std::string& sources_digest();
 
+// Of the files that `source` includes, directly or not.
+std::string includes_digest(std::string_view source);
+
 }  // namespace truetile::runtime

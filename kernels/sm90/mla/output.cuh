@@ -20,14 +20,23 @@ class MlaOutput {
 
   TT_DEVICE void run() {
     ItemCursor(shared_.board).for_each([&](const Item& item) {
-      int steps = ptx::uniform(item.steps);
+      const int steps = ptx::uniform(item.steps);
       if (steps > 0) release_queries();
       Accumulator<kColumns> output = {};
-      Parts<kMlaKeys / kMmaDepth> parts;
       Carry<kColumns / 2> carry;
+      RowEnd ends[kThreadRows];
+      in_parts(
+          steps, part_blocks<kMlaKeys>(part_steps_),
+          [&](int count) {
 #pragma unroll 1
-      for (; steps > 0; --steps) add_block(output, parts.next(part_steps_, steps == 1), carry);
-      write(output);
+            for (; count > 0; --count) add_block(output);
+          },
+          [&](bool first, bool last) {
+            receive(ends);
+            carry.take(output.values, first, last, {ends[0].factor, ends[1].factor});
+          });
+      receive(ends);
+      write_rows<kConfig.element>(ends, output, first_column(), value_dim_);
     });
   }
 
@@ -47,14 +56,10 @@ class MlaOutput {
   }
 
   // In two halves: see start_accumulating_in_halves().
-  TT_DEVICE void add_block(Accumulator<kColumns>& output, PartEnd end, Carry<kColumns / 2>& carry) {
+  TT_DEVICE void add_block(Accumulator<kColumns>& output) {
     wait_until_weighed();
     const float2 corrections = shared_.corrections[ring_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
     ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
-    if (end.reached) [[unlikely]] {
-      carry.take(output.values, end.first, end.last,
-                 shared_.carry_factors[ring_.stage()][warp_ % 4 * 8 + ptx::fresh_lane() / 4]);
-    }
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
     shared_.turns[ring_.stage()].wait(ring_.parity());
@@ -78,15 +83,14 @@ class MlaOutput {
     ring_.release_and_advance();
   }
 
-  TT_DEVICE void write(Accumulator<kColumns>& output) {
+  TT_DEVICE void receive(RowEnd (&ends)[kThreadRows]) {
     ends_.wait_until_full();
     const int lane = ptx::fresh_lane();
     const RowEnd* const own = shared_.ends + warp_ % 4 * kWarpRows;
-    const RowEnd ends[] = {own[fragment_row(0, lane)], own[fragment_row(1, lane)]};
+    for (int i = 0; i < kThreadRows; ++i) ends[i] = own[fragment_row(i, lane)];
     __syncwarp();
     ends_.empty().arrive(lane == 0);
     ends_.advance();
-    write_rows<kConfig.element>(ends, output, first_column(), value_dim_);
   }
 
   int value_dim_;  // read at run time: its branches keep ptxas from spilling as it reorders the

@@ -86,12 +86,10 @@ class MlaScorer {
     const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
     const Places places = find_places();
 
-    Parts<kMlaKeys / kMmaDepth> parts;
     SoftmaxCarry<kElement> carry;
     int stage = -1;
     ring_.wait_until_full();
-#pragma unroll 1
-    for (; key >= last_key; key -= kMlaKeys) {
+    const auto score_block = [&] {
       Accumulator<kMlaKeys> scores;
       start_scores(scores, q, shared_.stages[ring_.stage()]);
       give_turn(stage);
@@ -105,12 +103,19 @@ class MlaScorer {
         BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
-      const PartEnd end = parts.next(params_.part_steps, key == last_key);
-      softmax.absorb(scores, end, carry);
-      if (end.reached) [[unlikely]]
-        shared_.carry_factors[stage][warp_ * 8 + ptx::fresh_lane() / 4] = carry.factors();
+      softmax.absorb(scores, carry);
       hand_over(scores, softmax.corrections(), places, stage);
-    }
+    };
+    in_parts(
+        ptx::uniform(item.steps), part_blocks<kMlaKeys>(params_.part_steps),
+        [&](int count) {
+#pragma unroll 1
+          for (const int end = key - count * kMlaKeys; key != end; key -= kMlaKeys) score_block();
+        },
+        [&](bool first, bool last) {
+          const float2 factors = softmax.end_part(carry, first, last);
+          send({{.factor = factors.x}, {.factor = factors.y}});
+        });
     give_turn(stage);
     return softmax;
   }
@@ -166,6 +171,11 @@ class MlaScorer {
     RowEnd ends[kThreadRows];
     write_statistics(params_, item, {item, warp_row(item), params_.schedule.heads.group}, totals,
                      params_.cache.scale, ends);
+    send(ends);
+  }
+
+  // To the outputs, at the end of an item or of a part.
+  TT_DEVICE void send(const RowEnd (&ends)[kThreadRows]) {
     ends_.wait_until_empty();
     const int lane = ptx::fresh_lane();
 #pragma unroll

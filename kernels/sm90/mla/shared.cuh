@@ -26,7 +26,6 @@ struct MlaShared {
   SharedTile<kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
   Either<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
-  float2 carry_factors[kStages][kWarpgroupRows / kThreadRows];
   RowEnd ends[kWarpgroupRows];
   RowAddresses<kMlaKeys> row_addresses;
   ItemBoard board;
