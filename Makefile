@@ -21,9 +21,11 @@ endif
 OLDEST_PYTHON ?= $(if $(shell python3.10 -V 2>/dev/null),python3.10,$(PYTHON))
 VERSIONS := build/versions
 OLDEST_NVRTC := $(VERSIONS)/nvrtc-12.3.52
+TORCH_TESTS := autograd dtensor flash_attn_interfaces flop_counter function_transforms scalars \
+	torch_compile torch_ops transformers_masks unusual_tensors
 VERSION_TESTS := --quiet -p no:cacheprovider -o pythonpath=tests/python tests/versions/test_nvrtc.py \
-	$(addprefix tests/python/test_,autograd.py flash_attn_interfaces.py scalars.py torch_compile.py \
-	torch_ops.py transformers_masks.py transformers.py::test_generate transformers.py::test_training)
+	$(TORCH_TESTS:%=tests/python/test_%.py) \
+	$(addprefix tests/python/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test test-core test-python test-kernels test-packaging test-versions \
 	test-oldest test-newest lint format clean
