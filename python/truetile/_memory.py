@@ -44,6 +44,8 @@ def resolve(name: str, tensor: Any, is_written: bool, may_dispatch: bool) -> tor
         raise InvalidArgument(
             f"{name} is a lazily negated view, and is written; a plain tensor is accepted"
         )
+    if tensor.is_neg() and tensor.itemsize == 1:  # torch cannot negate the narrow floats
+        raise InvalidArgument(f"{name} is a lazily negated view; a plain tensor is accepted")
     return tensor.resolve_neg()
 
 

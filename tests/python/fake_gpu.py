@@ -104,6 +104,9 @@ class GpuKind(_arrays.Kind):
     def empty(self, like, shape, dtype=None):
         return super().empty(like, shape, dtype).view(GpuArray)
 
+    def resolve(self, name, array, is_written):
+        return array
+
     def export(self, array):
         capsule = array.view(f"u{array.itemsize}").__dlpack__()
         pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

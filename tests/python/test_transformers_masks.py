@@ -146,6 +146,8 @@ def mask_from(creator, real=None, tokens=12, **arguments):
 def skip_if_unknown(arguments):
     if "block_sequence_ids" in arguments and not HAS_BLOCKS:
         pytest.skip("this version of Transformers has no block_sequence_ids")
+    if any(name.endswith("_mask_function") for name in arguments) and torch.__version__ < "2.6":
+        pytest.skip("Transformers takes a mask function only from torch 2.6")
 
 
 IMAGE = torch.tensor([[-1, -1, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1]])
