@@ -41,7 +41,7 @@ def spread(tensor, *placements):
     whole = DTensor.from_local(tensor, mesh, [Replicate()] * len(placements))
     if placements == (Partial(),):
         return DTensor.from_local(tensor - 0.75 * tensor.detach(), mesh, placements)
-    return whole.redistribute(placements=placements)
+    return whole if whole.placements == placements else whole.redistribute(placements=placements)
 
 
 def on_shards(placements, attend=truetile_attention):

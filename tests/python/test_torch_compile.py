@@ -95,7 +95,8 @@ def test_inductor_hands_over_caches_where_they_lie(name, caches, where, monkeypa
     actual, (code,) = run_and_get_code(effects, compiled, arguments)
     check_effects(actual, expected)
     assert seen == {arguments[index].untyped_storage().data_ptr() for index in caches}
-    assert "_fused" not in code  # no kernel of inductor's own, so no copy back either
+    if torch.__version__ >= "2.6":  # 2.5 copies a scale that is a tensor of one element
+        assert "_fused" not in code  # no kernel of inductor's own, so no copy back either
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -161,8 +162,8 @@ def test_bad_arguments_end_in_truetiles_errors():
     q = half("cpu", 1, 3, 2, 8)
     with pytest.raises(tt.InvalidArgument, match=r"^k has dtype"):
         compile_for("cpu", attend)(q, q.float())
-    # torch 2.5 names only the type of the error.
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"causal is 'yes'|InvalidArgument'>"):
+    quoted = "causal is 'yes'" if torch.__version__ >= "2.9" else None
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=quoted):
         compile_for("cpu", attend)(q, q, causal="yes")
     with pytest.raises(tt.InvalidArgument, match=r"^causal is 'yes'"):
         torch.compile(attend, backend="eager")(q, q, causal="yes")
@@ -171,6 +172,8 @@ def test_bad_arguments_end_in_truetiles_errors():
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_export(name, strict):
+    if (name, strict) == ("multiply", True) and torch.__version__ < "2.11":
+        pytest.skip("strict export can neither take FP4 nor return what quantize made")
     program = PROGRAMS[name]
     exported = torch.export.export(
         Module(program.function), program.arguments("cpu", 7), strict=strict

@@ -92,6 +92,7 @@ def test_eager_calls_bypass_the_dispatcher(name, monkeypatch):
     assert effects(PROGRAMS[name].function, PROGRAMS[name].arguments("cpu", 7))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
 def test_a_jit_trace_computes_on_new_values():
     def step(q, cache):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd.function import _SingleLevelFunction
 
 from truetile.ops._parameters import Values
 
@@ -21,7 +22,7 @@ def record(compute: Callable[[], Any], backward: Backward, flat: Values) -> Any:
     """Return `compute()`, which is the op below autograd, with a node that runs `backward`."""
     tensors = [each for value in flat for each in _as_list(value) if torch.is_tensor(each)]
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, Derivative).apply(compute, backward, flat, *tensors)
+        return Derivative.apply(compute, backward, flat, *tensors)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -32,7 +33,10 @@ def _replace(flat: Values, replace: Callable[[Any], Any]) -> Values:
     return tuple([*map(replace, x)] if isinstance(x, list) else replace(x) for x in flat)
 
 
-class Derivative(torch.autograd.Function):  # type: ignore[misc]
+class Derivative(_SingleLevelFunction):  # type: ignore[misc]
+    # Compiled autograd asks every node for this.
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
     @staticmethod
     def forward(
         ctx: Any, compute: Callable[[], Any], backward: Backward, flat: Values, *tensors: Any

@@ -59,7 +59,9 @@ class Split:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, self.placements(Axes(), Replicate()))
         self._require_same_mesh(name, tensor)
-        tensor = tensor.redistribute(placements=self.placements(axes, Replicate()))
+        placements = tuple(self.placements(axes, Replicate()))
+        if tensor.placements != placements:  # torch 2.5 cannot differentiate a change of nothing
+            tensor = tensor.redistribute(placements=placements)
         return tensor.to_local(grad_placements=self.placements(axes, Partial()))
 
     def written(self, name: str, tensor: Any, axes: Axes) -> Any:

@@ -50,8 +50,10 @@ def _write_through_copies(
     declared = op._schema.arguments
     moved = [i for i, x in enumerate(flat) if declared[i].alias_info and x.storage_offset() != 0]
     with mode:
-        for index in moved:  # flattened, or inductor would drop the copy as needless
-            flat[index] = flat[index].flatten().clone().view(flat[index].shape)
+        for index in moved:  # with a spare element, or inductor would drop the copy as needless
+            tensor = flat[index]
+            padded = torch.cat([tensor.flatten(), tensor.new_zeros(1)])
+            flat[index] = padded[:-1].view(tensor.shape)
     results = mode.__torch_dispatch__(op, types, tuple(flat), keywords)
     with mode:
         for index in moved:
