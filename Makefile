@@ -21,11 +21,12 @@ endif
 OLDEST_PYTHON ?= $(if $(shell python3.10 -V 2>/dev/null),python3.10,$(PYTHON))
 VERSIONS := build/versions
 OLDEST_NVRTC := $(VERSIONS)/nvrtc-12.3.52
-TORCH_TESTS := autograd dtensor flash_attn_interfaces flop_counter function_transforms scalars \
-	torch_compile torch_ops transformers_masks unusual_tensors
-VERSION_TESTS := --quiet -p no:cacheprovider -o pythonpath=tests/python tests/versions/test_nvrtc.py \
-	$(TORCH_TESTS:%=tests/python/test_%.py) \
-	$(addprefix tests/python/test_transformers.py::test_,generate training)
+TORCH_TESTS := autograd dtensor flop_counter function_transforms scalars torch_compile torch_ops \
+	unusual_tensors
+VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
+	$(TORCH_TESTS:%=tests/torch/test_%.py) tests/compat/test_flash_attn_interfaces.py \
+	tests/integrations/test_transformers_masks.py \
+	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test test-core test-python test-kernels test-packaging test-versions \
 	test-oldest test-newest lint format clean
@@ -46,14 +47,14 @@ test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
 		-DTRUETILE_TESTS=ON -DTRUETILE_SANITIZE=ON
 	nice cmake --build build/core
-	build/core/tests/core/core_tests --gtest_brief=1
+	build/core/tests/core_tests --gtest_brief=1
 
 # Without stealing, one worker is dealt most of the kernels to compile while the others idle.
 test-python: $(VENV)/.package $(VENV)/.tools
 	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 test-kernels: $(VENV)/.package $(VENV)/.tools
-	pytest --quiet --numprocesses=auto --dist=worksteal tests/python/test_compile.py --all-kernels
+	pytest --quiet --numprocesses=auto --dist=worksteal tests/runtime/test_compile.py --all-kernels
 
 test-packaging: $(VENV)/.package $(VENV)/.tools
 	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging

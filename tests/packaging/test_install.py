@@ -14,7 +14,7 @@ from zipfile import ZipFile
 import pytest
 import torch
 
-from truetile._machine import why_no_gpu
+from truetile.testing.machine import why_no_gpu
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/cpp"

@@ -10,28 +10,33 @@ from typing import Any
 from tqdm import tqdm
 
 import truetile as tt
-from truetile._block_scaled_cases import ACTIVATION_DTYPES, FORMATS, ProductCase, QuantizeCase
-from truetile._case import Case
-from truetile._machine import DTYPES, Machine
-from truetile._mla_case import MlaCase
-from truetile._paged_case import PagedCase
-from truetile.bench import charts, timing
-from truetile.bench.ahead import compile_ahead
-from truetile.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
-from truetile.bench.ceilings import Ceilings
-from truetile.bench.escapes import visible
-from truetile.bench.latency import measure_latency
-from truetile.bench.paged import PagedBench
-from truetile.bench.peers import PEERS, default_peers
-from truetile.bench.report import as_table
-from truetile.bench.run import Result, run_case, run_suite
-from truetile.bench.saved import Report
-from truetile.bench.suites import SERVING, SUITES, WHOLE_TABLE, AnyCase
-from truetile.bench.summary import as_standings
-from truetile.bench.transformers import as_facts, measure_transformers
 from truetile.cli.bench_files import BenchFiles, chart_path
 from truetile.cli.files import output_file
 from truetile.cli.options import add_device, not_negative, positive, print_facts
+from truetile.testing.bench import charts, timing
+from truetile.testing.bench.ahead import compile_ahead
+from truetile.testing.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
+from truetile.testing.bench.ceilings import Ceilings
+from truetile.testing.bench.escapes import visible
+from truetile.testing.bench.latency import measure_latency
+from truetile.testing.bench.paged import PagedBench
+from truetile.testing.bench.peers import PEERS, default_peers
+from truetile.testing.bench.report import as_table
+from truetile.testing.bench.run import Result, run_case, run_suite
+from truetile.testing.bench.saved import Report
+from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE, AnyCase
+from truetile.testing.bench.summary import as_standings
+from truetile.testing.bench.transformers import as_facts, measure_transformers
+from truetile.testing.block_scaled_cases import (
+    ACTIVATION_DTYPES,
+    FORMATS,
+    ProductCase,
+    QuantizeCase,
+)
+from truetile.testing.case import Case
+from truetile.testing.machine import DTYPES, Machine
+from truetile.testing.mla_case import MlaCase
+from truetile.testing.paged_case import PagedCase
 
 SUITE_NAMES = (*SUITES, "latency", "transformers", "all")
 SIZE_FLAGS = {

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import truetile as tt
-from truetile.bench import charts
-from truetile.bench.markdown import as_markdown
-from truetile.bench.report import as_csv
-from truetile.bench.saved import Report
 from truetile.cli.files import is_stream, output_file, require_distinct, write_files
+from truetile.testing.bench import charts
+from truetile.testing.bench.markdown import as_markdown
+from truetile.testing.bench.report import as_csv
+from truetile.testing.bench.saved import Report
 
 FORMS: dict[str, Callable[[Report], str]] = {
     "json": Report.as_json,

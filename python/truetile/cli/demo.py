@@ -3,11 +3,11 @@
 import argparse
 
 import truetile as tt
-from truetile._case import Case
-from truetile._machine import Machine, why_no_gpu
-from truetile.bench.spot_check import spot_check
-from truetile.bench.timing import time_on_cpu, time_on_gpu
 from truetile.cli.options import add_device, print_facts
+from truetile.testing.bench.spot_check import spot_check
+from truetile.testing.bench.timing import time_on_cpu, time_on_gpu
+from truetile.testing.case import Case
+from truetile.testing.machine import Machine, why_no_gpu
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

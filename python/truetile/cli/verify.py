@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import truetile as tt
-from truetile._machine import Machine
 from truetile.cli.files import output_file, write_files
 from truetile.cli.options import add_device, print_facts
-from truetile.conformance.verify import FAMILIES, OPERATIONS, call_all_cases, verify
+from truetile.testing.conformance.verify import FAMILIES, OPERATIONS, call_all_cases, verify
+from truetile.testing.machine import Machine
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

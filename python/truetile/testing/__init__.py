@@ -1,0 +1,1 @@
+"""The cases, references and timing behind `truetile verify` and `truetile bench`."""

@@ -1,0 +1,91 @@
+import math
+
+import pytest
+import torch
+
+import truetile as tt
+from fake_gpu import FakeGpu, build_driver
+from truetile._arrays import TorchKind
+from truetile.testing.bench.ceilings import Ceilings
+from truetile.testing.machine import Machine, why_no_gpu
+
+pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-kernels", action="store_true", help="compile all, and not a sample")
+
+
+def needs_sm90(item):
+    """Only that family has clusters, so elsewhere forcing them on would repeat another test."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    clusters = parameters.get("device") == "cuda-2cta" or parameters.get("two_cta") == "on"
+    return clusters or item.get_closest_marker("sm90")
+
+
+def pytest_collection_modifyitems(items):
+    reason = why_no_gpu()
+    has_sm90 = not reason and "sm90" in Machine("cuda").families
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        if reason or (needs_sm90(item) and not has_sm90):
+            item.add_marker(pytest.mark.skip(reason=reason or "the sm90 family is not in use"))
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("cuda-2cta", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    """Runs a test on the CPU, and on the GPU with clusters forced off and on."""
+    with tt.config(two_cta="on" if request.param.endswith("2cta") else "off"):
+        yield request.param.removesuffix("-2cta")
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    build_driver(folder)
+    return folder
+
+
+@pytest.fixture
+def fake_gpu(fake_driver, tmp_path):
+    return FakeGpu(fake_driver, tmp_path / "cache")
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Results and scratch start as NaN, so that what is left unwritten shows."""
+    empty = TorchKind.empty
+
+    def dirty(*arguments):
+        tensor = empty(*arguments)
+        if tensor.element_size() == 1:
+            tensor.view(torch.uint8).fill_(255)
+            return tensor
+        return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
+
+    monkeypatch.setattr(TorchKind, "empty", dirty)
+
+
+@pytest.fixture
+def unmeasured_ceilings(monkeypatch):
+    monkeypatch.setattr(Ceilings, "measure", lambda machine: Ceilings(1e15, 3e12, 3e12))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Parallel workers would fill it with what their largest tests leave in torch's cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 4 * 2**30:
+        torch.cuda.empty_cache()

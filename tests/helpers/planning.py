@@ -1,0 +1,68 @@
+"""Planning calls that never run. It needs no torch, so that it works on the fake GPU too."""
+
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+import truetile as tt
+from truetile.testing.conformance import append_kv, calls, kvcache, quantize, scaled_mm, verify
+from truetile.testing.conformance.cases import conformance_cases
+from truetile.testing.conformance.formats import SPECIFICATIONS
+from truetile.testing.conformance.mla_cases import mla_cases
+from truetile.testing.conformance.paged_cases import paged_cases
+from truetile.testing.machine import DTYPES, Machine
+
+
+def unfilled(shape, format, array_type=np.ndarray):
+    """An operand to plan with, whose memory is never touched."""
+    if format in DTYPES:
+        return array_type(shape, DTYPES[format])
+    (rows, k), specification = shape, SPECIFICATIONS[format]
+    data = array_type((rows, k // 2 if specification.packed else k), np.uint8)
+    return tt.BlockScaled(data, array_type((rows, -(-k // specification.block)), np.uint8), format)
+
+
+def kernels_of(plan):
+    return {plan.kernel, *plan.helpers}
+
+
+class Unfilled(Machine):
+    def randn(self, shape, dtype, seed):
+        return np.zeros(shape, DTYPES[dtype])
+
+
+def conformance_plans(array_type):
+    dtypes = ("bfloat16", "float16")
+
+    def arguments_of(case):
+        return {
+            name: value.view(array_type) if isinstance(value, np.ndarray) else value
+            for name, value in case.arguments(Unfilled("cpu")).items()
+        }
+
+    for case in (*conformance_cases(dtypes), *paged_cases(dtypes), *mla_cases(dtypes)):
+        yield partial(calls.plan, case, arguments_of(case))
+    for case in kvcache.kvcache_cases():
+        yield partial(tt.explain, tt.kvcache_attention, **arguments_of(case))
+    for case in scaled_mm.product_cases(on_gpu=True):
+        a = unfilled((case.m, case.k), case.a, array_type)
+        b = unfilled((case.n, case.k), case.b, array_type)
+        yield partial(tt.explain, tt.scaled_mm, a, b, fast=case.fast)
+
+
+def mismatched_kernels(array_type):
+    """Those that the catalogue lists and `verify` never plans, or the reverse.
+
+    They are for this process's GPU, whose arrays have the given type.
+    """
+    gpu = Machine("cuda")
+    reached = {"gather", "merge", "merge_backward", append_kv.KERNEL, *quantize.CONVERSIONS}
+    for case in quantize.quantize_cases():  # these kernels have no plan
+        reached.update(quantize.kernels_of(True, case))
+    for explain, family in product(conformance_plans(array_type), gpu.families):
+        with tt.config(kernels="portable" if family == "portable" else None):
+            for two_cta in gpu.cluster_settings:
+                with tt.config(two_cta=two_cta):
+                    reached |= kernels_of(explain())
+    return sorted(verify.kernels_of(gpu, gpu.families) ^ reached)

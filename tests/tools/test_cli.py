@@ -1,0 +1,224 @@
+import csv
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+import truetile as tt
+from support import has_sm90, run_python
+from truetile import _core
+from truetile._config import settings
+from truetile.cli import main
+from truetile.testing.bench.suites import SUITES
+from truetile.testing.case import Case
+from truetile.testing.conformance import append_kv, calls, quantize, scaled_mm, verify
+from truetile.testing.machine import Machine
+
+SMALL_SHAPE = ["--seq-len", "100", "--kv-len", "200", "--heads", "4", "--kv-heads", "2"]
+
+
+def facts(text):
+    return {key: value.strip() for key, _, value in (x.partition(":") for x in text.splitlines())}
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    found = facts(capsys.readouterr().out)
+    assert found["compiler"].startswith("NVRTC 1")
+    assert {"cpu", "driver", "cache"} < set(found)
+
+
+def test_info_describes_another_architecture(capsys):
+    assert main(["info", "--arch", "sm_103", "--compiler", "12.8"]) == 0
+    found = facts(capsys.readouterr().out)
+    assert found["target"] == "sm_103 from compute_100 PTX, NVRTC 12.8"
+    assert found["families"] == "portable"
+    assert "needs a Hopper GPU" in found["left out"]
+    assert main(["info", "--arch", "sm_75"]) == 0
+    assert facts(capsys.readouterr().out)["kernels"] == "0"
+    assert main(["info", "--compiler", "12.8"]) == 1
+    assert "without --arch" in capsys.readouterr().err
+
+
+class TwoFamilies(Machine):
+    families = ("sm90", "portable")
+
+
+def test_verify_runs_each_family_under_its_setting_in_every_thread(monkeypatch):
+    def run_cases(machine, operations):
+        in_threads = verify._for_each(
+            Machine("cuda"), operations, lambda *_: _core.is_portable(settings.get())
+        )
+        seen.extend(in_threads)
+        return []
+
+    seen = []
+    monkeypatch.setattr(verify, "run_cases", run_cases)
+    with tt.config(kernels="auto"):
+        report = verify.verify(TwoFamilies("cpu"), ["attention", "quantize"])
+    assert report["families"] == ["sm90", "portable"]
+    assert seen == [("attention", False), ("quantize", False), ("attention", True)]
+
+
+def test_verify_refuses_a_family_that_cannot_serve(tmp_path, capsys):
+    output = ["--output", str(tmp_path / "report.json")]
+    assert main(["verify", "--device", "cpu", "--families", "sm90", *output]) == 1
+    assert "families has 'sm90'" in capsys.readouterr().err
+
+
+def test_demo(device, capsys):
+    assert main(["demo", "--device", device]) == 0
+    found = facts(capsys.readouterr().out)
+    family = "sm90" if has_sm90(device) else "sm80"
+    assert found["kernel"].startswith("cpu" if device == "cpu" else family)
+    assert 0 < float(found["error"].split()[0]) < 0.02
+    assert found["speed"].endswith("TFLOP/s")
+
+
+def test_demo_and_bench_without_torch():
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        from truetile.cli import main
+        sys.exit(main(["demo"]) or main(["bench", "--lengths", "9", "30", "--backward"]))
+    """
+    output = run_python(code)
+    assert facts(output)["kernel"].startswith("cpu")
+    assert "packed b2 s9..30 full backward" in output
+
+
+@pytest.mark.parametrize(("flags", "products"), [([], 2), (["--backward"], 5)])
+def test_bench_writes_json_and_csv(device, flags, products, tmp_path, capsys):
+    files = ["--json", str(tmp_path / "out.json"), "--csv", str(tmp_path / "out.csv")]
+    assert main(["bench", "--device", device, *SMALL_SHAPE, *flags, *files]) == 0
+    peer = "sdpa" if device == "cpu" else "cudnn"
+    assert f"vs {peer}" in capsys.readouterr().out
+    (result,) = json.loads((tmp_path / "out.json").read_text())["suites"]["shape"]
+    assert result["tflops"] * result["us"] * 1e6 == pytest.approx(
+        2 * 100 * 200 * 4 * 128 * products
+    )
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert (row["case"], float(row["us"])) == (result["case"], result["us"])
+    assert float(row[f"{peer}_us"]) == result["peers_us"][peer]
+
+
+def test_bench_compares_packed_and_deterministic_cases_with_their_baseline(
+    monkeypatch, tmp_path, capsys
+):
+    case = Case(2, 40, 40, 2, 2, 16, 16, backward=True)
+    suite = [case, case.pack([3, 70]), replace(case, deterministic=True)]
+    monkeypatch.setitem(SUITES, "varlen", lambda on_gpu: suite)
+    assert main(["bench", "varlen", "--device", "cpu", "--json", str(tmp_path / "out.json")]) == 0
+    baseline, *others = json.loads((tmp_path / "out.json").read_text())["suites"]["varlen"]
+    table = capsys.readouterr().out
+    assert [result["baseline"] for result in others] == [baseline["case"]] * 2
+    for result in others:
+        assert result["share_of_baseline"] == pytest.approx(result["tflops"] / baseline["tflops"])
+        assert f"{result['share_of_baseline']:.2f}x" in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["dens"], "suite is 'dens'; dense, "),
+        (["--causal"], "--causal needs --seq-len"),
+        (["--backward"], "--backward needs --seq-len or --lengths"),
+        (["--seq-len", "8", "--deterministic"], "--deterministic needs --backward"),
+        (["--lengths", "8", "9", "--batch", "2"], "--batch does not go with --lengths"),
+        (["--lengths", "8", "2147483647"], "--lengths add up to more than"),
+        (["--fast"], "--fast needs --gemm"),
+        (["--format", "mxfp4"], "--format needs --gemm or --quantize"),
+        (["--gemm", "8", "8", "40"], "multiple of 16"),
+        (["--seq-len", "8", "--head-dim", "7"], "head dim 7"),
+        (["--seq-len", "500000000", "--batch", "99999"], "FLOP count does not fit 64 bits"),
+    ],
+)
+def test_bench_explains_bad_requests(arguments, message, capsys):
+    assert main(["bench", "--device", "cpu", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def one_case(monkeypatch, tmp_path):
+    case = Case(1, 0, 0, 2, 1, 16, 24, causal=True, softcap=5.0, sinks=True, alibi=True)
+    case = replace(case, backward=True, dlse=True, deterministic=True)
+    case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
+    monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
+    monkeypatch.setattr(verify, "paged_cases", lambda dtypes: [])
+    monkeypatch.setattr(verify, "mla_cases", lambda dtypes: [])
+    monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: [])
+    monkeypatch.setattr(quantize, "quantize_cases", list)
+    monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [])
+    monkeypatch.chdir(tmp_path)
+
+
+def spoil(monkeypatch, change):
+    real = calls.compute
+
+    def compute(*arguments):
+        results = real(*arguments)
+        change(results)
+        return results
+
+    monkeypatch.setattr(calls, "compute", compute)
+
+
+def first_case(folder):
+    (report,) = folder.iterdir()
+    return json.loads(report.read_text())["cases"][0]
+
+
+@pytest.mark.usefixtures("one_case")
+def test_verify_writes_a_new_report_each_time(tmp_path):
+    assert [main(["verify", "--device", "cpu"]) for _ in range(2)] == [0, 0]
+    assert [json.loads(path.read_text())["passed"] for path in tmp_path.iterdir()] == [True, True]
+
+
+@pytest.mark.usefixtures("one_case")
+def test_verify_can_make_the_calls_alone(monkeypatch, tmp_path):
+    computed = []
+    spoil(monkeypatch, computed.append)
+    monkeypatch.delattr(verify, "Expectation")
+    assert main(["verify", "--device", "cpu", "--calls-only"]) == 0
+    assert [set(results) for results in computed] == [{"out", "lse", *calls.GRADIENTS}]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize("name", ["out", "lse", *calls.GRADIENTS])
+def test_verify_and_bench_notice_a_wrong_result(name, monkeypatch, tmp_path, capsys):
+    spoil(monkeypatch, lambda results: results.update({name: 1.1 * results[name]}))
+    assert main(["verify", "--device", "cpu"]) == 1
+    assert first_case(tmp_path)[name] > first_case(tmp_path)[f"{name}_limit"]
+    assert main(["bench", "--device", "cpu", *SMALL_SHAPE, "--backward", "--sinks"]) == 1
+    assert "wrong result" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("one_case")
+@pytest.mark.parametrize(("name", "row"), [("out", 0), ("dq", -1), ("dv", -1)])
+def test_verify_notices_an_unwritten_row(name, row, monkeypatch):
+    spoil(monkeypatch, lambda results: results[name][row].fill(math.nan))
+    assert main(["verify", "--device", "cpu"]) == 1
+
+
+@pytest.mark.usefixtures("one_case")
+def test_verify_notices_bits_that_change(monkeypatch, tmp_path):
+    noise = iter([0, 1e-20])
+    spoil(monkeypatch, lambda results: results["dq"][0].fill(next(noise)))
+    assert main(["verify", "--device", "cpu"]) == 1
+    assert not first_case(tmp_path)["repeatable"]
+
+
+def test_bench_takes_gradients_that_are_zero():
+    assert main(["bench", "--device", "cpu", "--seq-len", "1", "--backward"]) == 0
+
+
+def test_bench_keeps_what_it_measured_before_a_case_failed(tmp_path):
+    path = tmp_path / "out.json"
+    bad_shape = ["--seq-len", "8", "--head-dim", "7"]
+    assert (
+        main(["bench", "window", "--device", "cpu", *bad_shape, "--json", str(path), "--peers"])
+        == 1
+    )
+    assert len(json.loads(path.read_text())["suites"]["window"]) == 3
