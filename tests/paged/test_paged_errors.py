@@ -71,7 +71,6 @@ BAD_CACHES = {
     "k_scale is 1e-60; a positive, finite float32": lambda _: 1e-60,
     "k_scale is 1e+60; a positive, finite float32": lambda _: 1e60,
     "k_scale is [1.0]; a float, an array": lambda _: [1.0],
-    "v_scale has shape (3, 2); (requests, kv_heads)": lambda x: x.expand(3, 2),
     "v_scale has shape (0,); one element, or (kv_heads,) = (2,)": lambda x: x[:0],
     "k_scale has dtype torch.float64": lambda x: x.double(),
 }
@@ -94,6 +93,7 @@ BAD_ATTENTION = BAD_CACHES | {
     "alibi_slopes has shape (3, 4); (heads,) or (requests, heads) = (2, 4)": (
         lambda _: torch.zeros(3, 4)
     ),
+    "v_scale has shape (3, 2); (requests, kv_heads)": lambda x: x.expand(3, 2),
     "num_splits is 0; 1 to 1024": lambda _: 0,
     "num_splits is 1025; 1 to 1024": lambda _: 1025,
     "num_splits is 2.0; an integer or None": lambda _: 2.0,
@@ -106,6 +106,7 @@ BAD_APPEND = BAD_CACHES | {
     "v has shape (2, 2, 32); (tokens, kv_heads, value_dim) = (3, 2, 32)": lambda v: v[:2],
     "v has dtype float16; it must be bfloat16, like k": lambda v: v.half(),
     "v has type NoneType": lambda _: None,
+    "v_scale has shape (3, 2); one element, or (kv_heads,)": lambda x: x.expand(3, 2),
     "slots has shape (2,); (tokens,) = (3,)": lambda x: x[:2],
     "slots has dtype torch.float32; int32 and int64": lambda x: x.float(),
     "k_cache has shape (6, 4, 2, 32) and strides (0, 64, 32, 1)": lambda x: x[:1].expand_as(x),
