@@ -42,7 +42,7 @@ target_include_directories(
   truetile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src kernels)
 target_compile_definitions(truetile PRIVATE TRUETILE_VERSION="${PROJECT_VERSION}")
 target_compile_options(truetile PRIVATE ${TRUETILE_WARNINGS})
-truetile_unite_by_folder(truetile ${sources})
+truetile_unite_by_layer(truetile ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(truetile PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

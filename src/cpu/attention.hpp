@@ -1,19 +1,109 @@
-// Both passes accumulate in float32, and give the same bits on any number of threads. The offsets
-// of a packed batch must be valid.
+// What the attention operations share on the CPU: dense, packed and paged batches as one list of
+// sequences, masks, dropout and the forward pass. Sums are float32, and give the same bits on any
+// number of threads.
 #pragma once
 
-#include "plan/attention_problem.hpp"
-#include "plan/mla_problem.hpp"
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cpu/elements.hpp"
+#include "cpu/panels.hpp"
+#include "cpu/parallel.hpp"
+#include "ops/attention/problem.hpp"
+#include "ops/paged/problem.hpp"
 
 namespace truetile::cpu {
 
-void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
-                       const AttentionOutputs& outputs);
+struct Sequence {
+  // Rows outside every sequence form ones with this index, that have only queries or only keys.
+  static constexpr std::int64_t kPadding = -1;
 
-// The lengths, and the ids of the pages that a query needs, must be valid too.
-void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs);
-void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs);
+  std::int64_t index = kPadding;
+  std::int64_t batch = 0;  // where it lies in the tensors
+  int first_query = 0;
+  int first_key = 0;
+  kernels::Band band;
 
-void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors);
+  RowIndex query(int row, std::int64_t head) const { return {batch, first_query + row, head}; }
+  RowIndex key(int row, std::int64_t head) const { return {batch, first_key + row, head}; }
+
+  // With the keys in the role of queries.
+  Sequence transposed() const { return {index, batch, first_key, first_query, band.transposed()}; }
+};
+
+// Every query and every key of the tensors is in exactly one.
+std::vector<Sequence> sequences_of(const AttentionProblem& problem);
+
+// Every query is in exactly one. Their keys are found through the page table, by `index`.
+std::vector<Sequence> sequences_of(const PagedProblem& problem);
+
+// Up to kTileRows queries of a sequence.
+struct Tile {
+  const Sequence* sequence;
+  kernels::Range rows;
+};
+
+// Each sequence's last tile comes first, since a causal mask gives it the most work.
+std::vector<Tile> tiles_of(std::span<const Sequence> sequences);
+
+double visible_pairs(std::span<const Sequence> sequences);
+
+// Gives each thread a Worker(arguments...), and calls run(sequence, head, rows) for every tile.
+template <class Worker, class... Arguments>
+void for_each_tile(std::span<const Sequence> sequences, std::int64_t heads, double flops,
+                   Arguments&... arguments) {
+  const std::vector<Tile> tiles = tiles_of(sequences);
+  const std::int64_t count = std::ssize(tiles);
+  run_workers(heads * count, flops, [&](TaskQueue& queue) {
+    const auto worker = std::make_unique<Worker>(arguments...);
+    while (const auto task = queue.next()) {
+      const Tile& tile = tiles[*task % count];
+      worker->run(*tile.sequence, *task / count, tile.rows);
+    }
+  });
+}
+
+// What depends on positions. `lanes` are queries of the sequence and `block` keys; a transposed
+// sequence swaps them.
+
+bool any_visible(const Sequence& sequence, kernels::Range lanes, kernels::Range block);
+
+// Adds ALiBi if there are slopes, and sets hidden scores to -inf.
+void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, kernels::Range lanes,
+                   kernels::Range block, const kernels::HeadTable& slopes, std::int64_t head);
+
+// What dropout multiplies a block's weights by.
+class DropoutFactors {
+ public:
+  void draw(const kernels::DropoutParams& params, std::int64_t sequence, std::int64_t head,
+            kernels::Range lanes, kernels::Range block, bool lanes_are_keys);
+  void apply(Panel<kBlockRows>& values) const;
+
+ private:
+  Panel<kBlockRows> factors_ = {};
+  int rows_ = 0;
+};
+
+// With a table, k and v are paged caches.
+struct ForwardInputs {
+  const TensorView& q;
+  const TensorView& k;
+  const TensorView& v;
+  const kernels::PageTable* table = nullptr;
+  kernels::CacheFactor k_scale = {};
+  kernels::CacheFactor v_scale = {};
+  const TensorView* q_tail = nullptr;  // further columns of q
+
+  RowIndex key(const Sequence& sequence, int row, std::int64_t kv_head) const {
+    if (table == nullptr) return sequence.key(row, kv_head);
+    return {table->id(sequence.index, row / table->page_size), row % table->page_size, kv_head};
+  }
+};
+
+// The forward pass.
+void attend(const AttentionProblem& problem, const std::vector<Sequence>& sequences,
+            const ForwardInputs& inputs, const AttentionOutputs& outputs);
 
 }  // namespace truetile::cpu

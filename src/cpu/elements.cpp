@@ -3,7 +3,7 @@
 #include "base/floats.hpp"
 #include "base/minifloats.hpp"
 #include "common/residual.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cpu {
 namespace {

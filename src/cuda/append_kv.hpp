@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/append_kv.hpp"
-#include "plan/append_problem.hpp"
+#include "ops/paged/problem.hpp"
 #include "truetile/execution.hpp"
 
 namespace truetile::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {
 

@@ -8,7 +8,7 @@
 #include "base/floats.hpp"
 #include "base/text.hpp"
 #include "common/residual.hpp"
-#include "cpu/attention.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 #include "plan/catalogue.hpp"
 #include "runtime/stream.hpp"
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "common/statistics.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 #include "runtime/stream.hpp"
 
 namespace truetile::cuda {

@@ -1,9 +1,9 @@
 #include "cuda/cache_trial.hpp"
 
 #include "base/text.hpp"
-#include "cpu/append_kv.hpp"
-#include "cpu/kvcache.hpp"
 #include "cuda/arena.hpp"
+#include "ops/kvcache/problem.hpp"
+#include "ops/paged/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

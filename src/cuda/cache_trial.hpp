@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cuda/placement.hpp"
-#include "plan/kvcache_problem.hpp"
+#include "ops/kvcache/problem.hpp"
 
 namespace truetile::cuda {
 

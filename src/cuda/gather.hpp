@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/block_scaled.hpp"
+#include "ops/quantize/problem.hpp"
 #include "runtime/stream.hpp"
 #include "truetile/tensor.hpp"
 

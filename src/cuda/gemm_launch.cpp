@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cuda/gather.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace truetile::cuda {

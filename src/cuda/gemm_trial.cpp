@@ -5,8 +5,8 @@
 
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
-#include "cpu/quantize.hpp"
-#include "cpu/scaled_mm.hpp"
+#include "ops/gemm/problem.hpp"
+#include "ops/quantize/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

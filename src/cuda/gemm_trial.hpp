@@ -5,9 +5,9 @@
 #include <string>
 
 #include "cuda/placement.hpp"
+#include "ops/gemm/problem.hpp"
 #include "plan/cublas_lt_gemm.hpp"
 #include "plan/gemm_catalogue.hpp"
-#include "plan/scaled_mm_problem.hpp"
 
 namespace truetile::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/kvcache_problem.hpp"
+#include "ops/kvcache/problem.hpp"
 
 namespace truetile::cuda {
 

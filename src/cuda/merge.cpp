@@ -9,7 +9,7 @@
 #include "cuda/enqueue.hpp"
 #include "cuda/merge_trial.hpp"
 #include "cuda/registry.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
-#include "cpu/merge.hpp"
+#include "ops/merge/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

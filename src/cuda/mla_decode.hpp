@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/mla_problem.hpp"
+#include "ops/mla/problem.hpp"
 
 namespace truetile::cuda {
 

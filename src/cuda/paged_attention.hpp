@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "plan/paged_problem.hpp"
+#include "ops/paged/problem.hpp"
 #include "runtime/stream.hpp"
 
 namespace truetile::cuda {

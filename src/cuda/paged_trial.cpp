@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/text.hpp"
-#include "cpu/attention.hpp"
 #include "cuda/arena.hpp"
+#include "ops/mla/problem.hpp"
 #include "truetile/mla.hpp"
 
 namespace truetile::cuda {

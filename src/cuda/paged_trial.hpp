@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cuda/placement.hpp"
-#include "plan/mla_problem.hpp"
+#include "ops/mla/problem.hpp"
 
 namespace truetile::cuda {
 

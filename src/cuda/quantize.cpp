@@ -7,7 +7,7 @@
 #include "cuda/gather.hpp"
 #include "cuda/quantize_trial.hpp"
 #include "cuda/registry.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -2,7 +2,7 @@
 // strides. Tensors may be empty.
 #pragma once
 
-#include "plan/block_scaled.hpp"
+#include "ops/quantize/problem.hpp"
 #include "truetile/block_scaled.hpp"
 
 namespace truetile::cuda {

@@ -7,7 +7,7 @@
 
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
-#include "cpu/quantize.hpp"
+#include "ops/quantize/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cuda/placement.hpp"
-#include "plan/block_scaled.hpp"
+#include "ops/quantize/problem.hpp"
 #include "truetile/block_scaled.hpp"
 
 namespace truetile::cuda {

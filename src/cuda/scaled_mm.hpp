@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/scaled_mm_problem.hpp"
+#include "ops/gemm/problem.hpp"
 #include "truetile/execution.hpp"
 
 namespace truetile::cuda {

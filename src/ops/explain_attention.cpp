@@ -1,4 +1,4 @@
-#include "ops/attention_arguments.hpp"
+#include "ops/attention/api.hpp"
 #include "ops/explain.hpp"
 #include "plan/attention_backward.hpp"
 #include "plan/attention_forward.hpp"

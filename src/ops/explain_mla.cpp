@@ -1,6 +1,6 @@
 #include "base/text.hpp"
 #include "ops/explain.hpp"
-#include "ops/mla_arguments.hpp"
+#include "ops/mla/api.hpp"
 
 namespace truetile {
 namespace {

@@ -1,7 +1,7 @@
 #include "base/text.hpp"
 #include "ops/explain.hpp"
-#include "ops/kvcache_arguments.hpp"
-#include "ops/paged_arguments.hpp"
+#include "ops/kvcache/api.hpp"
+#include "ops/paged/api.hpp"
 
 namespace truetile {
 namespace {

@@ -1,6 +1,6 @@
 #include "base/text.hpp"
 #include "ops/explain.hpp"
-#include "ops/scaled_mm_arguments.hpp"
+#include "ops/gemm/api.hpp"
 #include "plan/scaled_mm.hpp"
 
 namespace truetile {

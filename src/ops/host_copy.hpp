@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "base/checks.hpp"
 #include "base/text.hpp"
 #include "cuda/enqueue.hpp"
-#include "ops/checks.hpp"
 
 namespace truetile::ops {
 

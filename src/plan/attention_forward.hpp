@@ -1,7 +1,7 @@
 // Choosing a forward kernel.
 #pragma once
 
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 #include "plan/catalogue.hpp"
 
 namespace truetile::plan {

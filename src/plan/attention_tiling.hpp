@@ -5,7 +5,7 @@
 
 #include "common/score_params.hpp"
 #include "common/tile_order.hpp"
-#include "plan/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::plan {
 

@@ -1,9 +1,9 @@
 // cuBLASLt's block-scaled product, as an entry of the catalogue.
 #pragma once
 
+#include "ops/gemm/problem.hpp"
 #include "plan/candidate.hpp"
 #include "plan/rules.hpp"
-#include "plan/scaled_mm_problem.hpp"
 
 namespace truetile::plan {
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "base/text.hpp"
-#include "plan/block_scaled.hpp"
+#include "ops/quantize/problem.hpp"
 
 namespace truetile::plan {
 namespace {

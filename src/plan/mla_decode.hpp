@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "plan/mla_problem.hpp"
+#include "ops/mla/problem.hpp"
 #include "plan/paged_division.hpp"
 #include "plan/portable_catalogue.hpp"
 #include "sm90/mla/config.hpp"

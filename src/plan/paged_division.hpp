@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "common/paged_work.hpp"
-#include "plan/paged_problem.hpp"
+#include "ops/paged/problem.hpp"
 
 namespace truetile::plan {
 

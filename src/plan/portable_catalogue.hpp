@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "ops/paged/problem.hpp"
 #include "plan/candidate.hpp"
-#include "plan/paged_problem.hpp"
 #include "plan/rules.hpp"
 #include "sm80/attention.hpp"
 

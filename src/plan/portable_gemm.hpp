@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "ops/gemm/problem.hpp"
 #include "plan/candidate.hpp"
 #include "plan/rules.hpp"
-#include "plan/scaled_mm_problem.hpp"
 #include "sm80/gemm/config.hpp"
 
 namespace truetile::plan {

@@ -1,8 +1,8 @@
 // Chooses the kernels of a block-scaled product, and divides their work.
 #pragma once
 
+#include "ops/gemm/problem.hpp"
 #include "plan/gemm_catalogue.hpp"
-#include "plan/scaled_mm_problem.hpp"
 
 namespace truetile::plan {
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "ops/attention_arguments.hpp"
+#include "ops/attention/api.hpp"
 #include "support.hpp"
 
 namespace truetile {

@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "ops/attention_arguments.hpp"
+#include "ops/attention/api.hpp"
 #include "plan/attention_backward.hpp"
 #include "plan/attention_forward.hpp"
 #include "plan/attention_tiling.hpp"

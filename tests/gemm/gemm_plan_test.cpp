@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "cpu/scaled_mm.hpp"
 #include "cuda/gemm_trial.hpp"
+#include "ops/gemm/problem.hpp"
 #include "plan/scaled_mm.hpp"
 #include "support.hpp"
 

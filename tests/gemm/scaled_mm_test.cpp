@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "ops/block_scaled_arguments.hpp"
+#include "ops/quantize/api.hpp"
 #include "support.hpp"
 
 namespace truetile {

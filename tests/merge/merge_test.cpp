@@ -1,10 +1,9 @@
-#include "cpu/merge.hpp"
-
 #include <gtest/gtest.h>
 
 #include <array>
 
 #include "cuda/merge_trial.hpp"
+#include "ops/merge/problem.hpp"
 #include "support.hpp"
 
 namespace truetile {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "ops/mla_arguments.hpp"
+#include "ops/mla/api.hpp"
 #include "plan/catalogue.hpp"
 
 namespace truetile::plan {

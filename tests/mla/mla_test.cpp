@@ -3,7 +3,7 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "ops/mla_arguments.hpp"
+#include "ops/mla/api.hpp"
 #include "support.hpp"
 
 namespace truetile {

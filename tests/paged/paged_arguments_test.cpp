@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include "ops/checks.hpp"
+#include "base/checks.hpp"
 #include "support.hpp"
 
 namespace truetile {

@@ -4,11 +4,11 @@
 #include <bit>
 
 #include "base/floats.hpp"
-#include "cpu/append_kv.hpp"
-#include "cpu/attention.hpp"
-#include "cpu/kvcache.hpp"
 #include "cuda/cache_trial.hpp"
 #include "cuda/paged_trial.hpp"
+#include "ops/kvcache/problem.hpp"
+#include "ops/mla/problem.hpp"
+#include "ops/paged/problem.hpp"
 #include "support.hpp"
 
 namespace truetile {

@@ -1,11 +1,10 @@
-#include "cpu/quantize.hpp"
-
 #include <gtest/gtest.h>
 
 #include <array>
 
 #include "base/minifloats.hpp"
 #include "cuda/quantize_trial.hpp"
+#include "ops/quantize/problem.hpp"
 #include "support.hpp"
 
 namespace truetile {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "cpu/attention.hpp"
 #include "cuda/attention_trial.hpp"
 #include "cuda/registry.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -1,0 +1,218 @@
+#include "base/checks.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/checked.hpp"
+
+namespace truetile::ops {
+namespace {
+
+using std::int64_t;
+
+void require_distinct_elements(Argument output) {
+  const auto& [name, view] = output;
+  if (view.size() == 0) return;
+  // Each axis must step over everything that the axes with smaller strides reach.
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t stride = std::abs(view.strides[axis]);
+    int64_t reach = 0;
+    for (int inner = 0; inner < view.rank; ++inner) {
+      const int64_t inner_stride = std::abs(view.strides[inner]);
+      if (inner != axis && inner_stride <= stride) reach += (view.shape[inner] - 1) * inner_stride;
+    }
+    if (view.shape[axis] > 1 && stride <= reach) {
+      fail(name, " has shape ", shape_of(view), " and strides ", strides_of(view),
+           "; only a layout whose elements do not overlap is accepted");
+    }
+  }
+}
+
+bool spans_meet(const TensorView& first, const TensorView& second) {
+  if (first.size() == 0 || second.size() == 0) return false;
+  const ByteRange a = bytes_spanned(first);
+  const ByteRange b = bytes_spanned(second);
+  return a.begin < b.end && b.begin < a.end;
+}
+
+void require_disjoint(Argument output, Argument other) {
+  if (spans_meet(output.view, other.view)) {
+    fail(output.name, " overlaps the memory of ", other.name,
+         "; only a separate buffer is accepted");
+  }
+}
+
+// Takes off outer axes for as long as the two step along them together. A slice spans at most one
+// step, so it can meet only the other's nearest slices.
+bool may_share_elements(TensorView a, TensorView b) {
+  if (!spans_meet(a, b)) return false;
+  const auto step_along = [&](int axis) {
+    return a.shape[axis] > 1 ? std::abs(a.strides[axis]) : 0;
+  };
+  int outer = a.rank - 1;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (step_along(axis) > step_along(outer)) outer = axis;
+  }
+  if (outer == a.rank - 1 || a.strides[outer] != b.strides[outer]) return true;
+  const int64_t step = step_along(outer) * size_of(a.dtype);
+  const int64_t slices = a.shape[outer];
+  a.shape[outer] = b.shape[outer] = 1;
+  const int64_t nearest = (bytes_spanned(a).begin - bytes_spanned(b).begin) / step;
+  char* const first = static_cast<char*>(b.data);
+  for (const int64_t slice : {nearest - 1, nearest, nearest + 1}) {
+    if (std::abs(slice) >= slices) continue;
+    b.data = first + slice * step;
+    if (may_share_elements(a, b)) return true;
+  }
+  return false;
+}
+
+bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+
+}  // namespace
+
+ByteRange bytes_spanned(const TensorView& view) {
+  constexpr const char* kWhat = "the extent of a tensor's strides";
+  const auto address = reinterpret_cast<std::intptr_t>(view.data);
+  ByteRange range = {address, address + size_of(view.dtype)};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t reach =
+        checked_product(kWhat, {view.shape[axis] - 1, view.strides[axis], size_of(view.dtype)});
+    int64_t& side = reach < 0 ? range.begin : range.end;
+    side = checked_sum(kWhat, side, reach);
+  }
+  return range;
+}
+
+void require_tensor(Argument tensor, int rank, const char* axes) {
+  const auto& [name, view] = tensor;
+  if (view.rank < 0 || view.rank > TensorView::kMaxRank) {
+    fail(name, " has rank ", view.rank, "; ", axes, " is accepted");
+  }
+  if (view.rank != rank || std::ranges::any_of(shape_of(view), [](int64_t n) { return n < 0; })) {
+    fail(name, " has shape ", shape_of(view), "; ", axes, " is accepted");
+  }
+  if (view.size() == 0) return;
+  if (view.data == nullptr ||
+      reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    fail(name, " has address ", view.data, "; memory aligned to its ", size_of(view.dtype),
+         "-byte elements is accepted");
+  }
+}
+
+void require_extents(Argument tensor, std::span<const int64_t> shape, const char* axes) {
+  require_tensor(tensor, static_cast<int>(shape.size()), axes);
+  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
+    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape,
+         " is accepted");
+  }
+}
+
+void require_shape(Argument tensor, std::initializer_list<int64_t> shape, const char* axes) {
+  require_extents(tensor, shape, axes);
+}
+
+void Batching::require_tensor(Argument tensor, int rank, Axes axes) const {
+  ops::require_tensor(tensor, packed ? rank - 1 : rank, packed ? axes.packed : axes.dense);
+}
+
+void Batching::require_shape(Argument tensor, std::initializer_list<int64_t> shape,
+                             Axes axes) const {
+  require_extents(tensor, std::span(shape).subspan(packed ? 1 : 0),
+                  packed ? axes.packed : axes.dense);
+}
+
+TensorView Batching::batched(const TensorView& tensor) const {
+  if (!packed) return tensor;
+  TensorView batch = {tensor.data, tensor.dtype, tensor.device, tensor.rank + 1, {1}, {0}};
+  std::ranges::copy(shape_of(tensor), batch.shape.begin() + 1);
+  std::ranges::copy(strides_of(tensor), batch.strides.begin() + 1);
+  return batch;
+}
+
+std::optional<TensorView> Batching::batched(const std::optional<TensorView>& tensor) const {
+  return tensor ? std::optional(batched(*tensor)) : std::nullopt;
+}
+
+void require_floats(const char* name, DType dtype) {
+  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32) {
+    fail(name, " has dtype ", dtype, "; float16, bfloat16 and float32 are accepted");
+  }
+}
+
+void require_float32(Argument tensor) {
+  if (tensor.view.dtype != DType::float32) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; float32 is accepted");
+  }
+}
+
+void require_integers(Argument tensor) {
+  if (!is_integer(tensor.view.dtype)) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; int32 and int64 are accepted");
+  }
+}
+
+kernels::IndexTable index_table(Argument indices, Argument other) {
+  require_integers(indices);
+  require_same_device(indices, other);
+  return last_axis(indices.view);
+}
+
+void require_one_element(Argument scalar) {
+  require_tensor(scalar, scalar.view.rank, "one element");
+  if (scalar.view.size() != 1) {
+    fail(scalar.name, " has shape ", shape_of(scalar.view), "; one element is accepted");
+  }
+}
+
+float* validate_scalar(Argument scalar, Argument other) {
+  require_one_element(scalar);
+  require_float32(scalar);
+  require_same_device(scalar, other);
+  return static_cast<float*>(scalar.view.data);
+}
+
+void require_same_device(Argument tensor, Argument other) {
+  if (tensor.view.device != other.view.device) {
+    fail(tensor.name, " is on ", tensor.view.device, "; it must be on ", other.view.device,
+         ", like ", other.name);
+  }
+}
+
+void require_same_dtype(Argument tensor, Argument other) {
+  if (tensor.view.dtype != other.view.dtype) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; it must be ", other.view.dtype,
+         ", like ", other.name);
+  }
+}
+
+void require_contiguous(Argument tensor) {
+  const auto& [name, view] = tensor;
+  if (view.size() == 0) return;
+  int64_t expected = 1;
+  for (int axis = view.rank - 1; axis >= 0; expected *= view.shape[axis--]) {
+    if (view.shape[axis] > 1 && view.strides[axis] != expected) {
+      fail(name, " has strides ", strides_of(view), "; only a contiguous tensor is accepted");
+    }
+  }
+}
+
+void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs) {
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const Argument output = outputs[index];
+    if (&output.view == &kAbsent) continue;
+    require_same_device(output, inputs.front());
+    for (const Argument input : inputs) require_disjoint(output, input);
+    for (const Argument other : outputs.first(index)) require_disjoint(output, other);
+    require_distinct_elements(output);
+  }
+}
+
+void require_no_common_element(Argument output, Argument other) {
+  if (may_share_elements(output.view, other.view)) {
+    fail(output.name, " overlaps the memory of ", other.name,
+         "; separate buffers are accepted, and so are views that interleave with equal strides");
+  }
+}
+
+}  // namespace truetile::ops

@@ -1,0 +1,257 @@
+// One pass over tiles of queries finds dq, and one over tiles of keys finds dk and dv. That
+// computes the scores twice, but each sum then belongs to one thread and has a fixed order.
+//
+// `out` and `lse` may come from more keys than the call has, so delta is taken from `out` alone.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "cpu/attention.hpp"
+
+namespace truetile::cpu {
+namespace {
+
+using kernels::Range;
+using std::int64_t;
+
+// What the gradient of softmax needs of each query: dS = exp(S - lse) * (dP - delta).
+class QueryTerms {
+ public:
+  // Replaces an LSE of -inf, so that the query gives every key a weight of 0.
+  static constexpr float kBlind = kInfinity;
+
+  // The padding lets a vector start at the last query.
+  explicit QueryTerms(const AttentionShape& shape)
+      : shape_(shape),
+        lse_(shape.batch * shape.queries * shape.heads + kPanelWidth, kBlind),
+        delta_(lse_.size()) {}
+
+  // Consecutive rows are adjacent.
+  float* lse(RowIndex query) { return &lse_[offset(query)]; }
+  float* delta(RowIndex query) { return &delta_[offset(query)]; }
+
+  double sink_weight(double sink, RowIndex query) {
+    return *lse(query) == kBlind ? 0 : std::exp(std::min(sink - *lse(query), 0.0));
+  }
+
+ private:
+  int64_t offset(RowIndex query) const {
+    return (query.batch * shape_.heads + query.head) * shape_.queries + query.row;
+  }
+
+  AttentionShape shape_;
+  std::vector<float> lse_;
+  std::vector<float> delta_;
+};
+
+class TermWorker {
+ public:
+  TermWorker(const AttentionBackward& tensors, QueryTerms& terms)
+      : tensors_(tensors), terms_(terms) {}
+
+  void run(const Sequence& sequence, int64_t head, Range rows) {
+    if (sequence.index == Sequence::kPadding) return;
+    std::array<float, kMaxDim> out;
+    std::array<float, kMaxDim> dout;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const RowIndex query = sequence.query(row, head);
+      const float lse = row_scalar(tensors_.lse, query);
+      if (lse == -kInfinity) continue;
+      read_row(tensors_.out, query, out.data(), 1);
+      if (tensors_.residual)
+        add_residual(*tensors_.residual, query, tensors_.out.dtype, out.data());
+      read_row(tensors_.dout, query, dout.data(), 1);
+      const double dlse = tensors_.dlse ? row_scalar(*tensors_.dlse, query) : 0;
+      *terms_.lse(query) = lse;
+      *terms_.delta(query) = static_cast<float>(
+          std::inner_product(out.data(), out.data() + tensors_.out.shape[3], dout.data(), -dlse));
+    }
+  }
+
+ private:
+  const AttentionBackward& tensors_;
+  QueryTerms& terms_;
+};
+
+// The two passes mirror each other: S is the product of the two sides' `for_scores`, and dP that of
+// their `for_weights`.
+template <class Rows>
+struct Operands {
+  Rows for_scores;   // q or k
+  Rows for_weights;  // dout or v
+};
+
+struct GradientPanel {
+  Range rows;
+  Operands<Lanes> operands;
+  Operands<Lanes> gradients;
+  Operands<Carry> earlier;
+  int blocks;  // in the gradients
+};
+
+enum class Pass : std::uint8_t { queries, keys };
+
+// One thread's buffers, and the work on one tile. The pass over keys takes transposed sequences and
+// KV heads.
+template <Pass kPass>
+class GradientWorker {
+ public:
+  GradientWorker(const AttentionProblem& problem, const AttentionBackward& tensors,
+                 QueryTerms& terms)
+      : problem_(problem), tensors_(tensors), terms_(terms) {
+    ones_.fill(1);
+  }
+
+  void run(const Sequence& sequence, int64_t head, Range rows) {
+    sequence_ = sequence;
+    const std::span panels(panels_.data(), kernels::ceil_div(rows.size(), kPanelWidth));
+    for (int first = rows.begin; GradientPanel& panel : panels) {
+      start(panel, part_of(rows, first, kPanelWidth), head);
+      first += kPanelWidth;
+    }
+    const Range seen = sequence.band.keys_seen_by_any(rows);
+    const int64_t group = problem_.shape.heads / problem_.shape.kv_heads;
+    if constexpr (kOverKeys) {
+      for (int64_t member = 0; member < group; ++member) {
+        sweep(panels, seen, head * group + member, head * group + member);
+      }
+    } else {
+      sweep(panels, seen, head / group, head);
+    }
+    for (GradientPanel& panel : panels) finish(panel, head);
+  }
+
+ private:
+  static constexpr bool kOverKeys = kPass == Pass::keys;
+
+  template <class Rows>
+  void read(Operands<Rows>& operands, bool keys, RowIndex first, int count) const {
+    operands.for_scores.read(keys ? tensors_.inputs.k : tensors_.inputs.q, first, count);
+    operands.for_weights.read(keys ? tensors_.inputs.v : tensors_.dout, first, count);
+  }
+
+  void start(GradientPanel& panel, Range rows, int64_t head) {
+    panel.rows = rows;
+    panel.blocks = 0;
+    read(panel.operands, kOverKeys, sequence_.query(rows.begin, head), rows.size());
+    panel.gradients.for_scores.clear(problem_.shape.head_dim);
+    if constexpr (kOverKeys) panel.gradients.for_weights.clear(problem_.shape.value_dim);
+  }
+
+  void sweep(std::span<GradientPanel> panels, Range seen, int64_t block_head, int64_t query_head) {
+    for (int first = seen.begin; first < seen.end; first += kBlockRows) {
+      const Range block = part_of(seen, first, kBlockRows);
+      read(block_, !kOverKeys, sequence_.key(first, block_head), block.size());
+      if constexpr (kOverKeys) clear_blind_queries(sequence_.key(first, block_head), block.size());
+      for (GradientPanel& panel : panels) accumulate(panel, block, query_head);
+    }
+  }
+
+  // Their weights are 0, but 0 * NaN is not.
+  void clear_blind_queries(RowIndex first, int count) {
+    for (int row = 0; row < count; ++row) {
+      if (terms_.lse(first)[row] != QueryTerms::kBlind) continue;
+      block_.for_scores.clear_row(row);
+      block_.for_weights.clear_row(row);
+    }
+  }
+
+  void accumulate(GradientPanel& panel, Range block, int64_t query_head) {
+    if (!any_visible(sequence_, panel.rows, block)) return;
+    const int rows = block.size();
+    const int width = panel.rows.size();
+    const RowIndex query = kOverKeys ? sequence_.key(block.begin, query_head)
+                                     : sequence_.query(panel.rows.begin, query_head);
+    block_.for_scores.multiply(scores_, panel.operands.for_scores, width);
+    block_.for_weights.multiply(dscores_, panel.operands.for_weights, width);
+    if (problem_.dropout) {
+      dropout_.draw(*problem_.dropout, sequence_.index, query_head, panel.rows, block, kOverKeys);
+      dropout_.apply(dscores_);
+    }
+    kernels_.scale_scores(scores_.data(), rows, width, problem_.scale, problem_.softcap);
+    kernels_.scale_gradients(dscores_.data(), scores_.data(), rows, width,
+                             {terms_.delta(query), !kOverKeys}, problem_.scale, problem_.softcap);
+    bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, query_head);
+    kernels_.weigh_gradients(dscores_.data(), scores_.data(), rows, width,
+                             {terms_.lse(query), !kOverKeys});
+    block_.for_scores.accumulate(panel.gradients.for_scores, dscores_, width, ones_);
+    if constexpr (kOverKeys) {
+      if (problem_.dropout) dropout_.apply(scores_);
+      block_.for_weights.accumulate(panel.gradients.for_weights, scores_, width, ones_);
+    }
+    if (++panel.blocks == Carry::kAdditions) carry(panel);
+  }
+
+  void carry(GradientPanel& panel) const {
+    panel.earlier.for_scores.take(panel.gradients.for_scores.columns(problem_.shape.head_dim));
+    if constexpr (kOverKeys) {
+      panel.earlier.for_weights.take(panel.gradients.for_weights.columns(problem_.shape.value_dim));
+    }
+    panel.blocks = 0;
+  }
+
+  void finish(GradientPanel& panel, int64_t head) const {
+    panel.earlier.for_scores.give_back(panel.gradients.for_scores);
+    panel.earlier.for_weights.give_back(panel.gradients.for_weights);
+    const AttentionGradients& results = tensors_.gradients;
+    const RowIndex first = sequence_.query(panel.rows.begin, head);
+    panel.gradients.for_scores.write(kOverKeys ? results.dk : results.dq, first, panel.rows.size());
+    if constexpr (kOverKeys)
+      panel.gradients.for_weights.write(results.dv, first, panel.rows.size());
+  }
+
+  const BlockKernels& kernels_ = available_kernels().front();
+  const AttentionProblem& problem_;
+  const AttentionBackward& tensors_;
+  QueryTerms& terms_;
+  Sequence sequence_;
+  Operands<Block> block_;
+  std::array<GradientPanel, kTilePanels> panels_;
+  Panel<kBlockRows> scores_;
+  Panel<kBlockRows> dscores_;
+  DropoutFactors dropout_;
+  Panel<1> ones_;
+};
+
+float sink_gradient(const AttentionProblem& problem, QueryTerms& terms, int64_t head) {
+  const double sink = lookup(problem.sinks, 0, head);
+  double sum = 0;
+  for (int64_t row = 0; row < problem.shape.queries; ++row) {
+    for (int64_t batch = 0; batch < problem.shape.batch; ++batch) {
+      const RowIndex query = {batch, row, head};
+      sum -= terms.sink_weight(sink, query) * *terms.delta(query);
+    }
+  }
+  return static_cast<float>(sum);
+}
+
+}  // namespace
+
+void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
+                       const AttentionOutputs& outputs) {
+  if (outputs.out.size() == 0) return;
+  attend(problem, sequences_of(problem), {inputs.q, inputs.k, inputs.v}, outputs);
+}
+
+void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors) {
+  const AttentionShape& shape = problem.shape;
+  std::vector<Sequence> sequences = sequences_of(problem);
+  const double pass_flops = 4 * visible_pairs(sequences) * static_cast<double>(shape.heads) *
+                            static_cast<double>(shape.head_dim + shape.value_dim);
+  QueryTerms terms(shape);
+  for_each_tile<TermWorker>(sequences, shape.heads, 2 * static_cast<double>(tensors.out.size()),
+                            tensors, terms);
+  for_each_tile<GradientWorker<Pass::queries>>(sequences, shape.heads, pass_flops, problem, tensors,
+                                               terms);
+  for (Sequence& sequence : sequences) sequence = sequence.transposed();
+  for_each_tile<GradientWorker<Pass::keys>>(sequences, shape.kv_heads, pass_flops, problem, tensors,
+                                            terms);
+  if (const auto& dsinks = tensors.gradients.dsinks) {
+    for (int64_t head = 0; head < shape.heads; ++head) {
+      static_cast<float*>(dsinks->data)[head] = sink_gradient(problem, terms, head);
+    }
+  }
+}
+
+}  // namespace truetile::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "ops/quantize/problem.hpp"
+
+namespace truetile {
+
+// No size of a product may exceed this, so that kernels can count rows and columns in an int.
+inline constexpr std::int64_t kMaxProductSize = std::int64_t{1} << 30;
+
+// A validated call of scaled_mm(). Operands have rank 2. Any of m, n and k may be 0.
+struct ScaledMmProblem {
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  std::variant<Quantized, TensorView> a;
+  Quantized b;
+  float alpha = 1;
+  const float* device_alpha = nullptr;  // a further factor, if not null
+  std::optional<TensorView> bias = {};  // with any stride
+  bool fast = false;
+
+  const Quantized* quantized_a() const { return std::get_if<Quantized>(&a); }
+
+  // The exact route turns float16 activations into two terms of bfloat16.
+  int terms() const {
+    const auto* const plain = std::get_if<TensorView>(&a);
+    return plain != nullptr && plain->dtype == DType::float16 ? 2 : 1;
+  }
+};
+
+}  // namespace truetile
+
+namespace truetile::cpu {
+
+// `out` has a last stride of 1, and may be empty.
+void scaled_mm(const ScaledMmProblem& problem, const TensorView& out);
+
+}  // namespace truetile::cpu

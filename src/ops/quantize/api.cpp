@@ -1,0 +1,283 @@
+#include "ops/quantize/api.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "base/checked.hpp"
+#include "base/float_mode.hpp"
+#include "base/text.hpp"
+#include "cuda/quantize.hpp"
+#include "truetile/block_scaled.hpp"
+
+namespace truetile::ops {
+namespace {
+
+using std::int64_t;
+
+// Only an empty or expanded tensor gets near it. Below it, padding a size cannot overflow.
+constexpr int64_t kMaxSize = int64_t{1} << 60;
+
+int block_bytes(Format format) {
+  return block_size(kernel_format(format)) / elements_per_byte(kernel_format(format));
+}
+
+// (..., blocks, bytes of a block), as gpt-oss stores its weights.
+bool is_split(const BlockScaled& tensor) {
+  const TensorView& data = tensor.data;
+  return !tensor.swizzled && data.rank > 1 && data.rank == tensor.scales.rank + 1 &&
+         data.shape[data.rank - 1] == block_bytes(tensor.format);
+}
+
+TensorView join_blocks(Argument data) {
+  TensorView joined = data.view;
+  const int bytes = --joined.rank;
+  const int blocks = bytes - 1;
+  constexpr const char* kWhat = "the length of a row";
+  if (data.view.size() > 0 && joined.shape[blocks] > 1 &&
+      joined.strides[blocks] !=
+          checked_product(kWhat, {joined.shape[bytes], joined.strides[bytes]})) {
+    fail(data.name, " has shape ", shape_of(data.view), " and strides ", strides_of(data.view),
+         "; only blocks that follow each other without a gap are accepted");
+  }
+  joined.shape[blocks] = checked_product(kWhat, {joined.shape[blocks], joined.shape[bytes]});
+  joined.strides[blocks] = joined.strides[bytes];
+  return joined;
+}
+
+// Returns the scales in the `expected` shape. Swizzled ones may come flat, as torchao makes them.
+TensorView validate_scales(Argument scales, Shape expected, Shape values, const BlockScaled& of) {
+  TensorView view = scales.view;
+  if (std::ranges::equal(shape_of(view), expected.span())) return view;
+  if (!of.swizzled) {
+    fail(scales.name, " has shape ", shape_of(view), "; ", expected.span(),
+         " is accepted as the linear scales of ", name_of(of.format), " values of shape ",
+         values.span());
+  }
+  Shape flat(expected.span().first(expected.rank - 1));
+  flat.from_end(0) =
+      checked_product("the count of scales", {expected.from_end(1), expected.from_end(0)});
+  if (!std::ranges::equal(shape_of(view), flat.span())) {
+    fail(scales.name, " has shape ", shape_of(view), "; ", expected.span(), " or ", flat.span(),
+         " is accepted as the swizzled scales of ", name_of(of.format), " values of shape ",
+         values.span());
+  }
+  const int blocks = view.rank++;
+  view.shape = expected.sizes;
+  view.strides[blocks] = view.strides[blocks - 1];
+  view.strides[blocks - 1] =
+      checked_product("the stride of scales", {view.shape[blocks], view.strides[blocks]});
+  return view;
+}
+
+}  // namespace
+
+Shape::Shape(std::span<const int64_t> from) : rank(static_cast<int>(from.size())) {
+  std::ranges::copy(from, sizes.begin());
+}
+
+Shape validate_shape(const char* name, std::span<const int64_t> shape) {
+  if (shape.empty() || shape.size() > TensorView::kMaxRank ||
+      std::ranges::any_of(shape, [](int64_t size) { return size < 0 || size > kMaxSize; })) {
+    fail(name, " has shape ", shape, "; 1 to 8 axes, each of size 0 to 2^60, are accepted");
+  }
+  return Shape(shape);
+}
+
+Shape data_shape(const char* name, Shape values, Format format) {
+  const int per_byte = elements_per_byte(kernel_format(format));
+  if (values.from_end(0) % per_byte != 0) {
+    fail(name, " has shape ", values.span(), "; ", name_of(format),
+         " packs two values in a byte, so an even last axis is accepted");
+  }
+  values.from_end(0) /= per_byte;
+  return values;
+}
+
+Shape scales_shape(const char* name, Shape values, Format format, bool swizzled) {
+  if (swizzled && values.rank < 2) {
+    fail(name, " has 1 axis; swizzled scales need rows, so 2 or more are accepted");
+  }
+  int64_t& blocks = values.from_end(0);
+  blocks = kernels::ceil_div<int64_t>(blocks, block_size(kernel_format(format)));
+  if (swizzled) {
+    blocks = kernels::round_up<int64_t>(blocks, kernels::kSwizzleBlocks);
+    values.from_end(1) = kernels::round_up<int64_t>(values.from_end(1), kernels::kSwizzleRows);
+  }
+  return values;
+}
+
+std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names) {
+  return {{{names.data, tensor.data},
+           {names.scales, tensor.scales},
+           optional_argument(names.global_scale, tensor.global_scale)}};
+}
+
+ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
+  const auto [data, scales, global_scale] = parts_of(tensor, names);
+  require_tensor(data, data.view.rank, "(..., rows, K)");
+  require_tensor(scales, scales.view.rank, "(..., rows, blocks)");
+  require_codes(data, data_dtype_of(tensor.format), tensor.format);
+  require_codes(scales, scales_dtype_of(tensor.format), tensor.format);
+  require_same_device(scales, data);
+
+  const kernels::Format format = kernel_format(tensor.format);
+  const TensorView bytes = is_split(tensor) ? join_blocks(data) : data.view;
+  Shape values = validate_shape(data.name, shape_of(bytes));
+  values.from_end(0) *= elements_per_byte(format);
+  const Shape expected = scales_shape(data.name, values, tensor.format, tensor.swizzled);
+  return {{.data = as_bytes(bytes),
+           .scales = as_bytes(validate_scales(scales, expected, values, tensor)),
+           .format = format,
+           .swizzled = tensor.swizzled,
+           .global_scale = tensor.global_scale ? validate_scalar(global_scale, data) : nullptr},
+          values};
+}
+
+void require_codes(Argument tensor, DType own, Format format) {
+  if (tensor.view.dtype != own && tensor.view.dtype != DType::uint8) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; ", own, " and uint8 are accepted for ",
+         name_of(format));
+  }
+}
+
+TensorView with_rows(const TensorView& tensor) {
+  if (tensor.rank > 1) return tensor;
+  const int64_t columns = tensor.shape[0];
+  return {tensor.data, tensor.dtype, tensor.device, 2, {1, columns}, {columns, tensor.strides[0]}};
+}
+
+TensorView as_bytes(TensorView tensor) {
+  tensor.dtype = DType::uint8;
+  return with_rows(tensor);
+}
+
+}  // namespace truetile::ops
+
+namespace truetile {
+namespace {
+
+struct FormatTraits {
+  std::string_view name;
+  DType data;
+  DType scales;
+};
+
+// In the order of Format.
+constexpr std::array<FormatTraits, 4> kFormats = {{
+    {"mxfp8", DType::float8_e4m3fn, DType::float8_e8m0fnu},
+    {"mxfp8_e5m2", DType::float8_e5m2, DType::float8_e8m0fnu},
+    {"mxfp4", DType::float4_e2m1fn_x2, DType::float8_e8m0fnu},
+    {"nvfp4", DType::float4_e2m1fn_x2, DType::float8_e4m3fn},
+}};
+
+constexpr const char* kAccepted = "; 'mxfp8', 'mxfp8_e5m2', 'mxfp4' and 'nvfp4' are accepted";
+
+const FormatTraits& traits_of(Format format) {
+  const auto index = static_cast<std::size_t>(format);
+  if (index >= kFormats.size()) fail("format is ", index, kAccepted);
+  return kFormats[index];
+}
+
+}  // namespace
+
+std::string_view name_of(Format format) { return traits_of(format).name; }
+DType data_dtype_of(Format format) { return traits_of(format).data; }
+DType scales_dtype_of(Format format) { return traits_of(format).scales; }
+
+Format parse_format(std::string_view name) {
+  for (std::size_t index = 0; index < kFormats.size(); ++index) {
+    if (kFormats[index].name == name) return static_cast<Format>(index);
+  }
+  fail("format is '", name, "'", kAccepted);
+}
+
+Rounding parse_rounding(std::string_view name) {
+  if (name == "rceil") return Rounding::rceil;
+  if (name == "floor") return Rounding::floor;
+  fail("rounding is '", name, "'; 'rceil' and 'floor' are accepted");
+}
+
+namespace {
+
+using ops::Argument;
+
+std::vector<std::int64_t> to_vector(const ops::Shape& shape) {
+  return {shape.span().begin(), shape.span().end()};
+}
+
+void require_quantizable(const BlockScaled& out, Rounding rounding) {
+  const bool nvfp4 = out.format == Format::nvfp4;
+  if (nvfp4 && rounding == Rounding::floor) {
+    fail(
+        "rounding is 'floor'; nvfp4 scales are not powers of two, so only the default is accepted");
+  }
+  if (out.global_scale.has_value() != nvfp4) {
+    fail("out.global_scale is ", nvfp4 ? "absent" : "given", "; quantising to ",
+         name_of(out.format), nvfp4 ? " writes one" : " writes none");
+  }
+}
+
+void require_output(Argument out, const ops::Shape& shape, const char* axes,
+                    const BlockScaled& source) {
+  ops::require_extents(out, shape.span(), axes);
+  ops::require_contiguous(out);
+  ops::require_own_memory({&out, 1}, ops::parts_of(source));
+}
+
+}  // namespace
+
+BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format format, bool swizzled) {
+  const ops::Shape values = ops::validate_shape("x", shape);
+  return {.data_shape = to_vector(ops::data_shape("x", values, format)),
+          .scales_shape = to_vector(ops::scales_shape("x", values, format, swizzled)),
+          .data_dtype = data_dtype_of(format),
+          .scales_dtype = scales_dtype_of(format),
+          .needs_global_scale = format == Format::nvfp4};
+}
+
+std::vector<std::int64_t> value_shape(const BlockScaled& tensor) {
+  return to_vector(ops::validate(tensor).values);
+}
+
+void quantize(const TensorView& x, const BlockScaled& out, Rounding rounding,
+              const Execution& execution) {
+  constexpr ops::PartNames kNames = {"out.data", "out.scales", "out.global_scale"};
+  const auto [quantized, values] = ops::validate(out, kNames);
+  require_quantizable(out, rounding);
+  const Argument input = {"x", x};
+  ops::require_extents(input, values.span(), "the shape of out's values");
+  ops::require_floats(input.name, x.dtype);
+  const std::array outputs = ops::parts_of(out, kNames);
+  for (const Argument output : outputs) ops::require_contiguous(output);
+  ops::require_own_memory(outputs, {&input, 1});
+  if (x.device.is_cuda()) {
+    cuda::quantize(ops::with_rows(x), quantized, rounding, execution);
+  } else {
+    in_default_float_mode([&] { cpu::quantize(ops::with_rows(x), quantized, rounding); });
+  }
+}
+
+void dequantize(const BlockScaled& tensor, const TensorView& out, const Execution& execution) {
+  const auto [quantized, values] = ops::validate(tensor);
+  ops::require_floats("out", out.dtype);
+  require_output({"out", out}, values, "(..., rows, K)", tensor);
+  if (out.device.is_cuda()) {
+    cuda::dequantize(quantized, ops::with_rows(out), execution);
+  } else {
+    in_default_float_mode([&] { cpu::dequantize(quantized, ops::with_rows(out)); });
+  }
+}
+
+void convert_scales(const BlockScaled& tensor, const TensorView& out, const Execution& execution) {
+  const auto [quantized, values] = ops::validate(tensor);
+  ops::require_codes({"out", out}, scales_dtype_of(tensor.format), tensor.format);
+  require_output({"out", out}, ops::scales_shape("data", values, tensor.format, !tensor.swizzled),
+                 "(..., rows, blocks)", tensor);
+  if (out.device.is_cuda()) {
+    cuda::convert_scales(quantized, ops::as_bytes(out), execution);
+  } else {
+    in_default_float_mode([&] { cpu::convert_scales(quantized, ops::as_bytes(out)); });
+  }
+}
+
+}  // namespace truetile
