@@ -2,7 +2,7 @@
 // Where an architecture lacks one, other instructions give the same bits.
 #pragma once
 
-#include "common/minifloat_codes.hpp"
+#include "core/format.hpp"
 #include "ptx/math.cuh"
 
 namespace truetile::kernels::ptx {

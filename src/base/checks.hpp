@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "common/types.hpp"
+#include "core/types.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::ops {

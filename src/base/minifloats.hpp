@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/minifloat_codes.hpp"
+#include "core/format.hpp"
 
 namespace truetile {
 

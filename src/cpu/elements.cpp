@@ -1,8 +1,8 @@
 #include "cpu/elements.hpp"
 
+#include "attention/params.hpp"
 #include "base/floats.hpp"
 #include "base/minifloats.hpp"
-#include "common/residual.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace truetile::cpu {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "common/page_table.hpp"
+#include "paged/params.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::cpu {

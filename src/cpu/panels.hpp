@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "common/band.hpp"
+#include "core/schedule.hpp"
 #include "cpu/block_kernels.hpp"
 #include "cpu/elements.hpp"
 

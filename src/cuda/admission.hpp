@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "common/types.hpp"
+#include "core/types.hpp"
 #include "cuda/target.hpp"
 #include "plan/candidate.hpp"
 #include "runtime/compiler.hpp"

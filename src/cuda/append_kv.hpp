@@ -1,7 +1,7 @@
 #pragma once
 
-#include "common/append_kv.hpp"
 #include "ops/paged/problem.hpp"
+#include "paged/params.hpp"
 #include "truetile/execution.hpp"
 
 namespace truetile::cuda {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "common/statistics.hpp"
+#include "attention/params.hpp"
 #include "cuda/attention_launch.hpp"
 #include "cuda/attention_trial.hpp"
 #include "cuda/backward_helpers.hpp"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/schedule_packed.hpp"
+#include "core/schedule.hpp"
 #include "cuda/registry.hpp"
 #include "runtime/tensor_map.hpp"
 

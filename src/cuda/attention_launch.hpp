@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "common/schedule.hpp"
+#include "core/params.hpp"
+#include "core/schedule.hpp"
 #include "plan/attention_tiling.hpp"
 #include "runtime/stream.hpp"
-#include "sm90/block.hpp"
 
 namespace truetile::cuda {
 

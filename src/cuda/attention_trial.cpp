@@ -5,9 +5,9 @@
 #include <limits>
 #include <random>
 
+#include "attention/params.hpp"
 #include "base/floats.hpp"
 #include "base/text.hpp"
-#include "common/residual.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace truetile::cuda {

@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "attention/params.hpp"
 #include "base/checked.hpp"
-#include "common/backward_helpers.hpp"
 #include "cuda/registry.hpp"
 
 namespace truetile::cuda {

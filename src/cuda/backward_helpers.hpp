@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "common/statistics.hpp"
+#include "attention/params.hpp"
 #include "ops/attention/problem.hpp"
 #include "runtime/stream.hpp"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/float_mode.hpp"
-#include "common/prepare_cublas_lt.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/gemm_launch.hpp"
 #include "cuda/gemm_trial.hpp"
+#include "gemm/params.hpp"
 #include "runtime/cublas_lt.hpp"
 #include "runtime/side_stream.hpp"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <optional>
 
-#include "common/gather.hpp"
+#include "core/params.hpp"
 #include "cuda/registry.hpp"
 #include "runtime/tensor_map.hpp"
 

@@ -4,8 +4,8 @@
 #include <bit>
 #include <vector>
 
+#include "attention/params.hpp"
 #include "base/checked.hpp"
-#include "common/merge.hpp"
 #include "cuda/enqueue.hpp"
 #include "cuda/merge_trial.hpp"
 #include "cuda/registry.hpp"

@@ -1,7 +1,7 @@
 // What the launchers of the kernels on a paged cache share: the launches before and after theirs.
 #pragma once
 
-#include "common/paged_work.hpp"
+#include "paged/params.hpp"
 #include "plan/paged_division.hpp"
 #include "runtime/kernel.hpp"
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "common/quantize.hpp"
 #include "cuda/enqueue.hpp"
 #include "cuda/gather.hpp"
 #include "cuda/quantize_trial.hpp"
 #include "cuda/registry.hpp"
 #include "ops/attention/problem.hpp"
+#include "quantize/params.hpp"
 
 namespace truetile::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "base/checked.hpp"
-#include "common/schedule_packed.hpp"
+#include "core/schedule.hpp"
 
 namespace truetile::plan {
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "common/score_params.hpp"
-#include "common/tile_order.hpp"
+#include "attention/params.hpp"
+#include "core/schedule.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace truetile::plan {

@@ -44,10 +44,10 @@ struct PassNames {
 
 // In the order of Pass.
 constexpr std::array<PassNames, 4> kPassNames = {{
-    {"dq", "sm90/backward/query_pass.cuh", "QueryPass"},
-    {"dkdv", "sm90/backward/key_pass.cuh", "KeyPass"},
-    {"dkdv", "sm90/backward/role_pass.cuh", "RolePass"},
-    {"fused", "sm90/backward/fused_pass.cuh", "FusedPass"},
+    {"dq", "attention/sm90_backward_dq.cuh", "QueryPass"},
+    {"dkdv", "attention/sm90_backward_dkdv.cuh", "KeyPass"},
+    {"dkdv", "attention/sm90_backward_dkdv_by_role.cuh", "RolePass"},
+    {"fused", "attention/sm90_backward_fused.cuh", "FusedPass"},
 }};
 
 // Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.

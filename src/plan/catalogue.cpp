@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <array>
 
+#include "attention/params.hpp"
 #include "base/text.hpp"
-#include "common/backward_helpers.hpp"
-#include "common/cache_step.hpp"
-#include "common/gather.hpp"
-#include "common/merge.hpp"
-#include "common/prepare_cublas_lt.hpp"
-#include "common/quantize.hpp"
-#include "common/schedule_packed.hpp"
+#include "core/params.hpp"
+#include "core/schedule.hpp"
+#include "gemm/params.hpp"
+#include "paged/params.hpp"
+#include "quantize/params.hpp"
 
 namespace truetile::plan {
 namespace {
@@ -38,27 +37,27 @@ constexpr std::array<ForwardTile, 10> kForwardTiles = {{
 }};
 // clang-format on
 
-KernelSpec quantizing(const char* name, const char* file, const char* type, const char* params) {
-  return {name, text("common/", file, ".cuh"), type, params, kernels::kQuantizeThreads};
+KernelSpec quantizing(const char* name, const char* type, const char* params) {
+  return {name, "quantize/quantize.cuh", type, params, kernels::kQuantizeThreads};
 }
 
 // In the order of Helper.
 const std::vector<KernelSpec>& helper_specs() {
-  constexpr const char* kBackwardHelpers = "common/backward_helpers.cuh";
+  constexpr const char* kBackwardHelpers = "attention/backward_auxiliary.cuh";
   static const std::vector<KernelSpec> specs = {
-      {"gather", "common/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
-      {"widen", "common/widen.cuh", "Widen", "WidenParams", kernels::kWidenThreads},
-      {"fold", "common/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads},
-      {"prepare_cublas_lt", "common/prepare_cublas_lt.cuh", "PrepareCublasLt",
+      {"gather", "core/gather.cuh", "Gather", "GatherParams", kernels::kGatherThreads},
+      {"widen", "gemm/widen.cuh", "Widen", "WidenParams", kernels::kWidenThreads},
+      {"fold", "gemm/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads},
+      {"prepare_cublas_lt", "gemm/prepare_cublas_lt.cuh", "PrepareCublasLt",
        "PrepareCublasLtParams", kernels::kPrepareCublasLtThreads},
-      {"schedule_packed", "common/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
+      {"schedule_packed", "attention/schedule_packed.cuh", "SchedulePacked", "SchedulePackedParams",
        kernels::kScheduleThreads},
-      {"schedule_paged", "common/schedule_paged.cuh", "SchedulePaged", "SchedulePagedParams",
+      {"schedule_paged", "paged/schedule.cuh", "SchedulePaged", "SchedulePagedParams",
        kernels::kScheduleThreads},
-      {"merge_splits", "common/merge_splits.cuh", "MergeSplits", "MergeSplitsParams",
+      {"merge_splits", "paged/merge_splits.cuh", "MergeSplits", "MergeSplitsParams",
        kernels::kMergeSplitsThreads},
-      {"append_kv", "common/append_kv.cuh", "AppendKv", "AppendParams", kernels::kAppendThreads},
-      {"step_cache", "common/cache_step.cuh", "StepCache", "CacheStepParams",
+      {"append_kv", "paged/cache_write.cuh", "AppendKv", "AppendParams", kernels::kAppendThreads},
+      {"step_cache", "paged/cache_write.cuh", "StepCache", "CacheStepParams",
        kernels::kCacheStepThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
        kernels::kRowBlockThreads},
@@ -66,15 +65,15 @@ const std::vector<KernelSpec>& helper_specs() {
       {"add_parts", kBackwardHelpers, "AddParts", "AddPartsParams", kernels::kRowBlockThreads},
       {"sink_gradient", kBackwardHelpers, "SinkGradient", "SinkGradientParams",
        kernels::kSinkThreads},
-      {"merge", "common/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
-      {"merge_backward", "common/merge.cuh", "MergeBackward", "MergeBackwardParams",
+      {"merge", "attention/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
+      {"merge_backward", "attention/merge.cuh", "MergeBackward", "MergeBackwardParams",
        kernels::kMergeThreads},
-      quantizing("quantize_fp16", "quantize", "Quantize<Element::float16>", "QuantizeParams"),
-      quantizing("quantize_bf16", "quantize", "Quantize<Element::bfloat16>", "QuantizeParams"),
-      quantizing("quantize_fp32", "quantize", "Quantize<Element::float32>", "QuantizeParams"),
-      quantizing("global_scale", "global_scale", "GlobalScale", "GlobalScaleParams"),
-      quantizing("dequantize", "dequantize", "Dequantize", "DequantizeParams"),
-      quantizing("convert_scales", "convert_scales", "ConvertScales", "ConvertScalesParams"),
+      quantizing("quantize_fp16", "Quantize<Element::float16>", "QuantizeParams"),
+      quantizing("quantize_bf16", "Quantize<Element::bfloat16>", "QuantizeParams"),
+      quantizing("quantize_fp32", "Quantize<Element::float32>", "QuantizeParams"),
+      quantizing("global_scale", "GlobalScale", "GlobalScaleParams"),
+      quantizing("dequantize", "Dequantize", "DequantizeParams"),
+      quantizing("convert_scales", "ConvertScales", "ConvertScalesParams"),
   };
   return specs;
 }
@@ -141,7 +140,7 @@ KernelSpec spec_of(const ForwardConfig& config) {
                        "_v", config.value_dim, "_", config.block_queries(), "x", config.block_keys,
                        config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
                        config.dropout ? "_dropout" : "", config.cluster_blocks == 2 ? "_2cta" : ""),
-          .header = "sm90/attention_forward.cuh",
+          .header = "attention/sm90_forward.cuh",
           .type = text("sm90::AttentionForward<", source_of(config), ">"),
           .params = "sm90::ForwardParams",
           .threads = config.threads(),

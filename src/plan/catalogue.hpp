@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "attention/params.hpp"
 #include "plan/candidate.hpp"
 #include "plan/cublas_lt_gemm.hpp"
 #include "plan/gemm_catalogue.hpp"
@@ -14,8 +15,6 @@
 #include "plan/paged_attention.hpp"
 #include "plan/portable_catalogue.hpp"
 #include "plan/rules.hpp"
-#include "sm90/attention_forward.hpp"
-#include "sm90/backward/config.hpp"
 
 namespace truetile::plan {
 

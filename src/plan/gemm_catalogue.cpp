@@ -55,7 +55,7 @@ KernelSpec spec_of(const GemmConfig& config) {
   return {
       .name = text("sm90_gemm_", source.name, config.kernel == Gemm::fp8 ? "" : text("_", format),
                    "_m", config.tokens, config.cluster_blocks == 2 ? "_2cta" : ""),
-      .header = text("sm90/gemm/", source.name, ".cuh"),
+      .header = text("gemm/sm90_", source.name, ".cuh"),
       .type = text("sm90::", source.type, "<sm90::GemmConfig{.kernel = sm90::Gemm::", source.name,
                    ", .format = Format::", format, ", .tokens = ", config.tokens,
                    ", .cluster_blocks = ", config.cluster_blocks, ", .weight_stages = ",

@@ -5,10 +5,10 @@
 #include <variant>
 #include <vector>
 
+#include "gemm/params.hpp"
 #include "plan/candidate.hpp"
 #include "plan/portable_gemm.hpp"
 #include "plan/rules.hpp"
-#include "sm90/gemm/config.hpp"
 
 namespace truetile::plan {
 

@@ -23,7 +23,7 @@ KernelSpec spec_of(const MlaConfig& config) {
                        : config.stages == kStagesForManyRows ? "_many"
                                                              : "_few",
                        config.cluster_blocks == 2 ? "_2cta" : ""),
-          .header = "sm90/mla/decode.cuh",
+          .header = "mla/sm90_decode.cuh",
           .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
                        ", ", config.fp8, ", ", config.stages, ", ", config.cluster_blocks, "}>"),
           .params = "MlaParams",

@@ -4,10 +4,10 @@
 #include <variant>
 #include <vector>
 
+#include "mla/params.hpp"
 #include "ops/mla/problem.hpp"
 #include "plan/paged_division.hpp"
 #include "plan/portable_catalogue.hpp"
-#include "sm90/mla/config.hpp"
 
 namespace truetile::plan {
 

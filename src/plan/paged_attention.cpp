@@ -51,7 +51,7 @@ KernelSpec spec_of(const PagedConfig& config) {
       .name = text("sm90_paged_attention_", forward.element == Element::float16 ? "fp16" : "bf16",
                    config.fp8() ? "_e4m3" : "", "_d", forward.head_dim, "_v", forward.value_dim,
                    forward.alibi ? "_softcap_alibi" : ""),
-      .header = "sm90/paged/attention.cuh",
+      .header = "paged/sm90_attention.cuh",
       .type = text("sm90::PagedAttention<sm90::PagedConfig{", source_of(forward), ", ",
                    config.fp8_stages, "}>"),
       .params = "PagedParams",

@@ -4,9 +4,9 @@
 #include <variant>
 #include <vector>
 
+#include "paged/params.hpp"
 #include "plan/paged_division.hpp"
 #include "plan/portable_catalogue.hpp"
-#include "sm90/paged/config.hpp"
 
 namespace truetile::plan {
 

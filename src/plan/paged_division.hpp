@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "common/paged_work.hpp"
 #include "ops/paged/problem.hpp"
+#include "paged/params.hpp"
 
 namespace truetile::plan {
 

@@ -151,7 +151,7 @@ KernelSpec spec_of(const sm80::ForwardConfig& config) {
   return {
       .name = text("sm80_attention_forward_", name_of(config.element), name_of(config.shape),
                    config.dropout ? "_dropout" : ""),
-      .header = "sm80/attention_forward.cuh",
+      .header = "attention/sm80_forward.cuh",
       .type = text("sm80::AttentionForward<sm80::ForwardConfig{",
                    portable_source_of(config.element, config.shape), ", ", config.dropout, "}>"),
       .params = "sm80::ForwardParams",
@@ -166,7 +166,7 @@ KernelSpec spec_of(const sm80::BackwardConfig& config) {
                                               : "dq_",
                        name_of(config.element), name_of(config.shape),
                        config.dropout ? "_dropout" : ""),
-          .header = "sm80/attention_backward.cuh",
+          .header = "attention/sm80_backward.cuh",
           .type = text("sm80::AttentionBackward<sm80::BackwardConfig{",
                        portable_source_of(config.element, config.shape), ", ", config.rows_are_keys,
                        ", ", config.in_two_walks, ", ", config.fused, ", ", config.dropout, "}>"),
@@ -180,7 +180,7 @@ KernelSpec spec_of(const sm80::PagedConfig& config) {
   const Shape& shape = config.forward.shape;
   return {.name = text("sm80_paged_attention_", name_of(element), config.fp8 ? "_e4m3" : "",
                        name_of(shape)),
-          .header = "sm80/paged_attention.cuh",
+          .header = "paged/sm80_attention.cuh",
           .type = text("sm80::PagedAttention<sm80::PagedConfig{{",
                        portable_source_of(element, shape), "}, ", config.fp8, "}>"),
           .params = "PagedParams",
@@ -191,7 +191,7 @@ KernelSpec spec_of(const sm80::PagedConfig& config) {
 KernelSpec spec_of(const sm80::MlaConfig& config) {
   return {.name = text("sm80_mla_decode_", name_of(config.element), config.fp8 ? "_e4m3" : "",
                        config.strips == 1 ? "_few" : "_many"),
-          .header = "sm80/mla_decode.cuh",
+          .header = "mla/sm80_decode.cuh",
           .type = text("sm80::MlaDecode<sm80::MlaConfig{", portable_source_of(config.element), ", ",
                        config.fp8, ", ", config.strips, "}>"),
           .params = "MlaParams",

@@ -4,10 +4,10 @@
 #include <optional>
 #include <vector>
 
+#include "mla/params.hpp"
 #include "ops/paged/problem.hpp"
 #include "plan/candidate.hpp"
 #include "plan/rules.hpp"
-#include "sm80/attention.hpp"
 
 namespace truetile::plan {
 

@@ -31,7 +31,7 @@ Traits traits_of(const PortableGemmConfig& /*config*/) { return {kPortable}; }
 KernelSpec spec_of(const PortableGemmConfig& config) {
   const std::string_view format = format_name(config.format);
   return {.name = text("sm80_gemm_", format, "_m", config.tokens),
-          .header = "sm80/gemm/product.cuh",
+          .header = "gemm/sm80_gemm.cuh",
           .type = text("sm80::Gemm<sm80::GemmConfig{.format = Format::", format,
                        ", .tokens = ", config.tokens, ", .late_slice = ", config.late_slice, "}>"),
           .params = "sm80::GemmParams",

@@ -3,10 +3,10 @@
 
 #include <vector>
 
+#include "gemm/params.hpp"
 #include "ops/gemm/problem.hpp"
 #include "plan/candidate.hpp"
 #include "plan/rules.hpp"
-#include "sm80/gemm/config.hpp"
 
 namespace truetile::plan {
 

@@ -22,6 +22,16 @@ void add_includes(std::string_view source, std::map<std::string_view, std::strin
   }
 }
 
+void read_sources(const std::filesystem::path& folder, std::map<std::string, std::string>& texts) {
+  namespace fs = std::filesystem;
+  for (const fs::path path :
+       fs::recursive_directory_iterator(folder, fs::directory_options::skip_permission_denied)) {
+    if (path.extension() != ".cuh" && path.extension() != ".hpp") continue;
+    if (auto source = read_file(path))
+      texts[path.lexically_relative(folder).generic_string()] = std::move(*source);
+  }
+}
+
 }  // namespace
 
 const std::vector<SourceFile>& sources() {
@@ -30,12 +40,12 @@ const std::vector<SourceFile>& sources() {
     if (std::error_code error; folder && !std::filesystem::is_directory(*folder, error)) {
       fail("TRUETILE_KERNEL_DIR is '", *folder, "'; a folder laid out like kernels/ is accepted");
     }
+    std::map<std::string, std::string> texts;
+    for (const auto& [name, embedded] : embedded_files()) texts.emplace(name, embedded);
+    if (folder) read_sources(*folder, texts);
     std::vector<SourceFile> found;
-    for (const auto& [name, embedded] : embedded_files()) {
-      const auto replacement =
-          folder ? read_file(std::filesystem::path(*folder) / name) : std::nullopt;
-      found.push_back({std::string(name), replacement.value_or(std::string(embedded))});
-    }
+    found.reserve(texts.size());
+    for (auto& [name, source] : texts) found.push_back({name, std::move(source)});
     return found;
   }();
   return files;

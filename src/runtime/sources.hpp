@@ -23,7 +23,7 @@ struct SourceFile {
   std::string text;
 };
 
-// The embedded files, each replaced by its namesake under TRUETILE_KERNEL_DIR if there is one.
+// The embedded files and those under TRUETILE_KERNEL_DIR, which replace their namesakes.
 const std::vector<SourceFile>& sources();
 
 const std::string& sources_digest();

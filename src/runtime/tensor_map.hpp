@@ -1,7 +1,7 @@
 // TMA descriptions of (batch, rows, heads, columns) tensors of bytes, 16-bit elements or floats.
 #pragma once
 
-#include "common/types.hpp"
+#include "core/types.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::runtime {

@@ -55,7 +55,7 @@ def sabotage(tmp_path, file, old, new):
 )
 def test_a_faulty_kernel_is_replaced_with_one_warning(tmp_path, fault, reason):
     line = "const Sequence& sequence = work.sequence;"
-    environment = sabotage(tmp_path, "sm90/attention_forward.cuh", line, fault + line)
+    environment = sabotage(tmp_path, "attention/sm90_forward.cuh", line, fault + line)
     for _ in ("first use", "from the cache"):
         report = call(**environment, TRUETILE_2CTA="on")
         assert (report["right"], report["kernel"]) == (True, KERNEL)
@@ -78,7 +78,7 @@ def test_two_passes_stand_in_for_a_faulty_fused_kernel(tmp_path):
         (warning,) = (each for each in caught if each.category is tt.KernelWarning)
         print(warning.message, tt.explain("attention_backward", *on_gpu).kernel, sep="\\n")
     """
-    fault = sabotage(tmp_path, "sm90/backward/fused_pass.cuh", "key > 0", "key > 16")
+    fault = sabotage(tmp_path, "attention/sm90_backward_fused.cuh", "key > 0", "key > 16")
     warning, kernel = run_python(code, **fault, TRUETILE_2CTA="off").splitlines()
     assert "backward_fused" in warning
     assert "of dq is" in warning
@@ -88,7 +88,7 @@ def test_two_passes_stand_in_for_a_faulty_fused_kernel(tmp_path):
 def test_the_portable_kernel_stands_in_when_hoppers_are_wrong(tmp_path):
     line = "const Sequence& sequence = work.sequence;"
     fault = "totals.normalizer[1] *= 1.03F;"
-    environment = sabotage(tmp_path, "sm90/attention_forward.cuh", line, fault + line)
+    environment = sabotage(tmp_path, "attention/sm90_forward.cuh", line, fault + line)
     report = call(**environment, TRUETILE_2CTA="off")
     assert report["right"]
     assert report["kernel"].startswith("sm80_")
@@ -115,7 +115,7 @@ def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
 
 def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
     off_by_one = ("keys.end - first_key", "keys.end - first_key + 1")
-    report = call(**sabotage(tmp_path, "common/mask.cuh", *off_by_one))
+    report = call(**sabotage(tmp_path, "attention/mask.cuh", *off_by_one))
     assert report["error"].count("failed its self-check") == 3
     assert report["kernel"] is None
 

@@ -63,11 +63,11 @@ def test_a_kernel_that_does_not_compile_is_replaced_there_and_in_a_warmed_folder
     fake_gpu, tmp_path
 ):
     sources = tmp_path / "kernels"
-    (sources / "sm90").mkdir(parents=True)
+    (sources / "attention").mkdir(parents=True)
     line = "const Sequence& sequence = work.sequence;"
-    text = (ROOT / "kernels/sm90/attention_forward.cuh").read_text()
+    text = (ROOT / "kernels/attention/sm90_forward.cuh").read_text()
     broken = text.replace(line, "static_assert(kBlocks == 1);" + line)
-    (sources / "sm90/attention_forward.cuh").write_text(broken)
+    (sources / "attention/sm90_forward.cuh").write_text(broken)
     fake_gpu.environment |= {"TRUETILE_KERNEL_DIR": sources, "TRUETILE_2CTA": "on"}
     assert_replaced(approved(fake_gpu, "attention", KERNEL), "does not compile")
 

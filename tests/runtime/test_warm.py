@@ -81,8 +81,8 @@ def test_warming_again_compiles_only_what_is_damaged(fake_gpu, folder):
 
 
 def test_other_sources_neither_use_nor_spoil_a_folder(server, folder, tmp_path):
-    (tmp_path / "common").mkdir()
-    (tmp_path / "common/gather.cuh").write_text("// changed")
+    (tmp_path / "core").mkdir()
+    (tmp_path / "core/gather.cuh").write_text("// changed")
     server.environment |= {"TRUETILE_KERNEL_DIR": tmp_path, "TRUETILE_NVRTC": ""}
     before = contents(folder)
     assert "was warmed from kernel sources" in server.call("append_kv")["errors"][0]

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "common/band.hpp"
-#include "common/dropout.hpp"
+#include "attention/params.hpp"
+#include "core/schedule.hpp"
 #include "truetile/attention.hpp"
 
 namespace truetile {

@@ -1,8 +1,8 @@
 // A validated call of kvcache_attention(), as the back ends see it.
 #pragma once
 
-#include "common/cache_step.hpp"
 #include "ops/paged/problem.hpp"
+#include "paged/params.hpp"
 
 namespace truetile {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 
-#include "common/page_table.hpp"
 #include "ops/attention/problem.hpp"
+#include "paged/params.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile {

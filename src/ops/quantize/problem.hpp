@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "common/block_format.hpp"
+#include "core/format.hpp"
 #include "truetile/block_scaled.hpp"
 
 namespace truetile {

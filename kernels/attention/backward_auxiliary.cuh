@@ -1,0 +1,205 @@
+// The memory-bound kernels before and after the backward passes.
+#pragma once
+
+#include "attention/params.hpp"
+#include "attention/scores.cuh"
+#include "core/element.cuh"
+#include "core/long_sum.cuh"
+#include "ptx/grid.cuh"
+
+namespace truetile::kernels {
+
+inline constexpr int kVectorElements = 8;
+
+// One thread's place in a RowGrid.
+struct RowCursor {
+  static constexpr int kStep = kRowLanes * kVectorElements;
+
+  int batch;
+  int row;
+  int head;
+  int column;
+  bool inside;
+
+  explicit TT_DEVICE RowCursor(const RowGrid& grid)
+      : batch(blockIdx.x / grid.heads / grid.blocks_per_head()),
+        row(blockIdx.x / grid.heads % grid.blocks_per_head() * kRowsPerBlock +
+            threadIdx.x / kRowLanes),
+        head(blockIdx.x % grid.heads),
+        column(threadIdx.x % kRowLanes * kVectorElements),
+        inside(row < grid.rows) {}
+
+  template <class T>
+  TT_DEVICE T* row_in(const Rows<T>& tensor, int head) const {
+    return tensor.data + batch * tensor.batch_stride + row * tensor.row_stride +
+           head * tensor.head_stride;
+  }
+
+  template <class T>
+  TT_DEVICE T* row_in(const Rows<T>& tensor) const {
+    return row_in(tensor, head);
+  }
+};
+
+// Eight 16-bit elements.
+struct alignas(16) Vector {
+  u32 pairs[kVectorElements / 2];
+
+  static TT_DEVICE Vector at(const u16* source) { return *reinterpret_cast<const Vector*>(source); }
+
+  TT_DEVICE float widened(int index, Element element) const {
+    return ptx::widen(pairs[index / 2] >> 16 * (index % 2), element);
+  }
+
+  static TT_DEVICE void write(u16* destination, const float (&values)[kVectorElements],
+                              Element element) {
+    Vector rounded;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; i += 2) {
+      rounded.pairs[i / 2] = element == Element::bfloat16
+                                 ? ptx::pack<Element::bfloat16>(values[i], values[i + 1])
+                                 : ptx::pack<Element::float16>(values[i], values[i + 1]);
+    }
+    *reinterpret_cast<Vector*>(destination) = rounded;
+  }
+};
+
+// Computes each query's statistics, and clears its sums of dQ and the query pass's counter.
+struct BackwardPrepare {
+  // The thread's share of dO . O. Few registers, and so many blocks at once, hide the loads.
+  template <Element kElement>
+  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
+    const auto dot_with = [&](auto read_out) {
+      float dot = 0;
+#pragma unroll 1
+      for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+        const Vector dout = Vector::at(at.row_in(params.dout) + column);
+        const auto out = read_out(column);
+#pragma unroll
+        for (int i = 0; i < kVectorElements; ++i) dot += out(i) * dout.widened(i, kElement);
+      }
+      return dot;
+    };
+    const auto rounded = [&](int column) {
+      return [out = Vector::at(at.row_in(params.out) + column)](int i) {
+        return out.widened(i, kElement);
+      };
+    };
+    if (params.residual.data != nullptr) {
+      return dot_with([&](int column) {
+        const auto bytes = *reinterpret_cast<const uint2*>(at.row_in(params.residual) + column);
+        return [bytes, out = rounded(column)](int i) {
+          const u32 word = __byte_perm(i < 4 ? bytes.x : bytes.y, 0, i % 4 << 12 | 0x444);
+          return with_residual(out(i), word, kElement);
+        };
+      });
+    }
+    if (params.out.data != nullptr) return dot_with(rounded);
+    return dot_with([&](int column) {
+      return [out = *reinterpret_cast<const Chunk*>(at.row_in(params.float_out) + column)](int i) {
+        return out.values[i];
+      };
+    });
+  }
+
+  static TT_DEVICE void run(const PrepareParams& params) {
+    const RowCursor at(params.grid);
+    const i64 index =
+        (static_cast<i64>(at.batch) * params.grid.heads + at.head) * params.grid.rows + at.row;
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    const float lse = at.inside ? params.lse[index] : 0;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *params.counter = 0;
+    const float dot = ptx::sum_lanes<kRowLanes>(!at.inside ? 0
+                                                : params.grid.element == Element::bfloat16
+                                                    ? dot_of_row<Element::bfloat16>(params, at)
+                                                    : dot_of_row<Element::float16>(params, at));
+    if (!at.inside) return;
+
+    if (at.column == 0) {
+      const bool blind = lse == -ptx::infinity();
+      const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
+      float log_sum = lse * kLog2E;
+      if (fabsf(log_sum) > kUnresolvedLogSum) log_sum *= 1 - copysignf(kLogSumMargin, log_sum);
+      params.statistics[index] =
+          blind ? Statistic{ptx::infinity(), 0} : Statistic{log_sum, dlse - dot};
+    }
+    // The fused pass never visits the rows of a broken sequence.
+    const float start = lse != lse ? lse : 0;
+    for (int column = at.column / 2; column < params.sum_columns; column += RowCursor::kStep / 2) {
+      *reinterpret_cast<float4*>(at.row_in(params.query_sums) + column) = {start, start, start,
+                                                                           start};
+    }
+  }
+};
+
+// Scales and rounds the sums of dQ.
+struct RoundSums {
+  static TT_DEVICE void run(const RoundSumsParams& params) {
+    const RowCursor at(params.grid);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (!at.inside) return;
+    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+      const float* const sums = at.row_in(params.sums);
+      const auto four_from = [&](int first) {
+        if (!params.in_quads) return *reinterpret_cast<const float4*>(sums + place_in_sums(first));
+        const auto* const pairs = reinterpret_cast<const float2*>(sums + place_in_quads(first));
+        return float4{pairs[0].x, pairs[0].y, pairs[2].x, pairs[2].y};
+      };
+      const float4 low = four_from(column);
+      const float4 high = four_from(column + 4);
+      float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      for (float& value : values) value *= params.scale;
+      Vector::write(at.row_in(params.result) + column, values, params.grid.element);
+    }
+  }
+};
+
+// Adds up the parts of dK or dV that different blocks computed for one KV head.
+struct AddParts {
+  static TT_DEVICE void run(const AddPartsParams& params) {
+    const RowCursor at(params.grid);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (!at.inside) return;
+    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+      float sums[kVectorElements] = {};
+#pragma unroll 4
+      for (int part = 0; part < params.count; ++part) {
+        const Vector values =
+            Vector::at(at.row_in(params.parts, at.head * params.count + part) + column);
+#pragma unroll
+        for (int i = 0; i < kVectorElements; ++i) sums[i] += values.widened(i, params.grid.element);
+      }
+      Vector::write(at.row_in(params.result) + column, sums, params.grid.element);
+    }
+  }
+};
+
+// One block for each head, which sums in a fixed order.
+struct SinkGradient {
+  static TT_DEVICE void run(const SinkGradientParams& params) {
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    const float sink = lookup(params.sinks, 0, blockIdx.x) * kLog2E;
+    float sum = 0;
+    float rounded_off = 0;
+#pragma unroll 4
+    for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
+      const i64 index =
+          (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
+      const auto [log_sum, shift] = params.statistics[index];
+      rounded_off += ptx::exp2(fminf(sink - log_sum, 0)) * shift;
+      carry_over(sum, rounded_off);
+    }
+    __shared__ float warp_sums[kSinkThreads / kWarpThreads];
+    sum = ptx::sum_lanes<kWarpThreads>(sum);
+    if (ptx::lane() == 0) warp_sums[threadIdx.x / kWarpThreads] = sum;
+    __syncthreads();
+    sum = ptx::sum_lanes<kWarpThreads>(warp_sums[ptx::lane()]);
+    if (threadIdx.x == 0) params.result[blockIdx.x] = sum;
+  }
+};
+
+}  // namespace truetile::kernels

@@ -1,0 +1,80 @@
+// Attention forward from Ampere on, with a block for each tile: see forward_mainloop.cuh.
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "attention/sm80_mainloop.cuh"
+#include "core/fragment.cuh"
+#include "core/tile_scheduler.cuh"
+
+namespace truetile::kernels::sm80 {
+
+template <ForwardConfig kConfig>
+class AttentionForward {
+ public:
+  static TT_DEVICE void run(const ForwardParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    Tile& tile = shared.description;
+    if (!tile.find(params.schedule, Anchor::last_row, kShape)) return;
+    const Sequence& sequence = tile.sequence;
+    typename Mainloop::Sums sums(params.scores.to_log2);
+
+    if (tile.blocks > 0) {
+      Copy::start(shared.q, HeadRows::of(params.q, sequence.rows, tile.head), tile.row,
+                  sequence.band.queries);
+      const auto copy_of = [&](const StridedRows& tensor, HeadRows& rows) {
+        rows = HeadRows::of(tensor, sequence.columns, tile.head / params.heads_per_kv_head);
+        return [&](auto& buffer, int key) { Copy::start(buffer, rows, key, tile.columns.end); };
+      };
+      const auto modifier_of = [&](int row) {
+        PackedScoreModifier modifier(params.scores, 1);
+        for (int i = 0; i < kThreadRows; ++i)
+          modifier.place_row(i, sequence.band.position(row + fragment_row(i)), sequence.index,
+                             tile.head);
+        return modifier;
+      };
+      constexpr Divisor kOneHead(1);
+      Mainloop::attend(shared,
+                       {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
+                        params.schedule.part_steps},
+                       params.scores.biased, sums, copy_of(params.k, tile.keys),
+                       copy_of(params.v, tile.values), modifier_of, [&](int row) {
+                         return Dropout<false>(params.dropout, sequence.index, tile.head, row);
+                       });
+    }
+    const int warp_row = tile.row + Mainloop::first_row_of_warp();
+#pragma unroll
+    for (int strip = 0; strip < kShape.strips; ++strip)
+      write(params, tile, warp_row + strip * kWarpRows, sums.softmax[strip].finish(),
+            sums.output[strip]);
+  }
+
+ private:
+  using Mainloop = ForwardMainloop<kConfig>;
+  using Copy = typename Mainloop::Copy;
+  static constexpr Shape kShape = kConfig.shape;
+
+  // Every thread writes the same to the last two.
+  struct Tile : DenseTile {
+    HeadRows keys;
+    HeadRows values;
+  };
+  using Shared = typename Mainloop::template Shared<Tile>;
+  static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  static TT_DEVICE void write(const ForwardParams& params, const DenseTile& tile, int row,
+                              RowTotals totals, Accumulator<kShape.value_dim>& output) {
+    const Sequence& sequence = tile.sequence;
+    const int valid_rows = sequence.band.queries - row;
+    if (row < 0 || valid_rows <= 0) return;
+    finish_sequence_rows(totals, sequence, tile.head, row, params.sinks, params.lse);
+    if constexpr (kConfig.dropout) totals.amplify(params.dropout.gain);
+    Operand<kShape.value_dim> rounded;
+    output.scale_rows(totals.normalizer);
+    if (store_unrounded<kConfig.element>(output, params.unrounded, sequence, tile.head, row))
+      return;
+    output.template round_into<kConfig.element>(rounded);
+    store_rows(rounded, params.out.of(sequence.rows, row, tile.head), params.out, valid_rows);
+  }
+};
+
+}  // namespace truetile::kernels::sm80

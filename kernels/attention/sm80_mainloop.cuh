@@ -1,0 +1,137 @@
+// A block's walk over the key blocks of one tile, whatever they are copied from.
+//
+// Every warp copies and computes. The blocks of K and V arrive in turn, each a group of copies, and
+// one barrier for each says both that it has landed and that the buffer before it is free.
+//
+// Registers, for each strip: O (value_dim / 2) and S (block_columns / 2). Q stays in shared memory.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/mask.cuh"
+#include "attention/params.hpp"
+#include "attention/scores.cuh"
+#include "attention/softmax.cuh"
+#include "core/sm80_tile.cuh"
+
+namespace truetile::kernels::sm80 {
+
+// A tile, as it is described in shared memory. Each query has `group` rows.
+struct ForwardTile {
+  const Band& band;
+  const Divisor& group;
+  const int& row;
+  const int& top_key;
+  const int& steps;
+  const u32& part_steps;
+};
+
+template <ForwardConfig kConfig, bool kFp8 = false>
+class ForwardMainloop {
+ public:
+  static constexpr Shape kShape = kConfig.shape;
+  static constexpr int kStrips = kShape.strips;
+  static constexpr int kKeys = kShape.block_columns;
+  using Copy = TileCopy<kShape.threads(), kFp8>;
+
+  template <class Description>
+  struct Shared {
+    SwizzledTile<kShape.rows(), kShape.head_dim> q;
+    SwizzledTile<kKeys, kShape.head_dim> k[kShape.stages];
+    SwizzledTile<kKeys, kShape.value_dim> v[kShape.stages];
+    Sight sights[kShape.warps];
+    Description description;
+  };
+
+  struct Sums {
+    OnlineSoftmax softmax[2];
+    Accumulator<kShape.value_dim> output[kStrips] = {};
+
+    explicit TT_DEVICE Sums(float to_log2)
+        : softmax{OnlineSoftmax(to_log2), OnlineSoftmax(to_log2)} {}
+  };
+
+  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,
+  // and `modifier_of(row)` and `dropout_of(row)` give the policies of the strip that starts there.
+  static TT_DEVICE void attend(auto& tiles, const ForwardTile& tile, bool modifies_scores,
+                               Sums& sums, auto copy_keys, auto copy_values, auto modifier_of,
+                               auto dropout_of) {
+    constexpr int kStages = kShape.stages;
+    const auto tokens = [&] {
+      return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
+    };
+    Sight& sight = tiles.sights[first_row_of_warp() / kShape.warp_rows()];
+    sight.look(tile.band, tokens(), modifies_scores);
+    const auto start_copies = [&](auto& buffers, auto copy, int step) {
+      if (step < tile.steps) copy(buffers[step % kStages], tile.top_key - step * kKeys);
+      ptx::commit_copies();
+    };
+    const auto finish_copies = [&](auto& buffer) {
+      ptx::wait_for_copy_groups<2 * kStages - 2>();
+      Copy::template finish<kConfig.element>(buffer);
+      __syncthreads();
+    };
+
+    SoftmaxCarry<kConfig.element> carries[kStrips];
+    Carry<kShape.value_dim / 2> output_carries[kStrips];
+#pragma unroll 1
+    for (int step = 0; step < kStages; ++step) {
+      start_copies(tiles.k, copy_keys, step);
+      if (step + 1 < kStages) start_copies(tiles.v, copy_values, step);
+    }
+#pragma unroll 1
+    for (u32 step = 0; step < tile.steps; ++step) {
+      const int key = tile.top_key - step * kKeys;
+      const bool sees = sight.sees(key, kKeys);
+      Accumulator<kKeys> scores[kStrips] = {};
+      finish_copies(tiles.k[step % kStages]);
+      start_copies(tiles.v, copy_values, step + kStages - 1);
+      if (sees)
+        multiply_transposed<kConfig.element>(scores, tiles.q, first_row_of_warp(),
+                                             tiles.k[step % kStages]);
+      finish_copies(tiles.v[step % kStages]);
+      start_copies(tiles.k, copy_keys, step + kStages);
+      if (!sees) continue;
+
+      if (sight.at_edge(key, kKeys)) [[unlikely]] {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const int row = tile.row + first_row_of_warp() + strip * kWarpRows;
+          if (modifies_scores) modifier_of(row).apply(scores[strip], key);
+          BandMask(tile.band, tokens(), row, tile.group.value)
+              .apply(scores[strip], key, -ptx::infinity());
+        }
+      }
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        sums.softmax[strip].absorb(scores[strip], carries[strip]);
+        sums.softmax[strip].rescale(sums.output[strip]);
+        if constexpr (kConfig.dropout)
+          dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
+              .template draw<kKeys>(key)
+              .keep(scores[strip]);
+      }
+      multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores),
+                                tiles.v[step % kStages]);
+
+      // The warp may have let the tile's first blocks go by, and may not see its last.
+      const u32 done = 1 + min(step, static_cast<u32>(sight.seen.end - 1 - key) / kKeys);
+      const u32 part = part_blocks<kKeys>(tile.part_steps);
+      if (done < part) [[likely]]
+        continue;
+      const bool last = key <= sight.seen.begin || step + 1 == tile.steps;
+      if (last ? done == part : (done & (part - 1)) != 0) continue;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        output_carries[strip].take(
+            sums.output[strip].values, done == part, last,
+            sums.softmax[strip].end_part(carries[strip], done == part, last));
+      }
+    }
+  }
+
+  static TT_DEVICE int first_row_of_warp() {
+    return ptx::uniform(threadIdx.x / kWarpThreads) * kShape.warp_rows();
+  }
+};
+
+}  // namespace truetile::kernels::sm80

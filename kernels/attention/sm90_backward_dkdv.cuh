@@ -1,0 +1,128 @@
+// dK and dV. Each consumer keeps 64 rows of K and V, and for each block of queries computes
+//   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
+// Working transposed leaves P and dS in the registers from which the tensor cores take them.
+// Consumers take turns twice a block.
+//
+// Registers: dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
+// (block_columns / 4), and a quarter of the held columns.
+#pragma once
+
+#include "attention/sm90_backward_pipeline.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// The places in a block at which the fused pass adds its work on dQ.
+struct NoQueryGradient {
+  static constexpr int kProducts = 0;
+
+  TT_DEVICE void reserve() {}
+  TT_DEVICE void share(const auto& /*ds*/) {}
+  TT_DEVICE void start() {}
+  TT_DEVICE void finish() {}
+};
+
+// One consumer's state during a tile.
+template <BackwardConfig kConfig, class Pipeline>
+class KeyTile {
+ public:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kQueries = kConfig.block_columns;
+
+  struct Carries {
+    Carry<kConfig.head_dim / 2> dk;
+    Carry<kConfig.value_dim / 2> dv;
+  };
+
+  TT_DEVICE KeyTile(typename Pipeline::Consumer& consumer, Carries& carries)
+      : consumer_(consumer),
+        carries_(carries),
+        mask_(consumer.band(), consumer.rows, consumer.warp_row()),
+        k_(consumer.resident_head()),
+        v_(consumer.resident_value()) {}
+
+  template <class QueryGradient = NoQueryGradient>
+  TT_DEVICE void absorb(typename Pipeline::Step step, QueryGradient dq = {}) {
+    Accumulator<kQueries> weights;
+    Accumulator<kQueries> gradients;
+    Operand<kQueries> p;
+    Operand<kQueries> ds;
+    ColumnLogSums<kQueries> log_sums;
+    consumer_.count_block([&](bool first) {
+      carries_.dk.take(dk_.values, first);
+      carries_.dv.take(dv_.values, first);
+    });
+    const auto kept = consumer_.draw(step);
+    consumer_.heads.wait_until_full();
+    consumer_.values.wait_until_full();
+    consumer_.before_dp(gradients);
+    log_sums.read(consumer_.log_sums());
+    if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
+    consumer_.turns.take();
+    start_product_transposed<kElement>(weights, k_, consumer_.streamed_head());
+    start_product_transposed<kElement, !kConfig.dropout>(gradients, v_, consumer_.streamed_value());
+    consumer_.turns.pass();
+    consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
+      dq.reserve();
+      finish_product<0>(gradients);
+      if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
+      consumer_.after_dp(gradients, kept);
+    });
+    gradients.template round_into<kElement>(ds);
+    dq.share(ds);
+    kept.keep(weights);
+    weights.template round_into<kElement>(p);
+    consumer_.turns.take();
+    if constexpr (QueryGradient::kProducts == 0) {
+      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
+      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+      consumer_.turns.pass();
+      finish_product<1>(dk_, ds);
+      consumer_.heads.release_and_advance();
+      finish_product<0>(dv_, p);
+      consumer_.values.release_and_advance();
+    } else {
+      // dV leads, since ptxas rounds P no sooner than it must, and dQ needs the registers.
+      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+      dq.start();
+      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
+      consumer_.turns.pass();
+      finish_product<2>(dv_, p);
+      consumer_.values.release_and_advance();
+      dq.finish();
+      finish_product<0>(dk_, ds);
+      consumer_.heads.release_and_advance();
+    }
+  }
+
+  TT_DEVICE void write() {
+    consumer_.write(dk_, carries_.dk, consumer_.params.scale, consumer_.params.head_gradient);
+    consumer_.write(dv_, carries_.dv, consumer_.gain(), consumer_.params.value_gradient);
+  }
+
+ private:
+  typename Pipeline::Consumer& consumer_;
+  Carries& carries_;
+  BandMask<kConfig.pass == Pass::fused> mask_;
+  typename Pipeline::ResidentHead k_;
+  typename Pipeline::ResidentValue v_;
+  Accumulator<kConfig.head_dim> dk_ = {};
+  Accumulator<kConfig.value_dim> dv_ = {};
+};
+
+template <BackwardConfig kConfig>
+struct KeyPass {
+  using Pipeline = BackwardPipeline<kConfig>;
+
+  static TT_DEVICE void run(const BackwardParams& params) {
+    Pipeline::run(params, [](auto& consumer) {
+      while (consumer.receive()) {
+        typename KeyTile<kConfig, Pipeline>::Carries carries;
+        KeyTile<kConfig, Pipeline> tile(consumer, carries);
+        consumer.walk(consumer.rows, [&](auto step) { tile.absorb(step); });
+        tile.write();
+      }
+    });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,75 @@
+// dQ. Each consumer keeps 64 rows of Q and dO, and for each block of keys computes
+//   S = Q K^T    dP = dO V^T    dQ += dS K
+// The exponentials run under dP, and the rest of the arithmetic under another consumer's products.
+//
+// Registers: dQ (head_dim / 2), S and dP (block_columns), and a quarter of the held columns.
+#pragma once
+
+#include "attention/sm90_backward_pipeline.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <BackwardConfig kConfig>
+struct QueryPass {
+  using Pipeline = BackwardPipeline<kConfig>;
+  using Consumer = typename Pipeline::Consumer;
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kKeys = kConfig.block_columns;
+
+  static TT_DEVICE Statistic read_statistic(const Consumer& consumer, int row) {
+    const int query = consumer.warp_row() + fragment_row(row);
+    Statistic statistic = {};
+    if (query >= 0 && query < consumer.band().queries) {
+      statistic =
+          consumer.params.statistics.of(consumer.work->sequence.rows, consumer.work->head)[query];
+    }
+    __syncwarp();
+    return statistic;
+  }
+
+  static TT_DEVICE void work_on_tile(Consumer& consumer) {
+    const Statistic statistics[] = {read_statistic(consumer, 0), read_statistic(consumer, 1)};
+    const BandMask mask(consumer.band(), consumer.rows, consumer.warp_row());
+    const auto q = consumer.resident_head();
+    const auto dout = consumer.resident_value();
+    Accumulator<kConfig.head_dim> dq = {};
+    Carry<kConfig.head_dim / 2> carry;
+
+    consumer.walk(consumer.rows, [&](auto step) {
+      Accumulator<kKeys> weights;
+      Accumulator<kKeys> gradients;
+      Operand<kKeys> ds;
+      consumer.count_block([&](bool first) { carry.take(dq.values, first); });
+      const auto kept = consumer.draw(step);
+      consumer.heads.wait_until_full();
+      consumer.turns.take();
+      start_product_transposed<kElement>(weights, q, consumer.streamed_head());
+      consumer.values.wait_until_full();
+      start_product_transposed<kElement>(gradients, dout, consumer.streamed_value());
+      consumer.turns.pass();
+      const RowLogSums log_sums(statistics[0].log_sum, statistics[1].log_sum);
+      consumer.differentiate(step, weights, gradients, log_sums, mask, [&] {
+        finish_product<0>(gradients);
+        consumer.values.release_and_advance();
+        consumer.release_residents_after(step);
+        kept.pass_back(gradients, consumer.gain(),
+                       [&](int row, int) { return statistics[row].shift; });
+      });
+      gradients.template round_into<kElement>(ds);
+      consumer.turns.take();
+      start_accumulating<kElement>(dq, ds, consumer.streamed_head());
+      consumer.turns.pass();
+      finish_product<0>(dq, ds);
+      consumer.heads.release_and_advance();
+    });
+    consumer.write(dq, carry, consumer.params.scale, consumer.params.head_gradient);
+  }
+
+  static TT_DEVICE void run(const BackwardParams& params) {
+    Pipeline::run(params, [](Consumer& consumer) {
+      while (consumer.receive()) work_on_tile(consumer);
+    });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

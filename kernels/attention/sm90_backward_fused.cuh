@@ -1,0 +1,225 @@
+// All three gradients in one pass: the key pass, and for each block of queries
+//   dQ += dS K
+// over the block's 128 keys, added to float32 sums in global memory in no fixed order. That is five
+// products where the two passes take seven, for the price of zeroing and rounding the sums.
+//
+// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ a block later,
+// so that it never waits for the other's. It leaves that half in shared memory too, for the adder:
+// a spare thread, since starting a bulk copy is slow.
+//
+// Barriers
+//   ds_ring       two stages, which both consumers write and both read
+//   sums_ring[w]  one stage: consumer w's half of dQ
+//
+// The reader of each runs the proxy fence, so that the writer need not wait for its stores.
+#pragma once
+
+#include "attention/sm90_backward_dkdv.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <BackwardConfig kConfig>
+struct FusedPass {
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kQueries = kConfig.block_columns;
+  static constexpr int kConsumers = 2;
+  static constexpr int kHalf = 64;
+  static constexpr int kSumPanels = kHalf / kSumPanelColumns;
+  static constexpr int kSumRowBytes = kSumPanelColumns * sizeof(float);
+  static constexpr bool kHalvesAreColumns = kConfig.head_dim == 2 * kHalf;
+  static_assert(kConfig.warpgroups == kConsumers);
+  static_assert(kQueries * kConfig.head_dim == kConsumers * kHalf * kHalf);
+
+  static constexpr int query_half(int consumer) { return kHalvesAreColumns ? 0 : consumer; }
+  static constexpr int column_half(int consumer) { return kHalvesAreColumns ? consumer : 0; }
+
+  struct Exchange {
+    SharedTile<kWarpgroupRows, kQueries> ds[2][kConsumers];
+    float sums[kConsumers][kSumPanels][kHalf * kSumPanelColumns];  // swizzled like a tile
+  };
+
+  // Where a block's dQ belongs.
+  struct alignas(16) Destination {
+    u32 tile;
+    int column;  // negative dismisses the adder
+    int head;
+  };
+
+  static constexpr u32 kDestinations = 4;  // one is written while the adder is two blocks behind
+
+  struct Signals {
+    RingBarriers<2> ds_ring;
+    RingBarriers<1> sums_ring[kConsumers];
+    Destination destinations[kConsumers][kDestinations];
+
+    TT_DEVICE void init() {
+      ds_ring.init(4 * kConsumers, 4 * kConsumers);
+      for (auto& ring : sums_ring) ring.init(1, 4);
+    }
+  };
+
+  using Pipeline = BackwardPipeline<kConfig, Exchange, Signals>;
+  using Consumer = typename Pipeline::Consumer;
+  using Step = typename Pipeline::Step;
+
+  static TT_DEVICE void add_sums(const BackwardParams& params, typename Pipeline::Shared& shared) {
+    for (u32 count = 0;; ++count) {
+      const int consumer = count % kConsumers;
+      RingBarriers<1>& ring = shared.signals.sums_ring[consumer];
+      ring.full[0].wait(count / kConsumers % 2);
+      const auto [tile, column, head] =
+          shared.signals.destinations[consumer][count / kConsumers % kDestinations];
+      if (column < 0) return;
+      ptx::BoxCorner corner =
+          shared.board[tile].column_corner(column + query_half(consumer) * kHalf, head);
+      corner.column = column_half(consumer) * kHalf;
+      ptx::fence_async_proxy();
+#pragma unroll
+      for (const auto& panel : shared.exchange.sums[consumer]) {
+        ptx::tma_add(params.query_sums, corner, ptx::shared_address(panel));
+        corner.column += kSumPanelColumns;
+      }
+      ptx::commit_stores();
+      ptx::wait_for_store_reads<0>();
+      ring.empty[0].arrive();
+    }
+  }
+
+  // A consumer's half of dQ.
+  class QueryHalf {
+   public:
+    explicit TT_DEVICE QueryHalf(Consumer& consumer) : consumer_(consumer) {}
+
+    // These two are for the next block to be handed over, or for the one after it.
+    TT_DEVICE void reserve(bool after_next) const {
+      const u32 count = count_ + after_next;
+      signals().ds_ring.empty[count % 2].wait(~count / 2 % 2);
+    }
+
+    TT_DEVICE void share(const Operand<kQueries>& ds, bool after_next, Step step) const {
+      const u32 count = count_ + after_next;
+      buffer(count)[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
+      arrive_as_warp(signals().ds_ring.full[count % 2]);
+      announce(count, {consumer_.residents.count(), step.column, step.head});
+    }
+
+    // With no block to work on it multiplies what is there: a branch would serialise the products.
+    TT_DEVICE void start(Accumulator<kHalf>& dq, bool has_block) const {
+      if (has_block) signals().ds_ring.full[count_ % 2].wait(count_ / 2 % 2);
+      ptx::fence_async_proxy();
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int key = 0; key < kConsumers * kWarpgroupRows; key += kMmaDepth) {
+        const auto& ds = buffer(count_)[key / kWarpgroupRows];
+        const auto& k = consumer_.shared.resident_head[key / kWarpgroupRows];
+        const int row = key % kWarpgroupRows;
+        ptx::Wgmma<kHalf, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
+            dq.values,
+            ds.descriptor() + query_half(consumer_.warpgroup()) * ds.kPanelBytes +
+                ds.offset(row, 0),
+            k.descriptor() + column_half(consumer_.warpgroup()) * k.kPanelBytes + k.offset(row, 0),
+            key > 0);
+      }
+      ptx::wgmma_commit();
+    }
+
+    TT_DEVICE void wait_for_adder() const { ring().empty[0].wait(~count_ & 1); }
+
+    template <int kLater>
+    TT_DEVICE void finish(Accumulator<kHalf>& dq, bool has_block) {
+      if (has_block) wait_for_adder();
+      finish_product<kLater>(dq);
+      if (has_block) hand_over(dq);
+    }
+
+    TT_DEVICE void dismiss_adder() const {
+      wait_for_adder();
+      announce(count_, {.column = -1});
+      arrive_as_warp(ring().full[0]);
+    }
+
+   private:
+    TT_DEVICE void announce(u32 count, Destination destination) const {
+      if (consumer_.first_row_of_warp() == 0)
+        signals().destinations[consumer_.warpgroup()][count % kDestinations] = destination;
+    }
+
+    TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
+      arrive_as_warp(signals().ds_ring.empty[count_ % 2]);
+      if (consumer_.boost() != 0) [[unlikely]]
+        dq.scale_rows(
+            {ptx::power_of_two(-consumer_.boost()), ptx::power_of_two(-consumer_.boost())});
+      const int lane = ptx::fresh_lane();
+      const int row = fragment_row(0, lane);
+      const u32 first = (consumer_.first_row_of_warp() + row) * kSumRowBytes +
+                        (place_in_sums(fragment_column(lane)) * 4 ^ row * 16);
+#pragma unroll
+      for (int index = 0; index < dq.kPerRow; index += 2) {
+        const int column = dq.column_offset(index);
+        const u32 address =
+            ptx::shared_address(
+                consumer_.shared.exchange.sums[consumer_.warpgroup()][column / kSumPanelColumns]) +
+            (first ^ place_in_sums(column % kSumPanelColumns) * 4);
+        ptx::store_pair(address, dq.at(0, index), dq.at(0, index + 1));
+        ptx::store_pair(address + 8 * kSumRowBytes, dq.at(1, index), dq.at(1, index + 1));
+      }
+      arrive_as_warp(ring().full[0]);
+      ++count_;
+    }
+
+    static TT_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
+      __syncwarp();
+      barrier.arrive(ptx::elect_one());
+    }
+
+    TT_DEVICE auto& buffer(u32 count) const { return consumer_.shared.exchange.ds[count % 2]; }
+    TT_DEVICE Signals& signals() const { return consumer_.shared.signals; }
+    TT_DEVICE RingBarriers<1>& ring() const { return signals().sums_ring[consumer_.warpgroup()]; }
+
+    Consumer& consumer_;
+    u32 count_ = 0;
+  };
+
+  // What a block does: it shares its own dS, and works out dQ for the block before.
+  struct QueryGradient {
+    static constexpr int kProducts = 1;
+
+    QueryHalf& half;
+    Step step;
+    Accumulator<kHalf>& dq;
+
+    TT_DEVICE void reserve() { half.reserve(!step.first); }
+    TT_DEVICE void share(const Operand<kQueries>& ds) { half.share(ds, !step.first, step); }
+    TT_DEVICE void start() { half.start(dq, !step.first); }
+    TT_DEVICE void finish() { half.template finish<1>(dq, !step.first); }
+  };
+
+  static TT_DEVICE void work_on_tile(Consumer& consumer, QueryHalf& half) {
+    typename KeyTile<kConfig, Pipeline>::Carries carries;
+    KeyTile<kConfig, Pipeline> tile(consumer, carries);
+    const int first_key = ptx::uniform(consumer.work->row);
+    consumer.walk({first_key, first_key + kConfig.block_rows()}, [&](Step step) {
+      Accumulator<kHalf> dq;
+      tile.absorb(step, QueryGradient{half, step, dq});
+      if (!step.last()) return;
+      half.start(dq, true);
+      half.template finish<0>(dq, true);
+      consumer.residents.release_and_advance();
+    });
+    tile.write();
+    half.wait_for_adder();  // which reads the tile's description
+  }
+
+  static TT_DEVICE void run(const BackwardParams& params) {
+    Pipeline::run(
+        params,
+        [](Consumer& consumer) {
+          QueryHalf half(consumer);
+          while (consumer.receive()) work_on_tile(consumer, half);
+          half.dismiss_adder();
+        },
+        [&](auto& shared) { add_sums(params, shared); });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,486 @@
+// What the backward passes for Hopper share: persistent and warp-specialised, like forward.
+//
+// Roles
+//   Producer   one thread. Draws tiles and loads by TMA. In a cluster of two it loads half of each
+//              streamed block for both.
+//   Couriers   two warps. They copy the statistics of streamed queries, which TMA cannot address.
+//   Consumers  two or three warpgroups, which run one of the passes in this folder.
+//
+// Barriers
+//   resident_ring[r]       one stage: the resident rows, and the news of a tile. Each consumer has
+//                          its own, unless they read each other's rows.
+//   courier_ring           one stage: the news of a tile, for the couriers
+//   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO. Where
+//                          streams_residents() holds, a tile's first stages hold its resident rows.
+//   turns                  named barriers that pass the right to issue products between two
+//                          consumers. Three do better without.
+//
+// Budgets
+//   Shared memory  see shared_bytes(). Its bandwidth is the limit, hence rows held in registers.
+//   Registers      240 a consumer thread with two consumers, 160 with three
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/epilogue.cuh"
+#include "attention/mask.cuh"
+#include "attention/params.hpp"
+#include "attention/scores.cuh"
+#include "core/sm90_pipeline.cuh"
+#include "core/sm90_tile.cuh"
+#include "core/tile_scheduler.cuh"
+
+namespace truetile::kernels::sm90 {
+
+struct NoExchange {
+  TT_DEVICE void init() {}
+};
+
+template <int kGroups, int kHeadDim, int kValueDim>
+struct ResidentTiles {
+  SharedTile<kWarpgroupRows, kHeadDim> resident_head[kGroups];
+  SharedTile<kWarpgroupRows, kValueDim> resident_value[kGroups];
+};
+
+template <int kHeadDim, int kValueDim>
+struct ResidentTiles<0, kHeadDim, kValueDim> {};
+
+// `Exchange` is the pass's own shared memory, and `Signals` its own barriers.
+template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
+struct BackwardPipeline {
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kBlocks = kConfig.cluster_blocks;
+  static constexpr int kColumns = kConfig.block_columns;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr bool kRowsAreKeys = kConfig.pass != Pass::queries;
+  static constexpr bool kStreamsResidents = kConfig.streams_residents();
+  static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
+  static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
+  // Whether the walk also serves other rows, which may see other blocks.
+  static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;
+
+  using Staging = WarpStaging<kConfig.staging_columns>;
+  using HeadCursor = RingCursor<kConfig.head_stages, kBlocks>;
+  using ValueCursor = RingCursor<kConfig.value_stages, kBlocks>;
+  using ResidentHead = Resident<kHeadDim, kConfig.held_head_dim>;
+  using ResidentValue = Resident<kValueDim, kConfig.held_value_dim>;
+
+  // One streamed block. `head` is its head in the streamed tensors.
+  struct Step {
+    int head;
+    int column;
+    bool first;
+    bool last_head;
+    int lowest;  // the first column that the consumer sees
+
+    TT_DEVICE bool last() const { return last_head && column <= lowest; }
+
+    // Moves on to the head's next visible block, if it has one.
+    TT_DEVICE bool next() {
+      if (column <= lowest) return false;
+      column -= kColumns;
+      first = false;
+      return true;
+    }
+  };
+
+  // The streamed blocks of a tile: for each of its heads, the columns from `top` down to `bottom`.
+  struct Walk {
+    Range heads;
+    int top;
+    int bottom;
+
+    static TT_DEVICE Walk of(const BackwardParams& params, const Work& work) {
+      const int kv_head = work.head / params.heads.group;
+      const Range heads =
+          kRowsAreKeys ? params.heads.query_heads(work.head) : Range{kv_head, kv_head + 1};
+      return {work.steps > 0 ? heads : Range{}, work.top_column,
+              work.top_column - (work.steps - 1) * kColumns};
+    }
+
+    TT_DEVICE Walk uniform() const {
+      return {{ptx::uniform(heads.begin), ptx::uniform(heads.end)},
+              ptx::uniform(top),
+              ptx::uniform(bottom)};
+    }
+
+    TT_DEVICE void for_each(auto visit) const {
+#pragma unroll 1
+      for (Step step = {heads.begin, top, true}; step.head < heads.end; step.first = false) {
+        visit(step);
+        const bool last_of_head = step.column == bottom;
+        step.column = last_of_head ? top : step.column - kColumns;
+        step.head += last_of_head;
+      }
+    }
+  };
+
+  struct Assignment : Work {
+    Walk walk;
+    int boost;
+  };
+
+  struct Shared : ResidentTiles<kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
+    SharedTile<kColumns, kHeadDim> head[kConfig.head_stages];
+    SharedTile<kColumns, kValueDim> value[kConfig.value_stages];
+    Exchange exchange;
+    ColumnValues<kColumns> log_sums[kConfig.head_stages];
+    ColumnValues<kColumns> shifts[kConfig.value_stages];
+    RingBarriers<1> resident_ring[kResidentRings];
+    RingBarriers<1> courier_ring;
+    RingBarriers<kConfig.head_stages, kBlocks> head_ring;
+    RingBarriers<kConfig.value_stages, kBlocks> value_ring;
+    Signals signals;
+    WorkBoard<Assignment, kBlocks, kConfig.block_rows(), kColumns,
+              kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
+        board;
+  };
+  static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
+                kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+  static_assert(kConfig.held_head_dim != kColumns && kConfig.held_value_dim != kColumns,
+                "ptxas 13.0 would give P or dS the registers of the held rows");
+
+  class Producer {
+   public:
+    TT_DEVICE Producer(const BackwardParams& params, Shared& shared)
+        : params_(params), shared_(shared), heads_(shared.head_ring), values_(shared.value_ring) {}
+
+    // Loads are issued in the order in which their buffers come free. Drawing the next tile last
+    // keeps the blocks level, and the stages in flight hide the round trip.
+    TT_DEVICE void run() {
+#pragma unroll 1
+      for (;; ++tile_) {
+        shared_.board.describe(params_.schedule, tile_,
+                               tile_ > 0 ? shared_.board.draw(params_.schedule) : 0);
+        work().walk = Walk::of(params_, work());
+        work().boost =
+            boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
+        if constexpr (kRowsAreKeys) {
+          shared_.courier_ring.empty[0].wait(~tile_ & 1);
+          shared_.courier_ring.full[0].arrive();
+        }
+        if (work().steps > 0) {
+          if constexpr (kStreamsResidents) stream_residents();
+          load_block({work().walk.heads.begin, work().walk.top});
+        }
+        hand_out();
+        if (work().steps < 0) return;
+        work().walk.for_each([&](Step step) {
+          if (!step.first) load_block(step);
+        });
+      }
+    }
+
+   private:
+    TT_DEVICE Assignment& work() const { return shared_.board[tile_]; }
+
+    TT_DEVICE void load_block(Step step) {
+      const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
+      load_next(shared_.head, heads_, params_.streamed_head, corner);
+      load_next(shared_.value, values_, params_.streamed_value, corner);
+    }
+
+    TT_DEVICE ptx::BoxCorner resident_corner(int row) const {
+      return work().row_corner(row,
+                               kRowsAreKeys ? params_.heads.kv_head(work().head) : work().head);
+    }
+
+    TT_DEVICE void stream_residents() {
+      const ptx::BoxCorner corner = resident_corner(work().row);
+      load_next<false>(shared_.head, heads_, params_.resident_head, corner);
+      load_next<false>(shared_.value, values_, params_.resident_value, corner);
+    }
+
+    TT_DEVICE void hand_out() {
+      constexpr u32 kBytes =
+          kGroupsPerRing * kWarpgroupRows * (kHeadDim + kValueDim) * kElementBytes;
+#pragma unroll
+      for (int index = 0; index < kResidentRings; ++index) {
+        RingBarriers<1>& ring = shared_.resident_ring[index];
+        const int row = work().row + index * kWarpgroupRows;
+        const bool needed = !kStreamsResidents && work().steps > 0 && row >= 0;
+        ptx::BoxCorner corner = resident_corner(row);
+        ring.empty[0].wait(~tile_ & 1);
+        ring.full[0].arrive_expecting(needed ? kBytes : 0);
+        if (!needed) continue;
+        if constexpr (!kStreamsResidents) {
+#pragma unroll
+          for (int group = index; group < index + kGroupsPerRing; ++group) {
+            shared_.resident_head[group].copy(params_.resident_head, corner, ring.full[0]);
+            shared_.resident_value[group].copy(params_.resident_value, corner, ring.full[0]);
+            corner.row += kWarpgroupRows;
+          }
+        }
+      }
+    }
+
+    const BackwardParams& params_;
+    Shared& shared_;
+    HeadCursor heads_;
+    ValueCursor values_;
+    u32 tile_ = 0;
+  };
+
+  template <int kStages>
+  static TT_DEVICE void carry(float Statistic::* member, ColumnValues<kColumns> (&stages)[kStages],
+                              RingBarriers<kStages, kBlocks>& ring, const BackwardParams& params,
+                              Shared& shared) {
+    RingCursor<kStages, kBlocks> cursor(ring);
+    for (RingCursor<1> news(shared.courier_ring);; news.advance()) {
+      news.wait_until_full();
+      const Assignment& work = shared.board[news.count()];
+      if (!work.exists()) return;
+      shared.courier_ring.empty[0].arrive(ptx::elect_one());
+      if (kStreamsResidents && work.steps > 0) {
+        cursor.wait_until_empty();
+        cursor.full().arrive();
+        cursor.advance();
+      }
+      work.walk.for_each([&](Step step) {
+        cursor.wait_until_empty();
+        stages[cursor.stage()].start_copy(
+            params.statistics.of(work.sequence.columns, step.head) + step.column, member,
+            work.sequence.band.keys - step.column);
+        cursor.full().arrive_after_copies();
+        cursor.advance();
+      });
+    }
+  }
+
+  // What a pass builds on. It must release each streamed block, and once a tile its resident rows.
+  struct Consumer {
+    const BackwardParams& params;
+    Shared& shared;
+    int warp;  // counted from the first consumer
+    Turns<kConfig.warpgroups, kConfig.warpgroups == 2> turns;
+    RingCursor<1> residents;
+    HeadCursor heads;
+    ValueCursor values;
+    const Assignment* work = nullptr;
+    Range rows;  // the warpgroup's
+    Parts<kColumns / kMmaDepth> parts;
+    bool boosted;
+
+    TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
+        : params(params),
+          shared(shared),
+          warp(warp),
+          turns(warp / 4),
+          residents(shared.resident_ring[kResidentRings == 1 ? 0 : warp / 4]),
+          heads(shared.head_ring),
+          values(shared.value_ring) {}
+
+    TT_DEVICE int warpgroup() const { return warp / 4; }
+    TT_DEVICE int row_group() const { return kConfig.row_groups() == 1 ? 0 : warpgroup(); }
+    TT_DEVICE int first_row_of_warp() const { return warp % 4 * kWarpRows; }
+    TT_DEVICE int warp_row() const { return rows.begin + first_row_of_warp(); }
+    TT_DEVICE const Band& band() const { return work->sequence.band; }
+    TT_DEVICE int boost() const { return boosted ? larger(work->boost, 1) : 0; }
+    TT_DEVICE Staging staging() const { return {shared, warp}; }
+
+    TT_DEVICE ResidentHead resident_head() const {
+      if constexpr (kStreamsResidents) {
+        return {streamed_head(), first_row_of_warp()};
+      } else {
+        return {shared.resident_head[row_group()], first_row_of_warp()};
+      }
+    }
+    TT_DEVICE ResidentValue resident_value() const {
+      if constexpr (kStreamsResidents) {
+        return {streamed_value(), first_row_of_warp()};
+      } else {
+        return {shared.resident_value[row_group()], first_row_of_warp()};
+      }
+    }
+    TT_DEVICE const auto& streamed_head() const { return shared.head[heads.stage()]; }
+    TT_DEVICE const auto& streamed_value() const { return shared.value[values.stage()]; }
+    TT_DEVICE const auto& log_sums() const { return shared.log_sums[heads.stage()]; }
+    TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
+
+    TT_DEVICE bool residents_are_in_rings() const {
+      return kStreamsResidents && ptx::uniform(work->steps) > 0;
+    }
+
+    // Waits for the next tile. False if there is none.
+    TT_DEVICE bool receive() {
+      residents.wait_until_full();
+      work = &shared.board[residents.count()];
+      const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
+      rows = {first, first + kWarpgroupRows};
+      parts = {};
+      boosted = kElement == Element::float16 && ptx::any_lane(work->boost != 0);
+      if (residents_are_in_rings()) {
+        heads.wait_until_full();
+        values.wait_until_full();
+      }
+      return work->exists();
+    }
+
+    // Calls `visit` for each block that `watching` can see, and lets the others go by. `visit` may
+    // take more blocks through Step::next().
+    TT_DEVICE void walk(Range watching, auto visit) {
+      if (residents_are_in_rings()) {
+        ptx::fence_async_proxy();
+        skip_block();
+      }
+      const Walk walk = work->walk.uniform();
+      Range seen = {walk.bottom, walk.heads.empty() ? 0 : 1};
+      if constexpr (kSharesWalk) {
+        seen = band().keys_seen_by_any(watching);
+        seen = {ptx::uniform(seen.begin), ptx::uniform(seen.empty() ? 0 : seen.end)};
+      }
+      if (seen.end == 0) {
+        sync_warpgroup(warpgroup());
+        residents.release_and_advance();
+      }
+      bool first = true;
+      walk.for_each([&](Step& step) {
+        // The vote shows ptxas that the branch is uniform.
+        if (!kSharesWalk ||
+            ptx::any_lane(step.column < seen.end && step.column + kColumns > seen.begin)) {
+          step.first = first;
+          step.last_head = step.head == walk.heads.end - 1;
+          step.lowest = seen.begin;
+          first = false;
+          visit(step);
+        } else {
+          skip_block();
+        }
+      });
+    }
+
+    // Turns are passed before waiting, since the producer may be waiting for a stage that the other
+    // consumer frees in its turn. Consumers that keep the same rows skip together, and need none.
+    TT_DEVICE void skip_block() {
+      for (int turn = 0; turn < (kConfig.row_groups() == 1 ? 0 : 2); ++turn) {
+        turns.take();
+        turns.pass();
+      }
+      heads.wait_until_full();
+      values.wait_until_full();
+      sync_warpgroup(warpgroup());
+      heads.release_and_advance();
+      values.release_and_advance();
+    }
+
+    // Once a block, while no product is running. `take(first)` moves the gradients to their
+    // carries.
+    TT_DEVICE void count_block(auto take) {
+      if (parts.next(params.schedule.part_steps)) [[unlikely]]
+        take(parts.first(params.schedule.part_steps));
+    }
+
+    TT_DEVICE ScoreModifier modifier(Step step) const {
+      ScoreModifier modifier(params.scores, band().position(warp_row()));
+      if constexpr (kConfig.modifies_scores)
+        modifier.read_slope(work->sequence.index, kRowsAreKeys ? step.head : work->head);
+      return modifier;
+    }
+
+    // Best called before the block's products start, while their registers are free.
+    TT_DEVICE auto draw(Step step) const {
+      return DropoutIf<kConfig.dropout, kRowsAreKeys>(params.dropout, work->sequence.index,
+                                                      kRowsAreKeys ? step.head : work->head,
+                                                      warp_row())
+          .template draw<kColumns>(step.column);
+    }
+
+    TT_DEVICE float gain() const { return kConfig.dropout ? params.dropout.gain : 1; }
+
+    // These two leave dP + shift where the columns are queries. Unless dropout comes between them,
+    // the product starts from the shifts, which saves adding them.
+    TT_DEVICE void before_dp(Accumulator<kColumns>& dp) const {
+      if constexpr (!kConfig.dropout) shifts().fill(dp);
+    }
+
+    TT_DEVICE void after_dp(Accumulator<kColumns>& dp, const auto& kept) const {
+      if constexpr (kConfig.dropout)
+        kept.pass_back(dp, gain(), [&](int, int index) { return shifts().at(index); });
+    }
+
+    // Resident rows are free after the tile's last block, or its first if they are in registers.
+    TT_DEVICE void release_residents_after(Step step, bool all_held = false) {
+      if (all_held ? step.first : step.last()) residents.release_and_advance();
+    }
+
+    // Turns S into P, and dP into dS without the scale. Both products have been started, and
+    // `finish_gradients` waits for the second and leaves dP + shift.
+    TT_DEVICE void differentiate(Step step, Accumulator<kColumns>& weights,
+                                 Accumulator<kColumns>& gradients, const auto& log_sums,
+                                 const auto& mask, auto finish_gradients) {
+      const ScoreModifier score_modifier = modifier(step);
+      finish_product<1>(weights);
+      // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
+      if constexpr (kConfig.modifies_scores) {
+        finish_gradients();
+        modify_scores(weights, gradients, score_modifier, params.scores, step.column);
+      }
+      recover_weights(weights, log_sums, params.scores.to_log2, boost());
+      mask.apply(weights, step.column, 0);
+      if constexpr (!kConfig.modifies_scores) finish_gradients();
+      gradients.multiply_by(weights);
+    }
+
+    template <int kDim>
+    TT_DEVICE void write(Accumulator<kDim>& gradient, const Carry<kDim / 2>& carry, float scale,
+                         const Output& output) const {
+      const int valid_rows = ptx::uniform(band().queries) - warp_row();
+      const float factor = work->sequence.kind == Sequence::Kind::broken
+                               ? ptx::nan()
+                               : scale * ptx::power_of_two(-boost());
+      if (parts.many(params.schedule.part_steps)) [[unlikely]]
+        carry.give_back(gradient.values);
+      zero_blind_rows(gradient, band(), warp_row());
+      if (warp_row() >= 0 && valid_rows > 0) {
+        const int terms = kRowsAreKeys ? params.heads.terms() : 1;
+        ptx::BoxCorner corner = work->row_corner(warp_row(), work->head * terms);
+        gradient.scale_rows({factor, factor});
+        staging().template store<kElement>(gradient, output, corner, valid_rows);
+        if (terms > 1) [[unlikely]] {
+          gradient.template subtract_rounded<kElement>();
+          ++corner.head;
+          staging().template store<kElement>(gradient, output, corner, valid_rows);
+        }
+      }
+      __syncwarp();  // ptxas keeps the tile loop in uniform registers only if it ends converged
+    }
+  };
+
+  // `pass(consumer)` works through the tiles. `assist(shared)` runs in a spare thread.
+  static TT_DEVICE void run(const BackwardParams& params, auto pass, auto... assist) {
+    Shared& shared = shared_memory<Shared>();
+    // The query pass needs nothing from the key pass before it, and fills the SMs that it leaves.
+    run_roles<kConfig, kRowsAreKeys>(
+        [&] {
+          ptx::prefetch_map(params.streamed_head);
+          ptx::prefetch_map(params.streamed_value);
+          ptx::prefetch_map(params.resident_head);
+          ptx::prefetch_map(params.resident_value);
+          for (auto& ring : shared.resident_ring) ring.init(kConfig.warpgroups / kResidentRings);
+          constexpr int kLoaders = kRowsAreKeys ? 1 + kWarpThreads : 1;
+          shared.head_ring.init(kConfig.warpgroups, kLoaders);
+          shared.value_ring.init(kConfig.warpgroups, kLoaders);
+          shared.courier_ring.init(2);
+          shared.signals.init();
+          shared.board.init();
+        },
+        [&](int warp) {
+          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
+          if constexpr (kRowsAreKeys) {
+            if (warp == 1)
+              carry(&Statistic::log_sum, shared.log_sums, shared.head_ring, params, shared);
+            if (warp == 2)
+              carry(&Statistic::shift, shared.shifts, shared.value_ring, params, shared);
+          }
+          if (sizeof...(assist) > 0 && warp == 3 && ptx::elect_one()) (assist(shared), ...);
+        },
+        [&](int warp) {
+          Consumer consumer(params, shared, warp);
+          pass(consumer);
+          consumer.staging().drain();
+        });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,224 @@
+// Attention forward for Hopper: persistent and warp-specialised.
+//
+// Roles
+//   Producer   one thread of warpgroup 0. Draws tiles, describes them to the consumers, and loads
+//              Q, K and V by TMA. In a cluster of two it loads half of each K and V block for both.
+//   Consumers  two or three warpgroups with 64 queries each. They share K and V but nothing else:
+//              each has its own Q, skips the key blocks it cannot see, and writes its own rows.
+//
+// Barriers
+//   q_ring[w]       one stage, full and empty: consumer w's Q, and the news of a tile
+//   k_ring, v_ring  `stages` each, apart so that K is freed a product earlier than V
+//   turns           named barriers that pass the right to issue products round the consumers
+//   board           has two that carry a drawn tile from a cluster's first block to its second
+//
+// Budgets
+//   Shared memory   Q, the K and V stages, and staging for O in what is left: see shared_bytes()
+//   Registers       S (keys / 2) + P (keys / 4) + O (value_dim / 2), and Q (head_dim / 4) where it
+//                   fits: at most 200 of 232 with two consumers, 132 of 160 with three
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "attention/mask.cuh"
+#include "attention/scores.cuh"
+#include "attention/sm90_mainloop.cuh"
+#include "core/sm90_pipeline.cuh"
+#include "core/sm90_tile.cuh"
+#include "core/tile_scheduler.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <ForwardConfig kConfig>
+struct AttentionForward {
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kWarpgroups = kConfig.warpgroups;
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kBlocks = kConfig.cluster_blocks;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+
+  using Staging = WarpStaging<kConfig.staging_columns>;
+  using KeyValueCursor = RingCursor<kStages, kBlocks>;
+
+  struct Shared {
+    SharedTile<kWarpgroupRows, kHeadDim> q[kWarpgroups];
+    SharedTile<kKeys, kHeadDim> k[kStages];
+    SharedTile<kKeys, kValueDim> v[kStages];
+    RingBarriers<1> q_ring[kWarpgroups];
+    RingBarriers<kStages, kBlocks> k_ring;
+    RingBarriers<kStages, kBlocks> v_ring;
+    WorkBoard<Work, kBlocks, kConfig.block_queries(), kKeys, Anchor::last_row> board;
+  };
+  static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  class Producer {
+   public:
+    TT_DEVICE Producer(const ForwardParams& params, Shared& shared)
+        : params_(params), shared_(shared), keys_(shared.k_ring), values_(shared.v_ring) {}
+
+    TT_DEVICE void run() {
+#pragma unroll 1
+      for (;; ++tile_) {
+        shared_.board.describe(params_.schedule, tile_, drawn_);
+        if (work().steps < 0) break;
+        load_tile();
+      }
+      hand_out();
+    }
+
+   private:
+    TT_DEVICE Work& work() const { return shared_.board[tile_]; }
+
+    // Loads are issued in the order in which their buffers come free.
+    TT_DEVICE void load_tile() {
+      const int steps = work().steps;
+      if (steps == 0) {
+        drawn_ = shared_.board.draw(params_.schedule);
+        hand_out();
+        return;
+      }
+      ptx::BoxCorner corner =
+          work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
+      load_next(shared_.k, keys_, params_.k, corner);
+      hand_out();
+      // Drawing late keeps the blocks level; this is just early enough to hide the round trip.
+      const int draw_at = smaller(steps, 2);
+#pragma unroll 1
+      for (int left = steps; left > 0; --left) {
+        const ptx::BoxCorner previous = corner;
+        corner.row -= kKeys;
+        if (left == draw_at) drawn_ = shared_.board.draw(params_.schedule);
+        if (left > 1) load_next(shared_.k, keys_, params_.k, corner);
+        load_next(shared_.v, values_, params_.v, previous);
+      }
+    }
+
+    TT_DEVICE void hand_out() {
+#pragma unroll
+      for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) {
+        RingBarriers<1>& ring = shared_.q_ring[warpgroup];
+        const int row = work().row + warpgroup * kWarpgroupRows;
+        const ptx::BoxCorner corner = work().row_corner(row, work().head);
+        const bool needed = work().steps > 0 && row >= 0;
+        ring.empty[0].wait(~tile_ & 1);
+        if (needed) {
+          shared_.q[warpgroup].load(params_.q, corner, ring.full[0]);
+        } else {
+          ring.full[0].arrive();
+        }
+      }
+    }
+
+    const ForwardParams& params_;
+    Shared& shared_;
+    KeyValueCursor keys_;
+    KeyValueCursor values_;
+    u32 tile_ = 0;
+    u32 drawn_ = 0;
+  };
+
+  class Consumer {
+   public:
+    TT_DEVICE Consumer(const ForwardParams& params, Shared& shared, int warp)
+        : params_(params),
+          shared_(shared),
+          warp_(warp),
+          mainloop_(shared, warp, params.schedule.part_steps),
+          queries_(shared.q_ring[warp / 4]) {}
+
+    TT_DEVICE void run() {
+      for (;;) {
+        queries_.wait_until_full();
+        const Work& work = shared_.board[queries_.count()];
+        if (!work.exists()) break;
+        const Range own = work.steps_seen_by<kKeys>(rows_of(work));
+        OnlineSoftmax softmax(params_.scores.to_log2);
+        Accumulator<kValueDim> output = {};
+        mainloop_.skip(own.begin);
+        if (own.empty()) {
+          mainloop_.pass_turn();
+          sync_warpgroup(warpgroup());
+          queries_.release_and_advance();
+        } else {
+          attend(work, own, softmax, output);
+        }
+        write(work, softmax.finish(), output);
+        mainloop_.skip(ptx::uniform(work.steps) - own.end);
+      }
+      Staging(shared_, warp_).drain();
+    }
+
+   private:
+    TT_DEVICE int warpgroup() const { return warp_ / 4; }
+    TT_DEVICE int first_row_of_warp() const { return warp_ % 4 * kWarpRows; }
+
+    TT_DEVICE Range rows_of(const Work& work) const {
+      const int first = ptx::uniform(work.row) + warpgroup() * kWarpgroupRows;
+      return {first, first + kWarpgroupRows};
+    }
+
+    TT_DEVICE void attend(const Work& work, Range blocks, OnlineSoftmax& softmax,
+                          Accumulator<kValueDim>& output) {
+      const Band& band = work.sequence.band;
+      const Range rows = rows_of(work);
+      const int warp_row = rows.begin + first_row_of_warp();
+      const BandMask mask(band, rows, warp_row);
+      ScoreModifier modifier(params_.scores, band.position(warp_row));
+      if constexpr (kConfig.alibi) modifier.read_slope(work.sequence.index, work.head);
+      const auto modify = [&](Accumulator<kKeys>& scores, int key) {
+        if constexpr (kConfig.softcap) modifier.cap(scores);
+        if constexpr (kConfig.alibi) modifier.bias(scores, key);
+        mask.apply(scores, key, -ptx::infinity());
+      };
+      const DropoutIf<kConfig.dropout> dropout(params_.dropout, work.sequence.index, work.head,
+                                               warp_row);
+      mainloop_.attend(
+          shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
+          blocks.end - blocks.begin, softmax, output, modify, dropout,
+          [&] { queries_.release_and_advance(); }, [] {});
+    }
+
+    TT_DEVICE void write(const Work& work, RowTotals totals, Accumulator<kValueDim>& output) {
+      const Sequence& sequence = work.sequence;
+      const int row = rows_of(work).begin + first_row_of_warp();
+      const int valid_rows = ptx::uniform(sequence.band.queries) - row;
+      if (row < 0 || valid_rows <= 0) return;
+
+      finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
+      if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
+      output.scale_rows(totals.normalizer);
+      if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row)) return;
+      Staging(shared_, warp_)
+          .template store<kElement>(output, params_.out, work.row_corner(row, work.head),
+                                    valid_rows);
+    }
+
+    const ForwardParams& params_;
+    Shared& shared_;
+    int warp_;  // counted from the first consumer
+    ForwardMainloop<kConfig, Shared, true> mainloop_;
+    RingCursor<1> queries_;
+  };
+
+  static TT_DEVICE void run(const ForwardParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    run_roles<kConfig>(
+        [&] {
+          ptx::prefetch_map(params.q);
+          ptx::prefetch_map(params.k);
+          ptx::prefetch_map(params.v);
+          for (auto& ring : shared.q_ring) ring.init(1);
+          shared.k_ring.init(kWarpgroups);
+          shared.v_ring.init(kWarpgroups);
+          shared.board.init();
+        },
+        [&](int warp) {
+          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
+        },
+        [&](int warp) { Consumer(params, shared, warp).run(); });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

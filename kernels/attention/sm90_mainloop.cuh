@@ -1,0 +1,140 @@
+// A consumer warpgroup's walk over the key blocks of one tile, whatever loads them.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/params.hpp"
+#include "attention/softmax.cuh"
+#include "core/sm90_pipeline.cuh"
+#include "core/sm90_tile.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// `Shared` has the stages `k` and `v`, and their barriers `k_ring` and `v_ring`.
+// With `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
+template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves = false>
+class ForwardMainloop {
+ public:
+  // `warp` is counted from the first consumer.
+  TT_DEVICE ForwardMainloop(Shared& shared, int warp, const u32& part_steps)
+      : shared_(shared),
+        part_steps_(part_steps),
+        warp_(warp),
+        turns_(warp / 4),
+        keys_(shared.k_ring),
+        values_(shared.v_ring) {}
+
+  // Lets key blocks go by that only other warpgroups need. The turn is passed before waiting,
+  // since the producer may be waiting for a stage that a later warpgroup frees in its turn.
+  TT_DEVICE void skip(int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; --blocks) {
+      pass_turn();
+      keys_.wait_until_full();
+      values_.wait_until_full();
+      sync_warpgroup(warp_ / 4);
+      keys_.release_and_advance();
+      values_.release_and_advance();
+    }
+  }
+
+  // In place of attend(), for a warpgroup that sees no block.
+  TT_DEVICE void pass_turn() {
+    turns_.take();
+    turns_.pass();
+  }
+
+  // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
+  // softmax, `release_q()` runs once Q has been read for the last time, and `wind_up()` under the
+  // last product.
+  //
+  // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
+  // the block before.
+  TT_DEVICE void attend(const SharedTile<kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
+                        int blocks, OnlineSoftmax& softmax, Accumulator<kConfig.value_dim>& output,
+                        auto modify, const auto& dropout, auto release_q, auto wind_up) {
+    const int last_key = key - (blocks - 1) * kKeys;
+    const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(q_tile,
+                                                                      warp_ % 4 * kWarpRows);
+    Accumulator<kKeys> scores;
+    Operand<kKeys> weights;
+    SoftmaxCarry<kElement> carry;
+    Carry<kConfig.value_dim / 2> output_carry;
+
+    const auto start_scores = [&] {
+      start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
+    };
+    const auto weigh_scores = [&]<bool kFirstBlock> {
+      const auto kept = dropout.template draw<kKeys>(key);
+      finish_product<kFirstBlock ? 0 : 1>(scores);
+      keys_.release_and_advance();
+      if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
+      if (kWaitsAhead && key != last_key) keys_.wait_until_full();
+      modify(scores, key);
+      softmax.template absorb<kFirstBlock>(scores, carry);
+      kept.keep(scores);
+    };
+    const auto start_output = [&] {
+      values_.wait_until_full();
+      if constexpr (kInHalves) {
+        start_accumulating_in_halves<kElement>(output, weights, shared_.v[values_.stage()]);
+      } else {
+        start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
+      }
+    };
+    const auto finish_output = [&] {
+      finish_product<0>(output, weights);
+      values_.release_and_advance();
+    };
+
+    keys_.wait_until_full();
+    turns_.take();
+    start_scores();
+    turns_.pass();
+    weigh_scores.template operator()<true>();
+    scores.template round_into<kElement>(weights);
+
+    const auto step = [&] {
+      key -= kKeys;
+      if (!kWaitsAhead) keys_.wait_until_full();
+      turns_.take();
+      start_scores();
+      start_output();
+      turns_.pass();
+      weigh_scores.template operator()<false>();
+      // ptxas lifts this wait above the exponentials and interleaves them with what follows.
+      // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
+      finish_output();
+      scores.template round_into<kElement>(weights);
+      softmax.rescale(output);
+    };
+    in_parts(
+        blocks - 1, part_blocks<kKeys>(part_steps_),
+        [&](int count) {
+#pragma unroll 1
+          for (const int end = key - count * kKeys; key != end;) step();
+        },
+        [&](bool first, bool last) {
+          output_carry.take(output.values, first, last, softmax.end_part(carry, first, last));
+        });
+
+    turns_.take();
+    start_output();
+    turns_.pass();
+    wind_up();
+    finish_output();
+  }
+
+ private:
+  static constexpr Element kElement = kConfig.element;
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kHeadDim = kConfig.head_dim;
+
+  Shared& shared_;
+  const u32& part_steps_;
+  int warp_;
+  Turns<kConfig.warpgroups> turns_;
+  RingCursor<kConfig.stages, kConfig.cluster_blocks> keys_;
+  RingCursor<kConfig.stages, kConfig.cluster_blocks> values_;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,56 @@
+// What the host and chunk.cuh agree on.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "core/types.hpp"
+
+namespace truetile::kernels {
+
+inline constexpr int kChunkColumns = 8;  // that a thread handles at once
+
+struct ChunkFormat {
+  Element element;
+  bool aligned;  // every chunk is whole, contiguous and on a 16-byte boundary
+};
+
+inline constexpr int kGatherThreads = 256;
+inline constexpr int kGatherRank = 8;
+
+// Axes are listed from the innermost outwards.
+struct GatherParams {
+  const void* source;
+  void* destination;  // contiguous
+  i64 shape[kGatherRank];
+  i64 strides[kGatherRank];
+  i64 count;
+  int rank;
+  int element_bytes;  // 1, 2 or 4
+};
+
+}  // namespace truetile::kernels
+
+namespace truetile::kernels::sm90 {
+
+// What the warp-specialised kernels and their launchers all agree on.
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+inline constexpr int kControlBytes = 1024;  // barriers and work descriptions
+
+// What each consumer thread can have of the register file, beside producer warpgroups that have
+// `producer_registers` a thread.
+constexpr int consumer_registers(int consumers, int producer_registers, int producers = 1) {
+  const int at_launch = 512 / (producers + consumers) / 8 * 8;
+  return (at_launch * (producers + consumers) - producers * producer_registers) / consumers / 8 * 8;
+}
+
+// The width of a TMA store, for rows that pass through `staging_columns` of shared memory.
+constexpr int store_columns(int columns, int staging_columns) {
+  return smaller(panel_columns(columns), panel_columns(staging_columns));
+}
+
+struct Output {
+  TensorMap map;     // where the kernel stages it
+  StridedRows rows;  // where it does not
+};
+
+}  // namespace truetile::kernels::sm90

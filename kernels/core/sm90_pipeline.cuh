@@ -1,0 +1,151 @@
+// A ring of shared-memory stages between one producer thread and the consumer warpgroups.
+#pragma once
+
+#include "core/params.hpp"
+#include "core/smem_tile.cuh"
+#include "ptx/mbarrier.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// With `kBlocks` > 1 every block's producer writes into every block's stage, so a stage is empty
+// only when the consumers of all blocks have released it.
+template <int kStages, int kBlocks = 1>
+struct RingBarriers {
+  ptx::Mbarrier full[kStages];
+  ptx::Mbarrier empty[kStages];
+
+  TT_DEVICE void init(int consumers, int producers = 1) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(producers);
+      empty[stage].init(consumers * kBlocks);
+    }
+  }
+};
+
+// One role's position in a ring.
+template <int kStages, int kBlocks = 1>
+class RingCursor {
+ public:
+  explicit TT_DEVICE RingCursor(RingBarriers<kStages, kBlocks>& barriers) : barriers_(barriers) {}
+
+  TT_DEVICE u32 count() const { return count_; }
+  TT_DEVICE int stage() const { return count_ % kLap; }
+  TT_DEVICE u32 parity() const { return count_ / kLap % 2; }
+  TT_DEVICE ptx::Mbarrier& full() const { return barriers_.full[stage()]; }
+  TT_DEVICE ptx::Mbarrier& empty() const { return barriers_.empty[stage()]; }
+
+  TT_DEVICE void wait_until_empty() const { barriers_.empty[stage()].wait(parity() ^ 1); }
+  TT_DEVICE void wait_until_full() const { full().wait(parity()); }
+
+  TT_DEVICE void advance() {
+    ++count_;
+    if (kLap != kStages && stage() == kStages) count_ += kLap - kStages;
+  }
+
+  // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
+  // A completed wgmma implies that: it needs all four to have issued it.
+  TT_DEVICE void release_and_advance() {
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    if constexpr (kBlocks == 1) {
+      barriers_.empty[stage()].arrive(thread == 0);
+    } else {
+      barriers_.empty[stage()].arrive_in_block(thread % kBlocks, thread < kBlocks);
+    }
+    advance();
+  }
+
+ private:
+  // The count skips to a power of two after each lap, which spares divisions.
+  static constexpr u32 kLap = kStages & (kStages - 1) ? 256 : kStages;
+
+  RingBarriers<kStages, kBlocks>& barriers_;
+  u32 count_ = 0;
+};
+
+// Starts to load the ring's next stage, as soon as that is free. Blocks share the load unless each
+// needs rows of its own.
+template <bool kShared = true, class Tile, int kStages, int kBlocks>
+TT_DEVICE void load_next(Tile (&stages)[kStages], RingCursor<kStages, kBlocks>& cursor,
+                         const TensorMap& map, ptx::BoxCorner corner) {
+  cursor.wait_until_empty();
+  stages[cursor.stage()].template load<kShared ? kBlocks : 1>(map, corner, cursor.full());
+  cursor.advance();
+}
+
+// Named barriers of the consumer warpgroups.
+
+// Barrier 0 belongs to __syncthreads, and the next three each to a consumer.
+inline constexpr int kFirstSharedBarrier = 4;
+
+TT_DEVICE void sync_warpgroup(int consumer) {
+  ptx::named_barrier_sync(1 + consumer, kWarpgroupThreads);
+}
+
+// Warpgroups take turns to issue their products, so that the softmax of one runs under the products
+// of another. Each must take the same number of turns.
+template <int kWarpgroups, bool kEnabled = true>
+class Turns {
+ public:
+  explicit TT_DEVICE Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+
+  TT_DEVICE void take() const {
+    if (kEnabled) ptx::named_barrier_sync(kFirstSharedBarrier + warpgroup_, 2 * kWarpgroupThreads);
+  }
+
+  TT_DEVICE void pass() const {
+    const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
+    if (kEnabled) ptx::named_barrier_arrive(kFirstSharedBarrier + next, 2 * kWarpgroupThreads);
+  }
+
+ private:
+  int warpgroup_;
+};
+
+// The frame of a warp-specialised kernel.
+
+// `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
+// of the warpgroups before the consumers, and `consume` in each of the others, with its number
+// among its kind. A kernel that needs nothing from the one before it need not wait for it first.
+// `while_waiting` runs before that wait, in a warp of the last consumer but one.
+template <auto kConfig, bool kWaitsFirst = true>
+TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
+  constexpr int kBlocks = kConfig.cluster_blocks;
+  constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
+  const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+  if (warp == 0 && ptx::elect_one()) {
+    set_up();
+    ptx::fence_barrier_init();
+  }
+  __syncthreads();
+  if constexpr (kBlocks > 1) ptx::cluster_sync_relaxed();
+  if (warp == 4 * kProducers + 4 * (kConfig.warpgroups - 2)) (while_waiting(), ...);
+  if constexpr (kWaitsFirst) {
+    ptx::wait_for_previous_grid();
+  } else {
+    __threadfence();  // drops what L1 holds from before the kernels that have finished
+  }
+  ptx::let_next_grid_launch();
+
+  if (warp < 4 * kProducers) {
+    ptx::shrink_registers<kConfig.producer_registers()>();
+    produce(warp);
+  } else {
+    // Consumers of several kinds divide the registers themselves.
+    if constexpr (!requires { kConfig.scorer_registers; }) {
+      ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
+                                             kProducers)>();
+    }
+    consume(warp - 4 * kProducers);
+  }
+  // What follows this kernel takes its end for the end of the one before as well.
+  if constexpr (!kWaitsFirst) ptx::wait_for_previous_grid();
+  // A block must outlive its peer's arrivals on its barriers.
+  if constexpr (kBlocks > 1) ptx::cluster_sync();
+}
+
+}  // namespace truetile::kernels::sm90

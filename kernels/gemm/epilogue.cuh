@@ -1,0 +1,54 @@
+#pragma once
+
+#include "core/element.cuh"
+#include "core/long_sum.cuh"
+#include "gemm/params.hpp"
+
+namespace truetile::kernels {
+
+// Calls `add(first, end)` for each `part` of the steps, and at least once. It adds those steps to
+// `sums`, and leaves no product running.
+template <class Sums>
+TT_DEVICE void sum_in_parts(Sums& sums, int steps, int part, auto add) {
+  constexpr int kCount = sizeof(Sums) / sizeof(float);
+  auto& values = reinterpret_cast<float (&)[kCount]>(sums);
+  Carry<kCount> carry;
+#pragma unroll 1
+  for (int first = 0;; first += part) {
+    add(first, smaller(first + part, steps));
+    if (first + part >= steps) break;
+    carry.take(values, first == 0);
+  }
+  if (steps > part) carry.give_back(values);
+}
+
+// alpha times the factors, as two floats, since their product may lie outside float32's range where
+// the result does not.
+struct Factor {
+  float first;  // 1, unless the whole is extreme
+  float second;
+
+  explicit TT_DEVICE Factor(const GemmResult& result) {
+    double whole = result.alpha;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (result.factors[i] != nullptr) whole *= *result.factors[i];
+    }
+    const double rest = fabs(whole) > 0x1p60 ? 0x1p-64 : fabs(whole) < 0x1p-60 ? 0x1p64 : 1;
+    first = rest < 1 ? 0x1p64F : rest > 1 ? 0x1p-64F : 1;
+    second = static_cast<float>(whole * rest);
+  }
+};
+
+// Any feature past the last gets the last one's.
+TT_DEVICE float bias_of(const GemmResult& result, int feature) {
+  if (result.bias.data == nullptr) return 0;
+  return lookup(result.bias, 0, smaller(feature, result.features - 1));
+}
+
+template <Element kElement>
+TT_DEVICE Stored<kElement>* row_of(const GemmResult& result, int token) {
+  return static_cast<Stored<kElement>*>(result.data) + token * result.row_stride;
+}
+
+}  // namespace truetile::kernels

@@ -1,0 +1,400 @@
+// The exact block-scaled product for any GPU from Ampere on. widen.cuh has prepared the
+// activations.
+//
+// Roles     none. A block takes one tile. Each of its eight warps takes 32 features and all of the
+//           tile's tokens, so a weight is decoded once, in registers, as mma's right operand. Warps
+//           with the same features take turns along K, a step each in a round, and are added up in
+//           a fixed order.
+// Barriers  one in each round, or none if no warps share activations. A round's copies are started
+//           during the round before.
+// Budget    64 KiB for two stages of activations, which later carry the sums. 32 KiB for one stage
+//           of FP8 weights, whose second stage is 32 registers. Up to 128 registers of sums.
+#pragma once
+
+#include "core/decode.cuh"
+#include "core/smem_tile.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/params.hpp"
+#include "ptx/copy.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels::sm80 {
+
+// The widened activations of the portable product, a step at a time, for the warps that share them.
+//
+// Of two terms, the second lies eight rows below the first, so that one lane holds both sums.
+// Rows past the last token are not copied: they hold anything, and reach only their own sums.
+
+// It loads every `kStride`th step.
+template <int kTokens, int kStride>
+class GemmActivations {
+ public:
+  using Tile = SwizzledTile<kTokens, kStepDepth>;
+  using Stages = Tile[kActivationStages];
+
+  // `thread` counts among the 2 * kTokens that share the stages.
+  TT_DEVICE GemmActivations(const GemmParams& params, Stages& stages, int first_token,
+                            int first_step, int thread)
+      : params_(params) {
+    const int band = thread / 16;
+    const int column = thread % 16 * 8;
+    const int token = first_token + 8 * (params.two_terms ? band / 2 : band);
+    const i64 row = token + (params.two_terms ? i64{band % 2} * params.result.tokens : 0);
+    source_ =
+        params.activations + row * row_bytes() + (first_step * kStepDepth + column) * kElementBytes;
+    destination_ = stages[0].address() + Tile::offset(8 * band, column);
+    rows_ = params.result.tokens - token;
+    read_address_ = stages[0].slice_address(0, 0, ptx::lane());
+  }
+
+  // A thread copies one chunk of each row in a band of eight.
+  TT_DEVICE void start_load(int stage, int step) {
+    const u32 destination = destination_ + stage * Tile::kBytes;
+    const int rows = step < params_.steps ? rows_ : 0;
+    const u8* source = source_;
+#pragma unroll
+    for (int row = 0; row < 8; ++row, source += row_bytes()) {
+      ptx::pin(source);
+      if (row < rows)
+        ptx::copy_chunk((destination ^ 16 * row) + row * Tile::kRowBytes, source, true);
+    }
+    source_ += kStride * kStepBytes;
+  }
+
+  // The left operand of mma for the 16 rows of `tile` and the 16 columns of `slice`.
+  TT_DEVICE void read(u32 (&operand)[4], int stage, int tile, int slice) const {
+    const typename Tile::Place place = {read_address_ + stage * Tile::kBytes};
+    ptx::load_matrices(operand,
+                       place.further(slice * kMmaDepth) + Tile::row_offset(tile * kWarpRows));
+  }
+
+ private:
+  static constexpr int kStepBytes = kStepDepth * kElementBytes;
+
+  TT_DEVICE i64 row_bytes() const { return i64{params_.steps} * kStepBytes; }
+
+  const GemmParams& params_;
+  const u8* source_;  // of the next copy
+  u32 destination_;
+  int rows_;
+  u32 read_address_;
+};
+
+// One warp's 32 features of the portable product, a step at a time. The codes pass through a buffer
+// of the warp's own. Scales go straight to registers, a byte at a time, since a row of them can
+// start and end anywhere.
+//
+// Column c of the warp's mma tile j is feature 8 (c / 2) + 2 j + c % 2, so that each lane ends up
+// with the sums of eight neighbouring features.
+
+inline constexpr int kFeatureTiles = kWarpFeatures / 8;
+
+// It loads every `kStride`th step.
+template <Format kFormat, int kStride>
+class GemmWeights {
+  using Decode = Decoder<kFormat>;
+
+  static constexpr int kRowBytes = step_bytes(kFormat);
+  static constexpr int kOctets = 4;                                  // of a row, in one lane
+  static constexpr int kScales = 8 * kOctets / block_size(kFormat);  // likewise
+  static constexpr int kCopies = kRowBytes / 16;                     // by each lane in a step
+
+ public:
+  struct alignas(128) Buffer {
+    u8 codes[kWarpFeatures * kRowBytes];
+  };
+
+  TT_DEVICE GemmWeights(const GemmParams& params, Buffer& buffer, int first_feature, int first_step)
+      : params_(params) {
+    const BlockMatrix& matrix = params.weights;
+    const int lane = ptx::lane();
+    const int features = params.result.features - first_feature;
+    const u32 start = ptx::shared_address(&buffer);
+
+    const int copy_row = lane / kCopies;
+    const int chunk = first_step * kCopies + lane % kCopies;
+    source_ = matrix.data + (first_feature + copy_row) * matrix.row_bytes + 16 * chunk;
+    destination_ = start + offset(copy_row, lane % kCopies);
+    copy_rows_ = features - copy_row;
+    columns_ = params.columns - chunk * 16 * elements_per_byte(kFormat);
+
+    const int read_row = lane / 8 * 8 + lane / 4 % 2;
+    const int block = (4 * first_step + lane % 4) * kScales;
+    read_address_ = start + offset(read_row, lane % 4 * Decode::kWords);
+    scale_source_ = matrix.scales + matrix.layout.offset(first_feature + read_row, block);
+    scale_rows_ = features - read_row;
+    blocks_ = params.scale_blocks - block;
+  }
+
+  // Codes outside the matrix arrive as zeros.
+  TT_DEVICE void start_load() {
+    constexpr int kRows = kWarpFeatures / kCopies;
+    const int rows = columns_ > 0 ? copy_rows_ : 0;
+    const u8* source = source_;
+#pragma unroll
+    for (int row = 0; row < kWarpFeatures; row += kRows) {
+      ptx::pin(source);
+      ptx::copy_chunk(destination_ + row * kRowBytes, source, row < rows);
+      source += kRows * params_.weights.row_bytes;
+    }
+    source_ += kStride * kRowBytes;
+    columns_ -= kStride * kStepDepth;
+    start_scales();
+  }
+
+  // Moves the step that has landed into registers.
+  TT_DEVICE void take() {
+#pragma unroll
+    for (int tile = 0; tile < kFeatureTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Decode::kWords; ++i) {
+        ptx::load_four_words(codes_[tile] + 4 * i, (read_address_ ^ 16 * i) + 2 * tile * kRowBytes);
+      }
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) scales_[tile][i] = Decode::scale(next_scales_[tile][i]);
+    }
+  }
+
+  TT_DEVICE Octet octet(int tile, int index) const {
+    return Decode::octet(codes_[tile] + index * Decode::kWords,
+                         scales_[tile][index * kScales / kOctets]);
+  }
+
+ private:
+  // Scales outside the matrix, such as the swizzled layout's padding, are not read.
+  TT_DEVICE void start_scales() {
+    const ScaleLayout& layout = params_.weights.layout;
+    // NVFP4 has an even number of blocks, so a lane has both of its own or neither.
+    const int rows = blocks_ > 0 ? scale_rows_ : 0;
+    const u8* source = scale_source_;
+#pragma unroll
+    for (int tile = 0; tile < kFeatureTiles; ++tile, source += layout.row_offset(2)) {
+      ptx::pin(source);
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) next_scales_[tile][i] = 2 * tile < rows ? source[i] : 0;
+    }
+    scale_source_ += kStride * kScales * layout.group_bytes();
+    blocks_ -= kStride * kScales * 4;
+  }
+
+  // Eight lanes read every other chunk of two FP8 rows, so odd rows swap theirs.
+  static TT_DEVICE u32 offset(int row, int chunk) {
+    return row * kRowBytes + 16 * (chunk ^ row % Decode::kWords);
+  }
+
+  const GemmParams& params_;
+
+  // Copies of the sources are pinned, so that no register is kept for each row's address.
+  // The counts are of what lies from the lane's first row, or its next column or block, on.
+  const u8* source_;
+  u32 destination_;
+  int copy_rows_;
+  int columns_;
+  u32 read_address_;
+  const u8* scale_source_;
+  int scale_rows_;
+  int blocks_;
+
+  u32 codes_[kFeatureTiles][kOctets * Decode::kWords];
+  u32 scales_[kFeatureTiles][kScales];
+  u32 next_scales_[kFeatureTiles][kScales];
+};
+
+// From a warp's sums to the result of the portable product, straight from registers.
+
+// The sums of 16 rows. A lane has two of the rows, and eight neighbouring features.
+using RowSums = float[kFeatureTiles][4];
+
+class GemmWriter {
+ public:
+  TT_DEVICE GemmWriter(const GemmParams& params, int first_feature)
+      : params_(params), factor_(params.result), feature_(first_feature + ptx::lane() % 4 * kRun) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) biases_[i] = bias_of(params.result, feature_ + i);
+  }
+
+  template <int kTiles>
+  TT_DEVICE void write(const RowSums (&sums)[kTiles], int first_token) const {
+    const bool two_terms = params_.two_terms;
+    with_element(params_.result.element, [&]<Element kElement>() {
+#pragma unroll
+      for (int band = 0; band < 2 * kTiles; ++band) {
+        if (two_terms && band % 2 == 1) continue;
+        const int token = first_token + 8 * (two_terms ? band / 2 : band) + ptx::lane() / 4;
+        Run<kElement> run;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          const float* const sum = sums[band / 2][i / 2] + i % 2;
+          const float total = band % 2 == 1 ? sum[2] : two_terms ? sum[0] + sum[2] : sum[0];
+          run.values[i] =
+              narrowed<kElement>(fmaf(total * factor_.first, factor_.second, biases_[i]));
+        }
+        if (token < params_.result.tokens) store(run, token);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kRun = 2 * kFeatureTiles;
+
+  template <Element kElement>
+  struct alignas(16) Run {
+    Stored<kElement> values[kRun];
+  };
+
+  template <Element kElement>
+  TT_DEVICE void store(const Run<kElement>& run, int token) const {
+    Stored<kElement>* const destination = row_of<kElement>(params_.result, token) + feature_;
+    const int count = params_.result.features - feature_;
+    if (count >= kRun && reinterpret_cast<u64>(destination) % 16 == 0) {
+      struct Vectors {
+        uint4 parts[sizeof(run) / 16];
+      };
+      *reinterpret_cast<Vectors*>(destination) = __builtin_bit_cast(Vectors, run);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count) destination[i] = run.values[i];
+    }
+  }
+
+  const GemmParams& params_;
+  Factor factor_;
+  int feature_;
+  float biases_[kRun];
+};
+
+template <GemmConfig kConfig>
+class Gemm {
+ public:
+  static TT_DEVICE void run(const GemmParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+    const int turn = kTurns == 1 ? 0 : warp / kFeatureWarps;
+    const Corner corner = corner_of(params);
+    const int feature = corner.feature + warp % kFeatureWarps * kWarpFeatures;
+    Weights weights(params, shared.weights[warp], feature, turn);
+    Activations activations(params, shared.activations[turn], corner.token, turn,
+                            threadIdx.x % kTurnThreads);
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+
+    start_loads(weights, activations, 0, turn);
+    Sums sums = {};
+    int stage = 0;
+    const auto add = [&](int first, int end) {
+#pragma unroll 1
+      for (int step = first + turn; step - turn < end; step += kTurns, stage ^= 1) {
+        ptx::wait_for_copies();
+        __syncwarp();
+        weights.take();
+        // The activations are then whole, and nobody still reads what the next copies replace.
+        kFeatureWarps == 1 ? __syncwarp() : __syncthreads();
+        if (kTurns == 1 || step < params.steps)
+          multiply(weights, activations, stage, step, warp >= kGemmWarps / 2, sums);
+      }
+    };
+    sum_in_parts(sums, params.steps, params.part_steps * kTurns, add);
+    ptx::wait_for_copies();
+
+    if constexpr (kTurns > 1) add_turns(shared, turn, sums);
+    if (turn == 0) GemmWriter(params, feature).write(sums, corner.token);
+  }
+
+ private:
+  static constexpr int kFeatureWarps = kConfig.feature_warps();
+  static constexpr int kTurns = kConfig.depth_warps();
+  static constexpr int kTurnThreads = kFeatureWarps * kWarpThreads;
+  static constexpr int kTokenTiles = kConfig.tokens / kWarpRows;
+  static constexpr u32 kGroup = 8;  // the tiles of tokens that are walked together, to share L2
+
+  using Weights = GemmWeights<kConfig.format, kTurns>;
+  using Activations = GemmActivations<kConfig.tokens, kTurns>;
+  using Sums = RowSums[kTokenTiles];
+
+  struct Shared {
+    union {
+      Activations::Stages activations[kTurns];
+      float4 sums[larger(kTurns - 1, 1)][kTurns == 1 ? 1 : kTokenTiles * kFeatureTiles]
+                 [kTurnThreads];
+    };
+    Weights::Buffer weights[kGemmWarps];
+  };
+  static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  struct Corner {
+    int token;
+    int feature;
+  };
+
+  static TT_DEVICE Corner corner_of(const GemmParams& params) {
+    const u32 first = blockIdx.x / (kGroup * params.feature_tiles) * kGroup;
+    const u32 place = blockIdx.x - first * params.feature_tiles;
+    const u32 height = smaller(kGroup, params.token_tiles - first);
+    const int tokens = params.two_terms ? kConfig.tokens / 2 : kConfig.tokens;
+    return {static_cast<int>(first + place % height) * tokens,
+            static_cast<int>(place / height) * kConfig.features()};
+  }
+
+  // The weights come first, as from further away.
+  static TT_DEVICE void start_loads(Weights& weights, Activations& activations, int stage,
+                                    int step) {
+    weights.start_load();
+    activations.start_load(stage, step);
+  }
+
+  // A warp that starts its copies multiplies nothing meanwhile, so of the two warps that share a
+  // tensor core, one is `late` to do so.
+  static TT_DEVICE void multiply(Weights& weights, Activations& activations, int stage, int step,
+                                 bool late, Sums& sums) {
+    Octet right[kFeatureTiles];
+#pragma unroll
+    for (int slice = 0; slice < kStepDepth / kMmaDepth; ++slice) {
+      if (slice == (late ? kConfig.late_slice : 0)) {
+        start_loads(weights, activations, stage ^ 1, step + kTurns);
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        u32 left[4];
+        activations.read(left, stage, tile, slice);
+#pragma unroll
+        for (int i = 0; i < kFeatureTiles; ++i) {
+          if (tile == 0 && slice % 2 == 0) right[i] = weights.octet(i, slice / 2);
+          const u32* const pairs = right[i].pairs + slice % 2 * 2;
+          ptx::mma(sums[tile][i], left, pairs[0], pairs[1]);
+        }
+      }
+    }
+  }
+
+  // Leaves the totals with the warps of turn 0.
+  static TT_DEVICE void add_turns(Shared& shared, int turn, Sums& sums) {
+    const auto for_each_part = [&](int source, auto visit) {
+#pragma unroll
+      for (int i = 0; i < kTokenTiles * kFeatureTiles; ++i) {
+        visit(shared.sums[source - 1][i][threadIdx.x % kTurnThreads],
+              sums[i / kFeatureTiles][i % kFeatureTiles]);
+      }
+    };
+    __syncthreads();
+    if (turn > 0) {
+      for_each_part(turn,
+                    [](float4& part, float* sum) { part = {sum[0], sum[1], sum[2], sum[3]}; });
+    }
+    __syncthreads();
+    if (turn > 0) return;
+#pragma unroll
+    for (int source = 1; source < kTurns; ++source) {
+      for_each_part(source, [](float4 part, float* sum) {
+        sum[0] += part.x;
+        sum[1] += part.y;
+        sum[2] += part.z;
+        sum[3] += part.w;
+      });
+    }
+  }
+};
+
+}  // namespace truetile::kernels::sm80

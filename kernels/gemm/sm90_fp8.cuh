@@ -1,0 +1,169 @@
+// The product of two folded operands (fold.cuh) on the FP8 tensor cores.
+//
+// Roles     warp 0 loads both operands; warps 1 to 3 fold the rows of later tiles; two consumer
+//           warpgroups have 64 features each.
+// Barriers  one ring, and in global memory a count of the rows left to fold in each panel.
+// Budget    the tensor cores' own sums keep about 14 bits, so each step's 128 products are added to
+//           float32 sums apart. Those take 128 registers, which leaves room for a step's sums of
+//           half the tokens at a time. One warpgroup adds while the other multiplies.
+#pragma once
+
+#include "core/sm90_pipeline.cuh"
+#include "gemm/fold.cuh"
+#include "gemm/sm90_tile.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// Folds the rows that the first pass left, in spare warps of the FP8 product.
+//
+// Warps draw rows from one counter, and wait for nothing. So a row that a tile needs is either with
+// a running warp or left for the tile's own block to draw, however few blocks are resident.
+TT_DEVICE void fold_late_rows(const FoldParams& params) {
+  if (params.early_rows == params.rows()) return;
+  const bool leads = ptx::lane() == 0;
+  const auto draw = [&] { return leads ? atomicAdd(&params.late->next_place, 1) : 0; };
+  u32 folded = 0;
+#pragma unroll 1
+  for (u32 place = ptx::uniform(draw()); place < params.rows(); ++folded) {
+    const OperandRow row = params.row_at(place);
+    const bool folds_well = Folder::fold(params, row);
+    const u32 next = draw();
+    __syncwarp();
+    if (leads) {
+      if (!folds_well) atomicOr(&params.late->refused, 1);
+      ptx::count_down(params.operands[row.side].rows_left + row.index / kFoldPanelRows, 1);
+    }
+    place = ptx::uniform(next);
+  }
+  if (leads) ptx::count_down(&params.late->rows_left, folded);
+}
+
+// After this, TMA may read the tile's rows.
+TT_DEVICE void wait_until_folded(const FoldParams& params, TileCorner corner) {
+  if (params.early_rows == params.rows()) return;
+  const auto wait = [](const FoldedOperand& operand, int row) {
+    // The second block of a pair can lie past the last feature.
+    ptx::wait_for_zero(operand.rows_left + smaller(row, operand.rows - 1) / kFoldPanelRows);
+  };
+  wait(params.operands[0], corner.token);
+  wait(params.operands[1], corner.feature);
+  ptx::fence_async_proxy_global();
+}
+
+template <GemmConfig kConfig>
+class Fp8Gemm {
+ public:
+  static TT_DEVICE void run(const GemmParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const auto set_up = [&] {
+      ptx::prefetch_map(params.weight_map);
+      ptx::prefetch_map(params.activation_map);
+      shared.ring.init(kGemmWarpgroups);
+    };
+    const auto produce = [&](int warp) {
+      if (!early_rows_fold_well(params.folding)) return;
+      if (warp > 0) {
+        fold_late_rows(params.fold);
+      } else if (ptx::elect_one()) {
+        load(params, shared);
+      }
+    };
+    run_roles<kConfig>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
+  }
+
+ private:
+  static constexpr int kTokens = kConfig.tokens;
+  static constexpr int kHalf = kTokens / 2;
+  static constexpr int kPair = kConfig.cluster_blocks;
+  static constexpr int kStages = kConfig.weight_stages;
+  static constexpr int kDepth = kStepDepth / kElementBytes;  // tiles count pairs of codes
+  static_assert(kTokens == kFoldPanelRows && kFoldPanelRows % kTileFeatures == 0);
+  static_assert(kTokens == 2 * kWarpgroupThreads && kConfig.token_stages == kStages);
+
+  using Walk = TileWalk<kPair>;
+  using Cursor = RingCursor<kStages, kPair>;
+
+  struct Stage {
+    SharedTile<kWarpgroupRows, kDepth> weights[kGemmWarpgroups];
+    SharedTile<kHalf, kDepth> tokens[2];
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    ResultStaging staging[kGemmWarpgroups];
+    float token_factors[kGemmWarpgroups][kTokens];
+    RingBarriers<kStages, kPair> ring;
+  };
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  static TT_DEVICE void load(const GemmParams& params, Shared& shared) {
+    Cursor cursor(shared.ring);
+    Walk(params.tiling).for_each([&](TileCorner corner) {
+      wait_until_folded(params.fold, corner);
+#pragma unroll 1
+      for (int column = 0; column < params.tiling.steps * kStepDepth; column += kStepDepth) {
+        Stage& stage = shared.stages[cursor.stage()];
+        cursor.wait_until_empty();
+        cursor.full().arrive_expecting(sizeof(Stage));
+        load_halves<kPair>(stage.tokens, params.activation_map, {column, corner.token}, kHalf,
+                           cursor.full());
+        ptx::tma_load(stage.weights[0].address(), params.weight_map, {column, corner.feature},
+                      cursor.full());
+        cursor.advance();
+      }
+    });
+  }
+
+  static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
+    if (!early_rows_fold_well(params.folding)) return;
+    const int consumer = warp / 4;
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    float* const token_factors = shared.token_factors[consumer];
+    Cursor cursor(shared.ring);
+    Cursor used(shared.ring);
+
+    Walk(params.tiling).for_each([&](TileCorner corner) {
+      cursor.wait_until_full();  // which shows that the tile's factors exist too
+      const Epilogue epilogue(params, corner, warp);
+      sync_warpgroup(consumer);  // the last tile has done with its factors
+#pragma unroll
+      for (int i = thread; i < thread + kTokens; i += kWarpgroupThreads) {
+        const int token = smaller(corner.token + i, params.result.tokens - 1);
+        ptx::copy_word(token_factors + i, params.fold.operands[0].factors + token, 4);
+      }
+
+      Accumulator<kTokens> sums = {};
+      for (int step = 1; step <= params.tiling.steps; ++step) {
+        const Stage& stage = shared.stages[cursor.stage()];
+        const Resident<kDepth, 0> weights(stage.weights[consumer], 0);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Accumulator<kHalf> part;
+          start_product_transposed<Element::float8_e4m3>(part, weights, stage.tokens[half]);
+          // Waiting for the next stage here keeps it out of the time between two products.
+          if (half == 1) {
+            cursor.advance();
+            if (step < params.tiling.steps) cursor.wait_until_full();
+          }
+          finish_product<0>(part);
+          if (half == 1) used.release_and_advance();
+#pragma unroll
+          for (int i = 0; i < kHalf / 2; ++i) sums.values[half * kHalf / 2 + i] += part.values[i];
+          ptx::pin(sums.values);
+        }
+      }
+
+      ptx::wait_for_copies();
+      sync_warpgroup(consumer);
+      const float* const factors = token_factors + fragment_column(ptx::fresh_lane());
+      epilogue.write(sums, &shared.staging[consumer],
+                     [&](float sum, int token) { return sum * factors[token]; });
+    });
+    ptx::wait_for_store_reads<0>();
+  }
+};
+
+}  // namespace truetile::kernels::sm90

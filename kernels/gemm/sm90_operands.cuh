@@ -1,0 +1,145 @@
+// Quantised rows in shared memory, a step of 128 columns at a time. TMA brings the codes. Rows of
+// scales are too short and too odd for it, and are copied in aligned words, as [word][row].
+#pragma once
+
+#include "core/decode.cuh"
+#include "core/sm90_tile.cuh"
+#include "gemm/params.hpp"
+
+namespace truetile::kernels::sm90 {
+
+// One row's scales in global memory.
+class ScaleRow {
+ public:
+  // How far into its first word the row starts. Rows eight apart have the same skew.
+  static TT_DEVICE u32 skew(const BlockMatrix& matrix, int row) {
+    const u32 row_bytes = matrix.layout.swizzled ? 0 : matrix.layout.row_bytes;
+    return (static_cast<u32>(reinterpret_cast<u64>(matrix.scales)) + row * row_bytes) % 4;
+  }
+
+  static TT_DEVICE bool any_skew(const BlockMatrix& matrix) {
+    return (skew(matrix, 0) | skew(matrix, 1)) != 0;
+  }
+
+  ScaleRow() = default;
+
+  // Scales past `blocks`, such as the swizzled layout's padding, are not read and arrive as zeros.
+  TT_DEVICE ScaleRow(const BlockMatrix& matrix, int row, int blocks)
+      : words_(matrix.scales + matrix.layout.row_offset(row) - skew(matrix, row)),
+        end_(blocks == 0 ? 0 : skew(matrix, row) + blocks) {
+    ptx::pin(words_);
+    ptx::pin(end_);
+  }
+
+  // `kInner` promises that the word lies wholly within the row, if that exists.
+  template <bool kInner>
+  TT_DEVICE void start_copy(u32& destination, const BlockMatrix& matrix, int word) const {
+    const u8* const source = words_ + i64{word} * matrix.layout.group_bytes();
+    const int bytes = kInner ? smaller(end_, 4) : clamped(end_ - 4 * word, 0, 4);
+    if (kInner || static_cast<u32>(reinterpret_cast<u64>(source)) != matrix.cut_scale_word) {
+      return ptx::copy_word(&destination, source, bytes);
+    }
+    // A copy reads its whole word, and the end of this one is outside the tensor.
+    u32 scales = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales |= i < bytes ? source[i] << 8 * i : 0;
+    destination = scales;
+    __threadfence_block();
+  }
+
+ private:
+  const u8* words_;
+  int end_;
+};
+
+// Starts to copy a step's scales of the thread's rows, which are spread evenly over the stage.
+template <Format kFormat, int kThreadRows, int kRows>
+TT_DEVICE void start_copies(const BlockMatrix& matrix, int blocks,
+                            const ScaleRow (&rows)[kThreadRows], int step,
+                            u32 (&stage)[scale_words(kFormat)][kRows], int first_row) {
+  constexpr int kWholeWords = scale_words(kFormat) - 1;
+  const auto copy = [&]<bool kInner>() {
+#pragma unroll
+    for (int word = 0; word <= kWholeWords; ++word) {
+      if (word == kWholeWords && !ScaleRow::any_skew(matrix)) break;
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        rows[i].template start_copy<kInner>(stage[word][first_row + i * kRows / kThreadRows],
+                                            matrix, step * kWholeWords + word);
+      }
+    }
+  };
+  if (4 * (step + 1) * kWholeWords + (ScaleRow::any_skew(matrix) ? 4 : 0) <= blocks) {
+    copy.template operator()<true>();
+  } else {
+    copy.template operator()<false>();
+  }
+  __syncwarp();
+}
+
+// What a lane holds of one row in a step: 32 consecutive values.
+template <Format kFormat>
+struct PackedBlock {
+  static constexpr int kOctets = 4;
+  static constexpr int kScales = scale_words(kFormat) - 1;
+
+  using Decode = Decoder<kFormat>;
+
+  u32 codes[kOctets * Decode::kWords];
+  u32 scales[kScales];
+
+  template <bool kInterleaved = Decode::kInterleaves>
+  TT_DEVICE Octet octet(int index) const {
+    return Decode::template octet<kInterleaved>(codes + index * Decode::kWords,
+                                                Decode::scale(scale(index)));
+  }
+
+  TT_DEVICE Octet quick_octet(int index) const {
+    return Decode::quick_octet(codes[index], scale(index));
+  }
+
+  TT_DEVICE u32 scale(int octet) const { return scales[octet * kScales / kOctets]; }
+};
+
+// Reads a lane's blocks from stages of `kRows`.
+template <Format kFormat, int kRows>
+class BlockReader {
+ public:
+  using Block = PackedBlock<kFormat>;
+  using Tile = SharedTile<kRows, step_bytes(kFormat) / kElementBytes>;
+  using Scales = u32[scale_words(kFormat)][kRows];
+
+  // Stages start on a multiple of eight rows of the matrix.
+  TT_DEVICE BlockReader(const BlockMatrix& matrix, int row) {
+    const int quarter = ptx::fresh_lane() % 4;
+    codes_ = Tile::swizzled(row * Tile::kRowBytes + quarter * Tile::kRowBytes / 4);
+#pragma unroll
+    for (int i = 0; i < Block::kScales; ++i) {
+      const u32 byte = ScaleRow::skew(matrix, row) + quarter * Block::kScales + i;
+      scales_[i] = (byte / 4 * kRows + row) * 4 + byte % 4;
+    }
+    ptx::pin(codes_);
+    ptx::pin(scales_);
+  }
+
+  // `further` is a multiple of eight rows.
+  TT_DEVICE Block read(const Tile& tile, const Scales& scales, int further) const {
+    Block block;
+#pragma unroll
+    for (int i = 0; i < Decoder<kFormat>::kWords; ++i) {
+      ptx::load_four_words(block.codes + 4 * i,
+                           tile.address() + (codes_ ^ 16 * i) + further * Tile::kRowBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < Block::kScales; ++i) {
+      block.scales[i] = reinterpret_cast<const u8*>(scales)[scales_[i] + further * sizeof(u32)];
+    }
+    return block;
+  }
+
+ private:
+  u32 codes_;  // offsets within a stage
+  u32 scales_[Block::kScales];
+};
+
+}  // namespace truetile::kernels::sm90

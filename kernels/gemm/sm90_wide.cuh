@@ -1,0 +1,203 @@
+// The exact block-scaled product for any number of tokens. The weights stay packed until they are
+// in registers, where they are widened to bfloat16 as wgmma's left operand. The activations come
+// widened (widen.cuh).
+//
+// Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads
+//           the activations into another; two consumer warpgroups have 64 features each.
+// Barriers  the two rings. Only warp 1 waits for the widening pass, so weights stream under it.
+// Budget    a step is 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while
+//           the tensor cores multiply the one before.
+#pragma once
+
+#include "core/sm90_pipeline.cuh"
+#include "gemm/fold.cuh"
+#include "gemm/sm90_operands.cuh"
+#include "gemm/sm90_tile.cuh"
+
+namespace truetile::kernels::sm90 {
+
+template <GemmConfig kConfig>
+class WideGemm {
+ public:
+  static TT_DEVICE void run(const GemmParams& params) {
+    if (leaves_to_fast_route(params.folding)) return;
+    Shared& shared = shared_memory<Shared>();
+    const auto set_up = [&] {
+      ptx::prefetch_map(params.weight_map);
+      ptx::prefetch_map(params.activation_map);
+      shared.weight_ring.init(kGemmWarpgroups, 1 + kScaleThreads);
+      shared.token_ring.init(kGemmWarpgroups);
+      shared.splits_delivered.init(1);
+    };
+    const auto produce = [&](int warp) {
+      if (warp >= 2) {
+        load_scales(params, shared);
+      } else if (ptx::elect_one()) {
+        warp == 0 ? load_weights(params, shared) : load_activations(params, shared);
+      }
+    };
+    run_roles<kConfig, false>(set_up, produce, [&](int warp) { consume(params, shared, warp); });
+  }
+
+ private:
+  static constexpr Format kFormat = kConfig.format;
+  static constexpr int kTokens = kConfig.tokens;
+  static constexpr int kPair = kConfig.cluster_blocks;
+  static constexpr int kRowBytes = step_bytes(kFormat);
+  static constexpr int kScaleThreads = 2 * kWarpThreads;
+
+  using Walk = TileWalk<kPair>;
+  using Reader = BlockReader<kFormat, kTileFeatures>;
+  using WeightCursor = RingCursor<kConfig.weight_stages>;
+  using TokenCursor = RingCursor<kConfig.token_stages, kPair>;
+  using WeightTile = Reader::Tile;
+  using TokenTile = SharedTile<kTokens, kPanelDepth>;
+
+  struct Rings {
+    TokenTile tokens[kConfig.token_stages];
+    WeightTile weights[kConfig.weight_stages];
+  };
+
+  struct Shared : Rings {
+    Reader::Scales scales[kConfig.weight_stages];
+    RingBarriers<kConfig.weight_stages> weight_ring;
+    RingBarriers<kConfig.token_stages, kPair> token_ring;
+    ptx::Mbarrier splits_delivered;
+  };
+  static constexpr int kStagingBytes = kConfig.stages_result() ? 2 * sizeof(ResultStaging) : 0;
+  static_assert(sizeof(Shared) + kStagingBytes <= kConfig.shared_bytes());
+  static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+  static_assert(sizeof(Rings) >= (kTokens / 8 + kMostSplits - 1) * 8 * kTileFeatures * 4,
+                "the rings serve as the inbox of a split");
+
+  static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared) {
+    const Walk walk(params.tiling);
+    WeightCursor cursor(shared.weight_ring);
+    walk.for_each([&](TileCorner corner) {
+#pragma unroll 1
+      for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
+        cursor.wait_until_empty();
+        cursor.full().arrive_expecting(WeightTile::kBytes);
+        ptx::tma_load(shared.weights[cursor.stage()].address(), params.weight_map,
+                      {step * kRowBytes, corner.feature}, cursor.full());
+        cursor.advance();
+      }
+    });
+  }
+
+  static TT_DEVICE void load_scales(const GemmParams& params, Shared& shared) {
+    constexpr int kThreadFeatures = kTileFeatures / kScaleThreads;
+    const int thread = threadIdx.x % kScaleThreads;
+    const Walk walk(params.tiling);
+    WeightCursor cursor(shared.weight_ring);
+    walk.for_each([&](TileCorner corner) {
+      ScaleRow rows[kThreadFeatures];
+#pragma unroll
+      for (int i = 0; i < kThreadFeatures; ++i) {
+        const int feature = corner.feature + i * kScaleThreads + thread;
+        rows[i] = ScaleRow(params.weights, feature,
+                           feature < params.result.features ? params.scale_blocks : 0);
+      }
+#pragma unroll 1
+      for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
+        cursor.wait_until_empty();
+        start_copies<kFormat>(params.weights, params.scale_blocks, rows, step,
+                              shared.scales[cursor.stage()], thread);
+        cursor.full().arrive_after_copies();
+        cursor.advance();
+      }
+    });
+  }
+
+  static TT_DEVICE void load_activations(const GemmParams& params, Shared& shared) {
+    // A tile's second half is the next tokens, or the second terms of the same ones.
+    const int distance = params.tiling.tile_tokens == kTokens ? kTokens / 2 : params.result.tokens;
+    const Walk walk(params.tiling);
+    TokenCursor cursor(shared.token_ring);
+    walk.for_each([&](TileCorner corner) {
+      ptx::wait_for_previous_grid();
+#pragma unroll 1
+      for (int panel = 2 * walk.first_step(), end = 2 * walk.end_step(); panel < end; ++panel) {
+        cursor.wait_until_empty();
+        cursor.full().arrive_expecting(TokenTile::kBytes);
+        load_halves<kPair>(shared.tokens[cursor.stage()], params.activation_map,
+                           {panel * kPanelDepth, corner.token}, distance, cursor.full());
+        cursor.advance();
+      }
+    });
+  }
+
+  static TT_DEVICE void widen(const PackedBlock<kFormat> (&blocks)[kThreadRows], int panel,
+                              Operand<kPanelDepth>& operand) {
+#pragma unroll
+    for (int i = 0; i < 2 * kThreadRows; ++i) {
+      const int row = i % 2;
+      const Octet octet = blocks[row].octet(2 * panel + i / 2);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        operand.slices[i / 2 * 2 + pair / 2][pair % 2 * 2 + row] = octet.pairs[pair];
+      }
+    }
+  }
+
+  static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
+    const Walk walk(params.tiling);
+    const int steps = walk.end_step() - walk.first_step();
+    const Reader reader(params.weights, warp * kWarpRows + fragment_row(0));
+    WeightCursor weights(shared.weight_ring);
+    TokenCursor tokens(shared.token_ring);
+    // A stage is free once the product that used it is complete: only then have its loads finished.
+    WeightCursor used_weights(shared.weight_ring);
+    TokenCursor used_tokens(shared.token_ring);
+    const auto release_last_step = [&] {
+      used_tokens.release_and_advance();
+      used_weights.release_and_advance();
+    };
+
+    walk.for_each([&](TileCorner corner) {
+      const Epilogue epilogue(params, corner, warp);
+      Accumulator<kTokens> sums = {};
+      sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
+        Operand<kPanelDepth> panels[2] = {};
+        for (int step = 0; step < end - first; ++step) {
+          weights.wait_until_full();
+          const auto read = [&](int row) {
+            return reader.read(shared.weights[weights.stage()], shared.scales[weights.stage()],
+                               8 * row);
+          };
+          const PackedBlock<kFormat> blocks[] = {read(0), read(1)};
+          weights.advance();
+#pragma unroll
+          for (int panel = 0; panel < 2; ++panel) {
+            widen(blocks, panel, panels[panel]);
+            ptx::pin(panels[panel].slices);
+            tokens.wait_until_full();
+            finish_product<0>(sums, panels[1 - panel]);
+            start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
+                                                                 shared.tokens[tokens.stage()]);
+            tokens.advance();
+            if (panel == 1) used_tokens.release_and_advance();
+            if (panel == 0 && step > 0) release_last_step();
+          }
+        }
+        finish_product<0>(sums, panels[1]);
+        if (steps > 0) release_last_step();
+      });
+
+      if (params.tiling.tile_tokens < kTokens) {
+#pragma unroll
+        for (int i = 0; i < kTokens / 4; ++i) sums.values[i] += sums.values[i + kTokens / 4];
+      }
+      if (walk.splits() > 1) {
+        epilogue.add_splits_and_write(sums, reinterpret_cast<float4*>(static_cast<Rings*>(&shared)),
+                                      shared.splits_delivered);
+      } else {
+        epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4,
+                       Epilogue::unadjusted);
+      }
+    });
+    ptx::wait_for_store_reads<0>();
+  }
+};
+
+}  // namespace truetile::kernels::sm90

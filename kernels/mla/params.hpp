@@ -1,0 +1,71 @@
+// What the host and the MLA kernel agree on.
+#pragma once
+
+#include "core/params.hpp"
+#include "paged/params.hpp"
+
+namespace truetile::kernels {
+
+inline constexpr int kLatentColumns = 512;
+inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
+
+struct MlaParams : PagedWork {
+  CacheSide cache;
+  QueryRows q_nope;
+  QueryRows q_pe;
+  float scale;
+  bool scales_first;  // before the maximum is taken, with which a scale of 0 or less does not
+                      // commute
+};
+
+}  // namespace truetile::kernels
+
+namespace truetile::kernels::sm80 {
+
+struct MlaConfig {
+  static constexpr int block_keys = 32;
+  static constexpr int strip_warps = 4;
+
+  Element element = Element::bfloat16;
+  bool fp8 = false;
+  int strips = 1;  // of 16 rows
+
+  constexpr bool operator==(const MlaConfig&) const = default;
+  constexpr PagedTile tile() const { return {strips * kWarpRows, block_keys}; }
+  constexpr int threads() const { return strips * strip_warps * kWarpThreads; }
+  constexpr int shared_bytes() const {
+    return 2 * block_keys * kMlaKeyColumns * kElementBytes +
+           strips * strip_warps * kWarpRows * block_keys * static_cast<int>(sizeof(float)) + 1024;
+  }
+};
+
+}  // namespace truetile::kernels::sm80
+
+namespace truetile::kernels::sm90 {
+
+inline constexpr int kMlaKeys = 32;            // in a block
+inline constexpr int kHeldQueryColumns = 384;  // in registers
+
+struct MlaConfig {
+  static constexpr int warpgroups = 3;
+  static constexpr int output_registers = 160;
+  static constexpr int scorer_registers = 144;
+
+  Element element = Element::bfloat16;
+  bool fp8 = false;
+  int stages = 0;
+  int cluster_blocks = 1;
+
+  constexpr bool operator==(const MlaConfig&) const = default;
+
+  constexpr PagedTile tile() const {
+    return {cluster_blocks * kWarpgroupRows, kMlaKeys, cluster_blocks};
+  }
+  constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
+  constexpr int landing_stages() const { return fp8 ? 3 : stages; }
+  static constexpr int producer_registers() { return 48; }
+  static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
+  static constexpr int shared_bytes() { return kMaxSharedBytes; }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,143 @@
+// Multi-head latent attention from Ampere on, for one or two strips of 16 rows a block.
+//
+// Four warps share a strip. Each holds a quarter of Q's columns in registers, and multiplies those
+// by a block of 32 keys. They add their scores through shared memory, all four take the softmax,
+// and each sums 128 columns of the values, which are the very ones that it has just read as keys.
+//
+// Shared memory: two blocks of keys, and the scores of every warp.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "core/sm80_tile.cuh"
+#include "mla/params.hpp"
+#include "paged/epilogue.cuh"
+#include "paged/sm80_kv_loader.cuh"
+
+namespace truetile::kernels::sm80 {
+
+template <MlaConfig kConfig>
+class MlaDecode {
+ public:
+  static TT_DEVICE void run(const MlaParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+    shared.items.for_each(params, [&](Item& item) {
+      const int row = item.row + warp / kQuarters * kWarpRows;
+      const PackedRows rows(item, row, params.schedule.heads.group);
+      const float scale = params.scale * value_of(params.cache.scale, 0, 0);
+      OnlineSoftmax softmax(params.scales_first ? kLog2E : scale * kLog2E);
+      Accumulator<kColumns> output[1] = {};
+      const int steps = ptx::uniform(item.steps);
+      const int top_key = ptx::uniform(item.top_key);
+      const auto copy = [&](u32 step) {
+        if (step < steps)
+          copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, item,
+                           top_key - step * kKeys);
+      };
+
+      copy(0);
+      const Queries q[] = {read_queries(params, item, rows, warp % kQuarters)};
+      const BandMask mask(item.request.band, {0, item.request.band.queries}, row,
+                          params.schedule.heads.group.value);
+      SoftmaxCarry<kConfig.element> carry;
+      Carry<kColumns / 2> output_carry;
+      u32 step = 0;
+      const auto add_block = [&] {
+        Block& block = shared.keys[step % 2];
+        ptx::wait_for_copies();
+        Copy::template finish<kConfig.element>(block);
+        __syncthreads();
+        copy(step + 1);
+        Accumulator<kKeys> scores[1] = {};
+        score(scores, q, block, shared, warp);
+        if (params.scales_first) scores[0].scale_rows({scale, scale});
+        mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
+        softmax.absorb(scores[0], carry);
+        softmax.rescale(output[0]);
+        multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,
+                                  static_cast<u32>(warp) % kQuarters * kColumns);
+      };
+      in_parts(
+          steps, part_blocks<kKeys>(params.part_steps),
+          [&](int count) {
+#pragma unroll 1
+            for (const u32 end = step + count; step < end; ++step) add_block();
+          },
+          [&](bool first, bool last) {
+            output_carry.take(output[0].values, first, last, softmax.end_part(carry, first, last));
+          });
+
+      // All four write the same statistics.
+      RowEnd ends[kThreadRows];
+      write_statistics(params, item, rows, softmax.finish(), params.cache.scale, ends);
+      write_rows<kConfig.element>(ends, output[0], warp % kQuarters * kColumns, kColumns);
+    });
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kQuarters = kConfig.strip_warps;
+  static constexpr int kColumns = kLatentColumns / kQuarters;
+  static constexpr int kDepth = kMlaKeyColumns / kQuarters;
+  using Block = SwizzledTile<kKeys, kMlaKeyColumns>;
+  using Copy = TileCopy<kConfig.threads(), kConfig.fp8>;
+  using Queries = Operand<kDepth>;
+
+  struct Shared {
+    Block keys[2];
+    float4 scores[kConfig.strips * kQuarters][kKeys / 8][kWarpThreads];
+    PagedItems<kConfig.tile()> items;
+  };
+  static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  // The quarter's latent columns, and then its 16 rotary ones.
+  static TT_DEVICE Queries read_queries(const MlaParams& params, const Item& item,
+                                        const PackedRows& rows, int quarter) {
+    Queries q = {};
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const auto [token, head, exists] = rows[fragment_row(i)];
+      const auto start_of = [&](const QueryRows& part, int columns) {
+        return part.data + part.strides.of(item.request, token, head) + quarter * columns +
+               fragment_column();
+      };
+      const u16* const latent = start_of(params.q_nope, kColumns);
+      const u16* const rotary = start_of(params.q_pe, kDepth - kColumns);
+#pragma unroll
+      for (int column = 0; column < kDepth; column += 8) {
+        const u16* const pair = column < kColumns ? latent + column : rotary + column - kColumns;
+        if (exists)
+          q.slices[column / kMmaDepth][column / 8 % 2 * 2 + i] =
+              *reinterpret_cast<const u32*>(pair);
+      }
+    }
+    return q;
+  }
+
+  // The sum is in the same order in every warp, so that all four get the same weights.
+  static TT_DEVICE void score(Accumulator<kKeys> (&scores)[1], const Queries (&q)[1],
+                              const Block& block, Shared& shared, int warp) {
+    const u32 quarter = warp % kQuarters;
+    multiply_transposed<kConfig.element, kDepth>(scores, rows_held(q), block, [&](u32 column) {
+      return column < kColumns ? quarter * kColumns + column : kLatentColumns + quarter * kMmaDepth;
+    });
+    float* const values = scores[0].values;
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i)
+      shared.scores[warp][i][ptx::lane()] = {values[4 * i], values[4 * i + 1], values[4 * i + 2],
+                                             values[4 * i + 3]};
+    __syncthreads();
+    scores[0] = {};
+#pragma unroll
+    for (int i = 0; i < kQuarters * kKeys / 8; ++i) {
+      const float4 part = shared.scores[warp - quarter + i % kQuarters][i / kQuarters][ptx::lane()];
+      float* const sums = values + i / kQuarters * 4;
+      sums[0] += part.x;
+      sums[1] += part.y;
+      sums[2] += part.z;
+      sums[3] += part.w;
+    }
+  }
+};
+
+}  // namespace truetile::kernels::sm80

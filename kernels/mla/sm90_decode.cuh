@@ -1,0 +1,461 @@
+// Multi-head latent attention over a paged cache, for 64 rows of (query, head) a block. Its items,
+// loads and results are those of paged attention: see paged/params.hpp.
+//
+// Roles
+//   Warp 0       finds items and posts them on the board.
+//   Warp 1       looks up pages and loads blocks of 32 keys. In a cluster it loads half of each
+//                block for both.
+//   Finishers    load Q, and zero the keys past a request's end or widen an e4m3 cache. They are
+//                warp 2, and for e4m3 warp 3 as well.
+//   Scorer       one warpgroup: Q K^T from registers, and softmax.
+//   Outputs      two warpgroups: P V, for 256 columns each.
+//
+// Barriers of a stage, in order
+//   landed       from the loader to the finishers, for the blocks that need them
+//   ring.full    to the scorer
+//   weighed      to the outputs, which can now rescale
+//   turns        to the outputs again, once the next Q K^T is issued, so that P V fills the tensor
+//                cores during the next softmax
+//   ring.empty   back to whoever writes the stages, in both blocks of a cluster
+//
+// Budgets
+//   Registers    Two thirds of Q take 96 of the scorer's 144, and O 128 of an output thread's 160.
+//                No operand of a wgmma can lie in the first 24, so neither has more to give.
+//   Shared       24 KiB for the rest of Q, and 144 to 198 for stages. P has no place of its own.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "core/sm90_pipeline.cuh"
+#include "mla/params.hpp"
+#include "paged/epilogue.cuh"
+#include "paged/sm90_kv_loader.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// The shared memory of the MLA kernel.
+
+// A block of keys, whose first 512 columns are its values. Once it is scored, each key's weights
+// for the 64 rows take the place of its other 64 columns. Before an item's blocks, two stages hold
+// its queries.
+using MlaStage = SharedTile<kMlaKeys, kMlaKeyColumns, true>;
+
+inline constexpr int kQueryStages = kWarpgroupRows / kMlaKeys;
+inline constexpr int kOutputWarpgroups = 2;
+
+template <MlaConfig kConfig>
+struct MlaShared {
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kFinishers = kConfig.fp8 ? 2 : 1;  // warps
+  using Codes = SharedTile<kMlaKeys, kMlaKeyColumns / 2, true>;
+  using Cursor = RingCursor<kStages, kConfig.cluster_blocks>;
+
+  MlaStage stages[kStages];
+  SharedTile<kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
+  Either<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
+  float2 corrections[kStages][kWarpgroupRows / kThreadRows];
+  RowEnd ends[kWarpgroupRows];
+  RowAddresses<kMlaKeys> row_addresses;
+  ItemBoard board;
+  RingBarriers<kConfig.landing_stages()> landed;
+  RingBarriers<kStages, kConfig.cluster_blocks> ring;
+  ptx::Mbarrier weighed[kStages];
+  ptx::Mbarrier turns[kStages];
+  RingBarriers<1> ends_ring;
+
+  TT_DEVICE void init() {
+    board.init(1 + kFinishers + 4 * kConfig.warpgroups);
+    landed.init(kFinishers);
+    ring.init(kOutputWarpgroups, kFinishers);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      weighed[stage].init(4);
+      turns[stage].init(1);
+    }
+    ends_ring.init(4 * kOutputWarpgroups, 4);
+  }
+
+  TT_DEVICE auto supply() {
+    if constexpr (kConfig.fp8)
+      return supply_of<kConfig.tile()>(stages, ring, codes, landed, true);
+    else
+      return supply_of<kConfig.tile()>(stages, ring, stages, landed, true);
+  }
+
+  // The block's first row of an item.
+  static TT_DEVICE int first_row(const Item& item) {
+    return item.row + (kConfig.cluster_blocks > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
+  }
+};
+
+// The warpgroup of the MLA kernel that holds Q, and turns blocks of keys into weights.
+template <MlaConfig kConfig>
+class MlaScorer {
+ public:
+  TT_DEVICE MlaScorer(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        ring_(shared.ring),
+        ends_(shared.ends_ring) {}
+
+  TT_DEVICE void run() {
+    ItemCursor(shared_.board).for_each([&](const Item& item) {
+      OnlineSoftmax softmax(1);
+      if (ptx::uniform(item.steps) > 0) softmax = score(item);
+      end_rows(item, softmax.finish());
+    });
+  }
+
+ private:
+  using Queries = Operand<kHeldQueryColumns>;
+  static constexpr Element kElement = kConfig.product_element();
+  static constexpr int kSlices = kMlaKeyColumns / kMmaDepth;
+  static constexpr int kHeldSlices = kHeldQueryColumns / kMmaDepth;
+
+  // Where the thread writes for the first stage.
+  struct Places {
+    u32 weights;
+    u32 corrections;
+  };
+
+  TT_DEVICE int warp_row(const Item& item) const {
+    return shared_.first_row(item) + warp_ * kWarpRows;
+  }
+
+  // Returns a further factor of the scores.
+  TT_DEVICE float take_queries(Queries& q) {
+    const int lane = ptx::fresh_lane();
+    int stages[kQueryStages];
+#pragma unroll
+    for (int& stage : stages) {
+      ring_.wait_until_full();
+      stage = ring_.stage();
+      ring_.advance();
+    }
+    MlaStage& tile = shared_.stages[warp_ < 2 ? stages[0] : stages[1]];
+    const int row = warp_ % 2 * kWarpRows;
+    float factor = 1;
+    if constexpr (kElement != kConfig.element) factor = bfloat16_to_float16(tile, row);
+    const auto start = tile.place(row + lane % 16, lane / 16 * 8);
+    Operand<kMlaKeyColumns - kHeldQueryColumns> rest;
+#pragma unroll
+    for (int slice = kHeldSlices; slice < kSlices; ++slice)
+      ptx::load_matrices(rest.slices[slice - kHeldSlices], start.further(slice * kMmaDepth));
+    shared_.rest_of_q.write(rest, warp_ * kWarpRows);
+#pragma unroll
+    for (int slice = 0; slice < kHeldSlices; ++slice)
+      ptx::load_matrices(q.slices[slice], start.further(slice * kMmaDepth));
+    ptx::fence_async_proxy();
+    __syncwarp();
+#pragma unroll
+    for (const int stage : stages) {
+      shared_.weighed[stage].arrive(lane == 0);
+      give_turn(stage);
+    }
+    return factor;
+  }
+
+  TT_DEVICE OnlineSoftmax score(const Item& item) {
+    Queries q;
+    const float scale = params_.scale * value_of(params_.cache.scale, 0, 0) * take_queries(q);
+    OnlineSoftmax softmax(params_.scales_first ? kLog2E : scale * kLog2E);
+    const Band& band = item.request.band;
+    int key = ptx::uniform(item.top_key);
+    const int last_key = key - (ptx::uniform(item.steps) - 1) * kMlaKeys;
+    // The blocks above this key need more than softmax.
+    const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
+    const Places places = find_places();
+
+    SoftmaxCarry<kElement> carry;
+    int stage = -1;
+    ring_.wait_until_full();
+    const auto score_block = [&] {
+      Accumulator<kMlaKeys> scores;
+      start_scores(scores, q, shared_.stages[ring_.stage()]);
+      give_turn(stage);
+      stage = ring_.stage();
+      ring_.advance();
+      // Under the product, since even a barrier that is ready takes over 100 cycles to say so.
+      if (key != last_key) ring_.wait_until_full();
+      finish_product<0>(scores);
+      if (key > plain_key) [[unlikely]] {
+        if (params_.scales_first) scores.scale_rows({scale, scale});
+        BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
+            .apply(scores, key, -ptx::infinity());
+      }
+      softmax.absorb(scores, carry);
+      hand_over(scores, softmax.corrections(), places, stage);
+    };
+    in_parts(
+        ptx::uniform(item.steps), part_blocks<kMlaKeys>(params_.part_steps),
+        [&](int count) {
+#pragma unroll 1
+          for (const int end = key - count * kMlaKeys; key != end; key -= kMlaKeys) score_block();
+        },
+        [&](bool first, bool last) {
+          const float2 factors = softmax.end_part(carry, first, last);
+          send({{.factor = factors.x}, {.factor = factors.y}});
+        });
+    give_turn(stage);
+    return softmax;
+  }
+
+  TT_DEVICE void start_scores(Accumulator<kMlaKeys>& scores, const Queries& q,
+                              const MlaStage& block) const {
+    const auto multiply = [&](const auto& queries, int column) {
+      ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
+          scores.values, queries, block.descriptor() + block.offset(0, column), column > 0);
+    };
+    const auto& rest = shared_.rest_of_q;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < kHeldSlices; ++slice) multiply(q.slices[slice], slice * kMmaDepth);
+#pragma unroll
+    for (int column = kHeldQueryColumns; column < kMlaKeyColumns; column += kMmaDepth)
+      multiply(rest.descriptor() + rest.offset(0, column - kHeldQueryColumns), column);
+    ptx::wgmma_commit();
+  }
+
+  TT_DEVICE Places find_places() const {
+    const u32 lane = ptx::fresh_lane();
+    const u32 key = lane / 16 * 8 + lane % 8;
+    Places places = {shared_.stages[0].place(key, warp_ * kWarpRows + lane / 8 % 2 * 8).address,
+                     ptx::shared_address(&shared_.corrections[0][warp_ * 8 + lane / 4])};
+    ptx::pin(places.corrections);
+    return places;
+  }
+
+  TT_DEVICE void hand_over(const Accumulator<kMlaKeys>& weights, float2 corrections, Places places,
+                           int stage) const {
+    Operand<kMlaKeys> rounded;
+    weights.template round_into<kElement>(rounded);
+    ptx::store_pair(places.corrections + stage * sizeof(shared_.corrections[0]), corrections.x,
+                    corrections.y);
+    sync_warpgroup(0);  // all four warps have read the columns that the weights replace
+#pragma unroll
+    for (int key = 0; key < kMlaKeys; key += kMmaDepth) {
+      ptx::store_matrices_transposed(
+          places.weights + stage * MlaStage::kBytes + MlaStage::offset(key, kLatentColumns),
+          rounded.slices[key / kMmaDepth]);
+    }
+    __syncwarp();
+    shared_.weighed[stage].arrive(ptx::lane() == 0);
+  }
+
+  // A negative stage is none.
+  TT_DEVICE void give_turn(int stage) const {
+    shared_.turns[larger(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
+  }
+
+  TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {
+    RowEnd ends[kThreadRows];
+    write_statistics(params_, item, {item, warp_row(item), params_.schedule.heads.group}, totals,
+                     params_.cache.scale, ends);
+    send(ends);
+  }
+
+  // To the outputs, at the end of an item or of a part.
+  TT_DEVICE void send(const RowEnd (&ends)[kThreadRows]) {
+    ends_.wait_until_empty();
+    const int lane = ptx::fresh_lane();
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i)
+      shared_.ends[warp_ * kWarpRows + fragment_row(i, lane)] = ends[i];
+    __syncwarp();
+    ends_.full().arrive(lane == 0);
+    ends_.advance();
+  }
+
+  const MlaParams& params_;
+  MlaShared<kConfig>& shared_;
+  int warp_;
+  typename MlaShared<kConfig>::Cursor ring_;
+  RingCursor<1> ends_;
+};
+
+// A warpgroup of the MLA kernel that sums half of the columns of the weighted values.
+template <MlaConfig kConfig>
+class MlaOutput {
+ public:
+  // `warp` is counted from the first of these warpgroups.
+  TT_DEVICE MlaOutput(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
+      : value_dim_(params.results.value_dim),
+        part_steps_(params.part_steps),
+        shared_(shared),
+        warp_(warp),
+        ring_(shared.ring),
+        ends_(shared.ends_ring) {}
+
+  TT_DEVICE void run() {
+    ItemCursor(shared_.board).for_each([&](const Item& item) {
+      const int steps = ptx::uniform(item.steps);
+      if (steps > 0) release_queries();
+      Accumulator<kColumns> output = {};
+      Carry<kColumns / 2> carry;
+      RowEnd ends[kThreadRows];
+      in_parts(
+          steps, part_blocks<kMlaKeys>(part_steps_),
+          [&](int count) {
+#pragma unroll 1
+            for (; count > 0; --count) add_block(output);
+          },
+          [&](bool first, bool last) {
+            receive(ends);
+            carry.take(output.values, first, last, {ends[0].factor, ends[1].factor});
+          });
+      receive(ends);
+      write_rows<kConfig.element>(ends, output, first_column(), value_dim_);
+    });
+  }
+
+ private:
+  static constexpr int kColumns = kLatentColumns / kOutputWarpgroups;
+
+  TT_DEVICE int first_column() const { return warp_ / 4 * kColumns; }
+  TT_DEVICE void wait_until_weighed() const { shared_.weighed[ring_.stage()].wait(ring_.parity()); }
+
+  TT_DEVICE void release_queries() {
+#pragma unroll
+    for (int i = 0; i < kQueryStages; ++i) {
+      wait_until_weighed();
+      sync_warpgroup(1 + warp_ / 4);
+      ring_.release_and_advance();
+    }
+  }
+
+  // In two halves: see start_accumulating_in_halves().
+  TT_DEVICE void add_block(Accumulator<kColumns>& output) {
+    wait_until_weighed();
+    const float2 corrections = shared_.corrections[ring_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
+    ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
+    if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
+      output.scale_rows({corrections.x, corrections.y});
+    shared_.turns[ring_.stage()].wait(ring_.parity());
+
+    const MlaStage& block = shared_.stages[ring_.stage()];
+    const ptx::Descriptor weights = block.descriptor() + block.offset(0, kLatentColumns);
+    const ptx::Descriptor values = block.descriptor() + block.offset(0, first_column());
+    auto& halves = reinterpret_cast<float (&)[2][kColumns / 4]>(output.values);
+    ptx::pin(output.values);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 2 * kMlaKeys / kMmaDepth; ++i) {
+      const int key = i / 2 * kMmaDepth;
+      ptx::Wgmma<kColumns / 2, kConfig.product_element()>::template run<ptx::Major::mn,
+                                                                        ptx::Major::mn>(
+          halves[i % 2], weights + block.offset(key, 0),
+          values + block.offset(key, i % 2 * kColumns / 2), true);
+    }
+    ptx::wgmma_commit();
+    finish_product<0>(output);
+    ring_.release_and_advance();
+  }
+
+  TT_DEVICE void receive(RowEnd (&ends)[kThreadRows]) {
+    ends_.wait_until_full();
+    const int lane = ptx::fresh_lane();
+    const RowEnd* const own = shared_.ends + warp_ % 4 * kWarpRows;
+    for (int i = 0; i < kThreadRows; ++i) ends[i] = own[fragment_row(i, lane)];
+    __syncwarp();
+    ends_.empty().arrive(lane == 0);
+    ends_.advance();
+  }
+
+  int value_dim_;  // read at run time: its branches keep ptxas from spilling as it reorders the
+                   // stores
+  const u32& part_steps_;
+  MlaShared<kConfig>& shared_;
+  int warp_;
+  typename MlaShared<kConfig>::Cursor ring_;
+  RingCursor<1> ends_;
+};
+
+template <MlaConfig kConfig>
+class MlaDecode {
+ public:
+  static TT_DEVICE void run(const MlaParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const auto set_up = [&] {
+      if (params.piece_rows >= kFewestTmaRows) ptx::prefetch_map(params.cache.map);
+      shared.init();
+    };
+    const auto produce = [&](int warp) {
+      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
+      if (warp == 1) load(params, shared);
+      if (warp >= 2 && warp < 2 + kFinishers) finish(params, shared);
+    };
+    run_roles<kConfig>(
+        set_up, produce,
+        [&](int warp) {
+          if (warp < 4) {
+            ptx::grow_registers<kConfig.scorer_registers>();
+            MlaScorer<kConfig>(params, shared, warp).run();
+          } else {
+            ptx::grow_registers<kConfig.output_registers>();
+            MlaOutput<kConfig>(params, shared, warp - 4).run();
+          }
+        },
+        [&] {
+          prefetch_first_keys<kConfig.tile(), 2 * kMlaKeys>(params, shared.board.guess,
+                                                            params.cache);
+        });
+  }
+
+ private:
+  using Shared = MlaShared<kConfig>;
+  static constexpr int kFinishers = Shared::kFinishers;
+  static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+
+  static TT_DEVICE void load(const MlaParams& params, Shared& shared) {
+    with_way_of_loading(params, [&]<bool kByRows> {
+      auto blocks = shared.supply();
+      ItemCursor(shared.board).for_each([&](Item& item) {
+#pragma unroll 1
+        for (int i = ptx::uniform(item.steps) > 0 ? kQueryStages : 0; i > 0; --i)
+          blocks.leave_stage();
+        blocks.template load<kByRows>(params, params.cache, item, shared.row_addresses,
+                                      &shared.board.wanted);
+      });
+    });
+  }
+
+  static TT_DEVICE void finish(const MlaParams& params, Shared& shared) {
+    auto blocks = shared.supply();
+    ItemCursor(shared.board).for_each([&](const Item& item) {
+      if (ptx::uniform(item.steps) == 0) return;
+#pragma unroll 1
+      for (int first = 0; first < kWarpgroupRows; first += kMlaKeys)
+        blocks.fill_stage([&](MlaStage& stage) { copy_queries(params, item, first, stage); });
+      int seen = blocks.first_seen(item).end;
+#pragma unroll 1
+      for (int left = ptx::uniform(item.steps); left > 0; --left, seen += kMlaKeys)
+        blocks.template finish_block<kFinishers>({0, seen}, params.piece_rows < kFewestTmaRows);
+    });
+  }
+
+  // A lane finds a row, and eight copy it together. Rows that do not exist are zero.
+  static TT_DEVICE void copy_queries(const MlaParams& params, const Item& item, int first_row,
+                                     MlaStage& stage) {
+    const u32 lane = ptx::fresh_lane();
+    const auto [token, head, exists] =
+        PackedRows(item, Shared::first_row(item), params.schedule.heads.group)[first_row + lane];
+    const u32 existing = ptx::lanes_where(exists);
+    const i64 nope = params.q_nope.strides.of(item.request, token, head);
+    const i64 pe = params.q_pe.strides.of(item.request, token, head);
+    const u32 column = lane % 8 * 8;
+#pragma unroll 1
+    for (int first = 0; first < kMlaKeys; first += 4 * kFinishers) {
+      const u32 row = first + thread_among<kFinishers>() / 8;
+      const bool present = existing >> row & 1;
+      const auto start = stage.place(row, column);
+      const u16* const latent = params.q_nope.data + ptx::from_lane(nope, row) + column;
+      const u16* const rotary = params.q_pe.data + ptx::from_lane(pe, row) + column;
+#pragma unroll
+      for (int skipped = 0; skipped < kLatentColumns; skipped += stage.kPanelColumns)
+        ptx::copy_chunk(start.further(skipped), latent + skipped, present);
+      ptx::copy_chunk(start.further(kLatentColumns), rotary, present);
+    }
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,107 @@
+// How an item's rows leave: as results, or as parts for merge_splits.cuh. Their statistics and
+// addresses are settled first, while the last product is still running.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "core/element.cuh"
+#include "core/fragment.cuh"
+#include "paged/tile_scheduler.cuh"
+
+namespace truetile::kernels {
+
+// What is left to do with an accumulated row.
+struct alignas(16) RowEnd {
+  void* destination;
+  float factor;
+  u16 exists;
+  u16 partial;  // float32 if so
+};
+
+// Writes the LSEs of the thread's two rows, or their weights and what the merge has to know.
+TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const PackedRows& rows,
+                                RowTotals totals, const CacheFactor& value_scale,
+                                RowEnd (&ends)[kThreadRows]) {
+  const PagedRequest request = item.request;
+  const PagedResults& results = work.results;
+  const int split = item.split;
+  const int lane = ptx::fresh_lane();
+  const bool whole = ptx::uniform(request.splits) == 1;
+  const bool real = request.kind == Sequence::Kind::real;
+  const float scale = real ? value_of(value_scale, request.index, item.kv_head) : 1;
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) {
+    const auto [token, head, exists] = rows[fragment_row(i, lane)];
+    const bool writes = exists && lane % 4 == 0;
+    if (request.kind == Sequence::Kind::broken)
+      totals.normalizer[i] = totals.lse[i] = totals.weight[i].sum = ptx::nan();
+    const i64 out_offset = work.out_strides.of(request, token, head);
+    void* destination = results.out + out_offset;
+    if (whole) {
+      if (exists && real && results.sinks.data != nullptr)
+        totals.add_sink(i, lookup(results.sinks, 0, head));
+      if (results.lse != nullptr && writes)
+        results.lse[work.lse_strides.of(request, token, head)] = totals.lse[i];
+    } else {
+      const u32 stride = request.band.queries * work.schedule.heads.all();
+      const u32 index = token * work.schedule.heads.all() + head;
+      const u32 partial = request.first_partial + split * stride + index;
+      destination = results.partial_out + partial_offset(partial, results.value_dim);
+      if (writes) results.partial_weights[partial] = totals.weight[i];
+      if (writes && split == 0) {
+        results.merged[request.first_merged + index] = {
+            out_offset,     work.lse_strides.of(request, token, head),
+            partial,        stride,
+            request.splits, static_cast<int>(head)};
+      }
+    }
+    ends[i] = {destination, totals.normalizer[i] * scale, exists, !whole};
+  }
+  __syncwarp();
+}
+
+// `output` holds the columns from `first_column` on, of which `columns` exist.
+// `store(rounded)` writes them if they are results.
+template <Element kElement, int kColumns>
+TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumns>& output,
+                          int first_column, int columns, auto store) {
+  if (!ptx::any_lane(ends[0].exists || ends[1].exists)) return;
+  if (ptx::any_lane(ends[0].partial)) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      float* const row =
+          static_cast<float*>(ends[i].destination) + 2 * first_column + ptx::fresh_lane() % 4 * 4;
+      __builtin_assume(__isGlobal(row));
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kPartialChunk) {
+        const auto at = [&](int index) {
+          return output.at(i, column / 4 + index) * ends[i].factor;
+        };
+        if (column >= columns) break;
+        if (ends[i].exists)
+          *reinterpret_cast<float4*>(row + 2 * column) = {at(0), at(1), at(2), at(3)};
+      }
+    }
+  } else {
+    output.scale_rows({ends[0].factor, ends[1].factor});
+    Operand<kColumns> rounded;
+    output.template round_into<kElement>(rounded);
+    store(rounded);
+  }
+  __syncwarp();
+}
+
+// The same, straight from registers.
+template <Element kElement, int kColumns>
+TT_DEVICE void write_rows(const RowEnd (&ends)[kThreadRows], Accumulator<kColumns>& output,
+                          int first_column, int columns) {
+  write_rows<kElement>(ends, output, first_column, columns, [&](const Operand<kColumns>& rounded) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      u16* const row = static_cast<u16*>(ends[i].destination) + first_column;
+      __builtin_assume(__isGlobal(row));
+      store_row(rounded, i, row, ends[i].exists ? columns : 0);
+    }
+  });
+}
+
+}  // namespace truetile::kernels

@@ -1,0 +1,130 @@
+// Combines the partial results of split requests, a warp to some columns of a row.
+#pragma once
+
+#include "core/element.cuh"
+#include "paged/params.hpp"
+#include "ptx/grid.cuh"
+
+namespace truetile::kernels {
+
+class MergeSplits {
+ public:
+  static TT_DEVICE void run(const MergeSplitsParams& params) {
+    constexpr int kWarps = kMergeSplitsThreads / kWarpThreads;
+    const Divisor& warps_per_row = params.warps_per_row;
+    u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
+    ptx::let_next_grid_launch();
+    ptx::wait_for_previous_grid();
+    // There is room for a row for every warp, so the first can be fetched beside the count.
+    MergedRow next = params.merged[warps_per_row.divide(index)];
+    for (const u32 end = params.totals->merged_rows * warps_per_row.value; index < end;) {
+      const MergedRow row = next;
+      const int part = index - warps_per_row.divide(index) * warps_per_row.value;
+      index += gridDim.x * kWarps;
+      if (index < end) next = params.merged[warps_per_row.divide(index)];
+      if (params.narrow) {
+        merge<true, kLoads>(params, row, part);
+      } else if (ptx::uniform(row.splits) <= kFewLoads) {
+        merge<false, kFewLoads>(params, row, part);
+      } else {
+        merge<false, kLoads>(params, row, part);
+      }
+    }
+  }
+
+ private:
+  // A few more, so that a split for each of an H100's 66 pairs of blocks takes one round trip.
+  static constexpr int kLoads = kSplitsMergedAtOnce + 1;
+  static constexpr int kFewLoads = 3;
+  static constexpr float kNoMaximum = -3.402823466e38F;
+
+  template <bool kNarrow, int kInFlight>
+  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int part) {
+    constexpr int kAbreast = splits_abreast(kNarrow);
+    constexpr int kRowLanes = kWarpThreads / kAbreast;
+    constexpr int kOwnWeights = ceil_div(kInFlight, kRowLanes);
+    const int lane = ptx::lane() % kRowLanes;
+    // Lanes past the last columns take those again, and write the same values.
+    const int chunk = smaller(part * merged_columns(kNarrow) / kPartialChunk + lane / 4,
+                              (results.value_dim - 1) / kPartialChunk);
+    const float* const columns = results.partial_out + chunk * 2 * kPartialChunk + lane % 4 * 4;
+    const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
+                                                     : -ptx::infinity();
+    float largest = fmaxf(sink, kNoMaximum);
+    float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
+    float4 out = {};
+#pragma unroll 1
+    for (int first = 0; first < row.splits; first += kInFlight * kAbreast) {
+      const auto split_of = [&](int load) {
+        return first + load * kAbreast + ptx::lane() / kRowLanes;
+      };
+      const auto partial_of = [&](int load) {
+        return row.first_partial + split_of(load) * row.partial_stride;
+      };
+      // Two splits apart, a row has the same place in its pair.
+      const float* next[] = {columns + partial_offset(partial_of(0), results.value_dim),
+                             columns + partial_offset(partial_of(1), results.value_dim)};
+      const i64 step = partial_offset(2 * kAbreast * row.partial_stride, results.value_dim);
+      float4 parts[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; next[i++ % 2] += step) {
+        if (split_of(i) < row.splits) parts[i] = ptx::load_in_order<float4>(next[i % 2]);
+      }
+      // These are needed first and loaded last, or ptxas holds back some of the others.
+      Weight own[kOwnWeights];
+#pragma unroll
+      for (int i = 0; i < kOwnWeights; ++i) {
+        const int load = i * kRowLanes + lane;
+        own[i] = {-ptx::infinity(), 0};
+        if (load < kInFlight && split_of(load) < row.splits) {
+          const auto [power, sum] =
+              ptx::load_in_order<float2>(results.partial_weights + partial_of(load));
+          own[i] = {power, sum};
+        }
+      }
+
+      const float before = largest;
+#pragma unroll
+      for (Weight& weight : own) {
+        weight.power = fminf(fmaxf(weight.power, kNoMaximum), -kNoMaximum);  // overflows tie
+        largest = fmaxf(largest, weight.power);
+      }
+      largest = ptx::max_lanes<kWarpThreads>(largest);
+      const float correction = before == largest ? 1 : ptx::exp2(before - largest);
+      float added = 0;
+#pragma unroll
+      for (Weight& weight : own) added += weight.sum *= ptx::exp2(weight.power - largest);
+      sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(added));
+      out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float w = ptx::from_lane(own[i / kRowLanes].sum, ptx::lane() - lane + i % kRowLanes);
+        out = {fmaf(w, parts[i].x, out.x), fmaf(w, parts[i].y, out.y), fmaf(w, parts[i].z, out.z),
+               fmaf(w, parts[i].w, out.w)};
+      }
+    }
+
+    const float normalizer = sum == 0 ? 0 : ptx::reciprocal(sum);
+    const auto finished = [&](float value) {
+#pragma unroll
+      for (int mask = kRowLanes; mask < kWarpThreads; mask *= 2)
+        value += ptx::exchange(value, mask);
+      return value * normalizer;
+    };
+    const auto write = [&](int column, float low, float high) {
+      if (column >= results.value_dim) return;
+      *reinterpret_cast<u32*>(results.out + row.out_offset + column) =
+          results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
+                                               : ptx::pack<Element::float16>(low, high);
+    };
+    out = {finished(out.x), finished(out.y), finished(out.z), finished(out.w)};
+    const int column = chunk * kPartialChunk + lane % 4 * 2;
+    write(column, out.x, out.y);
+    write(column + kPartialChunk / 2, out.z, out.w);
+    if (results.lse != nullptr && ptx::lane() == 0)
+      results.lse[row.lse_offset] = (largest + ptx::log2(sum)) * kLn2;
+    __syncwarp();
+  }
+};
+
+}  // namespace truetile::kernels

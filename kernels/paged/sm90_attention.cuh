@@ -1,0 +1,277 @@
+// Attention over a paged cache, for prefill and decode alike: see paged/params.hpp.
+//
+// Roles
+//   Warp 0       finds items and posts them on the board.
+//   Warps 1, 2   look up pages, and load the blocks of K and of V.
+//   Finisher     makes the blocks that need it fit for the tensor cores (finish_block.cuh). It is
+//                warp 3, or for an e4m3 cache a whole further warpgroup.
+//   Consumers    two warpgroups with 64 packed rows each, which load their own Q. In a decode only
+//                the second has rows.
+//
+// Barriers
+//   board               the items, and the K loader's wish for the next
+//   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
+//   k_ring, v_ring      from a loader or the finisher to the consumers, and back
+//
+// Budgets are the forward kernel's, with staging for O where there is room. The loaders and
+// the finisher share their schedulers with softmax, so each of their instructions counts.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "attention/scores.cuh"
+#include "attention/sm90_mainloop.cuh"
+#include "core/sm90_pipeline.cuh"
+#include "core/sm90_tile.cuh"
+#include "paged/epilogue.cuh"
+#include "paged/params.hpp"
+#include "paged/sm90_kv_loader.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// A consumer warpgroup of the paged kernel: the forward mainloop, on packed rows.
+template <PagedConfig kPaged, class Shared>
+class PagedConsumer {
+ public:
+  TT_DEVICE PagedConsumer(const PagedParams& params, Shared& shared, int warp)
+      : params_(params),
+        q_(shared.q[warp / 4]),
+        warp_(warp),
+        items_(shared.board),
+        mainloop_(shared, warp, params.part_steps) {}
+
+  TT_DEVICE void run() {
+    // An item that ends in a product is wound up under it, and the next one's Q fetched. Before its
+    // last step the next item may not have been drawn, and a bad page id not have been met.
+    bool wound_up = false;
+    items_.for_each([&](const Item& item) {
+      if (!wound_up) start_loading_q(item);
+      const Range own = steps_seen(item);
+      const int steps_after = ptx::uniform(item.steps) - own.end;
+      const float key_scale =
+          own.empty()
+              ? 1
+              : value_of(params_.k.scale, item.request.index, item.kv_head) * finish_loading_q();
+      OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
+      Accumulator<kValueDim> output = {};
+      RowEnd ends[kThreadRows];
+      const auto end_rows = [&] {
+        write_statistics(params_, item, rows_of(item), softmax.finish(), params_.v.scale, ends);
+      };
+      wound_up = !own.empty() && steps_after == 0;
+      mainloop_.skip(own.begin);
+      if (own.empty()) {
+        mainloop_.pass_turn();
+      } else {
+        attend(item, own, key_scale, softmax, output, [&] {
+          if (!wound_up) return;
+          start_loading_q(items_.wait(1));
+          end_rows();
+        });
+      }
+      if (!wound_up) {
+        mainloop_.skip(steps_after);
+        end_rows();
+      }
+      write(ends, output);
+    });
+    if constexpr (kStagedBytes > 0) ptx::wait_for_store_reads<0>();
+  }
+
+ private:
+  static constexpr ForwardConfig kConfig = kPaged.forward;
+  static constexpr ForwardConfig kProducts = [] {
+    ForwardConfig config = kConfig;
+    if (kPaged.fp8()) config.element = Element::float16;
+    return config;
+  }();
+  static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr int kStagedBytes = kConfig.staging_columns * kElementBytes;  // a row
+
+  TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
+
+  TT_DEVICE PackedRows rows_of(const Item& item) const {
+    return {item, warp_row(item), params_.schedule.heads.group};
+  }
+
+  TT_DEVICE Range steps_seen(const Item& item) const {
+    const Range steps = item.of_warpgroup[warp_ / 4].steps;
+    return {ptx::uniform(steps.begin), ptx::uniform(steps.end)};
+  }
+
+  // Each warp copies its own rows, which need not be evenly spaced. Those that do not exist are
+  // zero.
+  TT_DEVICE void start_loading_q(const Item& item) {
+    if (!item.exists() || steps_seen(item).empty()) return;
+    const int lane = ptx::fresh_lane();
+    const PackedRows rows = rows_of(item);
+    const u16* const request = params_.q.data + params_.q.strides.of(item.request) + lane % 8 * 8;
+#pragma unroll
+    for (int first = 0; first < kWarpRows; first += 4) {
+      const int index = first + static_cast<u32>(lane) / 8;
+      const PackedRow row = rows[index];
+      const u16* const source = request + params_.q.strides.within(row.token, row.head);
+      const u32 destination = q_.place(warp_ % 4 * kWarpRows + index, lane % 8 * 8).address;
+#pragma unroll
+      for (int panel = 0; panel < q_.kPanels; ++panel) {
+        const int column = panel * q_.kPanelColumns + lane % 8 * 8;
+        ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + panel * q_.kPanelColumns,
+                        row.exists && column < params_.head_dim);
+      }
+    }
+  }
+
+  // Returns a further factor of the scores.
+  TT_DEVICE float finish_loading_q() {
+    ptx::wait_for_copies();
+    __syncwarp();
+    float factor = 1;
+    if constexpr (kProducts.element != kConfig.element)
+      factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
+    if (!kConfig.q_in_registers) ptx::fence_async_proxy();
+    __syncwarp();
+    return factor;
+  }
+
+  TT_DEVICE void attend(const Item& item, Range steps, float key_scale, OnlineSoftmax& softmax,
+                        Accumulator<kValueDim>& output, auto wind_up) {
+    const Band& band = item.request.band;
+    const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item),
+                        params_.schedule.heads.group.value);
+    const auto modifier = score_modifier_of(params_.scores, key_scale, item, rows_of(item));
+    const auto modify = [&](Accumulator<kKeys>& scores, int key) {
+      if constexpr (kConfig.alibi) modifier.apply(scores, key);
+      mask.apply(scores, key, -ptx::infinity());
+    };
+    mainloop_.attend(
+        q_, ptx::uniform(item.top_key) - steps.begin * kKeys, steps.size(), softmax, output, modify,
+        NoDropout(), [] {}, wind_up);
+  }
+
+  TT_DEVICE void write(const RowEnd (&ends)[kThreadRows], Accumulator<kValueDim>& output) const {
+    const int columns = params_.results.value_dim;
+    if constexpr (kStagedBytes == 0) return write_rows<kConfig.element>(ends, output, 0, columns);
+    write_rows<kConfig.element>(ends, output, 0, columns, [&](const Operand<kValueDim>& rounded) {
+      const auto of = [&](int i) { return ends[i].exists ? ends[i].destination : nullptr; };
+      const int row = ptx::fresh_lane() % 4;
+      const u32 staging =
+          ptx::shared_address(&shared_memory<Shared>() + 1) + warp_ * kWarpRows * kStagedBytes;
+      store_scattered(rounded, staging, kStagedBytes,
+                      row == 0   ? of(0)
+                      : row == 1 ? of(1)
+                                 : nullptr,
+                      columns);
+    });
+  }
+
+  const PagedParams& params_;
+  SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
+  int warp_;  // counted from the first consumer
+  ItemCursor items_;
+  ForwardMainloop<kProducts, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
+};
+
+template <PagedConfig kConfig>
+class PagedAttention {
+ public:
+  static TT_DEVICE void run(const PagedParams& params) {
+    Shared& shared = shared_memory<Shared>();
+    const auto set_up = [&] {
+      if (params.piece_rows >= kFewestTmaRows) {
+        ptx::prefetch_map(params.k.map);
+        ptx::prefetch_map(params.v.map);
+      }
+      shared.board.init(2 + kFinishers + 4 * kConfig.warpgroups);
+      shared.k_landed.init(kFinishers);
+      shared.v_landed.init(kFinishers);
+      shared.k_ring.init(kConfig.warpgroups, kFinishers);
+      shared.v_ring.init(kConfig.warpgroups, kFinishers);
+    };
+    const auto produce = [&](int warp) {
+      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
+      if (warp == 1) load<true>(params, shared);
+      if (warp == 2) load<false>(params, shared);
+      if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
+    };
+    run_roles<kConfig>(
+        set_up, produce,
+        [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
+        [&] {
+          prefetch_first_keys<kConfig.tile(), kKeys>(params, shared.board.guess, params.k,
+                                                     params.v);
+        });
+  }
+
+ private:
+  static constexpr ForwardConfig kForward = kConfig.forward;
+  static constexpr bool kFp8 = kConfig.fp8();
+  static constexpr int kKeys = kForward.block_keys;
+  static constexpr int kStages = kForward.stages;
+  static constexpr int kLandingStages = kFp8 ? kConfig.fp8_stages : kStages;
+  static constexpr int kFinishers = kFp8 ? 4 : 1;  // warps
+
+  struct NoCodes {};
+  struct Codes {
+    SharedTile<kKeys, kForward.head_dim / 2> k_codes[kLandingStages];
+    SharedTile<kKeys, kForward.value_dim / 2> v_codes[kLandingStages];
+  };
+
+  struct Shared : Either<kFp8, Codes, NoCodes> {
+    SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
+    SharedTile<kKeys, kForward.head_dim> k[kStages];
+    SharedTile<kKeys, kForward.value_dim> v[kStages];
+    RowAddresses<kKeys> row_addresses[2];
+    ItemBoard board;
+    RingBarriers<kLandingStages> k_landed;
+    RingBarriers<kLandingStages> v_landed;
+    RingBarriers<kStages> k_ring;
+    RingBarriers<kStages> v_ring;
+  };
+  static_assert(sizeof(Shared) +
+                        kForward.block_queries() * kForward.staging_columns * kElementBytes <=
+                    kConfig.shared_bytes() &&
+                kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  template <bool kOfKeys>
+  static TT_DEVICE auto supply(Shared& shared) {
+    const auto of = [](auto&... parts) { return supply_of<kConfig.tile()>(parts..., !kOfKeys); };
+    if constexpr (kFp8 && kOfKeys)
+      return of(shared.k, shared.k_ring, shared.k_codes, shared.k_landed);
+    else if constexpr (kFp8)
+      return of(shared.v, shared.v_ring, shared.v_codes, shared.v_landed);
+    else if constexpr (kOfKeys)
+      return of(shared.k, shared.k_ring, shared.k, shared.k_landed);
+    else
+      return of(shared.v, shared.v_ring, shared.v, shared.v_landed);
+  }
+
+  template <bool kOfKeys>
+  static TT_DEVICE void load(const PagedParams& params, Shared& shared) {
+    with_way_of_loading(params, [&]<bool kByRows> {
+      auto blocks = supply<kOfKeys>(shared);
+      ItemCursor(shared.board).for_each([&](Item& item) {
+        blocks.template load<kByRows>(params, kOfKeys ? params.k : params.v, item,
+                                      shared.row_addresses[kOfKeys],
+                                      kOfKeys ? &shared.board.wanted : nullptr);
+      });
+    });
+  }
+
+  // In the order in which the consumers need the blocks: V runs one behind K.
+  static TT_DEVICE void finish(Shared& shared, bool by_rows) {
+    auto keys = supply<true>(shared);
+    auto values = supply<false>(shared);
+    ItemCursor(shared.board).for_each([&](const Item& item) {
+      const int steps = ptx::uniform(item.steps);
+      Range before;
+      Range seen = keys.first_seen(item);
+#pragma unroll 1
+      for (int step = 0; step <= steps; ++step, before = seen, seen = keys.next_seen(seen)) {
+        if (step < steps) keys.template finish_block<kFinishers>(seen, by_rows);
+        if (step > 0) values.template finish_block<kFinishers>(before, by_rows);
+      }
+    });
+  }
+};
+
+}  // namespace truetile::kernels::sm90

@@ -1,0 +1,513 @@
+// The way of key or value blocks from a paged cache into the consumers' stages. A loader warp
+// fetches them, and those that need it pass through the finishers (finish_block.cuh).
+#pragma once
+
+#include "core/decode.cuh"
+#include "core/schedule.hpp"
+#include "core/sm90_pipeline.cuh"
+#include "core/sm90_tile.cuh"
+#include "paged/tile_scheduler.cuh"
+#include "ptx/copy.cuh"
+
+namespace truetile::kernels::sm90 {
+
+// The items of work on a paged cache, as one warp posts them for the other roles of its block.
+
+// Lives in shared memory.
+struct ItemBoard {
+  static constexpr int kSlots = 4;
+
+  Item slots[kSlots];
+  Item guess;  // see head_start.cuh
+  RingBarriers<kSlots> ring;
+  ptx::Mbarrier wanted;  // drawing an item only shortly before it is needed keeps the blocks level
+
+  TT_DEVICE void init(int reading_warps) {
+    ring.init(reading_warps);
+    wanted.init(1);
+  }
+};
+
+// One warp's place on the board.
+class ItemCursor {
+ public:
+  explicit TT_DEVICE ItemCursor(ItemBoard& board) : board_(board) {}
+
+  TT_DEVICE Item& wait(u32 ahead = 0) const {
+    const u32 count = count_ + ahead;
+    board_.ring.full[count % ItemBoard::kSlots].wait(count / ItemBoard::kSlots % 2);
+    return board_.slots[count % ItemBoard::kSlots];
+  }
+
+  TT_DEVICE void release_and_advance() {
+    __syncwarp();
+    board_.ring.empty[count_++ % ItemBoard::kSlots].arrive(ptx::lane() == 0);
+    __syncwarp();  // or ptxas may take the loop for divergent, and give up its uniform registers
+  }
+
+  TT_DEVICE void for_each(auto visit) {
+#pragma unroll 1
+    for (;; release_and_advance()) {
+      Item& item = wait();
+      if (!item.exists()) return;
+      visit(item);
+    }
+  }
+
+ private:
+  ItemBoard& board_;
+  u32 count_ = 0;
+};
+
+// The job of one warp.
+template <PagedTile kTile>
+TT_DEVICE void post_items(const PagedWork& work, ItemBoard& board) {
+  RingCursor<ItemBoard::kSlots> cursor(board.ring);
+  ItemFinder<kTile> finder = {};
+#pragma unroll 1
+  for (bool found = true; found; cursor.advance()) {
+    cursor.wait_until_empty();
+    found = finder.next(work, board.slots[cursor.stage()],
+                        [&] { board.wanted.wait((cursor.count() - 1) % 2); });
+    cursor.full().arrive(ptx::lane() == 0);
+    __syncwarp();
+  }
+}
+
+// A short call spends a quarter of its time getting started, and memory idles as the kernel before
+// it winds down. So while that may still be running, a warp guesses the block's first keys from the
+// lengths and the table as they are, and has them fetched into L2. A wrong guess costs only time.
+TT_DEVICE void prefetch_row(const u8* row, int bytes) {
+  constexpr int kLineBytes = 128;
+  for (int byte = 0; byte < bytes; byte += kLineBytes) ptx::prefetch_to_l2(row + byte);
+}
+
+// By a whole warp. `guess` is shared memory of its own.
+template <PagedTile kTile, int kKeys>
+TT_DEVICE void prefetch_first_keys(const PagedWork& work, Item& guess, const auto&... sides) {
+  if (!work.schedule.in_shares || !ItemFinder<kTile>::first_in_share(work, guess)) return;
+  __syncwarp();
+  const int end = guess.top_key + kTile.block_keys;
+  const Range keys = {
+      larger(guess.keys.begin, end - smaller(kKeys, guess.steps * kTile.block_keys)),
+      smaller(guess.keys.end, end)};
+  const u8* const entries = work.entries + guess.request.index * work.entry_strides[0];
+  const int first = kTile.cluster_blocks > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
+  constexpr int kStride = kTile.cluster_blocks * kWarpThreads;
+  u32 ids[kKeys / kStride];
+#pragma unroll
+  for (int i = 0; i < kKeys / kStride; ++i) {
+    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
+    const auto* const entry =
+        entries + work.page_size.divide(larger(key, 0)) * work.entry_strides[1];
+    ids[i] = key >= keys.begin ? *reinterpret_cast<const u32*>(entry) : work.pages;
+  }
+#pragma unroll
+  for (int i = 0; i < kKeys / kStride; ++i) {
+    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
+    if (ids[i] >= work.pages) continue;
+    const u32 slot = key - work.page_size.divide(key) * work.page_size.value;
+    (prefetch_row(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
+                      guess.kv_head * sides.head_bytes,
+                  sides.row_bytes),
+     ...);
+  }
+  __syncwarp();
+}
+
+// One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none
+// of an item's keys are neither looked up nor loaded, and their rows of the stage may hold
+// anything.
+
+// Where the rows of a block lie in the cache.
+template <int kKeys>
+struct alignas(16) RowAddresses {
+  const u8* of[kKeys];
+};
+
+// With `kByRows` a lane finds every 32nd row of a block, and else one piece, which TMA loads.
+// Tiles count bytes in pairs, whatever the size of the cache's elements.
+template <PagedTile kTile, int kCacheElementBytes, bool kByRows>
+class PageLoader {
+ public:
+  TT_DEVICE PageLoader(const PagedWork& work, const CacheSide& side, Item& item,
+                       RowAddresses<kTile.block_keys>& addresses)
+      : work_(work),
+        side_(side),
+        item_(item),
+        addresses_(addresses),
+        entries_(work.entries + item.request.index * work.entry_strides[0]),
+        kv_head_(ptx::uniform(item.kv_head)),
+        // What only one tile reads should not push the tables and partial results out of the cache.
+        policy_(ptx::any_lane(item.request.band.queries * work.schedule.heads.group.value <=
+                              kTile.rows)),
+        row_(ptx::fresh_lane() * rows()),
+        first_needed_(item.keys.begin & -rows()),
+        last_needed_(item.keys.end - 1 & -rows()) {
+    ptx::pin(entries_);
+    ptx::pin(row_);
+  }
+
+  // Starts to read the table, which takes as long as a block may. Nothing here waits for it. The
+  // nearest piece that is needed stands in for one that is not, which spares branches.
+  TT_DEVICE void look_up(int first_key) {
+#pragma unroll
+    for (int i = 0; i < kPlaces; ++i) {
+      const int key = first_key + row_ + i * kWarpThreads;
+      const u32 nearest = clamped(key, first_needed_, last_needed_);
+      const u32 page = work_.page_size.divide(nearest);
+      const auto* const entry =
+          reinterpret_cast<const u32*>(entries_ + page * work_.entry_strides[1]);
+      places_[i] = {.id = entry[0],
+                    .id_high = work_.wide_entries ? entry[1] : 0,
+                    .slot = nearest - page * work_.page_size.value};
+      needed_ = nearest == key && row_ < kKeys;
+    }
+  }
+
+  // Loads the block that was last looked up, into a free stage.
+  template <class Tile>
+  TT_DEVICE void load(Tile& tile, ptx::Mbarrier& landed, auto look_ahead) {
+    bool in_pool = true;
+#pragma unroll
+    for (int i = 0; i < kPlaces; ++i) {
+      const auto [id, id_high, slot] = places_[i];
+      in_pool &= id < work_.pages && id_high == 0;
+      if constexpr (kByRows) {
+        addresses_.of[row_ + i * kWarpThreads] = side_.data + kv_head_ * side_.head_bytes +
+                                                 (in_pool ? id : 0) * side_.page_bytes +
+                                                 slot * side_.slot_bytes;
+      }
+    }
+    if (!in_pool) item_.request.kind = Sequence::Kind::broken;  // read after the block has landed
+    const Place place = places_[0];
+    const bool copies = needed_ && in_pool;
+    look_ahead();
+    __syncwarp();
+    if constexpr (kByRows) {
+      copy_rows(tile, landed);
+    } else {
+      copy_pieces(place, copies, tile, landed);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kKeys = kTile.block_keys;
+  static constexpr int kBlocks = kTile.cluster_blocks;
+  static constexpr int kPlaces = kByRows ? ceil_div(kKeys, kWarpThreads) : 1;
+
+  struct Place {
+    u32 id;
+    u32 id_high;
+    u32 slot;
+  };
+
+  TT_DEVICE int rows() const { return kByRows ? 1 : work_.piece_rows; }
+
+  template <class Tile>
+  TT_DEVICE void copy_pieces(Place place, bool copies, Tile& tile, ptx::Mbarrier& landed) const {
+    const int pieces = __popc(ptx::lanes_where(copies));
+    if (row_ == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
+    if (!copies) return;
+    // The blocks of a cluster fetch alternate pieces for each other.
+    if (kBlocks > 1 && ptx::lane() % kBlocks != ptx::cluster_rank()) return;
+#pragma unroll
+    for (int panel = 0; panel < (Tile::kInBands ? 1 : Tile::kPanels); ++panel) {
+      const u32 destination = tile.address() + panel * Tile::kPanelBytes + Tile::row_offset(row_);
+      const ptx::BoxCorner corner = {static_cast<int>(panel * Tile::kRowBytes / kCacheElementBytes),
+                                     static_cast<int>(place.slot), kv_head_,
+                                     static_cast<int>(place.id)};
+      if constexpr (kBlocks > 1) {
+        ptx::tma_multicast<kBlocks>(destination, side_.map, corner, landed, policy_);
+      } else {
+        ptx::tma_load(destination, side_.map, corner, landed, policy_);
+      }
+    }
+  }
+
+  // Neighbouring lanes copy a row together, and each such team two rows in every round, whose
+  // swizzle is the same in all rounds. Addresses are read in batches, since reads of shared memory
+  // queue behind those of the tensor cores.
+  template <class Tile>
+  TT_DEVICE void copy_rows(Tile& tile, ptx::Mbarrier& landed) const {
+    constexpr int kRowLanes = Tile::kRowBytes / 16;
+    constexpr int kRoundRows = 2 * kWarpThreads / kRowLanes;
+    constexpr int kRounds = kKeys / kRoundRows;
+    constexpr int kBatch = kRounds % 4 == 0 && !Tile::kInBands ? 4 : 2;
+    const u32 lane = ptx::fresh_lane();
+    const u32 byte = lane % kRowLanes * 16;
+    const u32 row = lane / kRowLanes * 2;
+    const u32 starts[] = {tile.place(row, byte / 2).address, tile.place(row + 1, byte / 2).address};
+#pragma unroll
+    for (int first = 0; first < kRounds; first += kBatch) {
+      ulonglong2 pairs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        pairs[i] = *reinterpret_cast<ulonglong2*>(addresses_.of + row + (first + i) * kRoundRows);
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const auto* const source =
+            reinterpret_cast<const u8*>(i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y) + byte;
+#pragma unroll
+        for (int panel = 0; panel < Tile::kPanels; ++panel) {
+          const int skipped = panel * Tile::kRowBytes;
+          ptx::copy_chunk(
+              starts[i % 2] + tile.offset((first + i / 2) * kRoundRows, skipped / kElementBytes),
+              source + skipped, Tile::kInBands || byte + skipped < side_.row_bytes);
+        }
+      }
+    }
+    landed.expect_copies();
+    __syncwarp();
+    landed.arrive(lane == 0);
+  }
+
+  const PagedWork& work_;
+  const CacheSide& side_;
+  Item& item_;
+  RowAddresses<kKeys>& addresses_;
+  const u8* entries_;  // of the request
+  int kv_head_;
+  ptx::EvictionPolicy policy_;
+  int row_;           // the first of the lane's piece
+  int first_needed_;  // where the pieces start that hold the item's first and last key
+  int last_needed_;
+  bool needed_;
+  Place places_[kPlaces];
+};
+
+// What a block needs between landing and the tensor cores. A slot that no query sees may hold NaN.
+// The mask takes care of its key, but its value must be zero, since 0 * NaN is NaN.
+
+// Among the last `kWarps` warps of a warpgroup. It is read anew, like ptx::fresh_lane().
+template <int kWarps>
+TT_DEVICE u32 thread_among() {
+  return ptx::fresh_thread() % (kWarps * kWarpThreads);
+}
+
+// Each thread of `kWarps` warps takes the elements that it has in widen_rows().
+template <int kWarps, int kRows, int kColumns, bool kInBands>
+TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Range kept) {
+  constexpr int kThreads = kWarps * kWarpThreads;
+  constexpr int kRowThreads = larger(kThreads / kRows, 1);
+#pragma unroll 1
+  for (u32 thread = thread_among<kWarps>(); thread < kRows * kRowThreads; thread += kThreads) {
+    const int row = thread % kRows;
+    if (row >= kept.begin && row < kept.end) continue;
+    const auto start = tile.place(row, thread / kRows * 16);
+#pragma unroll
+    for (int i = 0; i < kColumns / 8 / kRowThreads; ++i)
+      ptx::store_four_words(start.further(i / 2 * kRowThreads * 16 + i % 2 * 8), {0, 0, 0, 0});
+  }
+}
+
+// From e4m3 to float16, by `kWarps` warps. Neighbouring threads take
+// neighbouring rows, which the swizzle puts in different banks.
+template <int kWarps, int kRows, int kColumns, bool kInBands>
+TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes,
+                          SharedTile<kRows, kColumns, kInBands>& tile) {
+  constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
+  constexpr int kRoundColumns = kInBands ? kColumns / 3 : kColumns;  // longer rounds spill
+  constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
+  constexpr int kAhead = smaller(kChunks, 4);  // reads queue behind those of the tensor cores
+  const u32 thread = thread_among<kWarps>();
+  const int row = thread % kRows;
+  const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
+  auto source = codes.place(row, first_column / 2);
+  auto destination = tile.place(row, first_column);
+  const auto column_of = [&](int chunk) { return chunk * kRowThreads * 16; };
+#pragma unroll 1
+  for (int round = 0; round < kColumns / kRoundColumns; ++round) {
+    u32 words[kChunks][4];
+#pragma unroll
+    for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
+        u32 pairs[4];
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair)
+          pairs[pair] =
+              ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
+        ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
+      }
+      if (chunk + kAhead < kChunks)
+        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead) / 2));
+    }
+    source.address += codes.offset(0, kRoundColumns / 2);
+    destination.address += tile.offset(0, kRoundColumns);
+  }
+}
+
+// e4m3 becomes float16 in one instruction a pair and bfloat16 in four, so the products with an e4m3
+// cache are always in float16, and bfloat16 queries are brought into its range.
+
+// Rewrites the warp's 16 rows, and returns the power of two by which this thread's two became too
+// small. It is exact for every value above 2^-31 of the largest in those two rows.
+template <int kRows, int kColumns, bool kInBands>
+TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, int warp_row) {
+  constexpr int kPanelSlices = panel_columns(kColumns) / kMmaDepth;
+  const u32 lane = ptx::fresh_lane();
+  const auto for_each_slice = [&](auto visit) {
+    auto start = q.place(warp_row + lane % 16, lane / 16 * 8);
+#pragma unroll 1
+    for (int panel = 0; panel < q.kPanels; ++panel, start.address += q.kPanelBytes) {
+      u32 slices[kPanelSlices][4];
+#pragma unroll
+      for (int i = 0; i < kPanelSlices; ++i)
+        ptx::load_matrices(slices[i], start.further(i * kMmaDepth));
+#pragma unroll
+      for (int i = 0; i < kPanelSlices; ++i) visit(slices[i], start.further(i * kMmaDepth));
+    }
+  };
+
+  float largest = 0;  // of the finite values
+  for_each_slice([&](const u32(&pairs)[4], u32) {
+#pragma unroll
+    for (const u32 pair : pairs) {
+      const float2 values = pair_to_floats(ptx::fma_bf16x2(pair, 0, pair));  // Inf * 0 is NaN
+      largest = fmaxf(largest, fmaxf(fabsf(values.x), fabsf(values.y)));
+    }
+  });
+  constexpr int kTopPower = 14;
+  const int exponent = __float_as_int(ptx::max_lanes<4>(largest)) >> 23;
+  const int shortfall = larger(exponent - 127 - kTopPower, -64);
+
+  const float factor = ptx::power_of_two(-shortfall);
+  for_each_slice([&](u32(&pairs)[4], u32 address) {
+#pragma unroll
+    for (u32& pair : pairs) {
+      const float2 values = pair_to_floats(pair);
+      pair = ptx::pack<Element::float16>(values.x * factor, values.y * factor);
+    }
+    ptx::store_matrices(address, pairs);
+  });
+  __syncwarp();
+  return ptx::power_of_two(shortfall);
+}
+
+// One warp's view of it. The blocks of a 16-bit cache land in the stages themselves, and those of
+// an e4m3 cache in tiles of their own, which `landed` hands back once they are widened.
+template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
+class Supply {
+ public:
+  static constexpr bool kFp8 = sizeof(LandingTile) < sizeof(Tile);
+
+  TT_DEVICE Supply(Tile (&stages)[kStages], RingBarriers<kStages, kTile.cluster_blocks>& ring,
+                   LandingTile (&landing)[kLandingStages], RingBarriers<kLandingStages>& landed,
+                   bool holds_values)
+      : stages_(stages),
+        landing_(landing),
+        ring_(ring),
+        landed_(landed),
+        holds_values_(holds_values) {}
+
+  // The next item is asked for on `wanted`, if that is given.
+  template <bool kByRows>
+  TT_DEVICE void load(const PagedWork& work, const CacheSide& side, Item& item,
+                      RowAddresses<kTile.block_keys>& addresses, ptx::Mbarrier* wanted) {
+    constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
+    PageLoader<kTile, kFp8 ? 1 : kElementBytes, kByRows> loader(work, side, item, addresses);
+    int left = ptx::uniform(item.steps);
+    int key = ptx::uniform(item.top_key);
+    const int draw_at = smaller(left, kStepsToDraw);
+    if (left > 0) loader.look_up(key);
+#pragma unroll 1
+    for (Range seen = first_seen(item);; key -= kKeys, --left, seen = next_seen(seen)) {
+      if (wanted != nullptr && left == draw_at) wanted->arrive(ptx::lane() == 0);
+      if (left == 0) break;
+      kFp8 ? landed_.wait_until_empty() : ring_.wait_until_empty();
+      const bool finished = needs_finishing(seen, kByRows);
+      loader.load(landing_tile(), finished ? landed_.full() : ring_.full(), [&] {
+        if (left > 1) loader.look_up(key - kKeys);
+      });
+      advance(finished);
+    }
+  }
+
+  // The rows of an item's first block that hold its keys, and of the block after another.
+  static TT_DEVICE Range first_seen(const Item& item) {
+    return {ptx::uniform(item.keys.begin - item.top_key),
+            ptx::uniform(item.keys.end - item.top_key)};
+  }
+  static TT_DEVICE Range next_seen(Range seen) { return {seen.begin + kKeys, seen.end + kKeys}; }
+
+  // By `kWarps` warps, which call it for every block.
+  template <int kWarps>
+  TT_DEVICE void finish_block(Range seen, bool by_rows) {
+    const bool finishes = needs_finishing(seen, by_rows);
+    if (finishes) {
+      landed_.wait_until_full();
+      if constexpr (kFp8) {
+        ring_.wait_until_empty();
+        widen_rows<kWarps>(landing_tile(), stages_[ring_.stage()]);
+      }
+      if (needs_zeros(seen)) zero_rows_outside<kWarps>(stages_[ring_.stage()], seen);
+      ptx::fence_async_proxy();
+      __syncwarp();
+      ring_.full().arrive(ptx::lane() == 0);
+      if constexpr (kFp8) landed_.empty().arrive(ptx::lane() == 0);
+    }
+    advance(finishes);
+  }
+
+  // In place of load() and finish_block(), for a stage that the finishers fill with something else.
+  // They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
+  TT_DEVICE void leave_stage() {
+    if constexpr (kFp8) return;
+    ring_.wait_until_empty();
+    landed_.full().arrive(ptx::lane() == 0);
+    advance(true);
+  }
+
+  TT_DEVICE void fill_stage(auto start_copies) {
+    kFp8 ? ring_.wait_until_empty() : landed_.wait_until_full();
+    start_copies(stages_[ring_.stage()]);
+    ring_.full().expect_copies();
+    __syncwarp();
+    ring_.full().arrive(ptx::lane() == 0);
+    advance(!kFp8);
+  }
+
+ private:
+  static constexpr int kKeys = kTile.block_keys;
+
+  TT_DEVICE LandingTile& landing_tile() const {
+    return landing_[kFp8 ? landed_.stage() : ring_.stage()];
+  }
+
+  TT_DEVICE bool needs_zeros(Range seen) const {
+    return holds_values_ && (seen.begin > 0 || seen.end < kKeys);
+  }
+
+  // Other blocks go straight from the loader to the consumers.
+  TT_DEVICE bool needs_finishing(Range seen, bool by_rows) const {
+    return kFp8 || by_rows || needs_zeros(seen);
+  }
+
+  TT_DEVICE void advance(bool finished) {
+    if (finished) landed_.advance();
+    ring_.advance();
+  }
+
+  Tile (&stages_)[kStages];
+  LandingTile (&landing_)[kLandingStages];
+  RingCursor<kStages, kTile.cluster_blocks> ring_;
+  RingCursor<kLandingStages> landed_;
+  bool holds_values_;
+};
+
+template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
+TT_DEVICE auto supply_of(Tile (&stages)[kStages], auto& ring,
+                         LandingTile (&landing)[kLandingStages], auto& landed, bool holds_values) {
+  return Supply<kTile, Tile, kStages, LandingTile, kLandingStages>(stages, ring, landing, landed,
+                                                                   holds_values);
+}
+
+// Calls body<by rows>().
+TT_DEVICE void with_way_of_loading(const PagedWork& work, auto body) {
+  if (work.piece_rows >= kFewestTmaRows) return body.template operator()<false>();
+  body.template operator()<true>();
+}
+
+}  // namespace truetile::kernels::sm90

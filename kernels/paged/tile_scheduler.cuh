@@ -1,0 +1,338 @@
+// An item of work on a paged cache, and its packed rows.
+#pragma once
+
+#include "attention/mask.cuh"
+#include "attention/scores.cuh"
+#include "core/element.cuh"
+#include "core/schedule.hpp"
+#include "paged/params.hpp"
+#include "ptx/copy.cuh"
+#include "ptx/math.cuh"
+#include "ptx/warp.cuh"
+
+namespace truetile::kernels {
+
+// NaN for a scale that is not positive and finite.
+TT_DEVICE float value_of(const CacheFactor& factor, int request, int kv_head) {
+  if (factor.table.data == nullptr) return factor.constant;
+  const float scale = factor.constant * lookup(factor.table, request, kv_head);
+  return scale > 0 && scale < ptx::infinity() ? scale : ptx::nan();
+}
+
+// Its key blocks are walked from `top_key` down.
+struct Item {
+  PagedRequest request;
+  Range keys;  // that the tile sees, in any split. The cache may hold anything outside them
+  int kv_head;
+  int row;  // the first packed one, negative in a partial tile
+  int split;
+  int top_key;
+  int steps;  // negative when no item is left
+
+  // Where a block has 128 rows. It is worked out here, where it holds up no product.
+  struct OfWarpgroup {
+    Range tokens;
+    Range steps;
+  } of_warpgroup[2];
+
+  TT_DEVICE bool exists() const { return ptx::uniform(steps) >= 0; }
+};
+
+struct PackedRow {
+  u32 token;
+  u32 head;
+  bool exists;
+};
+
+// An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
+class PackedRows {
+ public:
+  TT_DEVICE PackedRows(const Item& item, int first, const Divisor& group)
+      : first_(first),
+        first_head_(item.kv_head * group.value),
+        queries_(item.request.band.queries),
+        group_(group) {}
+
+  TT_DEVICE PackedRow operator[](int index) const {
+    const u32 token = group_.divide(first_ + index);
+    return {token, first_head_ + first_ + index - token * group_.value,
+            first_ >= 0 && token < queries_};
+  }
+
+ private:
+  int first_;
+  u32 first_head_;
+  u32 queries_;
+  const Divisor& group_;
+};
+
+// For a warp's rows of an item.
+TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float key_scale,
+                                                const Item& item, const PackedRows& rows) {
+  PackedScoreModifier modifier(params, key_scale);
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) {
+    const PackedRow row = rows[fragment_row(i, ptx::fresh_lane())];
+    modifier.place_row(i, item.request.band.position(row.token), item.request.index, row.head);
+  }
+  return modifier;
+}
+
+// What both ways of dividing a paged call start from.
+
+// The length is 0 unless the request is real.
+TT_DEVICE PagedRequest request_of(const SchedulePagedParams& params, int index, Range rows,
+                                  i64 length, Sequence::Kind kind) {
+  if (length < 0 || length > params.most_keys) kind = Sequence::Kind::broken;
+  return {.band = Band::of(rows.size(), kind == Sequence::Kind::real ? length : 0, params.reach),
+          .kind = kind,
+          .index = index,
+          .first_token = rows.begin};
+}
+
+// Of the last tile, which is about the longest.
+TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& request) {
+  const Band& band = request.band;
+  const int tokens = params.heads.group.divide(params.tile_rows.value - 1) + 1;
+  const int keys = band.keys_seen_by_any({band.queries - tokens, band.queries}).size();
+  return params.block_keys.divide(keys + params.block_keys.value - 1);
+}
+
+// The shares of a call whose requests all have the same number of queries. A warp of every worker
+// cuts them anew, which is quicker than waiting for a kernel that does it once.
+
+// Lane l deals with requests l, l + 32 and so on. It starts as zeros.
+class PagedShares {
+ public:
+  TT_DEVICE void cut(const SchedulePagedParams& params) {
+    u32 cost = 0;
+    u32 longest = 0;
+#pragma unroll 4
+    for (int first = 0; first < params.requests; first += kWarpThreads) {
+      const u32 blocks = blocks_of(params, read_request(params, first));
+      cost += blocks;
+      longest = max(longest, blocks);
+    }
+    cost = ptx::warp_sum(cost) + params.requests * params.overhead;
+    const auto share_of = [&](u32 blocks, const Divisor& teams) {
+      return max(teams.divide(blocks + teams.value - 1), params.shortest_split.value);
+    };
+    // Where requests are alike, each gets the same number of whole teams, or each team of whole
+    // requests. A few teams then idle, but fewer results come in parts.
+    const u32 even = share_of(cost, params.teams);
+    const u32 whole = share_of(ptx::warp_max(longest), params.teams_per_request);
+    alike_ = params.requests_per_team.value * (whole + params.overhead) <=
+             even + even / kTolerance + 2 * params.overhead;
+    share_ = alike_ ? whole : even;
+  }
+
+  // The next 32 requests, from `first` on. Those past the last start in no team.
+  TT_DEVICE PagedRequest next(const SchedulePagedParams& params, int first) {
+    PagedRequest request = read_request(params, first);
+    const u32 blocks = blocks_of(params, request);
+    request.first_item =
+        params.requests_per_team.divide(request.index * params.teams_per_request.value);
+    request.first_share = request.share = share_;
+    if (!alike_) {
+      const u32 end = cost_before_ + ptx::sum_so_far(blocks + params.overhead);
+      const u32 start = end - blocks - params.overhead;
+      cost_before_ = ptx::from_lane(end, kWarpThreads - 1);
+      request.first_item = start / share_;
+      request.first_share = share_ - start % share_;
+    }
+    if (request.index >= params.requests) request.first_item = params.teams.value;
+    request.splits = 1 + ceil_div<u32>(larger(blocks - request.first_share, 0), share_);
+
+    // Neighbours have at most one team in common, so these places are their own.
+    const u32 split = ptx::lanes_where(request.splits > 1);
+    const u32 split_before = split_requests_ + __popc(split & ptx::low_bits(ptx::lane()));
+    split_requests_ += __popc(split);
+    request.first_partial = (request.first_item + split_before) * rows(params);
+    request.first_merged = split_before * rows(params);
+    return request;
+  }
+
+  // Of the requests so far.
+  TT_DEVICE u32 merged_rows(const SchedulePagedParams& params) const {
+    return split_requests_ * rows(params);
+  }
+
+ private:
+  static constexpr u32 kTolerance = 16;  // one part in so many
+
+  static TT_DEVICE u32 rows(const SchedulePagedParams& params) {
+    return params.queries * params.heads.all();
+  }
+
+  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) {
+    const int index = first + ptx::lane();
+    const i64 length = params.lengths[smaller(index, params.requests - 1)];
+    return request_of(params, index, {0, params.queries}, index < params.requests ? length : 0,
+                      Sequence::Kind::real);
+  }
+
+  bool alike_;
+  u32 share_;
+  u32 cost_before_;
+  u32 split_requests_;
+};
+
+// Finds a worker's items, in the queue or in its team's share.
+
+// Used by a whole warp. It starts as zeros, and may be kept in shared memory between items.
+template <PagedTile kTile>
+class ItemFinder {
+ public:
+  // Describes the next item in shared memory, or says there and here that none is left.
+  // `before_drawing()` may hold back a draw from the queue.
+  TT_DEVICE bool next(const PagedWork& work, Item& item, auto before_drawing) {
+    const bool found = work.schedule.in_shares ? next_in_share(work, item)
+                                               : next_in_queue(work, item, before_drawing);
+    if (!found) item.steps = -1;
+    if (!found && work.schedule.in_shares && blockIdx.x == 0)
+      work.schedule.totals->merged_rows = shares_.merged_rows(work.schedule);
+    started_ = true;
+    __syncwarp();
+    return found;
+  }
+
+  // The first item of a call in shares. It writes nothing but `item`.
+  static TT_DEVICE bool first_in_share(const PagedWork& work, Item& item) {
+    return ItemFinder{}.next_in_share(work, item);
+  }
+
+ private:
+  static constexpr int kKeys = kTile.block_keys;
+
+  static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_blocks; }
+  static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_blocks; }
+
+  TT_DEVICE bool next_in_share(const PagedWork& work, Item& item) {
+    const SchedulePagedParams& schedule = work.schedule;
+    const u32 team = schedule.team_size.divide(worker());
+    const u32 member = worker() - team * schedule.team_size.value;
+    const u32 tile = schedule.heads.kv_heads.divide(member);
+    if (!started_) shares_.cut(schedule);
+#pragma unroll 1
+    for (; place_ < schedule.requests; place_ += kWarpThreads, taken_ = 0) {
+      PagedShares after = shares_;
+      const PagedRequest own = after.next(schedule, place_);
+      const u32 lanes = ptx::lanes_where(team - own.first_item < own.splits) & ~taken_;
+      if (lanes == 0) {
+        shares_ = after;
+        continue;
+      }
+      taken_ |= lanes & -lanes;
+      if (ptx::lane() == __ffs(lanes) - 1) item.request = own;
+      __syncwarp();
+      const PagedRequest& request = item.request;
+      describe(work, item, member - tile * schedule.heads.kv_heads.value, tile,
+               team - request.first_item, [&](u32 split, u32 blocks) {
+                 const u32 start = request.first_share + (split - 1) * request.share;
+                 return split == 0 ? 0 : split == request.splits ? blocks : min(start, blocks);
+               });
+      return true;
+    }
+    return false;
+  }
+
+  // A worker starts on the item with its own number. Single blocks draw the others first come,
+  // first served, and clusters, whose blocks must agree, take them in turn.
+  TT_DEVICE bool next_in_queue(const PagedWork& work, Item& item, auto before_drawing) {
+    PagedTotals* const totals = work.schedule.totals;
+    const u32 requests = totals->requests;
+    const u32 items = totals->items;
+    if (!started_) {
+      taken_ = worker();
+    } else if (kTile.cluster_blocks > 1 || workers() >= items) {
+      taken_ += workers();
+    } else {
+      before_drawing();
+      taken_ = workers() + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->drawn, 1) : 0);
+    }
+    if (taken_ >= items) return false;
+    const u32 decodes = totals->decodes_among(taken_);
+    const bool is_decode = totals->decodes_among(taken_ + 1) > decodes;
+    const u32 index = is_decode ? totals->first_decode + decodes : taken_ - decodes;
+    // The indices of a kind only rise, so the search goes on from its last item's request.
+    u32 place = is_decode ? decode_place_ : place_;
+    for (int started = kWarpThreads; started == kWarpThreads; place += larger(started - 1, 0)) {
+      const PagedRequest& request = work.schedule.sorted[place + ptx::lane()];
+      const u32 first_item = request.first_item;
+      ptx::prefetch_line(&request);
+      started = __popc(ptx::lanes_where(place + ptx::lane() < requests && first_item <= index));
+    }
+    decode_place_ = is_decode ? place : decode_place_;
+    place_ = is_decode ? place_ : place;
+
+    item.request = work.schedule.sorted[place];
+    __syncwarp();
+    const u32 splits = item.request.splits;
+    const auto [_, kv_head, rank] = place_in_request(work, item.request, index, items);
+    describe(work, item, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
+      return split * (blocks / splits) + min(split, blocks % splits);
+    });
+    return true;
+  }
+
+  // Tiles are laid out from the end of these rows, so that only the first can be partial.
+  static TT_DEVICE u32 rows_of(const PagedWork& work, const PagedRequest& request) {
+    return round_up<u32>(request.band.queries * work.schedule.heads.group.value,
+                         smaller(kTile.rows, kWarpgroupRows));
+  }
+
+  // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
+  // so they go in TileOrder. A decode's heads share pages, and change fastest.
+  static TT_DEVICE TileIndex place_in_request(const PagedWork& work, const PagedRequest& request,
+                                              u32 index, u32 all_items) {
+    constexpr int kLevellingWaves = 3;
+    const Divisor& kv_heads = work.schedule.heads.kv_heads;
+    const u32 tiles = ceil_div<u32>(rows_of(work, request), kTile.rows);
+    index -= request.first_item;
+    if (tiles == 1 || kv_heads.value == 1) {
+      const int rank = kv_heads.divide(index);
+      return {.head = static_cast<int>(index - rank * kv_heads.value), .rank = rank};
+    }
+    const int per_head = tiles * request.splits;
+    const u32 items = per_head * kv_heads.value;
+    const int grouped = kLevellingWaves * workers() - (all_items - request.first_item - items);
+    const u32 group_heads = clamped(grouped / per_head, 1, kv_heads.value);
+    return TileOrder{kv_heads.value, static_cast<u32>(per_head), group_heads, items}.at(index);
+  }
+
+  // Tiles are counted from the last. Key blocks start on a piece of a page, and a split starts at
+  // `first_block(split, blocks)` of them.
+  static TT_DEVICE void describe(const PagedWork& work, Item& item, int kv_head, u32 tile,
+                                 int split, auto first_block) {
+    const Divisor& group = work.schedule.heads.group;
+    const Band band = item.request.band;
+    const int row = rows_of(work, item.request) - (tile + 1) * kTile.rows;
+    const Range keys = band.keys_seen_by_any(tokens_of(group, row, kTile.rows));
+    const int start = keys.begin & -work.piece_rows;
+    const u32 blocks = keys.empty() ? 0 : ceil_div<u32>(keys.end - start, kKeys);
+    const int top = start + first_block(split + 1, blocks) * kKeys;
+    const int steps = first_block(split + 1, blocks) - first_block(split, blocks);
+    item.keys = keys;
+    item.kv_head = kv_head;
+    item.row = row;
+    item.split = split;
+    item.top_key = top - kKeys;
+    item.steps = steps;
+    if constexpr (kTile.rows / kTile.cluster_blocks > kWarpgroupRows) {
+      const int warpgroup = ptx::lane() % 2;
+      const Range tokens = tokens_of(group, row + warpgroup * kWarpgroupRows, kWarpgroupRows);
+      const Range seen = band.keys_seen_by_any(tokens);
+      const Range own = {larger(top - seen.end, 0) / kKeys,
+                         smaller(ceil_div(larger(top - seen.begin, 0), kKeys), steps)};
+      item.of_warpgroup[warpgroup] = {tokens, seen.empty() || own.empty() ? Range{} : own};
+    }
+  }
+
+  bool started_;
+  u32 place_;  // of the last item's request, or with shares of the 32 requests that it is among
+  u32 decode_place_;
+  u32 taken_;  // the last item's index, or with shares a bit for each of those that is done
+  PagedShares shares_;
+};
+
+}  // namespace truetile::kernels

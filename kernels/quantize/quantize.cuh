@@ -1,0 +1,413 @@
+// Quantises to any block-scaled format in one pass over the values.
+#pragma once
+
+#include "core/decode.cuh"
+#include "core/element.cuh"
+#include "core/format.hpp"
+#include "ptx/grid.cuh"
+#include "ptx/math.cuh"
+#include "ptx/narrow.cuh"
+#include "ptx/warp.cuh"
+#include "quantize/params.hpp"
+
+namespace truetile::kernels {
+
+// A thread's place in a TeamGrid.
+TT_DEVICE u64 thread_in_grid() {
+  return static_cast<u64>(blockIdx.x) * kQuantizeThreads + threadIdx.x;
+}
+
+// The team's members are numbered from 0 to kTeamRows - 1. Those past the end of the matrix are
+// padding, or nothing at all.
+class Team {
+ public:
+  // The compiler divides in 32 bits when the operands fit.
+  TT_DEVICE Team(const TeamGrid& grid, u64 thread) : grid_(grid) {
+    u64 team = thread / grid.row_threads;
+    position_ = thread - team * grid.row_threads;
+    matrix_ = team < grid.teams ? 0 : team / grid.teams;
+    team -= matrix_ * grid.teams;
+    first_row_ = team / kTeamRowStep * kSwizzleRows + team % kTeamRowStep;
+    rows_ = rows_until(grid.rows);
+    scale_rows_ = rows_until(grid.scale_rows);
+  }
+
+  // Among the threads that work on these rows.
+  TT_DEVICE u64 position() const { return position_; }
+
+  TT_DEVICE bool has_values(int member) const { return member * kTeamRowStep < rows_; }
+  TT_DEVICE bool has_scales(int member) const { return member * kTeamRowStep < scale_rows_; }
+
+  TT_DEVICE i64 row_offset(int member, i64 row_bytes) const {
+    return (matrix_ * grid_.rows + first_row_) * row_bytes + member * kTeamRowStep * row_bytes;
+  }
+
+  // Among scales that have `scale_rows` for each matrix.
+  TT_DEVICE i64 scale_offset(int member, i64 block, ScaleLayout layout, i64 scale_rows) const {
+    return layout.offset(matrix_ * scale_rows + first_row_, block) +
+           member * layout.row_offset(kTeamRowStep);
+  }
+
+  TT_DEVICE i64 scale_offset(int member, i64 block, ScaleLayout layout) const {
+    return scale_offset(member, block, layout, grid_.scale_rows);
+  }
+
+ private:
+  TT_DEVICE int rows_until(i64 end) const {
+    return min(end - first_row_, static_cast<i64>(kSwizzleRows));
+  }
+
+  const TeamGrid& grid_;
+  i64 matrix_;
+  i64 first_row_;
+  u64 position_;
+  int rows_;
+  int scale_rows_;
+};
+
+// How many of the `width` columns from `first` on lie in the row.
+TT_DEVICE int columns_inside(i64 columns, i64 first, int width) {
+  return larger(min(columns - first, static_cast<i64>(width)), 0);
+}
+
+// The values that a thread quantises, as they lie in memory.
+template <Element kElement>
+struct alignas(16) Strip {
+  static constexpr bool kWide = kElement == Element::float32;
+  static constexpr int kWords = kWide ? kStripColumns : kStripColumns / 2;
+
+  u32 words[kWords];
+
+  // The other columns keep their zeros.
+  TT_DEVICE void load_first(const char* address, int columns) {
+#pragma unroll
+    for (int i = 0; i < kStripColumns; ++i) {
+      if (i >= columns) break;
+      if constexpr (kWide) {
+        words[i] = reinterpret_cast<const u32*>(address)[i];
+      } else {
+        words[i / 2] |= static_cast<u32>(reinterpret_cast<const u16*>(address)[i]) << (i % 2 * 16);
+      }
+    }
+  }
+
+  TT_DEVICE float operator[](int column) const {
+    return value_in(words[kWide ? column : column / 2], column % 2);
+  }
+
+  // The bits of the largest magnitude as a float, or of a NaN.
+  TT_DEVICE u32 largest_bits() const {
+    u32 largest = words[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) largest = ptx::larger_magnitude<kElement>(largest, words[i]);
+    if constexpr (!kWide) largest = ptx::larger_magnitude<kElement>(largest, largest << 16);
+    return __float_as_uint(value_in(largest, 1)) & kNanBits;
+  }
+
+ private:
+  static TT_DEVICE float value_in(u32 word, int half) {
+    if constexpr (kWide) return __uint_as_float(word);
+    if constexpr (kElement == Element::float16) return ptx::widen(word >> (half * 16), kElement);
+    return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000);
+  }
+};
+
+// A strip from each row of a team. What lies outside the matrix is zero.
+template <Element kElement>
+struct TeamStrips {
+  Strip<kElement> strips[kTeamRows] = {};
+  int columns;  // inside the matrix
+
+  TT_DEVICE TeamStrips(const StripSource& source, const Team& team)
+      : columns(columns_inside(source.columns, team.position() * kStripColumns, kStripColumns)) {
+    const auto for_each_row = [&](auto load) {
+      const char* const first = source.data + team.position() * sizeof(Strip<kElement>);
+#pragma unroll
+      for (int member = 0; member < kTeamRows; ++member) {
+        if (columns == 0 || !team.has_values(member)) continue;
+        load(strips[member], first + team.row_offset(member, source.row_bytes));
+      }
+    };
+    if (source.aligned) {
+      for_each_row([](Strip<kElement>& strip, const char* address) {
+        strip = *reinterpret_cast<const Strip<kElement>*>(address);
+      });
+    } else {
+      for_each_row(
+          [&](Strip<kElement>& strip, const char* address) { strip.load_first(address, columns); });
+    }
+  }
+};
+
+template <Element kElement>
+class Quantize {
+ public:
+  static TT_DEVICE void run(const QuantizeParams& params) {
+    const Team team(params.grid, thread_in_grid());
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (thread_in_grid() >= params.grid.threads) return;
+
+    const TeamStrips<kElement> values(params.source, team);
+    with_format(params.format, [&]<Format kFormat>() { quantize<kFormat>(params, team, values); });
+  }
+
+ private:
+  struct Scale {
+    u8 code;
+    float multiplier;  // from values to elements
+  };
+
+  template <Format kFormat>
+  struct alignas(kStripColumns / elements_per_byte(kFormat)) Codes {
+    static constexpr int kWords = kStripColumns / elements_per_byte(kFormat) / 4;
+
+    u32 words[kWords];
+
+    TT_DEVICE void store_first(u8* address, int columns) const {
+#pragma unroll
+      for (int i = 0; i < 4 * kWords; ++i) {
+        if (i * elements_per_byte(kFormat) < columns) address[i] = words[i / 4] >> (i % 4 * 8);
+      }
+    }
+  };
+
+  template <Format kFormat>
+  static TT_DEVICE void quantize(const QuantizeParams& params, const Team& team,
+                                 const TeamStrips<kElement>& values) {
+    constexpr int kBlockStrips = block_size(kFormat) / kStripColumns;
+    const u64 position = team.position();
+    const i64 row_bytes = static_cast<u64>(params.source.columns) / elements_per_byte(kFormat);
+    const float global_scale = kFormat == Format::nvfp4 ? *params.global_scale : 1;
+#pragma unroll
+    for (int member = 0; member < kTeamRows; ++member) {
+      const Strip<kElement>& strip = values.strips[member];
+      u32 largest = strip.largest_bits();
+      if constexpr (kBlockStrips == 2) largest = max(largest, ptx::exchange(largest, 1));
+
+      Scale scale = {};  // that of padding
+      if (values.columns > 0 && team.has_values(member)) {
+        scale = choose_scale<kFormat>(largest, params.round_up, global_scale);
+        const Codes<kFormat> codes = encode<kFormat>(strip, scale.multiplier);
+        u8* const out = params.data + position * sizeof(codes) + team.row_offset(member, row_bytes);
+        if (params.data_aligned) {
+          *reinterpret_cast<Codes<kFormat>*>(out) = codes;
+        } else {
+          codes.store_first(out, values.columns);
+        }
+      }
+      const i64 scale_offset = team.scale_offset(member, position / kBlockStrips, params.layout);
+      if (position % kBlockStrips == 0 && team.has_scales(member)) {
+        params.scales[scale_offset] = scale.code;
+      }
+    }
+  }
+
+  template <Format kFormat>
+  static TT_DEVICE Scale choose_scale(u32 largest_bits, bool round_up, float global_scale) {
+    if constexpr (kFormat == Format::nvfp4) {
+      const u8 code = ptx::to_e4m3x4({nvfp4_scale(__uint_as_float(largest_bits), global_scale)});
+      return {code, nvfp4_multiplier(from_e4m3(code), global_scale)};
+    } else {
+      constexpr Minifloat kType = element_type(kFormat);
+      const u32 code = mx_scale(largest_bits, kType, round_up);
+      return {static_cast<u8>(code), __uint_as_float(mx_multiplier_bits(code))};
+    }
+  }
+
+  template <Format kFormat>
+  static TT_DEVICE Codes<kFormat> encode(const Strip<kElement>& strip, float multiplier) {
+    const auto element = [&](int column) { return strip[column] * multiplier; };
+    const auto pair = [&](int index) {
+      if constexpr (kFormat == Format::mxfp4 && kElement == Element::bfloat16) {
+        // A power of two scales exactly, but for what becomes zero anyway.
+        return ptx::multiply_bf16x2(strip.words[index],
+                                    ptx::pick_bytes(__float_as_uint(multiplier), 0, 0x3232));
+      } else {
+        return to_bf16x2_odd(element(2 * index), element(2 * index + 1));
+      }
+    };
+    Codes<kFormat> codes;
+#pragma unroll
+    for (int word = 0; word < Codes<kFormat>::kWords; ++word) {
+      const int i = 4 * word;
+      if constexpr (is_fp4(kFormat)) {
+        codes.words[word] = to_e2m1x8(pair(i), pair(i + 1), pair(i + 2), pair(i + 3));
+      } else {
+        const float4 four = {element(i), element(i + 1), element(i + 2), element(i + 3)};
+        codes.words[word] = kFormat == Format::mxfp8 ? ptx::to_e4m3x4(four) : ptx::to_e5m2x4(four);
+      }
+    }
+    return codes;
+  }
+};
+
+// Finds NVFP4's global scale from the largest finite magnitude of a tensor.
+class GlobalScale {
+ public:
+  static TT_DEVICE void run(const GlobalScaleParams& params) {
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    u32 largest = 0;
+    if (params.element == Element::bfloat16) largest = scan<Element::bfloat16>(params);
+    if (params.element == Element::float16) largest = scan<Element::float16>(params);
+    if (params.element == Element::float32) largest = scan<Element::float32>(params);
+
+    u32* const largest_so_far = &params.counters[0];
+    u32* const finished_blocks = &params.counters[1];
+    largest = __reduce_max_sync(ptx::kAllLanes, largest);
+    if (ptx::lane() == 0) atomicMax(largest_so_far, largest);
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    __threadfence();
+    if (atomicInc(finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+    __threadfence();
+    *params.global_scale = nvfp4_global_scale(__uint_as_float(atomicExch(largest_so_far, 0)));
+  }
+
+ private:
+  // Goes backwards, which leaves in the L2 cache what the quantiser reads first.
+  template <Element kElement>
+  static TT_DEVICE u32 scan(const GlobalScaleParams& params) {
+    const i64 step = static_cast<i64>(gridDim.x) * kQuantizeThreads;
+    u32 largest = 0;
+    for (i64 thread = params.grid.threads - 1 - thread_in_grid(); thread >= 0; thread -= step) {
+      const TeamStrips<kElement> values(params.source, Team(params.grid, thread));
+#pragma unroll
+      for (const Strip<kElement>& strip : values.strips) {
+        largest = max(largest, largest_finite_bits(strip));
+      }
+    }
+    return largest;
+  }
+
+  template <Element kElement>
+  static TT_DEVICE u32 largest_finite_bits(const Strip<kElement>& strip) {
+    if (const u32 bits = strip.largest_bits(); bits < kInfinityBits) return bits;
+    u32 largest = 0;
+#pragma unroll
+    for (int column = 0; column < kStripColumns; ++column) {
+      const u32 bits = __float_as_uint(strip[column]) & kNanBits;
+      if (bits < kInfinityBits) largest = max(largest, bits);
+    }
+    return largest;
+  }
+};
+
+// Writes the values of a block-scaled tensor.
+class Dequantize {
+ public:
+  static TT_DEVICE void run(const DequantizeParams& params) {
+    const Team team(params.grid, thread_in_grid());
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (thread_in_grid() >= params.grid.threads) return;
+
+    Chunk chunks[kTeamRows];
+    with_format(params.source.format,
+                [&]<Format kFormat>() { read<kFormat>(params, team, chunks); });
+    with_access(params.out_format, [&](auto access) {
+      constexpr int kBytes = decltype(access)::kWide ? 4 : 2;
+      char* const first = params.out + team.position() * kChunkColumns * kBytes;
+      for_each_row(team, [&](int member) {
+        access.store(first + team.row_offset(member, params.columns * kBytes), kBytes,
+                     columns_of(params, team), chunks[member]);
+      });
+    });
+  }
+
+ private:
+  template <class Step>
+  static TT_DEVICE void for_each_row(const Team& team, Step step) {
+#pragma unroll
+    for (int member = 0; member < kTeamRows; ++member) {
+      if (team.has_values(member)) step(member);
+    }
+  }
+
+  static TT_DEVICE int columns_of(const DequantizeParams& params, const Team& team) {
+    return columns_inside(params.columns, team.position() * kChunkColumns, kChunkColumns);
+  }
+
+  template <Format kFormat>
+  static TT_DEVICE void read(const DequantizeParams& params, const Team& team,
+                             Chunk (&chunks)[kTeamRows]) {
+    const BlockMatrix& source = params.source;
+    const float global_scale = params.global_scale != nullptr ? *params.global_scale : 1;
+    const i64 block = team.position() / (block_size(kFormat) / kChunkColumns);
+    u8 scales[kTeamRows] = {};
+    for_each_row(team, [&](int member) {
+      scales[member] = source.scales[team.scale_offset(member, block, source.layout)];
+    });
+    u64 codes[kTeamRows] = {};
+    load_codes<kFormat>(params, team, codes);
+#pragma unroll
+    for (int member = 0; member < kTeamRows; ++member) {
+      chunks[member] =
+          decode<kFormat>(codes[member], scale_value(kFormat, scales[member]) * global_scale);
+    }
+  }
+
+  template <Format kFormat>
+  static TT_DEVICE void load_codes(const DequantizeParams& params, const Team& team,
+                                   u64 (&codes)[kTeamRows]) {
+    constexpr int kBytes = kChunkColumns / elements_per_byte(kFormat);
+    const auto address = [&](int member) {
+      return params.source.data + team.position() * kBytes +
+             team.row_offset(member, params.source.row_bytes);
+    };
+    if (params.source_aligned) {
+      for_each_row(team, [&](int member) {
+        codes[member] = kBytes == sizeof(u64) ? *reinterpret_cast<const u64*>(address(member))
+                                              : *reinterpret_cast<const u32*>(address(member));
+      });
+      return;
+    }
+#pragma unroll 1
+    for (int byte = columns_of(params, team) / elements_per_byte(kFormat) - 1; byte >= 0; --byte) {
+      for_each_row(team,
+                   [&](int member) { codes[member] = codes[member] << 8 | address(member)[byte]; });
+    }
+  }
+
+  template <Format kFormat>
+  static TT_DEVICE Chunk decode(u64 codes, float scale) {
+    if constexpr (is_fp4(kFormat)) {
+      codes = e2m1x4_to_e5m2x4(codes) | static_cast<u64>(e2m1x4_to_e5m2x4(codes >> 16)) << 32;
+    }
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kChunkColumns; i += 2) {
+      const u16 two = codes >> (i * 8);
+      const u32 pair = kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(two) : e5m2x2_to_f16x2(two);
+      chunk.values[i] = ptx::widen(pair, Element::float16) * scale;
+      chunk.values[i + 1] = ptx::widen(pair >> 16, Element::float16) * scale;
+    }
+    return chunk;
+  }
+};
+
+// Copies scales from one layout to the other.
+struct ConvertScales {
+  static TT_DEVICE void run(const ConvertScalesParams& params) {
+    const Team team(params.grid, thread_in_grid());
+    ptx::wait_for_previous_grid();
+    ptx::let_next_grid_launch();
+    if (thread_in_grid() >= params.grid.threads) return;
+
+    const i64 block = team.position();
+    u8 scales[kTeamRows] = {};  // as padding is
+#pragma unroll
+    for (int member = 0; member < kTeamRows; ++member) {
+      const i64 offset = team.scale_offset(member, block, params.source_layout, params.source_rows);
+      if (block < params.blocks && team.has_values(member)) scales[member] = params.source[offset];
+    }
+#pragma unroll
+    for (int member = 0; member < kTeamRows; ++member) {
+      const i64 offset = team.scale_offset(member, block, params.out_layout);
+      if (team.has_scales(member)) params.out[offset] = scales[member];
+    }
+  }
+};
+
+}  // namespace truetile::kernels
