@@ -63,7 +63,7 @@ class AttentionBackward {
     int query_head;
     int end_head;
     int boost;
-    Parts<kColumns / kMmaDepth> parts;
+    PartCountdown<kColumns> parts;
     Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
   };
 
@@ -106,11 +106,11 @@ class AttentionBackward {
 
     TT_DEVICE void run() {
       __syncwarp();
-      own().parts = {};
+      own().parts.start(params_.schedule.part_steps);
       own().boost = boost_of<kElement>(band(), kRowsAreKeys, params_.schedule.part_steps);
       __syncwarp();
       if (!columns_.empty()) walk();
-      if (own().parts.many(params_.schedule.part_steps)) [[unlikely]]
+      if (own().parts.carried) [[unlikely]]
         for_each_gradient([](auto& gradient, auto& carry) { carry.give_back(gradient.values); });
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -143,15 +143,12 @@ class AttentionBackward {
     }
 
     TT_DEVICE void count_block() {
-      const u32 length = params_.schedule.part_steps;
       auto parts = own().parts;
-      const bool whole = parts.next(length);
+      parts.count(params_.schedule.part_steps, [&](bool first) {
+        for_each_gradient([&](auto& gradient, auto& carry) { carry.take(gradient.values, first); });
+      });
       __syncwarp();
       own().parts = parts;
-      if (!whole) [[likely]]
-        return;
-      for_each_gradient(
-          [&](auto& gradient, auto& carry) { carry.take(gradient.values, parts.first(length)); });
     }
 
     TT_DEVICE void walk() {

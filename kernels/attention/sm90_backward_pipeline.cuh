@@ -259,7 +259,7 @@ struct BackwardPipeline {
     ValueCursor values;
     const Assignment* work = nullptr;
     Range rows;  // the warpgroup's
-    Parts<kColumns / kMmaDepth> parts;
+    PartCountdown<kColumns> parts;
     bool boosted;
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
@@ -308,7 +308,7 @@ struct BackwardPipeline {
       work = &shared.board[residents.count()];
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
-      parts = {};
+      parts.start(params.schedule.part_steps);
       boosted = kElement == Element::float16 && ptx::any_lane(work->boost != 0);
       if (residents_are_in_rings()) {
         heads.wait_until_full();
@@ -366,10 +366,7 @@ struct BackwardPipeline {
 
     // Once a block, while no product is running. `take(first)` moves the gradients to their
     // carries.
-    TT_DEVICE void count_block(auto take) {
-      if (parts.next(params.schedule.part_steps)) [[unlikely]]
-        take(parts.first(params.schedule.part_steps));
-    }
+    TT_DEVICE void count_block(auto take) { parts.count(params.schedule.part_steps, take); }
 
     TT_DEVICE ScoreModifier modifier(Step step) const {
       ScoreModifier modifier(params.scores, band().position(warp_row()));
@@ -429,7 +426,7 @@ struct BackwardPipeline {
       const float factor = work->sequence.kind == Sequence::Kind::broken
                                ? ptx::nan()
                                : scale * ptx::power_of_two(-boost());
-      if (parts.many(params.schedule.part_steps)) [[unlikely]]
+      if (parts.carried) [[unlikely]]
         carry.give_back(gradient.values);
       zero_blind_rows(gradient, band(), warp_row());
       if (warp_row() >= 0 && valid_rows > 0) {
