@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ import torch
 import truetile as tt
 from fake_gpu import FakeGpu, build_driver
 from truetile._arrays import TorchKind
-from truetile.testing.bench.ceilings import Ceilings
 from truetile.testing.machine import Machine, why_no_gpu
+from truetile.testing.timing import Ceilings
+from truetile.testing.verify import OPERATIONS
 
 pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
 
@@ -76,6 +78,18 @@ def dirty_memory(monkeypatch):
 @pytest.fixture
 def unmeasured_ceilings(monkeypatch):
     monkeypatch.setattr(Ceilings, "measure", lambda machine: Ceilings(1e15, 3e12, 3e12))
+
+
+@pytest.fixture
+def verify_only(monkeypatch):
+    """Gives `truetile verify` these cases of each operation named, in place of all."""
+
+    def use(**cases):
+        for name, operation in OPERATIONS.items():
+            few = replace(operation, cases=lambda machine, name=name: cases.get(name, []))
+            monkeypatch.setitem(OPERATIONS, name, few)
+
+    return use
 
 
 @pytest.fixture(autouse=True)

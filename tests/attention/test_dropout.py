@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import truetile as tt
 from support import HALF_DTYPES, TUNED_DIMS, largest_error, plain_attention, random_qkv
 from truetile._backward import attention_backward, attention_forward
-from truetile.testing.conformance import dropout
+from truetile.testing.attention_reference import dropout_mask, philox
 
 
 def weights_of(device, queries, keys, *, batch=2, heads=3, **options):
@@ -28,10 +28,10 @@ def with_gradients(attend, tensors, dout):
 
 def test_the_reference_generator_gives_the_published_answers():
     """From Random123's known-answer tests, for 10 rounds."""
-    zeros = dropout.philox((0, 0, 0, 0), 0, rounds=10)
+    zeros = philox((0, 0, 0, 0), 0, rounds=10)
     assert [int(word) for word in zeros] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     digits = (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)
-    words = dropout.philox(digits, 0x299F31D0_A4093822, rounds=10)
+    words = philox(digits, 0x299F31D0_A4093822, rounds=10)
     assert [int(word) for word in words] == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
@@ -42,7 +42,7 @@ def test_a_seed_drops_the_same_weights_on_every_back_end(device, kernels, left):
     with tt.config(kernels=kernels):
         weights = weights_of(device, 150, 253, window=(left, 3), dropout_p=0.3, dropout_seed=seed)
     visible = weights_of(device, 150, 253, window=(left, 3)) > 0
-    kept = dropout.kept(0.3, -77 << 40, range(2), range(3), range(150), 253)
+    kept = dropout_mask(0.3, -77 << 40, range(2), range(3), range(150), 253)
     assert torch.equal(weights > 0, visible & torch.from_numpy(kept).to(device))
 
 

@@ -8,7 +8,7 @@ import torch
 import truetile as tt
 from support import LAYOUTS, random_qkv, run_python
 from truetile import _arrays
-from truetile.testing.machine import as_torch
+from truetile.testing.arrays import as_torch
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -24,7 +24,8 @@ from truetile import _core
 from truetile._arrays import TorchKind
 from truetile._config import settings
 from truetile._scaled_mm import operands
-from truetile.testing.conformance.scaled_mm import product_cases
+from truetile.testing import gemm
+from truetile.testing.machine import Machine
 
 pytestmark = pytest.mark.filterwarnings("error:kernel .* is disabled")
 
@@ -137,7 +138,7 @@ def test_global_scales_of_mx_operands_are_left_to_the_portable_kernels():
 def test_conformance_cases_reach_every_entry():
     reached = set()
     with tt.config(kernels="auto"):
-        for case in product_cases(on_gpu=True):
+        for case in gemm.cases(Machine("cuda")):
             options = {"bias": unfilled((case.n,), case.bias)} if case.bias else {}
             reached.add(plan_of(case.m, case.n, case.k, case.a, case.b, **options).kernel)
     entries = {f"cublaslt_gemm_{a}_{b}{bias}" for (a, b), bias in product(PAIRS, ("", "_bias"))}

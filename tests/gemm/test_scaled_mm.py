@@ -7,9 +7,8 @@ import torch
 
 import truetile as tt
 from products import FEW_AND_MANY_TOKENS, OUT_DTYPES, check_product, random_operands
-from truetile.testing.block_scaled_cases import FORMATS
-from truetile.testing.conformance.formats import SPECIFICATIONS, decode
-from truetile.testing.conformance.scaled_mm import PAIRS
+from truetile.testing.formats import FORMATS, SPECIFICATIONS, decode
+from truetile.testing.gemm import PAIRS
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

@@ -15,8 +15,7 @@ from products import (
     random_operands,
     with_changed_bytes,
 )
-from truetile.testing.block_scaled_cases import MX_FORMATS
-from truetile.testing.conformance.formats import decode
+from truetile.testing.formats import MX_FORMATS, decode
 from truetile.testing.machine import Machine
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")

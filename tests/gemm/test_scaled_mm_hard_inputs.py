@@ -15,8 +15,14 @@ from products import (
     random_operands,
     with_changed_bytes,
 )
-from truetile.testing.block_scaled_cases import FORMATS, MX_FORMATS
-from truetile.testing.conformance.formats import SPECIFICATIONS, decode, nearest_codes, swizzle
+from truetile.testing.formats import (
+    FORMATS,
+    MX_FORMATS,
+    SPECIFICATIONS,
+    decode,
+    nearest_codes,
+    swizzle,
+)
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

@@ -6,7 +6,7 @@ import torch
 import truetile as tt
 from planning import unfilled
 from products import FAST_SHAPE, OUT_DTYPES, check_product, random_operands
-from truetile.testing.block_scaled_cases import FORMATS
+from truetile.testing.formats import FORMATS
 
 # A shape for each tile, on an H100.
 TILES = {16: (7, 77), 64: (61, 16_001), 128: (2000, 8200)}

@@ -8,7 +8,7 @@ import torch
 import truetile as tt
 from products import FAST_SHAPE, normal_values, opposed, random_operands
 from support import run_python
-from truetile.testing.block_scaled_cases import FORMATS
+from truetile.testing.formats import FORMATS
 
 
 def quantize_and_multiply(x, w, format="mxfp8", **options):

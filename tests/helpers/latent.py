@@ -8,7 +8,7 @@ import torch
 import truetile as tt
 from serving import TorchMachine, capture
 from support import check_lse, largest_error
-from truetile.testing.mla_case import DEEPSEEK_SCALE, MlaCase
+from truetile.testing.mla import DEEPSEEK_SCALE, MlaCase
 
 # A shape for each GPU kernel, as the `device` fixture and the options of mla_problem.
 GPU_FAMILIES = {

@@ -6,12 +6,10 @@ from itertools import product
 import numpy as np
 
 import truetile as tt
-from truetile.testing.conformance import append_kv, calls, kvcache, quantize, scaled_mm, verify
-from truetile.testing.conformance.cases import conformance_cases
-from truetile.testing.conformance.formats import SPECIFICATIONS
-from truetile.testing.conformance.mla_cases import mla_cases
-from truetile.testing.conformance.paged_cases import paged_cases
-from truetile.testing.machine import DTYPES, Machine
+from truetile.testing import attention, gemm, kvcache, mla, paged, quantize, verify
+from truetile.testing.arrays import DTYPES
+from truetile.testing.formats import SPECIFICATIONS
+from truetile.testing.machine import Machine
 
 
 def unfilled(shape, format, array_type=np.ndarray):
@@ -33,7 +31,7 @@ class Unfilled(Machine):
 
 
 def conformance_plans(array_type):
-    dtypes = ("bfloat16", "float16")
+    gpu = Machine("cuda")
 
     def arguments_of(case):
         return {
@@ -41,11 +39,11 @@ def conformance_plans(array_type):
             for name, value in case.arguments(Unfilled("cpu")).items()
         }
 
-    for case in (*conformance_cases(dtypes), *paged_cases(dtypes), *mla_cases(dtypes)):
-        yield partial(calls.plan, case, arguments_of(case))
-    for case in kvcache.kvcache_cases():
+    for case in (*attention.cases(gpu), *paged.cases(gpu), *mla.cases(gpu)):
+        yield partial(case.plan, arguments_of(case))
+    for case in kvcache.cases(gpu):
         yield partial(tt.explain, tt.kvcache_attention, **arguments_of(case))
-    for case in scaled_mm.product_cases(on_gpu=True):
+    for case in gemm.cases(gpu):
         a = unfilled((case.m, case.k), case.a, array_type)
         b = unfilled((case.n, case.k), case.b, array_type)
         yield partial(tt.explain, tt.scaled_mm, a, b, fast=case.fast)
@@ -57,9 +55,9 @@ def mismatched_kernels(array_type):
     They are for this process's GPU, whose arrays have the given type.
     """
     gpu = Machine("cuda")
-    reached = {"gather", "merge", "merge_backward", append_kv.KERNEL, *quantize.CONVERSIONS}
-    for case in quantize.quantize_cases():  # these kernels have no plan
-        reached.update(quantize.kernels_of(True, case))
+    reached = {"gather", "merge", "merge_backward", kvcache.APPEND_KERNEL, *quantize.CONVERSIONS}
+    for case in quantize.cases(gpu):  # these kernels have no plan
+        reached.update(case.kernels(on_gpu=True))
     for explain, family in product(conformance_plans(array_type), gpu.families):
         with tt.config(kernels="portable" if family == "portable" else None):
             for two_cta in gpu.cluster_settings:

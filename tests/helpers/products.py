@@ -3,9 +3,9 @@
 import torch
 
 import truetile as tt
-from truetile.testing.block_scaled_cases import FORMATS
-from truetile.testing.conformance.accuracy import acceptable
-from truetile.testing.conformance.product_accuracy import ExpectedProduct
+from truetile.testing.accuracy import acceptable
+from truetile.testing.formats import FORMATS
+from truetile.testing.gemm import ExpectedGemm
 
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 PART_DEPTHS = {torch.float32: 2048, torch.float16: 16384, torch.bfloat16: 32768}
@@ -48,7 +48,7 @@ def with_changed_bytes(tensor, change_data=torch.clone, change_scales=torch.clon
 
 
 def assert_accurate(out, a, b, **options):
-    errors = ExpectedProduct({"a": a, "b": b, **options}).errors(out)
+    errors = ExpectedGemm({"a": a, "b": b, **options}).errors(out)
     assert acceptable(errors), errors
 
 

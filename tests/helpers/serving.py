@@ -11,8 +11,9 @@ import torch
 import truetile as tt
 from support import check_lse, largest_error, plain_attention
 from truetile.cli import main
-from truetile.testing.machine import Machine, as_torch
-from truetile.testing.paged_case import PagedCase
+from truetile.testing.arrays import as_torch
+from truetile.testing.machine import Machine
+from truetile.testing.paged import PagedCase
 
 # No paged kernel has a 2-CTA variant.
 on_each_device = pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import torch
 import truetile as tt
 from serving import on_each_device
 from support import check_refusal, run_python
-from truetile.testing.conformance import kvcache
-from truetile.testing.conformance.kvcache import CACHES, KvCacheCase
-from truetile.testing.machine import Machine, as_torch
+from truetile.testing.arrays import as_torch
+from truetile.testing.kvcache import CACHES, KvCacheCase
+from truetile.testing.machine import Machine
 
 EVERYTHING = KvCacheCase(
     queries=(20, 3, 1),
@@ -62,7 +62,7 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_step_matches_the_reference(device, seed):
-    (outcome,) = kvcache.check(Machine(device), random_case(seed))
+    (outcome,) = random_case(seed).check(Machine(device))
     assert outcome.passed, outcome
 
 

@@ -18,7 +18,7 @@ from latent import (
 )
 from serving import same_bits
 from support import LAYOUTS, plain_attention
-from truetile.testing.mla_case import CACHE_LAYOUTS, DEEPSEEK_SCALE, QUERY_LAYOUTS
+from truetile.testing.mla import CACHE_LAYOUTS, DEEPSEEK_SCALE, QUERY_LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 

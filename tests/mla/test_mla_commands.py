@@ -11,12 +11,11 @@ import truetile as tt
 from latent import RAGGED, reference
 from serving import TorchMachine, bench, on_each_device
 from truetile.cli import main
+from truetile.testing import mla
+from truetile.testing.attention_reference import Expectation, whole
 from truetile.testing.bench.suites import SUITES
-from truetile.testing.conformance import parts, verify
-from truetile.testing.conformance.accuracy import Expectation
-from truetile.testing.conformance.mla_cases import mla_cases
 from truetile.testing.machine import Machine
-from truetile.testing.mla_case import CACHE_LAYOUTS, DEEPSEEK_SCALE, QUERY_LAYOUTS, MlaCase
+from truetile.testing.mla import CACHE_LAYOUTS, DEEPSEEK_SCALE, QUERY_LAYOUTS, MlaCase
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
@@ -26,11 +25,11 @@ SHAPE = ["--mla", "--batch", "3", "--heads", "4"]
 
 
 @pytest.fixture
-def run_verify(monkeypatch, tmp_path):
+def run_verify(verify_only, tmp_path):
     """On these cases in place of all. Returns the exit status and the outcomes."""
 
     def run(device, *cases):
-        monkeypatch.setattr(verify, "mla_cases", lambda dtypes: cases)
+        verify_only(mla_decode=cases)
         path = tmp_path / "report.json"
         status = main(["verify", "--device", device, "--only", "mla_decode", "--output", str(path)])
         return status, json.loads(path.read_text())["cases"]
@@ -46,7 +45,7 @@ def spoil(monkeypatch, change):
 def test_the_reference_of_verify_agrees_with_that_of_the_tests():
     arguments = CASE.arguments(TorchMachine("cpu"))
     out, lse = (result.flatten(0, 1) for result in reference(arguments))
-    expectation = Expectation(CASE, parts.whole(CASE), CASE.unpaged(arguments))
+    expectation = Expectation(CASE, whole(CASE), CASE.unpaged(arguments))
     errors = expectation.errors({"out": out, "lse": lse.T})
     assert all(error.found < 1e-12 for error in errors.values()), errors
 
@@ -73,7 +72,10 @@ def test_verify_passes(device, run_verify):
 
 
 def test_sums_over_576_dims_keep_the_accuracy_of_float32(run_verify):
-    cases = [case for case in mla_cases(("float32",)) if case.causal and case.heads <= 72]
+    class InFloat32(Machine):
+        dtypes = ("float32",)
+
+    cases = [case for case in mla.cases(InFloat32("cpu")) if case.causal and case.heads <= 72]
     status, outcomes = run_verify("cpu", *cases)
     assert status == 0, outcomes
 
@@ -99,10 +101,10 @@ def test_verify_notices_queries_that_were_scaled_in_16_bits(dtype, run_verify, m
     assert outcome["out"] > outcome["out_limit"]
 
 
-def test_verify_can_make_the_calls_alone(monkeypatch, capsys):
+def test_verify_can_make_the_calls_alone(verify_only, monkeypatch, capsys):
     called = []
-    monkeypatch.setattr(verify, "mla_cases", lambda dtypes: [CASE, LARGE_SCORES])
-    monkeypatch.setattr(verify.paged, "compute", lambda case, arguments: called.append(case))
+    verify_only(mla_decode=[CASE, LARGE_SCORES])
+    monkeypatch.setattr(MlaCase, "compute", lambda case, *arguments: called.append(case))
     assert main(["verify", "--device", "cpu", "--only", "mla_decode", "--calls-only"]) == 0
     assert called == [CASE, LARGE_SCORES]
     assert "2 ran, unchecked" in capsys.readouterr().out

@@ -79,7 +79,7 @@ def test_the_wheel_holds_the_python_package_and_no_more(wheel):
     expected = {
         str(path.relative_to(source))
         for path in (source / "truetile").rglob("*.*")
-        if path.suffix in (".py", ".pyi", ".typed")
+        if path.suffix in (".py", ".pyi", ".typed", ".json")
     }
     with ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -17,7 +17,7 @@ from serving import (
     same_bits,
 )
 from support import TUNED_DIMS
-from truetile.testing.paged_case import LAYOUTS, SCALE_KINDS, lay_out
+from truetile.testing.paged import LAYOUTS, SCALE_KINDS, lay_out
 
 pytestmark = [on_each_device, pytest.mark.usefixtures("dirty_memory")]
 

@@ -10,10 +10,11 @@ import torch
 import truetile as tt
 from serving import MIXED, TorchMachine, bench, on_each_device, reference
 from truetile.cli import main
+from truetile.testing.attention_reference import Expectation, whole
 from truetile.testing.bench.suites import SUITES
-from truetile.testing.conformance import append_kv, parts, verify
-from truetile.testing.conformance.accuracy import Expectation
-from truetile.testing.paged_case import LAYOUTS, PagedCase, lay_out
+from truetile.testing.kvcache import append_cases
+from truetile.testing.machine import Machine
+from truetile.testing.paged import LAYOUTS, PagedCase, lay_out
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
@@ -23,12 +24,10 @@ CASE = PagedCase(1, 0, 0, 4, 2, 64, 64, page_size=3, shared_pages=5, fp8_scales=
 
 
 @pytest.fixture
-def report(monkeypatch, tmp_path):
+def report(verify_only, tmp_path):
     """Where verify writes, after a few cases in place of all."""
     cases = [CASE.serve(MIXED, margin=2), replace(CASE, ragged=False).serve([(3, 9), (3, 40)])]
-    monkeypatch.setattr(verify, "paged_cases", lambda dtypes: cases)
-    appends = append_kv.append_cases(("bfloat16",))[:4]
-    monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: appends)
+    verify_only(paged_attention=cases, append_kv=append_cases(Machine("cuda"))[:4])
     return tmp_path / "report.json"
 
 
@@ -36,7 +35,7 @@ def test_the_reference_of_verify_agrees_with_plain_pytorch():
     case = replace(CASE, window=(50, None), sinks=True, alibi=True).serve(MIXED, margin=2)
     arguments = case.arguments(TorchMachine("cpu"))
     out, lse = reference(arguments, torch.float64)
-    expectation = Expectation(case, parts.whole(case), case.unpaged(arguments))
+    expectation = Expectation(case, whole(case), case.unpaged(arguments))
     errors = expectation.errors({"out": out, "lse": lse.T})
     assert all(error.found < 1e-12 for error in errors.values()), errors
 
@@ -82,7 +81,7 @@ def test_verify_and_bench_notice_a_wrong_result(operation, swapped, report, monk
 def test_verify_can_make_the_calls_alone(monkeypatch, capsys):
     appended, attended = [], []
     monkeypatch.setattr(tt, "append_kv", lambda **arguments: appended.append(arguments))
-    monkeypatch.setattr(verify.paged, "compute", lambda case, arguments: attended.append(case))
+    monkeypatch.setattr(PagedCase, "compute", lambda case, *arguments: attended.append(case))
     assert main(["verify", "--device", "cpu", *BOTH, "--calls-only"]) == 0
     assert (len(attended), len(appended)) == (2, 4)
     assert "6 ran, unchecked" in capsys.readouterr().out

@@ -9,7 +9,7 @@ from planning import kernels_of, unfilled
 from products import FAST_SHAPE
 from support import run_python
 from truetile import _core
-from truetile.testing.case import Case
+from truetile.testing.attention import Case
 
 
 def plan(length=16384, dim=256, arch="sm_90", **options):

@@ -14,16 +14,13 @@ from serving import on_each_device
 from truetile import _core
 from truetile._config import settings
 from truetile.cli import bench, main
-from truetile.testing.bench import charts, recorded
-from truetile.testing.bench.ahead import compile_ahead
-from truetile.testing.bench.best_peer import bound_of
-from truetile.testing.bench.run import Result
-from truetile.testing.bench.saved import Report
+from truetile.testing.attention import Case
+from truetile.testing.bench import charts, compile_ahead
+from truetile.testing.bench.report import RECORDED, Report, bound_of
 from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE
-from truetile.testing.block_scaled_cases import ProductCase
-from truetile.testing.case import Case
-from truetile.testing.conformance import calls
+from truetile.testing.gemm import GemmCase
 from truetile.testing.machine import Machine
+from truetile.testing.timing import Result
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
@@ -41,7 +38,7 @@ def result(name, us, **peers_us):
 
 
 def on_a_card(name, us, slower):
-    return result(name, us, cudnn=slower * recorded.TIMES_US[name]["cudnn"])
+    return result(name, us, cudnn=slower * RECORDED["us"][name]["cudnn"])
 
 
 def best_peers(suites, **facts):
@@ -61,13 +58,15 @@ def _in_a_folder_of_its_own(monkeypatch, tmp_path):
 
 
 def test_the_recorded_times_belong_to_the_suites_cases():
-    assert recorded.TIMES_US.keys() <= CASES.keys()
+    assert RECORDED["us"].keys() <= CASES.keys()
     for name in ("dense", "window", "dense-backward", "window-backward", "prefill", "decode"):
         for case in SUITES[name](True):
-            assert (str(case) in recorded.TIMES_US) == ("fp8" not in str(case)), case
-    for name, times in recorded.TIMES_US.items():
+            assert (str(case) in RECORDED["us"]) == ("fp8" not in str(case)), case
+    for name, times in RECORDED["us"].items():
         cost = CASES[name].cost()
-        floor = max(cost.flops / recorded.FLOPS_PER_SECOND, cost.bytes / recorded.BYTES_PER_SECOND)
+        floor = max(
+            cost.flops / RECORDED["flops_per_second"], cost.bytes / RECORDED["bytes_per_second"]
+        )
         assert 0.95 < min(times.values()) / 1e6 / floor < 4, name
 
 
@@ -211,7 +210,7 @@ def test_load_explains_bad_requests_and_writes_nothing(arguments, message, capsy
 
 
 def test_all_saves_after_every_suite(monkeypatch):
-    def measure(case):
+    def measure(case, bench):
         path = Path("out")
         saved_so_far.append(list(json.loads(path.read_text())["suites"]) if path.exists() else [])
         return result(SHORT, 100)
@@ -219,7 +218,7 @@ def test_all_saves_after_every_suite(monkeypatch):
     saved_so_far = []
     for name in WHOLE_TABLE:
         monkeypatch.setitem(SUITES, name, lambda on_gpu: [TINY])
-    monkeypatch.setattr(bench, "_measurer", lambda *_: measure)
+    monkeypatch.setattr(Case, "measure", measure)
     assert main(["bench", "all", "dense", "--device", "cpu", "--json", "out"]) == 0
     assert saved_so_far == [list(WHOLE_TABLE[:count]) for count in range(len(WHOLE_TABLE))]
 
@@ -238,12 +237,13 @@ def test_a_run_and_its_saved_results_give_the_same_tables(device, monkeypatch):
 @on_each_device
 def test_compiling_ahead_keeps_the_settings_and_passes_over_a_bad_case(device, monkeypatch):
     def compute(case, *arguments):
-        real(case, *arguments)
+        results = real(case, *arguments)
         served.append((case, _core.is_portable(settings.get())))
+        return results
 
-    real, served = calls.compute, []
-    monkeypatch.setattr(calls, "compute", compute)
-    cases = [replace(TINY, head_dim=7), TINY, SERVING.serve([(1, 20)]), ProductCase(8, 32, 64)]
+    real, served = Case.compute, []
+    monkeypatch.setattr(Case, "compute", compute)
+    cases = [replace(TINY, head_dim=7), TINY, SERVING.serve([(1, 20)]), GemmCase(8, 32, 64)]
     with tt.config(kernels="portable"):
         compile_ahead(Machine(device), cases)
-    assert served == [(TINY, True)]
+    assert set(served) == {(TINY, True), (cases[2], True)}

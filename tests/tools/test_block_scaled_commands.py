@@ -10,11 +10,11 @@ import pytest
 import truetile as tt
 from support import run_python
 from truetile.cli import main
-from truetile.testing.block_scaled_cases import ProductCase, QuantizeCase
-from truetile.testing.conformance import formats, quantize, scaled_mm
-from truetile.testing.conformance.accuracy import acceptable
-from truetile.testing.conformance.product_accuracy import ExpectedProduct
+from truetile.testing import formats, gemm, quantize
+from truetile.testing.accuracy import acceptable
+from truetile.testing.gemm import ExpectedGemm, GemmCase
 from truetile.testing.machine import Machine
+from truetile.testing.quantize import QuantizeCase
 
 BOTH = ["--only", "quantize", "scaled_mm"]
 SHAPES = ["--gemm", "24", "160", "256", "--quantize", "200", "96"]
@@ -41,8 +41,8 @@ def test_the_swizzle_of_the_reference():
 
 @pytest.mark.parametrize("out_dtype", ["float32", "bfloat16"])
 def test_one_wrong_element_is_noticed(out_dtype):
-    arguments = ProductCase(400, 400, 64, out_dtype=out_dtype).arguments(Machine("cpu"))
-    out, expected = tt.scaled_mm(**arguments), ExpectedProduct(arguments)
+    arguments = GemmCase(400, 400, 64, out_dtype=out_dtype).arguments(Machine("cpu"))
+    out, expected = tt.scaled_mm(**arguments), ExpectedGemm(arguments)
     assert acceptable(expected.errors(out))
     out.flat[abs(out).argmin()] += 0.005
     errors = expected.errors(out)
@@ -61,14 +61,13 @@ def test_verify_passes_without_torch(tmp_path):
     assert "24x160x256 mxfp8 by mxfp8" in run_python(code)
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["operations"] == ["quantize", "scaled_mm"]
-    assert len(report["cases"]) == len(quantize.quantize_cases() + scaled_mm.product_cases(False))
+    assert len(report["cases"]) == len(quantize.cases(Machine("cpu")) + gemm.cases(Machine("cpu")))
 
 
 @pytest.fixture
-def few_cases(monkeypatch, tmp_path):
-    monkeypatch.setattr(quantize, "quantize_cases", lambda: [QuantizeCase((5, 64), "nvfp4")])
-    product = ProductCase(3, 20, 64, out_dtype="float32")
-    monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [product])
+def few_cases(verify_only, monkeypatch, tmp_path):
+    product = GemmCase(3, 20, 64, out_dtype="float32")
+    verify_only(quantize=[QuantizeCase((5, 64), "nvfp4")], scaled_mm=[product])
     monkeypatch.chdir(tmp_path)
 
 

@@ -10,10 +10,10 @@ from support import has_sm90, run_python
 from truetile import _core
 from truetile._config import settings
 from truetile.cli import main
+from truetile.testing import verify
+from truetile.testing.attention import GRADIENTS, Case
 from truetile.testing.bench.suites import SUITES
-from truetile.testing.case import Case
-from truetile.testing.conformance import append_kv, calls, quantize, scaled_mm, verify
-from truetile.testing.machine import Machine
+from truetile.testing.machine import Machine, in_threads
 
 SMALL_SHAPE = ["--seq-len", "100", "--kv-len", "200", "--heads", "4", "--kv-heads", "2"]
 
@@ -45,20 +45,19 @@ class TwoFamilies(Machine):
     families = ("sm90", "portable")
 
 
-def test_verify_runs_each_family_under_its_setting_in_every_thread(monkeypatch):
-    def run_cases(machine, operations):
-        in_threads = verify._for_each(
-            Machine("cuda"), operations, lambda *_: _core.is_portable(settings.get())
-        )
-        seen.extend(in_threads)
+class Recorder(list):
+    def check(self, machine):
+        self.extend(in_threads(lambda _: _core.is_portable(settings.get()), [None]))
         return []
 
-    seen = []
-    monkeypatch.setattr(verify, "run_cases", run_cases)
+
+def test_verify_runs_each_family_under_its_setting_in_every_thread(verify_only):
+    attention, quantize = Recorder(), Recorder()
+    verify_only(attention=[attention], quantize=[quantize])
     with tt.config(kernels="auto"):
         report = verify.verify(TwoFamilies("cpu"), ["attention", "quantize"])
     assert report["families"] == ["sm90", "portable"]
-    assert seen == [("attention", False), ("quantize", False), ("attention", True)]
+    assert (attention, quantize) == ([False, True], [False])
 
 
 def test_verify_refuses_a_family_that_cannot_serve(tmp_path, capsys):
@@ -140,28 +139,23 @@ def test_bench_explains_bad_requests(arguments, message, capsys):
 
 
 @pytest.fixture
-def one_case(monkeypatch, tmp_path):
+def one_case(verify_only, monkeypatch, tmp_path):
     case = Case(1, 0, 0, 2, 1, 16, 24, causal=True, softcap=5.0, sinks=True, alibi=True)
     case = replace(case, backward=True, dlse=True, deterministic=True)
     case = case.pack([50, 0, 9], [70, 3, 4], margin=2)
-    monkeypatch.setattr(verify, "conformance_cases", lambda dtypes: [case])
-    monkeypatch.setattr(verify, "paged_cases", lambda dtypes: [])
-    monkeypatch.setattr(verify, "mla_cases", lambda dtypes: [])
-    monkeypatch.setattr(append_kv, "append_cases", lambda dtypes: [])
-    monkeypatch.setattr(quantize, "quantize_cases", list)
-    monkeypatch.setattr(scaled_mm, "product_cases", lambda on_gpu: [])
+    verify_only(attention=[case])
     monkeypatch.chdir(tmp_path)
 
 
 def spoil(monkeypatch, change):
-    real = calls.compute
+    real = Case.compute
 
     def compute(*arguments):
         results = real(*arguments)
         change(results)
         return results
 
-    monkeypatch.setattr(calls, "compute", compute)
+    monkeypatch.setattr(Case, "compute", compute)
 
 
 def first_case(folder):
@@ -179,14 +173,14 @@ def test_verify_writes_a_new_report_each_time(tmp_path):
 def test_verify_can_make_the_calls_alone(monkeypatch, tmp_path):
     computed = []
     spoil(monkeypatch, computed.append)
-    monkeypatch.delattr(verify, "Expectation")
+    monkeypatch.delattr("truetile.testing.attention.Expectation")
     assert main(["verify", "--device", "cpu", "--calls-only"]) == 0
-    assert [set(results) for results in computed] == [{"out", "lse", *calls.GRADIENTS}]
+    assert [set(results) for results in computed] == [{"out", "lse", *GRADIENTS}]
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.usefixtures("one_case")
-@pytest.mark.parametrize("name", ["out", "lse", *calls.GRADIENTS])
+@pytest.mark.parametrize("name", ["out", "lse", *GRADIENTS])
 def test_verify_and_bench_notice_a_wrong_result(name, monkeypatch, tmp_path, capsys):
     spoil(monkeypatch, lambda results: results.update({name: 1.1 * results[name]}))
     assert main(["verify", "--device", "cpu"]) == 1

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from truetile.cli import bench, main, verify
+from truetile.testing.attention import Case
 from truetile.testing.bench.suites import SUITES
-from truetile.testing.case import Case
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 

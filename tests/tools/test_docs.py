@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import truetile as tt
-from truetile.testing.bench.markdown import as_markdown
-from truetile.testing.bench.saved import Report
+from truetile.testing.bench.report import Report
+from truetile.testing.bench.tables import as_markdown
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

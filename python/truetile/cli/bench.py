@@ -1,8 +1,8 @@
-"""Time named suites, or one shape, beside the peers found in torch."""
+"""Time named suites, or one shape, beside the peers that are installed."""
 
 import argparse
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,30 +13,29 @@ import truetile as tt
 from truetile.cli.bench_files import BenchFiles, chart_path
 from truetile.cli.files import output_file
 from truetile.cli.options import add_device, not_negative, positive, print_facts
-from truetile.testing.bench import charts, timing
-from truetile.testing.bench.ahead import compile_ahead
-from truetile.testing.bench.block_scaled import PRODUCT_PEERS, BlockScaledBench
-from truetile.testing.bench.ceilings import Ceilings
-from truetile.testing.bench.escapes import visible
+from truetile.testing.arrays import DTYPES
+from truetile.testing.attention import Case
+from truetile.testing.bench import charts, compile_ahead, default_peers, run_suite
 from truetile.testing.bench.latency import measure_latency
-from truetile.testing.bench.paged import PagedBench
-from truetile.testing.bench.peers import PEERS, default_peers
-from truetile.testing.bench.report import as_table
-from truetile.testing.bench.run import Result, run_case, run_suite
-from truetile.testing.bench.saved import Report
-from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE, AnyCase
-from truetile.testing.bench.summary import as_standings
+from truetile.testing.bench.report import PEER_NAMES, Report
+from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE
+from truetile.testing.bench.tables import as_standings, as_table, visible
 from truetile.testing.bench.transformers import as_facts, measure_transformers
-from truetile.testing.block_scaled_cases import (
-    ACTIVATION_DTYPES,
-    FORMATS,
-    ProductCase,
-    QuantizeCase,
+from truetile.testing.formats import FORMATS
+from truetile.testing.gemm import ACTIVATION_DTYPES, GemmCase
+from truetile.testing.machine import Machine
+from truetile.testing.mla import MlaCase
+from truetile.testing.paged import PagedCase
+from truetile.testing.quantize import QuantizeCase
+from truetile.testing.timing import (
+    Bench,
+    Ceilings,
+    Result,
+    TimedCase,
+    time_on_cpu,
+    time_on_gpu,
+    time_sustained,
 )
-from truetile.testing.case import Case
-from truetile.testing.machine import DTYPES, Machine
-from truetile.testing.mla_case import MlaCase
-from truetile.testing.paged_case import PagedCase
 
 SUITE_NAMES = (*SUITES, "latency", "transformers", "all")
 SIZE_FLAGS = {
@@ -64,8 +63,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=(*PEERS, *PRODUCT_PEERS),
-        help="default: cudnn fa2 bf16 fp8, without fa2 for all, or on a CPU sdpa bf16",
+        choices=PEER_NAMES,
+        help="default: every installed one but flex and sdpa, and for the suite all not fa2; "
+        "on a CPU, sdpa bf16",
     )
     parser.add_argument("--two-cta", choices=("auto", "on", "off"))
     parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
@@ -192,12 +192,12 @@ def _own_case(options: argparse.Namespace) -> Case | None:
     return case.pack(options.lengths) if options.lengths else case
 
 
-def _own_block_scaled_cases(options: argparse.Namespace) -> Iterator[AnyCase]:
+def _own_block_scaled_cases(options: argparse.Namespace) -> Iterator[TimedCase]:
     format = options.format or "mxfp8"
     if options.gemm:
         m, n, k = options.gemm
         layout = "ab" if options.swizzled else ""
-        yield ProductCase(m, n, k, options.activations or format, format, layout, fast=options.fast)
+        yield GemmCase(m, n, k, options.activations or format, format, layout, fast=options.fast)
     else:
         _refuse(options, ("activations", "fast"), "needs --gemm as well")
     if options.quantize:
@@ -206,7 +206,7 @@ def _own_block_scaled_cases(options: argparse.Namespace) -> Iterator[AnyCase]:
         _refuse(options, ("format", "swizzled"), "needs --gemm or --quantize as well")
 
 
-def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[AnyCase]]:
+def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, list[TimedCase]]:
     for name in options.suites:
         if name not in SUITE_NAMES:
             raise tt.InvalidArgument(f"suite is {name!r}; {', '.join(SUITE_NAMES)} are accepted")
@@ -215,28 +215,6 @@ def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, li
     names = [name for each in given for name in (WHOLE_TABLE if each == "all" else [each])]
     suites = {name: list(SUITES[name](machine.on_gpu)) for name in names if name in SUITES}
     return suites | ({"shape": own} if own else {})
-
-
-def _measurer(
-    options: argparse.Namespace, machine: Machine, ceilings: Ceilings
-) -> Callable[[AnyCase], Result]:
-    gpu_clock = timing.time_sustained if options.sustained else timing.time_on_gpu
-    clock = gpu_clock if machine.on_gpu else timing.time_on_cpu
-    defaults = default_peers(machine, whole_table="all" in options.suites)
-    peers = defaults if options.peers is None else options.peers
-    block_scaled = BlockScaledBench(machine, clock, ceilings, peers)
-    paged = PagedBench(machine, clock, ceilings, peers)
-
-    def measure(case: AnyCase) -> Result:
-        if isinstance(case, PagedCase):
-            return paged.run(case)
-        if isinstance(case, ProductCase):
-            return block_scaled.run_product(case)
-        if isinstance(case, QuantizeCase):
-            return block_scaled.run_quantize(case)
-        return run_case(machine, case, clock, ceilings, peers)
-
-    return measure
 
 
 def _measure_outside_suites(options: argparse.Namespace, machine: Machine) -> dict[str, Any]:
@@ -271,14 +249,17 @@ def _measure(options: argparse.Namespace, files: BenchFiles) -> Report:
         f"{ceilings.bytes_per_second / 1e9:.0f} GB/s in a read, "
         f"{ceilings.copy_bytes_per_second / 1e9:.0f} GB/s in a copy"
     )
-    measure = _measurer(options, machine, ceilings)
+    gpu_clock = time_sustained if options.sustained else time_on_gpu
+    defaults = default_peers(machine, whole_table="all" in options.suites)
+    peers = defaults if options.peers is None else options.peers
+    bench = Bench(machine, gpu_clock if machine.on_gpu else time_on_cpu, ceilings, peers)
     facts |= {"ceilings": asdict(ceilings), "sustained": options.sustained}
     results: dict[str, list[Result]] = {}
     try:
         for name, cases in suites.items():
             progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
             with tt.config(two_cta=options.two_cta):
-                for result in run_suite(progress, measure):
+                for result in run_suite(progress, bench):
                     results.setdefault(name, []).append(result)
             files.keep(Report.of_run(facts, results))
             print(f"\n{name}\n{as_table(results[name])}", flush=True)

@@ -10,9 +10,8 @@ from pathlib import Path
 import truetile as tt
 from truetile.cli.files import is_stream, output_file, require_distinct, write_files
 from truetile.testing.bench import charts
-from truetile.testing.bench.markdown import as_markdown
-from truetile.testing.bench.report import as_csv
-from truetile.testing.bench.saved import Report
+from truetile.testing.bench.report import Report
+from truetile.testing.bench.tables import as_csv, as_markdown
 
 FORMS: dict[str, Callable[[Report], str]] = {
     "json": Report.as_json,

@@ -4,10 +4,9 @@ import argparse
 
 import truetile as tt
 from truetile.cli.options import add_device, print_facts
-from truetile.testing.bench.spot_check import spot_check
-from truetile.testing.bench.timing import time_on_cpu, time_on_gpu
-from truetile.testing.case import Case
+from truetile.testing.attention import Case
 from truetile.testing.machine import Machine, why_no_gpu
+from truetile.testing.timing import time_on_cpu, time_on_gpu
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def run(options: argparse.Namespace) -> int:
     batch, length = (4, 4096) if machine.on_gpu else (1, 1024)
     case = Case(batch, length, length, 16, 16, 128, 128, causal=True)
     arguments = case.arguments(machine)
-    error = spot_check(case, arguments, {})["out"]
+    error = case.spot_check(arguments, {})["out"]
     plan = tt.explain(tt.attention, **arguments)
     seconds = (time_on_gpu if machine.on_gpu else time_on_cpu)(lambda: tt.attention(**arguments))
 

@@ -7,7 +7,8 @@ import truetile as tt
 from truetile import _core
 from truetile._dependencies import why_torch_is_too_old
 from truetile.cli.options import print_facts, utf8
-from truetile.testing.machine import find_torch, processor_name
+from truetile.testing.arrays import find_torch
+from truetile.testing.machine import processor_name
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import truetile as tt
 from truetile.cli.files import output_file, write_files
 from truetile.cli.options import add_device, print_facts
-from truetile.testing.conformance.verify import FAMILIES, OPERATIONS, call_all_cases, verify
 from truetile.testing.machine import Machine
+from truetile.testing.verify import FAMILIES, OPERATIONS, call_all_cases, verify
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

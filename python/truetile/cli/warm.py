@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from truetile import _core
 from truetile.cli.options import positive, print_facts, utf8
-from truetile.testing.machine import find_torch
+from truetile.testing.arrays import find_torch
 
 _MOST_JOBS = 1024
 

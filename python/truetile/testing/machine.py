@@ -1,33 +1,26 @@
-"""The machine that the commands run on, and moving NumPy arrays to and from its GPU."""
+"""The machine that the commands run on."""
 
 import importlib
+import os
 import platform
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+import truetile as tt
 from truetile import _core
 from truetile._config import settings
 from truetile._dependencies import why_torch_is_too_old
-from truetile.errors import Unsupported
+from truetile.testing.arrays import DTYPES, as_torch, find_torch
 
-DTYPES: dict[str, Any] = {
-    "bfloat16": ml_dtypes.bfloat16,
-    "float16": np.float16,
-    "float32": np.float32,
-}
-
-
-def find_torch() -> ModuleType | None:
-    try:
-        return importlib.import_module("torch")
-    except ImportError:
-        return None
+Found = TypeVar("Found")
 
 
 def why_no_gpu() -> str | None:
@@ -35,7 +28,7 @@ def why_no_gpu() -> str | None:
     torch = find_torch()  # first, so that the core finds the NVRTC that comes with it
     try:
         reason = _core.gpus()[0].why_unsupported
-    except Unsupported as error:
+    except tt.Unsupported as error:
         return str(error)
     if torch is None or not torch.cuda.is_available():
         return reason or "GPU tensors come from torch, and no CUDA build of torch is installed"
@@ -59,7 +52,7 @@ class Machine:
     def choose(cls, wanted: str = "auto") -> "Machine":
         reason = None if wanted == "cpu" else why_no_gpu()
         if wanted == "cuda" and reason is not None:
-            raise Unsupported(f"--device is cuda, but {reason}")
+            raise tt.Unsupported(f"--device is cuda, but {reason}")
         return cls("cpu" if wanted == "cpu" or reason is not None else "cuda")
 
     @property
@@ -80,6 +73,18 @@ class Machine:
     def cluster_settings(self) -> tuple[Literal["on", "off"], ...]:
         """The values of `two_cta` that lead to different kernels."""
         return ("off", "on") if "sm90" in self.families else ("off",)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Those of attention."""
+        return ("bfloat16", "float16") + (() if self.on_gpu else ("float32",))
+
+    def per_cluster_setting(self, work: Callable[[], Found]) -> list[Found]:
+        found = []
+        for two_cta in self.cluster_settings:
+            with tt.config(two_cta=two_cta):
+                found.append(work())
+        return found
 
     def describe(self) -> dict[str, str]:
         facts = {"truetile": _core.version(), "device": self.name}
@@ -108,6 +113,12 @@ class Machine:
     def place(self, array: NDArray[Any]) -> Any:
         return as_torch(array).cuda() if self.on_gpu else array
 
+    def place_all(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: self.place(value) if isinstance(value, np.ndarray) else value
+            for name, value in arguments.items()
+        }
+
     def randn(self, shape: tuple[int, ...], dtype: str, seed: int) -> Any:
         if not self.on_gpu:
             return np.random.default_rng(seed).standard_normal(shape, "f").astype(DTYPES[dtype])
@@ -117,11 +128,10 @@ class Machine:
         return torch.randn(shape, dtype=getattr(torch, dtype), device="cuda", generator=generator)
 
 
-def as_torch(array: Any) -> Any:
-    import torch
-
-    if not isinstance(array, np.ndarray):
-        return array
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def in_threads(
+    work: Callable[[Any], Found], cases: Iterable[Any], most: int = sys.maxsize
+) -> Iterator[Found]:
+    """A thread for each core, under the caller's tt.config, which threads do not inherit."""
+    context = copy_context()
+    with ThreadPoolExecutor(min(most, len(os.sched_getaffinity(0)))) as pool:
+        yield from pool.map(lambda case: context.copy().run(work, case), cases)

@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import truetile as tt
-from truetile.testing.bench.best_peer import has_recorded_peer
-from truetile.testing.bench.escapes import for_file_name, visible
-from truetile.testing.bench.run import Result
-from truetile.testing.bench.saved import Report
-from truetile.testing.bench.summary import compared, peer_name, short_names, speedups
+from truetile.testing.bench.report import Report, has_recorded_peer
+from truetile.testing.bench.tables import (
+    compared,
+    for_file_name,
+    peer_name,
+    short_names,
+    speedups,
+    visible,
+)
+from truetile.testing.timing import Result
 
 SUFFIXES = (".svg", ".png")
 # Blue and orange differ under the common kinds of colour blindness too.

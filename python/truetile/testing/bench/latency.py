@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import truetile as tt
-from truetile.testing.bench.timing import Work, time_on_host
-from truetile.testing.case import Case
+from truetile.testing.attention import Case
 from truetile.testing.machine import Machine
+from truetile.testing.timing import Work, time_on_host
 
 _FIRST_CALL = """
 import time, torch

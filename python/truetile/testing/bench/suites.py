@@ -7,13 +7,15 @@ from itertools import product
 
 import numpy as np
 
-from truetile.testing.block_scaled_cases import FORMATS, ProductCase, QuantizeCase
-from truetile.testing.case import Case
-from truetile.testing.mla_case import MlaCase
-from truetile.testing.paged_case import PagedCase
+from truetile.testing.attention import Case
+from truetile.testing.formats import FORMATS
+from truetile.testing.gemm import GemmCase
+from truetile.testing.mla import MlaCase
+from truetile.testing.paged import PagedCase
+from truetile.testing.quantize import QuantizeCase
+from truetile.testing.timing import TimedCase
 
-AnyCase = Case | ProductCase | QuantizeCase
-Suite = Callable[[bool], Iterator[AnyCase]]
+Suite = Callable[[bool], Iterator[TimedCase]]
 
 DIMS_AND_HEADS = ((64, 64, 32), (128, 128, 16), (192, 128, 16), (192, 192, 16), (256, 256, 8))
 SERVING = PagedCase(1, 0, 0, 32, 8, 128, 128)
@@ -142,15 +144,15 @@ def cpu(on_gpu: bool) -> Iterator[Case]:
         yield Case(1, 2048, 2048, 8, 8, 64, 64, "bfloat16" if on_gpu else "float32", causal)
 
 
-def gemm(on_gpu: bool) -> Iterator[ProductCase]:
+def gemm(on_gpu: bool) -> Iterator[GemmCase]:
     shrink = 1 if on_gpu else 16
     for m, n, k in ((8192, 8192, 8192), (4096, 4096, 4096), (4096, 7168, 2048)):
         for fast in (False, True):
-            yield ProductCase(m // shrink, n // shrink, k // shrink, fast=fast)
+            yield GemmCase(m // shrink, n // shrink, k // shrink, fast=fast)
     for m, n, k in ((128, 7168, 7168), (16, 7168, 7168), (1, 7168, 16384)):
         for a, b in (("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("nvfp4", "nvfp4")):
-            yield ProductCase(m, n // shrink, k // shrink, a, b)
-            yield ProductCase(m, n // shrink, k // shrink, "bfloat16", b)
+            yield GemmCase(m, n // shrink, k // shrink, a, b)
+            yield GemmCase(m, n // shrink, k // shrink, "bfloat16", b)
 
 
 def quantize(on_gpu: bool) -> Iterator[QuantizeCase]:

@@ -1,24 +1,25 @@
-"""The cases of kvcache_attention, their reference and their check."""
+"""The cases of kvcache_attention and append_kv, their references and their checks."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, product
+from itertools import accumulate, cycle, product
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 import truetile as tt
+from truetile import _core
 from truetile._attention import Window
-from truetile.testing.case import Case
-from truetile.testing.conformance import parts
-from truetile.testing.conformance.accuracy import Expectation
-from truetile.testing.conformance.algebra import as_bytes, cast, on_host, same
-from truetile.testing.conformance.outcome import Outcome
-from truetile.testing.conformance.quantize import differing_bytes
-from truetile.testing.machine import DTYPES, Machine
+from truetile.testing.accuracy import Outcome, differing_bytes, same_results
+from truetile.testing.arrays import DTYPES, FP8, as_bytes, cast, on_host
+from truetile.testing.attention_reference import Expectation, Problem, whole
+from truetile.testing.machine import Machine
+from truetile.testing.paged import LAYOUTS, SCALE_KINDS, ScaleKind, as_packed, cache_scales, lay_out
 
 CACHES = ("k_cache", "v_cache")
+APPEND_KERNEL = "append_kv"
+APPEND_PAGES = 30
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class KvCacheCase:
         arguments = self.on_host()
         swapped = CACHES if self.heads_first else ()
         arguments |= {name: arguments[name].swapaxes(1, 2).copy() for name in swapped}
-        arguments = _placed(machine, arguments)
+        arguments = machine.place_all(arguments)
         return arguments | {name: arguments[name].swapaxes(1, 2) for name in swapped}
 
     def _slots(self, arguments: dict[str, Any], request: int, end: int, begin: int = -1) -> Any:
@@ -115,7 +116,7 @@ class KvCacheCase:
         result[..., second] = cast(wide[..., second], "d") * cos + wide[..., first] * sin
         return cast(result, self.dtype)
 
-    def stepped(self) -> tuple[dict[str, Any], Case, dict[str, Any]]:
+    def stepped(self) -> tuple[dict[str, Any], Problem, dict[str, Any]]:
         """The caches after the call, and the packed attention that it amounts to."""
         arguments = self.on_host()
 
@@ -135,25 +136,34 @@ class KvCacheCase:
                     rows = self._rotated(arguments, rows, length, True) if name == "k" else rows
                     arguments[cache][self._slots(arguments, request, end, length)] = rows
                 packed[name].append(arguments[cache][self._slots(arguments, request, end)])
-        case = Case(1, 0, 0, *self.heads, *self.dims, self.dtype, self.causal, self.window)
+        case = Problem(1, 0, 0, *self.heads, *self.dims, self.dtype, self.causal, self.window)
         return (
             {name: arguments[name] for name in CACHES},
             case.pack(self.queries, [len(keys) for keys in packed["k"]]),
             {name: np.concatenate(rows) for name, rows in packed.items()},
         )
 
+    def call(self, machine: Machine) -> dict[str, Any]:
+        """The results as those of a packed batch, and the bytes of both caches afterwards."""
+        arguments = self.arguments(machine)
+        out, lse = tt.kvcache_attention(**arguments, return_lse=True)
+        results = as_packed(out, lse) if out.ndim == 4 else {"out": out, "lse": lse}
+        return results | {name: as_bytes(arguments[name]) for name in CACHES}
 
-def _placed(machine: Machine, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: machine.place(value) if isinstance(value, np.ndarray) else value
-        for name, value in arguments.items()
-    }
+    def check(self, machine: Machine) -> list[Outcome]:
+        results, again = self.call(machine), self.call(machine)
+        caches, packed, inputs = self.stepped()
+        errors = Expectation(packed, whole(packed), machine.place_all(inputs)).errors(results)
+        for name, cache in caches.items():
+            errors[name] = differing_bytes(on_host(results[name]), as_bytes(cache))
+        plan = tt.explain(tt.kvcache_attention, **self.arguments(machine))
+        return [Outcome.of(self, plan, errors, same_results(results, again))]
 
 
-def kvcache_cases() -> list[KvCacheCase]:
+def cases(machine: Machine) -> list[KvCacheCase]:
     base = KvCacheCase()
     ragged = replace(base, queries=(140, 3, 0), new=(140, 5, 1), page_size=16)
-    cases = (
+    bases = (
         replace(base, new=(), room=333, heads_first=True, dims=(128, 128)),
         replace(base, rotary_dim=64, rows=(4, 0, 2)),
         replace(base, rotary_dim=32, interleaved=False, queries=(3,) * 3, causal=False),
@@ -161,25 +171,78 @@ def kvcache_cases() -> list[KvCacheCase]:
         replace(ragged, rotary_dim=48, interleaved=False, window=(50, None)),
         replace(ragged, rotary_dim=16, left_pads=(7, 2, 334), rows=(1, 3, 0)),
     )
-    return [replace(case, dtype=dtype) for dtype, case in product(("bfloat16", "float16"), cases)]
+    return [replace(case, dtype=dtype) for dtype, case in product(("bfloat16", "float16"), bases)]
 
 
-def call(machine: Machine, case: KvCacheCase) -> dict[str, Any]:
-    """The results as those of a packed batch, and the bytes of both caches afterwards."""
-    arguments = case.arguments(machine)
-    out, lse = tt.kvcache_attention(**arguments, return_lse=True)
-    if out.ndim == 4:
-        rows = sum(case.queries)
-        out, lse = out.reshape(rows, *out.shape[2:]), lse.swapaxes(0, 1).reshape(-1, rows)
-    return {"out": out, "lse": lse} | {name: as_bytes(arguments[name]) for name in CACHES}
+@dataclass(frozen=True)
+class AppendCase:
+    dtype: str
+    fp8_scales: ScaleKind | None
+    layout: str
+    page_size: int
+    kv_heads: int
+    dims: tuple[int, int]
+
+    def __str__(self) -> str:
+        cache = f"fp8({self.fp8_scales})" if self.fp8_scales else self.dtype
+        shape = "d{}/{} h{}".format(*self.dims, self.kv_heads)
+        return f"append {self.dtype} {shape} to {cache} page{self.page_size} {self.layout}"
+
+    def arguments(self, machine: Machine) -> dict[str, Any]:
+        """Half the slots are written. Some values are beyond what an FP8 cache holds."""
+        slots = (
+            np.random.default_rng(0)
+            .permutation(APPEND_PAGES * self.page_size)[::2]
+            .astype(np.int32)
+        )
+        slots[3::7] = -1
+        k, v = (
+            cast(5 * machine.randn((len(slots), self.kv_heads, dim), "float32", seed), self.dtype)
+            for seed, dim in enumerate(self.dims)
+        )
+        shapes = ((APPEND_PAGES, self.page_size, self.kv_heads, dim) for dim in self.dims)
+        earlier = (machine.randn(shape, self.dtype, seed=2) for shape in shapes)
+        stored = FP8 if self.fp8_scales else self.dtype
+        caches = lay_out(self.layout, *(cast(values, stored) for values in earlier))
+        return {
+            "k": k,
+            "v": v,
+            **dict(zip(CACHES, caches, strict=True)),
+            "slots": machine.place(slots),
+            **cache_scales(self.fp8_scales, self.kv_heads, machine),
+        }
+
+    def call(self, machine: Machine) -> dict[str, Any]:
+        """The bytes of both caches afterwards."""
+        arguments = self.arguments(machine)
+        tt.append_kv(**arguments)
+        return {name: as_bytes(arguments[name]) for name in CACHES}
+
+    def _expected(self, arguments: dict[str, Any], name: str) -> NDArray[Any]:
+        values, slots = on_host(cast(arguments[name], "float32")), on_host(arguments["slots"])
+        if self.fp8_scales:
+            scale, limit = arguments[f"{name}_scale"], float(ml_dtypes.finfo(FP8).max)
+            divisor = np.float32(scale) if isinstance(scale, float) else on_host(scale)[:, None]
+            values = (values / divisor).clip(-limit, limit)
+        rows = as_bytes(cast(values, FP8 if self.fp8_scales else self.dtype))
+        cache = on_host(as_bytes(arguments[f"{name}_cache"])).copy()
+        cache[np.divmod(slots[slots >= 0], self.page_size)] = rows[slots >= 0]
+        return cache
+
+    def check(self, machine: Machine) -> list[Outcome]:
+        before = self.arguments(machine)
+        after, again = self.call(machine), self.call(machine)
+        errors = {
+            cache: differing_bytes(after[cache], self._expected(before, name))
+            for name, cache in zip("kv", CACHES, strict=True)
+        }
+        kernel = APPEND_KERNEL if machine.on_gpu else _core.cpu_kernel()
+        return [Outcome.of(self, [kernel], errors, same_results(after, again))]
 
 
-def check(machine: Machine, case: KvCacheCase) -> Iterator[Outcome]:
-    results, again = call(machine, case), call(machine, case)
-    caches, packed, inputs = case.stepped()
-    errors = Expectation(packed, parts.whole(packed), _placed(machine, inputs)).errors(results)
-    for name, cache in caches.items():
-        errors[name] = differing_bytes(on_host(results[name]), as_bytes(cache))
-    plan = tt.explain(tt.kvcache_attention, **case.arguments(machine))
-    repeatable = all(same(results[name], again[name]) for name in results)
-    yield Outcome.of(str(case), str(plan.kernel), errors, repeatable, tuple(plan.helpers))
+def append_cases(machine: Machine) -> list[AppendCase]:
+    shapes = cycle(((16, 8, (128, 128)), (1, 3, (192, 128)), (3, 1, (16, 80))))
+    return [
+        AppendCase(dtype, scales, layout, *next(shapes))
+        for layout, dtype, scales in product(LAYOUTS, machine.dtypes, (None, *SCALE_KINDS))
+    ]

@@ -1,16 +1,14 @@
 """The cases of merge_attention, their reference and their check."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 import truetile as tt
-from truetile.testing.conformance.accuracy import Error, distance, error_limit, lse_limit
-from truetile.testing.conformance.algebra import cast, join, library_of, same, store
-from truetile.testing.conformance.outcome import Outcome
-from truetile.testing.conformance.reference import softmax
-from truetile.testing.machine import Machine, as_torch, find_torch
+from truetile.testing.accuracy import Error, Outcome, distance, error_limit, lse_limit
+from truetile.testing.arrays import as_torch, cast, find_torch, join, library_of, same, store
+from truetile.testing.attention_reference import softmax
+from truetile.testing.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -34,13 +32,30 @@ class MergeCase:
             "dlse": machine.randn(lses.shape[1:], "float32", seed=3),
         }
 
+    def call(self, machine: Machine) -> object:
+        return _compute(self.inputs(machine))
 
-def merge_cases(dtypes: tuple[str, ...]) -> list[MergeCase]:
-    shapes = {2: (2, 77, 3, 128), 5: (301, 4, 40), 3: (1, 33, 2, 256)}
-    return [MergeCase(parts, shape, dtype) for dtype in dtypes for parts, shape in shapes.items()]
+    def check(self, machine: Machine) -> list[Outcome]:
+        inputs = self.inputs(machine)
+        if find_torch() is not None:
+            inputs = {name: as_torch(array) for name, array in inputs.items()}
+        results, again = _compute(inputs), _compute(inputs)
+        exact, plain = _reference(inputs, "float64"), _reference(inputs, self.dtype)
+
+        def error(name: str) -> Error:
+            ours, wanted, rounded = (join([found[name]]) for found in (results, exact, plain))
+            limit = lse_limit(wanted) if name == "lse" else error_limit(rounded, wanted, self.dtype)
+            return Error(distance(ours, wanted), limit)
+
+        def outcome(kernel: str, *names: str) -> Outcome:
+            repeatable = all(same(results[name], again[name]) for name in names)
+            return Outcome.of(self, [kernel], {name: error(name) for name in names}, repeatable)
+
+        backward = [outcome("merge_backward", "douts", "dlses")] if "douts" in results else []
+        return [outcome("merge", "out", "lse"), *backward]
 
 
-def compute(inputs: dict[str, Any]) -> dict[str, Any]:
+def _compute(inputs: dict[str, Any]) -> dict[str, Any]:
     """The gradients come from autograd, so they are left out where there is no torch."""
     if (torch := find_torch()) is None:
         out, lse = tt.merge_attention(list(inputs["outs"]), list(inputs["lses"]))
@@ -68,19 +83,6 @@ def _reference(inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     }
 
 
-def check(machine: Machine, case: MergeCase) -> Iterator[Outcome]:
-    inputs = case.inputs(machine)
-    if find_torch() is not None:
-        inputs = {name: as_torch(array) for name, array in inputs.items()}
-    results, again = compute(inputs), compute(inputs)
-    exact, plain = _reference(inputs, "float64"), _reference(inputs, case.dtype)
-
-    def error(name: str) -> Error:
-        ours, wanted, rounded = (join([found[name]]) for found in (results, exact, plain))
-        limit = lse_limit(wanted) if name == "lse" else error_limit(rounded, wanted, case.dtype)
-        return Error(distance(ours, wanted), limit)
-
-    for kernel, names in (("merge", ("out", "lse")), ("merge_backward", ("douts", "dlses"))):
-        if names[0] in results:
-            repeatable = all(same(results[name], again[name]) for name in names)
-            yield Outcome.of(str(case), kernel, {name: error(name) for name in names}, repeatable)
+def cases(machine: Machine) -> list[MergeCase]:
+    shapes = {2: (2, 77, 3, 128), 5: (301, 4, 40), 3: (1, 33, 2, 256)}
+    return [MergeCase(*each, dtype) for dtype in machine.dtypes for each in shapes.items()]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import truetile as tt
-from truetile.testing.conformance.algebra import arange, as_bytes, beside, cast, library_of
+from truetile.testing.arrays import arange, as_bytes, beside, cast, library_of
 
 Table = NDArray[np.float64]
 Codes = NDArray[np.uint8]
@@ -51,6 +51,8 @@ SPECIFICATIONS = {
     "mxfp4": Format(E2M1, E8M0, 32),
     "nvfp4": Format(E2M1, E4M3, 16),
 }
+FORMATS = tuple(SPECIFICATIONS)
+MX_FORMATS = tuple(name for name in FORMATS if SPECIFICATIONS[name].scales is E8M0)
 
 
 def magnitudes(table: Table) -> Table:

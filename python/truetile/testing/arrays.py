@@ -1,12 +1,39 @@
-"""The few operations that NumPy and torch spell differently. The reference runs on either."""
+"""The few operations that NumPy and torch spell differently. The references run on either."""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from truetile.testing.machine import DTYPES
+import truetile as tt
+
+DTYPES: dict[str, Any] = {
+    "bfloat16": ml_dtypes.bfloat16,
+    "float16": np.float16,
+    "float32": np.float32,
+}
+
+FP8 = "float8_e4m3fn"
+
+
+def find_torch() -> ModuleType | None:
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        return None
+
+
+def as_torch(array: Any) -> Any:
+    import torch
+
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def library_of(array: Any) -> Any:
@@ -58,3 +85,11 @@ def largest(array: Any) -> float:
 
 def same(first: Any, second: Any) -> bool:
     return bool((first == second).all())
+
+
+def parts_of(operand: Any) -> tuple[Any, ...]:
+    return (operand.data, operand.scales) if isinstance(operand, tt.BlockScaled) else (operand,)
+
+
+def stored_bytes(operand: Any) -> int:
+    return sum(part.nbytes for part in parts_of(operand))

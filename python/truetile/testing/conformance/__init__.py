@@ -1,1 +1,0 @@
-"""Checking every kernel against a float64 reference that shares no code with it."""
