@@ -22,9 +22,8 @@ struct RowCursor {
   bool inside;
 
   explicit TT_DEVICE RowCursor(const RowGrid& grid)
-      : batch(blockIdx.x / grid.heads / grid.blocks_per_head()),
-        row(blockIdx.x / grid.heads % grid.blocks_per_head() * kRowsPerBlock +
-            threadIdx.x / kRowLanes),
+      : batch(blockIdx.x / grid.heads / grid.ctas_per_head()),
+        row(blockIdx.x / grid.heads % grid.ctas_per_head() * kRowsPerCta + threadIdx.x / kRowLanes),
         head(blockIdx.x % grid.heads),
         column(threadIdx.x % kRowLanes * kVectorElements),
         inside(row < grid.rows) {}

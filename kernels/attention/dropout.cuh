@@ -114,6 +114,6 @@ class Dropout {
 };
 
 template <bool kOn, bool kRowsAreKeys = false>
-using DropoutIf = Either<kOn, Dropout<kRowsAreKeys>, NoDropout>;
+using DropoutIf = conditional_t<kOn, Dropout<kRowsAreKeys>, NoDropout>;
 
 }  // namespace truetile::kernels

@@ -8,9 +8,9 @@
 namespace truetile::kernels {
 
 // Those of `rows` packed rows, whether or not they exist.
-TT_DEVICE Range tokens_of(const Divisor& group, int first_row, int rows) {
+TT_DEVICE Range tokens_of(const FastDivmod& group, int first_row, int rows) {
   if (first_row + rows <= 0) return {};
-  return {static_cast<int>(group.divide(larger(first_row, 0))),
+  return {static_cast<int>(group.divide(max(first_row, 0))),
           static_cast<int>(group.divide(first_row + rows - 1) + 1)};
 }
 
@@ -65,8 +65,8 @@ class BandMask {
       const int end = elements_before(keys.end - first_key, lane);
 #pragma unroll
       for (int word = 0; word < visible.kWords; ++word) {
-        visible.bits[row][word] = ptx::low_bits(larger(end - 32 * word, 0)) &
-                                  ~ptx::low_bits(larger(begin - 32 * word, 0));
+        visible.bits[row][word] =
+            ptx::low_bits(max(end - 32 * word, 0)) & ~ptx::low_bits(max(begin - 32 * word, 0));
       }
     }
     return visible;
@@ -76,7 +76,7 @@ class BandMask {
   // How many of the thread's elements in a row lie left of `column`; not positive if none does.
   static TT_DEVICE int elements_before(int column, int lane) {
     const int distance = column - fragment_column(lane);
-    return (distance >> 3) * 2 + smaller(distance & 7, 2);
+    return (distance >> 3) * 2 + min(distance & 7, 2);
   }
 
   Band band_;

@@ -1,8 +1,5 @@
 #pragma once
 
-#include "attention/backward_auxiliary.hpp"
-#include "attention/residual.hpp"
-#include "attention/statistics.hpp"
 #include "core/params.hpp"
 #include "core/schedule.hpp"
 #include "core/types.hpp"
@@ -56,7 +53,7 @@ struct DropoutParams {
   static constexpr DropoutParams of(double probability) {
     DropoutParams params = {.gain = static_cast<float>(1 / (1 - probability))};
     const int doubled = static_cast<int>(probability * (2 << kBits));
-    const int threshold = smaller((doubled + 1) / 2, (1 << kBits) - 1);
+    const int threshold = min((doubled + 1) / 2, (1 << kBits) - 1);
     for (int bit = 0; bit < kBits; ++bit)
       params.zeros_of_threshold[bit] = (threshold >> bit & 1) - 1;
     return params;
@@ -114,6 +111,116 @@ struct MergeBackwardParams : MergeParams {
 };
 
 static_assert(sizeof(MergeBackwardParams) <= 4096);
+
+// Backward needs dO . O more exactly than a 16-bit O gives it: where a few keys share a row, dS is
+// a small difference from it. So forward keeps one more byte of each element, its residual.
+//
+// That byte is the eight bits of the float32 from the 16-bit type's last one down. The bit that the
+// two have in common tells which way the element was rounded, even at a tie.
+
+// The place in a float32 of the residual's last bit.
+constexpr int residual_shift(Element element) { return element == Element::bfloat16 ? 9 : 6; }
+
+constexpr u8 residual_of(float value, Element element) {
+  return static_cast<u8>(__builtin_bit_cast(u32, value) >> residual_shift(element));
+}
+
+// The residual is the top byte of `word`, whose other bytes are 0.
+constexpr float with_residual(float rounded, u32 word, Element element) {
+  const int gap = 24 - residual_shift(element);
+  const auto bits = __builtin_bit_cast(u32, rounded);
+  const auto whole =
+      __builtin_bit_cast(float, bits + (static_cast<int>(word - (bits << gap)) >> gap));
+  return whole == whole ? whole : rounded;  // past 0 and infinity lie the bits of NaN
+}
+
+// What backward keeps for each query.
+struct alignas(8) Statistic {
+  float log_sum;  // the LSE in base 2, so that P = exp2(logit - log_sum)
+  float shift;    // dLSE - dO . O, so that dS = P * (dP + shift)
+};
+
+// Past this size the rounding of logit - log sum starts to show, and weights are cut off at 1.
+inline constexpr float kHugeLogSum = 0x1p20F;
+
+// Past this size nothing is left of that difference. The log sum is then lowered by more than its
+// error, which keeps the weight exact where one key dominates.
+inline constexpr float kUnresolvedLogSum = 0x1p23F;
+inline constexpr float kLogSumMargin = 0x1p-21F;
+
+// The float32 sums of dQ keep each 32 columns in the order in which threads hold them, which is
+// free of bank conflicts: 8 adjacent columns are two groups of 4 that lie 16 apart.
+inline constexpr int kSumPanelColumns = 32;
+
+constexpr int place_in_sums(int column) {
+  return column / 32 * 32 + column % 8 / 4 * 16 + column % 32 / 8 * 4 + column % 4;
+}
+
+// The portable pass keeps each 16 columns as four lanes hold them, so that a lane adds 16 bytes.
+constexpr int place_in_quads(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
+
+inline constexpr int kRowLanes = 8;  // threads that share a row, 16 bytes each at a time
+inline constexpr int kRowsPerCta = 32;
+inline constexpr int kRowCtaThreads = kRowLanes * kRowsPerCta;
+inline constexpr int kSinkThreads = 1024;
+
+// A block takes adjacent rows of one head, and adjacent blocks take adjacent heads.
+struct RowGrid {
+  int rows;
+  u32 heads;
+  int columns;
+  Element element;
+
+  constexpr u32 ctas_per_head() const { return ceil_div(rows, kRowsPerCta); }
+};
+
+// A tensor whose rows start on 16-byte boundaries.
+template <class T>
+struct Rows {
+  T* data;
+  i64 batch_stride;
+  i64 row_stride;
+  i64 head_stride;
+};
+
+struct PrepareParams {
+  RowGrid grid;
+  Rows<const u16> out;      // null if it is float32
+  Rows<const u8> residual;  // null if there is none
+  Rows<const float> float_out;
+  Rows<const u16> dout;
+  Rows<const float> dlse;  // null if none arrives
+  const float* lse;        // these two are (batch, heads, rows), contiguous
+  Statistic* statistics;
+  Rows<float> query_sums;  // null unless the fused pass follows
+  int sum_columns;
+  u32* counter;  // the query pass's
+};
+
+struct RoundSumsParams {
+  RowGrid grid;
+  Rows<const float> sums;
+  Rows<u16> result;
+  float scale;
+  bool in_quads;  // the order of the sums: see statistics.hpp
+};
+
+struct AddPartsParams {
+  RowGrid grid;
+  Rows<const u16> parts;  // `count` adjacent heads for each of the result's
+  Rows<u16> result;
+  int count;
+};
+
+struct SinkGradientParams {
+  HeadTable sinks;
+  const Statistic* statistics;
+  float* result;
+  i64 batch;
+  int rows;
+};
 
 }  // namespace truetile::kernels
 
@@ -202,5 +309,119 @@ struct BackwardParams {
 
 }  // namespace truetile::kernels::sm80
 
-#include "attention/sm90_backward.hpp"
-#include "attention/sm90_forward.hpp"
+namespace truetile::kernels::sm90 {
+
+struct ForwardConfig {
+  Element element = Element::bfloat16;
+  int head_dim = 0;
+  int value_dim = 0;
+  int warpgroups = 2;  // consumers, with 64 queries each
+  int block_keys = 0;
+  int stages = 2;
+  int cluster_size = 1;
+  bool q_in_registers = false;
+  int staging_columns = 0;  // of O in shared memory at once; 0 stores it straight from registers
+  bool softcap = false;
+  bool alibi = false;
+  bool dropout = false;
+
+  constexpr bool operator==(const ForwardConfig&) const = default;
+
+  constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
+  constexpr int cta_queries() const { return warpgroups * kWarpgroupRows; }
+  constexpr int cluster_queries() const { return cluster_size * cta_queries(); }
+  constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
+
+  constexpr int shared_bytes() const {
+    const int elements =
+        cta_queries() * (head_dim + staging_columns) + stages * block_keys * (head_dim + value_dim);
+    return elements * kElementBytes + kControlBytes;
+  }
+};
+
+struct ForwardParams {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+  Output out;
+  UnroundedRows unrounded;
+  RowTable<float> lse;  // null if not wanted
+  HeadTable sinks;
+  ScoreParams scores;
+  Schedule schedule;
+  u32 heads_per_kv_head;
+  DropoutParams dropout;
+};
+
+// Every pass keeps rows of two tensors resident and streams the other two past them. In each pair
+// one is head_dim wide (Q or K) and the other value_dim wide (dO or V).
+enum class Pass : int {
+  dq,            // keeps Q and dO; gives dQ
+  dkdv,          // keeps K and V; gives dK and dV
+  dkdv_by_role,  // the same for dims at which dK and dV do not fit one warpgroup's registers
+  fused,         // keys, and adds dQ to a float32 tensor as well
+};
+
+struct BackwardConfig {
+  Element element = Element::bfloat16;
+  Pass pass = Pass::dq;
+  int head_dim = 0;
+  int value_dim = 0;
+  int warpgroups = 2;  // consumers
+  int block_columns = 0;
+  int head_stages = 2;
+  int value_stages = 2;
+  int cluster_size = 1;
+  int held_head_dim = 0;  // how much of the resident rows is kept in registers
+  int held_value_dim = 0;
+  int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
+  bool modifies_scores = false;  // by softcap or ALiBi
+  bool dropout = false;
+
+  constexpr bool operator==(const BackwardConfig&) const = default;
+
+  constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
+  constexpr int row_groups() const { return pass == Pass::dkdv_by_role ? 1 : warpgroups; }
+  constexpr int cta_rows() const { return row_groups() * kWarpgroupRows; }
+  constexpr int cluster_rows() const { return cluster_size * cta_rows(); }
+  constexpr int producer_registers() const { return warpgroups == 2 ? 24 : 32; }
+
+  // Resident rows that go wholly to registers, and are shaped like a streamed block, arrive as one.
+  // That leaves their room to more stages.
+  constexpr bool streams_residents() const {
+    return cta_rows() == block_columns && held_head_dim == head_dim && held_value_dim == value_dim;
+  }
+
+  // What the warpgroups pass on: float32 weights, or two buffers of 16-bit dS and a float32 dQ.
+  constexpr int exchange_bytes() const {
+    if (pass == Pass::fused) return 4 * block_columns * (cta_rows() + head_dim);
+    return pass == Pass::dkdv_by_role ? 4 * block_columns * cta_rows() : 0;
+  }
+
+  constexpr int shared_bytes() const {
+    const int elements = (streams_residents() ? 0 : cta_rows()) * (head_dim + value_dim) +
+                         block_columns * (head_stages * head_dim + value_stages * value_dim) +
+                         warpgroups * kWarpgroupRows * staging_columns;
+    const int statistics = 4 * block_columns * (head_stages + value_stages);
+    return elements * kElementBytes + exchange_bytes() + round_up(statistics, 1024) + kControlBytes;
+  }
+};
+
+struct BackwardParams {
+  TensorMap resident_head;
+  TensorMap resident_value;
+  TensorMap streamed_head;
+  TensorMap streamed_value;
+  TensorMap query_sums;  // of the fused pass
+  Output head_gradient;  // dQ or dK
+  Output value_gradient;
+
+  RowTable<const Statistic> statistics;
+  ScoreParams scores;
+  float scale;
+  Schedule schedule;
+  HeadSplit heads;
+  DropoutParams dropout;
+};
+
+}  // namespace truetile::kernels::sm90

@@ -43,12 +43,12 @@ class SchedulePacked {
 
   // A class is a small floating-point number, rounded up.
   static TT_DEVICE int class_of(int tiles) {
-    const int exponent = larger(32 - __clz(tiles) - kTileCountBits, 0);
+    const int exponent = max(32 - __clz(tiles) - kTileCountBits, 0);
     return exponent * kClassesPerOctave + ((tiles - 1) >> exponent) + 1;
   }
 
   static TT_DEVICE int tiles_in_class(int size_class) {
-    const int exponent = larger(size_class / kClassesPerOctave - 1, 0);
+    const int exponent = max(size_class / kClassesPerOctave - 1, 0);
     return (size_class - exponent * kClassesPerOctave) << exponent;
   }
 

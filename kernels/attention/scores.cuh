@@ -87,8 +87,8 @@ struct alignas(16) ColumnValues {
   TT_DEVICE void start_copy(const Statistic* source, float Statistic::* member, int present) {
 #pragma unroll 1
     for (int first = 0; first < kColumns; first += kWarpThreads) {
-      const int index = smaller(first + ptx::fresh_lane(), kColumns - 1);
-      ptx::copy_word(&pairs->x + index, &(source[smaller(index, present - 1)].*member),
+      const int index = min(first + ptx::fresh_lane(), kColumns - 1);
+      ptx::copy_word(&pairs->x + index, &(source[min(index, present - 1)].*member),
                      index < present ? 4 : 0);
     }
   }
@@ -115,7 +115,7 @@ struct ColumnLogSums {
     float largest = 0;  // between them, the lanes see every column
 #pragma unroll
     for (int first = 0; first < kColumns / 2; first += kWarpThreads) {
-      const float2 pair = source.pairs[smaller(first + ptx::lane(), kColumns / 2 - 1)];
+      const float2 pair = source.pairs[min(first + ptx::lane(), kColumns / 2 - 1)];
       largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     }
 #pragma unroll
@@ -159,8 +159,8 @@ TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
   if constexpr (kElement != Element::float16) return 0;
   constexpr int kLeastBoost = 2;  // below which they lose no more than in bfloat16
   const int width =
-      smaller(rows_are_keys ? band.queries : band.keys, band.end_offset - band.begin_offset);
-  const int boost = __clz(part_steps * kMmaDepth) - __clz(larger(width, 0));
+      min(rows_are_keys ? band.queries : band.keys, band.end_offset - band.begin_offset);
+  const int boost = __clz(part_steps * kMmaDepth) - __clz(max(width, 0));
   return boost < kLeastBoost ? 0 : boost;
 }
 

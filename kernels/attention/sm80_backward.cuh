@@ -72,7 +72,7 @@ class AttentionBackward {
     SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
     SwizzledTile<kColumns, kShape.head_dim> head[kStages];
     SwizzledTile<kColumns, kShape.value_dim> value[kStages];
-    Either<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8> ds;
+    conditional_t<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8> ds;
     ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
     OfWarp of_warp[kShape.warps];
     DenseTile tile;
@@ -218,7 +218,7 @@ class AttentionBackward {
         const u32 word = ptx::fresh_thread() % (2 * kColumns);
         const int query = column + word / 2;
         ptx::copy_word(&shared_.statistics[stage][word % 2].pairs->x + word / 2,
-                       &own().statistics[smaller(query, columns_.end - 1)].log_sum + word % 2,
+                       &own().statistics[min(query, columns_.end - 1)].log_sum + word % 2,
                        query < columns_.end ? sizeof(float) : 0);
       }
     }

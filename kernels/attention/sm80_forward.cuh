@@ -32,7 +32,7 @@ class AttentionForward {
                              tile.head);
         return modifier;
       };
-      constexpr Divisor kOneHead(1);
+      constexpr FastDivmod kOneHead(1);
       Mainloop::attend(shared,
                        {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
                         params.schedule.part_steps},

@@ -18,7 +18,7 @@ namespace truetile::kernels::sm80 {
 // A tile, as it is described in shared memory. Each query has `group` rows.
 struct ForwardTile {
   const Band& band;
-  const Divisor& group;
+  const FastDivmod& group;
   const int& row;
   const int& top_key;
   const int& steps;
@@ -114,7 +114,7 @@ class ForwardMainloop {
                                 tiles.v[step % kStages]);
 
       // The warp may have let the tile's first blocks go by, and may not see its last.
-      const u32 done = 1 + min(step, static_cast<u32>(sight.seen.end - 1 - key) / kKeys);
+      const u32 done = 1 + ::min(step, static_cast<u32>(sight.seen.end - 1 - key) / kKeys);
       const u32 part = part_blocks<kKeys>(tile.part_steps);
       if (done < part) [[likely]]
         continue;

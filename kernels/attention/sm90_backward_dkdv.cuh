@@ -110,7 +110,7 @@ class KeyTile {
 };
 
 template <BackwardConfig kConfig>
-struct KeyPass {
+struct BackwardDkdv {
   using Pipeline = BackwardPipeline<kConfig>;
 
   static TT_DEVICE void run(const BackwardParams& params) {

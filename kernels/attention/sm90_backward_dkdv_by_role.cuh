@@ -15,7 +15,7 @@
 namespace truetile::kernels::sm90 {
 
 template <BackwardConfig kConfig>
-struct RolePass {
+struct BackwardDkdvByRole {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.block_columns;
   static_assert(kConfig.warpgroups == 2);

@@ -10,7 +10,7 @@
 namespace truetile::kernels::sm90 {
 
 template <BackwardConfig kConfig>
-struct QueryPass {
+struct BackwardDq {
   using Pipeline = BackwardPipeline<kConfig>;
   using Consumer = typename Pipeline::Consumer;
   static constexpr Element kElement = kConfig.element;

@@ -19,7 +19,7 @@
 namespace truetile::kernels::sm90 {
 
 template <BackwardConfig kConfig>
-struct FusedPass {
+struct BackwardFused {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.block_columns;
   static constexpr int kConsumers = 2;
@@ -198,7 +198,7 @@ struct FusedPass {
     typename KeyTile<kConfig, Pipeline>::Carries carries;
     KeyTile<kConfig, Pipeline> tile(consumer, carries);
     const int first_key = ptx::uniform(consumer.work->row);
-    consumer.walk({first_key, first_key + kConfig.block_rows()}, [&](Step step) {
+    consumer.walk({first_key, first_key + kConfig.cta_rows()}, [&](Step step) {
       Accumulator<kHalf> dq;
       tile.absorb(step, QueryGradient{half, step, dq});
       if (!step.last()) return;

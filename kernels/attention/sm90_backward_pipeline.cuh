@@ -48,11 +48,11 @@ struct ResidentTiles<0, kHeadDim, kValueDim> {};
 template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
 struct BackwardPipeline {
   static constexpr Element kElement = kConfig.element;
-  static constexpr int kBlocks = kConfig.cluster_blocks;
+  static constexpr int kBlocks = kConfig.cluster_size;
   static constexpr int kColumns = kConfig.block_columns;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
-  static constexpr bool kRowsAreKeys = kConfig.pass != Pass::queries;
+  static constexpr bool kRowsAreKeys = kConfig.pass != Pass::dq;
   static constexpr bool kStreamsResidents = kConfig.streams_residents();
   static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
@@ -131,7 +131,7 @@ struct BackwardPipeline {
     RingBarriers<kConfig.head_stages, kBlocks> head_ring;
     RingBarriers<kConfig.value_stages, kBlocks> value_ring;
     Signals signals;
-    WorkBoard<Assignment, kBlocks, kConfig.block_rows(), kColumns,
+    WorkBoard<Assignment, kBlocks, kConfig.cta_rows(), kColumns,
               kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
         board;
   };
@@ -276,7 +276,7 @@ struct BackwardPipeline {
     TT_DEVICE int first_row_of_warp() const { return warp % 4 * kWarpRows; }
     TT_DEVICE int warp_row() const { return rows.begin + first_row_of_warp(); }
     TT_DEVICE const Band& band() const { return work->sequence.band; }
-    TT_DEVICE int boost() const { return boosted ? larger(work->boost, 1) : 0; }
+    TT_DEVICE int boost() const { return boosted ? max(work->boost, 1) : 0; }
     TT_DEVICE Staging staging() const { return {shared, warp}; }
 
     TT_DEVICE ResidentHead resident_head() const {

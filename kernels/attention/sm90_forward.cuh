@@ -34,7 +34,7 @@ struct AttentionForward {
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kBlocks = kConfig.cluster_blocks;
+  static constexpr int kBlocks = kConfig.cluster_size;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
 
@@ -48,7 +48,7 @@ struct AttentionForward {
     RingBarriers<1> q_ring[kWarpgroups];
     RingBarriers<kStages, kBlocks> k_ring;
     RingBarriers<kStages, kBlocks> v_ring;
-    WorkBoard<Work, kBlocks, kConfig.block_queries(), kKeys, Anchor::last_row> board;
+    WorkBoard<Work, kBlocks, kConfig.cta_queries(), kKeys, Anchor::last_row> board;
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
@@ -84,7 +84,7 @@ struct AttentionForward {
       load_next(shared_.k, keys_, params_.k, corner);
       hand_out();
       // Drawing late keeps the blocks level; this is just early enough to hide the round trip.
-      const int draw_at = smaller(steps, 2);
+      const int draw_at = min(steps, 2);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
         const ptx::BoxCorner previous = corner;

@@ -116,7 +116,7 @@ class ForwardMainloop {
         continue;
       const bool last = key == last_key;
       output_carry.take(output.values, first, last, softmax.end_part(carry, first, last));
-      part_end = larger(key - part_keys, last_key);
+      part_end = max(key - part_keys, last_key);
       first = false;
     }
 
@@ -136,8 +136,8 @@ class ForwardMainloop {
   const u32& part_steps_;
   int warp_;
   Turns<kConfig.warpgroups> turns_;
-  RingCursor<kConfig.stages, kConfig.cluster_blocks> keys_;
-  RingCursor<kConfig.stages, kConfig.cluster_blocks> values_;
+  RingCursor<kConfig.stages, kConfig.cluster_size> keys_;
+  RingCursor<kConfig.stages, kConfig.cluster_size> values_;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -9,7 +9,7 @@ namespace truetile::kernels {
 struct RowTotals {
   float normalizer[kThreadRows];
   float lse[kThreadRows];
-  Weight weight[kThreadRows];  // without a sink
+  Denominator weight[kThreadRows];  // without a sink
 
   TT_DEVICE void amplify(float gain) {
     for (float& factor : normalizer) factor *= gain;
@@ -147,9 +147,9 @@ class OnlineSoftmax {
 #pragma unroll
     for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
       int& chain = chains[index / 2 % 2];
-      chain = max(chain, __float_as_int(scores.at(row, index)));
+      chain = ::max(chain, __float_as_int(scores.at(row, index)));
     }
-    return __int_as_float(max(chains[0], chains[1]));
+    return __int_as_float(::max(chains[0], chains[1]));
   }
 
   // Finds the `least` that the next maximum may be.

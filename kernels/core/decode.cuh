@@ -148,7 +148,7 @@ struct Decoder {
       return in_both_halves(from_e4m3(byte));
     } else {
       // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.
-      const u32 powers = max(byte * kExponentOnes, kExponentOnes / 2);
+      const u32 powers = ::max(byte * kExponentOnes, kExponentOnes / 2);
       return ptx::fma_bf16x2(powers, 0, powers);
     }
   }

@@ -78,7 +78,7 @@ constexpr u32 mx_scale(u32 largest_bits, Minifloat type, bool round_up) {
   const u32 carry = round_up ? ~type.largest_bits & kMantissaBits : 0;
   const int top_exponent = static_cast<int>(type.largest_bits >> 23) - 127;
   const int scale = static_cast<int>((largest_bits + carry) >> 23) - top_exponent;
-  return largest_bits < kInfinityBits ? larger(scale, 0) : kMxNan;
+  return largest_bits < kInfinityBits ? max(scale, 0) : kMxNan;
 }
 
 // The bits of an E8M0 scale as a float. 2^-127 is subnormal.
@@ -122,9 +122,9 @@ constexpr float nvfp4_multiplier(float rounded_scale, float global_scale) {
 constexpr u8 encode(Minifloat type, float value) {
   const int bits = __builtin_bit_cast(int, value);
   const int magnitude = bits & 0x7fffffff;
-  const int saturated = smaller(magnitude, static_cast<int>(type.largest_bits));
+  const int saturated = min(magnitude, static_cast<int>(type.largest_bits));
   const int first_binade = 127 + type.min_exponent;
-  const int binade = larger(saturated >> 23, first_binade);
+  const int binade = max(saturated >> 23, first_binade);
   // Floats just above this one are spaced like the binade's codes, so the addition rounds.
   const int offset = (binade + 23 - type.mantissa_bits) << 23;
   const float sum = __builtin_bit_cast(float, saturated) + __builtin_bit_cast(float, offset);

@@ -21,7 +21,7 @@ TT_DEVICE int part_blocks(u32 length) {
 TT_DEVICE void in_parts(int blocks, int part_blocks, auto run, auto end) {
 #pragma unroll 1
   for (bool first = true;; first = false) {
-    const int count = smaller(blocks, part_blocks);
+    const int count = min(blocks, part_blocks);
     blocks -= count;
     run(count);
     if (first && blocks == 0) [[likely]]
@@ -67,7 +67,7 @@ class Carry {
     u32 adds = !first;
 #pragma unroll
     for (int begin = 0; begin < kCount; begin += kAtOnce) {
-      const int end = smaller(begin + kAtOnce, kCount);
+      const int end = min(begin + kAtOnce, kCount);
       ptx::pin(adds);
       if (adds) {
 #pragma unroll

@@ -37,6 +37,8 @@ TT_DEVICE Prefix scan(int value, Combine combine) {
 
 // Read by the whole block, a block's worth at a time. Sequences -1 and `count` are the gaps.
 struct Offsets {
+  static constexpr auto kMax = [](int a, int b) { return max(a, b); };
+
   struct Extent {
     Range rows;
     bool intact;
@@ -66,10 +68,10 @@ struct Offsets {
   // The rows up to `end` that no earlier sequence has.
   TT_DEVICE Range claim(i64 end, int& claimed) const {
     const int inside = end < 0 || end > total ? 0 : static_cast<int>(end);
-    const Prefix highest = scan(inside, larger);
-    const int first = larger(claimed, highest.before);
-    claimed = larger(claimed, highest.total);
-    return {first, larger(first, inside)};
+    const Prefix highest = scan(inside, kMax);
+    const int first = max(claimed, highest.before);
+    claimed = max(claimed, highest.total);
+    return {first, max(first, inside)};
   }
 
   static TT_DEVICE bool fell(i64 end, Range rows) { return end >= 0 && end < rows.begin; }
@@ -83,10 +85,10 @@ struct Offsets {
       const i64 end = offset(first + threadIdx.x);
       const Range rows = claim(end, claimed);
       if (!fell(end, rows)) continue;
-      deepest = larger(deepest, total - static_cast<int>(end));
+      deepest = max(deepest, total - static_cast<int>(end));
       highest = rows.begin;
     }
-    disputed = {total - scan(deepest, larger).total, scan(highest, larger).total};
+    disputed = {total - scan(deepest, kMax).total, scan(highest, kMax).total};
   }
 };
 

@@ -45,7 +45,7 @@ constexpr int consumer_registers(int consumers, int producer_registers, int prod
 
 // The width of a TMA store, for rows that pass through `staging_columns` of shared memory.
 constexpr int store_columns(int columns, int staging_columns) {
-  return smaller(panel_columns(columns), panel_columns(staging_columns));
+  return min(panel_columns(columns), panel_columns(staging_columns));
 }
 
 struct Output {

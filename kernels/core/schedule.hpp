@@ -36,8 +36,8 @@ struct Band {
   static constexpr Band of(int queries, int keys, Reach reach) {
     return {.queries = queries,
             .keys = keys,
-            .begin_offset = keys - queries - smaller(reach.left, keys),
-            .end_offset = keys - queries + smaller(reach.right, queries) + 1};
+            .begin_offset = keys - queries - min(reach.left, keys),
+            .end_offset = keys - queries + min(reach.right, queries) + 1};
   }
 
   // The same pairs, with the keys in the role of queries.
@@ -47,11 +47,11 @@ struct Band {
   constexpr int position(int query) const { return query + keys - queries; }
 
   constexpr Range keys_of(int query) const {
-    return {larger(query + begin_offset, 0), smaller(query + end_offset, keys)};
+    return {max(query + begin_offset, 0), min(query + end_offset, keys)};
   }
 
   constexpr Range existing(Range rows) const {
-    return {larger(rows.begin, 0), smaller(rows.end, queries)};
+    return {max(rows.begin, 0), min(rows.end, queries)};
   }
 
   constexpr Range keys_seen_by_any(Range rows) const {
@@ -82,7 +82,7 @@ struct TileOrder {
 
   constexpr TileIndex at(u32 index) const {
     const u32 group_start = tiles - group_heads * tiles_per_head;
-    u32 flat_head = smaller(index, group_start) / tiles_per_head;
+    u32 flat_head = min(index, group_start) / tiles_per_head;
     u32 rank = index - flat_head * tiles_per_head;
     if (index >= group_start) {
       flat_head += rank % group_heads;
@@ -107,9 +107,9 @@ struct Tiling {
   constexpr TileOrder order(int batch, int tiles_per_head, int columns) const {
     const int all_heads = batch * heads;
     const int wanted =
-        clamped(cached_columns / larger(columns, 1), ceil_div(2 * clusters, tiles_per_head),
-                ceil_div(3 * clusters, tiles_per_head));
-    const int group_heads = uneven ? smaller(wanted, all_heads) : 1;
+        clamp(cached_columns / max(columns, 1), ceil_div(2 * clusters, tiles_per_head),
+              ceil_div(3 * clusters, tiles_per_head));
+    const int group_heads = uneven ? min(wanted, all_heads) : 1;
     return {.heads = static_cast<u32>(heads),
             .tiles_per_head = static_cast<u32>(tiles_per_head),
             .group_heads = static_cast<u32>(group_heads),

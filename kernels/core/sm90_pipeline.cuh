@@ -114,7 +114,7 @@ class Turns {
 // `while_waiting` runs before that wait, in a warp of the last consumer but one.
 template <auto kConfig, bool kWaitsFirst = true>
 TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
-  constexpr int kBlocks = kConfig.cluster_blocks;
+  constexpr int kBlocks = kConfig.cluster_size;
   constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp == 0 && ptx::elect_one()) {

@@ -58,7 +58,7 @@ struct SharedTile : SwizzledTile<kRows, kColumns, kInBands> {
 template <int kDepth, int kHeld>
 struct Resident {
   const SharedTile<kWarpgroupRows, kDepth>& tile;
-  Operand<larger(kHeld, kMmaDepth)> held;
+  Operand<max(kHeld, kMmaDepth)> held;
 
   TT_DEVICE Resident(const SharedTile<kWarpgroupRows, kDepth>& tile, int warp_row) : tile(tile) {
     const int lane = ptx::fresh_lane();

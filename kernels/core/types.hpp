@@ -56,17 +56,17 @@ struct IndexTable {
 };
 
 template <bool kFirst, class First, class Second>
-struct Choice {
-  using Type = First;
+struct conditional {
+  using type = First;
 };
 
 template <class First, class Second>
-struct Choice<false, First, Second> {
-  using Type = Second;
+struct conditional<false, First, Second> {
+  using type = Second;
 };
 
 template <bool kFirst, class First, class Second>
-using Either = typename Choice<kFirst, First, Second>::Type;
+using conditional_t = typename conditional<kFirst, First, Second>::type;
 
 template <class T>
 constexpr T ceil_div(T value, T divisor) {
@@ -78,23 +78,26 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
-constexpr int larger(int a, int b) { return a > b ? a : b; }
-constexpr int clamped(int value, int low, int high) { return smaller(larger(value, low), high); }
+// These two compare as int. They hide CUDA's ::min and ::max, which other types must ask for.
+template <class T>
+concept Integer32 = sizeof(T) <= 4 && requires(T value) { value % 2; };
+constexpr int min(Integer32 auto a, Integer32 auto b) { return int(a) < int(b) ? a : b; }
+constexpr int max(Integer32 auto a, Integer32 auto b) { return int(a) > int(b) ? a : b; }
+constexpr int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 // The denominator of a softmax, sum * 2^power. An LSE would lose the sum beside a huge power.
-struct alignas(8) Weight {
+struct alignas(8) Denominator {
   float power;
   float sum;
 };
 
 // Divides numbers below 2^31 by a multiplication.
-struct Divisor {
+struct FastDivmod {
   u32 value;
   u32 shift = 0;
   u32 multiplier;
 
-  constexpr explicit Divisor(u32 value) : value(value) {
+  constexpr explicit FastDivmod(u32 value) : value(value) {
     while (u64{1} << shift < value) ++shift;
     multiplier = static_cast<u32>(ceil_div<u64>(u64{1} << (31 + shift), value));
   }
@@ -104,7 +107,8 @@ struct Divisor {
   }
 };
 
-// Shared tiles are stored as panels whose rows are one swizzle span: 128 bytes, or else 64.
-constexpr int panel_columns(int columns) { return columns % 64 == 0 ? 64 : 32; }
+// A tile in shared memory is stored as panels, whose rows are one swizzle span.
+constexpr int swizzle_bytes(int row_bytes) { return row_bytes % 128 == 0 ? 128 : 64; }
+constexpr int panel_columns(int columns) { return swizzle_bytes(2 * columns) / 2; }  // of 16 bits
 
 }  // namespace truetile::kernels

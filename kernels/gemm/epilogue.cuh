@@ -15,7 +15,7 @@ TT_DEVICE void sum_in_parts(Sums& sums, int steps, int part, auto add) {
   Carry<kCount> carry;
 #pragma unroll 1
   for (int first = 0;; first += part) {
-    add(first, smaller(first + part, steps));
+    add(first, min(first + part, steps));
     if (first + part >= steps) break;
     carry.take(values, first == 0);
   }
@@ -43,7 +43,7 @@ struct Factor {
 // Any feature past the last gets the last one's.
 TT_DEVICE float bias_of(const GemmResult& result, int feature) {
   if (result.bias.data == nullptr) return 0;
-  return lookup(result.bias, 0, smaller(feature, result.features - 1));
+  return lookup(result.bias, 0, min(feature, result.features - 1));
 }
 
 template <Element kElement>

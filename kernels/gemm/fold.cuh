@@ -29,7 +29,7 @@ class FoldRow {
     for (int first = 0; first < columns_; first += kLoads * kWarpThreads * kBlock) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        top_scale_ = max(top_scale_, scale_at(first + (i * kWarpThreads + ptx::lane()) * kBlock));
+        top_scale_ = ::max(top_scale_, scale_at(first + (i * kWarpThreads + ptx::lane()) * kBlock));
       }
     }
     top_scale_ = ptx::warp_max(top_scale_);
@@ -39,7 +39,7 @@ class FoldRow {
 
   // Columns past the last get the last one's.
   TT_DEVICE int scale_at(int column) const {
-    const u32 block = static_cast<u32>(smaller(column, columns_ - 1)) / kBlock;
+    const u32 block = static_cast<u32>(min(column, columns_ - 1)) / kBlock;
     return scales_[block / 4 * source_.layout.group_bytes() + block % 4];
   }
 
@@ -124,7 +124,7 @@ class Folder {
   template <Format kFormat>
   static TT_DEVICE uint4 fold_half_block(const Codes<kFormat, 2>& codes, int power, int sampled,
                                          Loss& loss) {
-    const auto larger = ptx::larger_magnitude<Element::float16>;
+    const auto greater = ptx::larger_magnitude<Element::float16>;
     const u32 factor =
         ptx::pack<Element::float16>(ptx::power_of_two(power), ptx::power_of_two(power));
     u32 words[4];
@@ -134,17 +134,17 @@ class Folder {
       const u32 bytes = bytes_of<kFormat>(codes.words[i / 2], i % 2);
       const u32 low = halves_of<kFormat>(bytes, 0);
       const u32 high = halves_of<kFormat>(bytes, 1);
-      largest = i == 0 ? larger(low, high) : larger(largest, larger(low, high));
+      largest = i == 0 ? greater(low, high) : greater(largest, greater(low, high));
       words[i] =
           ptx::f16x4_to_e4m3x4(ptx::multiply_f16x2(low, factor), ptx::multiply_f16x2(high, factor));
       if (i == sampled) loss.count(bytes, words[i]);
     }
-    largest = larger(largest, ptx::exchange(largest, 1));
-    const int bits = larger(largest, largest << 16) >> 16 & 0x7fff;
+    largest = greater(largest, ptx::exchange(largest, 1));
+    const int bits = greater(largest, largest << 16) >> 16 & 0x7fff;
     constexpr int kInfinity = 0x7c00;
     constexpr int kTopExponent = 15 + 8;  // of e4m3's largest binade, in float16
     const int depth = bits >= kInfinity ? kMostDepth + 1 : kTopExponent - (bits >> 10) - power;
-    if (bits != 0) loss.depth = max(loss.depth, depth);
+    if (bits != 0) loss.depth = ::max(loss.depth, depth);
     const float top = ptx::widen(bits, Element::float16) * ptx::power_of_two(power);
     loss.squares = fmaf(top, top, loss.squares);
     return {words[0], words[1], words[2], words[3]};
@@ -226,8 +226,8 @@ class Fold {
       for (int panel = threadIdx.x; panel < ceil_div(operand.rows, kFoldPanelRows);
            panel += kFoldThreads) {
         const int first = panel * kFoldPanelRows;
-        const int end = first + smaller(kFoldPanelRows, operand.rows - first);
-        operand.rows_left[panel] = larger(end - larger(first, first_late), 0);
+        const int end = first + min(kFoldPanelRows, operand.rows - first);
+        operand.rows_left[panel] = max(end - max(first, first_late), 0);
       }
     }
   }

@@ -68,8 +68,7 @@ struct FoldParams {
   }
 
   constexpr u32 early_rows_of(int side) const {
-    const u32 early_features =
-        smaller(early_rows - smaller(early_rows, leading_tokens), features());
+    const u32 early_features = min(early_rows - min(early_rows, leading_tokens), features());
     return side == 1 ? early_features : early_rows - early_features;
   }
 };
@@ -196,7 +195,7 @@ struct GemmConfig {
   Gemm kernel = Gemm::wide;
   Format format = Format::mxfp8;  // of the weights
   int tokens = 0;
-  int cluster_blocks = 1;  // that share the activations
+  int cluster_size = 1;  // that share the activations
   int weight_stages = 0;
   int token_stages = 0;  // of 128 bytes a token
 

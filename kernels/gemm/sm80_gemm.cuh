@@ -317,8 +317,7 @@ class Gemm {
   struct Shared {
     union {
       Activations::Stages activations[kTurns];
-      float4 sums[larger(kTurns - 1, 1)][kTurns == 1 ? 1 : kTokenTiles * kFeatureTiles]
-                 [kTurnThreads];
+      float4 sums[max(kTurns - 1, 1)][kTurns == 1 ? 1 : kTokenTiles * kFeatureTiles][kTurnThreads];
     };
     Weights::Buffer weights[kGemmWarps];
   };
@@ -332,7 +331,7 @@ class Gemm {
   static TT_DEVICE Corner corner_of(const GemmParams& params) {
     const u32 first = blockIdx.x / (kGroup * params.feature_tiles) * kGroup;
     const u32 place = blockIdx.x - first * params.feature_tiles;
-    const u32 height = smaller(kGroup, params.token_tiles - first);
+    const u32 height = min(kGroup, params.token_tiles - first);
     const int tokens = params.two_terms ? kConfig.tokens / 2 : kConfig.tokens;
     return {static_cast<int>(first + place % height) * tokens,
             static_cast<int>(place / height) * kConfig.features()};

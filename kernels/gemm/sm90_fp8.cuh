@@ -45,7 +45,7 @@ TT_DEVICE void wait_until_folded(const FoldParams& params, TileCorner corner) {
   if (params.early_rows == params.rows()) return;
   const auto wait = [](const FoldedOperand& operand, int row) {
     // The second block of a pair can lie past the last feature.
-    ptx::wait_for_zero(operand.rows_left + smaller(row, operand.rows - 1) / kFoldPanelRows);
+    ptx::wait_for_zero(operand.rows_left + min(row, operand.rows - 1) / kFoldPanelRows);
   };
   wait(params.operands[0], corner.token);
   wait(params.operands[1], corner.feature);
@@ -76,7 +76,7 @@ class Fp8Gemm {
  private:
   static constexpr int kTokens = kConfig.tokens;
   static constexpr int kHalf = kTokens / 2;
-  static constexpr int kPair = kConfig.cluster_blocks;
+  static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kStages = kConfig.weight_stages;
   static constexpr int kDepth = kStepDepth / kElementBytes;  // tiles count pairs of codes
   static_assert(kTokens == kFoldPanelRows && kFoldPanelRows % kTileFeatures == 0);
@@ -131,7 +131,7 @@ class Fp8Gemm {
       sync_warpgroup(consumer);  // the last tile has done with its factors
 #pragma unroll
       for (int i = thread; i < thread + kTokens; i += kWarpgroupThreads) {
-        const int token = smaller(corner.token + i, params.result.tokens - 1);
+        const int token = min(corner.token + i, params.result.tokens - 1);
         ptx::copy_word(token_factors + i, params.fold.operands[0].factors + token, 4);
       }
 

@@ -35,7 +35,7 @@ class ScaleRow {
   template <bool kInner>
   TT_DEVICE void start_copy(u32& destination, const BlockMatrix& matrix, int word) const {
     const u8* const source = words_ + i64{word} * matrix.layout.group_bytes();
-    const int bytes = kInner ? smaller(end_, 4) : clamped(end_ - 4 * word, 0, 4);
+    const int bytes = kInner ? min(end_, 4) : clamp(end_ - 4 * word, 0, 4);
     if (kInner || static_cast<u32>(reinterpret_cast<u64>(source)) != matrix.cut_scale_word) {
       return ptx::copy_word(&destination, source, bytes);
     }

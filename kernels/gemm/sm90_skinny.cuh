@@ -62,7 +62,7 @@ class SkinnyWeights {
     const int left = params_.pass_features - part * kPartFeatures;
     ptx::Mbarrier& full = control_.full[stage];
     if (ptx::elect_one()) {
-      full.arrive_expecting(smaller(left, kPartFeatures) * kRowBytes);
+      full.arrive_expecting(min(left, kPartFeatures) * kRowBytes);
       ptx::tma_load(stages_[stage].address(), params_.weight_maps[part],
                     {step_ * kRowBytes, feature_ + part * kPartFeatures}, full);
     }
@@ -110,7 +110,7 @@ class SkinnyWeights {
   TT_DEVICE int stage() const { return taken_ % kSkinnyStages; }
 
   TT_DEVICE void begin_pass(int first) {
-    const int features = smaller(params_.pass_features, params_.result.features - first);
+    const int features = min(params_.pass_features, params_.result.features - first);
     feature_ = first;
     step_ = features > 0 ? first_step_ : params_.steps;
 #pragma unroll
@@ -393,7 +393,7 @@ class SkinnyGemm {
       totals[0] += pair.x;
       totals[1] += pair.y;
     }
-    const int end = smaller(first + params.pass_features, result.features);
+    const int end = min(first + params.pass_features, result.features);
     with_element(result.element, [&]<Element kElement>() {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

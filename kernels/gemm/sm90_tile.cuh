@@ -23,9 +23,7 @@ class TileWalk {
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
   TT_DEVICE int first_step() const { return split() * tiling_.split_steps; }
-  TT_DEVICE int end_step() const {
-    return smaller(first_step() + tiling_.split_steps, tiling_.steps);
-  }
+  TT_DEVICE int end_step() const { return min(first_step() + tiling_.split_steps, tiling_.steps); }
 
   TT_DEVICE void for_each(auto visit) const {
     const u32 tiles = tiling_.feature_tiles * tiling_.token_tiles;
@@ -33,7 +31,7 @@ class TileWalk {
 #pragma unroll 1
     for (u32 tile = ptx::cluster_index(); tile < tiles; tile += ptx::cluster_count()) {
       const u32 first = tile / group_tiles * tiling_.group;
-      const u32 size = smaller(tiling_.group, tiling_.token_tiles - first);
+      const u32 size = min(tiling_.group, tiling_.token_tiles - first);
       const u32 rest = tile % group_tiles;
       visit(TileCorner{static_cast<int>(rest / size * kPair + blockIdx.x % kPair) * kTileFeatures,
                        static_cast<int>(first + rest % size) * tiling_.tile_tokens});
@@ -75,7 +73,7 @@ class Epilogue {
       : params_(params),
         result_(params.result),
         corner_(corner),
-        tokens_(smaller(params.tiling.tile_tokens, result_.tokens - corner.token)),
+        tokens_(min(params.tiling.tile_tokens, result_.tokens - corner.token)),
         warp_(warp) {
     const Factor whole(result_);
     const float factor = whole.second;
@@ -83,7 +81,7 @@ class Epilogue {
     first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const int feature = smaller(first_feature() + 8 * row, result_.features - 1);
+      const int feature = min(first_feature() + 8 * row, result_.features - 1);
       factors_[row] = feature_factors == nullptr ? factor : factor * feature_factors[feature];
       biases_[row] = bias_of(result_, feature);
     }

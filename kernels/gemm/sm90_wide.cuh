@@ -42,7 +42,7 @@ class WideGemm {
  private:
   static constexpr Format kFormat = kConfig.format;
   static constexpr int kTokens = kConfig.tokens;
-  static constexpr int kPair = kConfig.cluster_blocks;
+  static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kRowBytes = step_bytes(kFormat);
   static constexpr int kScaleThreads = 2 * kWarpThreads;
 

@@ -9,7 +9,7 @@ namespace truetile::kernels {
 inline constexpr int kLatentColumns = 512;
 inline constexpr int kMlaKeyColumns = kLatentColumns + 64;
 
-struct MlaParams : PagedWork {
+struct MlaParams : PagedBaseParams {
   CacheSide cache;
   QueryRows q_nope;
   QueryRows q_pe;
@@ -54,14 +54,14 @@ struct MlaConfig {
   Element element = Element::bfloat16;
   bool fp8 = false;
   int stages = 0;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
 
   constexpr bool operator==(const MlaConfig&) const = default;
 
   constexpr PagedTile tile() const {
-    return {cluster_blocks * kWarpgroupRows, kMlaKeys, cluster_blocks};
+    return {cluster_size * kWarpgroupRows, kMlaKeys, cluster_size};
   }
-  constexpr Element product_element() const { return fp8 ? Element::float16 : element; }
+  constexpr Element mma_element() const { return fp8 ? Element::float16 : element; }
   constexpr int landing_stages() const { return fp8 ? 3 : stages; }
   static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }

@@ -47,17 +47,17 @@ struct MlaShared {
   static constexpr int kStages = kConfig.stages;
   static constexpr int kFinishers = kConfig.fp8 ? 2 : 1;  // warps
   using Codes = SharedTile<kMlaKeys, kMlaKeyColumns / 2, true>;
-  using Cursor = RingCursor<kStages, kConfig.cluster_blocks>;
+  using Cursor = RingCursor<kStages, kConfig.cluster_size>;
 
   MlaStage stages[kStages];
   SharedTile<kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
-  Either<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
+  conditional_t<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
   RowEnd ends[kWarpgroupRows];
   RowAddresses<kMlaKeys> row_addresses;
   ItemBoard board;
   RingBarriers<kConfig.landing_stages()> landed;
-  RingBarriers<kStages, kConfig.cluster_blocks> ring;
+  RingBarriers<kStages, kConfig.cluster_size> ring;
   ptx::Mbarrier weighed[kStages];
   ptx::Mbarrier turns[kStages];
   RingBarriers<1> ends_ring;
@@ -83,7 +83,7 @@ struct MlaShared {
 
   // The block's first row of an item.
   static TT_DEVICE int first_row(const Item& item) {
-    return item.row + (kConfig.cluster_blocks > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
+    return item.row + (kConfig.cluster_size > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
   }
 };
 
@@ -108,7 +108,7 @@ class MlaScorer {
 
  private:
   using Queries = Operand<kHeldQueryColumns>;
-  static constexpr Element kElement = kConfig.product_element();
+  static constexpr Element kElement = kConfig.mma_element();
   static constexpr int kSlices = kMlaKeyColumns / kMmaDepth;
   static constexpr int kHeldSlices = kHeldQueryColumns / kMmaDepth;
 
@@ -244,7 +244,7 @@ class MlaScorer {
 
   // A negative stage is none.
   TT_DEVICE void give_turn(int stage) const {
-    shared_.turns[larger(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
+    shared_.turns[max(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
   }
 
   TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {
@@ -341,8 +341,7 @@ class MlaOutput {
 #pragma unroll
     for (int i = 0; i < 2 * kMlaKeys / kMmaDepth; ++i) {
       const int key = i / 2 * kMmaDepth;
-      ptx::Wgmma<kColumns / 2, kConfig.product_element()>::template run<ptx::Major::mn,
-                                                                        ptx::Major::mn>(
+      ptx::Wgmma<kColumns / 2, kConfig.mma_element()>::template run<ptx::Major::mn, ptx::Major::mn>(
           halves[i % 2], weights + block.offset(key, 0),
           values + block.offset(key, i % 2 * kColumns / 2), true);
     }

@@ -71,11 +71,11 @@ class StepCache {
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
     const CacheRequests& requests = params.requests;
-    const int request = blockIdx.x / params.request_blocks;
-    const u32 thread = blockIdx.x % params.request_blocks * kCacheStepThreads + threadIdx.x;
-    const u32 threads = params.request_blocks * kCacheStepThreads;
+    const int request = blockIdx.x / params.request_ctas;
+    const u32 thread = blockIdx.x % params.request_ctas * kCacheStepThreads + threadIdx.x;
+    const u32 threads = params.request_ctas * kCacheStepThreads;
     const CacheStep step = requests.step_of(request);
-    const int count = gridDim.x / params.request_blocks;
+    const int count = gridDim.x / params.request_ctas;
     const bool sound = owns_its_tokens(requests.queries, request, count) &&
                        owns_its_tokens(requests.appended, request, count) &&
                        step.fault == CacheStep::Fault::none;

@@ -18,9 +18,9 @@ struct alignas(16) RowEnd {
 };
 
 // Writes the LSEs of the thread's two rows, or their weights and what the merge has to know.
-TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const PackedRows& rows,
-                                RowTotals totals, const CacheFactor& value_scale,
-                                RowEnd (&ends)[kThreadRows]) {
+TT_DEVICE void write_statistics(const PagedBaseParams& work, const Item& item,
+                                const PackedRows& rows, RowTotals totals,
+                                const CacheFactor& value_scale, RowEnd (&ends)[kThreadRows]) {
   const PagedRequest request = item.request;
   const PagedResults& results = work.results;
   const int split = item.split;
@@ -46,7 +46,7 @@ TT_DEVICE void write_statistics(const PagedWork& work, const Item& item, const P
       const u32 index = token * work.schedule.heads.all() + head;
       const u32 partial = request.first_partial + split * stride + index;
       destination = results.partial_out + partial_offset(partial, results.value_dim);
-      if (writes) results.partial_weights[partial] = totals.weight[i];
+      if (writes) results.partial_denominators[partial] = totals.weight[i];
       if (writes && split == 0) {
         results.merged[request.first_merged + index] = {
             out_offset,     work.lse_strides.of(request, token, head),

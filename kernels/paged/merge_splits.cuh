@@ -11,7 +11,7 @@ class MergeSplits {
  public:
   static TT_DEVICE void run(const MergeSplitsParams& params) {
     constexpr int kWarps = kMergeSplitsThreads / kWarpThreads;
-    const Divisor& warps_per_row = params.warps_per_row;
+    const FastDivmod& warps_per_row = params.warps_per_row;
     u32 index = blockIdx.x * kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
@@ -45,8 +45,8 @@ class MergeSplits {
     constexpr int kOwnWeights = ceil_div(kInFlight, kRowLanes);
     const int lane = ptx::lane() % kRowLanes;
     // Lanes past the last columns take those again, and write the same values.
-    const int chunk = smaller(part * merged_columns(kNarrow) / kPartialChunk + lane / 4,
-                              (results.value_dim - 1) / kPartialChunk);
+    const int chunk = min(part * merged_columns(kNarrow) / kPartialChunk + lane / 4,
+                          (results.value_dim - 1) / kPartialChunk);
     const float* const columns = results.partial_out + chunk * 2 * kPartialChunk + lane % 4 * 4;
     const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
                                                      : -ptx::infinity();
@@ -71,21 +71,21 @@ class MergeSplits {
         if (split_of(i) < row.splits) parts[i] = ptx::load_in_order<float4>(next[i % 2]);
       }
       // These are needed first and loaded last, or ptxas holds back some of the others.
-      Weight own[kOwnWeights];
+      Denominator own[kOwnWeights];
 #pragma unroll
       for (int i = 0; i < kOwnWeights; ++i) {
         const int load = i * kRowLanes + lane;
         own[i] = {-ptx::infinity(), 0};
         if (load < kInFlight && split_of(load) < row.splits) {
           const auto [power, sum] =
-              ptx::load_in_order<float2>(results.partial_weights + partial_of(load));
+              ptx::load_in_order<float2>(results.partial_denominators + partial_of(load));
           own[i] = {power, sum};
         }
       }
 
       const float before = largest;
 #pragma unroll
-      for (Weight& weight : own) {
+      for (Denominator& weight : own) {
         weight.power = fminf(fmaxf(weight.power, kNoMaximum), -kNoMaximum);  // overflows tie
         largest = fmaxf(largest, weight.power);
       }
@@ -93,7 +93,7 @@ class MergeSplits {
       const float correction = before == largest ? 1 : ptx::exp2(before - largest);
       float added = 0;
 #pragma unroll
-      for (Weight& weight : own) added += weight.sum *= ptx::exp2(weight.power - largest);
+      for (Denominator& weight : own) added += weight.sum *= ptx::exp2(weight.power - largest);
       sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(added));
       out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
 #pragma unroll

@@ -76,8 +76,8 @@ struct alignas(16) PagedTotals {
 };
 
 struct PagedHeads {
-  Divisor kv_heads;
-  Divisor group;
+  FastDivmod kv_heads;
+  FastDivmod group;
 
   constexpr u32 all() const { return kv_heads.value * group.value; }
 };
@@ -90,18 +90,18 @@ struct SchedulePagedParams {
   int most_keys;
   Reach reach;
   PagedHeads heads;
-  Divisor block_keys;
-  Divisor tile_rows;
+  FastDivmod block_keys;
+  FastDivmod tile_rows;
   int workers;
-  int overhead;            // what starting an item costs, in blocks
-  Divisor shortest_split;  // of the automatic ones
+  int overhead;               // what starting an item costs, in blocks
+  FastDivmod shortest_split;  // of the automatic ones
   PagedTotals* totals;
 
-  bool in_shares;
-  Divisor teams;
-  Divisor team_size;
-  Divisor teams_per_request;  // if all were alike; one of these two is 1
-  Divisor requests_per_team;
+  bool stream_k;
+  FastDivmod teams;
+  FastDivmod team_size;
+  FastDivmod teams_per_request;  // if all were alike; one of these two is 1
+  FastDivmod requests_per_team;
 
   int fixed_splits;        // 0 for automatic ones
   int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
@@ -146,7 +146,7 @@ struct PagedResults {
 
   PagedTotals* totals;
   float* partial_out;  // normalised, and without the sinks
-  Weight* partial_weights;
+  Denominator* partial_denominators;
   MergedRow* merged;
 };
 
@@ -160,7 +160,7 @@ constexpr i64 partial_offset(u32 row, int value_dim) {
 
 struct MergeSplitsParams : PagedResults {
   bool narrow;  // for a few rows with many splits
-  Divisor warps_per_row;
+  FastDivmod warps_per_row;
 };
 
 // A warp of the merge reads this many splits side by side, and so takes fewer columns.
@@ -174,7 +174,7 @@ inline constexpr int kFewestTmaRows = 8;
 struct PagedTile {
   int rows;
   int block_keys;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
 };
 
 // The keys or the values.
@@ -188,12 +188,12 @@ struct CacheSide {
   CacheFactor scale;
 };
 
-struct PagedWork {
+struct PagedBaseParams {
   const u8* entries;     // of the page table
   i64 entry_strides[2];  // in bytes
   bool wide_entries;
   u32 pages;
-  Divisor page_size;
+  FastDivmod page_size;
   int piece_rows;  // a power of two that divides a key block, and all pages but a request's last
   u32 part_steps;
 
@@ -210,7 +210,7 @@ struct QueryRows {
   RowStrides strides;
 };
 
-struct PagedParams : PagedWork {
+struct PagedParams : PagedBaseParams {
   CacheSide k;
   CacheSide v;
   QueryRows q;
@@ -231,7 +231,7 @@ struct AppendedSide {
   char* cache;
   i64 cache_strides[3];  // page, slot, head
   Element cache_element;
-  Divisor row_chunks;
+  FastDivmod row_chunks;
   CacheFactor scale;
 };
 
@@ -311,7 +311,7 @@ struct CacheRequests {
     const i64 left_pad = entry_or(left_pads, request, 0);
     const i64 start = positions < 0 ? 0 : start_of(request);
     const int turned =
-        larger(step.appended.size(), queries_advance ? step.queries.size() : !step.queries.empty());
+        max(step.appended.size(), queries_advance ? step.queries.size() : !step.queries.empty());
     if (row < 0 || row >= rows) return {Fault::row};
     if (length < 0 || length > table.most_keys - step.appended.size()) return {Fault::length};
     if (left_pad < 0 || left_pad > length + step.appended.size()) return {Fault::left_pad};
@@ -374,13 +374,13 @@ struct SteppedSide : AppendedSide {
   int heads;
 };
 
-// `request_blocks` adjacent blocks share a request.
+// `request_ctas` adjacent blocks share a request.
 struct CacheStepParams {
   CacheRequests requests;
   SeenTable seen;
   Rotation rotation;
   SteppedSide sides[3];  // q, k and v
-  u32 request_blocks;
+  u32 request_ctas;
 };
 
 }  // namespace truetile::kernels
@@ -401,14 +401,14 @@ namespace truetile::kernels::sm90 {
 
 struct PagedConfig {
   static constexpr int warpgroups = 2;
-  static constexpr int cluster_blocks = 1;
+  static constexpr int cluster_size = 1;
 
   ForwardConfig forward;  // `alibi` stands for softcap too, which is then chosen at run time
   int fp8_stages = 0;     // in which an e4m3 cache's blocks land; 0 for a 16-bit cache
 
   constexpr bool operator==(const PagedConfig&) const = default;
 
-  constexpr PagedTile tile() const { return {forward.block_queries(), forward.block_keys}; }
+  constexpr PagedTile tile() const { return {forward.cta_queries(), forward.block_keys}; }
   constexpr bool fp8() const { return fp8_stages > 0; }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
   // Copying rows of three panels takes more, and consumers with narrow values can spare it.

@@ -108,15 +108,16 @@ class SchedulePaged {
                                  int blocks, float all_blocks) {
     if (params.fixed_splits > 0) {
       const int rows = request.band.queries * params.heads.group.value;
-      return rows <= params.most_split_rows ? clamped(blocks, 1, params.fixed_splits) : 1;
+      return rows <= params.most_split_rows ? clamp(blocks, 1, params.fixed_splits) : 1;
     }
     // More waves level the blocks, but only up to the splits that merge in one round trip.
-    const int waves = clamped(
+    const int waves = clamp(
         all_blocks * ptx::reciprocal(params.workers * kAmpleSplits * params.shortest_split.value),
         1, kMostWavesOfSplits);
     const float in_one_wave = blocks * ptx::reciprocal(all_blocks + 1e-3F) * params.workers;
-    const int splits = larger(in_one_wave, smaller(in_one_wave * waves, kSplitsMergedAtOnce));
-    return clamped(splits, 1, larger(params.shortest_split.divide(blocks), 1));
+    const int splits = max(static_cast<int>(in_one_wave),
+                           min(static_cast<int>(in_one_wave * waves), kSplitsMergedAtOnce));
+    return clamp(splits, 1, max(params.shortest_split.divide(blocks), 1));
   }
 
   // Gives the request its splits and their scratch, and its place and first item within its class.
@@ -146,7 +147,7 @@ class SchedulePaged {
   // Two to an octave, with the longest first.
   static TT_DEVICE int class_of(float blocks) {
     const int halves_of_octaves = (__float_as_int(blocks + 1.0F) >> 22) - 2 * 127;
-    return larger(kClasses - 1 - halves_of_octaves, 0);
+    return max(kClasses - 1 - halves_of_octaves, 0);
   }
 
   static TT_DEVICE void start_classes(const SchedulePagedParams& params, Shared& shared) {

@@ -13,7 +13,7 @@ class PagedAttention {
  public:
   static TT_DEVICE void run(const PagedParams& params) {
     Shared& shared = shared_memory<Shared>();
-    const Divisor& group = params.schedule.heads.group;
+    const FastDivmod& group = params.schedule.heads.group;
     shared.description.for_each(params, [&](Item& item) {
       const int steps = ptx::uniform(item.steps);
       const float key_scale =

@@ -11,7 +11,7 @@ namespace truetile::kernels::sm80 {
 template <PagedTile kTile>
 class PagedItems {
  public:
-  TT_DEVICE void for_each(const PagedWork& work, auto visit) {
+  TT_DEVICE void for_each(const PagedBaseParams& work, auto visit) {
     const bool finds = ptx::uniform(threadIdx.x / kWarpThreads) == 0;
     if (finds) finder_ = {};
     ptx::wait_for_previous_grid();
@@ -37,14 +37,14 @@ class PagedItems {
 
 // Starts to copy the block at `first_key`. A page id outside the pool marks the item as broken.
 template <class Copy>
-TT_DEVICE void copy_paged(auto& tile, const PagedWork& work, const CacheSide& side, int columns,
-                          Item& item, int first_key) {
+TT_DEVICE void copy_paged(auto& tile, const PagedBaseParams& work, const CacheSide& side,
+                          int columns, Item& item, int first_key) {
   const u8* const entries = work.entries + item.request.index * work.entry_strides[0];
   const u8* const head = side.data + item.kv_head * side.head_bytes;
   const int last_key = item.keys.end - 1;
   bool in_pool = true;
   Copy::start(tile, columns, [&](int row) {
-    const u32 key = smaller(first_key + row, last_key);
+    const u32 key = min(first_key + row, last_key);
     const u32 page = work.page_size.divide(key);
     const auto* const entry = reinterpret_cast<const u32*>(entries + page * work.entry_strides[1]);
     const u32 id = __ldg(entry);

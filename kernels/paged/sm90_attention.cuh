@@ -216,7 +216,7 @@ class PagedAttention {
     SharedTile<kKeys, kForward.value_dim / 2> v_codes[kLandingStages];
   };
 
-  struct Shared : Either<kFp8, Codes, NoCodes> {
+  struct Shared : conditional_t<kFp8, Codes, NoCodes> {
     SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
     SharedTile<kKeys, kForward.head_dim> k[kStages];
     SharedTile<kKeys, kForward.value_dim> v[kStages];
@@ -228,7 +228,7 @@ class PagedAttention {
     RingBarriers<kStages> v_ring;
   };
   static_assert(sizeof(Shared) +
-                        kForward.block_queries() * kForward.staging_columns * kElementBytes <=
+                        kForward.cta_queries() * kForward.staging_columns * kElementBytes <=
                     kConfig.shared_bytes() &&
                 kConfig.shared_bytes() <= kMaxSharedBytes);
 

@@ -61,7 +61,7 @@ class ItemCursor {
 
 // The job of one warp.
 template <PagedTile kTile>
-TT_DEVICE void post_items(const PagedWork& work, ItemBoard& board) {
+TT_DEVICE void post_items(const PagedBaseParams& work, ItemBoard& board) {
   RingCursor<ItemBoard::kSlots> cursor(board.ring);
   ItemFinder<kTile> finder = {};
 #pragma unroll 1
@@ -84,22 +84,20 @@ TT_DEVICE void prefetch_row(const u8* row, int bytes) {
 
 // By a whole warp. `guess` is shared memory of its own.
 template <PagedTile kTile, int kKeys>
-TT_DEVICE void prefetch_first_keys(const PagedWork& work, Item& guess, const auto&... sides) {
-  if (!work.schedule.in_shares || !ItemFinder<kTile>::first_in_share(work, guess)) return;
+TT_DEVICE void prefetch_first_keys(const PagedBaseParams& work, Item& guess, const auto&... sides) {
+  if (!work.schedule.stream_k || !ItemFinder<kTile>::first_in_share(work, guess)) return;
   __syncwarp();
   const int end = guess.top_key + kTile.block_keys;
-  const Range keys = {
-      larger(guess.keys.begin, end - smaller(kKeys, guess.steps * kTile.block_keys)),
-      smaller(guess.keys.end, end)};
+  const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
+                      min(guess.keys.end, end)};
   const u8* const entries = work.entries + guess.request.index * work.entry_strides[0];
-  const int first = kTile.cluster_blocks > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
-  constexpr int kStride = kTile.cluster_blocks * kWarpThreads;
+  const int first = kTile.cluster_size > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
+  constexpr int kStride = kTile.cluster_size * kWarpThreads;
   u32 ids[kKeys / kStride];
 #pragma unroll
   for (int i = 0; i < kKeys / kStride; ++i) {
     const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    const auto* const entry =
-        entries + work.page_size.divide(larger(key, 0)) * work.entry_strides[1];
+    const auto* const entry = entries + work.page_size.divide(max(key, 0)) * work.entry_strides[1];
     ids[i] = key >= keys.begin ? *reinterpret_cast<const u32*>(entry) : work.pages;
   }
 #pragma unroll
@@ -130,7 +128,7 @@ struct alignas(16) RowAddresses {
 template <PagedTile kTile, int kCacheElementBytes, bool kByRows>
 class PageLoader {
  public:
-  TT_DEVICE PageLoader(const PagedWork& work, const CacheSide& side, Item& item,
+  TT_DEVICE PageLoader(const PagedBaseParams& work, const CacheSide& side, Item& item,
                        RowAddresses<kTile.block_keys>& addresses)
       : work_(work),
         side_(side),
@@ -154,7 +152,7 @@ class PageLoader {
 #pragma unroll
     for (int i = 0; i < kPlaces; ++i) {
       const int key = first_key + row_ + i * kWarpThreads;
-      const u32 nearest = clamped(key, first_needed_, last_needed_);
+      const u32 nearest = clamp(key, first_needed_, last_needed_);
       const u32 page = work_.page_size.divide(nearest);
       const auto* const entry =
           reinterpret_cast<const u32*>(entries_ + page * work_.entry_strides[1]);
@@ -194,7 +192,7 @@ class PageLoader {
 
  private:
   static constexpr int kKeys = kTile.block_keys;
-  static constexpr int kBlocks = kTile.cluster_blocks;
+  static constexpr int kBlocks = kTile.cluster_size;
   static constexpr int kPlaces = kByRows ? ceil_div(kKeys, kWarpThreads) : 1;
 
   struct Place {
@@ -263,7 +261,7 @@ class PageLoader {
     landed.arrive(lane == 0);
   }
 
-  const PagedWork& work_;
+  const PagedBaseParams& work_;
   const CacheSide& side_;
   Item& item_;
   RowAddresses<kKeys>& addresses_;
@@ -290,7 +288,7 @@ TT_DEVICE u32 thread_among() {
 template <int kWarps, int kRows, int kColumns, bool kInBands>
 TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Range kept) {
   constexpr int kThreads = kWarps * kWarpThreads;
-  constexpr int kRowThreads = larger(kThreads / kRows, 1);
+  constexpr int kRowThreads = max(kThreads / kRows, 1);
 #pragma unroll 1
   for (u32 thread = thread_among<kWarps>(); thread < kRows * kRowThreads; thread += kThreads) {
     const int row = thread % kRows;
@@ -310,7 +308,7 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes
   constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
   constexpr int kRoundColumns = kInBands ? kColumns / 3 : kColumns;  // longer rounds spill
   constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
-  constexpr int kAhead = smaller(kChunks, 4);  // reads queue behind those of the tensor cores
+  constexpr int kAhead = min(kChunks, 4);  // reads queue behind those of the tensor cores
   const u32 thread = thread_among<kWarps>();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
@@ -371,7 +369,7 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, in
   });
   constexpr int kTopPower = 14;
   const int exponent = __float_as_int(ptx::max_lanes<4>(largest)) >> 23;
-  const int shortfall = larger(exponent - 127 - kTopPower, -64);
+  const int shortfall = max(exponent - 127 - kTopPower, -64);
 
   const float factor = ptx::power_of_two(-shortfall);
   for_each_slice([&](u32(&pairs)[4], u32 address) {
@@ -393,7 +391,7 @@ class Supply {
  public:
   static constexpr bool kFp8 = sizeof(LandingTile) < sizeof(Tile);
 
-  TT_DEVICE Supply(Tile (&stages)[kStages], RingBarriers<kStages, kTile.cluster_blocks>& ring,
+  TT_DEVICE Supply(Tile (&stages)[kStages], RingBarriers<kStages, kTile.cluster_size>& ring,
                    LandingTile (&landing)[kLandingStages], RingBarriers<kLandingStages>& landed,
                    bool holds_values)
       : stages_(stages),
@@ -404,13 +402,13 @@ class Supply {
 
   // The next item is asked for on `wanted`, if that is given.
   template <bool kByRows>
-  TT_DEVICE void load(const PagedWork& work, const CacheSide& side, Item& item,
+  TT_DEVICE void load(const PagedBaseParams& work, const CacheSide& side, Item& item,
                       RowAddresses<kTile.block_keys>& addresses, ptx::Mbarrier* wanted) {
     constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
     PageLoader<kTile, kFp8 ? 1 : kElementBytes, kByRows> loader(work, side, item, addresses);
     int left = ptx::uniform(item.steps);
     int key = ptx::uniform(item.top_key);
-    const int draw_at = smaller(left, kStepsToDraw);
+    const int draw_at = min(left, kStepsToDraw);
     if (left > 0) loader.look_up(key);
 #pragma unroll 1
     for (Range seen = first_seen(item);; key -= kKeys, --left, seen = next_seen(seen)) {
@@ -492,7 +490,7 @@ class Supply {
 
   Tile (&stages_)[kStages];
   LandingTile (&landing_)[kLandingStages];
-  RingCursor<kStages, kTile.cluster_blocks> ring_;
+  RingCursor<kStages, kTile.cluster_size> ring_;
   RingCursor<kLandingStages> landed_;
   bool holds_values_;
 };
@@ -505,7 +503,7 @@ TT_DEVICE auto supply_of(Tile (&stages)[kStages], auto& ring,
 }
 
 // Calls body<by rows>().
-TT_DEVICE void with_way_of_loading(const PagedWork& work, auto body) {
+TT_DEVICE void with_way_of_loading(const PagedBaseParams& work, auto body) {
   if (work.piece_rows >= kFewestTmaRows) return body.template operator()<false>();
   body.template operator()<true>();
 }

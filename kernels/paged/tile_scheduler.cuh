@@ -47,7 +47,7 @@ struct PackedRow {
 // An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
 class PackedRows {
  public:
-  TT_DEVICE PackedRows(const Item& item, int first, const Divisor& group)
+  TT_DEVICE PackedRows(const Item& item, int first, const FastDivmod& group)
       : first_(first),
         first_head_(item.kv_head * group.value),
         queries_(item.request.band.queries),
@@ -63,7 +63,7 @@ class PackedRows {
   int first_;
   u32 first_head_;
   u32 queries_;
-  const Divisor& group_;
+  const FastDivmod& group_;
 };
 
 // For a warp's rows of an item.
@@ -111,11 +111,11 @@ class PagedShares {
     for (int first = 0; first < params.requests; first += kWarpThreads) {
       const u32 blocks = blocks_of(params, read_request(params, first));
       cost += blocks;
-      longest = max(longest, blocks);
+      longest = ::max(longest, blocks);
     }
     cost = ptx::warp_sum(cost) + params.requests * params.overhead;
-    const auto share_of = [&](u32 blocks, const Divisor& teams) {
-      return max(teams.divide(blocks + teams.value - 1), params.shortest_split.value);
+    const auto share_of = [&](u32 blocks, const FastDivmod& teams) {
+      return ::max(teams.divide(blocks + teams.value - 1), params.shortest_split.value);
     };
     // Where requests are alike, each gets the same number of whole teams, or each team of whole
     // requests. A few teams then idle, but fewer results come in parts.
@@ -141,7 +141,7 @@ class PagedShares {
       request.first_share = share_ - start % share_;
     }
     if (request.index >= params.requests) request.first_item = params.teams.value;
-    request.splits = 1 + ceil_div<u32>(larger(blocks - request.first_share, 0), share_);
+    request.splits = 1 + ceil_div<u32>(max(blocks - request.first_share, 0), share_);
 
     // Neighbours have at most one team in common, so these places are their own.
     const u32 split = ptx::lanes_where(request.splits > 1);
@@ -166,7 +166,7 @@ class PagedShares {
 
   static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) {
     const int index = first + ptx::lane();
-    const i64 length = params.lengths[smaller(index, params.requests - 1)];
+    const i64 length = params.lengths[min(index, params.requests - 1)];
     return request_of(params, index, {0, params.queries}, index < params.requests ? length : 0,
                       Sequence::Kind::real);
   }
@@ -185,11 +185,11 @@ class ItemFinder {
  public:
   // Describes the next item in shared memory, or says there and here that none is left.
   // `before_drawing()` may hold back a draw from the queue.
-  TT_DEVICE bool next(const PagedWork& work, Item& item, auto before_drawing) {
-    const bool found = work.schedule.in_shares ? next_in_share(work, item)
-                                               : next_in_queue(work, item, before_drawing);
+  TT_DEVICE bool next(const PagedBaseParams& work, Item& item, auto before_drawing) {
+    const bool found = work.schedule.stream_k ? next_in_share(work, item)
+                                              : next_in_queue(work, item, before_drawing);
     if (!found) item.steps = -1;
-    if (!found && work.schedule.in_shares && blockIdx.x == 0)
+    if (!found && work.schedule.stream_k && blockIdx.x == 0)
       work.schedule.totals->merged_rows = shares_.merged_rows(work.schedule);
     started_ = true;
     __syncwarp();
@@ -197,17 +197,17 @@ class ItemFinder {
   }
 
   // The first item of a call in shares. It writes nothing but `item`.
-  static TT_DEVICE bool first_in_share(const PagedWork& work, Item& item) {
+  static TT_DEVICE bool first_in_share(const PagedBaseParams& work, Item& item) {
     return ItemFinder{}.next_in_share(work, item);
   }
 
  private:
   static constexpr int kKeys = kTile.block_keys;
 
-  static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_blocks; }
-  static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_blocks; }
+  static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
+  static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
 
-  TT_DEVICE bool next_in_share(const PagedWork& work, Item& item) {
+  TT_DEVICE bool next_in_share(const PagedBaseParams& work, Item& item) {
     const SchedulePagedParams& schedule = work.schedule;
     const u32 team = schedule.team_size.divide(worker());
     const u32 member = worker() - team * schedule.team_size.value;
@@ -229,7 +229,7 @@ class ItemFinder {
       describe(work, item, member - tile * schedule.heads.kv_heads.value, tile,
                team - request.first_item, [&](u32 split, u32 blocks) {
                  const u32 start = request.first_share + (split - 1) * request.share;
-                 return split == 0 ? 0 : split == request.splits ? blocks : min(start, blocks);
+                 return split == 0 ? 0 : split == request.splits ? blocks : ::min(start, blocks);
                });
       return true;
     }
@@ -238,13 +238,13 @@ class ItemFinder {
 
   // A worker starts on the item with its own number. Single blocks draw the others first come,
   // first served, and clusters, whose blocks must agree, take them in turn.
-  TT_DEVICE bool next_in_queue(const PagedWork& work, Item& item, auto before_drawing) {
+  TT_DEVICE bool next_in_queue(const PagedBaseParams& work, Item& item, auto before_drawing) {
     PagedTotals* const totals = work.schedule.totals;
     const u32 requests = totals->requests;
     const u32 items = totals->items;
     if (!started_) {
       taken_ = worker();
-    } else if (kTile.cluster_blocks > 1 || workers() >= items) {
+    } else if (kTile.cluster_size > 1 || workers() >= items) {
       taken_ += workers();
     } else {
       before_drawing();
@@ -256,7 +256,7 @@ class ItemFinder {
     const u32 index = is_decode ? totals->first_decode + decodes : taken_ - decodes;
     // The indices of a kind only rise, so the search goes on from its last item's request.
     u32 place = is_decode ? decode_place_ : place_;
-    for (int started = kWarpThreads; started == kWarpThreads; place += larger(started - 1, 0)) {
+    for (int started = kWarpThreads; started == kWarpThreads; place += max(started - 1, 0)) {
       const PagedRequest& request = work.schedule.sorted[place + ptx::lane()];
       const u32 first_item = request.first_item;
       ptx::prefetch_line(&request);
@@ -270,23 +270,24 @@ class ItemFinder {
     const u32 splits = item.request.splits;
     const auto [_, kv_head, rank] = place_in_request(work, item.request, index, items);
     describe(work, item, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
-      return split * (blocks / splits) + min(split, blocks % splits);
+      return split * (blocks / splits) + ::min(split, blocks % splits);
     });
     return true;
   }
 
   // Tiles are laid out from the end of these rows, so that only the first can be partial.
-  static TT_DEVICE u32 rows_of(const PagedWork& work, const PagedRequest& request) {
+  static TT_DEVICE u32 rows_of(const PagedBaseParams& work, const PagedRequest& request) {
     return round_up<u32>(request.band.queries * work.schedule.heads.group.value,
-                         smaller(kTile.rows, kWarpgroupRows));
+                         min(kTile.rows, kWarpgroupRows));
   }
 
   // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
   // so they go in TileOrder. A decode's heads share pages, and change fastest.
-  static TT_DEVICE TileIndex place_in_request(const PagedWork& work, const PagedRequest& request,
-                                              u32 index, u32 all_items) {
+  static TT_DEVICE TileIndex place_in_request(const PagedBaseParams& work,
+                                              const PagedRequest& request, u32 index,
+                                              u32 all_items) {
     constexpr int kLevellingWaves = 3;
-    const Divisor& kv_heads = work.schedule.heads.kv_heads;
+    const FastDivmod& kv_heads = work.schedule.heads.kv_heads;
     const u32 tiles = ceil_div<u32>(rows_of(work, request), kTile.rows);
     index -= request.first_item;
     if (tiles == 1 || kv_heads.value == 1) {
@@ -296,15 +297,15 @@ class ItemFinder {
     const int per_head = tiles * request.splits;
     const u32 items = per_head * kv_heads.value;
     const int grouped = kLevellingWaves * workers() - (all_items - request.first_item - items);
-    const u32 group_heads = clamped(grouped / per_head, 1, kv_heads.value);
+    const u32 group_heads = clamp(grouped / per_head, 1, kv_heads.value);
     return TileOrder{kv_heads.value, static_cast<u32>(per_head), group_heads, items}.at(index);
   }
 
   // Tiles are counted from the last. Key blocks start on a piece of a page, and a split starts at
   // `first_block(split, blocks)` of them.
-  static TT_DEVICE void describe(const PagedWork& work, Item& item, int kv_head, u32 tile,
+  static TT_DEVICE void describe(const PagedBaseParams& work, Item& item, int kv_head, u32 tile,
                                  int split, auto first_block) {
-    const Divisor& group = work.schedule.heads.group;
+    const FastDivmod& group = work.schedule.heads.group;
     const Band band = item.request.band;
     const int row = rows_of(work, item.request) - (tile + 1) * kTile.rows;
     const Range keys = band.keys_seen_by_any(tokens_of(group, row, kTile.rows));
@@ -318,12 +319,12 @@ class ItemFinder {
     item.split = split;
     item.top_key = top - kKeys;
     item.steps = steps;
-    if constexpr (kTile.rows / kTile.cluster_blocks > kWarpgroupRows) {
+    if constexpr (kTile.rows / kTile.cluster_size > kWarpgroupRows) {
       const int warpgroup = ptx::lane() % 2;
       const Range tokens = tokens_of(group, row + warpgroup * kWarpgroupRows, kWarpgroupRows);
       const Range seen = band.keys_seen_by_any(tokens);
-      const Range own = {larger(top - seen.end, 0) / kKeys,
-                         smaller(ceil_div(larger(top - seen.begin, 0), kKeys), steps)};
+      const Range own = {max(top - seen.end, 0) / kKeys,
+                         min(ceil_div(max(top - seen.begin, 0), kKeys), steps)};
       item.of_warpgroup[warpgroup] = {tokens, seen.empty() || own.empty() ? Range{} : own};
     }
   }

@@ -10,7 +10,7 @@ TT_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 TT_DEVICE float nan() { return __int_as_float(0x7fffffff); }
 
 // Stops at 2^-126.
-TT_DEVICE float power_of_two(int power) { return __int_as_float(max(power + 127, 1) << 23); }
+TT_DEVICE float power_of_two(int power) { return __int_as_float(::max(power + 127, 1) << 23); }
 
 TT_DEVICE float exp2(float x) {
   float y;

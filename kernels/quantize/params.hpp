@@ -7,7 +7,8 @@
 namespace truetile::kernels {
 
 inline constexpr int kQuantizeThreads = 128;
-inline constexpr int kStripColumns = 16;  // that a thread quantises: an NVFP4 block, or half an MX
+inline constexpr int kSegmentColumns =
+    16;  // that a thread quantises: an NVFP4 block, or half an MX
 
 // A thread works on the same columns of several rows, whose loads overlap. Such a team of rows is
 // spread evenly over a tile of swizzled scales, which makes its scales neighbours in memory.
@@ -15,22 +16,22 @@ inline constexpr int kTeamRows = 4;
 inline constexpr int kTeamRowStep = kSwizzleRows / kTeamRows;
 
 // How threads cover a batch of matrices, and the padding of their scales.
-struct TeamGrid {
+struct RowGroupGrid {
   i64 rows;         // of one matrix
   i64 scale_rows;   // the same, with padding
   u64 teams;        // of one matrix
   u64 row_threads;  // side by side
   u64 threads;
 
-  static constexpr TeamGrid covering(i64 matrices, i64 rows, i64 scale_rows, u64 row_threads) {
+  static constexpr RowGroupGrid covering(i64 matrices, i64 rows, i64 scale_rows, u64 row_threads) {
     const u64 teams = scale_rows / kSwizzleRows * kTeamRowStep +
-                      smaller(static_cast<int>(scale_rows % kSwizzleRows), kTeamRowStep);
+                      min(static_cast<int>(scale_rows % kSwizzleRows), kTeamRowStep);
     return {rows, scale_rows, teams, row_threads, matrices * teams * row_threads};
   }
 };
 
 // The values to quantise. The rows of all matrices lie `row_bytes` apart.
-struct StripSource {
+struct SegmentSource {
   const char* data;
   i64 row_bytes;
   i64 columns;
@@ -38,8 +39,8 @@ struct StripSource {
 };
 
 struct QuantizeParams {
-  TeamGrid grid;
-  StripSource source;
+  RowGroupGrid grid;
+  SegmentSource source;
   u8* data;           // contiguous
   bool data_aligned;  // every strip is whole, and `data` is on a 16-byte boundary
   u8* scales;         // contiguous
@@ -50,15 +51,15 @@ struct QuantizeParams {
 };
 
 struct GlobalScaleParams {
-  TeamGrid grid;
-  StripSource source;
+  RowGroupGrid grid;
+  SegmentSource source;
   Element element;
   u32* counters;  // two, which are zero before and after
   float* global_scale;
 };
 
 struct DequantizeParams {
-  TeamGrid grid;
+  RowGroupGrid grid;
   BlockMatrix source;
   bool source_aligned;        // every chunk is whole, and aligned to its size
   const float* global_scale;  // 1 if null
@@ -69,7 +70,7 @@ struct DequantizeParams {
 
 // The grid is that of `out`, with a thread for each of its columns.
 struct ConvertScalesParams {
-  TeamGrid grid;
+  RowGroupGrid grid;
   i64 blocks;
   const u8* source;
   ScaleLayout source_layout;

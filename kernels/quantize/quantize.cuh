@@ -12,7 +12,7 @@
 
 namespace truetile::kernels {
 
-// A thread's place in a TeamGrid.
+// A thread's place in a RowGroupGrid.
 TT_DEVICE u64 thread_in_grid() {
   return static_cast<u64>(blockIdx.x) * kQuantizeThreads + threadIdx.x;
 }
@@ -22,7 +22,7 @@ TT_DEVICE u64 thread_in_grid() {
 class Team {
  public:
   // The compiler divides in 32 bits when the operands fit.
-  TT_DEVICE Team(const TeamGrid& grid, u64 thread) : grid_(grid) {
+  TT_DEVICE Team(const RowGroupGrid& grid, u64 thread) : grid_(grid) {
     u64 team = thread / grid.row_threads;
     position_ = thread - team * grid.row_threads;
     matrix_ = team < grid.teams ? 0 : team / grid.teams;
@@ -54,10 +54,10 @@ class Team {
 
  private:
   TT_DEVICE int rows_until(i64 end) const {
-    return min(end - first_row_, static_cast<i64>(kSwizzleRows));
+    return ::min(end - first_row_, static_cast<i64>(kSwizzleRows));
   }
 
-  const TeamGrid& grid_;
+  const RowGroupGrid& grid_;
   i64 matrix_;
   i64 first_row_;
   u64 position_;
@@ -67,21 +67,21 @@ class Team {
 
 // How many of the `width` columns from `first` on lie in the row.
 TT_DEVICE int columns_inside(i64 columns, i64 first, int width) {
-  return larger(min(columns - first, static_cast<i64>(width)), 0);
+  return max(static_cast<int>(::min(columns - first, static_cast<i64>(width))), 0);
 }
 
 // The values that a thread quantises, as they lie in memory.
 template <Element kElement>
 struct alignas(16) Strip {
   static constexpr bool kWide = kElement == Element::float32;
-  static constexpr int kWords = kWide ? kStripColumns : kStripColumns / 2;
+  static constexpr int kWords = kWide ? kSegmentColumns : kSegmentColumns / 2;
 
   u32 words[kWords];
 
   // The other columns keep their zeros.
   TT_DEVICE void load_first(const char* address, int columns) {
 #pragma unroll
-    for (int i = 0; i < kStripColumns; ++i) {
+    for (int i = 0; i < kSegmentColumns; ++i) {
       if (i >= columns) break;
       if constexpr (kWide) {
         words[i] = reinterpret_cast<const u32*>(address)[i];
@@ -118,8 +118,9 @@ struct TeamStrips {
   Strip<kElement> strips[kTeamRows] = {};
   int columns;  // inside the matrix
 
-  TT_DEVICE TeamStrips(const StripSource& source, const Team& team)
-      : columns(columns_inside(source.columns, team.position() * kStripColumns, kStripColumns)) {
+  TT_DEVICE TeamStrips(const SegmentSource& source, const Team& team)
+      : columns(
+            columns_inside(source.columns, team.position() * kSegmentColumns, kSegmentColumns)) {
     const auto for_each_row = [&](auto load) {
       const char* const first = source.data + team.position() * sizeof(Strip<kElement>);
 #pragma unroll
@@ -159,8 +160,8 @@ class Quantize {
   };
 
   template <Format kFormat>
-  struct alignas(kStripColumns / elements_per_byte(kFormat)) Codes {
-    static constexpr int kWords = kStripColumns / elements_per_byte(kFormat) / 4;
+  struct alignas(kSegmentColumns / elements_per_byte(kFormat)) Codes {
+    static constexpr int kWords = kSegmentColumns / elements_per_byte(kFormat) / 4;
 
     u32 words[kWords];
 
@@ -175,7 +176,7 @@ class Quantize {
   template <Format kFormat>
   static TT_DEVICE void quantize(const QuantizeParams& params, const Team& team,
                                  const TeamStrips<kElement>& values) {
-    constexpr int kBlockStrips = block_size(kFormat) / kStripColumns;
+    constexpr int kBlockStrips = block_size(kFormat) / kSegmentColumns;
     const u64 position = team.position();
     const i64 row_bytes = static_cast<u64>(params.source.columns) / elements_per_byte(kFormat);
     const float global_scale = kFormat == Format::nvfp4 ? *params.global_scale : 1;
@@ -183,7 +184,7 @@ class Quantize {
     for (int member = 0; member < kTeamRows; ++member) {
       const Strip<kElement>& strip = values.strips[member];
       u32 largest = strip.largest_bits();
-      if constexpr (kBlockStrips == 2) largest = max(largest, ptx::exchange(largest, 1));
+      if constexpr (kBlockStrips == 2) largest = ::max(largest, ptx::exchange(largest, 1));
 
       Scale scale = {};  // that of padding
       if (values.columns > 0 && team.has_values(member)) {
@@ -275,7 +276,7 @@ class GlobalScale {
       const TeamStrips<kElement> values(params.source, Team(params.grid, thread));
 #pragma unroll
       for (const Strip<kElement>& strip : values.strips) {
-        largest = max(largest, largest_finite_bits(strip));
+        largest = ::max(largest, largest_finite_bits(strip));
       }
     }
     return largest;
@@ -286,9 +287,9 @@ class GlobalScale {
     if (const u32 bits = strip.largest_bits(); bits < kInfinityBits) return bits;
     u32 largest = 0;
 #pragma unroll
-    for (int column = 0; column < kStripColumns; ++column) {
+    for (int column = 0; column < kSegmentColumns; ++column) {
       const u32 bits = __float_as_uint(strip[column]) & kNanBits;
-      if (bits < kInfinityBits) largest = max(largest, bits);
+      if (bits < kInfinityBits) largest = ::max(largest, bits);
     }
     return largest;
   }

@@ -50,7 +50,7 @@ void Block::multiply(Panel<kBlockRows>& result, const Lanes& lanes, int width) c
   for (int first = 0; first < dim_; first += kRun) {
     kernels_.product(result.data(), kernels::round_up(rows_, kProductRows), width,
                      {values_.data() + first, dim_, 1}, lanes.data() + first * kPanelWidth,
-                     kernels::smaller(kRun, dim_ - first), first == 0 ? nullptr : ones.data());
+                     kernels::min(kRun, dim_ - first), first == 0 ? nullptr : ones.data());
   }
 }
 

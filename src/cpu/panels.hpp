@@ -22,7 +22,7 @@ struct alignas(64) Panel : std::array<float, static_cast<std::size_t>(kRows) * k
 
 // Up to `size` of `rows`, from `first` on.
 constexpr kernels::Range part_of(kernels::Range rows, int first, int size) {
-  return {first, kernels::smaller(first + size, rows.end)};
+  return {first, kernels::min(first + size, rows.end)};
 }
 
 // Consecutive rows of a tensor, one to a lane.

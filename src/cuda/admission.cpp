@@ -86,7 +86,7 @@ runtime::Program program_of(const plan::KernelSpec& spec, const plan::Target& ta
   const std::string arch = ptx ? text("compute_", target.ptx_arch)
                                : text(plan::arch_name(target.arch), target.arch == 90 ? "a" : "");
   const std::string cluster =
-      spec.cluster_blocks > 1 ? text("__cluster_dims__(", spec.cluster_blocks, ", 1, 1) ") : "";
+      spec.cluster_size > 1 ? text("__cluster_dims__(", spec.cluster_size, ", 1, 1) ") : "";
   runtime::Program program = {
       .source = text("#include \"", spec.header, "\"\nusing namespace truetile::kernels;\n",
                      "extern \"C\" __global__ void __launch_bounds__(", spec.threads, ", 1) ",

@@ -47,7 +47,7 @@ kernels::AppendedSide appended_side(const AppendedRows& part) {
           .cache_strides = {bytes(cache, 0), bytes(cache, 1), bytes(cache, 2)},
           .cache_element = cache.dtype == DType::float8_e4m3fn ? kernels::Element::float8_e4m3
                                                                : element_of(cache.dtype),
-          .row_chunks = kernels::Divisor(rows.shape[3] / kernels::kChunkColumns),
+          .row_chunks = kernels::FastDivmod(rows.shape[3] / kernels::kChunkColumns),
           .scale = scale};
 }
 

@@ -146,7 +146,7 @@ class BackwardLaunch {
     using kernels::sm90::store_columns;
     const int head_box = panel_columns(config.head_dim);
     const int value_box = panel_columns(config.value_dim);
-    const int streamed_rows = config.block_columns / config.cluster_blocks;
+    const int streamed_rows = config.block_columns / config.cluster_size;
     // An empty tensor has no map, and nothing of it will be loaded.
     const Pair& mapped = streamed.head.size() > 0 ? streamed : resident;
 
@@ -161,7 +161,7 @@ class BackwardLaunch {
     }
     params.head_gradient =
         output_of(problem_, results.head, store_columns(config.head_dim, config.staging_columns));
-    if (config.pass != Pass::queries) {
+    if (config.pass != Pass::dq) {
       params.value_gradient = output_of(problem_, results.value,
                                         store_columns(config.value_dim, config.staging_columns));
     }
@@ -182,8 +182,8 @@ std::string check_backward(Passes passes, const BackwardKernel& config,
                            const runtime::Kernel& kernel, runtime::Stream& stream) {
   if (is_portable(config)) passes.keys.reset();
   const Pass pass = plan::pass_of(config);
-  (pass == Pass::queries ? passes.queries : passes.keys).emplace(config, kernel);
-  const AttentionTrial::Compared compared = {.dq = pass == Pass::queries || pass == Pass::fused,
+  (pass == Pass::dq ? passes.queries : passes.keys).emplace(config, kernel);
+  const AttentionTrial::Compared compared = {.dq = pass == Pass::dq || pass == Pass::fused,
                                              .dk_and_dv = passes.keys.has_value()};
   for (AttentionTrial& trial : backward_trials(config)) {
     std::string fault = trial.check_backward(&stream, compared, [&](const auto&... call) {

@@ -40,7 +40,7 @@ kernels::sm90::ForwardParams tensors_of(const ForwardConfig& config,
   kernels::sm90::ForwardParams params = {};
   params.q = map_of(problem, inputs.q, kernels::kWarpgroupRows, panel_columns(config.head_dim));
   if (problem.shape.keys > 0) {
-    const int rows = config.block_keys / config.cluster_blocks;
+    const int rows = config.block_keys / config.cluster_size;
     params.k = map_of(problem, inputs.k, rows, panel_columns(config.head_dim));
     params.v = map_of(problem, inputs.v, rows, panel_columns(config.value_dim));
   } else {
@@ -61,7 +61,7 @@ void launch_attention(const Proven<ForwardKernel>& forward, const AttentionProbl
   if (const auto* const config = std::get_if<ForwardConfig>(&forward.config)) {
     auto params = tensors_of(*config, problem, inputs, outputs.out);
     launch_attention(params, config->alibi,
-                     {false, config->cluster_queries(), config->cluster_blocks}, forward.kernel,
+                     {false, config->cluster_queries(), config->cluster_size}, forward.kernel,
                      problem, outputs, stream, resources);
   } else {
     kernels::sm80::ForwardParams params = {rows_of(problem, inputs.q), rows_of(problem, inputs.k),

@@ -70,7 +70,7 @@ Grid schedule(const AttentionProblem& problem, plan::TileShape tile, int64_t hea
                                ? std::min<int64_t>(division.most_tiles, division.tiling.clusters)
                                : division.most_tiles;
   Grid grid = {{division.order, division.band},
-               static_cast<unsigned>(clusters * tile.cluster_blocks)};
+               static_cast<unsigned>(clusters * tile.cluster_size)};
   if (division.most_tiles > clusters)
     grid.schedule.counter = counter != nullptr ? counter : stream.counters();
   grid.schedule.part_steps = part_steps(stream);

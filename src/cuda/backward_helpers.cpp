@@ -26,7 +26,7 @@ void launch_over(const TensorView& tensor, Helper helper, Params params, runtime
                  .heads = static_cast<kernels::u32>(tensor.shape[2]),
                  .columns = static_cast<int>(tensor.shape[3]),
                  .element = element_of(tensor.dtype)};
-  const int64_t blocks = tensor.shape[0] * tensor.shape[2] * params.grid.blocks_per_head();
+  const int64_t blocks = tensor.shape[0] * tensor.shape[2] * params.grid.ctas_per_head();
   if (blocks > std::numeric_limits<int>::max()) {
     fail<Unsupported>("a gradient has shape ", shape_of(tensor),
                       "; a GPU call takes fewer than 2^31 tiles");

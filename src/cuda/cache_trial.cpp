@@ -38,7 +38,8 @@ std::string try_step_in_layout(const Placement& place, const CacheStepBackend& b
     };
     const auto table_from = [&](int column) {
       const char* const first = static_cast<char*>(angles.at(base).data);
-      return kernels::HeadTable{first + column * kernels::kElementBytes, 49, 1, element_of(dtype)};
+      return kernels::HeadTable{first + column * size_of(DType::bfloat16), 49, 1,
+                                element_of(dtype)};
     };
     step(
         {.paged = {.requests = kRequests, .q = q.at(base)},

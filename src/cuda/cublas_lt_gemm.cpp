@@ -71,8 +71,8 @@ PrepareCublasLtParams lay_out(const ScaledMmProblem& problem, const TensorView& 
   auto& [a, b] = params.operands;
   const int64_t scalars = (a.tiles + b.tiles) * kernels::kSwizzleTileBytes;
   const int64_t bias = scalars + kernels::kSwizzleTileBytes;
-  auto* const scratch = static_cast<kernels::u8*>(
-      lt::aligned_scratch(stream, bias + (problem.bias ? problem.n * kernels::kElementBytes : 0)));
+  auto* const scratch = static_cast<kernels::u8*>(lt::aligned_scratch(
+      stream, bias + (problem.bias ? problem.n * size_of(DType::bfloat16) : 0)));
   a.scales = scratch;
   b.scales = scratch + a.tiles * kernels::kSwizzleTileBytes;
   params.scalars = reinterpret_cast<kernels::CublasLtScalars*>(scratch + scalars);

@@ -137,7 +137,7 @@ class Launcher {
       const int tokens = params.result.tokens;
       params.activation_map = a_.scales != nullptr
                                   ? code_map(a_, tokens, tokens)
-                                  : byte_map(a_.data, tokens, problem_.k * kernels::kElementBytes,
+                                  : byte_map(a_.data, tokens, problem_.k * size_of(DType::bfloat16),
                                              a_.row_bytes, tokens, 128);
     }
     kernel.proven.kernel.launch(stream_, kernel.grid.blocks, params, Start::early);
@@ -151,7 +151,7 @@ class Launcher {
   }
 
   int64_t widened_bytes() const {
-    return plan::widened_rows(problem_) * padded_k_ * kernels::kElementBytes;
+    return plan::widened_rows(problem_) * padded_k_ * size_of(DType::bfloat16);
   }
 
   void widen() {
@@ -179,16 +179,16 @@ class Launcher {
     const TensorView view =
         with_four_axes(out_.data, out_.dtype, problem_.m, problem_.n, out_.strides[0]);
     // TMA clips a row only to the next 16 bytes.
-    const bool whole_vectors = problem_.n * kernels::kElementBytes % kRowAlignment == 0;
+    const bool whole_vectors = problem_.n * size_of(DType::bfloat16) % kRowAlignment == 0;
     params.result_is_mapped = config.stages_result() &&
-                              size_of(out_.dtype) == kernels::kElementBytes &&
+                              size_of(out_.dtype) == size_of(DType::bfloat16) &&
                               runtime::tma_can_address(view) && whole_vectors;
     if (params.result_is_mapped) {
       params.result_map =
           runtime::tensor_map(view, false, kernels::sm90::kStagedTokens, kernels::kWarpgroupRows);
     }
     code.launch(stream_, kernel.grid.blocks, params, Start::early,
-                config.cluster_blocks * params.tiling.splits);
+                config.cluster_size * params.tiling.splits);
   }
 
   const ScaledMmProblem& problem_;

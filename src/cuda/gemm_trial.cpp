@@ -183,12 +183,12 @@ std::vector<GemmShape> shapes_for(const plan::GemmConfig& config) {
             {9, 33, 416, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
   }
   const int64_t m = config.tokens + 13;
-  return {{m, 392, 672, paired(Format::mxfp8, b), b, true, DType::bfloat16},
-          {m / 2, 131, 928, DType::float16, b, false, DType::float32,
-           config.cluster_blocks == 1 ? 3 : 1},
-          {m, 9, 96, DType::bfloat16, b, false, DType::float16},
-          {m, 9, 96, paired(Format::mxfp4, b), b, false, DType::float32},
-          {5, 9, 96, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
+  return {
+      {m, 392, 672, paired(Format::mxfp8, b), b, true, DType::bfloat16},
+      {m / 2, 131, 928, DType::float16, b, false, DType::float32, config.cluster_size == 1 ? 3 : 1},
+      {m, 9, 96, DType::bfloat16, b, false, DType::float16},
+      {m, 9, 96, paired(Format::mxfp4, b), b, false, DType::float32},
+      {5, 9, 96, paired(Format::mxfp8_e5m2, b), b, true, DType::float32}};
 }
 
 // The first has four rounds and part of a fifth, and the third more than a group of tiles.

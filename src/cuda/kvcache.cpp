@@ -15,7 +15,7 @@ using std::int64_t;
 
 kernels::SteppedSide stepped_side(const AppendedRows& part) {
   const TensorView& rows = part.rows;
-  if (rows.rank == 0 || rows.size() == 0) return {{.row_chunks = kernels::Divisor(1)}};
+  if (rows.rank == 0 || rows.size() == 0) return {{.row_chunks = kernels::FastDivmod(1)}};
   return {appended_side(part), rows.strides[0] * size_of(rows.dtype),
           static_cast<int>(rows.shape[2])};
 }
@@ -50,8 +50,8 @@ void launch_cache_step(const runtime::Kernel& kernel, const KvCacheProblem& prob
       problem.rotation,
       {stepped_side(q), stepped_side(problem.k), stepped_side(problem.v)}};
   const int64_t requests = problem.paged.requests;
-  params.request_blocks = blocks_per_request(params, requests, stream.gpu().multiprocessors());
-  kernel.launch(stream, requests * params.request_blocks, params, runtime::Kernel::Start::early);
+  params.request_ctas = blocks_per_request(params, requests, stream.gpu().multiprocessors());
+  kernel.launch(stream, requests * params.request_ctas, params, runtime::Kernel::Start::early);
 }
 
 std::string check_cache_step(const runtime::Kernel& kernel, runtime::Stream& stream) {
@@ -64,7 +64,7 @@ std::string check_cache_step(const runtime::Kernel& kernel, runtime::Stream& str
 void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
                        const Execution& execution) {
   paged_attention(problem.paged, outputs, execution, [&](runtime::Stream& stream) {
-    const int64_t query_bytes = problem.scratch_queries() * kernels::kElementBytes;
+    const int64_t query_bytes = problem.scratch_queries() * size_of(DType::bfloat16);
     auto* const memory =
         static_cast<char*>(stream.scratch(query_bytes + problem.scratch_indices() * sizeof(int)));
     const KvCacheProblem::Scratch scratch = {reinterpret_cast<int*>(memory + query_bytes), memory};

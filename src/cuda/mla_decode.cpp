@@ -48,7 +48,7 @@ void launch_mla(const Proven<MlaKernel>& decode, const MlaProblem& problem,
 std::string check_mla(const MlaKernel& config, const runtime::Kernel& kernel,
                       runtime::Stream& stream) {
   const auto shape_of = [](const auto& each) {
-    return MlaTrialShape{dtype_of(each.element), each.fp8, each.tile().cluster_blocks == 1};
+    return MlaTrialShape{dtype_of(each.element), each.fp8, each.tile().cluster_size == 1};
   };
   return try_mla(
       on_gpu(stream), std::visit(shape_of, config),

@@ -22,8 +22,7 @@ kernels::CacheSide mapped_side(const TensorView& cache, const kernels::CacheFact
   kernels::CacheSide side = side_of(cache, scale);
   if (piece_rows < kernels::kFewestTmaRows) return side;
   const int size = size_of(cache.dtype);
-  const int panel_bytes =
-      kernels::panel_columns(tile_columns * size / kernels::kElementBytes) * kernels::kElementBytes;
+  const int panel_bytes = kernels::swizzle_bytes(tile_columns * size);
   // A row's panels are asked for far apart in time, and memory is faster with two at once.
   const std::int64_t offsets = reinterpret_cast<std::intptr_t>(side.data) | side.page_bytes |
                                side.slot_bytes | side.head_bytes | side.row_bytes;

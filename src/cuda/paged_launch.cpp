@@ -8,7 +8,7 @@
 namespace truetile::cuda {
 namespace {
 
-using kernels::Divisor;
+using kernels::FastDivmod;
 using kernels::PagedRequest;
 using std::int64_t;
 
@@ -22,7 +22,7 @@ struct Workspace {
   PagedRequest* sorted = nullptr;
   kernels::MergedRow* merged = nullptr;
   float* partial_out = nullptr;
-  kernels::Weight* partial_weights = nullptr;
+  kernels::Denominator* partial_denominators = nullptr;
 
   Workspace(const PagedProblem& problem, const plan::PagedDivision& division,
             runtime::Stream& stream) {
@@ -36,7 +36,7 @@ struct Workspace {
       visit(unsorted, requests);
       visit(sorted, requests + kernels::kWarpThreads);
       visit(merged, division.merged_rows + kMergeWarps);
-      visit(partial_weights, division.partial_rows);
+      visit(partial_denominators, division.partial_rows);
     };
     std::size_t bytes = 0;
     for_each_part([&]<class T>(T*, int64_t count) { bytes += count * sizeof(T); });
@@ -72,17 +72,18 @@ kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
           row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
 }
 
-kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
-                                  const plan::PagedDivision& division, int piece_rows,
-                                  runtime::Stream& stream) {
+kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
+                                        const AttentionOutputs& outputs,
+                                        const plan::PagedDivision& division, int piece_rows,
+                                        runtime::Stream& stream) {
   const AttentionShape& shape = problem.attention.shape;
   const Workspace workspace(problem, division, stream);
   const int overhead = kernels::ceil_div(plan::kOverheadKeys, division.tile.block_keys);
   const int64_t requests = std::max<int64_t>(problem.requests, 1);
   const int teams = std::max(division.teams, 1);
   const kernels::PageTable& table = problem.table;
-  const kernels::PagedHeads heads = {Divisor(shape.kv_heads),
-                                     Divisor(shape.heads / shape.kv_heads)};
+  const kernels::PagedHeads heads = {FastDivmod(shape.kv_heads),
+                                     FastDivmod(shape.heads / shape.kv_heads)};
   kernels::SchedulePagedParams schedule = {
       .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),
       .lengths = table.lengths,
@@ -91,22 +92,22 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
       .most_keys = table.pages > 0 ? table.most_keys : 0,  // page 0 stands in for bad ids
       .reach = problem.attention.reach,
       .heads = heads,
-      .block_keys = Divisor(division.tile.block_keys),
-      .tile_rows = Divisor(division.tile.rows),
+      .block_keys = FastDivmod(division.tile.block_keys),
+      .tile_rows = FastDivmod(division.tile.rows),
       .workers = division.workers,
       .overhead = overhead,
-      .shortest_split = Divisor(std::max(overhead, 2)),
+      .shortest_split = FastDivmod(std::max(overhead, 2)),
       .totals = workspace.totals,
-      .in_shares = division.teams > 0,
-      .teams = Divisor(teams),
-      .team_size = Divisor(division.team_size),
-      .teams_per_request = Divisor(std::max<int64_t>(teams / requests, 1)),
-      .requests_per_team = Divisor(kernels::ceil_div<int64_t>(requests, teams)),
+      .stream_k = division.teams > 0,
+      .teams = FastDivmod(teams),
+      .team_size = FastDivmod(division.team_size),
+      .teams_per_request = FastDivmod(std::max<int64_t>(teams / requests, 1)),
+      .requests_per_team = FastDivmod(kernels::ceil_div<int64_t>(requests, teams)),
       .fixed_splits = problem.num_splits,
       .most_split_rows = division.most_split_rows,
       .unsorted = workspace.unsorted,
       .sorted = workspace.sorted};
-  if (!schedule.in_shares)
+  if (!schedule.stream_k)
     companion(stream, plan::Helper::schedule_paged).launch(stream, 1, schedule, Start::early);
 
   const TensorView& out = outputs.out;
@@ -115,7 +116,7 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
           .entry_strides = {table.request_stride * entry_bytes, table.ids.stride * entry_bytes},
           .wide_entries = table.ids.wide,
           .pages = static_cast<kernels::u32>(table.pages),
-          .page_size = Divisor(table.page_size),
+          .page_size = FastDivmod(table.page_size),
           .piece_rows = piece_rows,
           .part_steps = part_steps(stream),
           .out_strides = row_strides(problem, out.strides[0], out.strides[1], out.strides[2]),
@@ -127,7 +128,7 @@ kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOu
                       .sinks = problem.attention.sinks,
                       .totals = workspace.totals,
                       .partial_out = workspace.partial_out,
-                      .partial_weights = workspace.partial_weights,
+                      .partial_denominators = workspace.partial_denominators,
                       .merged = workspace.merged},
           .schedule = schedule};
 }
@@ -137,11 +138,11 @@ void merge_splits(const kernels::PagedResults& results, const plan::PagedDivisio
   if (division.merged_rows == 0) return;
   constexpr int64_t kBlocksPerMultiprocessor = 4;
   const int64_t most_blocks =
-      kBlocksPerMultiprocessor * division.workers * division.tile.cluster_blocks;
+      kBlocksPerMultiprocessor * division.workers * division.tile.cluster_size;
   const bool narrow = division.has_many_splits;
   kernels::MergeSplitsParams params = {
       results, narrow,
-      Divisor(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
+      FastDivmod(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
   const auto blocks =
       kernels::ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
   companion(stream, plan::Helper::merge_splits)

@@ -16,9 +16,10 @@ kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
 
 // Launches the scheduler if there is a queue, and returns what the kernel that follows it has to
 // know.
-kernels::PagedWork schedule_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
-                                  const plan::PagedDivision& division, int piece_rows,
-                                  runtime::Stream& stream);
+kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
+                                        const AttentionOutputs& outputs,
+                                        const plan::PagedDivision& division, int piece_rows,
+                                        runtime::Stream& stream);
 
 void merge_splits(const kernels::PagedResults& results, const plan::PagedDivision& division,
                   runtime::Stream& stream);
@@ -27,7 +28,7 @@ void merge_splits(const kernels::PagedResults& results, const plan::PagedDivisio
 template <class Params>
 void launch_paged(const runtime::Kernel& kernel, Params& params,
                   const plan::PagedDivision& division, runtime::Stream& stream) {
-  kernel.launch(stream, division.workers * division.tile.cluster_blocks, params,
+  kernel.launch(stream, division.workers * division.tile.cluster_size, params,
                 runtime::Kernel::Start::early);
   merge_splits(params.results, division, stream);
 }

@@ -14,8 +14,8 @@ namespace {
 
 using kernels::ceil_div;
 using kernels::kChunkColumns;
-using kernels::kStripColumns;
-using kernels::TeamGrid;
+using kernels::kSegmentColumns;
+using kernels::RowGroupGrid;
 using kernels::u8;
 using plan::Helper;
 using runtime::Kernel;
@@ -33,15 +33,15 @@ int64_t matrix_rows(const TensorView& tensor) { return tensor.shape[tensor.rank 
 int64_t columns_of(const TensorView& tensor) { return tensor.shape[tensor.rank - 1]; }
 
 // Without padding between them, the matrices of a batch are covered as one.
-TeamGrid grid_of(const Quantized& tensor, int64_t row_threads, bool joined) {
+RowGroupGrid grid_of(const Quantized& tensor, int64_t row_threads, bool joined) {
   const int64_t all_rows = tensor.data.size() / columns_of(tensor.data);
-  if (joined) return TeamGrid::covering(1, all_rows, all_rows, row_threads);
-  return TeamGrid::covering(all_rows / tensor.rows(), tensor.rows(), matrix_rows(tensor.scales),
-                            row_threads);
+  if (joined) return RowGroupGrid::covering(1, all_rows, all_rows, row_threads);
+  return RowGroupGrid::covering(all_rows / tensor.rows(), tensor.rows(), matrix_rows(tensor.scales),
+                                row_threads);
 }
 
 // Nearly every block writes 128 bytes or more, so no GPU has the memory for 2^31 of them.
-int64_t blocks_of(const TeamGrid& grid) {
+int64_t blocks_of(const RowGroupGrid& grid) {
   return ceil_div<int64_t>(grid.threads, kernels::kQuantizeThreads);
 }
 
@@ -59,19 +59,19 @@ void launch_global_scale(kernels::GlobalScaleParams params, Stream& stream) {
   kernel.launch(stream, blocks, params, Kernel::Start::early);
 }
 
-kernels::StripSource source_of(const TensorView& x, Stream& stream) {
+kernels::SegmentSource source_of(const TensorView& x, Stream& stream) {
   const TensorView matrix = as_matrix(x, size_of(x.dtype), stream);
   const int64_t row_bytes = matrix.strides[0] * size_of(x.dtype);
   return {.data = static_cast<const char*>(matrix.data),
           .row_bytes = row_bytes,
           .columns = columns_of(x),
           .aligned =
-              has_aligned_rows(matrix.data, row_bytes, 16) && columns_of(x) % kStripColumns == 0};
+              has_aligned_rows(matrix.data, row_bytes, 16) && columns_of(x) % kSegmentColumns == 0};
 }
 
 void launch_quantize(const Kernel& kernel, const TensorView& x, const Quantized& out,
                      Rounding rounding, Stream& stream) {
-  const kernels::StripSource source = source_of(x, stream);
+  const kernels::SegmentSource source = source_of(x, stream);
   if (out.format == kernels::Format::nvfp4) {
     launch_global_scale({.grid = grid_of(out, out.blocks(), true),
                          .source = source,
@@ -79,17 +79,17 @@ void launch_quantize(const Kernel& kernel, const TensorView& x, const Quantized&
                          .global_scale = out.global_scale},
                         stream);
   }
-  const int64_t strips = columns_of(out.scales) * block_size(out.format) / kStripColumns;
-  const kernels::QuantizeParams params = {
-      .grid = grid_of(out, strips, !out.swizzled),
-      .source = source,
-      .data = static_cast<u8*>(out.data.data),
-      .data_aligned = has_aligned_rows(out.data.data, 0, 16) && out.columns() % kStripColumns == 0,
-      .scales = static_cast<u8*>(out.scales.data),
-      .layout = {columns_of(out.scales), out.swizzled},
-      .global_scale = out.global_scale,
-      .format = out.format,
-      .round_up = rounding == Rounding::rceil};
+  const int64_t strips = columns_of(out.scales) * block_size(out.format) / kSegmentColumns;
+  const kernels::QuantizeParams params = {.grid = grid_of(out, strips, !out.swizzled),
+                                          .source = source,
+                                          .data = static_cast<u8*>(out.data.data),
+                                          .data_aligned = has_aligned_rows(out.data.data, 0, 16) &&
+                                                          out.columns() % kSegmentColumns == 0,
+                                          .scales = static_cast<u8*>(out.scales.data),
+                                          .layout = {columns_of(out.scales), out.swizzled},
+                                          .global_scale = out.global_scale,
+                                          .format = out.format,
+                                          .round_up = rounding == Rounding::rceil};
   launch_teams(kernel, params, stream);
 }
 

@@ -42,9 +42,9 @@ struct BackwardRanker {
     add(tile, 3 - blocks, "the second choice of cluster size");
   }
 
-  void add(const BackwardTile& tile, int cluster_blocks, std::string_view reason) {
+  void add(const BackwardTile& tile, int cluster_size, std::string_view reason) {
     const BackwardConfig config =
-        variant_of(tile, element_of(problem.dtype), cluster_blocks, caps_or_biases(problem));
+        variant_of(tile, element_of(problem.dtype), cluster_size, caps_or_biases(problem));
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
   }
 };
@@ -94,13 +94,13 @@ kernels::sm90::Pass pass_of(const BackwardKernel& kernel) {
   if (const auto* const tuned = std::get_if<BackwardConfig>(&kernel)) return tuned->pass;
   const auto& portable = std::get<sm80::BackwardConfig>(kernel);
   if (portable.fused) return Pass::fused;
-  return portable.rows_are_keys ? Pass::keys : Pass::queries;
+  return portable.rows_are_keys ? Pass::dkdv : Pass::dq;
 }
 
 TileShape tile_of(const BackwardKernel& kernel) {
-  const bool rows_are_keys = pass_of(kernel) != kernels::sm90::Pass::queries;
+  const bool rows_are_keys = pass_of(kernel) != kernels::sm90::Pass::dq;
   if (const auto* const tuned = std::get_if<BackwardConfig>(&kernel))
-    return {rows_are_keys, tuned->cluster_rows(), tuned->cluster_blocks};
+    return {rows_are_keys, tuned->cluster_rows(), tuned->cluster_size};
   return {rows_are_keys, std::get<sm80::BackwardConfig>(kernel).shape.rows(), 1, false};
 }
 
@@ -111,7 +111,7 @@ kernels::HeadSplit split_heads(const AttentionProblem& problem, const BackwardKe
   const int64_t group = shape.heads / shape.kv_heads;
   const int64_t tiles = shape.batch * shape.kv_heads *
                         ceil_div<int64_t>(shape.keys, tile_of(key_pass).cluster_rows /
-                                                          tile_of(key_pass).cluster_blocks);
+                                                          tile_of(key_pass).cluster_size);
   const int64_t parts = tiles == 0 ? 1 : std::min(ceil_div(kWaves * multiprocessors, tiles), group);
   return {static_cast<kernels::u32>(group), static_cast<kernels::u32>(parts)};
 }

@@ -45,10 +45,10 @@ Ranking<ForwardKernel> rank_forward(const AttentionProblem& problem, const Targe
     return ranking;
   }
   ranking.reserve(2 * tiles.size() + 1);
-  const auto add = [&](const ForwardTile& tile, int cluster_blocks, std::string_view reason) {
+  const auto add = [&](const ForwardTile& tile, int cluster_size, std::string_view reason) {
     ForwardConfig config = tile.config;
     config.element = element_of(problem.dtype);
-    config.cluster_blocks = cluster_blocks;
+    config.cluster_size = cluster_size;
     config.softcap = softcap;
     config.alibi = alibi;
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});

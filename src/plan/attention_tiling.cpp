@@ -38,13 +38,13 @@ Division divide(const AttentionProblem& problem, TileShape tile, int64_t heads,
   }
 
   const int64_t streamed_heads = tile.rows_are_keys ? shape.heads : shape.kv_heads;
-  const int64_t column_bytes = (shape.head_dim + shape.value_dim) * kernels::kElementBytes;
+  const int64_t column_bytes = (shape.head_dim + shape.value_dim) * size_of(DType::bfloat16);
   const int64_t cached_columns = resources.l2_bytes / 2 / column_bytes * heads / streamed_heads;
   const kernels::Band typical = typical_band(problem);
   const kernels::Tiling tiling = {
       .heads = static_cast<int>(heads),
       .tile_rows = tile.cluster_rows,
-      .clusters = resources.multiprocessors / tile.cluster_blocks,
+      .clusters = resources.multiprocessors / tile.cluster_size,
       .cached_columns = static_cast<int>(std::min(cached_columns, kMostTiles)),
       .uneven = visible_pairs(typical) != int64_t{typical.queries} * typical.keys};
   return {tiling, band, tiling.order(static_cast<int>(shape.batch), tiles_per_head, band.keys),

@@ -24,7 +24,7 @@ struct Resources {
 struct TileShape {
   bool rows_are_keys = false;
   int cluster_rows = 0;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
   bool persistent = true;  // otherwise every tile has a block
 };
 

@@ -18,21 +18,21 @@ constexpr int kLongBand = 6144;
 // clang-format off
 constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
     {.queries = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
+     .keys = {{.pass = Pass::dkdv, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
      .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
      .fused_from_keys = 768},
     {.queries = {{.head_dim = 96, .value_dim = 96, .warpgroups = 3, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 96}, kNever},
-     .keys = {{.pass = Pass::keys, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
+     .keys = {{.pass = Pass::dkdv, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
     {.queries = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
-     .keys = {{.pass = Pass::keys, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
+     .keys = {{.pass = Pass::dkdv, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
      .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLongBand}},
      .fused_from_keys = 1536},
     {.queries = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLongBand}},
+     .keys = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLongBand}},
+     .keys = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLongBand}},
     {.queries = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
-     .keys = {{.pass = Pass::keys_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLongBand}},
+     .keys = {{.pass = Pass::dkdv_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLongBand}},
 }};
 // clang-format on
 
@@ -44,10 +44,10 @@ struct PassNames {
 
 // In the order of Pass.
 constexpr std::array<PassNames, 4> kPassNames = {{
-    {"dq", "attention/sm90_backward_dq.cuh", "QueryPass"},
-    {"dkdv", "attention/sm90_backward_dkdv.cuh", "KeyPass"},
-    {"dkdv", "attention/sm90_backward_dkdv_by_role.cuh", "RolePass"},
-    {"fused", "attention/sm90_backward_fused.cuh", "FusedPass"},
+    {"dq", "attention/sm90_backward_dq.cuh", "BackwardDq"},
+    {"dkdv", "attention/sm90_backward_dkdv.cuh", "BackwardDkdv"},
+    {"dkdv", "attention/sm90_backward_dkdv_by_role.cuh", "BackwardDkdvByRole"},
+    {"fused", "attention/sm90_backward_fused.cuh", "BackwardFused"},
 }};
 
 // Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.
@@ -66,11 +66,11 @@ const BackwardTiles& backward_tiles(int head_dim, int value_dim) {
   });
 }
 
-BackwardConfig variant_of(const BackwardTile& tile, Element element, int cluster_blocks,
+BackwardConfig variant_of(const BackwardTile& tile, Element element, int cluster_size,
                           bool modifies_scores) {
   BackwardConfig config = tile.config;
   config.element = element;
-  config.cluster_blocks = cluster_blocks;
+  config.cluster_size = cluster_size;
   config.modifies_scores = modifies_scores;
   return modifies_scores ? holding_no_rows(config) : config;
 }
@@ -81,7 +81,7 @@ BackwardConfig with_dropout(const BackwardTile& tile, Element element) {
   return holding_no_rows(config);
 }
 
-Traits traits_of(const BackwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+Traits traits_of(const BackwardConfig& config) { return {kSm90, config.cluster_size == 2}; }
 
 KernelSpec spec_of(const BackwardConfig& config) {
   const bool half = config.element == Element::float16;
@@ -89,24 +89,24 @@ KernelSpec spec_of(const BackwardConfig& config) {
   const PassNames& names = kPassNames[pass];
   return {
       .name = text("sm90_attention_backward_", names.kernel, "_", half ? "fp16" : "bf16", "_d",
-                   config.head_dim, "_v", config.value_dim, "_", config.block_rows(), "x",
+                   config.head_dim, "_v", config.value_dim, "_", config.cta_rows(), "x",
                    config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
-                   config.dropout ? "_dropout" : "", config.cluster_blocks == 2 ? "_2cta" : ""),
+                   config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
       .header = names.header,
       .type = text(
-          "sm90::", names.type,
-          "<sm90::BackwardConfig{.element = Element::", half ? "float16" : "bfloat16",
-          ", .pass = sm90::Pass{", pass, "}, .head_dim = ", config.head_dim,
-          ", .value_dim = ", config.value_dim, ", .warpgroups = ", config.warpgroups,
-          ", .block_columns = ", config.block_columns, ", .head_stages = ", config.head_stages,
-          ", .value_stages = ", config.value_stages, ", .cluster_blocks = ", config.cluster_blocks,
-          ", .held_head_dim = ", config.held_head_dim, ", .held_value_dim = ",
-          config.held_value_dim, ", .staging_columns = ", config.staging_columns,
+          "sm90::", names.type, "<sm90::BackwardConfig{.element = Element::",
+          half ? "float16" : "bfloat16", ", .pass = sm90::Pass{", pass,
+          "}, .head_dim = ", config.head_dim, ", .value_dim = ", config.value_dim,
+          ", .warpgroups = ", config.warpgroups, ", .block_columns = ", config.block_columns,
+          ", .head_stages = ", config.head_stages, ", .value_stages = ", config.value_stages,
+          ", .cluster_size = ", config.cluster_size, ", .held_head_dim = ", config.held_head_dim,
+          ", .held_value_dim = ", config.held_value_dim,
+          ", .staging_columns = ", config.staging_columns,
           ", .modifies_scores = ", config.modifies_scores, ", .dropout = ", config.dropout, "}>"),
       .params = "sm90::BackwardParams",
       .threads = config.threads(),
       .shared_bytes = config.shared_bytes(),
-      .cluster_blocks = config.cluster_blocks};
+      .cluster_size = config.cluster_size};
 }
 
 std::vector<KernelSpec> backward_kernels() {

@@ -25,7 +25,7 @@ struct KernelSpec {
   std::string params;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
 };
 
 }  // namespace truetile::plan

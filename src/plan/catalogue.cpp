@@ -60,9 +60,9 @@ const std::vector<KernelSpec>& helper_specs() {
       {"step_cache", "paged/cache_write.cuh", "StepCache", "CacheStepParams",
        kernels::kCacheStepThreads},
       {"backward_prepare", kBackwardHelpers, "BackwardPrepare", "PrepareParams",
-       kernels::kRowBlockThreads},
-      {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowBlockThreads},
-      {"add_parts", kBackwardHelpers, "AddParts", "AddPartsParams", kernels::kRowBlockThreads},
+       kernels::kRowCtaThreads},
+      {"round_sums", kBackwardHelpers, "RoundSums", "RoundSumsParams", kernels::kRowCtaThreads},
+      {"add_parts", kBackwardHelpers, "AddParts", "AddPartsParams", kernels::kRowCtaThreads},
       {"sink_gradient", kBackwardHelpers, "SinkGradient", "SinkGradientParams",
        kernels::kSinkThreads},
       {"merge", "attention/merge.cuh", "Merge", "MergeParams", kernels::kMergeThreads},
@@ -83,7 +83,7 @@ void add_variants(const ForwardTile& tile, std::vector<KernelSpec>& specs) {
   for (int bits = 0; bits < kVariants; ++bits) {
     ForwardConfig config = tile.config;
     config.element = (bits & 1) != 0 ? Element::float16 : Element::bfloat16;
-    config.cluster_blocks = (bits & 2) != 0 ? 2 : 1;
+    config.cluster_size = (bits & 2) != 0 ? 2 : 1;
     config.softcap = (bits & 4) != 0;
     config.alibi = (bits & 8) != 0;
     const auto usable =
@@ -116,7 +116,7 @@ std::span<const ForwardTile> forward_tiles(int head_dim, int value_dim, bool mod
                               [](const ForwardTile& tile) { return tile.best_from_keys == 0; })};
 }
 
-Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+Traits traits_of(const ForwardConfig& config) { return {kSm90, config.cluster_size == 2}; }
 
 Traits traits_of(Helper helper) {
   if (helper == Helper::fold) return {kSm90};  // it serves only Hopper's FP8 product
@@ -128,7 +128,7 @@ std::string source_of(const ForwardConfig& config) {
               config.element == Element::float16 ? "float16" : "bfloat16",
               ", .head_dim = ", config.head_dim, ", .value_dim = ", config.value_dim,
               ", .warpgroups = ", config.warpgroups, ", .block_keys = ", config.block_keys,
-              ", .stages = ", config.stages, ", .cluster_blocks = ", config.cluster_blocks,
+              ", .stages = ", config.stages, ", .cluster_size = ", config.cluster_size,
               ", .q_in_registers = ", config.q_in_registers,
               ", .staging_columns = ", config.staging_columns, ", .softcap = ", config.softcap,
               ", .alibi = ", config.alibi, ", .dropout = ", config.dropout, "}");
@@ -137,15 +137,15 @@ std::string source_of(const ForwardConfig& config) {
 KernelSpec spec_of(const ForwardConfig& config) {
   const bool half = config.element == Element::float16;
   return {.name = text("sm90_attention_forward_", half ? "fp16" : "bf16", "_d", config.head_dim,
-                       "_v", config.value_dim, "_", config.block_queries(), "x", config.block_keys,
+                       "_v", config.value_dim, "_", config.cta_queries(), "x", config.block_keys,
                        config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
-                       config.dropout ? "_dropout" : "", config.cluster_blocks == 2 ? "_2cta" : ""),
+                       config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
           .header = "attention/sm90_forward.cuh",
           .type = text("sm90::AttentionForward<", source_of(config), ">"),
           .params = "sm90::ForwardParams",
           .threads = config.threads(),
           .shared_bytes = config.shared_bytes(),
-          .cluster_blocks = config.cluster_blocks};
+          .cluster_size = config.cluster_size};
 }
 
 KernelSpec spec_of(Helper helper) { return helper_specs()[static_cast<std::size_t>(helper)]; }

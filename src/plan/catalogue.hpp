@@ -61,7 +61,7 @@ struct BackwardTiles {
 // The tiles of the smallest tuned dims that hold these.
 const BackwardTiles& backward_tiles(int head_dim, int value_dim);
 
-BackwardConfig variant_of(const BackwardTile& tile, kernels::Element element, int cluster_blocks,
+BackwardConfig variant_of(const BackwardTile& tile, kernels::Element element, int cluster_size,
                           bool modifies_scores);
 BackwardConfig with_dropout(const BackwardTile& tile, kernels::Element element);
 

@@ -28,25 +28,25 @@ GemmConfig skinny_gemm(Format weights) {
 }
 
 // The activations get from 16 stages down to 4, and the weights what is left.
-GemmConfig wide_gemm(Format weights, int tokens, int cluster_blocks) {
+GemmConfig wide_gemm(Format weights, int tokens, int cluster_size) {
   GemmConfig config = {.format = weights,
                        .tokens = tokens,
-                       .cluster_blocks = cluster_blocks,
+                       .cluster_size = cluster_size,
                        .weight_stages = 16,
                        .token_stages = 4 * std::countr_zero(512U / tokens)};
   while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes) --config.weight_stages;
   return config;
 }
 
-GemmConfig fp8_gemm(int cluster_blocks) {
+GemmConfig fp8_gemm(int cluster_size) {
   return {.kernel = Gemm::fp8,
           .tokens = kTokenTiles.back(),
-          .cluster_blocks = cluster_blocks,
+          .cluster_size = cluster_size,
           .weight_stages = 4,
           .token_stages = 4};
 }
 
-Traits traits_of(const GemmConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+Traits traits_of(const GemmConfig& config) { return {kSm90, config.cluster_size == 2}; }
 
 // The size of a cluster is given at launch, since it may be the number of splits of K.
 KernelSpec spec_of(const GemmConfig& config) {
@@ -54,11 +54,11 @@ KernelSpec spec_of(const GemmConfig& config) {
   const std::string_view format = format_name(config.format);
   return {
       .name = text("sm90_gemm_", source.name, config.kernel == Gemm::fp8 ? "" : text("_", format),
-                   "_m", config.tokens, config.cluster_blocks == 2 ? "_2cta" : ""),
+                   "_m", config.tokens, config.cluster_size == 2 ? "_2cta" : ""),
       .header = text("gemm/sm90_", source.name, ".cuh"),
       .type = text("sm90::", source.type, "<sm90::GemmConfig{.kernel = sm90::Gemm::", source.name,
                    ", .format = Format::", format, ", .tokens = ", config.tokens,
-                   ", .cluster_blocks = ", config.cluster_blocks, ", .weight_stages = ",
+                   ", .cluster_size = ", config.cluster_size, ", .weight_stages = ",
                    config.weight_stages, ", .token_stages = ", config.token_stages, "}>"),
       .params = text("sm90::", source.params),
       .threads = config.threads(),

@@ -21,8 +21,8 @@ using ExactGemm = std::variant<GemmConfig, PortableGemmConfig>;
 inline constexpr std::array kTokenTiles = {32, 64, 128, 256};
 
 GemmConfig skinny_gemm(kernels::Format weights);
-GemmConfig wide_gemm(kernels::Format weights, int tokens, int cluster_blocks);
-GemmConfig fp8_gemm(int cluster_blocks);
+GemmConfig wide_gemm(kernels::Format weights, int tokens, int cluster_size);
+GemmConfig fp8_gemm(int cluster_size);
 
 Traits traits_of(const GemmConfig& config);
 KernelSpec spec_of(const GemmConfig& config);

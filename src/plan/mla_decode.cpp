@@ -14,7 +14,7 @@ using kernels::Element;
 constexpr int kStagesForFewRows = 4;
 constexpr int kStagesForManyRows = 5;
 
-Traits traits_of(const MlaConfig& config) { return {kSm90, config.cluster_blocks == 2}; }
+Traits traits_of(const MlaConfig& config) { return {kSm90, config.cluster_size == 2}; }
 
 KernelSpec spec_of(const MlaConfig& config) {
   const bool half = config.element == Element::float16;
@@ -22,14 +22,14 @@ KernelSpec spec_of(const MlaConfig& config) {
                        config.fp8                            ? "_e4m3"
                        : config.stages == kStagesForManyRows ? "_many"
                                                              : "_few",
-                       config.cluster_blocks == 2 ? "_2cta" : ""),
+                       config.cluster_size == 2 ? "_2cta" : ""),
           .header = "mla/sm90_decode.cuh",
           .type = text("sm90::MlaDecode<sm90::MlaConfig{Element::", half ? "float16" : "bfloat16",
-                       ", ", config.fp8, ", ", config.stages, ", ", config.cluster_blocks, "}>"),
+                       ", ", config.fp8, ", ", config.stages, ", ", config.cluster_size, "}>"),
           .params = "MlaParams",
           .threads = MlaConfig::threads(),
           .shared_bytes = MlaConfig::shared_bytes(),
-          .cluster_blocks = config.cluster_blocks};
+          .cluster_size = config.cluster_size};
 }
 
 std::vector<KernelSpec> mla_kernels() {
@@ -60,8 +60,8 @@ Ranking<MlaKernel> rank_mla(const MlaProblem& problem, const Target& target,
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
 
   Ranking<MlaKernel> ranking;
-  const auto add = [&](int stages, int cluster_blocks, std::string_view reason) {
-    const MlaConfig config = {element_of(problem.attention.dtype), fp8, stages, cluster_blocks};
+  const auto add = [&](int stages, int cluster_size, std::string_view reason) {
+    const MlaConfig config = {element_of(problem.attention.dtype), fp8, stages, cluster_size};
     ranking.push_back({config, reason, objection(traits_of(config), target, settings)});
   };
   if (fp8) {

@@ -18,7 +18,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
   const int64_t rows = shape.queries * shape.heads / shape.kv_heads;
   const int64_t item_rows = std::min<int64_t>(tile.rows, rows);
-  const int workers = std::max(multiprocessors / tile.cluster_blocks, 1);
+  const int workers = std::max(multiprocessors / tile.cluster_size, 1);
   PagedDivision division = {
       .tile = tile, .most_split_rows = decode_rows, .workers = workers, .team_size = 1};
 

@@ -12,7 +12,7 @@ namespace {
 using kernels::Element;
 using sm80::Shape;
 
-struct KeyPass {
+struct BackwardDkdv {
   Shape shape;
   bool in_two_walks = false;
 };
@@ -22,8 +22,8 @@ struct PortableTiles {
   Shape paged;
   std::optional<Shape> decode;  // where a warp's second strip would only multiply zeros
   Shape queries;
-  KeyPass keys;
-  std::optional<KeyPass> fused;
+  BackwardDkdv keys;
+  std::optional<BackwardDkdv> fused;
   int fused_from_keys = 0;  // seen by the average query
 };
 

@@ -34,7 +34,7 @@ GemmTiling gemm_tiling_of(const ScaledMmProblem& problem, const GemmConfig& conf
   const int tile_tokens = config.tokens / problem.terms();
   const int steps = count(problem.k, kernels::kStepDepth);
   return {.feature_tiles =
-              count(problem.n, int64_t{config.cluster_blocks} * kernels::sm90::kTileFeatures),
+              count(problem.n, int64_t{config.cluster_size} * kernels::sm90::kTileFeatures),
           .token_tiles = count(problem.m, tile_tokens),
           .tile_tokens = tile_tokens,
           .group = kTokenTilesInGroup,
@@ -66,7 +66,7 @@ double time_of(const ScaledMmProblem& problem, const GemmConfig& config, int spl
                int multiprocessors) {
   const GemmTiling tiling = gemm_tiling_of(problem, config, splits);
   return count(tile_count(tiling),
-               clusters_at_once(config.cluster_blocks * splits, multiprocessors)) *
+               clusters_at_once(config.cluster_size * splits, multiprocessors)) *
          tile_time(config, tiling);
 }
 
@@ -94,7 +94,7 @@ struct GemmRanker {
   // Sharing the activations saves power, so over several waves a pair wins if it adds none.
   void add_with_pair(const GemmConfig& single, std::string_view reason) {
     GemmConfig pair = single;
-    pair.cluster_blocks = 2;
+    pair.cluster_size = 2;
     const bool pays = tile_count(gemm_tiling_of(problem, single, 1)) > target.multiprocessors &&
                       best_time_of(problem, pair, target.multiprocessors) <=
                           best_time_of(problem, single, target.multiprocessors);
@@ -168,7 +168,7 @@ Ranking<GemmConfig> rank_fp8(const ScaledMmProblem& problem, const Target& targe
 }
 
 int best_splits(const ScaledMmProblem& problem, const GemmConfig& config, int multiprocessors) {
-  if (config.kernel != Gemm::wide || config.cluster_blocks > 1) return 1;
+  if (config.kernel != Gemm::wide || config.cluster_size > 1) return 1;
   return std::ranges::min(std::views::iota(1, kernels::sm90::kMostSplits + 1), {}, [&](int splits) {
     return time_of(problem, config, splits, multiprocessors);
   });
@@ -183,7 +183,7 @@ GemmGrid gemm_grid(const ScaledMmProblem& problem, const GemmConfig& config, int
     return {tiling, static_cast<unsigned>(std::min(count(problem.n, features), multiprocessors)),
             features};
   }
-  const int pair = config.cluster_blocks;
+  const int pair = config.cluster_size;
   // No more than keep the waves as few: what the others would draw buys clock speed.
   const int waves = count(tile_count(tiling), clusters_at_once(pair, multiprocessors));
   const int64_t clusters =
@@ -199,13 +199,13 @@ FoldOrder fold_order(const ScaledMmProblem& problem, const GemmConfig& config,
   const auto rows_needed_by = [&](int64_t tiles) {
     const int64_t groups = count(tiles, group * tiling.feature_tiles);
     const int64_t features =
-        int64_t{count(tiles, group)} * config.cluster_blocks * kernels::sm90::kTileFeatures;
+        int64_t{count(tiles, group)} * config.cluster_size * kernels::sm90::kTileFeatures;
     return std::min(groups * group_tokens, problem.m) + std::min(features, problem.n);
   };
   const double rows_per_wave = grid.blocks * kernels::sm90::kFoldingWarps *
                                tile_time(config, tiling) /
                                (kLateRow + kLateRowPerStep * tiling.steps);
-  const int64_t clusters = grid.blocks / config.cluster_blocks;
+  const int64_t clusters = grid.blocks / config.cluster_size;
   int64_t early = tiling.steps < kFewestStepsToFoldLate ? problem.m + problem.n : 0;
   for (int64_t wave = 0; wave * clusters < tile_count(tiling); ++wave) {
     early = std::max(early, rows_needed_by((wave + 1) * clusters) -

@@ -13,14 +13,14 @@ Kernel::Kernel(const std::string& image, int arch, const std::string& name, int 
 }
 
 void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
-                            int cluster_blocks) const {
+                            int cluster_size) const {
   std::array<LaunchAttribute, 2> attributes = {};
   unsigned count = 0;
   if (start == Start::early && can_wait_) {
     attributes[count++] = {LaunchAttribute::kProgrammaticStreamSerialization, {1}};
   }
-  if (cluster_blocks > 1) {
-    attributes[count++] = {LaunchAttribute::kClusterDimension, {cluster_blocks, 1, 1}};
+  if (cluster_size > 1) {
+    attributes[count++] = {LaunchAttribute::kClusterDimension, {cluster_size, 1, 1}};
   }
   const LaunchConfig config = {.grid = {blocks, 1, 1},
                                .block = {threads_, 1, 1},

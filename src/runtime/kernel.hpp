@@ -21,17 +21,17 @@ class Kernel {
 
   const std::string& name() const { return name_; }
 
-  // `params` is the kernel's only argument. `cluster_blocks` is for kernels that are compiled
+  // `params` is the kernel's only argument. `cluster_size` is for kernels that are compiled
   // without a cluster size.
   template <class Params>
   void launch(const Stream& stream, unsigned blocks, Params& params, Start start,
-              int cluster_blocks = 1) const {
-    launch_untyped(stream, blocks, &params, start, cluster_blocks);
+              int cluster_size = 1) const {
+    launch_untyped(stream, blocks, &params, start, cluster_size);
   }
 
  private:
   void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
-                      int cluster_blocks) const;
+                      int cluster_size) const;
 
   std::string name_;
   Handle function_ = nullptr;

@@ -89,11 +89,11 @@ TEST(CacheStepSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   EXPECT_NE(with([](KvCacheProblem& problem) { problem.requests.left_pads = {}; }), "");
 }
 
-TEST(Divisor, AgreesWithDivision) {
+TEST(FastDivmod, AgreesWithDivision) {
   constexpr std::uint32_t kLargest = 0x7fffffff;
   for (const std::uint32_t value :
        {1U, 2U, 3U, 7U, 71U, 96U, 672U, 65537U, 1U << 29, (1U << 29) - 1}) {
-    const kernels::Divisor divisor(value);
+    const kernels::FastDivmod divisor(value);
     const std::uint32_t last_multiple = kLargest / value * value;
     for (const std::uint32_t number :
          {0U, value - 1, value, last_multiple - 1, last_multiple, kLargest}) {
