@@ -7,6 +7,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-compile
+# Without stealing, one worker is dealt most of the slow tests while the others idle.
+PYTEST := pytest --quiet --numprocesses=auto --dist=worksteal
 SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include kernels python src -type f -not -name '*.pyc')
 CXX_FILES = $(shell find examples include kernels python src tests -name '*.[ch]pp' -o -name '*.cuh')
@@ -28,8 +30,8 @@ VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
 	tests/integrations/test_transformers_masks.py \
 	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
-.PHONY: demo wheel test test-core test-python test-kernels test-packaging test-versions \
-	test-oldest test-newest lint format clean
+.PHONY: demo wheel test check test-core test-python test-sweep test-kernels test-packaging \
+	test-versions test-oldest test-newest lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
@@ -43,18 +45,23 @@ test:
 	$(MAKE) --no-print-directory --jobs test-core wheel $(VENV)/.tools
 	$(MAKE) --no-print-directory --jobs test-python test-packaging
 
+check: test
+	$(MAKE) --no-print-directory test-sweep
+	$(MAKE) --no-print-directory --jobs=2 lint test-versions
+
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
 		-DTRUETILE_TESTS=ON -DTRUETILE_SANITIZE=ON
 	nice cmake --build build/core
 	build/core/tests/core_tests --gtest_brief=1
 
-# Without stealing, one worker is dealt most of the kernels to compile while the others idle.
 test-python: $(VENV)/.package $(VENV)/.tools
-	OMP_NUM_THREADS=1 pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	OMP_NUM_THREADS=1 $(PYTEST) --maxprocesses=8 -m 'not sweep'
 
-test-kernels: $(VENV)/.package $(VENV)/.tools
-	pytest --quiet --numprocesses=auto --dist=worksteal tests/runtime/test_compile.py --all-kernels
+# A sample of the kernels, or all. Those that have not changed since the last run are not compiled.
+test-sweep test-kernels: $(VENV)/.package $(VENV)/.tools
+	TRUETILE_CACHE_DIR='$(CURDIR)/build/sweep' $(PYTEST) -m sweep tests/runtime/test_compile.py \
+		$(if $(filter test-kernels,$@),--all-kernels)
 
 test-packaging: $(VENV)/.package $(VENV)/.tools
 	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging

@@ -108,7 +108,7 @@ std::vector<std::string> kernel_names(const std::string& arch,
 /// The same for one of `gpus()`, with this process's compiler and TRUETILE_ARCH.
 std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels = Kernels::automatic);
 
-/// Compiles a kernel, with no GPU and no cache, and returns the compiler's report.
+/// Compiles a kernel, with no GPU, and returns the compiler's report. The cache keeps the report.
 std::string compile_kernel(const std::string& name, const std::string& arch);
 
 }  // namespace truetile

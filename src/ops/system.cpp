@@ -8,6 +8,7 @@
 #include "cuda/target.hpp"
 #include "plan/catalogue.hpp"
 #include "runtime/compiler.hpp"
+#include "runtime/disk_cache.hpp"
 #include "runtime/sources.hpp"
 #include "runtime/toolchain.hpp"
 
@@ -112,7 +113,10 @@ std::string compile_kernel(const std::string& name, const std::string& arch) {
   const runtime::Compiler& nvrtc = runtime::Compiler::get();
   cuda::require_compiler(nvrtc.version(), nvrtc.path());
   const int ptx_arch = plan::choose_ptx_arch(number, nvrtc.architectures());
-  return nvrtc.compile(cuda::program_of(*spec, {.arch = number, .ptx_arch = ptx_arch})).log;
+  const runtime::Program program = cuda::program_of(*spec, {.arch = number, .ptx_arch = ptx_arch});
+  return runtime::DiskCache::shared().get_or_make(name + ".log",
+                                                  runtime::cache_key(nvrtc.version(), program),
+                                                  [&] { return nvrtc.compile(program).log; });
 }
 
 }  // namespace truetile

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from datetime import timedelta
 
 import torch
@@ -27,6 +27,8 @@ class Ranks:
     def run(self, function, *arguments, **keywords):
         """What the function returns on each rank. All ranks draw the same random numbers."""
         calls = [each.submit(_call, function, arguments, keywords) for each in self.processes]
+        for call in as_completed(calls):
+            call.result()  # the first rank to fail has the cause, and the others only time out
         return [call.result() for call in calls]
 
     def __enter__(self):

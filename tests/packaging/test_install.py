@@ -18,6 +18,7 @@ from truetile.testing.machine import why_no_gpu
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/cpp"
+IS_ABI3 = sys.version_info >= (3, 12)
 VERSION = importlib.metadata.version("truetile")
 
 TRAINING = """
@@ -83,7 +84,14 @@ def test_the_wheel_holds_the_python_package_and_no_more(wheel):
     }
     with ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert found == expected | {"truetile/_core" + sysconfig.get_config_var("EXT_SUFFIX")}
+    suffix = ".abi3.so" if IS_ABI3 else sysconfig.get_config_var("EXT_SUFFIX")
+    assert found == expected | {f"truetile/_core{suffix}"}
+
+
+@pytest.mark.skipif(not IS_ABI3, reason="before 3.12, a wheel serves one version of Python")
+def test_the_wheel_keeps_to_the_stable_abi_of_python_3_12(wheel):
+    assert "-cp312-abi3-" in wheel.name
+    run("abi3audit", "--strict", wheel)
 
 
 def test_the_wheel_installs_and_runs(wheel):

@@ -7,8 +7,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
-from torchao.prototype.mx_formats.utils import to_blocked
 
 import truetile as tt
 from support import LAYOUTS
@@ -37,6 +35,10 @@ both_layouts = pytest.mark.parametrize("swizzled", [False, True])
 def device(request):
     """These kernels have no clusters to force on and off."""
     return request.param
+
+
+def torchao(module):
+    return pytest.importorskip(f"torchao.prototype.mx_formats.{module}")
 
 
 def block_size(format):
@@ -118,13 +120,14 @@ def swizzle(scales, padding=0):
     padded = torch.full(shape, padding, dtype=torch.uint8)
     padded[..., :rows, :blocks] = raw(scales)
     matrices = padded.reshape(-1, *shape[-2:])
-    return torch.stack([to_blocked(matrix) for matrix in matrices]).view(shape)
+    return torch.stack([torchao("utils").to_blocked(matrix) for matrix in matrices]).view(shape)
 
 
 @every_dtype
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("format", MX_FORMATS)
 def test_mx_equals_torchao(device, format, rounding, dtype):
+    mx_tensor = torchao("mx_tensor")
     powers = (2.0 ** torch.arange(-12, 12)).to(dtype)
     edges = with_neighbours(powers)[:, None] * torch.linspace(-1, 1, 32).to(dtype)
     zeros = torch.zeros(1, 32, dtype=dtype)
@@ -143,6 +146,7 @@ def test_mx_equals_torchao(device, format, rounding, dtype):
 @every_dtype
 @pytest.mark.parametrize("inputs", ["varied", "ties"])
 def test_nvfp4_equals_torchao(device, inputs, dtype):
+    nvfp4_tensor = torchao("nvfp4_tensor")
     x = varied(500, 96, dtype=dtype, spread=10)
     if inputs == "ties":  # with a block that makes the global scale 1
         x = torch.cat([ties("nvfp4", dtype), torch.full((1, 32), 6 * 448, dtype=dtype)])

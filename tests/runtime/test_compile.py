@@ -1,11 +1,14 @@
 """Kernels compile cleanly for the listed architectures. This needs NVRTC but no GPU.
 
 With --all-kernels that is every kernel for each: over a thousand, at 1 to 3 s of CPU time apiece.
+The logs are kept in the kernel cache, so a later run compiles only the kernels that have changed.
 """
 
 import re
 import shutil
 from pathlib import Path
+
+import pytest
 
 from support import run_python
 from truetile import _core
@@ -37,6 +40,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("arch", "name"), kernels)
 
 
+@pytest.mark.sweep
 def test_kernel_has_no_spill_and_is_not_serialised(arch, name):
     log = _core.compile_kernel(name, arch)
     assert f"entry function '{name}' for '{arch}" in log
@@ -55,5 +59,6 @@ def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):
         print(_core.compile_kernel("sm90_attention_forward_bf16_d256_v256_128x80", "sm_90"))
         """,
         TRUETILE_KERNEL_DIR=tmp_path,
+        TRUETILE_CACHE_DIR=tmp_path / "cache",
     )
     assert complaints(log)

@@ -66,6 +66,9 @@ def test_a_self_check_passes_whatever_the_mode(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    "PYTEST_XDIST_WORKER" in os.environ, reason="it takes the whole GPU, which other workers share"
+)
 def test_a_self_check_finds_memory_when_torch_has_cached_it_all(tmp_path):
     code = """
         import torch, truetile as tt

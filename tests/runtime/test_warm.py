@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fake_gpu import FakeGpu, kernel_of
+from fake_gpu import ROOT, FakeGpu, kernel_of
 from support import run_python
 from truetile import _core
 from truetile.cli import main
@@ -88,6 +88,20 @@ def test_other_sources_neither_use_nor_spoil_a_folder(server, folder, tmp_path):
     assert "was warmed from kernel sources" in server.call("append_kv")["errors"][0]
     assert "a new folder" in server.command(*APPEND, "sm_86", "--output", folder, status=1)
     assert contents(folder) == before
+
+
+def test_a_change_to_the_gemm_sources_recompiles_no_attention_kernel(fake_gpu, tmp_path):
+    attention, gemm = "sm80_attention_forward_fp16_d64_v64_128x128", "sm80_gemm_mxfp8_m16"
+    warm = ("warm", "--arch", "sm_80", "--only", "attention_forward", "scaled_mm", "--match")
+    fake_gpu.command(*warm, attention, gemm)
+    before = set(fake_gpu.cache.glob("*.cubin"))
+    for source in shutil.copytree(ROOT / "kernels/gemm", tmp_path / "kernels/gemm").iterdir():
+        source.write_text(source.read_text() + "// changed\n")
+    fake_gpu.command(*warm, attention, gemm, TRUETILE_KERNEL_DIR=tmp_path / "kernels")
+    recompiled = set(map(kernel_of, set(fake_gpu.cache.glob("*.cubin")) - before))
+    assert attention in map(kernel_of, before)
+    assert gemm in recompiled
+    assert not recompiled & {attention, "gather", "merge"}
 
 
 def test_no_compiler_and_no_warmed_folder(fake_gpu, tmp_path):

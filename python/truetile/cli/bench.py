@@ -67,7 +67,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="default: every installed one but flex and sdpa, and for the suite all not fa2; "
         "on a CPU, sdpa bf16",
     )
-    parser.add_argument("--two-cta", choices=("auto", "on", "off"))
+    parser.add_argument("--two-cta", choices=("auto", "on", "off"), help="override the planner")
     parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
     parser.add_argument("--json", type=output_file, metavar="FILE")
     parser.add_argument("--csv", type=output_file, metavar="FILE")
@@ -104,7 +104,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     paged = parser.add_argument_group("the same shape, causal, over a paged cache")
     paged.add_argument(
-        "--cache-len", type=not_negative, metavar="N", help="tokens before the --seq-len new ones"
+        "--cache-len",
+        type=not_negative,
+        metavar="N",
+        help="tokens before the --seq-len new ones, of which there is 1 by default",
     )
     paged.add_argument(
         "--page-size", type=positive, metavar="N", help="default 16, or 64 with --mla"
