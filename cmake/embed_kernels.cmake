@@ -12,6 +12,8 @@ foreach(name ${names})
   file(READ ${KERNELS}/${name} text)
   embed(${name} "${text}")
 endforeach()
+file(READ ${KERNELS}/../include/truetile/format.hpp text)
+embed(truetile/format.hpp "${text}")
 truetile_wgmma_shapes(text)
 embed(ptx/wgmma_shapes.cuh "${text}")
 

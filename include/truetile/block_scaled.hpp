@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "truetile/execution.hpp"
+#include "truetile/format.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile {
-
-enum class Format : std::uint8_t { mxfp8, mxfp8_e5m2, mxfp4, nvfp4 };
 
 /// How an MX block's scale is chosen. `rceil` never clips; `floor` is the OCP rule, which can.
 enum class Rounding : std::uint8_t { rceil, floor };

@@ -12,7 +12,7 @@ namespace truetile::kernels {
 inline constexpr int kVectorElements = 8;
 
 // One thread's place in a RowGrid.
-struct RowCursor {
+struct RowThread {
   static constexpr int kStep = kRowLanes * kVectorElements;
 
   int batch;
@@ -21,7 +21,7 @@ struct RowCursor {
   int column;
   bool inside;
 
-  explicit TT_DEVICE RowCursor(const RowGrid& grid)
+  explicit TT_DEVICE RowThread(const RowGrid& grid)
       : batch(blockIdx.x / grid.heads / grid.ctas_per_head()),
         row(blockIdx.x / grid.heads % grid.ctas_per_head() * kRowsPerCta + threadIdx.x / kRowLanes),
         head(blockIdx.x % grid.heads),
@@ -67,11 +67,11 @@ struct alignas(16) Vector {
 struct BackwardPrepare {
   // The thread's share of dO . O. Few registers, and so many blocks at once, hide the loads.
   template <Element kElement>
-  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowCursor& at) {
+  static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowThread& at) {
     const auto dot_with = [&](auto read_out) {
       float dot = 0;
 #pragma unroll 1
-      for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+      for (int column = at.column; column < params.grid.columns; column += RowThread::kStep) {
         const Vector dout = Vector::at(at.row_in(params.dout) + column);
         const auto out = read_out(column);
 #pragma unroll
@@ -102,7 +102,7 @@ struct BackwardPrepare {
   }
 
   static TT_DEVICE void run(const PrepareParams& params) {
-    const RowCursor at(params.grid);
+    const RowThread at(params.grid);
     const i64 index =
         (static_cast<i64>(at.batch) * params.grid.heads + at.head) * params.grid.rows + at.row;
     ptx::wait_for_previous_grid();
@@ -125,7 +125,7 @@ struct BackwardPrepare {
     }
     // The fused pass never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;
-    for (int column = at.column / 2; column < params.sum_columns; column += RowCursor::kStep / 2) {
+    for (int column = at.column / 2; column < params.sum_columns; column += RowThread::kStep / 2) {
       *reinterpret_cast<float4*>(at.row_in(params.query_sums) + column) = {start, start, start,
                                                                            start};
     }
@@ -135,11 +135,11 @@ struct BackwardPrepare {
 // Scales and rounds the sums of dQ.
 struct RoundSums {
   static TT_DEVICE void run(const RoundSumsParams& params) {
-    const RowCursor at(params.grid);
+    const RowThread at(params.grid);
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (!at.inside) return;
-    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+    for (int column = at.column; column < params.grid.columns; column += RowThread::kStep) {
       const float* const sums = at.row_in(params.sums);
       const auto four_from = [&](int first) {
         if (!params.in_quads) return *reinterpret_cast<const float4*>(sums + place_in_sums(first));
@@ -158,11 +158,11 @@ struct RoundSums {
 // Adds up the parts of dK or dV that different blocks computed for one KV head.
 struct AddParts {
   static TT_DEVICE void run(const AddPartsParams& params) {
-    const RowCursor at(params.grid);
+    const RowThread at(params.grid);
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (!at.inside) return;
-    for (int column = at.column; column < params.grid.columns; column += RowCursor::kStep) {
+    for (int column = at.column; column < params.grid.columns; column += RowThread::kStep) {
       float sums[kVectorElements] = {};
 #pragma unroll 4
       for (int part = 0; part < params.count; ++part) {

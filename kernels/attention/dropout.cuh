@@ -9,7 +9,7 @@ namespace truetile::kernels {
 
 struct NoDropout {
   struct Kept {
-    TT_DEVICE void keep(auto& /*weights*/) const {}
+    TT_DEVICE void keep(auto& /*probs*/) const {}
 
     TT_DEVICE void pass_back(auto& gradients, float /*gain*/, auto shift_at) const {
       gradients.for_each([&](float& value, int row, int index) { value += shift_at(row, index); });
@@ -38,11 +38,11 @@ class Dropout {
       return words[index / 16] & 1U << 8 * byte + index / 4 % 4 * 2 + index % 2;
     }
 
-    TT_DEVICE void keep(Accumulator<kColumns>& weights) const {
+    TT_DEVICE void keep(Accumulator<kColumns>& probs) const {
       Kept fresh = *this;  // or the bits that pass_back() took apart would each hold a register
       for (u32& word : fresh.words) ptx::pin(word);
-      weights.for_each([&](float& weight, int row, int index) {
-        if (!fresh.at(row, index)) weight = 0;
+      probs.for_each([&](float& prob, int row, int index) {
+        if (!fresh.at(row, index)) prob = 0;
       });
     }
 

@@ -90,7 +90,7 @@ class BandMask {
 namespace truetile::kernels::sm80 {
 
 // Which blocks of columns a warp's rows see. It lives in shared memory, which spares registers.
-struct alignas(16) Sight {
+struct alignas(16) VisibleBlocks {
   Range seen;
   Range plain;  // columns that need neither the mask nor modified scores
 

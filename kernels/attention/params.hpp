@@ -243,9 +243,9 @@ struct Shape {
   constexpr int rows() const { return warps * warp_rows(); }
 
   // With `resident_columns` for each row, and a KiB for the rest.
-  constexpr int shared_bytes(int resident_columns) const {
+  constexpr int shared_bytes(Element element, int resident_columns) const {
     const int streamed = stages * block_columns * (head_dim + value_dim);
-    return (rows() * resident_columns + streamed) * kElementBytes + 1024;
+    return bytes_of(element, rows() * resident_columns + streamed) + 1024;
   }
 };
 
@@ -255,7 +255,7 @@ struct ForwardConfig {
   bool dropout = false;
 
   constexpr bool operator==(const ForwardConfig&) const = default;
-  constexpr int shared_bytes() const { return shape.shared_bytes(shape.head_dim); }
+  constexpr int shared_bytes() const { return shape.shared_bytes(element, shape.head_dim); }
 };
 
 struct BackwardConfig {
@@ -269,8 +269,9 @@ struct BackwardConfig {
   constexpr bool operator==(const BackwardConfig&) const = default;
   constexpr int shared_bytes() const {
     constexpr int kStatisticsBytes = 2048;
-    const int ds_bytes = fused ? shape.rows() * shape.block_columns * kElementBytes : 0;
-    return shape.shared_bytes(shape.head_dim + shape.value_dim) + ds_bytes + kStatisticsBytes;
+    const int ds_bytes = fused ? bytes_of(element, shape.rows() * shape.block_columns) : 0;
+    return shape.shared_bytes(element, shape.head_dim + shape.value_dim) + ds_bytes +
+           kStatisticsBytes;
   }
 };
 
@@ -335,7 +336,7 @@ struct ForwardConfig {
   constexpr int shared_bytes() const {
     const int elements =
         cta_queries() * (head_dim + staging_columns) + stages * block_keys * (head_dim + value_dim);
-    return elements * kElementBytes + kControlBytes;
+    return bytes_of(element, elements) + kControlBytes;
   }
 };
 
@@ -403,7 +404,8 @@ struct BackwardConfig {
                          block_columns * (head_stages * head_dim + value_stages * value_dim) +
                          warpgroups * kWarpgroupRows * staging_columns;
     const int statistics = 4 * block_columns * (head_stages + value_stages);
-    return elements * kElementBytes + exchange_bytes() + round_up(statistics, 1024) + kControlBytes;
+    return bytes_of(element, elements) + exchange_bytes() + round_up(statistics, 1024) +
+           kControlBytes;
   }
 };
 

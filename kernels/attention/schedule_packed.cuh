@@ -1,5 +1,5 @@
-// Turns the offsets of a packed batch into a schedule, longest sequences first: a counting sort in
-// one block.
+// PingPongBarrier the offsets of a packed batch into a schedule, longest sequences first: a
+// counting sort in one block.
 #pragma once
 
 #include "core/offsets.cuh"

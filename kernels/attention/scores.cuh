@@ -166,21 +166,20 @@ TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
 
 // Replaces scores by their weights, which the mask has yet to zero.
 template <int kColumns, class LogSums>
-TT_DEVICE void recover_weights(Accumulator<kColumns>& scores, const LogSums& log_sums,
+TT_DEVICE void recompute_probs(Accumulator<kColumns>& scores, const LogSums& log_sums,
                                float to_log2, int boost) {
   scores.for_each([&](float& score, int row, int index) {
     score = ptx::exp2(fmaf(score, to_log2, -log_sums.at(row, index)));
   });
   if (log_sums.huge || boost != 0) [[unlikely]] {
-    scores.for_each([&](float& weight, int, int) {
-      weight = (weight > 1 ? 1 : weight) * ptx::power_of_two(boost);
-    });
+    scores.for_each(
+        [&](float& prob, int, int) { prob = (prob > 1 ? 1 : prob) * ptx::power_of_two(boost); });
   }
 }
 
 // The same but for the exponentials, for a caller that wants no branch after those.
 template <int kColumns>
-TT_DEVICE void recover_log_weights(Accumulator<kColumns>& scores,
+TT_DEVICE void recompute_log_probs(Accumulator<kColumns>& scores,
                                    const ColumnLogSums<kColumns>& log_sums, float to_log2,
                                    int boost) {
   scores.for_each([&](float& score, int row, int index) {

@@ -56,7 +56,7 @@ class AttentionBackward {
 
   // Here it takes no registers.
   struct OfWarp {
-    Sight sight;
+    VisibleBlocks visible_blocks;
     HeadRows head;  // these four are of the head that is being streamed
     HeadRows value;
     const Statistic* statistics;
@@ -68,11 +68,11 @@ class AttentionBackward {
   };
 
   struct Shared {
-    SwizzledTile<kShape.rows(), kShape.head_dim> resident_head;
-    SwizzledTile<kShape.rows(), kShape.value_dim> resident_value;
-    SwizzledTile<kColumns, kShape.head_dim> head[kStages];
-    SwizzledTile<kColumns, kShape.value_dim> value[kStages];
-    conditional_t<kConfig.fused, SwizzledTile<kShape.rows(), round_up(kColumns, 32)>, u8> ds;
+    SmemTile<kElement, kShape.rows(), kShape.head_dim> resident_head;
+    SmemTile<kElement, kShape.rows(), kShape.value_dim> resident_value;
+    SmemTile<kElement, kColumns, kShape.head_dim> head[kStages];
+    SmemTile<kElement, kColumns, kShape.value_dim> value[kStages];
+    conditional_t<kConfig.fused, SmemTile<kElement, kShape.rows(), round_up(kColumns, 32)>, u8> ds;
     ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
     OfWarp of_warp[kShape.warps];
     DenseTile tile;
@@ -154,9 +154,9 @@ class AttentionBackward {
     TT_DEVICE void walk() {
       const Range heads =
           kRowsAreKeys ? params_.heads.query_heads(tile_.head) : Range{tile_.head, tile_.head + 1};
-      own().sight.look(band(), rows(),
-                       params_.scores.softcap || params_.scores.biased ||
-                           (kFused && rows().end > band().queries));
+      own().visible_blocks.look(band(), rows(),
+                                params_.scores.softcap || params_.scores.biased ||
+                                    (kFused && rows().end > band().queries));
       if constexpr (!kRowsAreKeys) read_statistics();
 
       own().end_head = heads.end;
@@ -182,7 +182,7 @@ class AttentionBackward {
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
-        if (kFused || own().sight.sees(column, kColumns)) absorb(column, stage);
+        if (kFused || own().visible_blocks.sees(column, kColumns)) absorb(column, stage);
         if (kStages == 1 || kFused) __syncthreads();
         if (kStages == 1) start_next(0);
         if constexpr (kFused) add_to_query_sums(column);
@@ -243,7 +243,7 @@ class AttentionBackward {
 
     TT_DEVICE void absorb(int column, int stage) {
       const int first_row = warp_ * kShape.warp_rows();
-      const bool at_edge = own().sight.at_edge(column, kColumns);
+      const bool at_edge = own().visible_blocks.at_edge(column, kColumns);
       Visible<kColumns> visible[kStrips];  // worked out first, while there are registers for it
       if (at_edge) [[unlikely]] {
 #pragma unroll
@@ -254,9 +254,9 @@ class AttentionBackward {
       const auto kept = DropoutIf<kConfig.dropout, kRowsAreKeys>(
                             params_.dropout, tile_.sequence.index, own().query_head, row_of(0))
                             .template draw<kColumns>(column);
-      Block weights = {};
+      Block probs = {};
       Block gradients = {};
-      multiply_transposed<kElement>(weights, shared_.resident_head, first_row, shared_.head[stage]);
+      multiply_transposed(probs, shared_.resident_head, first_row, shared_.head[stage]);
       if constexpr (kGivesHead) {
 #pragma unroll
         for (int strip = 0; strip < kStrips && !kConfig.dropout; ++strip) {
@@ -264,8 +264,7 @@ class AttentionBackward {
           gradients[strip].for_each(
               [&](float& value, int row, int index) { value = shift_at(row, index); });
         }
-        multiply_transposed<kElement>(gradients, shared_.resident_value, first_row,
-                                      shared_.value[stage]);
+        multiply_transposed(gradients, shared_.resident_value, first_row, shared_.value[stage]);
         if constexpr (kConfig.dropout)
           kept.pass_back(gradients[0], params_.dropout.gain, shifts_of(0, stage));
       }
@@ -274,25 +273,25 @@ class AttentionBackward {
         for (int strip = 0; strip < kStrips; ++strip) {
           ScoreModifier modifier(params_.scores, band().position(row_of(strip)));
           modifier.read_slope(tile_.sequence.index, own().query_head);
-          modify_scores(weights[strip], gradients[strip], modifier, params_.scores, column);
+          modify_scores(probs[strip], gradients[strip], modifier, params_.scores, column);
         }
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
-        recover_weights(weights[strip], log_sums_of(strip, stage), params_.scores.to_log2, boost());
+        recompute_probs(probs[strip], log_sums_of(strip, stage), params_.scores.to_log2, boost());
       if (at_edge) [[unlikely]] {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) visible[strip].keep(weights[strip], 0);
+        for (int strip = 0; strip < kStrips; ++strip) visible[strip].keep(probs[strip], 0);
       }
       if constexpr (kGivesHead) {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) gradients[strip].multiply_by(weights[strip]);
+        for (int strip = 0; strip < kStrips; ++strip) gradients[strip].multiply_by(probs[strip]);
         if constexpr (kFused) share(gradients);
-        multiply<kElement>(head_gradient_, rounded<kElement>(gradients), shared_.head[stage]);
+        multiply(head_gradient_, rounded<kElement>(gradients), shared_.head[stage]);
       }
-      kept.keep(weights[0]);
+      kept.keep(probs[0]);
       if constexpr (kGivesValue)
-        multiply<kElement>(value_gradient_, rounded<kElement>(weights), shared_.value[stage]);
+        multiply(value_gradient_, rounded<kElement>(probs), shared_.value[stage]);
     }
 
     TT_DEVICE void share(const Block& ds) const {
@@ -322,8 +321,7 @@ class AttentionBackward {
       const u32 first_query = warp_ / kRowWarps * kOwnStrips * kWarpRows;
       const u32 first_column = warp_ % kRowWarps * kWidth;
       Accumulator<kWidth> dq[kOwnStrips] = {};
-      multiply<kElement>(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head,
-                         first_column);
+      multiply(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head, first_column);
       if (boost() != 0) [[unlikely]] {
         for (auto& rows : dq)
           rows.scale_rows({ptx::power_of_two(-boost()), ptx::power_of_two(-boost())});

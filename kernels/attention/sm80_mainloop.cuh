@@ -35,10 +35,10 @@ class ForwardMainloop {
 
   template <class Description>
   struct Shared {
-    SwizzledTile<kShape.rows(), kShape.head_dim> q;
-    SwizzledTile<kKeys, kShape.head_dim> k[kShape.stages];
-    SwizzledTile<kKeys, kShape.value_dim> v[kShape.stages];
-    Sight sights[kShape.warps];
+    SmemTile<kConfig.element, kShape.rows(), kShape.head_dim> q;
+    SmemTile<kConfig.element, kKeys, kShape.head_dim> k[kShape.stages];
+    SmemTile<kConfig.element, kKeys, kShape.value_dim> v[kShape.stages];
+    VisibleBlocks visible[kShape.warps];
     Description description;
   };
 
@@ -59,15 +59,15 @@ class ForwardMainloop {
     const auto tokens = [&] {
       return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
     };
-    Sight& sight = tiles.sights[first_row_of_warp() / kShape.warp_rows()];
-    sight.look(tile.band, tokens(), modifies_scores);
+    VisibleBlocks& visible_blocks = tiles.visible[first_row_of_warp() / kShape.warp_rows()];
+    visible_blocks.look(tile.band, tokens(), modifies_scores);
     const auto start_copies = [&](auto& buffers, auto copy, int step) {
       if (step < tile.steps) copy(buffers[step % kStages], tile.top_key - step * kKeys);
       ptx::commit_copies();
     };
     const auto finish_copies = [&](auto& buffer) {
       ptx::wait_for_copy_groups<2 * kStages - 2>();
-      Copy::template finish<kConfig.element>(buffer);
+      Copy::finish(buffer);
       __syncthreads();
     };
 
@@ -81,18 +81,16 @@ class ForwardMainloop {
 #pragma unroll 1
     for (u32 step = 0; step < tile.steps; ++step) {
       const int key = tile.top_key - step * kKeys;
-      const bool sees = sight.sees(key, kKeys);
+      const bool sees = visible_blocks.sees(key, kKeys);
       Accumulator<kKeys> scores[kStrips] = {};
       finish_copies(tiles.k[step % kStages]);
       start_copies(tiles.v, copy_values, step + kStages - 1);
-      if (sees)
-        multiply_transposed<kConfig.element>(scores, tiles.q, first_row_of_warp(),
-                                             tiles.k[step % kStages]);
+      if (sees) multiply_transposed(scores, tiles.q, first_row_of_warp(), tiles.k[step % kStages]);
       finish_copies(tiles.v[step % kStages]);
       start_copies(tiles.k, copy_keys, step + kStages);
       if (!sees) continue;
 
-      if (sight.at_edge(key, kKeys)) [[unlikely]] {
+      if (visible_blocks.at_edge(key, kKeys)) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           const int row = tile.row + first_row_of_warp() + strip * kWarpRows;
@@ -110,15 +108,14 @@ class ForwardMainloop {
               .template draw<kKeys>(key)
               .keep(scores[strip]);
       }
-      multiply<kConfig.element>(sums.output, rounded<kConfig.element>(scores),
-                                tiles.v[step % kStages]);
+      multiply(sums.output, rounded<kConfig.element>(scores), tiles.v[step % kStages]);
 
       // The warp may have let the tile's first blocks go by, and may not see its last.
-      const u32 done = 1 + ::min(step, static_cast<u32>(sight.seen.end - 1 - key) / kKeys);
+      const u32 done = 1 + ::min(step, static_cast<u32>(visible_blocks.seen.end - 1 - key) / kKeys);
       const u32 part = part_blocks<kKeys>(tile.part_steps);
       if (done < part) [[likely]]
         continue;
-      const bool last = key <= sight.seen.begin || step + 1 == tile.steps;
+      const bool last = key <= visible_blocks.seen.begin || step + 1 == tile.steps;
       if (last ? done == part : (done & (part - 1)) != 0) continue;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {

@@ -7,13 +7,13 @@
 // (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
-#include "attention/sm90_backward_pipeline.cuh"
+#include "attention/sm90_backward_mainloop.cuh"
 
 namespace truetile::kernels::sm90 {
 
 // The places in a block at which the fused pass adds its work on dQ.
 struct NoQueryGradient {
-  static constexpr int kProducts = 0;
+  static constexpr int kMmas = 0;
 
   TT_DEVICE void reserve() {}
   TT_DEVICE void share(const auto& /*ds*/) {}
@@ -22,7 +22,7 @@ struct NoQueryGradient {
 };
 
 // One consumer's state during a tile.
-template <BackwardConfig kConfig, class Pipeline>
+template <BackwardConfig kConfig, class Mainloop>
 class KeyTile {
  public:
   static constexpr Element kElement = kConfig.element;
@@ -33,7 +33,7 @@ class KeyTile {
     Carry<kConfig.value_dim / 2> dv;
   };
 
-  TT_DEVICE KeyTile(typename Pipeline::Consumer& consumer, Carries& carries)
+  TT_DEVICE KeyTile(typename Mainloop::Consumer& consumer, Carries& carries)
       : consumer_(consumer),
         carries_(carries),
         mask_(consumer.band(), consumer.rows, consumer.warp_row()),
@@ -41,8 +41,8 @@ class KeyTile {
         v_(consumer.resident_value()) {}
 
   template <class QueryGradient = NoQueryGradient>
-  TT_DEVICE void absorb(typename Pipeline::Step step, QueryGradient dq = {}) {
-    Accumulator<kQueries> weights;
+  TT_DEVICE void absorb(typename Mainloop::Step step, QueryGradient dq = {}) {
+    Accumulator<kQueries> probs;
     Accumulator<kQueries> gradients;
     Operand<kQueries> p;
     Operand<kQueries> ds;
@@ -57,39 +57,39 @@ class KeyTile {
     consumer_.before_dp(gradients);
     log_sums.read(consumer_.log_sums());
     if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
-    consumer_.turns.take();
-    start_product_transposed<kElement>(weights, k_, consumer_.streamed_head());
-    start_product_transposed<kElement, !kConfig.dropout>(gradients, v_, consumer_.streamed_value());
-    consumer_.turns.pass();
-    consumer_.differentiate(step, weights, gradients, log_sums, mask_, [&] {
+    consumer_.ping_pong.wait();
+    start_mma_transposed(probs, k_, consumer_.streamed_head());
+    start_mma_transposed<!kConfig.dropout>(gradients, v_, consumer_.streamed_value());
+    consumer_.ping_pong.signal();
+    consumer_.differentiate(step, probs, gradients, log_sums, mask_, [&] {
       dq.reserve();
-      finish_product<0>(gradients);
+      wait_mma<0>(gradients);
       if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
       consumer_.after_dp(gradients, kept);
     });
     gradients.template round_into<kElement>(ds);
     dq.share(ds);
-    kept.keep(weights);
-    weights.template round_into<kElement>(p);
-    consumer_.turns.take();
-    if constexpr (QueryGradient::kProducts == 0) {
-      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
-      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
-      consumer_.turns.pass();
-      finish_product<1>(dk_, ds);
+    kept.keep(probs);
+    probs.template round_into<kElement>(p);
+    consumer_.ping_pong.wait();
+    if constexpr (QueryGradient::kMmas == 0) {
+      start_mma_accumulate(dk_, ds, consumer_.streamed_head());
+      start_mma_accumulate(dv_, p, consumer_.streamed_value());
+      consumer_.ping_pong.signal();
+      wait_mma<1>(dk_, ds);
       consumer_.heads.release_and_advance();
-      finish_product<0>(dv_, p);
+      wait_mma<0>(dv_, p);
       consumer_.values.release_and_advance();
     } else {
       // dV leads, since ptxas rounds P no sooner than it must, and dQ needs the registers.
-      start_accumulating<kElement>(dv_, p, consumer_.streamed_value());
+      start_mma_accumulate(dv_, p, consumer_.streamed_value());
       dq.start();
-      start_accumulating<kElement>(dk_, ds, consumer_.streamed_head());
-      consumer_.turns.pass();
-      finish_product<2>(dv_, p);
+      start_mma_accumulate(dk_, ds, consumer_.streamed_head());
+      consumer_.ping_pong.signal();
+      wait_mma<2>(dv_, p);
       consumer_.values.release_and_advance();
       dq.finish();
-      finish_product<0>(dk_, ds);
+      wait_mma<0>(dk_, ds);
       consumer_.heads.release_and_advance();
     }
   }
@@ -100,24 +100,24 @@ class KeyTile {
   }
 
  private:
-  typename Pipeline::Consumer& consumer_;
+  typename Mainloop::Consumer& consumer_;
   Carries& carries_;
   BandMask<kConfig.pass == Pass::fused> mask_;
-  typename Pipeline::ResidentHead k_;
-  typename Pipeline::ResidentValue v_;
+  typename Mainloop::ResidentHead k_;
+  typename Mainloop::ResidentValue v_;
   Accumulator<kConfig.head_dim> dk_ = {};
   Accumulator<kConfig.value_dim> dv_ = {};
 };
 
 template <BackwardConfig kConfig>
 struct BackwardDkdv {
-  using Pipeline = BackwardPipeline<kConfig>;
+  using Mainloop = BackwardMainloop<kConfig>;
 
   static TT_DEVICE void run(const BackwardParams& params) {
-    Pipeline::run(params, [](auto& consumer) {
+    Mainloop::run(params, [](auto& consumer) {
       while (consumer.receive()) {
-        typename KeyTile<kConfig, Pipeline>::Carries carries;
-        KeyTile<kConfig, Pipeline> tile(consumer, carries);
+        typename KeyTile<kConfig, Mainloop>::Carries carries;
+        KeyTile<kConfig, Mainloop> tile(consumer, carries);
         consumer.walk(consumer.rows, [&](auto step) { tile.absorb(step); });
         tile.write();
       }

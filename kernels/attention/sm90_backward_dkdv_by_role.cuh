@@ -10,7 +10,7 @@
 // (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
-#include "attention/sm90_backward_pipeline.cuh"
+#include "attention/sm90_backward_mainloop.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -58,9 +58,9 @@ struct BackwardDkdvByRole {
     float4 quads_[kQuads][kWarpgroupThreads];
   };
 
-  using Pipeline = BackwardPipeline<kConfig, Handover>;
-  using Consumer = typename Pipeline::Consumer;
-  using Step = typename Pipeline::Step;
+  using Mainloop = BackwardMainloop<kConfig, Handover>;
+  using Consumer = typename Mainloop::Consumer;
+  using Step = typename Mainloop::Step;
   using Block = Accumulator<kQueries>;
 
   // A role starts a block with prepare() and start(), and convert() turns that into the left
@@ -69,17 +69,17 @@ struct BackwardDkdvByRole {
     Consumer& consumer;
     Carry<kConfig.value_dim / 2>& carry;
     BandMask<> mask = {consumer.band(), consumer.rows, consumer.warp_row()};
-    typename Pipeline::ResidentHead k = consumer.resident_head();
+    typename Mainloop::ResidentHead k = consumer.resident_head();
     Accumulator<kConfig.value_dim> gradient = {};
     ColumnLogSums<kQueries> log_sums;
 
-    TT_DEVICE auto& cursor() { return consumer.values; }
+    TT_DEVICE auto& state() { return consumer.values; }
     TT_DEVICE const auto& right_operand() const { return consumer.streamed_value(); }
 
     TT_DEVICE void prepare(Block& /*scores*/) { consumer.heads.wait_until_full(); }
 
     TT_DEVICE void start(Block& scores) {
-      start_product_transposed<kElement>(scores, k, consumer.streamed_head());
+      start_mma_transposed(scores, k, consumer.streamed_head());
       log_sums.read(consumer.log_sums());
     }
 
@@ -91,12 +91,12 @@ struct BackwardDkdvByRole {
         chain.for_each([](float& value, int, int) { value = 1; });
         modify_scores(scores, chain, consumer.modifier(step), params, step.column);
       }
-      recover_log_weights(scores, log_sums, params.to_log2, consumer.boost());
+      recompute_log_probs(scores, log_sums, params.to_log2, consumer.boost());
       mask.apply(scores, step.column, -ptx::infinity());
       consumer.shared.exchange.send([&](int i) {
-        const float weight = scores.values[i] = ptx::exp2(scores.values[i]);
-        if constexpr (kConfig.modifies_scores) return chain.values[i] * weight;
-        return weight;
+        const float prob = scores.values[i] = ptx::exp2(scores.values[i]);
+        if constexpr (kConfig.modifies_scores) return chain.values[i] * prob;
+        return prob;
       });
       consumer.heads.release_and_advance();
       kept.keep(scores);
@@ -110,10 +110,10 @@ struct BackwardDkdvByRole {
   struct KeyRole {
     Consumer& consumer;
     Carry<kConfig.head_dim / 2>& carry;
-    typename Pipeline::ResidentValue v = consumer.resident_value();
+    typename Mainloop::ResidentValue v = consumer.resident_value();
     Accumulator<kConfig.head_dim> gradient = {};
 
-    TT_DEVICE auto& cursor() { return consumer.heads; }
+    TT_DEVICE auto& state() { return consumer.heads; }
     TT_DEVICE const auto& right_operand() const { return consumer.streamed_head(); }
 
     TT_DEVICE void prepare(Block& dp) {
@@ -123,7 +123,7 @@ struct BackwardDkdvByRole {
     }
 
     TT_DEVICE void start(Block& dp) {
-      start_product_transposed<kElement, !kConfig.dropout>(dp, v, consumer.streamed_value());
+      start_mma_transposed<!kConfig.dropout>(dp, v, consumer.streamed_value());
     }
 
     TT_DEVICE void convert(Block& dp, Step step, const auto& kept) {
@@ -146,20 +146,20 @@ struct BackwardDkdvByRole {
   // So a head takes one turn more than it has blocks.
   template <class Role>
   static TT_DEVICE void work_on_head(Role& role, Step& step) {
-    const auto& turns = role.consumer.turns;
+    const auto& ping_pong = role.consumer.ping_pong;
     Block block;
     Operand<kQueries> operand;
     // The other role waited for the right operand before its last turn.
     const auto start_gradient = [&] {
-      start_accumulating<kElement>(role.gradient, operand, role.right_operand());
+      start_mma_accumulate(role.gradient, operand, role.right_operand());
     };
     const auto finish_gradient = [&] {
-      finish_product<0>(role.gradient, operand);
-      role.cursor().release_and_advance();
+      wait_mma<0>(role.gradient, operand);
+      role.state().release_and_advance();
     };
     const auto finish_block = [&]<int kLater> {
       const auto kept = role.consumer.draw(step);
-      finish_product<kLater>(block);
+      wait_mma<kLater>(block);
       role.convert(block, step, kept);
     };
     const auto prepare = [&] {
@@ -168,25 +168,25 @@ struct BackwardDkdvByRole {
     };
 
     prepare();
-    turns.take();
+    ping_pong.wait();
     role.start(block);
-    turns.pass();
+    ping_pong.signal();
     finish_block.template operator()<0>();
     block.template round_into<kElement>(operand);
 #pragma unroll 1
     while (step.next()) {
       prepare();
-      turns.take();
+      ping_pong.wait();
       role.start(block);
       start_gradient();
-      turns.pass();
+      ping_pong.signal();
       finish_block.template operator()<1>();
       finish_gradient();
       block.template round_into<kElement>(operand);
     }
-    turns.take();
+    ping_pong.wait();
     start_gradient();
-    turns.pass();
+    ping_pong.signal();
     finish_gradient();
   }
 
@@ -201,7 +201,7 @@ struct BackwardDkdvByRole {
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {
-    Pipeline::run(params, [](Consumer& consumer) {
+    Mainloop::run(params, [](Consumer& consumer) {
       if (consumer.warpgroup() == 0) {
         play<ValueRole, kConfig.value_dim>(consumer);
       } else {

@@ -5,14 +5,14 @@
 // Registers: dQ (head_dim / 2), S and dP (block_columns), and a quarter of the held columns.
 #pragma once
 
-#include "attention/sm90_backward_pipeline.cuh"
+#include "attention/sm90_backward_mainloop.cuh"
 
 namespace truetile::kernels::sm90 {
 
 template <BackwardConfig kConfig>
 struct BackwardDq {
-  using Pipeline = BackwardPipeline<kConfig>;
-  using Consumer = typename Pipeline::Consumer;
+  using Mainloop = BackwardMainloop<kConfig>;
+  using Consumer = typename Mainloop::Consumer;
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.block_columns;
 
@@ -36,37 +36,37 @@ struct BackwardDq {
     Carry<kConfig.head_dim / 2> carry;
 
     consumer.walk(consumer.rows, [&](auto step) {
-      Accumulator<kKeys> weights;
+      Accumulator<kKeys> probs;
       Accumulator<kKeys> gradients;
       Operand<kKeys> ds;
       consumer.count_block([&](bool first) { carry.take(dq.values, first); });
       const auto kept = consumer.draw(step);
       consumer.heads.wait_until_full();
-      consumer.turns.take();
-      start_product_transposed<kElement>(weights, q, consumer.streamed_head());
+      consumer.ping_pong.wait();
+      start_mma_transposed(probs, q, consumer.streamed_head());
       consumer.values.wait_until_full();
-      start_product_transposed<kElement>(gradients, dout, consumer.streamed_value());
-      consumer.turns.pass();
+      start_mma_transposed(gradients, dout, consumer.streamed_value());
+      consumer.ping_pong.signal();
       const RowLogSums log_sums(statistics[0].log_sum, statistics[1].log_sum);
-      consumer.differentiate(step, weights, gradients, log_sums, mask, [&] {
-        finish_product<0>(gradients);
+      consumer.differentiate(step, probs, gradients, log_sums, mask, [&] {
+        wait_mma<0>(gradients);
         consumer.values.release_and_advance();
         consumer.release_residents_after(step);
         kept.pass_back(gradients, consumer.gain(),
                        [&](int row, int) { return statistics[row].shift; });
       });
       gradients.template round_into<kElement>(ds);
-      consumer.turns.take();
-      start_accumulating<kElement>(dq, ds, consumer.streamed_head());
-      consumer.turns.pass();
-      finish_product<0>(dq, ds);
+      consumer.ping_pong.wait();
+      start_mma_accumulate(dq, ds, consumer.streamed_head());
+      consumer.ping_pong.signal();
+      wait_mma<0>(dq, ds);
       consumer.heads.release_and_advance();
     });
     consumer.write(dq, carry, consumer.params.scale, consumer.params.head_gradient);
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {
-    Pipeline::run(params, [](Consumer& consumer) {
+    Mainloop::run(params, [](Consumer& consumer) {
       while (consumer.receive()) work_on_tile(consumer);
     });
   }

@@ -8,8 +8,8 @@
 // a spare thread, since starting a bulk copy is slow.
 //
 // Barriers
-//   ds_ring       two stages, which both consumers write and both read
-//   sums_ring[w]  one stage: consumer w's half of dQ
+//   ds_pipeline       two stages, which both consumers write and both read
+//   sums_pipeline[w]  one stage: consumer w's half of dQ
 //
 // The reader of each runs the proxy fence, so that the writer need not wait for its stores.
 #pragma once
@@ -34,7 +34,7 @@ struct BackwardFused {
   static constexpr int column_half(int consumer) { return kHalvesAreColumns ? consumer : 0; }
 
   struct Exchange {
-    SharedTile<kWarpgroupRows, kQueries> ds[2][kConsumers];
+    SmemTile<kElement, kWarpgroupRows, kQueries> ds[2][kConsumers];
     float sums[kConsumers][kSumPanels][kHalf * kSumPanelColumns];  // swizzled like a tile
   };
 
@@ -48,30 +48,30 @@ struct BackwardFused {
   static constexpr u32 kDestinations = 4;  // one is written while the adder is two blocks behind
 
   struct Signals {
-    RingBarriers<2> ds_ring;
-    RingBarriers<1> sums_ring[kConsumers];
+    Pipeline<2> ds_pipeline;
+    Pipeline<1> sums_pipeline[kConsumers];
     Destination destinations[kConsumers][kDestinations];
 
     TT_DEVICE void init() {
-      ds_ring.init(4 * kConsumers, 4 * kConsumers);
-      for (auto& ring : sums_ring) ring.init(1, 4);
+      ds_pipeline.init(4 * kConsumers, 4 * kConsumers);
+      for (auto& pipeline : sums_pipeline) pipeline.init(1, 4);
     }
   };
 
-  using Pipeline = BackwardPipeline<kConfig, Exchange, Signals>;
-  using Consumer = typename Pipeline::Consumer;
-  using Step = typename Pipeline::Step;
+  using Mainloop = BackwardMainloop<kConfig, Exchange, Signals>;
+  using Consumer = typename Mainloop::Consumer;
+  using Step = typename Mainloop::Step;
 
-  static TT_DEVICE void add_sums(const BackwardParams& params, typename Pipeline::Shared& shared) {
+  static TT_DEVICE void add_sums(const BackwardParams& params, typename Mainloop::Shared& shared) {
     for (u32 count = 0;; ++count) {
       const int consumer = count % kConsumers;
-      RingBarriers<1>& ring = shared.signals.sums_ring[consumer];
-      ring.full[0].wait(count / kConsumers % 2);
+      Pipeline<1>& pipeline = shared.signals.sums_pipeline[consumer];
+      pipeline.full[0].wait(count / kConsumers % 2);
       const auto [tile, column, head] =
           shared.signals.destinations[consumer][count / kConsumers % kDestinations];
       if (column < 0) return;
       ptx::BoxCorner corner =
-          shared.board[tile].column_corner(column + query_half(consumer) * kHalf, head);
+          shared.scheduler[tile].column_corner(column + query_half(consumer) * kHalf, head);
       corner.column = column_half(consumer) * kHalf;
       ptx::fence_async_proxy();
 #pragma unroll
@@ -81,7 +81,7 @@ struct BackwardFused {
       }
       ptx::commit_stores();
       ptx::wait_for_store_reads<0>();
-      ring.empty[0].arrive();
+      pipeline.empty[0].arrive();
     }
   }
 
@@ -93,19 +93,19 @@ struct BackwardFused {
     // These two are for the next block to be handed over, or for the one after it.
     TT_DEVICE void reserve(bool after_next) const {
       const u32 count = count_ + after_next;
-      signals().ds_ring.empty[count % 2].wait(~count / 2 % 2);
+      signals().ds_pipeline.empty[count % 2].wait(~count / 2 % 2);
     }
 
     TT_DEVICE void share(const Operand<kQueries>& ds, bool after_next, Step step) const {
       const u32 count = count_ + after_next;
       buffer(count)[consumer_.warpgroup()].write(ds, consumer_.first_row_of_warp());
-      arrive_as_warp(signals().ds_ring.full[count % 2]);
+      arrive_as_warp(signals().ds_pipeline.full[count % 2]);
       announce(count, {consumer_.residents.count(), step.column, step.head});
     }
 
     // With no block to work on it multiplies what is there: a branch would serialise the products.
     TT_DEVICE void start(Accumulator<kHalf>& dq, bool has_block) const {
-      if (has_block) signals().ds_ring.full[count_ % 2].wait(count_ / 2 % 2);
+      if (has_block) signals().ds_pipeline.full[count_ % 2].wait(count_ / 2 % 2);
       ptx::fence_async_proxy();
       ptx::wgmma_fence();
 #pragma unroll
@@ -115,27 +115,28 @@ struct BackwardFused {
         const int row = key % kWarpgroupRows;
         ptx::Wgmma<kHalf, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
             dq.values,
-            ds.descriptor() + query_half(consumer_.warpgroup()) * ds.kPanelBytes +
+            descriptor_of(ds) + query_half(consumer_.warpgroup()) * ds.kPanelBytes +
                 ds.offset(row, 0),
-            k.descriptor() + column_half(consumer_.warpgroup()) * k.kPanelBytes + k.offset(row, 0),
+            descriptor_of(k) + column_half(consumer_.warpgroup()) * k.kPanelBytes +
+                k.offset(row, 0),
             key > 0);
       }
       ptx::wgmma_commit();
     }
 
-    TT_DEVICE void wait_for_adder() const { ring().empty[0].wait(~count_ & 1); }
+    TT_DEVICE void wait_for_adder() const { pipeline().empty[0].wait(~count_ & 1); }
 
     template <int kLater>
     TT_DEVICE void finish(Accumulator<kHalf>& dq, bool has_block) {
       if (has_block) wait_for_adder();
-      finish_product<kLater>(dq);
+      wait_mma<kLater>(dq);
       if (has_block) hand_over(dq);
     }
 
     TT_DEVICE void dismiss_adder() const {
       wait_for_adder();
       announce(count_, {.column = -1});
-      arrive_as_warp(ring().full[0]);
+      arrive_as_warp(pipeline().full[0]);
     }
 
    private:
@@ -145,7 +146,7 @@ struct BackwardFused {
     }
 
     TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
-      arrive_as_warp(signals().ds_ring.empty[count_ % 2]);
+      arrive_as_warp(signals().ds_pipeline.empty[count_ % 2]);
       if (consumer_.boost() != 0) [[unlikely]]
         dq.scale_rows(
             {ptx::power_of_two(-consumer_.boost()), ptx::power_of_two(-consumer_.boost())});
@@ -163,7 +164,7 @@ struct BackwardFused {
         ptx::store_pair(address, dq.at(0, index), dq.at(0, index + 1));
         ptx::store_pair(address + 8 * kSumRowBytes, dq.at(1, index), dq.at(1, index + 1));
       }
-      arrive_as_warp(ring().full[0]);
+      arrive_as_warp(pipeline().full[0]);
       ++count_;
     }
 
@@ -174,7 +175,9 @@ struct BackwardFused {
 
     TT_DEVICE auto& buffer(u32 count) const { return consumer_.shared.exchange.ds[count % 2]; }
     TT_DEVICE Signals& signals() const { return consumer_.shared.signals; }
-    TT_DEVICE RingBarriers<1>& ring() const { return signals().sums_ring[consumer_.warpgroup()]; }
+    TT_DEVICE Pipeline<1>& pipeline() const {
+      return signals().sums_pipeline[consumer_.warpgroup()];
+    }
 
     Consumer& consumer_;
     u32 count_ = 0;
@@ -182,7 +185,7 @@ struct BackwardFused {
 
   // What a block does: it shares its own dS, and works out dQ for the block before.
   struct QueryGradient {
-    static constexpr int kProducts = 1;
+    static constexpr int kMmas = 1;
 
     QueryHalf& half;
     Step step;
@@ -195,8 +198,8 @@ struct BackwardFused {
   };
 
   static TT_DEVICE void work_on_tile(Consumer& consumer, QueryHalf& half) {
-    typename KeyTile<kConfig, Pipeline>::Carries carries;
-    KeyTile<kConfig, Pipeline> tile(consumer, carries);
+    typename KeyTile<kConfig, Mainloop>::Carries carries;
+    KeyTile<kConfig, Mainloop> tile(consumer, carries);
     const int first_key = ptx::uniform(consumer.work->row);
     consumer.walk({first_key, first_key + kConfig.cta_rows()}, [&](Step step) {
       Accumulator<kHalf> dq;
@@ -211,7 +214,7 @@ struct BackwardFused {
   }
 
   static TT_DEVICE void run(const BackwardParams& params) {
-    Pipeline::run(
+    Mainloop::run(
         params,
         [](Consumer& consumer) {
           QueryHalf half(consumer);

@@ -7,8 +7,8 @@
 //              each has its own Q, skips the key blocks it cannot see, and writes its own rows.
 //
 // Barriers
-//   q_ring[w]       one stage, full and empty: consumer w's Q, and the news of a tile
-//   k_ring, v_ring  `stages` each, apart so that K is freed a product earlier than V
+//   q_pipeline[w]       one stage, full and empty: consumer w's Q, and the news of a tile
+//   k_pipeline, v_pipeline  `stages` each, apart so that K is freed a product earlier than V
 //   turns           named barriers that pass the right to issue products round the consumers
 //   board           has two that carry a drawn tile from a cluster's first block to its second
 //
@@ -34,21 +34,21 @@ struct AttentionForward {
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kBlocks = kConfig.cluster_size;
+  static constexpr int kClusterSize = kConfig.cluster_size;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
 
-  using Staging = WarpStaging<kConfig.staging_columns>;
-  using KeyValueCursor = RingCursor<kStages, kBlocks>;
+  using Staging = WarpStaging<kElement, kConfig.staging_columns>;
+  using KeyValueState = PipelineState<kStages, kClusterSize>;
 
   struct Shared {
-    SharedTile<kWarpgroupRows, kHeadDim> q[kWarpgroups];
-    SharedTile<kKeys, kHeadDim> k[kStages];
-    SharedTile<kKeys, kValueDim> v[kStages];
-    RingBarriers<1> q_ring[kWarpgroups];
-    RingBarriers<kStages, kBlocks> k_ring;
-    RingBarriers<kStages, kBlocks> v_ring;
-    WorkBoard<Work, kBlocks, kConfig.cta_queries(), kKeys, Anchor::last_row> board;
+    SmemTile<kElement, kWarpgroupRows, kHeadDim> q[kWarpgroups];
+    SmemTile<kElement, kKeys, kHeadDim> k[kStages];
+    SmemTile<kElement, kKeys, kValueDim> v[kStages];
+    Pipeline<1> q_pipeline[kWarpgroups];
+    Pipeline<kStages, kClusterSize> k_pipeline;
+    Pipeline<kStages, kClusterSize> v_pipeline;
+    TileScheduler<WorkTile, kClusterSize, kConfig.cta_queries(), kKeys, Anchor::last_row> scheduler;
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
@@ -56,67 +56,67 @@ struct AttentionForward {
   class Producer {
    public:
     TT_DEVICE Producer(const ForwardParams& params, Shared& shared)
-        : params_(params), shared_(shared), keys_(shared.k_ring), values_(shared.v_ring) {}
+        : params_(params), shared_(shared), keys_(shared.k_pipeline), values_(shared.v_pipeline) {}
 
     TT_DEVICE void run() {
 #pragma unroll 1
       for (;; ++tile_) {
-        shared_.board.describe(params_.schedule, tile_, drawn_);
+        shared_.scheduler.describe(params_.schedule, tile_, fetched_);
         if (work().steps < 0) break;
         load_tile();
       }
-      hand_out();
+      publish_tile();
     }
 
    private:
-    TT_DEVICE Work& work() const { return shared_.board[tile_]; }
+    TT_DEVICE WorkTile& work() const { return shared_.scheduler[tile_]; }
 
     // Loads are issued in the order in which their buffers come free.
     TT_DEVICE void load_tile() {
       const int steps = work().steps;
       if (steps == 0) {
-        drawn_ = shared_.board.draw(params_.schedule);
-        hand_out();
+        fetched_ = shared_.scheduler.fetch(params_.schedule);
+        publish_tile();
         return;
       }
       ptx::BoxCorner corner =
           work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
       load_next(shared_.k, keys_, params_.k, corner);
-      hand_out();
+      publish_tile();
       // Drawing late keeps the blocks level; this is just early enough to hide the round trip.
-      const int draw_at = min(steps, 2);
+      const int fetch_at = min(steps, 2);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
         const ptx::BoxCorner previous = corner;
         corner.row -= kKeys;
-        if (left == draw_at) drawn_ = shared_.board.draw(params_.schedule);
+        if (left == fetch_at) fetched_ = shared_.scheduler.fetch(params_.schedule);
         if (left > 1) load_next(shared_.k, keys_, params_.k, corner);
         load_next(shared_.v, values_, params_.v, previous);
       }
     }
 
-    TT_DEVICE void hand_out() {
+    TT_DEVICE void publish_tile() {
 #pragma unroll
       for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) {
-        RingBarriers<1>& ring = shared_.q_ring[warpgroup];
+        Pipeline<1>& pipeline = shared_.q_pipeline[warpgroup];
         const int row = work().row + warpgroup * kWarpgroupRows;
         const ptx::BoxCorner corner = work().row_corner(row, work().head);
         const bool needed = work().steps > 0 && row >= 0;
-        ring.empty[0].wait(~tile_ & 1);
+        pipeline.empty[0].wait(~tile_ & 1);
         if (needed) {
-          shared_.q[warpgroup].load(params_.q, corner, ring.full[0]);
+          shared_.q[warpgroup].load(params_.q, corner, pipeline.full[0]);
         } else {
-          ring.full[0].arrive();
+          pipeline.full[0].arrive();
         }
       }
     }
 
     const ForwardParams& params_;
     Shared& shared_;
-    KeyValueCursor keys_;
-    KeyValueCursor values_;
+    KeyValueState keys_;
+    KeyValueState values_;
     u32 tile_ = 0;
-    u32 drawn_ = 0;
+    u32 fetched_ = 0;
   };
 
   class Consumer {
@@ -126,12 +126,12 @@ struct AttentionForward {
           shared_(shared),
           warp_(warp),
           mainloop_(shared, warp, params.schedule.part_steps),
-          queries_(shared.q_ring[warp / 4]) {}
+          queries_(shared.q_pipeline[warp / 4]) {}
 
     TT_DEVICE void run() {
       for (;;) {
         queries_.wait_until_full();
-        const Work& work = shared_.board[queries_.count()];
+        const WorkTile& work = shared_.scheduler[queries_.count()];
         if (!work.exists()) break;
         const Range own = work.steps_seen_by<kKeys>(rows_of(work));
         OnlineSoftmax softmax(params_.scores.to_log2);
@@ -154,12 +154,12 @@ struct AttentionForward {
     TT_DEVICE int warpgroup() const { return warp_ / 4; }
     TT_DEVICE int first_row_of_warp() const { return warp_ % 4 * kWarpRows; }
 
-    TT_DEVICE Range rows_of(const Work& work) const {
+    TT_DEVICE Range rows_of(const WorkTile& work) const {
       const int first = ptx::uniform(work.row) + warpgroup() * kWarpgroupRows;
       return {first, first + kWarpgroupRows};
     }
 
-    TT_DEVICE void attend(const Work& work, Range blocks, OnlineSoftmax& softmax,
+    TT_DEVICE void attend(const WorkTile& work, Range blocks, OnlineSoftmax& softmax,
                           Accumulator<kValueDim>& output) {
       const Band& band = work.sequence.band;
       const Range rows = rows_of(work);
@@ -180,7 +180,7 @@ struct AttentionForward {
           [&] { queries_.release_and_advance(); }, [] {});
     }
 
-    TT_DEVICE void write(const Work& work, RowTotals totals, Accumulator<kValueDim>& output) {
+    TT_DEVICE void write(const WorkTile& work, RowTotals totals, Accumulator<kValueDim>& output) {
       const Sequence& sequence = work.sequence;
       const int row = rows_of(work).begin + first_row_of_warp();
       const int valid_rows = ptx::uniform(sequence.band.queries) - row;
@@ -191,15 +191,14 @@ struct AttentionForward {
       output.scale_rows(totals.normalizer);
       if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row)) return;
       Staging(shared_, warp_)
-          .template store<kElement>(output, params_.out, work.row_corner(row, work.head),
-                                    valid_rows);
+          .store(output, params_.out, work.row_corner(row, work.head), valid_rows);
     }
 
     const ForwardParams& params_;
     Shared& shared_;
     int warp_;  // counted from the first consumer
     ForwardMainloop<kConfig, Shared, true> mainloop_;
-    RingCursor<1> queries_;
+    PipelineState<1> queries_;
   };
 
   static TT_DEVICE void run(const ForwardParams& params) {
@@ -209,10 +208,10 @@ struct AttentionForward {
           ptx::prefetch_map(params.q);
           ptx::prefetch_map(params.k);
           ptx::prefetch_map(params.v);
-          for (auto& ring : shared.q_ring) ring.init(1);
-          shared.k_ring.init(kWarpgroups);
-          shared.v_ring.init(kWarpgroups);
-          shared.board.init();
+          for (auto& pipeline : shared.q_pipeline) pipeline.init(1);
+          shared.k_pipeline.init(kWarpgroups);
+          shared.v_pipeline.init(kWarpgroups);
+          shared.scheduler.init();
         },
         [&](int warp) {
           if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();

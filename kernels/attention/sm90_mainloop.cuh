@@ -9,7 +9,7 @@
 
 namespace truetile::kernels::sm90 {
 
-// `Shared` has the stages `k` and `v`, and their barriers `k_ring` and `v_ring`.
+// `Shared` has the stages `k` and `v`, and their barriers `k_pipeline` and `v_pipeline`.
 // With `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
 template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves = false>
 class ForwardMainloop {
@@ -19,9 +19,9 @@ class ForwardMainloop {
       : shared_(shared),
         part_steps_(part_steps),
         warp_(warp),
-        turns_(warp / 4),
-        keys_(shared.k_ring),
-        values_(shared.v_ring) {}
+        ping_pong_(warp / 4),
+        keys_(shared.k_pipeline),
+        values_(shared.v_pipeline) {}
 
   // Lets key blocks go by that only other warpgroups need. The turn is passed before waiting,
   // since the producer may be waiting for a stage that a later warpgroup frees in its turn.
@@ -39,8 +39,8 @@ class ForwardMainloop {
 
   // In place of attend(), for a warpgroup that sees no block.
   TT_DEVICE void pass_turn() {
-    turns_.take();
-    turns_.pass();
+    ping_pong_.wait();
+    ping_pong_.signal();
   }
 
   // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
@@ -49,23 +49,22 @@ class ForwardMainloop {
   //
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.
-  TT_DEVICE void attend(const SharedTile<kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
-                        int blocks, OnlineSoftmax& softmax, Accumulator<kConfig.value_dim>& output,
-                        auto modify, const auto& dropout, auto release_q, auto wind_up) {
+  TT_DEVICE void attend(const SmemTile<kConfig.element, kWarpgroupRows, kConfig.head_dim>& q_tile,
+                        int key, int blocks, OnlineSoftmax& softmax,
+                        Accumulator<kConfig.value_dim>& output, auto modify, const auto& dropout,
+                        auto release_q, auto wind_up) {
     const int last_key = key - (blocks - 1) * kKeys;
-    const Resident<kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(q_tile,
-                                                                      warp_ % 4 * kWarpRows);
+    const Resident<kElement, kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(
+        q_tile, warp_ % 4 * kWarpRows);
     Accumulator<kKeys> scores;
-    Operand<kKeys> weights;
+    Operand<kKeys> probs;
     SoftmaxCarry<kElement> carry;
     Carry<kConfig.value_dim / 2> output_carry;
 
-    const auto start_scores = [&] {
-      start_product_transposed<kElement>(scores, q, shared_.k[keys_.stage()]);
-    };
-    const auto weigh_scores = [&]<bool kFirstBlock> {
+    const auto start_scores = [&] { start_mma_transposed(scores, q, shared_.k[keys_.stage()]); };
+    const auto softmax_step = [&]<bool kFirstBlock> {
       const auto kept = dropout.template draw<kKeys>(key);
-      finish_product<kFirstBlock ? 0 : 1>(scores);
+      wait_mma<kFirstBlock ? 0 : 1>(scores);
       keys_.release_and_advance();
       if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
@@ -76,22 +75,22 @@ class ForwardMainloop {
     const auto start_output = [&] {
       values_.wait_until_full();
       if constexpr (kInHalves) {
-        start_accumulating_in_halves<kElement>(output, weights, shared_.v[values_.stage()]);
+        start_mma_accumulate_in_halves(output, probs, shared_.v[values_.stage()]);
       } else {
-        start_accumulating<kElement>(output, weights, shared_.v[values_.stage()]);
+        start_mma_accumulate(output, probs, shared_.v[values_.stage()]);
       }
     };
     const auto finish_output = [&] {
-      finish_product<0>(output, weights);
+      wait_mma<0>(output, probs);
       values_.release_and_advance();
     };
 
     keys_.wait_until_full();
-    turns_.take();
+    ping_pong_.wait();
     start_scores();
-    turns_.pass();
-    weigh_scores.template operator()<true>();
-    scores.template round_into<kElement>(weights);
+    ping_pong_.signal();
+    softmax_step.template operator()<true>();
+    scores.template round_into<kElement>(probs);
 
     // A long row is summed in parts. A loop over those would cost short rows 1%.
     const int part_keys = part_blocks<kKeys>(part_steps_) * kKeys;
@@ -101,15 +100,15 @@ class ForwardMainloop {
     while (key != last_key) {
       key -= kKeys;
       if (!kWaitsAhead) keys_.wait_until_full();
-      turns_.take();
+      ping_pong_.wait();
       start_scores();
       start_output();
-      turns_.pass();
-      weigh_scores.template operator()<false>();
+      ping_pong_.signal();
+      softmax_step.template operator()<false>();
       // ptxas lifts this wait above the exponentials and interleaves them with what follows.
       // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
       finish_output();
-      scores.template round_into<kElement>(weights);
+      scores.template round_into<kElement>(probs);
       softmax.rescale(output);
 
       if (key != part_end) [[likely]]
@@ -120,9 +119,9 @@ class ForwardMainloop {
       first = false;
     }
 
-    turns_.take();
+    ping_pong_.wait();
     start_output();
-    turns_.pass();
+    ping_pong_.signal();
     wind_up();
     finish_output();
   }
@@ -135,9 +134,9 @@ class ForwardMainloop {
   Shared& shared_;
   const u32& part_steps_;
   int warp_;
-  Turns<kConfig.warpgroups> turns_;
-  RingCursor<kConfig.stages, kConfig.cluster_size> keys_;
-  RingCursor<kConfig.stages, kConfig.cluster_size> values_;
+  PingPongBarrier<kConfig.warpgroups> ping_pong_;
+  PipelineState<kConfig.stages, kConfig.cluster_size> keys_;
+  PipelineState<kConfig.stages, kConfig.cluster_size> values_;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -9,7 +9,7 @@ namespace truetile::kernels {
 struct RowTotals {
   float normalizer[kThreadRows];
   float lse[kThreadRows];
-  Denominator weight[kThreadRows];  // without a sink
+  Denominator denominator[kThreadRows];  // without a sink
 
   TT_DEVICE void amplify(float gain) {
     for (float& factor : normalizer) factor *= gain;
@@ -51,7 +51,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       shift[row] = max_[row] * to_log2_;
-      const float headroom = ptx::log2(fminf(fmaxf(sum_[row], 1), kLargestWeight));
+      const float headroom = ptx::log2(fminf(fmaxf(sum_[row], 1), kLargestProb));
       moves |= fmaf(own_ceiling(scores, row), to_log2_, -shift[row]) > headroom;
       moves |= fabsf(shift[row]) > kLargestFusedShift;
     }
@@ -112,7 +112,7 @@ class OnlineSoftmax {
       sum = ptx::sum_lanes<4>(sum);
       totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       totals.lse[row] = fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum) * kLn2);
-      totals.weight[row] = {sum == 0 ? -ptx::infinity() : max_[row] * to_log2_, sum};
+      totals.denominator[row] = {sum == 0 ? -ptx::infinity() : max_[row] * to_log2_, sum};
     }
     return totals;
   }
@@ -120,7 +120,7 @@ class OnlineSoftmax {
  private:
   static constexpr float kLeastNormal = 0x1p-126F;
 
-  static constexpr float kLargestWeight = 256;
+  static constexpr float kLargestProb = 256;
 
   // Finite, so that a row with every score masked needs no special case.
   static constexpr float kNoMaximum = -3.402823466e38F;

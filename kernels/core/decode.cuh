@@ -29,7 +29,8 @@ TT_DEVICE float from_e4m3(u8 code) {
 TT_DEVICE u32 e5m2x2_to_f16x2(u16 codes) { return ptx::pick_bytes(codes, 0, 0x1404); }
 
 TT_DEVICE float scale_value(Format format, u8 code) {
-  return format == Format::nvfp4 ? from_e4m3(code) : __uint_as_float(mx_scale_bits(code));
+  return info_of(format).scale == Element::float8_e4m3 ? from_e4m3(code)
+                                                       : __uint_as_float(mx_scale_bits(code));
 }
 
 // Of the four nibbles in the low half of `codes`.
@@ -144,7 +145,7 @@ struct Decoder {
 
   // The scale in both halves.
   static TT_DEVICE u32 scale(u32 byte) {
-    if constexpr (kFormat == Format::nvfp4) {
+    if constexpr (info_of(kFormat).scale == Element::float8_e4m3) {
       return in_both_halves(from_e4m3(byte));
     } else {
       // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.

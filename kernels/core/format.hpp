@@ -2,17 +2,41 @@
 #pragma once
 
 #include "core/types.hpp"
+#include "truetile/format.hpp"
 
 namespace truetile::kernels {
 
-enum class Format : int { mxfp8, mxfp8_e5m2, mxfp4, nvfp4 };
+using truetile::Format;
 
 inline constexpr Format kFormats[] = {Format::mxfp8, Format::mxfp8_e5m2, Format::mxfp4,
                                       Format::nvfp4};
 
-constexpr bool is_fp4(Format format) { return format == Format::mxfp4 || format == Format::nvfp4; }
+// One scale covers a block of so many rows and columns.
+struct FormatInfo {
+  Element element;
+  Element scale;
+  int block_rows = 1;
+  int block_columns = 32;
+};
+
+constexpr FormatInfo info_of(Format format) {
+  using enum Element;
+  switch (format) {
+    case Format::mxfp8_e5m2:
+      return {.element = float8_e5m2, .scale = float8_e8m0};
+    case Format::mxfp4:
+      return {.element = float4_e2m1, .scale = float8_e8m0};
+    case Format::nvfp4:
+      return {.element = float4_e2m1, .scale = float8_e4m3, .block_columns = 16};
+    case Format::mxfp8:
+      break;
+  }
+  return {.element = float8_e4m3, .scale = float8_e8m0};
+}
+
+constexpr bool is_fp4(Format format) { return info_of(format).element == Element::float4_e2m1; }
 constexpr int elements_per_byte(Format format) { return is_fp4(format) ? 2 : 1; }
-constexpr int block_size(Format format) { return format == Format::nvfp4 ? 16 : 32; }
+constexpr int block_size(Format format) { return info_of(format).block_columns; }
 
 // Swizzled scales come in tiles of this many rows and blocks.
 inline constexpr int kSwizzleRows = 128;
@@ -62,7 +86,7 @@ inline constexpr Minifloat kE2M1 = {0x8, 1, 0, 0x40c00000};     // 6
 
 constexpr Minifloat element_type(Format format) {
   if (is_fp4(format)) return kE2M1;
-  return format == Format::mxfp8 ? kE4M3 : kE5M2;
+  return info_of(format).element == Element::float8_e4m3 ? kE4M3 : kE5M2;
 }
 
 // Magnitudes are compared by their bits, which puts NaN above infinity.

@@ -61,7 +61,7 @@ class TileCopy {
   }
 
   // Once the thread's own copies have landed.
-  template <Element kElement, class Tile>
+  template <class Tile>
   static TT_DEVICE void finish(Tile& tile) {
     if constexpr (!kFp8) return;
     for_each_row(tile, [&](int, int, auto place) {
@@ -75,7 +75,7 @@ class TileCopy {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             pairs[i] = ptx::e4m3x2_to_f16x2(ptx::half_of(codes[2 * half + i / 2], i % 2));
-            if (kElement == Element::bfloat16)
+            if (Tile::kElement == Element::bfloat16)
               pairs[i] = truncate_to_pair(halves_to_floats(pairs[i]));
           }
           ptx::store_four_words(place.further(8 * half), pairs);
@@ -86,7 +86,7 @@ class TileCopy {
 
  private:
   static constexpr int kPanelColumns = 64;
-  static constexpr int kBytes = kFp8 ? 1 : kElementBytes;
+  static constexpr int kBytes = kFp8 ? 1 : 2;
   static constexpr int kRowThreads = kPanelColumns * kBytes / 16;
   static constexpr int kRoundRows = kThreads / kRowThreads;
 
@@ -163,7 +163,7 @@ struct SameColumn {
 
 // d += a * b^T over `kDepth` columns. `read_a(slice, strip, column)` gives the slices of a, and
 // `column_in_b(column)` says where they lie in b.
-template <Element kElement, int kDepth, int kStrips, int kN, class Tile, class Columns = SameColumn>
+template <int kDepth, int kStrips, int kN, class Tile, class Columns = SameColumn>
 TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, const Tile& b,
                                    Columns column_in_b = {}) {
   const u32 lane = ptx::fresh_lane();
@@ -177,7 +177,7 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, c
     for (int n = 0; n < kN; n += 16) {
       u32 pairs[4];
       ptx::load_matrices(pairs, start.further(column_in_b(column)) + Tile::row_offset(n));
-      multiply_slices<kElement>(d, a, n, pairs);
+      multiply_slices<Tile::kElement>(d, a, n, pairs);
     }
   }
 }
@@ -185,15 +185,15 @@ TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips], auto read_a, c
 // The same for whole rows of two tiles.
 template <Element kElement, int kStrips, int kN, int kRows, int kDepth>
 TT_DEVICE void multiply_transposed(Accumulator<kN> (&d)[kStrips],
-                                   const SwizzledTile<kRows, kDepth>& a, int first_row,
-                                   const SwizzledTile<kN, kDepth>& b) {
-  multiply_transposed<kElement, kDepth>(d, rows_of_tile(a, first_row), b);
+                                   const SmemTile<kElement, kRows, kDepth>& a, int first_row,
+                                   const SmemTile<kElement, kN, kDepth>& b) {
+  multiply_transposed<kDepth>(d, rows_of_tile(a, first_row), b);
 }
 
 // d += a * b, for the columns of b from `first_column` on, which is a multiple of 16.
 template <Element kElement, int kStrips, int kN, int kDepth, int kColumns>
 TT_DEVICE void multiply(Accumulator<kN> (&d)[kStrips], auto read_a,
-                        const SwizzledTile<kDepth, kColumns>& b, u32 first_column = 0) {
+                        const SmemTile<kElement, kDepth, kColumns>& b, u32 first_column = 0) {
   const u32 lane = ptx::fresh_lane();
   const auto start = b.place(lane % 16, lane / 16 * 8);
 #pragma unroll

@@ -9,10 +9,10 @@
 
 namespace truetile::kernels::sm90 {
 
-// With `kBlocks` > 1 every block's producer writes into every block's stage, so a stage is empty
-// only when the consumers of all blocks have released it.
-template <int kStages, int kBlocks = 1>
-struct RingBarriers {
+// With `kClusterSize` > 1 every block's producer writes into every block's stage, so a stage is
+// empty only when the consumers of all blocks have released it.
+template <int kStages, int kClusterSize = 1>
+struct Pipeline {
   ptx::Mbarrier full[kStages];
   ptx::Mbarrier empty[kStages];
 
@@ -20,16 +20,17 @@ struct RingBarriers {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(consumers * kBlocks);
+      empty[stage].init(consumers * kClusterSize);
     }
   }
 };
 
 // One role's position in a ring.
-template <int kStages, int kBlocks = 1>
-class RingCursor {
+template <int kStages, int kClusterSize = 1>
+class PipelineState {
  public:
-  explicit TT_DEVICE RingCursor(RingBarriers<kStages, kBlocks>& barriers) : barriers_(barriers) {}
+  explicit TT_DEVICE PipelineState(Pipeline<kStages, kClusterSize>& barriers)
+      : barriers_(barriers) {}
 
   TT_DEVICE u32 count() const { return count_; }
   TT_DEVICE int stage() const { return count_ % kLap; }
@@ -49,10 +50,10 @@ class RingCursor {
   // A completed wgmma implies that: it needs all four to have issued it.
   TT_DEVICE void release_and_advance() {
     const int thread = threadIdx.x % kWarpgroupThreads;
-    if constexpr (kBlocks == 1) {
+    if constexpr (kClusterSize == 1) {
       barriers_.empty[stage()].arrive(thread == 0);
     } else {
-      barriers_.empty[stage()].arrive_in_block(thread % kBlocks, thread < kBlocks);
+      barriers_.empty[stage()].arrive_in_cta(thread % kClusterSize, thread < kClusterSize);
     }
     advance();
   }
@@ -61,18 +62,18 @@ class RingCursor {
   // The count skips to a power of two after each lap, which spares divisions.
   static constexpr u32 kLap = kStages & (kStages - 1) ? 256 : kStages;
 
-  RingBarriers<kStages, kBlocks>& barriers_;
+  Pipeline<kStages, kClusterSize>& barriers_;
   u32 count_ = 0;
 };
 
 // Starts to load the ring's next stage, as soon as that is free. Blocks share the load unless each
 // needs rows of its own.
-template <bool kShared = true, class Tile, int kStages, int kBlocks>
-TT_DEVICE void load_next(Tile (&stages)[kStages], RingCursor<kStages, kBlocks>& cursor,
+template <bool kShared = true, class Tile, int kStages, int kClusterSize>
+TT_DEVICE void load_next(Tile (&stages)[kStages], PipelineState<kStages, kClusterSize>& state,
                          const TensorMap& map, ptx::BoxCorner corner) {
-  cursor.wait_until_empty();
-  stages[cursor.stage()].template load<kShared ? kBlocks : 1>(map, corner, cursor.full());
-  cursor.advance();
+  state.wait_until_empty();
+  stages[state.stage()].template load<kShared ? kClusterSize : 1>(map, corner, state.full());
+  state.advance();
 }
 
 // Named barriers of the consumer warpgroups.
@@ -87,17 +88,17 @@ TT_DEVICE void sync_warpgroup(int consumer) {
 // Warpgroups take turns to issue their products, so that the softmax of one runs under the products
 // of another. Each must take the same number of turns.
 template <int kWarpgroups, bool kEnabled = true>
-class Turns {
+class PingPongBarrier {
  public:
-  explicit TT_DEVICE Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == kWarpgroups - 1) pass();
+  explicit TT_DEVICE PingPongBarrier(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) signal();
   }
 
-  TT_DEVICE void take() const {
+  TT_DEVICE void wait() const {
     if (kEnabled) ptx::named_barrier_sync(kFirstSharedBarrier + warpgroup_, 2 * kWarpgroupThreads);
   }
 
-  TT_DEVICE void pass() const {
+  TT_DEVICE void signal() const {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
     if (kEnabled) ptx::named_barrier_arrive(kFirstSharedBarrier + next, 2 * kWarpgroupThreads);
   }
@@ -114,7 +115,7 @@ class Turns {
 // `while_waiting` runs before that wait, in a warp of the last consumer but one.
 template <auto kConfig, bool kWaitsFirst = true>
 TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
-  constexpr int kBlocks = kConfig.cluster_size;
+  constexpr int kClusterSize = kConfig.cluster_size;
   constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp == 0 && ptx::elect_one()) {
@@ -122,7 +123,7 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_
     ptx::fence_barrier_init();
   }
   __syncthreads();
-  if constexpr (kBlocks > 1) ptx::cluster_sync_relaxed();
+  if constexpr (kClusterSize > 1) ptx::cluster_sync_relaxed();
   if (warp == 4 * kProducers + 4 * (kConfig.warpgroups - 2)) (while_waiting(), ...);
   if constexpr (kWaitsFirst) {
     ptx::wait_for_previous_grid();
@@ -145,7 +146,7 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_
   // What follows this kernel takes its end for the end of the one before as well.
   if constexpr (!kWaitsFirst) ptx::wait_for_previous_grid();
   // A block must outlive its peer's arrivals on its barriers.
-  if constexpr (kBlocks > 1) ptx::cluster_sync();
+  if constexpr (kClusterSize > 1) ptx::cluster_sync();
 }
 
 }  // namespace truetile::kernels::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/fragment.cuh"
+#include "ptx/tma.cuh"
 
 namespace truetile::kernels {
 
@@ -11,31 +12,33 @@ TT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
-// Stored as panels side by side, each swizzled as TMA writes it and wgmma reads it, which
-// also keeps ldmatrix free of bank conflicts. With `kBanded`, every eight rows have panels of their
-// own, so that one copy can fetch them whole.
-template <int kRowCount, int kColumns, bool kBanded = false>
-struct alignas(1024) SwizzledTile {
+// A row-major tile, stored as panels side by side. Each is swizzled as TMA writes it and wgmma
+// reads it, which also keeps ldmatrix free of bank conflicts. The swizzle repeats every eight rows,
+// an atom. With `kAtomsApart` each atom has panels of its own, so one TMA copy fetches its rows
+// whole.
+template <Element kType, int kRowCount, int kColumns, bool kAtomsApart = false>
+struct alignas(1024) SmemTile {
+  static constexpr Element kElement = kType;
   static constexpr int kRows = kRowCount;
-  static constexpr bool kInBands = kBanded;
-  static constexpr int kPanelColumns = panel_columns(kColumns);
+  static constexpr bool kByAtoms = kAtomsApart;
+  static constexpr u32 kRowBytes = swizzle_bytes(bytes_of(kElement, kColumns));  // within a panel
+  static constexpr int kPanelColumns = kRowBytes * 8 / bits_of(kElement);
   static constexpr int kPanels = kColumns / kPanelColumns;
-  static constexpr u32 kRowBytes = kPanelColumns * kElementBytes;
-  static constexpr u32 kPanelBytes = (kInBands ? 8 : kRows) * kRowBytes;
-  static constexpr u32 kBandBytes = (kInBands ? kPanels : 1) * 8 * kRowBytes;
-  static constexpr u32 kBytes = kRows * kColumns * kElementBytes;
+  static constexpr u32 kPanelBytes = (kByAtoms ? 8 : kRows) * kRowBytes;
+  static constexpr u32 kAtomBytes = (kByAtoms ? kPanels : 1) * 8 * kRowBytes;
+  static constexpr u32 kBytes = bytes_of(kElement, kRows* kColumns);
   static_assert(kRows % 16 == 0 && kColumns % kPanelColumns == 0);
 
-  u16 elements[kRows * kColumns];
+  u8 storage[kBytes];
 
   // The offset of (row, column) before swizzling.
   static constexpr u32 offset(int row, int column) {
     return column / kPanelColumns * kPanelBytes + row_offset(row) +
-           column % kPanelColumns * kElementBytes;
+           bytes_of(kElement, column % kPanelColumns);
   }
 
   static constexpr u32 row_offset(u32 row) {
-    return kInBands ? row / 8 * kBandBytes + row % 8 * kRowBytes : row * kRowBytes;
+    return kByAtoms ? row / 8 * kAtomBytes + row % 8 * kRowBytes : row * kRowBytes;
   }
 
   static constexpr u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & (kRowBytes - 16)); }
@@ -48,23 +51,57 @@ struct alignas(1024) SwizzledTile {
 
     // Within a panel, `columns` must have no bits in common with the element's column.
     TT_DEVICE u32 further(u32 columns) const {
-      return (address ^ columns % kPanelColumns * kElementBytes) +
+      return (address ^ bytes_of(kElement, columns % kPanelColumns)) +
              columns / kPanelColumns * kPanelBytes;
     }
   };
 
   // `column` lies in the first panel.
   TT_DEVICE Place place(u32 row, u32 column) const {
-    Place place = {address() + swizzled(row_offset(row) + column * kElementBytes)};
+    Place place = {address() + swizzled(row_offset(row) + bytes_of(kElement, column))};
     ptx::pin(place.address);
     return place;
   }
 
   // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).
   TT_DEVICE u32 slice_address(int row, int column, int lane) const {
+    static_assert(bits_of(kElement) == 16);
     const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * 8);
     return address() + offset(0, column - column % kPanelColumns) +
-           (swizzled(start) ^ column % kPanelColumns * kElementBytes);
+           (swizzled(start) ^ bytes_of(kElement, column % kPanelColumns));
+  }
+
+  // The rest needs sm_90.
+  template <int kClusterSize = 1>
+  TT_DEVICE void load(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {
+    loaded.arrive_expecting(kBytes);
+    copy<kClusterSize>(map, corner, loaded);
+  }
+
+  // A load whose bytes the barrier already expects. Each of `kClusterSize` blocks fetches its share
+  // of the rows for all of them.
+  template <int kClusterSize = 1>
+  TT_DEVICE void copy(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {
+    const int first_row = kClusterSize == 1 ? 0 : ptx::cluster_rank() * (kRows / kClusterSize);
+    corner.row += first_row;
+#pragma unroll
+    for (corner.column = 0; corner.column < kColumns; corner.column += kPanelColumns) {
+      const u32 destination = address() + offset(first_row, corner.column);
+      if constexpr (kClusterSize == 1) {
+        ptx::tma_load(destination, map, corner, loaded);
+      } else {
+        ptx::tma_multicast<kClusterSize>(destination, map, corner, loaded);
+      }
+    }
+  }
+
+  // Writes the 16 rows that start at `row` from the warp's registers.
+  TT_DEVICE void write(const Operand<kColumns>& operand, int row) {
+    const int lane = ptx::fresh_lane();
+#pragma unroll
+    for (int slice = 0; slice < kColumns / kMmaDepth; ++slice) {
+      ptx::store_matrices(slice_address(row, slice * kMmaDepth, lane), operand.slices[slice]);
+    }
   }
 };
 

@@ -47,9 +47,9 @@ namespace truetile::kernels::sm90 {
 // A cluster starts on the tile with its own number and draws once for each tile it works on. That
 // makes `tiles` draws in all, and the last wraps the counter to zero for the next launch. `counter`
 // is null when every tile has a cluster of its own.
-template <int kBlocks>
-class TileQueue {
-  static_assert(kBlocks <= 2);
+template <int kClusterSize>
+class DynamicScheduler {
+  static_assert(kClusterSize <= 2);
 
  public:
   TT_DEVICE void init() {
@@ -62,30 +62,30 @@ class TileQueue {
 
   TT_DEVICE u32 first(u32 tiles) {
     tiles_ = tiles;
-    return blockIdx.x / kBlocks;
+    return blockIdx.x / kClusterSize;
   }
 
   // Starts the round trip to the counter, which next() completes.
-  TT_DEVICE u32 draw(u32* counter) const {
+  TT_DEVICE u32 fetch(u32* counter) const {
     if (counter == nullptr) return tiles_;
     return leads() ? atomicInc(counter, tiles_ - 1) : 0;
   }
 
-  TT_DEVICE u32 next(u32 drawn) {
-    const u32 index = (kBlocks == 1 ? gridDim.x : ptx::cluster_count()) + drawn;
-    if constexpr (kBlocks == 1) return index;
+  TT_DEVICE u32 next(u32 fetched) {
+    const u32 index = (kClusterSize == 1 ? gridDim.x : ptx::cluster_count()) + fetched;
+    if constexpr (kClusterSize == 1) return index;
     parity_ ^= 1;
     return leads() ? send(index) : receive();
   }
 
  private:
-  static TT_DEVICE bool leads() { return kBlocks == 1 || ptx::cluster_rank() == 0; }
+  static TT_DEVICE bool leads() { return kClusterSize == 1 || ptx::cluster_rank() == 0; }
 
   // The first block of a cluster tells the second which tile it drew.
   TT_DEVICE u32 send(u32 index) {
     collected_.wait(parity_);
-    ptx::send_word(ptx::address_in_block(ptx::shared_address(&letter_), 1), index,
-                   ptx::address_in_block(delivered_.address(), 1));
+    ptx::send_word(ptx::address_in_cta(ptx::shared_address(&letter_), 1), index,
+                   ptx::address_in_cta(delivered_.address(), 1));
     return index;
   }
 
@@ -93,7 +93,7 @@ class TileQueue {
     delivered_.arrive_expecting(sizeof(u32));
     delivered_.wait(parity_ ^ 1);
     const u32 index = letter_;
-    if (index < tiles_) collected_.arrive_in_block(0);
+    if (index < tiles_) collected_.arrive_in_cta(0);
     return index;
   }
 
@@ -107,7 +107,7 @@ class TileQueue {
 // The tiles of a persistent kernel: how the producer finds them, and what it tells the consumers.
 
 // One block's part of a tile. The cluster's column blocks are walked from `top_column` down.
-struct Work {
+struct WorkTile {
   Sequence sequence;
   int head;
   int row;
@@ -138,31 +138,31 @@ struct Work {
 // Lives in shared memory. One thread describes tiles on it, and consumers read a description for as
 // long as they work on the tile. The producer cannot hand out a tile until all have started on the
 // one before, so it never comes round to a slot in use.
-template <class Slot, int kBlocks, int kBlockRows, int kColumns, Anchor kAnchor>
-class WorkBoard {
+template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnchor>
+class TileScheduler {
  public:
   TT_DEVICE void init() {
-    queue_.init();
+    dynamic_.init();
     finder_ = {};
   }
 
   TT_DEVICE Slot& operator[](u32 tile) { return slots_[tile % kSlots]; }
 
   // Every tile but the first needs a draw, which may be made ahead of time.
-  TT_DEVICE u32 draw(const Schedule& schedule) const { return queue_.draw(schedule.counter); }
+  TT_DEVICE u32 fetch(const Schedule& schedule) const { return dynamic_.fetch(schedule.counter); }
 
-  TT_DEVICE void describe(const Schedule& schedule, u32 tile, u32 drawn) {
-    describe(schedule, tile == 0 ? queue_.first(schedule.tiles()) : queue_.next(drawn),
+  TT_DEVICE void describe(const Schedule& schedule, u32 tile, u32 fetched) {
+    describe(schedule, tile == 0 ? dynamic_.first(schedule.tiles()) : dynamic_.next(fetched),
              (*this)[tile]);
   }
 
  private:
   static constexpr u32 kSlots = 4;
-  static constexpr int kTileRows = kBlocks * kBlockRows;
+  static constexpr int kTileRows = kClusterSize * kCtaRows;
 
   // Column blocks start at the first visible column, so none is wasted on alignment.
-  TT_DEVICE void describe(const Schedule& schedule, u32 index, Work& work) {
-    if (index >= queue_.tiles()) {
+  TT_DEVICE void describe(const Schedule& schedule, u32 index, WorkTile& work) {
+    if (index >= dynamic_.tiles()) {
       work.steps = -1;
       return;
     }
@@ -171,13 +171,13 @@ class WorkBoard {
     const int first_row = first_row_of(kAnchor, band, tile.rank, kTileRows);
     const Range columns = band.keys_seen_by_any({first_row, first_row + kTileRows});
     work.head = tile.head;
-    work.row = first_row + (kBlocks == 1 ? 0 : ptx::cluster_rank()) * kBlockRows;
+    work.row = first_row + (kClusterSize == 1 ? 0 : ptx::cluster_rank()) * kCtaRows;
     work.steps = ceil_div<u32>(columns.size(), kColumns);
     work.top_column = columns.begin + (work.steps - 1) * kColumns;
   }
 
   Slot slots_[kSlots];
-  TileQueue<kBlocks> queue_;
+  DynamicScheduler<kClusterSize> dynamic_;
   TileFinder finder_;
 };
 

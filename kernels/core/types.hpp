@@ -13,7 +13,6 @@ inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpRows = 16;       // accumulator rows that one warp holds
 inline constexpr int kWarpgroupRows = 64;  // the M of every wgmma
-inline constexpr int kElementBytes = 2;
 
 // What a block may have on sm_86, sm_89 and sm_120.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
@@ -24,7 +23,26 @@ inline constexpr u32 kPartSteps = 1024;
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-enum class Element : int { float16, bfloat16, float32, float8_e4m3 };
+enum class Element : int {
+  float16,
+  bfloat16,
+  float32,
+  float8_e4m3,
+  float8_e5m2,
+  float8_e8m0,
+  float4_e2m1
+};
+
+constexpr int bits_of(Element element) {
+  if (element == Element::float32) return 32;
+  if (element == Element::float16 || element == Element::bfloat16) return 16;
+  return element == Element::float4_e2m1 ? 4 : 8;
+}
+
+template <class Count = int>
+constexpr Count bytes_of(Element element, Count count = 1) {
+  return bits_of(element) < 8 ? count / (8 / bits_of(element)) : count * (bits_of(element) / 8);
+}
 
 // The driver's opaque description of a tensor for the TMA unit.
 struct alignas(64) TensorMap {

@@ -67,7 +67,7 @@ class FoldRow {
 
 // Half an octet as four bytes: e4m3 if it is that, and else e5m2.
 template <Format kFormat>
-TT_DEVICE u32 bytes_of(const u32* codes, int half) {
+TT_DEVICE u32 code_bytes(const u32* codes, int half) {
   return is_fp4(kFormat) ? e2m1x4_to_e5m2x4(codes[0] >> 16 * half) : codes[half];
 }
 
@@ -78,7 +78,7 @@ TT_DEVICE u32 halves_of(u32 bytes, int pair) {
 }
 
 // How a warp folds a row (fold_row.cuh), and judges what that loses.
-class Folder {
+class RowFolding {
  public:
   // Returns whether the row folds well.
   static TT_DEVICE bool fold(const FoldParams& params, OperandRow row) {
@@ -131,7 +131,7 @@ class Folder {
     u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 bytes = bytes_of<kFormat>(codes.words[i / 2], i % 2);
+      const u32 bytes = code_bytes<kFormat>(codes.words[i / 2], i % 2);
       const u32 low = halves_of<kFormat>(bytes, 0);
       const u32 high = halves_of<kFormat>(bytes, 1);
       largest = i == 0 ? greater(low, high) : greater(largest, greater(low, high));
@@ -208,7 +208,8 @@ class Fold {
       const u32 taken = ptx::uniform(ptx::lane() == 0 ? atomicAdd(&rows_taken, 1) : 0);
       const u32 place = taken * gridDim.x + blockIdx.x;
       if (place >= params.early_rows) break;
-      if (!Folder::fold(params, params.row_at(place)) && ptx::lane() == 0) atomicOr(&refused, 1);
+      if (!RowFolding::fold(params, params.row_at(place)) && ptx::lane() == 0)
+        atomicOr(&refused, 1);
     }
 
     __syncthreads();

@@ -79,6 +79,7 @@ inline constexpr int kStepDepth = 128;   // the K of one step of a product
 
 // Of one row in one step.
 constexpr int step_bytes(Format format) { return kStepDepth / elements_per_byte(format); }
+inline constexpr int kWidenedStepBytes = bytes_of(Element::bfloat16, kStepDepth);
 
 struct WidenParams {
   BlockMatrix source;  // without scales, its data is 16-bit
@@ -142,7 +143,7 @@ struct GemmConfig {
   constexpr int features() const { return feature_warps() * kWarpFeatures; }
 
   constexpr int shared_bytes() const {
-    return kActivationStages * depth_warps() * tokens * kStepDepth * kElementBytes +
+    return kActivationStages * depth_warps() * tokens * kWidenedStepBytes +
            kGemmWarps * kWarpFeatures * step_bytes(format);
   }
 };
@@ -211,15 +212,16 @@ struct GemmConfig {
   constexpr int shared_bytes() const {
     const int row_bytes = step_bytes(format) + (kernel == Gemm::fp8 ? 0 : 4 * scale_words(format));
     if (kernel == Gemm::skinny) {
-      const int activations = tokens * (kStepDepth * kElementBytes + 4 * scale_words(format));
+      const int activations = tokens * (kWidenedStepBytes + 4 * scale_words(format));
       return kSkinnyWarps *
                  (kSkinnyStages * skinny_part_features(format) * row_bytes + activations) +
              kControlBytes;
     }
-    const int rings = weight_stages * kTileFeatures * row_bytes + token_stages * tokens * 128;
-    const int staging = stages_result() ? kStagedTokens * kTileFeatures * kElementBytes : 0;
+    const int stages = weight_stages * kTileFeatures * row_bytes + token_stages * tokens * 128;
+    const int staging =
+        stages_result() ? bytes_of(Element::bfloat16, kStagedTokens * kTileFeatures) : 0;
     const int factors = kernel == Gemm::fp8 ? warpgroups * tokens * 4 : 0;
-    return round_up(rings + staging + factors, 1024) + kControlBytes;
+    return round_up(stages + staging + factors, 1024) + kControlBytes;
   }
 };
 

@@ -30,20 +30,20 @@ namespace truetile::kernels::sm80 {
 template <int kTokens, int kStride>
 class GemmActivations {
  public:
-  using Tile = SwizzledTile<kTokens, kStepDepth>;
+  using Tile = SmemTile<Element::bfloat16, kTokens, kStepDepth>;
   using Stages = Tile[kActivationStages];
 
   // `thread` counts among the 2 * kTokens that share the stages.
   TT_DEVICE GemmActivations(const GemmParams& params, Stages& stages, int first_token,
                             int first_step, int thread)
       : params_(params) {
-    const int band = thread / 16;
+    const int row_group = thread / 16;
     const int column = thread % 16 * 8;
-    const int token = first_token + 8 * (params.two_terms ? band / 2 : band);
-    const i64 row = token + (params.two_terms ? i64{band % 2} * params.result.tokens : 0);
-    source_ =
-        params.activations + row * row_bytes() + (first_step * kStepDepth + column) * kElementBytes;
-    destination_ = stages[0].address() + Tile::offset(8 * band, column);
+    const int token = first_token + 8 * (params.two_terms ? row_group / 2 : row_group);
+    const i64 row = token + (params.two_terms ? i64{row_group % 2} * params.result.tokens : 0);
+    source_ = params.activations + row * row_bytes() +
+              bytes_of(Tile::kElement, first_step * kStepDepth + column);
+    destination_ = stages[0].address() + Tile::offset(8 * row_group, column);
     rows_ = params.result.tokens - token;
     read_address_ = stages[0].slice_address(0, 0, ptx::lane());
   }
@@ -59,7 +59,7 @@ class GemmActivations {
       if (row < rows)
         ptx::copy_chunk((destination ^ 16 * row) + row * Tile::kRowBytes, source, true);
     }
-    source_ += kStride * kStepBytes;
+    source_ += kStride * kWidenedStepBytes;
   }
 
   // The left operand of mma for the 16 rows of `tile` and the 16 columns of `slice`.
@@ -70,9 +70,7 @@ class GemmActivations {
   }
 
  private:
-  static constexpr int kStepBytes = kStepDepth * kElementBytes;
-
-  TT_DEVICE i64 row_bytes() const { return i64{params_.steps} * kStepBytes; }
+  TT_DEVICE i64 row_bytes() const { return i64{params_.steps} * kWidenedStepBytes; }
 
   const GemmParams& params_;
   const u8* source_;  // of the next copy
@@ -219,14 +217,15 @@ class GemmWriter {
     const bool two_terms = params_.two_terms;
     with_element(params_.result.element, [&]<Element kElement>() {
 #pragma unroll
-      for (int band = 0; band < 2 * kTiles; ++band) {
-        if (two_terms && band % 2 == 1) continue;
-        const int token = first_token + 8 * (two_terms ? band / 2 : band) + ptx::lane() / 4;
+      for (int row_group = 0; row_group < 2 * kTiles; ++row_group) {
+        if (two_terms && row_group % 2 == 1) continue;
+        const int token =
+            first_token + 8 * (two_terms ? row_group / 2 : row_group) + ptx::lane() / 4;
         Run<kElement> run;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const float* const sum = sums[band / 2][i / 2] + i % 2;
-          const float total = band % 2 == 1 ? sum[2] : two_terms ? sum[0] + sum[2] : sum[0];
+          const float* const sum = sums[row_group / 2][i / 2] + i % 2;
+          const float total = row_group % 2 == 1 ? sum[2] : two_terms ? sum[0] + sum[2] : sum[0];
           run.values[i] =
               narrowed<kElement>(fmaf(total * factor_.first, factor_.second, biases_[i]));
         }
@@ -272,52 +271,53 @@ class Gemm {
   static TT_DEVICE void run(const GemmParams& params) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-    const int turn = kTurns == 1 ? 0 : warp / kFeatureWarps;
+    const int warp_k = kWarpsK == 1 ? 0 : warp / kFeatureWarps;
     const Corner corner = corner_of(params);
     const int feature = corner.feature + warp % kFeatureWarps * kWarpFeatures;
-    Weights weights(params, shared.weights[warp], feature, turn);
-    Activations activations(params, shared.activations[turn], corner.token, turn,
-                            threadIdx.x % kTurnThreads);
+    Weights weights(params, shared.weights[warp], feature, warp_k);
+    Activations activations(params, shared.activations[warp_k], corner.token, warp_k,
+                            threadIdx.x % kSharingThreads);
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
 
-    start_loads(weights, activations, 0, turn);
+    start_loads(weights, activations, 0, warp_k);
     Sums sums = {};
     int stage = 0;
     const auto add = [&](int first, int end) {
 #pragma unroll 1
-      for (int step = first + turn; step - turn < end; step += kTurns, stage ^= 1) {
+      for (int step = first + warp_k; step - warp_k < end; step += kWarpsK, stage ^= 1) {
         ptx::wait_for_copies();
         __syncwarp();
         weights.take();
         // The activations are then whole, and nobody still reads what the next copies replace.
         kFeatureWarps == 1 ? __syncwarp() : __syncthreads();
-        if (kTurns == 1 || step < params.steps)
+        if (kWarpsK == 1 || step < params.steps)
           multiply(weights, activations, stage, step, warp >= kGemmWarps / 2, sums);
       }
     };
-    sum_in_parts(sums, params.steps, params.part_steps * kTurns, add);
+    sum_in_parts(sums, params.steps, params.part_steps * kWarpsK, add);
     ptx::wait_for_copies();
 
-    if constexpr (kTurns > 1) add_turns(shared, turn, sums);
-    if (turn == 0) GemmWriter(params, feature).write(sums, corner.token);
+    if constexpr (kWarpsK > 1) reduce_warps_k(shared, warp_k, sums);
+    if (warp_k == 0) GemmWriter(params, feature).write(sums, corner.token);
   }
 
  private:
   static constexpr int kFeatureWarps = kConfig.feature_warps();
-  static constexpr int kTurns = kConfig.depth_warps();
-  static constexpr int kTurnThreads = kFeatureWarps * kWarpThreads;
+  static constexpr int kWarpsK = kConfig.depth_warps();
+  static constexpr int kSharingThreads = kFeatureWarps * kWarpThreads;
   static constexpr int kTokenTiles = kConfig.tokens / kWarpRows;
   static constexpr u32 kGroup = 8;  // the tiles of tokens that are walked together, to share L2
 
-  using Weights = GemmWeights<kConfig.format, kTurns>;
-  using Activations = GemmActivations<kConfig.tokens, kTurns>;
+  using Weights = GemmWeights<kConfig.format, kWarpsK>;
+  using Activations = GemmActivations<kConfig.tokens, kWarpsK>;
   using Sums = RowSums[kTokenTiles];
 
   struct Shared {
     union {
-      Activations::Stages activations[kTurns];
-      float4 sums[max(kTurns - 1, 1)][kTurns == 1 ? 1 : kTokenTiles * kFeatureTiles][kTurnThreads];
+      Activations::Stages activations[kWarpsK];
+      float4 sums[max(kWarpsK - 1, 1)][kWarpsK == 1 ? 1 : kTokenTiles * kFeatureTiles]
+                 [kSharingThreads];
     };
     Weights::Buffer weights[kGemmWarps];
   };
@@ -352,7 +352,7 @@ class Gemm {
 #pragma unroll
     for (int slice = 0; slice < kStepDepth / kMmaDepth; ++slice) {
       if (slice == (late ? kConfig.late_slice : 0)) {
-        start_loads(weights, activations, stage ^ 1, step + kTurns);
+        start_loads(weights, activations, stage ^ 1, step + kWarpsK);
       }
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
@@ -369,23 +369,23 @@ class Gemm {
   }
 
   // Leaves the totals with the warps of turn 0.
-  static TT_DEVICE void add_turns(Shared& shared, int turn, Sums& sums) {
+  static TT_DEVICE void reduce_warps_k(Shared& shared, int warp_k, Sums& sums) {
     const auto for_each_part = [&](int source, auto visit) {
 #pragma unroll
       for (int i = 0; i < kTokenTiles * kFeatureTiles; ++i) {
-        visit(shared.sums[source - 1][i][threadIdx.x % kTurnThreads],
+        visit(shared.sums[source - 1][i][threadIdx.x % kSharingThreads],
               sums[i / kFeatureTiles][i % kFeatureTiles]);
       }
     };
     __syncthreads();
-    if (turn > 0) {
-      for_each_part(turn,
+    if (warp_k > 0) {
+      for_each_part(warp_k,
                     [](float4& part, float* sum) { part = {sum[0], sum[1], sum[2], sum[3]}; });
     }
     __syncthreads();
-    if (turn > 0) return;
+    if (warp_k > 0) return;
 #pragma unroll
-    for (int source = 1; source < kTurns; ++source) {
+    for (int source = 1; source < kWarpsK; ++source) {
       for_each_part(source, [](float4 part, float* sum) {
         sum[0] += part.x;
         sum[1] += part.y;

@@ -28,7 +28,7 @@ TT_DEVICE void fold_late_rows(const FoldParams& params) {
 #pragma unroll 1
   for (u32 place = ptx::uniform(draw()); place < params.rows(); ++folded) {
     const OperandRow row = params.row_at(place);
-    const bool folds_well = Folder::fold(params, row);
+    const bool folds_well = RowFolding::fold(params, row);
     const u32 next = draw();
     __syncwarp();
     if (leads) {
@@ -60,7 +60,7 @@ class Fp8Gemm {
     const auto set_up = [&] {
       ptx::prefetch_map(params.weight_map);
       ptx::prefetch_map(params.activation_map);
-      shared.ring.init(kGemmWarpgroups);
+      shared.pipeline.init(kGemmWarpgroups);
     };
     const auto produce = [&](int warp) {
       if (!early_rows_fold_well(params.folding)) return;
@@ -78,41 +78,41 @@ class Fp8Gemm {
   static constexpr int kHalf = kTokens / 2;
   static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kStages = kConfig.weight_stages;
-  static constexpr int kDepth = kStepDepth / kElementBytes;  // tiles count pairs of codes
+  static constexpr Element kElement = Element::float8_e4m3;
   static_assert(kTokens == kFoldPanelRows && kFoldPanelRows % kTileFeatures == 0);
   static_assert(kTokens == 2 * kWarpgroupThreads && kConfig.token_stages == kStages);
 
-  using Walk = TileWalk<kPair>;
-  using Cursor = RingCursor<kStages, kPair>;
+  using Scheduler = GemmTileScheduler<kPair>;
+  using State = PipelineState<kStages, kPair>;
 
   struct Stage {
-    SharedTile<kWarpgroupRows, kDepth> weights[kGemmWarpgroups];
-    SharedTile<kHalf, kDepth> tokens[2];
+    SmemTile<kElement, kWarpgroupRows, kStepDepth> weights[kGemmWarpgroups];
+    SmemTile<kElement, kHalf, kStepDepth> tokens[2];
   };
 
   struct Shared {
     Stage stages[kStages];
     ResultStaging staging[kGemmWarpgroups];
     float token_factors[kGemmWarpgroups][kTokens];
-    RingBarriers<kStages, kPair> ring;
+    Pipeline<kStages, kPair> pipeline;
   };
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
 
   static TT_DEVICE void load(const GemmParams& params, Shared& shared) {
-    Cursor cursor(shared.ring);
-    Walk(params.tiling).for_each([&](TileCorner corner) {
+    State state(shared.pipeline);
+    Scheduler(params.tiling).for_each([&](TileCorner corner) {
       wait_until_folded(params.fold, corner);
 #pragma unroll 1
       for (int column = 0; column < params.tiling.steps * kStepDepth; column += kStepDepth) {
-        Stage& stage = shared.stages[cursor.stage()];
-        cursor.wait_until_empty();
-        cursor.full().arrive_expecting(sizeof(Stage));
+        Stage& stage = shared.stages[state.stage()];
+        state.wait_until_empty();
+        state.full().arrive_expecting(sizeof(Stage));
         load_halves<kPair>(stage.tokens, params.activation_map, {column, corner.token}, kHalf,
-                           cursor.full());
+                           state.full());
         ptx::tma_load(stage.weights[0].address(), params.weight_map, {column, corner.feature},
-                      cursor.full());
-        cursor.advance();
+                      state.full());
+        state.advance();
       }
     });
   }
@@ -122,11 +122,11 @@ class Fp8Gemm {
     const int consumer = warp / 4;
     const int thread = threadIdx.x % kWarpgroupThreads;
     float* const token_factors = shared.token_factors[consumer];
-    Cursor cursor(shared.ring);
-    Cursor used(shared.ring);
+    State state(shared.pipeline);
+    State used(shared.pipeline);
 
-    Walk(params.tiling).for_each([&](TileCorner corner) {
-      cursor.wait_until_full();  // which shows that the tile's factors exist too
+    Scheduler(params.tiling).for_each([&](TileCorner corner) {
+      state.wait_until_full();  // which shows that the tile's factors exist too
       const Epilogue epilogue(params, corner, warp);
       sync_warpgroup(consumer);  // the last tile has done with its factors
 #pragma unroll
@@ -137,18 +137,18 @@ class Fp8Gemm {
 
       Accumulator<kTokens> sums = {};
       for (int step = 1; step <= params.tiling.steps; ++step) {
-        const Stage& stage = shared.stages[cursor.stage()];
-        const Resident<kDepth, 0> weights(stage.weights[consumer], 0);
+        const Stage& stage = shared.stages[state.stage()];
+        const Resident<kElement, kStepDepth, 0> weights(stage.weights[consumer], 0);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           Accumulator<kHalf> part;
-          start_product_transposed<Element::float8_e4m3>(part, weights, stage.tokens[half]);
+          start_mma_transposed(part, weights, stage.tokens[half]);
           // Waiting for the next stage here keeps it out of the time between two products.
           if (half == 1) {
-            cursor.advance();
-            if (step < params.tiling.steps) cursor.wait_until_full();
+            state.advance();
+            if (step < params.tiling.steps) state.wait_until_full();
           }
-          finish_product<0>(part);
+          wait_mma<0>(part);
           if (half == 1) used.release_and_advance();
 #pragma unroll
           for (int i = 0; i < kHalf / 2; ++i) sums.values[half * kHalf / 2 + i] += part.values[i];

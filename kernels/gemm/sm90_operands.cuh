@@ -106,7 +106,7 @@ template <Format kFormat, int kRows>
 class BlockReader {
  public:
   using Block = PackedBlock<kFormat>;
-  using Tile = SharedTile<kRows, step_bytes(kFormat) / kElementBytes>;
+  using Tile = SmemTile<info_of(kFormat).element, kRows, kStepDepth>;
   using Scales = u32[scale_words(kFormat)][kRows];
 
   // Stages start on a multiple of eight rows of the matrix.

@@ -146,7 +146,7 @@ class SkinnyActivations {
 
   // The lane's 32 columns of its two tokens. Tokens past the last hold anything.
   using Octets = Octet[kThreadRows][kOctets];
-  using Buffer = SharedTile<kSkinnyTokens, kStepDepth>;
+  using Buffer = SmemTile<Element::bfloat16, kSkinnyTokens, kStepDepth>;  // or float16, or codes
 
   struct Control {
     u32 scales[scale_words(kWeights)][kSkinnyTokens];
@@ -168,7 +168,7 @@ class SkinnyActivations {
   TT_DEVICE void start_load(int step) {
     if (step >= params_.steps) return;
     const bool plain = source_.scales == nullptr;
-    const int row_bytes = plain ? kStepDepth * kElementBytes : step_bytes(source_.format);
+    const int row_bytes = plain ? kWidenedStepBytes : step_bytes(source_.format);
     if (ptx::elect_one()) {
       control_.full.arrive_expecting(params_.result.tokens * row_bytes);
       ptx::tma_load(buffer_.address(), params_.activation_map, {step * row_bytes}, control_.full);

@@ -16,9 +16,9 @@ struct TileCorner {
 
 // A cluster is either a pair of blocks with the same tokens, or one block for each split of K.
 template <int kPair>
-class TileWalk {
+class GemmTileScheduler {
  public:
-  explicit TT_DEVICE TileWalk(const GemmTiling& tiling) : tiling_(tiling) {}
+  explicit TT_DEVICE GemmTileScheduler(const GemmTiling& tiling) : tiling_(tiling) {}
 
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
@@ -63,7 +63,8 @@ TT_DEVICE void load_halves(Tile& tile, const TensorMap& map, ptx::BoxCorner corn
 }
 
 // From a warpgroup's transposed sums to the result.
-using ResultStaging = SharedTile<kStagedTokens, kWarpgroupRows>;
+// It serves a float16 result too.
+using ResultStaging = SmemTile<Element::bfloat16, kStagedTokens, kWarpgroupRows>;
 
 // Made at the start of a tile, so that what it reads from memory has arrived by the end.
 class Epilogue {
@@ -127,8 +128,8 @@ class Epilogue {
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
       if (group >= groups) break;
-      ptx::send_floats(ptx::address_in_block(slot, owner), group_of(sums, group, unadjusted),
-                       ptx::address_in_block(delivered.address(), owner));
+      ptx::send_floats(ptx::address_in_cta(slot, owner), group_of(sums, group, unadjusted),
+                       ptx::address_in_cta(delivered.address(), owner));
       if (++owner == splits) {
         owner = 0;
         slot += splits * kGroupBytes;

@@ -25,8 +25,8 @@ class WideGemm {
     const auto set_up = [&] {
       ptx::prefetch_map(params.weight_map);
       ptx::prefetch_map(params.activation_map);
-      shared.weight_ring.init(kGemmWarpgroups, 1 + kScaleThreads);
-      shared.token_ring.init(kGemmWarpgroups);
+      shared.weight_pipeline.init(kGemmWarpgroups, 1 + kScaleThreads);
+      shared.token_pipeline.init(kGemmWarpgroups);
       shared.splits_delivered.init(1);
     };
     const auto produce = [&](int warp) {
@@ -46,41 +46,41 @@ class WideGemm {
   static constexpr int kRowBytes = step_bytes(kFormat);
   static constexpr int kScaleThreads = 2 * kWarpThreads;
 
-  using Walk = TileWalk<kPair>;
+  using Scheduler = GemmTileScheduler<kPair>;
   using Reader = BlockReader<kFormat, kTileFeatures>;
-  using WeightCursor = RingCursor<kConfig.weight_stages>;
-  using TokenCursor = RingCursor<kConfig.token_stages, kPair>;
+  using WeightState = PipelineState<kConfig.weight_stages>;
+  using TokenState = PipelineState<kConfig.token_stages, kPair>;
   using WeightTile = Reader::Tile;
-  using TokenTile = SharedTile<kTokens, kPanelDepth>;
+  using TokenTile = SmemTile<Element::bfloat16, kTokens, kPanelDepth>;
 
-  struct Rings {
+  struct Stages {
     TokenTile tokens[kConfig.token_stages];
     WeightTile weights[kConfig.weight_stages];
   };
 
-  struct Shared : Rings {
+  struct Shared : Stages {
     Reader::Scales scales[kConfig.weight_stages];
-    RingBarriers<kConfig.weight_stages> weight_ring;
-    RingBarriers<kConfig.token_stages, kPair> token_ring;
+    Pipeline<kConfig.weight_stages> weight_pipeline;
+    Pipeline<kConfig.token_stages, kPair> token_pipeline;
     ptx::Mbarrier splits_delivered;
   };
   static constexpr int kStagingBytes = kConfig.stages_result() ? 2 * sizeof(ResultStaging) : 0;
   static_assert(sizeof(Shared) + kStagingBytes <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
-  static_assert(sizeof(Rings) >= (kTokens / 8 + kMostSplits - 1) * 8 * kTileFeatures * 4,
+  static_assert(sizeof(Stages) >= (kTokens / 8 + kMostSplits - 1) * 8 * kTileFeatures * 4,
                 "the rings serve as the inbox of a split");
 
   static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared) {
-    const Walk walk(params.tiling);
-    WeightCursor cursor(shared.weight_ring);
-    walk.for_each([&](TileCorner corner) {
+    const Scheduler scheduler(params.tiling);
+    WeightState state(shared.weight_pipeline);
+    scheduler.for_each([&](TileCorner corner) {
 #pragma unroll 1
-      for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
-        cursor.wait_until_empty();
-        cursor.full().arrive_expecting(WeightTile::kBytes);
-        ptx::tma_load(shared.weights[cursor.stage()].address(), params.weight_map,
-                      {step * kRowBytes, corner.feature}, cursor.full());
-        cursor.advance();
+      for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
+        state.wait_until_empty();
+        state.full().arrive_expecting(WeightTile::kBytes);
+        ptx::tma_load(shared.weights[state.stage()].address(), params.weight_map,
+                      {step * kRowBytes, corner.feature}, state.full());
+        state.advance();
       }
     });
   }
@@ -88,9 +88,9 @@ class WideGemm {
   static TT_DEVICE void load_scales(const GemmParams& params, Shared& shared) {
     constexpr int kThreadFeatures = kTileFeatures / kScaleThreads;
     const int thread = threadIdx.x % kScaleThreads;
-    const Walk walk(params.tiling);
-    WeightCursor cursor(shared.weight_ring);
-    walk.for_each([&](TileCorner corner) {
+    const Scheduler scheduler(params.tiling);
+    WeightState state(shared.weight_pipeline);
+    scheduler.for_each([&](TileCorner corner) {
       ScaleRow rows[kThreadFeatures];
 #pragma unroll
       for (int i = 0; i < kThreadFeatures; ++i) {
@@ -99,12 +99,12 @@ class WideGemm {
                            feature < params.result.features ? params.scale_blocks : 0);
       }
 #pragma unroll 1
-      for (int step = walk.first_step(), end = walk.end_step(); step < end; ++step) {
-        cursor.wait_until_empty();
+      for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
+        state.wait_until_empty();
         start_copies<kFormat>(params.weights, params.scale_blocks, rows, step,
-                              shared.scales[cursor.stage()], thread);
-        cursor.full().arrive_after_copies();
-        cursor.advance();
+                              shared.scales[state.stage()], thread);
+        state.full().arrive_after_copies();
+        state.advance();
       }
     });
   }
@@ -112,17 +112,18 @@ class WideGemm {
   static TT_DEVICE void load_activations(const GemmParams& params, Shared& shared) {
     // A tile's second half is the next tokens, or the second terms of the same ones.
     const int distance = params.tiling.tile_tokens == kTokens ? kTokens / 2 : params.result.tokens;
-    const Walk walk(params.tiling);
-    TokenCursor cursor(shared.token_ring);
-    walk.for_each([&](TileCorner corner) {
+    const Scheduler scheduler(params.tiling);
+    TokenState state(shared.token_pipeline);
+    scheduler.for_each([&](TileCorner corner) {
       ptx::wait_for_previous_grid();
 #pragma unroll 1
-      for (int panel = 2 * walk.first_step(), end = 2 * walk.end_step(); panel < end; ++panel) {
-        cursor.wait_until_empty();
-        cursor.full().arrive_expecting(TokenTile::kBytes);
-        load_halves<kPair>(shared.tokens[cursor.stage()], params.activation_map,
-                           {panel * kPanelDepth, corner.token}, distance, cursor.full());
-        cursor.advance();
+      for (int panel = 2 * scheduler.first_step(), end = 2 * scheduler.end_step(); panel < end;
+           ++panel) {
+        state.wait_until_empty();
+        state.full().arrive_expecting(TokenTile::kBytes);
+        load_halves<kPair>(shared.tokens[state.stage()], params.activation_map,
+                           {panel * kPanelDepth, corner.token}, distance, state.full());
+        state.advance();
       }
     });
   }
@@ -141,20 +142,20 @@ class WideGemm {
   }
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared, int warp) {
-    const Walk walk(params.tiling);
-    const int steps = walk.end_step() - walk.first_step();
+    const Scheduler scheduler(params.tiling);
+    const int steps = scheduler.end_step() - scheduler.first_step();
     const Reader reader(params.weights, warp * kWarpRows + fragment_row(0));
-    WeightCursor weights(shared.weight_ring);
-    TokenCursor tokens(shared.token_ring);
+    WeightState weights(shared.weight_pipeline);
+    TokenState tokens(shared.token_pipeline);
     // A stage is free once the product that used it is complete: only then have its loads finished.
-    WeightCursor used_weights(shared.weight_ring);
-    TokenCursor used_tokens(shared.token_ring);
+    WeightState used_weights(shared.weight_pipeline);
+    TokenState used_tokens(shared.token_pipeline);
     const auto release_last_step = [&] {
       used_tokens.release_and_advance();
       used_weights.release_and_advance();
     };
 
-    walk.for_each([&](TileCorner corner) {
+    scheduler.for_each([&](TileCorner corner) {
       const Epilogue epilogue(params, corner, warp);
       Accumulator<kTokens> sums = {};
       sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
@@ -172,15 +173,14 @@ class WideGemm {
             widen(blocks, panel, panels[panel]);
             ptx::pin(panels[panel].slices);
             tokens.wait_until_full();
-            finish_product<0>(sums, panels[1 - panel]);
-            start_accumulating<Element::bfloat16, ptx::Major::k>(sums, panels[panel],
-                                                                 shared.tokens[tokens.stage()]);
+            wait_mma<0>(sums, panels[1 - panel]);
+            start_mma_accumulate<ptx::Major::k>(sums, panels[panel], shared.tokens[tokens.stage()]);
             tokens.advance();
             if (panel == 1) used_tokens.release_and_advance();
             if (panel == 0 && step > 0) release_last_step();
           }
         }
-        finish_product<0>(sums, panels[1]);
+        wait_mma<0>(sums, panels[1]);
         if (steps > 0) release_last_step();
       });
 
@@ -188,8 +188,9 @@ class WideGemm {
 #pragma unroll
         for (int i = 0; i < kTokens / 4; ++i) sums.values[i] += sums.values[i + kTokens / 4];
       }
-      if (walk.splits() > 1) {
-        epilogue.add_splits_and_write(sums, reinterpret_cast<float4*>(static_cast<Rings*>(&shared)),
+      if (scheduler.splits() > 1) {
+        epilogue.add_splits_and_write(sums,
+                                      reinterpret_cast<float4*>(static_cast<Stages*>(&shared)),
                                       shared.splits_delivered);
       } else {
         epilogue.write(sums, reinterpret_cast<ResultStaging*>(&shared + 1) + warp / 4,

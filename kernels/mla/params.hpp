@@ -34,7 +34,7 @@ struct MlaConfig {
   constexpr PagedTile tile() const { return {strips * kWarpRows, block_keys}; }
   constexpr int threads() const { return strips * strip_warps * kWarpThreads; }
   constexpr int shared_bytes() const {
-    return 2 * block_keys * kMlaKeyColumns * kElementBytes +
+    return bytes_of(element, 2 * block_keys * kMlaKeyColumns) +
            strips * strip_warps * kWarpRows * block_keys * static_cast<int>(sizeof(float)) + 1024;
   }
 };

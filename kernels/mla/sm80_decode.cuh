@@ -21,23 +21,23 @@ class MlaDecode {
   static TT_DEVICE void run(const MlaParams& params) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-    shared.items.for_each(params, [&](Item& item) {
-      const int row = item.row + warp / kQuarters * kWarpRows;
-      const PackedRows rows(item, row, params.schedule.heads.group);
+    shared.scheduler.for_each(params, [&](PagedWorkTile& work) {
+      const int row = work.row + warp / kQuarters * kWarpRows;
+      const PackedRows rows(work, row, params.schedule.heads.group);
       const float scale = params.scale * value_of(params.cache.scale, 0, 0);
       OnlineSoftmax softmax(params.scales_first ? kLog2E : scale * kLog2E);
       Accumulator<kColumns> output[1] = {};
-      const int steps = ptx::uniform(item.steps);
-      const int top_key = ptx::uniform(item.top_key);
+      const int steps = ptx::uniform(work.steps);
+      const int top_key = ptx::uniform(work.top_key);
       const auto copy = [&](u32 step) {
         if (step < steps)
-          copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, item,
+          copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, work,
                            top_key - step * kKeys);
       };
 
       copy(0);
-      const Queries q[] = {read_queries(params, item, rows, warp % kQuarters)};
-      const BandMask mask(item.request.band, {0, item.request.band.queries}, row,
+      const Queries q[] = {read_queries(params, work, rows, warp % kQuarters)};
+      const BandMask mask(work.request.band, {0, work.request.band.queries}, row,
                           params.schedule.heads.group.value);
       SoftmaxCarry<kConfig.element> carry;
       Carry<kColumns / 2> output_carry;
@@ -45,7 +45,7 @@ class MlaDecode {
       const auto add_block = [&] {
         Block& block = shared.keys[step % 2];
         ptx::wait_for_copies();
-        Copy::template finish<kConfig.element>(block);
+        Copy::finish(block);
         __syncthreads();
         copy(step + 1);
         Accumulator<kKeys> scores[1] = {};
@@ -54,8 +54,8 @@ class MlaDecode {
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
         softmax.absorb(scores[0], carry);
         softmax.rescale(output[0]);
-        multiply<kConfig.element>(output, rounded<kConfig.element>(scores), block,
-                                  static_cast<u32>(warp) % kQuarters * kColumns);
+        multiply(output, rounded<kConfig.element>(scores), block,
+                 static_cast<u32>(warp) % kQuarters * kColumns);
       };
       in_parts(
           steps, part_blocks<kKeys>(params.part_steps),
@@ -69,7 +69,7 @@ class MlaDecode {
 
       // All four write the same statistics.
       RowEnd ends[kThreadRows];
-      write_statistics(params, item, rows, softmax.finish(), params.cache.scale, ends);
+      write_statistics(params, work, rows, softmax.finish(), params.cache.scale, ends);
       write_rows<kConfig.element>(ends, output[0], warp % kQuarters * kColumns, kColumns);
     });
   }
@@ -79,26 +79,26 @@ class MlaDecode {
   static constexpr int kQuarters = kConfig.strip_warps;
   static constexpr int kColumns = kLatentColumns / kQuarters;
   static constexpr int kDepth = kMlaKeyColumns / kQuarters;
-  using Block = SwizzledTile<kKeys, kMlaKeyColumns>;
+  using Block = SmemTile<kConfig.element, kKeys, kMlaKeyColumns>;
   using Copy = TileCopy<kConfig.threads(), kConfig.fp8>;
   using Queries = Operand<kDepth>;
 
   struct Shared {
     Block keys[2];
     float4 scores[kConfig.strips * kQuarters][kKeys / 8][kWarpThreads];
-    PagedItems<kConfig.tile()> items;
+    PagedTileScheduler<kConfig.tile()> scheduler;
   };
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
 
   // The quarter's latent columns, and then its 16 rotary ones.
-  static TT_DEVICE Queries read_queries(const MlaParams& params, const Item& item,
+  static TT_DEVICE Queries read_queries(const MlaParams& params, const PagedWorkTile& work,
                                         const PackedRows& rows, int quarter) {
     Queries q = {};
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       const auto [token, head, exists] = rows[fragment_row(i)];
       const auto start_of = [&](const QueryRows& part, int columns) {
-        return part.data + part.strides.of(item.request, token, head) + quarter * columns +
+        return part.data + part.strides.of(work.request, token, head) + quarter * columns +
                fragment_column();
       };
       const u16* const latent = start_of(params.q_nope, kColumns);
@@ -118,7 +118,7 @@ class MlaDecode {
   static TT_DEVICE void score(Accumulator<kKeys> (&scores)[1], const Queries (&q)[1],
                               const Block& block, Shared& shared, int warp) {
     const u32 quarter = warp % kQuarters;
-    multiply_transposed<kConfig.element, kDepth>(scores, rows_held(q), block, [&](u32 column) {
+    multiply_transposed<kDepth>(scores, rows_held(q), block, [&](u32 column) {
       return column < kColumns ? quarter * kColumns + column : kLatentColumns + quarter * kMmaDepth;
     });
     float* const values = scores[0].values;

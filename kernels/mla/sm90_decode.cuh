@@ -37,7 +37,8 @@ namespace truetile::kernels::sm90 {
 // A block of keys, whose first 512 columns are its values. Once it is scored, each key's weights
 // for the 64 rows take the place of its other 64 columns. Before an item's blocks, two stages hold
 // its queries.
-using MlaStage = SharedTile<kMlaKeys, kMlaKeyColumns, true>;
+template <MlaConfig kConfig>
+using MlaStage = SmemTile<kConfig.mma_element(), kMlaKeys, kMlaKeyColumns, true>;
 
 inline constexpr int kQueryStages = kWarpgroupRows / kMlaKeys;
 inline constexpr int kOutputWarpgroups = 2;
@@ -45,45 +46,45 @@ inline constexpr int kOutputWarpgroups = 2;
 template <MlaConfig kConfig>
 struct MlaShared {
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kFinishers = kConfig.fp8 ? 2 : 1;  // warps
-  using Codes = SharedTile<kMlaKeys, kMlaKeyColumns / 2, true>;
-  using Cursor = RingCursor<kStages, kConfig.cluster_size>;
+  static constexpr int kConvertWarps = kConfig.fp8 ? 2 : 1;  // warps
+  using Codes = SmemTile<Element::float8_e4m3, kMlaKeys, kMlaKeyColumns, true>;
+  using State = PipelineState<kStages, kConfig.cluster_size>;
 
-  MlaStage stages[kStages];
-  SharedTile<kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
+  MlaStage<kConfig> stages[kStages];
+  SmemTile<kConfig.mma_element(), kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
   conditional_t<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
   RowEnd ends[kWarpgroupRows];
   RowAddresses<kMlaKeys> row_addresses;
-  ItemBoard board;
-  RingBarriers<kConfig.landing_stages()> landed;
-  RingBarriers<kStages, kConfig.cluster_size> ring;
-  ptx::Mbarrier weighed[kStages];
-  ptx::Mbarrier turns[kStages];
-  RingBarriers<1> ends_ring;
+  PagedTileScheduler scheduler;
+  Pipeline<kConfig.landing_stages()> landed;
+  Pipeline<kStages, kConfig.cluster_size> pipeline;
+  ptx::Mbarrier p_ready[kStages];
+  ptx::Mbarrier qk_issued[kStages];
+  Pipeline<1> ends_pipeline;
 
   TT_DEVICE void init() {
-    board.init(1 + kFinishers + 4 * kConfig.warpgroups);
-    landed.init(kFinishers);
-    ring.init(kOutputWarpgroups, kFinishers);
+    scheduler.init(1 + kConvertWarps + 4 * kConfig.warpgroups);
+    landed.init(kConvertWarps);
+    pipeline.init(kOutputWarpgroups, kConvertWarps);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      weighed[stage].init(4);
-      turns[stage].init(1);
+      p_ready[stage].init(4);
+      qk_issued[stage].init(1);
     }
-    ends_ring.init(4 * kOutputWarpgroups, 4);
+    ends_pipeline.init(4 * kOutputWarpgroups, 4);
   }
 
-  TT_DEVICE auto supply() {
+  TT_DEVICE auto kv_loader() {
     if constexpr (kConfig.fp8)
-      return supply_of<kConfig.tile()>(stages, ring, codes, landed, true);
+      return kv_loader_of<kConfig.tile()>(stages, pipeline, codes, landed, true);
     else
-      return supply_of<kConfig.tile()>(stages, ring, stages, landed, true);
+      return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
   }
 
   // The block's first row of an item.
-  static TT_DEVICE int first_row(const Item& item) {
-    return item.row + (kConfig.cluster_size > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
+  static TT_DEVICE int first_row(const PagedWorkTile& work) {
+    return work.row + (kConfig.cluster_size > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
   }
 };
 
@@ -95,14 +96,14 @@ class MlaScorer {
       : params_(params),
         shared_(shared),
         warp_(warp),
-        ring_(shared.ring),
-        ends_(shared.ends_ring) {}
+        stages_(shared.pipeline),
+        ends_(shared.ends_pipeline) {}
 
   TT_DEVICE void run() {
-    ItemCursor(shared_.board).for_each([&](const Item& item) {
+    WorkTileReader(shared_.scheduler).for_each([&](const PagedWorkTile& work) {
       OnlineSoftmax softmax(1);
-      if (ptx::uniform(item.steps) > 0) softmax = score(item);
-      end_rows(item, softmax.finish());
+      if (ptx::uniform(work.steps) > 0) softmax = score(work);
+      end_rows(work, softmax.finish());
     });
   }
 
@@ -114,12 +115,12 @@ class MlaScorer {
 
   // Where the thread writes for the first stage.
   struct Places {
-    u32 weights;
+    u32 probs;
     u32 corrections;
   };
 
-  TT_DEVICE int warp_row(const Item& item) const {
-    return shared_.first_row(item) + warp_ * kWarpRows;
+  TT_DEVICE int warp_row(const PagedWorkTile& work) const {
+    return shared_.first_row(work) + warp_ * kWarpRows;
   }
 
   // Returns a further factor of the scores.
@@ -128,11 +129,11 @@ class MlaScorer {
     int stages[kQueryStages];
 #pragma unroll
     for (int& stage : stages) {
-      ring_.wait_until_full();
-      stage = ring_.stage();
-      ring_.advance();
+      stages_.wait_until_full();
+      stage = stages_.stage();
+      stages_.advance();
     }
-    MlaStage& tile = shared_.stages[warp_ < 2 ? stages[0] : stages[1]];
+    MlaStage<kConfig>& tile = shared_.stages[warp_ < 2 ? stages[0] : stages[1]];
     const int row = warp_ % 2 * kWarpRows;
     float factor = 1;
     if constexpr (kElement != kConfig.element) factor = bfloat16_to_float16(tile, row);
@@ -149,45 +150,45 @@ class MlaScorer {
     __syncwarp();
 #pragma unroll
     for (const int stage : stages) {
-      shared_.weighed[stage].arrive(lane == 0);
-      give_turn(stage);
+      shared_.p_ready[stage].arrive(lane == 0);
+      signal_qk_issued(stage);
     }
     return factor;
   }
 
-  TT_DEVICE OnlineSoftmax score(const Item& item) {
+  TT_DEVICE OnlineSoftmax score(const PagedWorkTile& work) {
     Queries q;
     const float scale = params_.scale * value_of(params_.cache.scale, 0, 0) * take_queries(q);
     OnlineSoftmax softmax(params_.scales_first ? kLog2E : scale * kLog2E);
-    const Band& band = item.request.band;
-    int key = ptx::uniform(item.top_key);
-    const int last_key = key - (ptx::uniform(item.steps) - 1) * kMlaKeys;
+    const Band& band = work.request.band;
+    int key = ptx::uniform(work.top_key);
+    const int last_key = key - (ptx::uniform(work.steps) - 1) * kMlaKeys;
     // The blocks above this key need more than softmax.
     const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
     const Places places = find_places();
 
     SoftmaxCarry<kElement> carry;
     int stage = -1;
-    ring_.wait_until_full();
+    stages_.wait_until_full();
     const auto score_block = [&] {
       Accumulator<kMlaKeys> scores;
-      start_scores(scores, q, shared_.stages[ring_.stage()]);
-      give_turn(stage);
-      stage = ring_.stage();
-      ring_.advance();
+      start_scores(scores, q, shared_.stages[stages_.stage()]);
+      signal_qk_issued(stage);
+      stage = stages_.stage();
+      stages_.advance();
       // Under the product, since even a barrier that is ready takes over 100 cycles to say so.
-      if (key != last_key) ring_.wait_until_full();
-      finish_product<0>(scores);
+      if (key != last_key) stages_.wait_until_full();
+      wait_mma<0>(scores);
       if (key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
-        BandMask(band, {0, band.queries}, warp_row(item), params_.schedule.heads.group.value)
+        BandMask(band, {0, band.queries}, warp_row(work), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
       }
       softmax.absorb(scores, carry);
       hand_over(scores, softmax.corrections(), places, stage);
     };
     in_parts(
-        ptx::uniform(item.steps), part_blocks<kMlaKeys>(params_.part_steps),
+        ptx::uniform(work.steps), part_blocks<kMlaKeys>(params_.part_steps),
         [&](int count) {
 #pragma unroll 1
           for (const int end = key - count * kMlaKeys; key != end; key -= kMlaKeys) score_block();
@@ -196,15 +197,15 @@ class MlaScorer {
           const float2 factors = softmax.end_part(carry, first, last);
           send({{.factor = factors.x}, {.factor = factors.y}});
         });
-    give_turn(stage);
+    signal_qk_issued(stage);
     return softmax;
   }
 
   TT_DEVICE void start_scores(Accumulator<kMlaKeys>& scores, const Queries& q,
-                              const MlaStage& block) const {
+                              const MlaStage<kConfig>& block) const {
     const auto multiply = [&](const auto& queries, int column) {
       ptx::Wgmma<kMlaKeys, kElement>::template run<ptx::Major::k>(
-          scores.values, queries, block.descriptor() + block.offset(0, column), column > 0);
+          scores.values, queries, descriptor_of(block) + block.offset(0, column), column > 0);
     };
     const auto& rest = shared_.rest_of_q;
     ptx::wgmma_fence();
@@ -212,7 +213,7 @@ class MlaScorer {
     for (int slice = 0; slice < kHeldSlices; ++slice) multiply(q.slices[slice], slice * kMmaDepth);
 #pragma unroll
     for (int column = kHeldQueryColumns; column < kMlaKeyColumns; column += kMmaDepth)
-      multiply(rest.descriptor() + rest.offset(0, column - kHeldQueryColumns), column);
+      multiply(descriptor_of(rest) + rest.offset(0, column - kHeldQueryColumns), column);
     ptx::wgmma_commit();
   }
 
@@ -225,31 +226,31 @@ class MlaScorer {
     return places;
   }
 
-  TT_DEVICE void hand_over(const Accumulator<kMlaKeys>& weights, float2 corrections, Places places,
+  TT_DEVICE void hand_over(const Accumulator<kMlaKeys>& probs, float2 corrections, Places places,
                            int stage) const {
     Operand<kMlaKeys> rounded;
-    weights.template round_into<kElement>(rounded);
+    probs.template round_into<kElement>(rounded);
     ptx::store_pair(places.corrections + stage * sizeof(shared_.corrections[0]), corrections.x,
                     corrections.y);
     sync_warpgroup(0);  // all four warps have read the columns that the weights replace
 #pragma unroll
     for (int key = 0; key < kMlaKeys; key += kMmaDepth) {
-      ptx::store_matrices_transposed(
-          places.weights + stage * MlaStage::kBytes + MlaStage::offset(key, kLatentColumns),
-          rounded.slices[key / kMmaDepth]);
+      ptx::store_matrices_transposed(places.probs + stage * MlaStage<kConfig>::kBytes +
+                                         MlaStage<kConfig>::offset(key, kLatentColumns),
+                                     rounded.slices[key / kMmaDepth]);
     }
     __syncwarp();
-    shared_.weighed[stage].arrive(ptx::lane() == 0);
+    shared_.p_ready[stage].arrive(ptx::lane() == 0);
   }
 
   // A negative stage is none.
-  TT_DEVICE void give_turn(int stage) const {
-    shared_.turns[max(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
+  TT_DEVICE void signal_qk_issued(int stage) const {
+    shared_.qk_issued[max(stage, 0)].arrive(stage >= 0 && threadIdx.x % kWarpgroupThreads == 0);
   }
 
-  TT_DEVICE void end_rows(const Item& item, const RowTotals& totals) {
+  TT_DEVICE void end_rows(const PagedWorkTile& work, const RowTotals& totals) {
     RowEnd ends[kThreadRows];
-    write_statistics(params_, item, {item, warp_row(item), params_.schedule.heads.group}, totals,
+    write_statistics(params_, work, {work, warp_row(work), params_.schedule.heads.group}, totals,
                      params_.cache.scale, ends);
     send(ends);
   }
@@ -269,8 +270,8 @@ class MlaScorer {
   const MlaParams& params_;
   MlaShared<kConfig>& shared_;
   int warp_;
-  typename MlaShared<kConfig>::Cursor ring_;
-  RingCursor<1> ends_;
+  typename MlaShared<kConfig>::State stages_;
+  PipelineState<1> ends_;
 };
 
 // A warpgroup of the MLA kernel that sums half of the columns of the weighted values.
@@ -283,12 +284,12 @@ class MlaOutput {
         part_steps_(params.part_steps),
         shared_(shared),
         warp_(warp),
-        ring_(shared.ring),
-        ends_(shared.ends_ring) {}
+        stages_(shared.pipeline),
+        ends_(shared.ends_pipeline) {}
 
   TT_DEVICE void run() {
-    ItemCursor(shared_.board).for_each([&](const Item& item) {
-      const int steps = ptx::uniform(item.steps);
+    WorkTileReader(shared_.scheduler).for_each([&](const PagedWorkTile& work) {
+      const int steps = ptx::uniform(work.steps);
       if (steps > 0) release_queries();
       Accumulator<kColumns> output = {};
       Carry<kColumns / 2> carry;
@@ -312,29 +313,30 @@ class MlaOutput {
   static constexpr int kColumns = kLatentColumns / kOutputWarpgroups;
 
   TT_DEVICE int first_column() const { return warp_ / 4 * kColumns; }
-  TT_DEVICE void wait_until_weighed() const { shared_.weighed[ring_.stage()].wait(ring_.parity()); }
+  TT_DEVICE void wait_for_p() const { shared_.p_ready[stages_.stage()].wait(stages_.parity()); }
 
   TT_DEVICE void release_queries() {
 #pragma unroll
     for (int i = 0; i < kQueryStages; ++i) {
-      wait_until_weighed();
+      wait_for_p();
       sync_warpgroup(1 + warp_ / 4);
-      ring_.release_and_advance();
+      stages_.release_and_advance();
     }
   }
 
-  // In two halves: see start_accumulating_in_halves().
+  // In two halves: see start_mma_accumulate_in_halves().
   TT_DEVICE void add_block(Accumulator<kColumns>& output) {
-    wait_until_weighed();
-    const float2 corrections = shared_.corrections[ring_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
+    wait_for_p();
+    const float2 corrections =
+        shared_.corrections[stages_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
     ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
-    shared_.turns[ring_.stage()].wait(ring_.parity());
+    shared_.qk_issued[stages_.stage()].wait(stages_.parity());
 
-    const MlaStage& block = shared_.stages[ring_.stage()];
-    const ptx::Descriptor weights = block.descriptor() + block.offset(0, kLatentColumns);
-    const ptx::Descriptor values = block.descriptor() + block.offset(0, first_column());
+    const MlaStage<kConfig>& block = shared_.stages[stages_.stage()];
+    const ptx::Descriptor probs = descriptor_of(block) + block.offset(0, kLatentColumns);
+    const ptx::Descriptor values = descriptor_of(block) + block.offset(0, first_column());
     auto& halves = reinterpret_cast<float (&)[2][kColumns / 4]>(output.values);
     ptx::pin(output.values);
     ptx::wgmma_fence();
@@ -342,12 +344,12 @@ class MlaOutput {
     for (int i = 0; i < 2 * kMlaKeys / kMmaDepth; ++i) {
       const int key = i / 2 * kMmaDepth;
       ptx::Wgmma<kColumns / 2, kConfig.mma_element()>::template run<ptx::Major::mn, ptx::Major::mn>(
-          halves[i % 2], weights + block.offset(key, 0),
+          halves[i % 2], probs + block.offset(key, 0),
           values + block.offset(key, i % 2 * kColumns / 2), true);
     }
     ptx::wgmma_commit();
-    finish_product<0>(output);
-    ring_.release_and_advance();
+    wait_mma<0>(output);
+    stages_.release_and_advance();
   }
 
   TT_DEVICE void receive(RowEnd (&ends)[kThreadRows]) {
@@ -365,8 +367,8 @@ class MlaOutput {
   const u32& part_steps_;
   MlaShared<kConfig>& shared_;
   int warp_;
-  typename MlaShared<kConfig>::Cursor ring_;
-  RingCursor<1> ends_;
+  typename MlaShared<kConfig>::State stages_;
+  PipelineState<1> ends_;
 };
 
 template <MlaConfig kConfig>
@@ -379,9 +381,9 @@ class MlaDecode {
       shared.init();
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
+      if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
       if (warp == 1) load(params, shared);
-      if (warp >= 2 && warp < 2 + kFinishers) finish(params, shared);
+      if (warp >= 2 && warp < 2 + kConvertWarps) convert(params, shared);
     };
     run_roles<kConfig>(
         set_up, produce,
@@ -395,56 +397,57 @@ class MlaDecode {
           }
         },
         [&] {
-          prefetch_first_keys<kConfig.tile(), 2 * kMlaKeys>(params, shared.board.guess,
-                                                            params.cache);
+          prefetch_first_keys_to_l2<kConfig.tile(), 2 * kMlaKeys>(params, shared.scheduler.guess,
+                                                                  params.cache);
         });
   }
 
  private:
   using Shared = MlaShared<kConfig>;
-  static constexpr int kFinishers = Shared::kFinishers;
+  static constexpr int kConvertWarps = Shared::kConvertWarps;
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
   static TT_DEVICE void load(const MlaParams& params, Shared& shared) {
     with_way_of_loading(params, [&]<bool kByRows> {
-      auto blocks = shared.supply();
-      ItemCursor(shared.board).for_each([&](Item& item) {
+      auto blocks = shared.kv_loader();
+      WorkTileReader(shared.scheduler).for_each([&](PagedWorkTile& work) {
 #pragma unroll 1
-        for (int i = ptx::uniform(item.steps) > 0 ? kQueryStages : 0; i > 0; --i)
+        for (int i = ptx::uniform(work.steps) > 0 ? kQueryStages : 0; i > 0; --i)
           blocks.leave_stage();
-        blocks.template load<kByRows>(params, params.cache, item, shared.row_addresses,
-                                      &shared.board.wanted);
+        blocks.template load<kByRows>(params, params.cache, work, shared.row_addresses,
+                                      &shared.scheduler.wanted);
       });
     });
   }
 
-  static TT_DEVICE void finish(const MlaParams& params, Shared& shared) {
-    auto blocks = shared.supply();
-    ItemCursor(shared.board).for_each([&](const Item& item) {
-      if (ptx::uniform(item.steps) == 0) return;
+  static TT_DEVICE void convert(const MlaParams& params, Shared& shared) {
+    auto blocks = shared.kv_loader();
+    WorkTileReader(shared.scheduler).for_each([&](const PagedWorkTile& work) {
+      if (ptx::uniform(work.steps) == 0) return;
 #pragma unroll 1
       for (int first = 0; first < kWarpgroupRows; first += kMlaKeys)
-        blocks.fill_stage([&](MlaStage& stage) { copy_queries(params, item, first, stage); });
-      int seen = blocks.first_seen(item).end;
+        blocks.fill_stage(
+            [&](MlaStage<kConfig>& stage) { copy_queries(params, work, first, stage); });
+      int seen = blocks.first_seen(work).end;
 #pragma unroll 1
-      for (int left = ptx::uniform(item.steps); left > 0; --left, seen += kMlaKeys)
-        blocks.template finish_block<kFinishers>({0, seen}, params.piece_rows < kFewestTmaRows);
+      for (int left = ptx::uniform(work.steps); left > 0; --left, seen += kMlaKeys)
+        blocks.template convert_block<kConvertWarps>({0, seen}, params.piece_rows < kFewestTmaRows);
     });
   }
 
   // A lane finds a row, and eight copy it together. Rows that do not exist are zero.
-  static TT_DEVICE void copy_queries(const MlaParams& params, const Item& item, int first_row,
-                                     MlaStage& stage) {
+  static TT_DEVICE void copy_queries(const MlaParams& params, const PagedWorkTile& work,
+                                     int first_row, MlaStage<kConfig>& stage) {
     const u32 lane = ptx::fresh_lane();
     const auto [token, head, exists] =
-        PackedRows(item, Shared::first_row(item), params.schedule.heads.group)[first_row + lane];
+        PackedRows(work, Shared::first_row(work), params.schedule.heads.group)[first_row + lane];
     const u32 existing = ptx::lanes_where(exists);
-    const i64 nope = params.q_nope.strides.of(item.request, token, head);
-    const i64 pe = params.q_pe.strides.of(item.request, token, head);
+    const i64 nope = params.q_nope.strides.of(work.request, token, head);
+    const i64 pe = params.q_pe.strides.of(work.request, token, head);
     const u32 column = lane % 8 * 8;
 #pragma unroll 1
-    for (int first = 0; first < kMlaKeys; first += 4 * kFinishers) {
-      const u32 row = first + thread_among<kFinishers>() / 8;
+    for (int first = 0; first < kMlaKeys; first += 4 * kConvertWarps) {
+      const u32 row = first + thread_among<kConvertWarps>() / 8;
       const bool present = existing >> row & 1;
       const auto start = stage.place(row, column);
       const u16* const latent = params.q_nope.data + ptx::from_lane(nope, row) + column;

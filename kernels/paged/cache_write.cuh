@@ -21,9 +21,10 @@ TT_DEVICE void store_scaled(const AppendedSide& side, int request, i64 page, i64
     *reinterpret_cast<uint2*>(row + column) = {ptx::to_e4m3x4(halves[0]),
                                                ptx::to_e4m3x4(halves[1])};
   } else if (side.cache_element == Element::float16) {
-    Access<Element::float16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
+    Access<Element::float16, true>::store(row + column * u32{sizeof(u16)}, 0, kChunkColumns, chunk);
   } else {
-    Access<Element::bfloat16, true>::store(row + column * kElementBytes, 0, kChunkColumns, chunk);
+    Access<Element::bfloat16, true>::store(row + column * u32{sizeof(u16)}, 0, kChunkColumns,
+                                           chunk);
   }
 }
 

@@ -18,38 +18,38 @@ struct alignas(16) RowEnd {
 };
 
 // Writes the LSEs of the thread's two rows, or their weights and what the merge has to know.
-TT_DEVICE void write_statistics(const PagedBaseParams& work, const Item& item,
+TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTile& work,
                                 const PackedRows& rows, RowTotals totals,
                                 const CacheFactor& value_scale, RowEnd (&ends)[kThreadRows]) {
-  const PagedRequest request = item.request;
-  const PagedResults& results = work.results;
-  const int split = item.split;
+  const PagedRequest request = work.request;
+  const PagedResults& results = params.results;
+  const int split = work.split;
   const int lane = ptx::fresh_lane();
   const bool whole = ptx::uniform(request.splits) == 1;
   const bool real = request.kind == Sequence::Kind::real;
-  const float scale = real ? value_of(value_scale, request.index, item.kv_head) : 1;
+  const float scale = real ? value_of(value_scale, request.index, work.kv_head) : 1;
 #pragma unroll
   for (int i = 0; i < kThreadRows; ++i) {
     const auto [token, head, exists] = rows[fragment_row(i, lane)];
     const bool writes = exists && lane % 4 == 0;
     if (request.kind == Sequence::Kind::broken)
-      totals.normalizer[i] = totals.lse[i] = totals.weight[i].sum = ptx::nan();
-    const i64 out_offset = work.out_strides.of(request, token, head);
+      totals.normalizer[i] = totals.lse[i] = totals.denominator[i].sum = ptx::nan();
+    const i64 out_offset = params.out_strides.of(request, token, head);
     void* destination = results.out + out_offset;
     if (whole) {
       if (exists && real && results.sinks.data != nullptr)
         totals.add_sink(i, lookup(results.sinks, 0, head));
       if (results.lse != nullptr && writes)
-        results.lse[work.lse_strides.of(request, token, head)] = totals.lse[i];
+        results.lse[params.lse_strides.of(request, token, head)] = totals.lse[i];
     } else {
-      const u32 stride = request.band.queries * work.schedule.heads.all();
-      const u32 index = token * work.schedule.heads.all() + head;
+      const u32 stride = request.band.queries * params.schedule.heads.all();
+      const u32 index = token * params.schedule.heads.all() + head;
       const u32 partial = request.first_partial + split * stride + index;
       destination = results.partial_out + partial_offset(partial, results.value_dim);
-      if (writes) results.partial_denominators[partial] = totals.weight[i];
+      if (writes) results.partial_denominators[partial] = totals.denominator[i];
       if (writes && split == 0) {
         results.merged[request.first_merged + index] = {
-            out_offset,     work.lse_strides.of(request, token, head),
+            out_offset,     params.lse_strides.of(request, token, head),
             partial,        stride,
             request.splits, static_cast<int>(head)};
       }

@@ -53,26 +53,26 @@ struct alignas(16) PagedRequest {
   int index;
   int first_token;  // 0 unless the queries are ragged
   int splits;
-  u32 first_item;     // with shares, the team of its first split
-  u32 first_partial;  // these two count rows, of which a request has queries * heads
+  u32 first_work_tile;  // with shares, the team of its first split
+  u32 first_partial;    // these two count rows, of which a request has queries * heads
   u32 first_merged;
   int size_class;  // these two serve the queue's sort
   u32 rank_in_class;
-  u32 first_share;  // with shares, the blocks in its first split and in each further one
-  u32 share;
+  u32 first_split_blocks;  // with shares, the blocks in its first split and in each further one
+  u32 split_blocks;
 };
 
 // Where the queue mixes, its decodes come last in the list, and are dealt evenly among the other
 // items. Memory bounds the first kind and arithmetic the second, so both are then busy throughout.
 struct alignas(16) PagedTotals {
   u32 requests;  // that have queries
-  u32 items;
+  u32 work_tiles;
   u32 merged_rows;
-  u32 first_decode;   // an item
-  u32 decodes_share;  // of the items, in units of 2^-32; 0 unless the queue mixes
-  u32 drawn;          // the queue of items
+  u32 first_decode;     // an item
+  u32 decode_fraction;  // of the items, in units of 2^-32; 0 unless the queue mixes
+  u32 fetched;          // the queue of items
 
-  constexpr u32 decodes_among(u32 draws) const { return u64{draws} * decodes_share >> 32; }
+  constexpr u32 decodes_among(u32 fetches) const { return u64{fetches} * decode_fraction >> 32; }
 };
 
 struct PagedHeads {
@@ -410,6 +410,7 @@ struct PagedConfig {
 
   constexpr PagedTile tile() const { return {forward.cta_queries(), forward.block_keys}; }
   constexpr bool fp8() const { return fp8_stages > 0; }
+  constexpr Element mma_element() const { return fp8() ? Element::float16 : forward.element; }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
   // Copying rows of three panels takes more, and consumers with narrow values can spare it.
   constexpr int producer_registers() const {

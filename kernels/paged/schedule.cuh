@@ -57,7 +57,7 @@ class SchedulePaged {
     for_each_request([&](PagedRequest& request, bool exists) {
       if (!exists) return;
       const u64 start = shared.classes[request.size_class];
-      request.first_item += start >> 32;
+      request.first_work_tile += start >> 32;
       params.sorted[static_cast<u32>(start) + request.rank_in_class] = request;
     });
   }
@@ -66,7 +66,7 @@ class SchedulePaged {
   static constexpr int kClasses = kWarpThreads;
   static constexpr int kAmpleSplits = 8;  // of the shortest make an item's fixed costs negligible
 
-  static constexpr int kItemsToMix = 3;  // of the longest, in a worker's part
+  static constexpr int kTilesToMix = 3;  // of the longest, in a worker's part
 
   struct Shared {
     // items << 32 | requests: a class's size, and then its start. Those of decodes come second.
@@ -132,13 +132,13 @@ class SchedulePaged {
       request.first_partial = atomicAdd(&shared.partial_rows, rows * request.splits);
       request.first_merged = atomicAdd(&shared.merged_rows, rows);
     }
-    const u64 items = units_of(params, request) * request.splits;
+    const u64 work_tiles = units_of(params, request) * request.splits;
     for (bool waiting = exists; const u32 lanes = ptx::lanes_where(waiting);) {
       const int served_class = ptx::from_lane(request.size_class, __ffs(lanes) - 1);
       const bool served = waiting && request.size_class == served_class;
-      const u64 claimed = claim(shared.classes[served_class], served ? items << 32 | 1 : 0);
+      const u64 claimed = claim(shared.classes[served_class], served ? work_tiles << 32 | 1 : 0);
       if (!served) continue;
-      request.first_item = claimed >> 32;
+      request.first_work_tile = claimed >> 32;
       request.rank_in_class = claimed;
       waiting = false;
     }
@@ -157,18 +157,20 @@ class SchedulePaged {
     const u64 decodes_end = ptx::sum_so_far(decodes);
     const u64 all_others = ptx::from_lane(others_end, kClasses - 1);
     const u64 all = all_others + ptx::from_lane(decodes_end, kClasses - 1);
-    const u32 items = all >> 32;
+    const u32 work_tiles = all >> 32;
     const u32 first_decode = all_others >> 32;
     // A long item that started late would finish alone.
     const int longest_allowed =
-        class_of(shared.blocks * ptx::reciprocal(kItemsToMix * params.workers));
-    const bool mixes = first_decode > 0 && first_decode < items &&
+        class_of(shared.blocks * ptx::reciprocal(kTilesToMix * params.workers));
+    const bool mixes = first_decode > 0 && first_decode < work_tiles &&
                        !ptx::any_lane(others + decodes > 0 && ptx::lane() < longest_allowed);
     others = others_end - others + (mixes ? 0 : decodes_end - decodes);
     decodes = decodes_end - decodes + (mixes ? all_others : others_end);
     if (ptx::lane() > 0) return;
-    const u32 share = mixes ? ceil_div<u64>(u64{items - first_decode} << 32, items) : 0;
-    *params.totals = {static_cast<u32>(all), items, shared.merged_rows, first_decode, share};
+    const u32 fraction =
+        mixes ? ceil_div<u64>(u64{work_tiles - first_decode} << 32, work_tiles) : 0;
+    *params.totals = {static_cast<u32>(all), work_tiles, shared.merged_rows, first_decode,
+                      fraction};
   }
 };
 

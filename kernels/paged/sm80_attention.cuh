@@ -14,33 +14,33 @@ class PagedAttention {
   static TT_DEVICE void run(const PagedParams& params) {
     Shared& shared = shared_memory<Shared>();
     const FastDivmod& group = params.schedule.heads.group;
-    shared.description.for_each(params, [&](Item& item) {
-      const int steps = ptx::uniform(item.steps);
+    shared.description.for_each(params, [&](PagedWorkTile& work) {
+      const int steps = ptx::uniform(work.steps);
       const float key_scale =
-          steps > 0 ? value_of(params.k.scale, item.request.index, item.kv_head) : 1;
+          steps > 0 ? value_of(params.k.scale, work.request.index, work.kv_head) : 1;
       typename Mainloop::Sums sums(params.scores.to_log2 * (params.scores.biased ? 1 : key_scale));
       if (steps > 0) {
-        copy_queries(params, shared, item);
+        copy_queries(params, shared, work);
         const auto copy_of = [&](const CacheSide& side, const int& columns) {
           return [&](auto& buffer, int key) {
-            copy_paged<typename Mainloop::Copy>(buffer, params, side, columns, item, key);
+            copy_paged<typename Mainloop::Copy>(buffer, params, side, columns, work, key);
           };
         };
         const auto modifier_of = [&](int row) {
-          return score_modifier_of(params.scores, key_scale, item, {item, row, group});
+          return score_modifier_of(params.scores, key_scale, work, {work, row, group});
         };
         Mainloop::attend(
             shared,
-            {item.request.band, group, item.row, item.top_key, item.steps, params.part_steps},
+            {work.request.band, group, work.row, work.top_key, work.steps, params.part_steps},
             params.scores.biased, sums, copy_of(params.k, params.head_dim),
             copy_of(params.v, params.results.value_dim), modifier_of,
             [](int) { return NoDropout(); });
       }
-      const int warp_row = item.row + Mainloop::first_row_of_warp();
+      const int warp_row = work.row + Mainloop::first_row_of_warp();
 #pragma unroll
       for (int strip = 0; strip < kShape.strips; ++strip) {
         RowEnd ends[kThreadRows];
-        write_statistics(params, item, {item, warp_row + strip * kWarpRows, group},
+        write_statistics(params, work, {work, warp_row + strip * kWarpRows, group},
                          sums.softmax[strip].finish(), params.v.scale, ends);
         write_rows<kConfig.forward.element>(ends, sums.output[strip], 0, params.results.value_dim);
       }
@@ -51,15 +51,16 @@ class PagedAttention {
   using Mainloop = ForwardMainloop<kConfig.forward, kConfig.fp8>;
   static constexpr Shape kShape = kConfig.forward.shape;
 
-  using Shared = typename Mainloop::template Shared<PagedItems<kConfig.tile()>>;
+  using Shared = typename Mainloop::template Shared<PagedTileScheduler<kConfig.tile()>>;
   static_assert(sizeof(Shared) == kConfig.forward.shared_bytes() &&
                 sizeof(Shared) <= kPortableSharedBytes);
 
-  static TT_DEVICE void copy_queries(const PagedParams& params, Shared& shared, const Item& item) {
-    const u16* const request = params.q.data + params.q.strides.of(item.request);
+  static TT_DEVICE void copy_queries(const PagedParams& params, Shared& shared,
+                                     const PagedWorkTile& work) {
+    const u16* const request = params.q.data + params.q.strides.of(work.request);
     TileCopy<kShape.threads()>::start(shared.q, params.head_dim, [&](int row) {
       const auto [token, head, exists] =
-          PackedRows(item, item.row + row, params.schedule.heads.group)[0];
+          PackedRows(work, work.row + row, params.schedule.heads.group)[0];
       return SourceRow{request + params.q.strides.within(token, head), exists};
     });
   }

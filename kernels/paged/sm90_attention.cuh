@@ -3,7 +3,7 @@
 // Roles
 //   Warp 0       finds items and posts them on the board.
 //   Warps 1, 2   look up pages, and load the blocks of K and of V.
-//   Finisher     makes the blocks that need it fit for the tensor cores (finish_block.cuh). It is
+//   Finisher     makes the blocks that need it fit for the tensor cores (convert_block.cuh). It is
 //                warp 3, or for an e4m3 cache a whole further warpgroup.
 //   Consumers    two warpgroups with 64 packed rows each, which load their own Q. In a decode only
 //                the second has rows.
@@ -11,7 +11,7 @@
 // Barriers
 //   board               the items, and the K loader's wish for the next
 //   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
-//   k_ring, v_ring      from a loader or the finisher to the consumers, and back
+//   k_pipeline, v_pipeline      from a loader or the finisher to the consumers, and back
 //
 // Budgets are the forward kernel's, with staging for O where there is room. The loaders and
 // the finisher share their schedulers with softmax, so each of their instructions counts.
@@ -36,35 +36,35 @@ class PagedConsumer {
       : params_(params),
         q_(shared.q[warp / 4]),
         warp_(warp),
-        items_(shared.board),
+        work_tiles_(shared.scheduler),
         mainloop_(shared, warp, params.part_steps) {}
 
   TT_DEVICE void run() {
     // An item that ends in a product is wound up under it, and the next one's Q fetched. Before its
     // last step the next item may not have been drawn, and a bad page id not have been met.
     bool wound_up = false;
-    items_.for_each([&](const Item& item) {
-      if (!wound_up) start_loading_q(item);
-      const Range own = steps_seen(item);
-      const int steps_after = ptx::uniform(item.steps) - own.end;
+    work_tiles_.for_each([&](const PagedWorkTile& work) {
+      if (!wound_up) start_loading_q(work);
+      const Range own = steps_seen(work);
+      const int steps_after = ptx::uniform(work.steps) - own.end;
       const float key_scale =
           own.empty()
               ? 1
-              : value_of(params_.k.scale, item.request.index, item.kv_head) * finish_loading_q();
+              : value_of(params_.k.scale, work.request.index, work.kv_head) * finish_loading_q();
       OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
       Accumulator<kValueDim> output = {};
       RowEnd ends[kThreadRows];
       const auto end_rows = [&] {
-        write_statistics(params_, item, rows_of(item), softmax.finish(), params_.v.scale, ends);
+        write_statistics(params_, work, rows_of(work), softmax.finish(), params_.v.scale, ends);
       };
       wound_up = !own.empty() && steps_after == 0;
       mainloop_.skip(own.begin);
       if (own.empty()) {
         mainloop_.pass_turn();
       } else {
-        attend(item, own, key_scale, softmax, output, [&] {
+        attend(work, own, key_scale, softmax, output, [&] {
           if (!wound_up) return;
-          start_loading_q(items_.wait(1));
+          start_loading_q(work_tiles_.wait(1));
           end_rows();
         });
       }
@@ -79,33 +79,33 @@ class PagedConsumer {
 
  private:
   static constexpr ForwardConfig kConfig = kPaged.forward;
-  static constexpr ForwardConfig kProducts = [] {
+  static constexpr ForwardConfig kMmaConfig = [] {
     ForwardConfig config = kConfig;
-    if (kPaged.fp8()) config.element = Element::float16;
+    config.element = kPaged.mma_element();
     return config;
   }();
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kValueDim = kConfig.value_dim;
-  static constexpr int kStagedBytes = kConfig.staging_columns * kElementBytes;  // a row
+  static constexpr int kStagedBytes = bytes_of(kConfig.element, kConfig.staging_columns);  // a row
 
-  TT_DEVICE int warp_row(const Item& item) const { return item.row + warp_ * kWarpRows; }
+  TT_DEVICE int warp_row(const PagedWorkTile& work) const { return work.row + warp_ * kWarpRows; }
 
-  TT_DEVICE PackedRows rows_of(const Item& item) const {
-    return {item, warp_row(item), params_.schedule.heads.group};
+  TT_DEVICE PackedRows rows_of(const PagedWorkTile& work) const {
+    return {work, warp_row(work), params_.schedule.heads.group};
   }
 
-  TT_DEVICE Range steps_seen(const Item& item) const {
-    const Range steps = item.of_warpgroup[warp_ / 4].steps;
+  TT_DEVICE Range steps_seen(const PagedWorkTile& work) const {
+    const Range steps = work.of_warpgroup[warp_ / 4].steps;
     return {ptx::uniform(steps.begin), ptx::uniform(steps.end)};
   }
 
   // Each warp copies its own rows, which need not be evenly spaced. Those that do not exist are
   // zero.
-  TT_DEVICE void start_loading_q(const Item& item) {
-    if (!item.exists() || steps_seen(item).empty()) return;
+  TT_DEVICE void start_loading_q(const PagedWorkTile& work) {
+    if (!work.exists() || steps_seen(work).empty()) return;
     const int lane = ptx::fresh_lane();
-    const PackedRows rows = rows_of(item);
-    const u16* const request = params_.q.data + params_.q.strides.of(item.request) + lane % 8 * 8;
+    const PackedRows rows = rows_of(work);
+    const u16* const request = params_.q.data + params_.q.strides.of(work.request) + lane % 8 * 8;
 #pragma unroll
     for (int first = 0; first < kWarpRows; first += 4) {
       const int index = first + static_cast<u32>(lane) / 8;
@@ -126,25 +126,25 @@ class PagedConsumer {
     ptx::wait_for_copies();
     __syncwarp();
     float factor = 1;
-    if constexpr (kProducts.element != kConfig.element)
+    if constexpr (kMmaConfig.element != kConfig.element)
       factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
     if (!kConfig.q_in_registers) ptx::fence_async_proxy();
     __syncwarp();
     return factor;
   }
 
-  TT_DEVICE void attend(const Item& item, Range steps, float key_scale, OnlineSoftmax& softmax,
-                        Accumulator<kValueDim>& output, auto wind_up) {
-    const Band& band = item.request.band;
-    const BandMask mask(band, item.of_warpgroup[warp_ / 4].tokens, warp_row(item),
+  TT_DEVICE void attend(const PagedWorkTile& work, Range steps, float key_scale,
+                        OnlineSoftmax& softmax, Accumulator<kValueDim>& output, auto wind_up) {
+    const Band& band = work.request.band;
+    const BandMask mask(band, work.of_warpgroup[warp_ / 4].tokens, warp_row(work),
                         params_.schedule.heads.group.value);
-    const auto modifier = score_modifier_of(params_.scores, key_scale, item, rows_of(item));
+    const auto modifier = score_modifier_of(params_.scores, key_scale, work, rows_of(work));
     const auto modify = [&](Accumulator<kKeys>& scores, int key) {
       if constexpr (kConfig.alibi) modifier.apply(scores, key);
       mask.apply(scores, key, -ptx::infinity());
     };
     mainloop_.attend(
-        q_, ptx::uniform(item.top_key) - steps.begin * kKeys, steps.size(), softmax, output, modify,
+        q_, ptx::uniform(work.top_key) - steps.begin * kKeys, steps.size(), softmax, output, modify,
         NoDropout(), [] {}, wind_up);
   }
 
@@ -165,10 +165,10 @@ class PagedConsumer {
   }
 
   const PagedParams& params_;
-  SharedTile<kWarpgroupRows, kConfig.head_dim>& q_;
+  SmemTile<kMmaConfig.element, kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
-  ItemCursor items_;
-  ForwardMainloop<kProducts, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
+  WorkTileReader work_tiles_;
+  ForwardMainloop<kMmaConfig, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
 };
 
 template <PagedConfig kConfig>
@@ -181,94 +181,95 @@ class PagedAttention {
         ptx::prefetch_map(params.k.map);
         ptx::prefetch_map(params.v.map);
       }
-      shared.board.init(2 + kFinishers + 4 * kConfig.warpgroups);
-      shared.k_landed.init(kFinishers);
-      shared.v_landed.init(kFinishers);
-      shared.k_ring.init(kConfig.warpgroups, kFinishers);
-      shared.v_ring.init(kConfig.warpgroups, kFinishers);
+      shared.scheduler.init(2 + kConvertWarps + 4 * kConfig.warpgroups);
+      shared.k_landed.init(kConvertWarps);
+      shared.v_landed.init(kConvertWarps);
+      shared.k_pipeline.init(kConfig.warpgroups, kConvertWarps);
+      shared.v_pipeline.init(kConfig.warpgroups, kConvertWarps);
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) post_items<kConfig.tile()>(params, shared.board);
+      if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
       if (warp == 1) load<true>(params, shared);
       if (warp == 2) load<false>(params, shared);
-      if (warp >= (kFp8 ? 4 : 3)) finish(shared, params.piece_rows < kFewestTmaRows);
+      if (warp >= (kFp8 ? 4 : 3)) convert(shared, params.piece_rows < kFewestTmaRows);
     };
     run_roles<kConfig>(
         set_up, produce,
         [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
         [&] {
-          prefetch_first_keys<kConfig.tile(), kKeys>(params, shared.board.guess, params.k,
-                                                     params.v);
+          prefetch_first_keys_to_l2<kConfig.tile(), kKeys>(params, shared.scheduler.guess, params.k,
+                                                           params.v);
         });
   }
 
  private:
   static constexpr ForwardConfig kForward = kConfig.forward;
+  static constexpr Element kElement = kConfig.mma_element();
   static constexpr bool kFp8 = kConfig.fp8();
   static constexpr int kKeys = kForward.block_keys;
   static constexpr int kStages = kForward.stages;
   static constexpr int kLandingStages = kFp8 ? kConfig.fp8_stages : kStages;
-  static constexpr int kFinishers = kFp8 ? 4 : 1;  // warps
+  static constexpr int kConvertWarps = kFp8 ? 4 : 1;  // warps
 
   struct NoCodes {};
   struct Codes {
-    SharedTile<kKeys, kForward.head_dim / 2> k_codes[kLandingStages];
-    SharedTile<kKeys, kForward.value_dim / 2> v_codes[kLandingStages];
+    SmemTile<Element::float8_e4m3, kKeys, kForward.head_dim> k_codes[kLandingStages];
+    SmemTile<Element::float8_e4m3, kKeys, kForward.value_dim> v_codes[kLandingStages];
   };
 
   struct Shared : conditional_t<kFp8, Codes, NoCodes> {
-    SharedTile<kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
-    SharedTile<kKeys, kForward.head_dim> k[kStages];
-    SharedTile<kKeys, kForward.value_dim> v[kStages];
+    SmemTile<kElement, kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
+    SmemTile<kElement, kKeys, kForward.head_dim> k[kStages];
+    SmemTile<kElement, kKeys, kForward.value_dim> v[kStages];
     RowAddresses<kKeys> row_addresses[2];
-    ItemBoard board;
-    RingBarriers<kLandingStages> k_landed;
-    RingBarriers<kLandingStages> v_landed;
-    RingBarriers<kStages> k_ring;
-    RingBarriers<kStages> v_ring;
+    PagedTileScheduler scheduler;
+    Pipeline<kLandingStages> k_landed;
+    Pipeline<kLandingStages> v_landed;
+    Pipeline<kStages> k_pipeline;
+    Pipeline<kStages> v_pipeline;
   };
   static_assert(sizeof(Shared) +
-                        kForward.cta_queries() * kForward.staging_columns * kElementBytes <=
+                        bytes_of(kElement, kForward.cta_queries() * kForward.staging_columns) <=
                     kConfig.shared_bytes() &&
                 kConfig.shared_bytes() <= kMaxSharedBytes);
 
   template <bool kOfKeys>
-  static TT_DEVICE auto supply(Shared& shared) {
-    const auto of = [](auto&... parts) { return supply_of<kConfig.tile()>(parts..., !kOfKeys); };
+  static TT_DEVICE auto kv_loader(Shared& shared) {
+    const auto of = [](auto&... parts) { return kv_loader_of<kConfig.tile()>(parts..., !kOfKeys); };
     if constexpr (kFp8 && kOfKeys)
-      return of(shared.k, shared.k_ring, shared.k_codes, shared.k_landed);
+      return of(shared.k, shared.k_pipeline, shared.k_codes, shared.k_landed);
     else if constexpr (kFp8)
-      return of(shared.v, shared.v_ring, shared.v_codes, shared.v_landed);
+      return of(shared.v, shared.v_pipeline, shared.v_codes, shared.v_landed);
     else if constexpr (kOfKeys)
-      return of(shared.k, shared.k_ring, shared.k, shared.k_landed);
+      return of(shared.k, shared.k_pipeline, shared.k, shared.k_landed);
     else
-      return of(shared.v, shared.v_ring, shared.v, shared.v_landed);
+      return of(shared.v, shared.v_pipeline, shared.v, shared.v_landed);
   }
 
   template <bool kOfKeys>
   static TT_DEVICE void load(const PagedParams& params, Shared& shared) {
     with_way_of_loading(params, [&]<bool kByRows> {
-      auto blocks = supply<kOfKeys>(shared);
-      ItemCursor(shared.board).for_each([&](Item& item) {
-        blocks.template load<kByRows>(params, kOfKeys ? params.k : params.v, item,
+      auto blocks = kv_loader<kOfKeys>(shared);
+      WorkTileReader(shared.scheduler).for_each([&](PagedWorkTile& work) {
+        blocks.template load<kByRows>(params, kOfKeys ? params.k : params.v, work,
                                       shared.row_addresses[kOfKeys],
-                                      kOfKeys ? &shared.board.wanted : nullptr);
+                                      kOfKeys ? &shared.scheduler.wanted : nullptr);
       });
     });
   }
 
   // In the order in which the consumers need the blocks: V runs one behind K.
-  static TT_DEVICE void finish(Shared& shared, bool by_rows) {
-    auto keys = supply<true>(shared);
-    auto values = supply<false>(shared);
-    ItemCursor(shared.board).for_each([&](const Item& item) {
-      const int steps = ptx::uniform(item.steps);
+  static TT_DEVICE void convert(Shared& shared, bool by_rows) {
+    auto keys = kv_loader<true>(shared);
+    auto values = kv_loader<false>(shared);
+    WorkTileReader(shared.scheduler).for_each([&](const PagedWorkTile& work) {
+      const int steps = ptx::uniform(work.steps);
       Range before;
-      Range seen = keys.first_seen(item);
+      Range seen = keys.first_seen(work);
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step, before = seen, seen = keys.next_seen(seen)) {
-        if (step < steps) keys.template finish_block<kFinishers>(seen, by_rows);
-        if (step > 0) values.template finish_block<kFinishers>(before, by_rows);
+        if (step < steps) keys.template convert_block<kConvertWarps>(seen, by_rows);
+        if (step > 0) values.template convert_block<kConvertWarps>(before, by_rows);
       }
     });
   }

@@ -1,5 +1,5 @@
 // The way of key or value blocks from a paged cache into the consumers' stages. A loader warp
-// fetches them, and those that need it pass through the finishers (finish_block.cuh).
+// fetches them, and those that need it pass through the finishers (convert_block.cuh).
 #pragma once
 
 #include "core/decode.cuh"
@@ -14,62 +14,63 @@ namespace truetile::kernels::sm90 {
 // The items of work on a paged cache, as one warp posts them for the other roles of its block.
 
 // Lives in shared memory.
-struct ItemBoard {
+struct PagedTileScheduler {
   static constexpr int kSlots = 4;
 
-  Item slots[kSlots];
-  Item guess;  // see head_start.cuh
-  RingBarriers<kSlots> ring;
+  PagedWorkTile slots[kSlots];
+  PagedWorkTile guess;  // see head_start.cuh
+  Pipeline<kSlots> pipeline;
   ptx::Mbarrier wanted;  // drawing an item only shortly before it is needed keeps the blocks level
 
   TT_DEVICE void init(int reading_warps) {
-    ring.init(reading_warps);
+    pipeline.init(reading_warps);
     wanted.init(1);
   }
 };
 
 // One warp's place on the board.
-class ItemCursor {
+class WorkTileReader {
  public:
-  explicit TT_DEVICE ItemCursor(ItemBoard& board) : board_(board) {}
+  explicit TT_DEVICE WorkTileReader(PagedTileScheduler& scheduler) : scheduler_(scheduler) {}
 
-  TT_DEVICE Item& wait(u32 ahead = 0) const {
+  TT_DEVICE PagedWorkTile& wait(u32 ahead = 0) const {
     const u32 count = count_ + ahead;
-    board_.ring.full[count % ItemBoard::kSlots].wait(count / ItemBoard::kSlots % 2);
-    return board_.slots[count % ItemBoard::kSlots];
+    scheduler_.pipeline.full[count % PagedTileScheduler::kSlots].wait(
+        count / PagedTileScheduler::kSlots % 2);
+    return scheduler_.slots[count % PagedTileScheduler::kSlots];
   }
 
   TT_DEVICE void release_and_advance() {
     __syncwarp();
-    board_.ring.empty[count_++ % ItemBoard::kSlots].arrive(ptx::lane() == 0);
+    scheduler_.pipeline.empty[count_++ % PagedTileScheduler::kSlots].arrive(ptx::lane() == 0);
     __syncwarp();  // or ptxas may take the loop for divergent, and give up its uniform registers
   }
 
   TT_DEVICE void for_each(auto visit) {
 #pragma unroll 1
     for (;; release_and_advance()) {
-      Item& item = wait();
-      if (!item.exists()) return;
-      visit(item);
+      PagedWorkTile& work = wait();
+      if (!work.exists()) return;
+      visit(work);
     }
   }
 
  private:
-  ItemBoard& board_;
+  PagedTileScheduler& scheduler_;
   u32 count_ = 0;
 };
 
 // The job of one warp.
 template <PagedTile kTile>
-TT_DEVICE void post_items(const PagedBaseParams& work, ItemBoard& board) {
-  RingCursor<ItemBoard::kSlots> cursor(board.ring);
-  ItemFinder<kTile> finder = {};
+TT_DEVICE void schedule_work_tiles(const PagedBaseParams& params, PagedTileScheduler& scheduler) {
+  PipelineState<PagedTileScheduler::kSlots> state(scheduler.pipeline);
+  WorkTileFinder<kTile> finder = {};
 #pragma unroll 1
-  for (bool found = true; found; cursor.advance()) {
-    cursor.wait_until_empty();
-    found = finder.next(work, board.slots[cursor.stage()],
-                        [&] { board.wanted.wait((cursor.count() - 1) % 2); });
-    cursor.full().arrive(ptx::lane() == 0);
+  for (bool found = true; found; state.advance()) {
+    state.wait_until_empty();
+    found = finder.next(params, scheduler.slots[state.stage()],
+                        [&] { scheduler.wanted.wait((state.count() - 1) % 2); });
+    state.full().arrive(ptx::lane() == 0);
     __syncwarp();
   }
 }
@@ -84,27 +85,29 @@ TT_DEVICE void prefetch_row(const u8* row, int bytes) {
 
 // By a whole warp. `guess` is shared memory of its own.
 template <PagedTile kTile, int kKeys>
-TT_DEVICE void prefetch_first_keys(const PagedBaseParams& work, Item& guess, const auto&... sides) {
-  if (!work.schedule.stream_k || !ItemFinder<kTile>::first_in_share(work, guess)) return;
+TT_DEVICE void prefetch_first_keys_to_l2(const PagedBaseParams& params, PagedWorkTile& guess,
+                                         const auto&... sides) {
+  if (!params.schedule.stream_k || !WorkTileFinder<kTile>::first_stream_k(params, guess)) return;
   __syncwarp();
   const int end = guess.top_key + kTile.block_keys;
   const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
                       min(guess.keys.end, end)};
-  const u8* const entries = work.entries + guess.request.index * work.entry_strides[0];
+  const u8* const entries = params.entries + guess.request.index * params.entry_strides[0];
   const int first = kTile.cluster_size > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
   constexpr int kStride = kTile.cluster_size * kWarpThreads;
   u32 ids[kKeys / kStride];
 #pragma unroll
   for (int i = 0; i < kKeys / kStride; ++i) {
     const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    const auto* const entry = entries + work.page_size.divide(max(key, 0)) * work.entry_strides[1];
-    ids[i] = key >= keys.begin ? *reinterpret_cast<const u32*>(entry) : work.pages;
+    const auto* const entry =
+        entries + params.page_size.divide(max(key, 0)) * params.entry_strides[1];
+    ids[i] = key >= keys.begin ? *reinterpret_cast<const u32*>(entry) : params.pages;
   }
 #pragma unroll
   for (int i = 0; i < kKeys / kStride; ++i) {
     const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    if (ids[i] >= work.pages) continue;
-    const u32 slot = key - work.page_size.divide(key) * work.page_size.value;
+    if (ids[i] >= params.pages) continue;
+    const u32 slot = key - params.page_size.divide(key) * params.page_size.value;
     (prefetch_row(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
                       guess.kv_head * sides.head_bytes,
                   sides.row_bytes),
@@ -124,24 +127,23 @@ struct alignas(16) RowAddresses {
 };
 
 // With `kByRows` a lane finds every 32nd row of a block, and else one piece, which TMA loads.
-// Tiles count bytes in pairs, whatever the size of the cache's elements.
-template <PagedTile kTile, int kCacheElementBytes, bool kByRows>
+template <PagedTile kTile, bool kByRows>
 class PageLoader {
  public:
-  TT_DEVICE PageLoader(const PagedBaseParams& work, const CacheSide& side, Item& item,
+  TT_DEVICE PageLoader(const PagedBaseParams& params, const CacheSide& side, PagedWorkTile& work,
                        RowAddresses<kTile.block_keys>& addresses)
-      : work_(work),
+      : params_(params),
         side_(side),
-        item_(item),
+        work_(work),
         addresses_(addresses),
-        entries_(work.entries + item.request.index * work.entry_strides[0]),
-        kv_head_(ptx::uniform(item.kv_head)),
+        entries_(params.entries + work.request.index * params.entry_strides[0]),
+        kv_head_(ptx::uniform(work.kv_head)),
         // What only one tile reads should not push the tables and partial results out of the cache.
-        policy_(ptx::any_lane(item.request.band.queries * work.schedule.heads.group.value <=
+        policy_(ptx::any_lane(work.request.band.queries * params.schedule.heads.group.value <=
                               kTile.rows)),
         row_(ptx::fresh_lane() * rows()),
-        first_needed_(item.keys.begin & -rows()),
-        last_needed_(item.keys.end - 1 & -rows()) {
+        first_needed_(work.keys.begin & -rows()),
+        last_needed_(work.keys.end - 1 & -rows()) {
     ptx::pin(entries_);
     ptx::pin(row_);
   }
@@ -153,12 +155,12 @@ class PageLoader {
     for (int i = 0; i < kPlaces; ++i) {
       const int key = first_key + row_ + i * kWarpThreads;
       const u32 nearest = clamp(key, first_needed_, last_needed_);
-      const u32 page = work_.page_size.divide(nearest);
+      const u32 page = params_.page_size.divide(nearest);
       const auto* const entry =
-          reinterpret_cast<const u32*>(entries_ + page * work_.entry_strides[1]);
+          reinterpret_cast<const u32*>(entries_ + page * params_.entry_strides[1]);
       places_[i] = {.id = entry[0],
-                    .id_high = work_.wide_entries ? entry[1] : 0,
-                    .slot = nearest - page * work_.page_size.value};
+                    .id_high = params_.wide_entries ? entry[1] : 0,
+                    .slot = nearest - page * params_.page_size.value};
       needed_ = nearest == key && row_ < kKeys;
     }
   }
@@ -170,14 +172,14 @@ class PageLoader {
 #pragma unroll
     for (int i = 0; i < kPlaces; ++i) {
       const auto [id, id_high, slot] = places_[i];
-      in_pool &= id < work_.pages && id_high == 0;
+      in_pool &= id < params_.pages && id_high == 0;
       if constexpr (kByRows) {
         addresses_.of[row_ + i * kWarpThreads] = side_.data + kv_head_ * side_.head_bytes +
                                                  (in_pool ? id : 0) * side_.page_bytes +
                                                  slot * side_.slot_bytes;
       }
     }
-    if (!in_pool) item_.request.kind = Sequence::Kind::broken;  // read after the block has landed
+    if (!in_pool) work_.request.kind = Sequence::Kind::broken;  // read after the block has landed
     const Place place = places_[0];
     const bool copies = needed_ && in_pool;
     look_ahead();
@@ -192,7 +194,7 @@ class PageLoader {
 
  private:
   static constexpr int kKeys = kTile.block_keys;
-  static constexpr int kBlocks = kTile.cluster_size;
+  static constexpr int kClusterSize = kTile.cluster_size;
   static constexpr int kPlaces = kByRows ? ceil_div(kKeys, kWarpThreads) : 1;
 
   struct Place {
@@ -201,7 +203,7 @@ class PageLoader {
     u32 slot;
   };
 
-  TT_DEVICE int rows() const { return kByRows ? 1 : work_.piece_rows; }
+  TT_DEVICE int rows() const { return kByRows ? 1 : params_.piece_rows; }
 
   template <class Tile>
   TT_DEVICE void copy_pieces(Place place, bool copies, Tile& tile, ptx::Mbarrier& landed) const {
@@ -209,15 +211,14 @@ class PageLoader {
     if (row_ == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
     if (!copies) return;
     // The blocks of a cluster fetch alternate pieces for each other.
-    if (kBlocks > 1 && ptx::lane() % kBlocks != ptx::cluster_rank()) return;
+    if (kClusterSize > 1 && ptx::lane() % kClusterSize != ptx::cluster_rank()) return;
 #pragma unroll
-    for (int panel = 0; panel < (Tile::kInBands ? 1 : Tile::kPanels); ++panel) {
+    for (int panel = 0; panel < (Tile::kByAtoms ? 1 : Tile::kPanels); ++panel) {
       const u32 destination = tile.address() + panel * Tile::kPanelBytes + Tile::row_offset(row_);
-      const ptx::BoxCorner corner = {static_cast<int>(panel * Tile::kRowBytes / kCacheElementBytes),
-                                     static_cast<int>(place.slot), kv_head_,
-                                     static_cast<int>(place.id)};
-      if constexpr (kBlocks > 1) {
-        ptx::tma_multicast<kBlocks>(destination, side_.map, corner, landed, policy_);
+      const ptx::BoxCorner corner = {panel * Tile::kPanelColumns, static_cast<int>(place.slot),
+                                     kv_head_, static_cast<int>(place.id)};
+      if constexpr (kClusterSize > 1) {
+        ptx::tma_multicast<kClusterSize>(destination, side_.map, corner, landed, policy_);
       } else {
         ptx::tma_load(destination, side_.map, corner, landed, policy_);
       }
@@ -232,11 +233,12 @@ class PageLoader {
     constexpr int kRowLanes = Tile::kRowBytes / 16;
     constexpr int kRoundRows = 2 * kWarpThreads / kRowLanes;
     constexpr int kRounds = kKeys / kRoundRows;
-    constexpr int kBatch = kRounds % 4 == 0 && !Tile::kInBands ? 4 : 2;
+    constexpr int kBatch = kRounds % 4 == 0 && !Tile::kByAtoms ? 4 : 2;
     const u32 lane = ptx::fresh_lane();
     const u32 byte = lane % kRowLanes * 16;
     const u32 row = lane / kRowLanes * 2;
-    const u32 starts[] = {tile.place(row, byte / 2).address, tile.place(row + 1, byte / 2).address};
+    const u32 column = byte / bytes_of(Tile::kElement);
+    const u32 starts[] = {tile.place(row, column).address, tile.place(row + 1, column).address};
 #pragma unroll
     for (int first = 0; first < kRounds; first += kBatch) {
       ulonglong2 pairs[kBatch];
@@ -250,9 +252,9 @@ class PageLoader {
 #pragma unroll
         for (int panel = 0; panel < Tile::kPanels; ++panel) {
           const int skipped = panel * Tile::kRowBytes;
-          ptx::copy_chunk(
-              starts[i % 2] + tile.offset((first + i / 2) * kRoundRows, skipped / kElementBytes),
-              source + skipped, Tile::kInBands || byte + skipped < side_.row_bytes);
+          ptx::copy_chunk(starts[i % 2] + tile.offset((first + i / 2) * kRoundRows,
+                                                      panel * Tile::kPanelColumns),
+                          source + skipped, Tile::kByAtoms || byte + skipped < side_.row_bytes);
         }
       }
     }
@@ -261,9 +263,9 @@ class PageLoader {
     landed.arrive(lane == 0);
   }
 
-  const PagedBaseParams& work_;
+  const PagedBaseParams& params_;
   const CacheSide& side_;
-  Item& item_;
+  PagedWorkTile& work_;
   RowAddresses<kKeys>& addresses_;
   const u8* entries_;  // of the request
   int kv_head_;
@@ -285,8 +287,8 @@ TT_DEVICE u32 thread_among() {
 }
 
 // Each thread of `kWarps` warps takes the elements that it has in widen_rows().
-template <int kWarps, int kRows, int kColumns, bool kInBands>
-TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Range kept) {
+template <int kWarps, Element kElement, int kRows, int kColumns, bool kByAtoms>
+TT_DEVICE void zero_rows_outside(SmemTile<kElement, kRows, kColumns, kByAtoms>& tile, Range kept) {
   constexpr int kThreads = kWarps * kWarpThreads;
   constexpr int kRowThreads = max(kThreads / kRows, 1);
 #pragma unroll 1
@@ -302,17 +304,17 @@ TT_DEVICE void zero_rows_outside(SharedTile<kRows, kColumns, kInBands>& tile, Ra
 
 // From e4m3 to float16, by `kWarps` warps. Neighbouring threads take
 // neighbouring rows, which the swizzle puts in different banks.
-template <int kWarps, int kRows, int kColumns, bool kInBands>
-TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes,
-                          SharedTile<kRows, kColumns, kInBands>& tile) {
+template <int kWarps, int kRows, int kColumns, bool kByAtoms>
+TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, kByAtoms>& codes,
+                          SmemTile<Element::float16, kRows, kColumns, kByAtoms>& tile) {
   constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
-  constexpr int kRoundColumns = kInBands ? kColumns / 3 : kColumns;  // longer rounds spill
+  constexpr int kRoundColumns = kByAtoms ? kColumns / 3 : kColumns;  // longer rounds spill
   constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
   constexpr int kAhead = min(kChunks, 4);  // reads queue behind those of the tensor cores
   const u32 thread = thread_among<kWarps>();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
-  auto source = codes.place(row, first_column / 2);
+  auto source = codes.place(row, first_column);
   auto destination = tile.place(row, first_column);
   const auto column_of = [&](int chunk) { return chunk * kRowThreads * 16; };
 #pragma unroll 1
@@ -330,9 +332,9 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes
         ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
       }
       if (chunk + kAhead < kChunks)
-        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead) / 2));
+        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead)));
     }
-    source.address += codes.offset(0, kRoundColumns / 2);
+    source.address += codes.offset(0, kRoundColumns);
     destination.address += tile.offset(0, kRoundColumns);
   }
 }
@@ -342,8 +344,9 @@ TT_DEVICE void widen_rows(const SharedTile<kRows, kColumns / 2, kInBands>& codes
 
 // Rewrites the warp's 16 rows, and returns the power of two by which this thread's two became too
 // small. It is exact for every value above 2^-31 of the largest in those two rows.
-template <int kRows, int kColumns, bool kInBands>
-TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, int warp_row) {
+template <int kRows, int kColumns, bool kByAtoms>
+TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, kByAtoms>& q,
+                                    int warp_row) {
   constexpr int kPanelSlices = panel_columns(kColumns) / kMmaDepth;
   const u32 lane = ptx::fresh_lane();
   const auto for_each_slice = [&](auto visit) {
@@ -387,83 +390,83 @@ TT_DEVICE float bfloat16_to_float16(SharedTile<kRows, kColumns, kInBands>& q, in
 // One warp's view of it. The blocks of a 16-bit cache land in the stages themselves, and those of
 // an e4m3 cache in tiles of their own, which `landed` hands back once they are widened.
 template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
-class Supply {
+class KvLoader {
  public:
-  static constexpr bool kFp8 = sizeof(LandingTile) < sizeof(Tile);
+  static constexpr bool kFp8 = LandingTile::kElement == Element::float8_e4m3;
 
-  TT_DEVICE Supply(Tile (&stages)[kStages], RingBarriers<kStages, kTile.cluster_size>& ring,
-                   LandingTile (&landing)[kLandingStages], RingBarriers<kLandingStages>& landed,
-                   bool holds_values)
+  TT_DEVICE KvLoader(Tile (&stages)[kStages], Pipeline<kStages, kTile.cluster_size>& pipeline,
+                     LandingTile (&landing)[kLandingStages], Pipeline<kLandingStages>& landed,
+                     bool holds_values)
       : stages_(stages),
         landing_(landing),
-        ring_(ring),
+        ready_(pipeline),
         landed_(landed),
         holds_values_(holds_values) {}
 
   // The next item is asked for on `wanted`, if that is given.
   template <bool kByRows>
-  TT_DEVICE void load(const PagedBaseParams& work, const CacheSide& side, Item& item,
+  TT_DEVICE void load(const PagedBaseParams& params, const CacheSide& side, PagedWorkTile& work,
                       RowAddresses<kTile.block_keys>& addresses, ptx::Mbarrier* wanted) {
-    constexpr int kStepsToDraw = 3;  // before an item's end: enough to hide the round trips
-    PageLoader<kTile, kFp8 ? 1 : kElementBytes, kByRows> loader(work, side, item, addresses);
-    int left = ptx::uniform(item.steps);
-    int key = ptx::uniform(item.top_key);
-    const int draw_at = min(left, kStepsToDraw);
+    constexpr int kStepsToFetch = 3;  // before an item's end: enough to hide the round trips
+    PageLoader<kTile, kByRows> loader(params, side, work, addresses);
+    int left = ptx::uniform(work.steps);
+    int key = ptx::uniform(work.top_key);
+    const int fetch_at = min(left, kStepsToFetch);
     if (left > 0) loader.look_up(key);
 #pragma unroll 1
-    for (Range seen = first_seen(item);; key -= kKeys, --left, seen = next_seen(seen)) {
-      if (wanted != nullptr && left == draw_at) wanted->arrive(ptx::lane() == 0);
+    for (Range seen = first_seen(work);; key -= kKeys, --left, seen = next_seen(seen)) {
+      if (wanted != nullptr && left == fetch_at) wanted->arrive(ptx::lane() == 0);
       if (left == 0) break;
-      kFp8 ? landed_.wait_until_empty() : ring_.wait_until_empty();
-      const bool finished = needs_finishing(seen, kByRows);
-      loader.load(landing_tile(), finished ? landed_.full() : ring_.full(), [&] {
+      kFp8 ? landed_.wait_until_empty() : ready_.wait_until_empty();
+      const bool converted = needs_converting(seen, kByRows);
+      loader.load(landing_tile(), converted ? landed_.full() : ready_.full(), [&] {
         if (left > 1) loader.look_up(key - kKeys);
       });
-      advance(finished);
+      advance(converted);
     }
   }
 
   // The rows of an item's first block that hold its keys, and of the block after another.
-  static TT_DEVICE Range first_seen(const Item& item) {
-    return {ptx::uniform(item.keys.begin - item.top_key),
-            ptx::uniform(item.keys.end - item.top_key)};
+  static TT_DEVICE Range first_seen(const PagedWorkTile& work) {
+    return {ptx::uniform(work.keys.begin - work.top_key),
+            ptx::uniform(work.keys.end - work.top_key)};
   }
   static TT_DEVICE Range next_seen(Range seen) { return {seen.begin + kKeys, seen.end + kKeys}; }
 
   // By `kWarps` warps, which call it for every block.
   template <int kWarps>
-  TT_DEVICE void finish_block(Range seen, bool by_rows) {
-    const bool finishes = needs_finishing(seen, by_rows);
-    if (finishes) {
+  TT_DEVICE void convert_block(Range seen, bool by_rows) {
+    const bool converts = needs_converting(seen, by_rows);
+    if (converts) {
       landed_.wait_until_full();
       if constexpr (kFp8) {
-        ring_.wait_until_empty();
-        widen_rows<kWarps>(landing_tile(), stages_[ring_.stage()]);
+        ready_.wait_until_empty();
+        widen_rows<kWarps>(landing_tile(), stages_[ready_.stage()]);
       }
-      if (needs_zeros(seen)) zero_rows_outside<kWarps>(stages_[ring_.stage()], seen);
+      if (needs_zeros(seen)) zero_rows_outside<kWarps>(stages_[ready_.stage()], seen);
       ptx::fence_async_proxy();
       __syncwarp();
-      ring_.full().arrive(ptx::lane() == 0);
+      ready_.full().arrive(ptx::lane() == 0);
       if constexpr (kFp8) landed_.empty().arrive(ptx::lane() == 0);
     }
-    advance(finishes);
+    advance(converts);
   }
 
-  // In place of load() and finish_block(), for a stage that the finishers fill with something else.
-  // They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
+  // In place of load() and convert_block(), for a stage that the finishers fill with something
+  // else. They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
   TT_DEVICE void leave_stage() {
     if constexpr (kFp8) return;
-    ring_.wait_until_empty();
+    ready_.wait_until_empty();
     landed_.full().arrive(ptx::lane() == 0);
     advance(true);
   }
 
   TT_DEVICE void fill_stage(auto start_copies) {
-    kFp8 ? ring_.wait_until_empty() : landed_.wait_until_full();
-    start_copies(stages_[ring_.stage()]);
-    ring_.full().expect_copies();
+    kFp8 ? ready_.wait_until_empty() : landed_.wait_until_full();
+    start_copies(stages_[ready_.stage()]);
+    ready_.full().expect_copies();
     __syncwarp();
-    ring_.full().arrive(ptx::lane() == 0);
+    ready_.full().arrive(ptx::lane() == 0);
     advance(!kFp8);
   }
 
@@ -471,7 +474,7 @@ class Supply {
   static constexpr int kKeys = kTile.block_keys;
 
   TT_DEVICE LandingTile& landing_tile() const {
-    return landing_[kFp8 ? landed_.stage() : ring_.stage()];
+    return landing_[kFp8 ? landed_.stage() : ready_.stage()];
   }
 
   TT_DEVICE bool needs_zeros(Range seen) const {
@@ -479,32 +482,33 @@ class Supply {
   }
 
   // Other blocks go straight from the loader to the consumers.
-  TT_DEVICE bool needs_finishing(Range seen, bool by_rows) const {
+  TT_DEVICE bool needs_converting(Range seen, bool by_rows) const {
     return kFp8 || by_rows || needs_zeros(seen);
   }
 
-  TT_DEVICE void advance(bool finished) {
-    if (finished) landed_.advance();
-    ring_.advance();
+  TT_DEVICE void advance(bool converted) {
+    if (converted) landed_.advance();
+    ready_.advance();
   }
 
   Tile (&stages_)[kStages];
   LandingTile (&landing_)[kLandingStages];
-  RingCursor<kStages, kTile.cluster_size> ring_;
-  RingCursor<kLandingStages> landed_;
+  PipelineState<kStages, kTile.cluster_size> ready_;
+  PipelineState<kLandingStages> landed_;
   bool holds_values_;
 };
 
 template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
-TT_DEVICE auto supply_of(Tile (&stages)[kStages], auto& ring,
-                         LandingTile (&landing)[kLandingStages], auto& landed, bool holds_values) {
-  return Supply<kTile, Tile, kStages, LandingTile, kLandingStages>(stages, ring, landing, landed,
-                                                                   holds_values);
+TT_DEVICE auto kv_loader_of(Tile (&stages)[kStages], auto& pipeline,
+                            LandingTile (&landing)[kLandingStages], auto& landed,
+                            bool holds_values) {
+  return KvLoader<kTile, Tile, kStages, LandingTile, kLandingStages>(stages, pipeline, landing,
+                                                                     landed, holds_values);
 }
 
 // Calls body<by rows>().
-TT_DEVICE void with_way_of_loading(const PagedBaseParams& work, auto body) {
-  if (work.piece_rows >= kFewestTmaRows) return body.template operator()<false>();
+TT_DEVICE void with_way_of_loading(const PagedBaseParams& params, auto body) {
+  if (params.piece_rows >= kFewestTmaRows) return body.template operator()<false>();
   body.template operator()<true>();
 }
 

@@ -20,7 +20,7 @@ TT_DEVICE float value_of(const CacheFactor& factor, int request, int kv_head) {
 }
 
 // Its key blocks are walked from `top_key` down.
-struct Item {
+struct PagedWorkTile {
   PagedRequest request;
   Range keys;  // that the tile sees, in any split. The cache may hold anything outside them
   int kv_head;
@@ -47,10 +47,10 @@ struct PackedRow {
 // An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
 class PackedRows {
  public:
-  TT_DEVICE PackedRows(const Item& item, int first, const FastDivmod& group)
+  TT_DEVICE PackedRows(const PagedWorkTile& work, int first, const FastDivmod& group)
       : first_(first),
-        first_head_(item.kv_head * group.value),
-        queries_(item.request.band.queries),
+        first_head_(work.kv_head * group.value),
+        queries_(work.request.band.queries),
         group_(group) {}
 
   TT_DEVICE PackedRow operator[](int index) const {
@@ -68,12 +68,12 @@ class PackedRows {
 
 // For a warp's rows of an item.
 TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float key_scale,
-                                                const Item& item, const PackedRows& rows) {
+                                                const PagedWorkTile& work, const PackedRows& rows) {
   PackedScoreModifier modifier(params, key_scale);
 #pragma unroll
   for (int i = 0; i < kThreadRows; ++i) {
     const PackedRow row = rows[fragment_row(i, ptx::fresh_lane())];
-    modifier.place_row(i, item.request.band.position(row.token), item.request.index, row.head);
+    modifier.place_row(i, work.request.band.position(row.token), work.request.index, row.head);
   }
   return modifier;
 }
@@ -102,7 +102,7 @@ TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& r
 // cuts them anew, which is quicker than waiting for a kernel that does it once.
 
 // Lane l deals with requests l, l + 32 and so on. It starts as zeros.
-class PagedShares {
+class StreamK {
  public:
   TT_DEVICE void cut(const SchedulePagedParams& params) {
     u32 cost = 0;
@@ -130,24 +130,24 @@ class PagedShares {
   TT_DEVICE PagedRequest next(const SchedulePagedParams& params, int first) {
     PagedRequest request = read_request(params, first);
     const u32 blocks = blocks_of(params, request);
-    request.first_item =
+    request.first_work_tile =
         params.requests_per_team.divide(request.index * params.teams_per_request.value);
-    request.first_share = request.share = share_;
+    request.first_split_blocks = request.split_blocks = share_;
     if (!alike_) {
       const u32 end = cost_before_ + ptx::sum_so_far(blocks + params.overhead);
       const u32 start = end - blocks - params.overhead;
       cost_before_ = ptx::from_lane(end, kWarpThreads - 1);
-      request.first_item = start / share_;
-      request.first_share = share_ - start % share_;
+      request.first_work_tile = start / share_;
+      request.first_split_blocks = share_ - start % share_;
     }
-    if (request.index >= params.requests) request.first_item = params.teams.value;
-    request.splits = 1 + ceil_div<u32>(max(blocks - request.first_share, 0), share_);
+    if (request.index >= params.requests) request.first_work_tile = params.teams.value;
+    request.splits = 1 + ceil_div<u32>(max(blocks - request.first_split_blocks, 0), share_);
 
     // Neighbours have at most one team in common, so these places are their own.
     const u32 split = ptx::lanes_where(request.splits > 1);
     const u32 split_before = split_requests_ + __popc(split & ptx::low_bits(ptx::lane()));
     split_requests_ += __popc(split);
-    request.first_partial = (request.first_item + split_before) * rows(params);
+    request.first_partial = (request.first_work_tile + split_before) * rows(params);
     request.first_merged = split_before * rows(params);
     return request;
   }
@@ -181,24 +181,24 @@ class PagedShares {
 
 // Used by a whole warp. It starts as zeros, and may be kept in shared memory between items.
 template <PagedTile kTile>
-class ItemFinder {
+class WorkTileFinder {
  public:
   // Describes the next item in shared memory, or says there and here that none is left.
-  // `before_drawing()` may hold back a draw from the queue.
-  TT_DEVICE bool next(const PagedBaseParams& work, Item& item, auto before_drawing) {
-    const bool found = work.schedule.stream_k ? next_in_share(work, item)
-                                              : next_in_queue(work, item, before_drawing);
-    if (!found) item.steps = -1;
-    if (!found && work.schedule.stream_k && blockIdx.x == 0)
-      work.schedule.totals->merged_rows = shares_.merged_rows(work.schedule);
+  // `before_fetch()` may hold back a draw from the queue.
+  TT_DEVICE bool next(const PagedBaseParams& params, PagedWorkTile& work, auto before_fetch) {
+    const bool found = params.schedule.stream_k ? next_stream_k(params, work)
+                                                : next_dynamic(params, work, before_fetch);
+    if (!found) work.steps = -1;
+    if (!found && params.schedule.stream_k && blockIdx.x == 0)
+      params.schedule.totals->merged_rows = stream_k_.merged_rows(params.schedule);
     started_ = true;
     __syncwarp();
     return found;
   }
 
-  // The first item of a call in shares. It writes nothing but `item`.
-  static TT_DEVICE bool first_in_share(const PagedBaseParams& work, Item& item) {
-    return ItemFinder{}.next_in_share(work, item);
+  // The first item of a call in shares. It writes nothing but `work`.
+  static TT_DEVICE bool first_stream_k(const PagedBaseParams& params, PagedWorkTile& work) {
+    return WorkTileFinder{}.next_stream_k(params, work);
   }
 
  private:
@@ -207,28 +207,28 @@ class ItemFinder {
   static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
   static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
 
-  TT_DEVICE bool next_in_share(const PagedBaseParams& work, Item& item) {
-    const SchedulePagedParams& schedule = work.schedule;
+  TT_DEVICE bool next_stream_k(const PagedBaseParams& params, PagedWorkTile& work) {
+    const SchedulePagedParams& schedule = params.schedule;
     const u32 team = schedule.team_size.divide(worker());
     const u32 member = worker() - team * schedule.team_size.value;
     const u32 tile = schedule.heads.kv_heads.divide(member);
-    if (!started_) shares_.cut(schedule);
+    if (!started_) stream_k_.cut(schedule);
 #pragma unroll 1
     for (; place_ < schedule.requests; place_ += kWarpThreads, taken_ = 0) {
-      PagedShares after = shares_;
+      StreamK after = stream_k_;
       const PagedRequest own = after.next(schedule, place_);
-      const u32 lanes = ptx::lanes_where(team - own.first_item < own.splits) & ~taken_;
+      const u32 lanes = ptx::lanes_where(team - own.first_work_tile < own.splits) & ~taken_;
       if (lanes == 0) {
-        shares_ = after;
+        stream_k_ = after;
         continue;
       }
       taken_ |= lanes & -lanes;
-      if (ptx::lane() == __ffs(lanes) - 1) item.request = own;
+      if (ptx::lane() == __ffs(lanes) - 1) work.request = own;
       __syncwarp();
-      const PagedRequest& request = item.request;
-      describe(work, item, member - tile * schedule.heads.kv_heads.value, tile,
-               team - request.first_item, [&](u32 split, u32 blocks) {
-                 const u32 start = request.first_share + (split - 1) * request.share;
+      const PagedRequest& request = work.request;
+      describe(params, work, member - tile * schedule.heads.kv_heads.value, tile,
+               team - request.first_work_tile, [&](u32 split, u32 blocks) {
+                 const u32 start = request.first_split_blocks + (split - 1) * request.split_blocks;
                  return split == 0 ? 0 : split == request.splits ? blocks : ::min(start, blocks);
                });
       return true;
@@ -238,94 +238,97 @@ class ItemFinder {
 
   // A worker starts on the item with its own number. Single blocks draw the others first come,
   // first served, and clusters, whose blocks must agree, take them in turn.
-  TT_DEVICE bool next_in_queue(const PagedBaseParams& work, Item& item, auto before_drawing) {
-    PagedTotals* const totals = work.schedule.totals;
+  TT_DEVICE bool next_dynamic(const PagedBaseParams& params, PagedWorkTile& work,
+                              auto before_fetch) {
+    PagedTotals* const totals = params.schedule.totals;
     const u32 requests = totals->requests;
-    const u32 items = totals->items;
+    const u32 work_tiles = totals->work_tiles;
     if (!started_) {
       taken_ = worker();
-    } else if (kTile.cluster_size > 1 || workers() >= items) {
+    } else if (kTile.cluster_size > 1 || workers() >= work_tiles) {
       taken_ += workers();
     } else {
-      before_drawing();
-      taken_ = workers() + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->drawn, 1) : 0);
+      before_fetch();
+      taken_ = workers() + ptx::uniform(ptx::lane() == 0 ? atomicAdd(&totals->fetched, 1) : 0);
     }
-    if (taken_ >= items) return false;
+    if (taken_ >= work_tiles) return false;
     const u32 decodes = totals->decodes_among(taken_);
     const bool is_decode = totals->decodes_among(taken_ + 1) > decodes;
     const u32 index = is_decode ? totals->first_decode + decodes : taken_ - decodes;
     // The indices of a kind only rise, so the search goes on from its last item's request.
     u32 place = is_decode ? decode_place_ : place_;
     for (int started = kWarpThreads; started == kWarpThreads; place += max(started - 1, 0)) {
-      const PagedRequest& request = work.schedule.sorted[place + ptx::lane()];
-      const u32 first_item = request.first_item;
+      const PagedRequest& request = params.schedule.sorted[place + ptx::lane()];
+      const u32 first_work_tile = request.first_work_tile;
       ptx::prefetch_line(&request);
-      started = __popc(ptx::lanes_where(place + ptx::lane() < requests && first_item <= index));
+      started =
+          __popc(ptx::lanes_where(place + ptx::lane() < requests && first_work_tile <= index));
     }
     decode_place_ = is_decode ? place : decode_place_;
     place_ = is_decode ? place_ : place;
 
-    item.request = work.schedule.sorted[place];
+    work.request = params.schedule.sorted[place];
     __syncwarp();
-    const u32 splits = item.request.splits;
-    const auto [_, kv_head, rank] = place_in_request(work, item.request, index, items);
-    describe(work, item, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
+    const u32 splits = work.request.splits;
+    const auto [_, kv_head, rank] = place_in_request(params, work.request, index, work_tiles);
+    describe(params, work, kv_head, rank / splits, rank % splits, [&](u32 split, u32 blocks) {
       return split * (blocks / splits) + ::min(split, blocks % splits);
     });
     return true;
   }
 
   // Tiles are laid out from the end of these rows, so that only the first can be partial.
-  static TT_DEVICE u32 rows_of(const PagedBaseParams& work, const PagedRequest& request) {
-    return round_up<u32>(request.band.queries * work.schedule.heads.group.value,
+  static TT_DEVICE u32 rows_of(const PagedBaseParams& params, const PagedRequest& request) {
+    return round_up<u32>(request.band.queries * params.schedule.heads.group.value,
                          min(kTile.rows, kWarpgroupRows));
   }
 
   // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
   // so they go in TileOrder. A decode's heads share pages, and change fastest.
-  static TT_DEVICE TileIndex place_in_request(const PagedBaseParams& work,
+  static TT_DEVICE TileIndex place_in_request(const PagedBaseParams& params,
                                               const PagedRequest& request, u32 index,
-                                              u32 all_items) {
+                                              u32 all_work_tiles) {
     constexpr int kLevellingWaves = 3;
-    const FastDivmod& kv_heads = work.schedule.heads.kv_heads;
-    const u32 tiles = ceil_div<u32>(rows_of(work, request), kTile.rows);
-    index -= request.first_item;
+    const FastDivmod& kv_heads = params.schedule.heads.kv_heads;
+    const u32 tiles = ceil_div<u32>(rows_of(params, request), kTile.rows);
+    index -= request.first_work_tile;
     if (tiles == 1 || kv_heads.value == 1) {
       const int rank = kv_heads.divide(index);
       return {.head = static_cast<int>(index - rank * kv_heads.value), .rank = rank};
     }
     const int per_head = tiles * request.splits;
-    const u32 items = per_head * kv_heads.value;
-    const int grouped = kLevellingWaves * workers() - (all_items - request.first_item - items);
+    const u32 work_tiles = per_head * kv_heads.value;
+    const int grouped =
+        kLevellingWaves * workers() - (all_work_tiles - request.first_work_tile - work_tiles);
     const u32 group_heads = clamp(grouped / per_head, 1, kv_heads.value);
-    return TileOrder{kv_heads.value, static_cast<u32>(per_head), group_heads, items}.at(index);
+    return TileOrder{kv_heads.value, static_cast<u32>(per_head), group_heads, work_tiles}.at(index);
   }
 
   // Tiles are counted from the last. Key blocks start on a piece of a page, and a split starts at
   // `first_block(split, blocks)` of them.
-  static TT_DEVICE void describe(const PagedBaseParams& work, Item& item, int kv_head, u32 tile,
-                                 int split, auto first_block) {
-    const FastDivmod& group = work.schedule.heads.group;
-    const Band band = item.request.band;
-    const int row = rows_of(work, item.request) - (tile + 1) * kTile.rows;
+  static TT_DEVICE void describe(const PagedBaseParams& params, PagedWorkTile& work, int kv_head,
+                                 u32 tile, int split, auto first_block) {
+    const FastDivmod& group = params.schedule.heads.group;
+    const Band band = work.request.band;
+    const int row = rows_of(params, work.request) - (tile + 1) * kTile.rows;
     const Range keys = band.keys_seen_by_any(tokens_of(group, row, kTile.rows));
-    const int start = keys.begin & -work.piece_rows;
+    const int start = keys.begin & -params.piece_rows;
     const u32 blocks = keys.empty() ? 0 : ceil_div<u32>(keys.end - start, kKeys);
     const int top = start + first_block(split + 1, blocks) * kKeys;
     const int steps = first_block(split + 1, blocks) - first_block(split, blocks);
-    item.keys = keys;
-    item.kv_head = kv_head;
-    item.row = row;
-    item.split = split;
-    item.top_key = top - kKeys;
-    item.steps = steps;
+    work.keys = keys;
+    work.kv_head = kv_head;
+    work.row = row;
+    work.split = split;
+    work.top_key = top - kKeys;
+    work.steps = steps;
     if constexpr (kTile.rows / kTile.cluster_size > kWarpgroupRows) {
       const int warpgroup = ptx::lane() % 2;
       const Range tokens = tokens_of(group, row + warpgroup * kWarpgroupRows, kWarpgroupRows);
       const Range seen = band.keys_seen_by_any(tokens);
       const Range own = {max(top - seen.end, 0) / kKeys,
                          min(ceil_div(max(top - seen.begin, 0), kKeys), steps)};
-      item.of_warpgroup[warpgroup] = {tokens, seen.empty() || own.empty() ? Range{} : own};
+      work.of_warpgroup[warpgroup] = {tokens, seen.empty() || own.empty() ? Range{} : own};
     }
   }
 
@@ -333,7 +336,7 @@ class ItemFinder {
   u32 place_;  // of the last item's request, or with shares of the 32 requests that it is among
   u32 decode_place_;
   u32 taken_;  // the last item's index, or with shares a bit for each of those that is done
-  PagedShares shares_;
+  StreamK stream_k_;
 };
 
 }  // namespace truetile::kernels

@@ -33,7 +33,7 @@ TT_DEVICE void cluster_sync_relaxed() {
 }
 
 // The same shared-memory location in another block of the cluster.
-TT_DEVICE u32 address_in_block(u32 address, int rank) {
+TT_DEVICE u32 address_in_cta(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;

@@ -23,10 +23,10 @@ class Mbarrier {
         : "memory");
   }
 
-  TT_DEVICE void arrive_in_block(int rank, bool condition = true) {
+  TT_DEVICE void arrive_in_cta(int rank, bool condition = true) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-            "r"(address_in_block(address(), rank)),
+            "r"(address_in_cta(address(), rank)),
         "r"(int{condition})
         : "memory");
   }

@@ -58,18 +58,18 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
 }
 
 // Writes the box to the same place in each of the cluster's blocks, and counts it in each.
-template <int kBlocks>
+template <int kClusterSize>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
                              Mbarrier& loaded) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows)
+      "h"(static_cast<u16>((1 << kClusterSize) - 1)), "r"(kSlidingRows)
       : "memory");
 }
 
-template <int kBlocks>
+template <int kClusterSize>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded,
                              EvictionPolicy policy) {
   asm volatile(
@@ -77,7 +77,7 @@ TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7, %9;" ::"r"(
           destination),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(loaded.address()),
-      "h"(static_cast<u16>((1 << kBlocks) - 1)), "r"(kSlidingRows), "l"(policy.bits)
+      "h"(static_cast<u16>((1 << kClusterSize) - 1)), "r"(kSlidingRows), "l"(policy.bits)
       : "memory");
 }
 

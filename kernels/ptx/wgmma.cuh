@@ -14,11 +14,11 @@ struct Descriptor {
   u32 low;
   u32 high;
 
-  // Groups of eight rows lie `band_bytes` apart, and panels `panel_bytes`.
-  static TT_DEVICE Descriptor of(u32 address, u32 row_bytes, u32 band_bytes, u32 panel_bytes) {
+  // Groups of eight rows lie `atom_bytes` apart, and panels `panel_bytes`.
+  static TT_DEVICE Descriptor of(u32 address, u32 row_bytes, u32 atom_bytes, u32 panel_bytes) {
     const u32 swizzle = row_bytes == 128 ? 1 : 2;
     return {((address & 0x3ffff) >> 4) + (panel_bytes >> 4 << 16),
-            (band_bytes >> 4) | swizzle << 30};
+            (atom_bytes >> 4) | swizzle << 30};
   }
 
   TT_DEVICE Descriptor operator+(u32 bytes) const { return {low + (bytes >> 4), high}; }

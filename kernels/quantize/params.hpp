@@ -12,21 +12,21 @@ inline constexpr int kSegmentColumns =
 
 // A thread works on the same columns of several rows, whose loads overlap. Such a team of rows is
 // spread evenly over a tile of swizzled scales, which makes its scales neighbours in memory.
-inline constexpr int kTeamRows = 4;
-inline constexpr int kTeamRowStep = kSwizzleRows / kTeamRows;
+inline constexpr int kGroupRows = 4;
+inline constexpr int kGroupRowStep = kSwizzleRows / kGroupRows;
 
 // How threads cover a batch of matrices, and the padding of their scales.
 struct RowGroupGrid {
   i64 rows;         // of one matrix
   i64 scale_rows;   // the same, with padding
-  u64 teams;        // of one matrix
+  u64 groups;       // of one matrix
   u64 row_threads;  // side by side
   u64 threads;
 
   static constexpr RowGroupGrid covering(i64 matrices, i64 rows, i64 scale_rows, u64 row_threads) {
-    const u64 teams = scale_rows / kSwizzleRows * kTeamRowStep +
-                      min(static_cast<int>(scale_rows % kSwizzleRows), kTeamRowStep);
-    return {rows, scale_rows, teams, row_threads, matrices * teams * row_threads};
+    const u64 groups = scale_rows / kSwizzleRows * kGroupRowStep +
+                       min(static_cast<int>(scale_rows % kSwizzleRows), kGroupRowStep);
+    return {rows, scale_rows, groups, row_threads, matrices * groups * row_threads};
   }
 };
 

@@ -17,17 +17,17 @@ TT_DEVICE u64 thread_in_grid() {
   return static_cast<u64>(blockIdx.x) * kQuantizeThreads + threadIdx.x;
 }
 
-// The team's members are numbered from 0 to kTeamRows - 1. Those past the end of the matrix are
+// The team's members are numbered from 0 to kGroupRows - 1. Those past the end of the matrix are
 // padding, or nothing at all.
-class Team {
+class RowGroup {
  public:
   // The compiler divides in 32 bits when the operands fit.
-  TT_DEVICE Team(const RowGroupGrid& grid, u64 thread) : grid_(grid) {
-    u64 team = thread / grid.row_threads;
-    position_ = thread - team * grid.row_threads;
-    matrix_ = team < grid.teams ? 0 : team / grid.teams;
-    team -= matrix_ * grid.teams;
-    first_row_ = team / kTeamRowStep * kSwizzleRows + team % kTeamRowStep;
+  TT_DEVICE RowGroup(const RowGroupGrid& grid, u64 thread) : grid_(grid) {
+    u64 group = thread / grid.row_threads;
+    position_ = thread - group * grid.row_threads;
+    matrix_ = group < grid.groups ? 0 : group / grid.groups;
+    group -= matrix_ * grid.groups;
+    first_row_ = group / kGroupRowStep * kSwizzleRows + group % kGroupRowStep;
     rows_ = rows_until(grid.rows);
     scale_rows_ = rows_until(grid.scale_rows);
   }
@@ -35,17 +35,17 @@ class Team {
   // Among the threads that work on these rows.
   TT_DEVICE u64 position() const { return position_; }
 
-  TT_DEVICE bool has_values(int member) const { return member * kTeamRowStep < rows_; }
-  TT_DEVICE bool has_scales(int member) const { return member * kTeamRowStep < scale_rows_; }
+  TT_DEVICE bool has_values(int member) const { return member * kGroupRowStep < rows_; }
+  TT_DEVICE bool has_scales(int member) const { return member * kGroupRowStep < scale_rows_; }
 
   TT_DEVICE i64 row_offset(int member, i64 row_bytes) const {
-    return (matrix_ * grid_.rows + first_row_) * row_bytes + member * kTeamRowStep * row_bytes;
+    return (matrix_ * grid_.rows + first_row_) * row_bytes + member * kGroupRowStep * row_bytes;
   }
 
   // Among scales that have `scale_rows` for each matrix.
   TT_DEVICE i64 scale_offset(int member, i64 block, ScaleLayout layout, i64 scale_rows) const {
     return layout.offset(matrix_ * scale_rows + first_row_, block) +
-           member * layout.row_offset(kTeamRowStep);
+           member * layout.row_offset(kGroupRowStep);
   }
 
   TT_DEVICE i64 scale_offset(int member, i64 block, ScaleLayout layout) const {
@@ -72,7 +72,7 @@ TT_DEVICE int columns_inside(i64 columns, i64 first, int width) {
 
 // The values that a thread quantises, as they lie in memory.
 template <Element kElement>
-struct alignas(16) Strip {
+struct alignas(16) Segment {
   static constexpr bool kWide = kElement == Element::float32;
   static constexpr int kWords = kWide ? kSegmentColumns : kSegmentColumns / 2;
 
@@ -114,28 +114,29 @@ struct alignas(16) Strip {
 
 // A strip from each row of a team. What lies outside the matrix is zero.
 template <Element kElement>
-struct TeamStrips {
-  Strip<kElement> strips[kTeamRows] = {};
+struct GroupSegments {
+  Segment<kElement> segments[kGroupRows] = {};
   int columns;  // inside the matrix
 
-  TT_DEVICE TeamStrips(const SegmentSource& source, const Team& team)
+  TT_DEVICE GroupSegments(const SegmentSource& source, const RowGroup& group)
       : columns(
-            columns_inside(source.columns, team.position() * kSegmentColumns, kSegmentColumns)) {
+            columns_inside(source.columns, group.position() * kSegmentColumns, kSegmentColumns)) {
     const auto for_each_row = [&](auto load) {
-      const char* const first = source.data + team.position() * sizeof(Strip<kElement>);
+      const char* const first = source.data + group.position() * sizeof(Segment<kElement>);
 #pragma unroll
-      for (int member = 0; member < kTeamRows; ++member) {
-        if (columns == 0 || !team.has_values(member)) continue;
-        load(strips[member], first + team.row_offset(member, source.row_bytes));
+      for (int member = 0; member < kGroupRows; ++member) {
+        if (columns == 0 || !group.has_values(member)) continue;
+        load(segments[member], first + group.row_offset(member, source.row_bytes));
       }
     };
     if (source.aligned) {
-      for_each_row([](Strip<kElement>& strip, const char* address) {
-        strip = *reinterpret_cast<const Strip<kElement>*>(address);
+      for_each_row([](Segment<kElement>& segment, const char* address) {
+        segment = *reinterpret_cast<const Segment<kElement>*>(address);
       });
     } else {
-      for_each_row(
-          [&](Strip<kElement>& strip, const char* address) { strip.load_first(address, columns); });
+      for_each_row([&](Segment<kElement>& segment, const char* address) {
+        segment.load_first(address, columns);
+      });
     }
   }
 };
@@ -144,13 +145,13 @@ template <Element kElement>
 class Quantize {
  public:
   static TT_DEVICE void run(const QuantizeParams& params) {
-    const Team team(params.grid, thread_in_grid());
+    const RowGroup group(params.grid, thread_in_grid());
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (thread_in_grid() >= params.grid.threads) return;
 
-    const TeamStrips<kElement> values(params.source, team);
-    with_format(params.format, [&]<Format kFormat>() { quantize<kFormat>(params, team, values); });
+    const GroupSegments<kElement> values(params.source, group);
+    with_format(params.format, [&]<Format kFormat>() { quantize<kFormat>(params, group, values); });
   }
 
  private:
@@ -174,31 +175,32 @@ class Quantize {
   };
 
   template <Format kFormat>
-  static TT_DEVICE void quantize(const QuantizeParams& params, const Team& team,
-                                 const TeamStrips<kElement>& values) {
-    constexpr int kBlockStrips = block_size(kFormat) / kSegmentColumns;
-    const u64 position = team.position();
+  static TT_DEVICE void quantize(const QuantizeParams& params, const RowGroup& group,
+                                 const GroupSegments<kElement>& values) {
+    constexpr int kBlockSegments = block_size(kFormat) / kSegmentColumns;
+    const u64 position = group.position();
     const i64 row_bytes = static_cast<u64>(params.source.columns) / elements_per_byte(kFormat);
     const float global_scale = kFormat == Format::nvfp4 ? *params.global_scale : 1;
 #pragma unroll
-    for (int member = 0; member < kTeamRows; ++member) {
-      const Strip<kElement>& strip = values.strips[member];
-      u32 largest = strip.largest_bits();
-      if constexpr (kBlockStrips == 2) largest = ::max(largest, ptx::exchange(largest, 1));
+    for (int member = 0; member < kGroupRows; ++member) {
+      const Segment<kElement>& segment = values.segments[member];
+      u32 largest = segment.largest_bits();
+      if constexpr (kBlockSegments == 2) largest = ::max(largest, ptx::exchange(largest, 1));
 
       Scale scale = {};  // that of padding
-      if (values.columns > 0 && team.has_values(member)) {
+      if (values.columns > 0 && group.has_values(member)) {
         scale = choose_scale<kFormat>(largest, params.round_up, global_scale);
-        const Codes<kFormat> codes = encode<kFormat>(strip, scale.multiplier);
-        u8* const out = params.data + position * sizeof(codes) + team.row_offset(member, row_bytes);
+        const Codes<kFormat> codes = encode<kFormat>(segment, scale.multiplier);
+        u8* const out =
+            params.data + position * sizeof(codes) + group.row_offset(member, row_bytes);
         if (params.data_aligned) {
           *reinterpret_cast<Codes<kFormat>*>(out) = codes;
         } else {
           codes.store_first(out, values.columns);
         }
       }
-      const i64 scale_offset = team.scale_offset(member, position / kBlockStrips, params.layout);
-      if (position % kBlockStrips == 0 && team.has_scales(member)) {
+      const i64 scale_offset = group.scale_offset(member, position / kBlockSegments, params.layout);
+      if (position % kBlockSegments == 0 && group.has_scales(member)) {
         params.scales[scale_offset] = scale.code;
       }
     }
@@ -217,12 +219,12 @@ class Quantize {
   }
 
   template <Format kFormat>
-  static TT_DEVICE Codes<kFormat> encode(const Strip<kElement>& strip, float multiplier) {
-    const auto element = [&](int column) { return strip[column] * multiplier; };
+  static TT_DEVICE Codes<kFormat> encode(const Segment<kElement>& segment, float multiplier) {
+    const auto element = [&](int column) { return segment[column] * multiplier; };
     const auto pair = [&](int index) {
       if constexpr (kFormat == Format::mxfp4 && kElement == Element::bfloat16) {
         // A power of two scales exactly, but for what becomes zero anyway.
-        return ptx::multiply_bf16x2(strip.words[index],
+        return ptx::multiply_bf16x2(segment.words[index],
                                     ptx::pick_bytes(__float_as_uint(multiplier), 0, 0x3232));
       } else {
         return to_bf16x2_odd(element(2 * index), element(2 * index + 1));
@@ -255,13 +257,13 @@ class GlobalScale {
     if (params.element == Element::float32) largest = scan<Element::float32>(params);
 
     u32* const largest_so_far = &params.counters[0];
-    u32* const finished_blocks = &params.counters[1];
+    u32* const finished_ctas = &params.counters[1];
     largest = __reduce_max_sync(ptx::kAllLanes, largest);
     if (ptx::lane() == 0) atomicMax(largest_so_far, largest);
     __syncthreads();
     if (threadIdx.x != 0) return;
     __threadfence();
-    if (atomicInc(finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+    if (atomicInc(finished_ctas, gridDim.x - 1) != gridDim.x - 1) return;
     __threadfence();
     *params.global_scale = nvfp4_global_scale(__uint_as_float(atomicExch(largest_so_far, 0)));
   }
@@ -273,22 +275,22 @@ class GlobalScale {
     const i64 step = static_cast<i64>(gridDim.x) * kQuantizeThreads;
     u32 largest = 0;
     for (i64 thread = params.grid.threads - 1 - thread_in_grid(); thread >= 0; thread -= step) {
-      const TeamStrips<kElement> values(params.source, Team(params.grid, thread));
+      const GroupSegments<kElement> values(params.source, RowGroup(params.grid, thread));
 #pragma unroll
-      for (const Strip<kElement>& strip : values.strips) {
-        largest = ::max(largest, largest_finite_bits(strip));
+      for (const Segment<kElement>& segment : values.segments) {
+        largest = ::max(largest, largest_finite_bits(segment));
       }
     }
     return largest;
   }
 
   template <Element kElement>
-  static TT_DEVICE u32 largest_finite_bits(const Strip<kElement>& strip) {
-    if (const u32 bits = strip.largest_bits(); bits < kInfinityBits) return bits;
+  static TT_DEVICE u32 largest_finite_bits(const Segment<kElement>& segment) {
+    if (const u32 bits = segment.largest_bits(); bits < kInfinityBits) return bits;
     u32 largest = 0;
 #pragma unroll
     for (int column = 0; column < kSegmentColumns; ++column) {
-      const u32 bits = __float_as_uint(strip[column]) & kNanBits;
+      const u32 bits = __float_as_uint(segment[column]) & kNanBits;
       if (bits < kInfinityBits) largest = ::max(largest, bits);
     }
     return largest;
@@ -299,74 +301,74 @@ class GlobalScale {
 class Dequantize {
  public:
   static TT_DEVICE void run(const DequantizeParams& params) {
-    const Team team(params.grid, thread_in_grid());
+    const RowGroup group(params.grid, thread_in_grid());
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (thread_in_grid() >= params.grid.threads) return;
 
-    Chunk chunks[kTeamRows];
+    Chunk chunks[kGroupRows];
     with_format(params.source.format,
-                [&]<Format kFormat>() { read<kFormat>(params, team, chunks); });
+                [&]<Format kFormat>() { read<kFormat>(params, group, chunks); });
     with_access(params.out_format, [&](auto access) {
       constexpr int kBytes = decltype(access)::kWide ? 4 : 2;
-      char* const first = params.out + team.position() * kChunkColumns * kBytes;
-      for_each_row(team, [&](int member) {
-        access.store(first + team.row_offset(member, params.columns * kBytes), kBytes,
-                     columns_of(params, team), chunks[member]);
+      char* const first = params.out + group.position() * kChunkColumns * kBytes;
+      for_each_row(group, [&](int member) {
+        access.store(first + group.row_offset(member, params.columns * kBytes), kBytes,
+                     columns_of(params, group), chunks[member]);
       });
     });
   }
 
  private:
   template <class Step>
-  static TT_DEVICE void for_each_row(const Team& team, Step step) {
+  static TT_DEVICE void for_each_row(const RowGroup& group, Step step) {
 #pragma unroll
-    for (int member = 0; member < kTeamRows; ++member) {
-      if (team.has_values(member)) step(member);
+    for (int member = 0; member < kGroupRows; ++member) {
+      if (group.has_values(member)) step(member);
     }
   }
 
-  static TT_DEVICE int columns_of(const DequantizeParams& params, const Team& team) {
-    return columns_inside(params.columns, team.position() * kChunkColumns, kChunkColumns);
+  static TT_DEVICE int columns_of(const DequantizeParams& params, const RowGroup& group) {
+    return columns_inside(params.columns, group.position() * kChunkColumns, kChunkColumns);
   }
 
   template <Format kFormat>
-  static TT_DEVICE void read(const DequantizeParams& params, const Team& team,
-                             Chunk (&chunks)[kTeamRows]) {
+  static TT_DEVICE void read(const DequantizeParams& params, const RowGroup& group,
+                             Chunk (&chunks)[kGroupRows]) {
     const BlockMatrix& source = params.source;
     const float global_scale = params.global_scale != nullptr ? *params.global_scale : 1;
-    const i64 block = team.position() / (block_size(kFormat) / kChunkColumns);
-    u8 scales[kTeamRows] = {};
-    for_each_row(team, [&](int member) {
-      scales[member] = source.scales[team.scale_offset(member, block, source.layout)];
+    const i64 block = group.position() / (block_size(kFormat) / kChunkColumns);
+    u8 scales[kGroupRows] = {};
+    for_each_row(group, [&](int member) {
+      scales[member] = source.scales[group.scale_offset(member, block, source.layout)];
     });
-    u64 codes[kTeamRows] = {};
-    load_codes<kFormat>(params, team, codes);
+    u64 codes[kGroupRows] = {};
+    load_codes<kFormat>(params, group, codes);
 #pragma unroll
-    for (int member = 0; member < kTeamRows; ++member) {
+    for (int member = 0; member < kGroupRows; ++member) {
       chunks[member] =
           decode<kFormat>(codes[member], scale_value(kFormat, scales[member]) * global_scale);
     }
   }
 
   template <Format kFormat>
-  static TT_DEVICE void load_codes(const DequantizeParams& params, const Team& team,
-                                   u64 (&codes)[kTeamRows]) {
+  static TT_DEVICE void load_codes(const DequantizeParams& params, const RowGroup& group,
+                                   u64 (&codes)[kGroupRows]) {
     constexpr int kBytes = kChunkColumns / elements_per_byte(kFormat);
     const auto address = [&](int member) {
-      return params.source.data + team.position() * kBytes +
-             team.row_offset(member, params.source.row_bytes);
+      return params.source.data + group.position() * kBytes +
+             group.row_offset(member, params.source.row_bytes);
     };
     if (params.source_aligned) {
-      for_each_row(team, [&](int member) {
+      for_each_row(group, [&](int member) {
         codes[member] = kBytes == sizeof(u64) ? *reinterpret_cast<const u64*>(address(member))
                                               : *reinterpret_cast<const u32*>(address(member));
       });
       return;
     }
 #pragma unroll 1
-    for (int byte = columns_of(params, team) / elements_per_byte(kFormat) - 1; byte >= 0; --byte) {
-      for_each_row(team,
+    for (int byte = columns_of(params, group) / elements_per_byte(kFormat) - 1; byte >= 0; --byte) {
+      for_each_row(group,
                    [&](int member) { codes[member] = codes[member] << 8 | address(member)[byte]; });
     }
   }
@@ -391,22 +393,23 @@ class Dequantize {
 // Copies scales from one layout to the other.
 struct ConvertScales {
   static TT_DEVICE void run(const ConvertScalesParams& params) {
-    const Team team(params.grid, thread_in_grid());
+    const RowGroup group(params.grid, thread_in_grid());
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     if (thread_in_grid() >= params.grid.threads) return;
 
-    const i64 block = team.position();
-    u8 scales[kTeamRows] = {};  // as padding is
+    const i64 block = group.position();
+    u8 scales[kGroupRows] = {};  // as padding is
 #pragma unroll
-    for (int member = 0; member < kTeamRows; ++member) {
-      const i64 offset = team.scale_offset(member, block, params.source_layout, params.source_rows);
-      if (block < params.blocks && team.has_values(member)) scales[member] = params.source[offset];
+    for (int member = 0; member < kGroupRows; ++member) {
+      const i64 offset =
+          group.scale_offset(member, block, params.source_layout, params.source_rows);
+      if (block < params.blocks && group.has_values(member)) scales[member] = params.source[offset];
     }
 #pragma unroll
-    for (int member = 0; member < kTeamRows; ++member) {
-      const i64 offset = team.scale_offset(member, block, params.out_layout);
-      if (team.has_scales(member)) params.out[offset] = scales[member];
+    for (int member = 0; member < kGroupRows; ++member) {
+      const i64 offset = group.scale_offset(member, block, params.out_layout);
+      if (group.has_scales(member)) params.out[offset] = scales[member];
     }
   }
 };

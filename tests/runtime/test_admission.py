@@ -49,8 +49,8 @@ def sabotage(tmp_path, file, old, new):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("if (kBlocks == 2) totals.normalizer[1] *= 1.03F;", "failed its self-check"),
-        ("static_assert(kBlocks == 1);", "does not compile"),
+        ("if (kClusterSize == 2) totals.normalizer[1] *= 1.03F;", "failed its self-check"),
+        ("static_assert(kClusterSize == 1);", "does not compile"),
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_one_warning(tmp_path, fault, reason):

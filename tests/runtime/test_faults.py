@@ -66,7 +66,7 @@ def test_a_kernel_that_does_not_compile_is_replaced_there_and_in_a_warmed_folder
     (sources / "attention").mkdir(parents=True)
     line = "const Sequence& sequence = work.sequence;"
     text = (ROOT / "kernels/attention/sm90_forward.cuh").read_text()
-    broken = text.replace(line, "static_assert(kBlocks == 1);" + line)
+    broken = text.replace(line, "static_assert(kClusterSize == 1);" + line)
     (sources / "attention/sm90_forward.cuh").write_text(broken)
     fake_gpu.environment |= {"TRUETILE_KERNEL_DIR": sources, "TRUETILE_2CTA": "on"}
     assert_replaced(approved(fake_gpu, "attention", KERNEL), "does not compile")

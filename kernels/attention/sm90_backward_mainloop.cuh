@@ -7,10 +7,12 @@
 //   Consumers  two or three warpgroups, which run one of the passes in this folder.
 //
 // Barriers
-//   resident_ring[r]       one stage: the resident rows, and the news of a tile. Each consumer has
+//   resident_pipeline[r]       one stage: the resident rows, and the news of a tile. Each consumer
+//   has
 //                          its own, unless they read each other's rows.
-//   courier_ring           one stage: the news of a tile, for the couriers
-//   head_ring, value_ring  the streamed blocks. Log sums travel with Q, and shifts with dO. Where
+//   statistics_pipeline           one stage: the news of a tile, for the couriers
+//   head_pipeline, value_pipeline  the streamed blocks. Log sums travel with Q, and shifts with dO.
+//   Where
 //                          streams_residents() holds, a tile's first stages hold its resident rows.
 //   turns                  named barriers that pass the right to issue products between two
 //                          consumers. Three do better without.
@@ -35,35 +37,35 @@ struct NoExchange {
   TT_DEVICE void init() {}
 };
 
-template <int kGroups, int kHeadDim, int kValueDim>
+template <Element kElement, int kGroups, int kHeadDim, int kValueDim>
 struct ResidentTiles {
-  SharedTile<kWarpgroupRows, kHeadDim> resident_head[kGroups];
-  SharedTile<kWarpgroupRows, kValueDim> resident_value[kGroups];
+  SmemTile<kElement, kWarpgroupRows, kHeadDim> resident_head[kGroups];
+  SmemTile<kElement, kWarpgroupRows, kValueDim> resident_value[kGroups];
 };
 
-template <int kHeadDim, int kValueDim>
-struct ResidentTiles<0, kHeadDim, kValueDim> {};
+template <Element kElement, int kHeadDim, int kValueDim>
+struct ResidentTiles<kElement, 0, kHeadDim, kValueDim> {};
 
 // `Exchange` is the pass's own shared memory, and `Signals` its own barriers.
 template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
-struct BackwardPipeline {
+struct BackwardMainloop {
   static constexpr Element kElement = kConfig.element;
-  static constexpr int kBlocks = kConfig.cluster_size;
+  static constexpr int kClusterSize = kConfig.cluster_size;
   static constexpr int kColumns = kConfig.block_columns;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr bool kRowsAreKeys = kConfig.pass != Pass::dq;
   static constexpr bool kStreamsResidents = kConfig.streams_residents();
-  static constexpr int kResidentRings = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
-  static constexpr int kGroupsPerRing = kConfig.row_groups() / kResidentRings;
+  static constexpr int kResidentPipelines = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
+  static constexpr int kGroupsPerPipeline = kConfig.row_groups() / kResidentPipelines;
   // Whether the walk also serves other rows, which may see other blocks.
-  static constexpr bool kSharesWalk = kBlocks * kResidentRings > 1;
+  static constexpr bool kSharesWalk = kClusterSize * kResidentPipelines > 1;
 
-  using Staging = WarpStaging<kConfig.staging_columns>;
-  using HeadCursor = RingCursor<kConfig.head_stages, kBlocks>;
-  using ValueCursor = RingCursor<kConfig.value_stages, kBlocks>;
-  using ResidentHead = Resident<kHeadDim, kConfig.held_head_dim>;
-  using ResidentValue = Resident<kValueDim, kConfig.held_value_dim>;
+  using Staging = WarpStaging<kElement, kConfig.staging_columns>;
+  using HeadState = PipelineState<kConfig.head_stages, kClusterSize>;
+  using ValueState = PipelineState<kConfig.value_stages, kClusterSize>;
+  using ResidentHead = Resident<kElement, kHeadDim, kConfig.held_head_dim>;
+  using ResidentValue = Resident<kElement, kValueDim, kConfig.held_value_dim>;
 
   // One streamed block. `head` is its head in the streamed tensors.
   struct Step {
@@ -90,7 +92,7 @@ struct BackwardPipeline {
     int top;
     int bottom;
 
-    static TT_DEVICE Walk of(const BackwardParams& params, const Work& work) {
+    static TT_DEVICE Walk of(const BackwardParams& params, const WorkTile& work) {
       const int kv_head = work.head / params.heads.group;
       const Range heads =
           kRowsAreKeys ? params.heads.query_heads(work.head) : Range{kv_head, kv_head + 1};
@@ -115,25 +117,26 @@ struct BackwardPipeline {
     }
   };
 
-  struct Assignment : Work {
+  struct BackwardWorkTile : WorkTile {
     Walk walk;
     int boost;
   };
 
-  struct Shared : ResidentTiles<kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
-    SharedTile<kColumns, kHeadDim> head[kConfig.head_stages];
-    SharedTile<kColumns, kValueDim> value[kConfig.value_stages];
+  struct Shared
+      : ResidentTiles<kElement, kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
+    SmemTile<kElement, kColumns, kHeadDim> head[kConfig.head_stages];
+    SmemTile<kElement, kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
     ColumnValues<kColumns> log_sums[kConfig.head_stages];
     ColumnValues<kColumns> shifts[kConfig.value_stages];
-    RingBarriers<1> resident_ring[kResidentRings];
-    RingBarriers<1> courier_ring;
-    RingBarriers<kConfig.head_stages, kBlocks> head_ring;
-    RingBarriers<kConfig.value_stages, kBlocks> value_ring;
+    Pipeline<1> resident_pipeline[kResidentPipelines];
+    Pipeline<1> statistics_pipeline;
+    Pipeline<kConfig.head_stages, kClusterSize> head_pipeline;
+    Pipeline<kConfig.value_stages, kClusterSize> value_pipeline;
     Signals signals;
-    WorkBoard<Assignment, kBlocks, kConfig.cta_rows(), kColumns,
-              kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
-        board;
+    TileScheduler<BackwardWorkTile, kClusterSize, kConfig.cta_rows(), kColumns,
+                  kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
+        scheduler;
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
                 kConfig.shared_bytes());
@@ -144,27 +147,30 @@ struct BackwardPipeline {
   class Producer {
    public:
     TT_DEVICE Producer(const BackwardParams& params, Shared& shared)
-        : params_(params), shared_(shared), heads_(shared.head_ring), values_(shared.value_ring) {}
+        : params_(params),
+          shared_(shared),
+          heads_(shared.head_pipeline),
+          values_(shared.value_pipeline) {}
 
     // Loads are issued in the order in which their buffers come free. Drawing the next tile last
     // keeps the blocks level, and the stages in flight hide the round trip.
     TT_DEVICE void run() {
 #pragma unroll 1
       for (;; ++tile_) {
-        shared_.board.describe(params_.schedule, tile_,
-                               tile_ > 0 ? shared_.board.draw(params_.schedule) : 0);
+        shared_.scheduler.describe(params_.schedule, tile_,
+                                   tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
         work().walk = Walk::of(params_, work());
         work().boost =
             boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
         if constexpr (kRowsAreKeys) {
-          shared_.courier_ring.empty[0].wait(~tile_ & 1);
-          shared_.courier_ring.full[0].arrive();
+          shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
+          shared_.statistics_pipeline.full[0].arrive();
         }
         if (work().steps > 0) {
           if constexpr (kStreamsResidents) stream_residents();
           load_block({work().walk.heads.begin, work().walk.top});
         }
-        hand_out();
+        publish_tile();
         if (work().steps < 0) return;
         work().walk.for_each([&](Step step) {
           if (!step.first) load_block(step);
@@ -173,7 +179,7 @@ struct BackwardPipeline {
     }
 
    private:
-    TT_DEVICE Assignment& work() const { return shared_.board[tile_]; }
+    TT_DEVICE BackwardWorkTile& work() const { return shared_.scheduler[tile_]; }
 
     TT_DEVICE void load_block(Step step) {
       const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
@@ -192,23 +198,23 @@ struct BackwardPipeline {
       load_next<false>(shared_.value, values_, params_.resident_value, corner);
     }
 
-    TT_DEVICE void hand_out() {
+    TT_DEVICE void publish_tile() {
       constexpr u32 kBytes =
-          kGroupsPerRing * kWarpgroupRows * (kHeadDim + kValueDim) * kElementBytes;
+          bytes_of(kElement, kGroupsPerPipeline * kWarpgroupRows * (kHeadDim + kValueDim));
 #pragma unroll
-      for (int index = 0; index < kResidentRings; ++index) {
-        RingBarriers<1>& ring = shared_.resident_ring[index];
+      for (int index = 0; index < kResidentPipelines; ++index) {
+        Pipeline<1>& pipeline = shared_.resident_pipeline[index];
         const int row = work().row + index * kWarpgroupRows;
         const bool needed = !kStreamsResidents && work().steps > 0 && row >= 0;
         ptx::BoxCorner corner = resident_corner(row);
-        ring.empty[0].wait(~tile_ & 1);
-        ring.full[0].arrive_expecting(needed ? kBytes : 0);
+        pipeline.empty[0].wait(~tile_ & 1);
+        pipeline.full[0].arrive_expecting(needed ? kBytes : 0);
         if (!needed) continue;
         if constexpr (!kStreamsResidents) {
 #pragma unroll
-          for (int group = index; group < index + kGroupsPerRing; ++group) {
-            shared_.resident_head[group].copy(params_.resident_head, corner, ring.full[0]);
-            shared_.resident_value[group].copy(params_.resident_value, corner, ring.full[0]);
+          for (int group = index; group < index + kGroupsPerPipeline; ++group) {
+            shared_.resident_head[group].copy(params_.resident_head, corner, pipeline.full[0]);
+            shared_.resident_value[group].copy(params_.resident_value, corner, pipeline.full[0]);
             corner.row += kWarpgroupRows;
           }
         }
@@ -217,33 +223,34 @@ struct BackwardPipeline {
 
     const BackwardParams& params_;
     Shared& shared_;
-    HeadCursor heads_;
-    ValueCursor values_;
+    HeadState heads_;
+    ValueState values_;
     u32 tile_ = 0;
   };
 
   template <int kStages>
-  static TT_DEVICE void carry(float Statistic::* member, ColumnValues<kColumns> (&stages)[kStages],
-                              RingBarriers<kStages, kBlocks>& ring, const BackwardParams& params,
-                              Shared& shared) {
-    RingCursor<kStages, kBlocks> cursor(ring);
-    for (RingCursor<1> news(shared.courier_ring);; news.advance()) {
-      news.wait_until_full();
-      const Assignment& work = shared.board[news.count()];
+  static TT_DEVICE void load_statistics(float Statistic::* member,
+                                        ColumnValues<kColumns> (&stages)[kStages],
+                                        Pipeline<kStages, kClusterSize>& pipeline,
+                                        const BackwardParams& params, Shared& shared) {
+    PipelineState<kStages, kClusterSize> state(pipeline);
+    for (PipelineState<1> tiles(shared.statistics_pipeline);; tiles.advance()) {
+      tiles.wait_until_full();
+      const BackwardWorkTile& work = shared.scheduler[tiles.count()];
       if (!work.exists()) return;
-      shared.courier_ring.empty[0].arrive(ptx::elect_one());
+      shared.statistics_pipeline.empty[0].arrive(ptx::elect_one());
       if (kStreamsResidents && work.steps > 0) {
-        cursor.wait_until_empty();
-        cursor.full().arrive();
-        cursor.advance();
+        state.wait_until_empty();
+        state.full().arrive();
+        state.advance();
       }
       work.walk.for_each([&](Step step) {
-        cursor.wait_until_empty();
-        stages[cursor.stage()].start_copy(
+        state.wait_until_empty();
+        stages[state.stage()].start_copy(
             params.statistics.of(work.sequence.columns, step.head) + step.column, member,
             work.sequence.band.keys - step.column);
-        cursor.full().arrive_after_copies();
-        cursor.advance();
+        state.full().arrive_after_copies();
+        state.advance();
       });
     }
   }
@@ -253,11 +260,11 @@ struct BackwardPipeline {
     const BackwardParams& params;
     Shared& shared;
     int warp;  // counted from the first consumer
-    Turns<kConfig.warpgroups, kConfig.warpgroups == 2> turns;
-    RingCursor<1> residents;
-    HeadCursor heads;
-    ValueCursor values;
-    const Assignment* work = nullptr;
+    PingPongBarrier<kConfig.warpgroups, kConfig.warpgroups == 2> ping_pong;
+    PipelineState<1> residents;
+    HeadState heads;
+    ValueState values;
+    const BackwardWorkTile* work = nullptr;
     Range rows;  // the warpgroup's
     PartCountdown<kColumns> parts;
     bool boosted;
@@ -266,10 +273,10 @@ struct BackwardPipeline {
         : params(params),
           shared(shared),
           warp(warp),
-          turns(warp / 4),
-          residents(shared.resident_ring[kResidentRings == 1 ? 0 : warp / 4]),
-          heads(shared.head_ring),
-          values(shared.value_ring) {}
+          ping_pong(warp / 4),
+          residents(shared.resident_pipeline[kResidentPipelines == 1 ? 0 : warp / 4]),
+          heads(shared.head_pipeline),
+          values(shared.value_pipeline) {}
 
     TT_DEVICE int warpgroup() const { return warp / 4; }
     TT_DEVICE int row_group() const { return kConfig.row_groups() == 1 ? 0 : warpgroup(); }
@@ -298,19 +305,19 @@ struct BackwardPipeline {
     TT_DEVICE const auto& log_sums() const { return shared.log_sums[heads.stage()]; }
     TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
 
-    TT_DEVICE bool residents_are_in_rings() const {
+    TT_DEVICE bool residents_are_in_stages() const {
       return kStreamsResidents && ptx::uniform(work->steps) > 0;
     }
 
     // Waits for the next tile. False if there is none.
     TT_DEVICE bool receive() {
       residents.wait_until_full();
-      work = &shared.board[residents.count()];
+      work = &shared.scheduler[residents.count()];
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
       parts.start(params.schedule.part_steps);
       boosted = kElement == Element::float16 && ptx::any_lane(work->boost != 0);
-      if (residents_are_in_rings()) {
+      if (residents_are_in_stages()) {
         heads.wait_until_full();
         values.wait_until_full();
       }
@@ -320,7 +327,7 @@ struct BackwardPipeline {
     // Calls `visit` for each block that `watching` can see, and lets the others go by. `visit` may
     // take more blocks through Step::next().
     TT_DEVICE void walk(Range watching, auto visit) {
-      if (residents_are_in_rings()) {
+      if (residents_are_in_stages()) {
         ptx::fence_async_proxy();
         skip_block();
       }
@@ -350,12 +357,13 @@ struct BackwardPipeline {
       });
     }
 
-    // Turns are passed before waiting, since the producer may be waiting for a stage that the other
-    // consumer frees in its turn. Consumers that keep the same rows skip together, and need none.
+    // PingPongBarrier are passed before waiting, since the producer may be waiting for a stage that
+    // the other consumer frees in its turn. Consumers that keep the same rows skip together, and
+    // need none.
     TT_DEVICE void skip_block() {
       for (int turn = 0; turn < (kConfig.row_groups() == 1 ? 0 : 2); ++turn) {
-        turns.take();
-        turns.pass();
+        ping_pong.wait();
+        ping_pong.signal();
       }
       heads.wait_until_full();
       values.wait_until_full();
@@ -401,22 +409,22 @@ struct BackwardPipeline {
       if (all_held ? step.first : step.last()) residents.release_and_advance();
     }
 
-    // Turns S into P, and dP into dS without the scale. Both products have been started, and
-    // `finish_gradients` waits for the second and leaves dP + shift.
-    TT_DEVICE void differentiate(Step step, Accumulator<kColumns>& weights,
+    // PingPongBarrier S into P, and dP into dS without the scale. Both products have been started,
+    // and `finish_gradients` waits for the second and leaves dP + shift.
+    TT_DEVICE void differentiate(Step step, Accumulator<kColumns>& probs,
                                  Accumulator<kColumns>& gradients, const auto& log_sums,
                                  const auto& mask, auto finish_gradients) {
       const ScoreModifier score_modifier = modifier(step);
-      finish_product<1>(weights);
+      wait_mma<1>(probs);
       // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
       if constexpr (kConfig.modifies_scores) {
         finish_gradients();
-        modify_scores(weights, gradients, score_modifier, params.scores, step.column);
+        modify_scores(probs, gradients, score_modifier, params.scores, step.column);
       }
-      recover_weights(weights, log_sums, params.scores.to_log2, boost());
-      mask.apply(weights, step.column, 0);
+      recompute_probs(probs, log_sums, params.scores.to_log2, boost());
+      mask.apply(probs, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
-      gradients.multiply_by(weights);
+      gradients.multiply_by(probs);
     }
 
     template <int kDim>
@@ -433,11 +441,11 @@ struct BackwardPipeline {
         const int terms = kRowsAreKeys ? params.heads.terms() : 1;
         ptx::BoxCorner corner = work->row_corner(warp_row(), work->head * terms);
         gradient.scale_rows({factor, factor});
-        staging().template store<kElement>(gradient, output, corner, valid_rows);
+        staging().store(gradient, output, corner, valid_rows);
         if (terms > 1) [[unlikely]] {
           gradient.template subtract_rounded<kElement>();
           ++corner.head;
-          staging().template store<kElement>(gradient, output, corner, valid_rows);
+          staging().store(gradient, output, corner, valid_rows);
         }
       }
       __syncwarp();  // ptxas keeps the tile loop in uniform registers only if it ends converged
@@ -454,21 +462,24 @@ struct BackwardPipeline {
           ptx::prefetch_map(params.streamed_value);
           ptx::prefetch_map(params.resident_head);
           ptx::prefetch_map(params.resident_value);
-          for (auto& ring : shared.resident_ring) ring.init(kConfig.warpgroups / kResidentRings);
+          for (auto& pipeline : shared.resident_pipeline)
+            pipeline.init(kConfig.warpgroups / kResidentPipelines);
           constexpr int kLoaders = kRowsAreKeys ? 1 + kWarpThreads : 1;
-          shared.head_ring.init(kConfig.warpgroups, kLoaders);
-          shared.value_ring.init(kConfig.warpgroups, kLoaders);
-          shared.courier_ring.init(2);
+          shared.head_pipeline.init(kConfig.warpgroups, kLoaders);
+          shared.value_pipeline.init(kConfig.warpgroups, kLoaders);
+          shared.statistics_pipeline.init(2);
           shared.signals.init();
-          shared.board.init();
+          shared.scheduler.init();
         },
         [&](int warp) {
           if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
           if constexpr (kRowsAreKeys) {
             if (warp == 1)
-              carry(&Statistic::log_sum, shared.log_sums, shared.head_ring, params, shared);
+              load_statistics(&Statistic::log_sum, shared.log_sums, shared.head_pipeline, params,
+                              shared);
             if (warp == 2)
-              carry(&Statistic::shift, shared.shifts, shared.value_ring, params, shared);
+              load_statistics(&Statistic::shift, shared.shifts, shared.value_pipeline, params,
+                              shared);
           }
           if (sizeof...(assist) > 0 && warp == 3 && ptx::elect_one()) (assist(shared), ...);
         },
