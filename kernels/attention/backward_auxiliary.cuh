@@ -1,4 +1,4 @@
-// The memory-bound kernels before and after the backward passes.
+// The auxiliary kernels before and after attention backward. Memory bounds them all.
 #pragma once
 
 #include "attention/params.hpp"
@@ -63,9 +63,9 @@ struct alignas(16) Vector {
   }
 };
 
-// Computes each query's statistics, and clears its sums of dQ and the query pass's counter.
+// Computes each query's statistics, and clears its sums of dQ and the dQ kernel's counter.
 struct BackwardPrepare {
-  // The thread's share of dO . O. Few registers, and so many blocks at once, hide the loads.
+  // The thread's share of dO . O. Few registers, and so many CTAs at once, hide the loads.
   template <Element kElement>
   static TT_DEVICE float dot_of_row(const PrepareParams& params, const RowThread& at) {
     const auto dot_with = [&](auto read_out) {
@@ -123,7 +123,7 @@ struct BackwardPrepare {
       params.statistics[index] =
           blind ? Statistic{ptx::infinity(), 0} : Statistic{log_sum, dlse - dot};
     }
-    // The fused pass never visits the rows of a broken sequence.
+    // The fused kernel never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;
     for (int column = at.column / 2; column < params.sum_columns; column += RowThread::kStep / 2) {
       *reinterpret_cast<float4*>(at.row_in(params.query_sums) + column) = {start, start, start,
@@ -155,7 +155,7 @@ struct RoundSums {
   }
 };
 
-// Adds up the parts of dK or dV that different blocks computed for one KV head.
+// Adds up the parts of dK or dV that different CTAs computed for one KV head.
 struct AddParts {
   static TT_DEVICE void run(const AddPartsParams& params) {
     const RowThread at(params.grid);
@@ -176,7 +176,7 @@ struct AddParts {
   }
 };
 
-// One block for each head, which sums in a fixed order.
+// One CTA for each head, which sums in a fixed order.
 struct SinkGradient {
   static TT_DEVICE void run(const SinkGradientParams& params) {
     ptx::wait_for_previous_grid();

@@ -1,5 +1,12 @@
-// The dropout policy. The lanes of a warp draw the words that cover its 16 rows of a block, four
-// spans of 16 columns at a time, and then each collects the bits of its own elements.
+// Dropout of P. It has kernels of its own: one tile for each dim, with no clusters and no fused
+// backward, for which no registers are left.
+//
+// The seed is a tensor that torch draws, so activation checkpoints, CUDA graphs and torch.compile
+// need nothing special. Sixteen random words are the bit planes of 32 random numbers, and comparing
+// those with the threshold gives a word of keep bits (DropoutParams::kept). That word covers two
+// queries and 16 keys. The lanes of a warp draw the words for its 16 rows of a block, and each lane
+// collects its own bits by shuffles. Every kernel therefore draws the same mask at the same cost,
+// whether its rows are queries or keys, and wherever its blocks start.
 #pragma once
 
 #include "attention/params.hpp"
@@ -46,7 +53,7 @@ class Dropout {
       });
     }
 
-    // From the gradients of the weights after dropout to those before it, plus the shifts.
+    // From dP after dropout to dP before it, plus the shifts.
     TT_DEVICE void pass_back(Accumulator<kColumns>& gradients, float gain, auto shift_at) const {
       gradients.for_each([&](float& value, int row, int index) {
         const float shift = shift_at(row, index);

@@ -84,7 +84,7 @@ TT_DEVICE bool store_unrounded(Accumulator<kColumns>& rows, const UnroundedRows&
   });
 }
 
-// Rows that see nothing come first. Their weights are 0, but 0 * NaN is not.
+// Rows that see nothing come first. Their P is 0, but 0 * NaN is not.
 template <int kColumns>
 TT_DEVICE void zero_blind_rows(Accumulator<kColumns>& gradient, const Band& band, int row) {
   if (!ptx::any_lane(band.keys_of(row).empty())) return;

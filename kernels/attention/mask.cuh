@@ -1,4 +1,5 @@
-// The mask policy of banded attention.
+// The band mask. One run-time band serves full, causal and windowed attention, which makes a third
+// as many kernels, and a block inside the band costs only two comparisons.
 #pragma once
 
 #include "core/fragment.cuh"

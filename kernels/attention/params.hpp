@@ -1,3 +1,4 @@
+// What the host and the attention kernels agree on: each kernel's config and params.
 #pragma once
 
 #include "core/params.hpp"
@@ -19,8 +20,8 @@ struct ScoreParams {
   float to_log2 = 0;  // positive in forward, so that it commutes with taking the maximum
 };
 
-// Which weights dropout keeps, for host and device. That depends on the seed, the sequence, the
-// head and the two positions, and not on a kernel's tiles.
+// Which elements of P dropout keeps, for host and device. That depends on the seed, the sequence,
+// the head and the two positions, and not on a kernel's tiles.
 struct PhiloxBlock {
   u32 words[4];
 };
@@ -40,14 +41,14 @@ constexpr PhiloxBlock philox(PhiloxBlock counter, u64 key) {
   return counter;
 }
 
-// A weight is kept if its 16 random bits are not below a threshold. 32 weights are compared at
+// An element is kept if its 16 random bits are not below a threshold. 32 elements are compared at
 // once, a bit at a time, which costs one instruction for each random word.
 struct DropoutParams {
   static constexpr int kBits = 16;
   static constexpr int kSpan = 16;  // the keys of a word
 
   const u64* seed = nullptr;
-  float gain = 1;                      // of the weights that are kept
+  float gain = 1;                      // of the elements that are kept
   u32 zeros_of_threshold[kBits] = {};  // each bit, from the lowest, inverted and spread over a word
 
   static constexpr DropoutParams of(double probability) {
@@ -140,11 +141,11 @@ struct alignas(8) Statistic {
   float shift;    // dLSE - dO . O, so that dS = P * (dP + shift)
 };
 
-// Past this size the rounding of logit - log sum starts to show, and weights are cut off at 1.
+// Past this size the rounding of logit - log sum starts to show, and P is cut off at 1.
 inline constexpr float kHugeLogSum = 0x1p20F;
 
 // Past this size nothing is left of that difference. The log sum is then lowered by more than its
-// error, which keeps the weight exact where one key dominates.
+// error, which keeps P exact where one key dominates.
 inline constexpr float kUnresolvedLogSum = 0x1p23F;
 inline constexpr float kLogSumMargin = 0x1p-21F;
 
@@ -156,7 +157,8 @@ constexpr int place_in_sums(int column) {
   return column / 32 * 32 + column % 8 / 4 * 16 + column % 32 / 8 * 4 + column % 4;
 }
 
-// The portable pass keeps each 16 columns as four lanes hold them, so that a lane adds 16 bytes.
+// The portable fused kernel keeps each 16 columns as four lanes hold them, so that a lane adds 16
+// bytes.
 constexpr int place_in_quads(int column) {
   return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
 }
@@ -166,7 +168,7 @@ inline constexpr int kRowsPerCta = 32;
 inline constexpr int kRowCtaThreads = kRowLanes * kRowsPerCta;
 inline constexpr int kSinkThreads = 1024;
 
-// A block takes adjacent rows of one head, and adjacent blocks take adjacent heads.
+// A CTA takes adjacent rows of one head, and adjacent CTAs take adjacent heads.
 struct RowGrid {
   int rows;
   u32 heads;
@@ -194,9 +196,9 @@ struct PrepareParams {
   Rows<const float> dlse;  // null if none arrives
   const float* lse;        // these two are (batch, heads, rows), contiguous
   Statistic* statistics;
-  Rows<float> query_sums;  // null unless the fused pass follows
+  Rows<float> query_sums;  // null unless the fused kernel follows
   int sum_columns;
-  u32* counter;  // the query pass's
+  u32* counter;  // the dQ kernel's
 };
 
 struct RoundSumsParams {
@@ -204,7 +206,7 @@ struct RoundSumsParams {
   Rows<const float> sums;
   Rows<u16> result;
   float scale;
-  bool in_quads;  // the order of the sums: see statistics.hpp
+  bool in_quads;  // the order of the sums: see place_in_quads()
 };
 
 struct AddPartsParams {
@@ -227,7 +229,7 @@ struct SinkGradientParams {
 namespace truetile::kernels::sm80 {
 
 // A warp keeps `strips` times 16 rows, and blocks of columns go past them. With two strips, each
-// fragment that it reads from shared memory serves twice as many products.
+// fragment that it reads from shared memory serves twice as many MMAs.
 struct Shape {
   int head_dim = 0;
   int value_dim = 0;
@@ -263,7 +265,7 @@ struct BackwardConfig {
   Shape shape;
   bool rows_are_keys = false;
   bool in_two_walks = false;  // one for dV and one for dK, where the two do not fit the registers
-  bool fused = false;         // a key pass that gives dQ too
+  bool fused = false;         // a dKdV kernel that gives dQ too
   bool dropout = false;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
@@ -299,7 +301,7 @@ struct BackwardParams {
   RowPair resident;
   RowPair streamed;
   RowPair gradients;          // of the resident rows, of which dO has none
-  Strided<float> query_sums;  // of a fused pass, with adjacent rows
+  Strided<float> query_sums;  // of a fused kernel, with adjacent rows
   RowTable<const Statistic> statistics;
   ScoreParams scores;
   float scale;
@@ -354,8 +356,8 @@ struct ForwardParams {
   DropoutParams dropout;
 };
 
-// Every pass keeps rows of two tensors resident and streams the other two past them. In each pair
-// one is head_dim wide (Q or K) and the other value_dim wide (dO or V).
+// Every backward kernel keeps rows of two tensors resident and streams the other two past them. In
+// each pair one is head_dim wide (Q or K) and the other value_dim wide (dO or V).
 enum class Pass : int {
   dq,            // keeps Q and dO; gives dQ
   dkdv,          // keeps K and V; gives dK and dV
@@ -393,7 +395,7 @@ struct BackwardConfig {
     return cta_rows() == block_columns && held_head_dim == head_dim && held_value_dim == value_dim;
   }
 
-  // What the warpgroups pass on: float32 weights, or two buffers of 16-bit dS and a float32 dQ.
+  // What the warpgroups pass on: P in float32, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {
     if (pass == Pass::fused) return 4 * block_columns * (cta_rows() + head_dim);
     return pass == Pass::dkdv_by_role ? 4 * block_columns * cta_rows() : 0;
@@ -414,7 +416,7 @@ struct BackwardParams {
   TensorMap resident_value;
   TensorMap streamed_head;
   TensorMap streamed_value;
-  TensorMap query_sums;  // of the fused pass
+  TensorMap query_sums;  // of the fused kernel
   Output head_gradient;  // dQ or dK
   Output value_gradient;
 

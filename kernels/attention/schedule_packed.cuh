@@ -1,5 +1,7 @@
-// PingPongBarrier the offsets of a packed batch into a schedule, longest sequences first: a
-// counting sort in one block.
+// Turns the offsets of a packed batch into a schedule, by a counting sort in one CTA. Sequences are
+// sorted by their number of tiles, longest first, and each run of equal counts is then a dense
+// batch. The schedule takes 48 bytes a sequence. Grids depend on shapes alone, so a CUDA graph can
+// replay with other offsets.
 #pragma once
 
 #include "core/offsets.cuh"

@@ -75,7 +75,7 @@ class PackedScoreModifier {
   float slopes_[kThreadRows];
 };
 
-// From a block of scores back to the weights P, and from dP on to dS.
+// From a block of scores back to P, and from dP on to dS.
 
 // One statistic of each query in a block whose columns are queries, in shared memory.
 template <int kColumns>
@@ -104,8 +104,8 @@ struct alignas(16) ColumnValues {
   }
 };
 
-// The log sums that a thread needs for a block, in registers. They are read well ahead: while
-// products saturate shared memory, a load from it takes up to 500 cycles.
+// The log sums that a thread needs for a block, in registers. They are read well ahead: while MMAs
+// saturate shared memory, a load from it takes up to 500 cycles.
 template <int kColumns>
 struct ColumnLogSums {
   float values[kColumns / 4];
@@ -152,8 +152,8 @@ TT_DEVICE void modify_scores(Accumulator<kColumns>& scores, Accumulator<kColumns
   if (params.slopes.data != nullptr) modifier.bias(scores, first_column);
 }
 
-// The weights of a long row are too small for float16, so P and dS are made 2^boost times larger.
-// That leaves even weights at 2^-14 or more, and no weight above 2^15.
+// The P of a long row is too small for float16, so P and dS are made 2^boost times larger. That
+// leaves a uniform P at 2^-14 or more, and no element above 2^15.
 template <Element kElement>
 TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
   if constexpr (kElement != Element::float16) return 0;
@@ -164,7 +164,7 @@ TT_DEVICE int boost_of(const Band& band, bool rows_are_keys, u32 part_steps) {
   return boost < kLeastBoost ? 0 : boost;
 }
 
-// Replaces scores by their weights, which the mask has yet to zero.
+// Replaces scores by P, which the mask has yet to zero.
 template <int kColumns, class LogSums>
 TT_DEVICE void recompute_probs(Accumulator<kColumns>& scores, const LogSums& log_sums,
                                float to_log2, int boost) {

@@ -1,11 +1,20 @@
-// A backward pass from Ampere on, with a block for each tile. It keeps rows of Q and dO and gives
-// dQ, or keeps rows of K and V and gives dK and dV. Either way, for each block of the other two:
+// Attention backward from Ampere on, with one CTA for each work tile. One template gives the dQ
+// kernel, which keeps rows of Q and dO, and the dKdV kernel, which keeps rows of K and V. Either
+// way, for each block of the other two tensors:
 //   S = resident head * streamed head^T      dP = resident value * streamed value^T
 //   head gradient += dS * streamed head      value gradient += P * streamed value
-// Every such sum belongs to one warp, so the results are deterministic. A fused key pass also
-// passes dS through shared memory, and adds dS^T K to float32 sums of dQ, in no fixed order.
+// Every such sum belongs to one warp, so the results are deterministic. At dim 256 the dKdV kernel
+// walks the queries twice, once for dV and once for dK. For each strip of 16 rows, registers hold
+// the gradients (half their dims), and S and dP (block_columns).
 //
-// Registers, for each strip: the gradients (half their dims), and S and dP (block_columns).
+// The bottleneck is reading operands from shared memory. Above dim 64 a warp of the dKdV kernel has
+// registers for only 16 keys, so each fragment that it reads serves one strip. Passing P and dS
+// through shared memory would let warps take 32 keys and part of the columns.
+//
+// The fused kernel also passes dS through shared memory, and adds dS K to float32 sums of dQ in no
+// fixed order. It serves long rows from sm_90 on, where a thread can add four floats at once,
+// except at dims 192/128. On an H100 it gains 16% at dim 64, and 5 to 12% above. Its tiles above
+// dim 128 need Hopper's shared memory, so sm_120 goes without them.
 #pragma once
 
 #include "attention/dropout.cuh"

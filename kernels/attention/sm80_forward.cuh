@@ -1,4 +1,9 @@
-// Attention forward from Ampere on, with a block for each tile: see forward_mainloop.cuh.
+// Attention forward from Ampere on, O = softmax(Q K^T) V, with one CTA for each work tile. The
+// bottleneck and the schedule are those of sm80_mainloop.cuh.
+//
+// Each portable kernel is compiled for seven architectures, so there are few of them: one set of
+// tiles fits in 99 KiB, and softcap and ALiBi are chosen at run time. Two CTAs share an SM where
+// its shared memory allows.
 #pragma once
 
 #include "attention/epilogue.cuh"

@@ -1,9 +1,14 @@
-// A block's walk over the key blocks of one tile, whatever they are copied from.
+// The portable forward mainloop, which the dense and the paged kernel share. A CTA walks down the
+// key blocks of one work tile, and every warp both copies and computes. The blocks of K and V
+// arrive in turn, each as a group of cp.async copies. One __syncthreads for each says both that it
+// has landed and that the buffer before it is free.
 //
-// Every warp copies and computes. The blocks of K and V arrive in turn, each a group of copies, and
-// one barrier for each says both that it has landed and that the buffer before it is free.
+// The bottleneck is reading operands from shared memory, so a warp keeps two strips of 16 rows
+// where the registers allow. At dim 128 that is 16% faster than one strip on an H100.
 //
-// Registers, for each strip: O (value_dim / 2) and S (block_columns / 2). Q stays in shared memory.
+// For each strip, registers hold O (value_dim / 2) and S (block_columns / 2). That leaves about 30,
+// and ptxas spills on small changes, so Q and whatever is needed only once a block live in shared
+// memory.
 #pragma once
 
 #include "attention/dropout.cuh"

@@ -1,9 +1,14 @@
-// dK and dV. Each consumer keeps 64 rows of K and V, and for each block of queries computes
+// The dKdV kernel for Hopper, on sm90_backward_mainloop.cuh. Each consumer keeps 64 rows of K and
+// V, and for each block of queries computes
 //   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q
-// Working transposed leaves P and dS in the registers from which the tensor cores take them.
-// Consumers take turns twice a block.
+// Working transposed leaves P and dS in the registers from which the tensor cores take them. The
+// consumers ping-pong twice a block, once for each pair of GEMMs.
 //
-// Registers: dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
+// With fewer than two waves of key tiles, the query heads of a KV head are split among CTAs
+// (HeadSplit), since MQA would otherwise leave most of the GPU idle. Each part is written as two
+// 16-bit terms, so that their sum, in a fixed order, is rounded only once.
+//
+// Registers hold dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
 // (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
@@ -11,7 +16,7 @@
 
 namespace truetile::kernels::sm90 {
 
-// The places in a block at which the fused pass adds its work on dQ.
+// The places in a block at which the fused kernel adds its work on dQ.
 struct NoQueryGradient {
   static constexpr int kMmas = 0;
 

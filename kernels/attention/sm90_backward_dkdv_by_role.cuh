@@ -1,13 +1,18 @@
-// dK and dV for wide heads. The two consumers keep the same 64 keys, and split the work by role:
+// The dKdV kernel for head dims above 128, where dK and dV do not both fit one warpgroup's
+// registers. The two consumers keep the same 64 keys, and divide the work by role:
 //   the first   S^T = K Q^T      P     dV += P^T dO
 //   the second  dP^T = V dO^T    dS    dK += dS^T Q
-// Each thread of the first hands its P to its twin in the second. They take turns, so the
-// arithmetic of one runs under the products of the other. The first has more of it, and sets the
-// pace.
+// Each thread of the first hands its P to its twin in the second, through shared memory. They
+// ping-pong, so the arithmetic of one runs under the MMAs of the other.
 //
-// Barriers: those of pipeline.cuh, and two that guard the handover.
-// Registers: one gradient (dim / 2), one block and its operand (3/4 block_columns), the log sums
-// (block_columns / 4), and a quarter of the held columns.
+// The first has more arithmetic and sets the pace, and its waits for shared memory would cost the
+// call 2 to 3% on an H100. So it masks before the exponentials, stores each element of P as it is
+// made, and reads the log sums under its MMAs. At dim 192, K and V arrive through the pipelines of
+// Q and dO and go to registers at once, which leaves room for four stages.
+//
+// The barriers are those of sm90_backward_mainloop.cuh, and two named ones that guard the handover.
+// Registers hold one gradient (dim / 2), one block and its operand (3/4 block_columns), the log
+// sums (block_columns / 4), and a quarter of the held columns.
 #pragma once
 
 #include "attention/sm90_backward_mainloop.cuh"
@@ -48,7 +53,7 @@ struct BackwardDkdvByRole {
     }
 
    private:
-    static constexpr int kEmpty = kFirstSharedBarrier + 2;  // after the turns
+    static constexpr int kEmpty = kFirstSharedBarrier + 2;  // after the ping-pong barriers
     static constexpr int kFull = kEmpty + 1;
     static constexpr int kThreads = 2 * kWarpgroupThreads;
     static constexpr int kQuads = kQueries / 8;
@@ -64,7 +69,7 @@ struct BackwardDkdvByRole {
   using Block = Accumulator<kQueries>;
 
   // A role starts a block with prepare() and start(), and convert() turns that into the left
-  // operand of its gradient. The right one is the block at cursor().
+  // operand of its gradient. The right one is the block at state().
   struct ValueRole {
     Consumer& consumer;
     Carry<kConfig.value_dim / 2>& carry;

@@ -1,8 +1,11 @@
-// dQ. Each consumer keeps 64 rows of Q and dO, and for each block of keys computes
-//   S = Q K^T    dP = dO V^T    dQ += dS K
-// The exponentials run under dP, and the rest of the arithmetic under another consumer's products.
+// The dQ kernel for Hopper, on sm90_backward_mainloop.cuh. Each consumer keeps 64 rows of Q and dO,
+// and for each block of keys computes
+//   S = Q K^T    dP = dO V^T    dS = P * (dP + shift)    dQ += dS K
+// The exponentials run under the MMA of dP, and the other arithmetic under another consumer's MMAs.
+// The kernel needs nothing from the dKdV kernel before it, so it starts without waiting, and fills
+// the SMs that the last tiles of that kernel leave idle.
 //
-// Registers: dQ (head_dim / 2), S and dP (block_columns), and a quarter of the held columns.
+// Registers hold dQ (head_dim / 2), S and dP (block_columns), and a quarter of the held columns.
 #pragma once
 
 #include "attention/sm90_backward_mainloop.cuh"

@@ -1,16 +1,18 @@
-// All three gradients in one pass: the key pass, and for each block of queries
+// All three gradients in one kernel. It is the dKdV kernel, which for each block of queries also
+// computes
 //   dQ += dS K
-// over the block's 128 keys, added to float32 sums in global memory in no fixed order. That is five
-// products where the two passes take seven, for the price of zeroing and rounding the sums.
+// over the CTA's 128 keys, and adds that to float32 sums in global memory in no fixed order. Above
+// dim 128 a tile could hold fewer than 100 keys, and those additions would grow in proportion, so
+// such dims have no fused kernel.
 //
-// Each consumer leaves its dS^T in shared memory, and takes one 64 x 64 half of dQ a block later,
-// so that it never waits for the other's. It leaves that half in shared memory too, for the adder:
-// a spare thread, since starting a bulk copy is slow.
+// Each consumer leaves its dS^T in shared memory, and computes one 64 x 64 half of dQ a block
+// later, so that it never waits for the other's dS. It leaves that half in shared memory too. A
+// spare thread, the adder, starts the TMA additions, which would cost a consumer 9% of its time on
+// an H100.
 //
-// Barriers
-//   ds_pipeline       two stages, which both consumers write and both read
-//   sums_pipeline[w]  one stage: consumer w's half of dQ
-//
+// Barriers, beside those of sm90_backward_mainloop.cuh
+// - ds_pipeline has two stages, which both consumers write and both read.
+// - sums_pipeline[w] has one stage, which carries consumer w's half of dQ to the adder.
 // The reader of each runs the proxy fence, so that the writer need not wait for its stores.
 #pragma once
 
@@ -103,7 +105,7 @@ struct BackwardFused {
       announce(count, {consumer_.residents.count(), step.column, step.head});
     }
 
-    // With no block to work on it multiplies what is there: a branch would serialise the products.
+    // With no block to work on it multiplies what is there: a branch would serialise the MMAs.
     TT_DEVICE void start(Accumulator<kHalf>& dq, bool has_block) const {
       if (has_block) signals().ds_pipeline.full[count_ % 2].wait(count_ / 2 % 2);
       ptx::fence_async_proxy();

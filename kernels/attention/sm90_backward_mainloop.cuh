@@ -1,25 +1,38 @@
-// What the backward passes for Hopper share: persistent and warp-specialised, like forward.
+// What Hopper's backward kernels share. Each is persistent and warp-specialised. It keeps a tile of
+// rows of two tensors resident, and streams blocks of the other two past it:
+//
+//   kernel         keeps               gives        GEMMs  serves
+//   dQ             128 or 192 queries  dQ           3      after either dKdV kernel
+//   dKdV           128 keys            dK, dV       4      dims up to 128
+//   dKdV by role   64 keys             dK, dV       4      dims above 128
+//   fused          128 keys            dQ, dK, dV   5      long rows at dims 64 and 128
+//
+// dKdV and dQ together take seven GEMMs where the fused kernel takes five. But each of their sums
+// belongs to one CTA, so they are deterministic without locks, and have no float32 dQ to clear, add
+// to and round. That makes them faster for short rows.
+//
+// The bottleneck is the bandwidth of shared memory, so resident rows are held in registers where
+// they fit. While MMAs saturate it, a load takes some 500 cycles. The statistics of each query are
+// therefore read long before their use, and the accumulator of dP starts from its shift.
 //
 // Roles
-//   Producer   one thread. Draws tiles and loads by TMA. In a cluster of two it loads half of each
-//              streamed block for both.
-//   Couriers   two warps. They copy the statistics of streamed queries, which TMA cannot address.
-//   Consumers  two or three warpgroups, which run one of the passes in this folder.
+// - The producer is one thread. It fetches work tiles and loads by TMA. In a cluster of two it
+//   loads half of each streamed block for both CTAs.
+// - Two warps copy the statistics of streamed queries, which TMA cannot address.
+// - The consumers are two warpgroups with 240 registers a thread, or three with 160.
 //
 // Barriers
-//   resident_pipeline[r]       one stage: the resident rows, and the news of a tile. Each consumer
-//   has
-//                          its own, unless they read each other's rows.
-//   statistics_pipeline           one stage: the news of a tile, for the couriers
-//   head_pipeline, value_pipeline  the streamed blocks. Log sums travel with Q, and shifts with dO.
-//   Where
-//                          streams_residents() holds, a tile's first stages hold its resident rows.
-//   turns                  named barriers that pass the right to issue products between two
-//                          consumers. Three do better without.
+// - resident_pipeline[r] has one stage. It carries the resident rows, and announces a work tile.
+//   Each consumer has its own, unless they read each other's rows.
+// - statistics_pipeline announces a work tile to the two warps that copy statistics.
+// - head_pipeline and value_pipeline carry the streamed blocks. Log sums travel with Q, and shifts
+//   with dO. Where streams_residents() holds, a tile's first stages carry its resident rows.
+// - Two consumers ping-pong, which gains up to 7% on an H100. Three do not: they would lose up to
+//   13%.
 //
-// Budgets
-//   Shared memory  see shared_bytes(). Its bandwidth is the limit, hence rows held in registers.
-//   Registers      240 a consumer thread with two consumers, 160 with three
+// Only the fused kernel at dim 128 and the kernel by role use clusters, from 6144 queries a key,
+// since they ask most of L2. Elsewhere multicast gains about 1% at best, and loses 2 to 5% on
+// windows.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -46,7 +59,7 @@ struct ResidentTiles {
 template <Element kElement, int kHeadDim, int kValueDim>
 struct ResidentTiles<kElement, 0, kHeadDim, kValueDim> {};
 
-// `Exchange` is the pass's own shared memory, and `Signals` its own barriers.
+// `Exchange` is the kernel's own shared memory, and `Signals` its own barriers.
 template <BackwardConfig kConfig, class Exchange = NoExchange, class Signals = NoExchange>
 struct BackwardMainloop {
   static constexpr Element kElement = kConfig.element;
@@ -152,8 +165,8 @@ struct BackwardMainloop {
           heads_(shared.head_pipeline),
           values_(shared.value_pipeline) {}
 
-    // Loads are issued in the order in which their buffers come free. Drawing the next tile last
-    // keeps the blocks level, and the stages in flight hide the round trip.
+    // Loads are issued in the order in which their buffers come free. Fetching the next tile last
+    // keeps the CTAs level, and the stages in flight hide the round trip.
     TT_DEVICE void run() {
 #pragma unroll 1
       for (;; ++tile_) {
@@ -255,7 +268,8 @@ struct BackwardMainloop {
     }
   }
 
-  // What a pass builds on. It must release each streamed block, and once a tile its resident rows.
+  // What a kernel builds on. It must release each streamed block, and once a tile its resident
+  // rows.
   struct Consumer {
     const BackwardParams& params;
     Shared& shared;
@@ -372,8 +386,7 @@ struct BackwardMainloop {
       values.release_and_advance();
     }
 
-    // Once a block, while no product is running. `take(first)` moves the gradients to their
-    // carries.
+    // Once a block, while no MMA is running. `take(first)` moves the gradients to their carries.
     TT_DEVICE void count_block(auto take) { parts.count(params.schedule.part_steps, take); }
 
     TT_DEVICE ScoreModifier modifier(Step step) const {
@@ -383,7 +396,7 @@ struct BackwardMainloop {
       return modifier;
     }
 
-    // Best called before the block's products start, while their registers are free.
+    // Best called before the block's MMAs start, while their registers are free.
     TT_DEVICE auto draw(Step step) const {
       return DropoutIf<kConfig.dropout, kRowsAreKeys>(params.dropout, work->sequence.index,
                                                       kRowsAreKeys ? step.head : work->head,
@@ -394,7 +407,7 @@ struct BackwardMainloop {
     TT_DEVICE float gain() const { return kConfig.dropout ? params.dropout.gain : 1; }
 
     // These two leave dP + shift where the columns are queries. Unless dropout comes between them,
-    // the product starts from the shifts, which saves adding them.
+    // the MMA starts from the shifts, which saves adding them.
     TT_DEVICE void before_dp(Accumulator<kColumns>& dp) const {
       if constexpr (!kConfig.dropout) shifts().fill(dp);
     }
@@ -409,8 +422,8 @@ struct BackwardMainloop {
       if (all_held ? step.first : step.last()) residents.release_and_advance();
     }
 
-    // PingPongBarrier S into P, and dP into dS without the scale. Both products have been started,
-    // and `finish_gradients` waits for the second and leaves dP + shift.
+    // Turns S into P, and dP into dS without the scale. Both MMAs have been started, and
+    // `finish_gradients` waits for the second and leaves dP + shift.
     TT_DEVICE void differentiate(Step step, Accumulator<kColumns>& probs,
                                  Accumulator<kColumns>& gradients, const auto& log_sums,
                                  const auto& mask, auto finish_gradients) {
@@ -455,7 +468,7 @@ struct BackwardMainloop {
   // `pass(consumer)` works through the tiles. `assist(shared)` runs in a spare thread.
   static TT_DEVICE void run(const BackwardParams& params, auto pass, auto... assist) {
     Shared& shared = shared_memory<Shared>();
-    // The query pass needs nothing from the key pass before it, and fills the SMs that it leaves.
+    // The dQ kernel needs nothing from the dKdV kernel before it, and fills the SMs that it leaves.
     run_roles<kConfig, kRowsAreKeys>(
         [&] {
           ptx::prefetch_map(params.streamed_head);

@@ -1,21 +1,34 @@
-// Attention forward for Hopper: persistent and warp-specialised.
+// Attention forward for Hopper, O = softmax(Q K^T) V. The kernel is persistent and
+// warp-specialised.
+//
+// Softmax is the bottleneck at small head dims, and the tensor cores at dim 256. So the consumers
+// ping-pong: while one issues S = Q K^T for a block of keys and O += P V for the block before, the
+// others run their softmax (sm90_mainloop.cuh). Under load an H100's clock falls to between 1.55
+// and 1.8 GHz, so saving power also gains speed.
 //
 // Roles
-//   Producer   one thread of warpgroup 0. Draws tiles, describes them to the consumers, and loads
-//              Q, K and V by TMA. In a cluster of two it loads half of each K and V block for both.
-//   Consumers  two or three warpgroups with 64 queries each. They share K and V but nothing else:
-//              each has its own Q, skips the key blocks it cannot see, and writes its own rows.
+// - The producer is one thread of warpgroup 0. It fetches work tiles from the tile scheduler, and
+//   loads Q, K and V by TMA. In a cluster of two it loads half of each K and V block for both CTAs.
+// - The consumers are two or three warpgroups with 64 queries each. They share K and V but nothing
+//   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
+//   tiles would.
 //
 // Barriers
-//   q_pipeline[w]       one stage, full and empty: consumer w's Q, and the news of a tile
-//   k_pipeline, v_pipeline  `stages` each, apart so that K is freed a product earlier than V
-//   turns           named barriers that pass the right to issue products round the consumers
-//   board           has two that carry a drawn tile from a cluster's first block to its second
+// - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.
+// - k_pipeline and v_pipeline are separate, so that K is freed one MMA earlier than V.
+// - The ping-pong barriers pass the right to issue MMAs round the consumers.
+// - The scheduler has two barriers that carry a tile's index from a cluster's first CTA to its
+//   second.
 //
 // Budgets
-//   Shared memory   Q, the K and V stages, and staging for O in what is left: see shared_bytes()
-//   Registers       S (keys / 2) + P (keys / 4) + O (value_dim / 2), and Q (head_dim / 4) where it
-//                   fits: at most 200 of 232 with two consumers, 132 of 160 with three
+// - Shared memory holds Q and the stages of K and V, and stages O in what is left.
+// - Registers hold S (keys / 2), P (keys / 4), O (value_dim / 2), and Q (head_dim / 4) where it
+//   fits. That is at most 200 of 232 with two consumers, and 132 of 160 with three.
+//
+// Choices, measured on an H100
+// - Clusters serve only long sequences, and never dims 64 and 96. Multicast gains 1 to 2% on long
+//   sequences by saving power; elsewhere, coupling two CTAs loses 3 to 5%.
+// - There is no L2 prefetch, because it gains nothing.
 #pragma once
 
 #include "attention/epilogue.cuh"
@@ -83,7 +96,7 @@ struct AttentionForward {
           work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
       load_next(shared_.k, keys_, params_.k, corner);
       publish_tile();
-      // Drawing late keeps the blocks level; this is just early enough to hide the round trip.
+      // Fetching late keeps the CTAs level; this is just early enough to hide the round trip.
       const int fetch_at = min(steps, 2);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {

@@ -1,4 +1,9 @@
-// A consumer warpgroup's walk over the key blocks of one tile, whatever loads them.
+// The forward mainloop for Hopper, which the dense and the paged kernel share. A consumer warpgroup
+// walks down the key blocks of one work tile. In each turn it issues S = Q K^T for one block and O
+// += P V for the block before, and then runs the softmax of S under that second MMA.
+//
+// `Shared` has the stages `k` and `v`, and their barriers `k_pipeline` and `v_pipeline`. With
+// `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -45,7 +50,7 @@ class ForwardMainloop {
 
   // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
   // softmax, `release_q()` runs once Q has been read for the last time, and `wind_up()` under the
-  // last product.
+  // last MMA.
   //
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.

@@ -24,11 +24,11 @@ struct RowTotals {
   }
 };
 
-// The softmax's own Carry, for weights that are rounded to `kElement`.
+// The softmax's own Carry, for a P that is rounded to `kElement`.
 template <Element kElement>
 struct SoftmaxCarry {
   // Each part starts this far below the row's maximum, in base 2. Beside one heavy key, float16
-  // would otherwise round to 0 the weights of many keys that together matter.
+  // would otherwise round to 0 the P of many keys that together matter.
   static constexpr float kDrop = kElement == Element::float16 ? 16 : 0;
 
   float4 sums;     // of the two rows, and the maxima to which those are relative
@@ -41,9 +41,10 @@ class OnlineSoftmax {
   explicit TT_DEVICE OnlineSoftmax(float to_log2)
       : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
-  // Replaces scores by weights relative to the running maximum. That stays behind unless a weight
-  // would exceed both 1 and the thread's sum, so most blocks need no exchange between lanes and no
-  // rescaling. A weight that dominates is still 1, and loses nothing when it is rounded.
+  // Replaces S by P = exp2(S - max). The running maximum stays behind unless an element of P would
+  // exceed both 1 and the thread's sum so far. Most blocks then need no exchange between lanes and
+  // no rescaling, which gains 3 to 9% on an H100 up to dim 192/128. An element that dominates its
+  // row is still exactly 1, and loses nothing when it is rounded.
   template <bool kFirstBlock = false, int kKeys, Element kElement>
   TT_DEVICE void absorb(Accumulator<kKeys>& scores, const SoftmaxCarry<kElement>& carry) {
     float shift[kThreadRows];

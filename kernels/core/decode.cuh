@@ -1,4 +1,4 @@
-// Conversions of the 8-bit and 4-bit formats. They give the bits that base/minifloats.hpp gives.
+// Conversions of the 8-bit and 4-bit formats. They give the same bits as src/base/minifloats.hpp.
 #pragma once
 
 #include "core/format.hpp"
@@ -160,7 +160,8 @@ struct Decoder {
       const Octet values = tiny_octet(codes[0]).times((127 + 126) * kExponentOnes).times(scale);
       return kInterleaved ? values : values.deinterleaved();
     } else {
-      // The way through float keeps NaN and infinity, and costs less than testing for them.
+      // The way through float16 and float32 takes five instructions a pair, and keeps NaN and
+      // infinity. Shifting bits and testing for those takes more.
       float values[8];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

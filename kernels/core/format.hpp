@@ -1,4 +1,5 @@
-// The block-scaled formats and where their scales lie, for host and device.
+// The block-scaled formats, for host and device: what each is made of, where its scales lie, and
+// how scales and codes are chosen.
 #pragma once
 
 #include "core/types.hpp"

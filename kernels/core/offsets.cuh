@@ -13,7 +13,7 @@ struct Prefix {
   int total;
 };
 
-// Over the block, for values of which 0 is the identity.
+// Over the CTA, for values of which 0 is the identity.
 template <class Combine>
 TT_DEVICE Prefix scan(int value, Combine combine) {
   constexpr int kWarps = kScheduleThreads / kWarpThreads;
@@ -35,7 +35,7 @@ TT_DEVICE Prefix scan(int value, Combine combine) {
   return prefix;
 }
 
-// Read by the whole block, a block's worth at a time. Sequences -1 and `count` are the gaps.
+// Read by the whole CTA, a CTA's worth at a time. Sequences -1 and `count` are the gaps.
 struct Offsets {
   static constexpr auto kMax = [](int a, int b) { return max(a, b); };
 

@@ -1,4 +1,5 @@
-// What the host and chunk.cuh agree on.
+// What the host shares with several operations' kernels: chunks, the gather kernel, and the budgets
+// of the warp-specialised kernels.
 #pragma once
 
 #include "core/schedule.hpp"

@@ -1,14 +1,15 @@
-// How a kernel finds its tiles, in a dense batch or a packed one.
+// Which keys a query sees, and the order of an attention kernel's work tiles, for host and device.
 //
 // A kernel keeps a tile of rows and streams blocks of columns past it. Rows are queries and columns
-// are keys, or the other way round with a transposed band.
+// are keys, or the other way round with a transposed band. Packed batches run on the same compiled
+// kernels as dense ones.
 #pragma once
 
 #include "core/types.hpp"
 
 namespace truetile::kernels {
 
-// Which keys a query sees. Full, causal and windowed masks are all a diagonal band.
+// Full, causal and windowed masks are all a diagonal band.
 struct Range {
   int begin = 0;
   int end = 0;
@@ -73,7 +74,7 @@ struct TileIndex {
 };
 
 // Heads are taken one at a time, so that the rows being streamed stay in L2. The last few go as a
-// group, with the longest tiles of all of them first, so that the blocks finish together.
+// group, with the longest tiles of all of them first, so that the CTAs finish together.
 struct TileOrder {
   u32 heads = 1;
   u32 tiles_per_head = 1;
@@ -162,7 +163,7 @@ struct RowTable {
 
 // What forward may write beside its 16-bit output, or in its place. Each is null if not wanted.
 struct UnroundedRows {
-  Strided<u8> residual;  // see residual.hpp
+  Strided<u8> residual;  // see residual_of() in attention/params.hpp
   Strided<float> out;
 };
 
@@ -233,7 +234,7 @@ struct TileFinder {
   }
 };
 
-// Which query heads a scheduled head stands for. In the key passes that is one of `parts` shares
+// Which query heads a scheduled head stands for. In the dKdV kernels that is one of `parts` shares
 // of a KV head's group.
 struct HeadSplit {
   u32 group = 1;  // query heads for each KV head

@@ -1,4 +1,5 @@
-// A block's asynchronous copies of rows into a tile. What is not there becomes zero.
+// Tiles on Ampere and later: cp.async copies into them, and mma.sync on them. A copy writes zeros
+// for what does not exist.
 #pragma once
 
 #include "core/decode.cuh"
@@ -9,6 +10,7 @@
 
 namespace truetile::kernels::sm80 {
 
+// Where a row of a tile comes from.
 struct SourceRow {
   const void* data;
   bool present;
@@ -105,9 +107,9 @@ class TileCopy {
   }
 };
 
-// A warp's products with tiles in shared memory, for one or more strips of 16 rows.
+// A warp's MMAs with tiles in shared memory, for one or more strips of 16 rows.
 
-// The left operand of the products below, for rows of a tile from `first_row` on.
+// The left operand of the MMAs below, for rows of a tile from `first_row` on.
 template <class Tile>
 TT_DEVICE auto rows_of_tile(const Tile& tile, int first_row) {
   const u32 lane = ptx::fresh_lane();

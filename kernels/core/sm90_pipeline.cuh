@@ -1,4 +1,5 @@
-// A ring of shared-memory stages between one producer thread and the consumer warpgroups.
+// What holds a warp-specialised kernel together: pipelines of shared-memory stages from a producer
+// to the consumer warpgroups, the ping-pong barrier, and the split of a CTA into roles.
 #pragma once
 
 #include "core/params.hpp"
@@ -9,8 +10,8 @@
 
 namespace truetile::kernels::sm90 {
 
-// With `kClusterSize` > 1 every block's producer writes into every block's stage, so a stage is
-// empty only when the consumers of all blocks have released it.
+// The barriers of a ring of stages. With `kClusterSize` > 1 every CTA's producer writes into every
+// CTA's stage, so a stage is empty only when the consumers of all CTAs have released it.
 template <int kStages, int kClusterSize = 1>
 struct Pipeline {
   ptx::Mbarrier full[kStages];
@@ -25,7 +26,7 @@ struct Pipeline {
   }
 };
 
-// One role's position in a ring.
+// One role's position in a pipeline.
 template <int kStages, int kClusterSize = 1>
 class PipelineState {
  public:
@@ -66,8 +67,8 @@ class PipelineState {
   u32 count_ = 0;
 };
 
-// Starts to load the ring's next stage, as soon as that is free. Blocks share the load unless each
-// needs rows of its own.
+// Starts to load the pipeline's next stage, as soon as that is free. CTAs share the load unless
+// each needs rows of its own.
 template <bool kShared = true, class Tile, int kStages, int kClusterSize>
 TT_DEVICE void load_next(Tile (&stages)[kStages], PipelineState<kStages, kClusterSize>& state,
                          const TensorMap& map, ptx::BoxCorner corner) {
@@ -85,8 +86,9 @@ TT_DEVICE void sync_warpgroup(int consumer) {
   ptx::named_barrier_sync(1 + consumer, kWarpgroupThreads);
 }
 
-// Warpgroups take turns to issue their products, so that the softmax of one runs under the products
-// of another. Each must take the same number of turns.
+// Ping-pong: warpgroups take turns to issue their MMAs, so that the softmax of one runs under the
+// MMAs of another. A turn lasts from wait() to signal(), and every warpgroup must take the same
+// number of turns.
 template <int kWarpgroups, bool kEnabled = true>
 class PingPongBarrier {
  public:
@@ -145,7 +147,7 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_
   }
   // What follows this kernel takes its end for the end of the one before as well.
   if constexpr (!kWaitsFirst) ptx::wait_for_previous_grid();
-  // A block must outlive its peer's arrivals on its barriers.
+  // A CTA must outlive its peer's arrivals on its barriers.
   if constexpr (kClusterSize > 1) ptx::cluster_sync();
 }
 

@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory, and their products.
+// Tiles on Hopper: wgmma on them, and TMA stores of the results.
 #pragma once
 
 #include "core/fragment.cuh"
@@ -72,7 +72,7 @@ TT_DEVICE void start_mma_accumulate(Accumulator<kN>& d, Operand<kDepth>& a, cons
 }
 
 // The same in two halves of N. ptxas refuses an instruction with more operands than a thread has
-// registers at launch, which is 128 in a block of four warpgroups.
+// registers at launch, which is 128 in a CTA of four warpgroups.
 template <Element kElement, int kN, int kDepth>
 TT_DEVICE void start_mma_accumulate_in_halves(Accumulator<kN>& d, Operand<kDepth>& a,
                                               const SmemTile<kElement, kDepth, kN>& b) {
@@ -89,7 +89,7 @@ TT_DEVICE void start_mma_accumulate_in_halves(Accumulator<kN>& d, Operand<kDepth
   ptx::wgmma_commit();
 }
 
-// Waits for the product that writes `d`, after which `kLater` more were started.
+// Waits for the MMA that writes `d`, after which `kLater` more were started.
 template <int kLater, int kN>
 TT_DEVICE void wait_mma(Accumulator<kN>& d) {
   ptx::wgmma_wait<kLater>();
@@ -185,7 +185,7 @@ class WarpStaging {
     }
   }
 
-  // The block's shared memory must outlast the stores that read it.
+  // The CTA's shared memory must outlast the stores that read it.
   TT_DEVICE void drain() const {
     if constexpr (kStagingColumns > 0) ptx::wait_for_store_reads<0>();
   }

@@ -1,4 +1,4 @@
-// Shared memory, and the layout of a tile of 16-bit elements in it.
+// Shared memory, and the layout of a typed tile in it.
 #pragma once
 
 #include "core/fragment.cuh"
@@ -78,7 +78,7 @@ struct alignas(1024) SmemTile {
     copy<kClusterSize>(map, corner, loaded);
   }
 
-  // A load whose bytes the barrier already expects. Each of `kClusterSize` blocks fetches its share
+  // A load whose bytes the barrier already expects. Each of `kClusterSize` CTAs fetches its share
   // of the rows for all of them.
   template <int kClusterSize = 1>
   TT_DEVICE void copy(const TensorMap& map, ptx::BoxCorner corner, ptx::Mbarrier& loaded) {

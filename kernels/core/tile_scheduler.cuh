@@ -1,4 +1,5 @@
-// The tile of a block, in kernels that have a block for each.
+// The tile schedulers of dense and packed attention. A portable kernel has one CTA for each work
+// tile. A Hopper kernel is persistent, and fetches its work tiles from an atomic counter.
 #pragma once
 
 #include "core/schedule.hpp"
@@ -17,7 +18,7 @@ struct DenseTile {
   int blocks;      // of columns, which start at the first that it sees
   int top_column;  // of the last block
 
-  // By all threads. False for a surplus block of a packed batch.
+  // By all threads. False for a surplus CTA of a packed batch.
   TT_DEVICE bool find(const Schedule& schedule, Anchor anchor, auto shape) {
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
@@ -42,11 +43,11 @@ namespace truetile::kernels::sm90 {
 
 // Hands out tile indices to persistent clusters, first come, first served.
 
-// Used by one thread of each block, and kept in shared memory to spare that thread's registers.
+// Used by one thread of each CTA, and kept in shared memory to spare that thread's registers.
 //
-// A cluster starts on the tile with its own number and draws once for each tile it works on. That
-// makes `tiles` draws in all, and the last wraps the counter to zero for the next launch. `counter`
-// is null when every tile has a cluster of its own.
+// A cluster starts on the tile with its own number and fetches once for each tile it works on. That
+// makes `tiles` fetches in all, and the last wraps the counter to zero for the next launch.
+// `counter` is null when every tile has a cluster of its own.
 template <int kClusterSize>
 class DynamicScheduler {
   static_assert(kClusterSize <= 2);
@@ -81,7 +82,7 @@ class DynamicScheduler {
  private:
   static TT_DEVICE bool leads() { return kClusterSize == 1 || ptx::cluster_rank() == 0; }
 
-  // The first block of a cluster tells the second which tile it drew.
+  // The first CTA of a cluster tells the second which tile it fetched.
   TT_DEVICE u32 send(u32 index) {
     collected_.wait(parity_);
     ptx::send_word(ptx::address_in_cta(ptx::shared_address(&letter_), 1), index,
@@ -97,7 +98,7 @@ class DynamicScheduler {
     return index;
   }
 
-  ptx::Mbarrier delivered_;  // used in the second block
+  ptx::Mbarrier delivered_;  // used in the second CTA
   ptx::Mbarrier collected_;  // used in the first
   u32 letter_;
   u32 parity_;
@@ -106,7 +107,7 @@ class DynamicScheduler {
 
 // The tiles of a persistent kernel: how the producer finds them, and what it tells the consumers.
 
-// One block's part of a tile. The cluster's column blocks are walked from `top_column` down.
+// One CTA's part of a tile. The cluster's column blocks are walked from `top_column` down.
 struct WorkTile {
   Sequence sequence;
   int head;
@@ -135,9 +136,9 @@ struct WorkTile {
   }
 };
 
-// Lives in shared memory. One thread describes tiles on it, and consumers read a description for as
-// long as they work on the tile. The producer cannot hand out a tile until all have started on the
-// one before, so it never comes round to a slot in use.
+// Lives in shared memory. One thread describes work tiles in it, and consumers read a description
+// for as long as they work on the tile. The producer cannot hand out a tile until all have started
+// on the one before, so it never comes round to a slot in use.
 template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnchor>
 class TileScheduler {
  public:
@@ -148,7 +149,7 @@ class TileScheduler {
 
   TT_DEVICE Slot& operator[](u32 tile) { return slots_[tile % kSlots]; }
 
-  // Every tile but the first needs a draw, which may be made ahead of time.
+  // Every tile but the first needs a fetch, which may be made ahead of time.
   TT_DEVICE u32 fetch(const Schedule& schedule) const { return dynamic_.fetch(schedule.counter); }
 
   TT_DEVICE void describe(const Schedule& schedule, u32 tile, u32 fetched) {

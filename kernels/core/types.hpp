@@ -14,7 +14,7 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpRows = 16;       // accumulator rows that one warp holds
 inline constexpr int kWarpgroupRows = 64;  // the M of every wgmma
 
-// What a block may have on sm_86, sm_89 and sm_120.
+// What a CTA may have on sm_86, sm_89 and sm_120.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 // Matrix instructions in one part of a long sum: see long_sum.cuh.

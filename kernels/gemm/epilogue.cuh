@@ -1,3 +1,6 @@
+// What the GEMM kernels do with their sums. A long K is summed in parts by an outer loop, which
+// carries them in local memory (core/long_sum.cuh). The inner loop and its registers stay as they
+// are, and a sum of one part never touches the carry.
 #pragma once
 
 #include "core/element.cuh"
@@ -7,7 +10,7 @@
 namespace truetile::kernels {
 
 // Calls `add(first, end)` for each `part` of the steps, and at least once. It adds those steps to
-// `sums`, and leaves no product running.
+// `sums`, and leaves no MMA running.
 template <class Sums>
 TT_DEVICE void sum_in_parts(Sums& sums, int steps, int part, auto add) {
   constexpr int kCount = sizeof(Sums) / sizeof(float);

@@ -1,5 +1,11 @@
-// The first pass of the fast route. It folds the rows that the product needs at once, and the
-// product folds the others as it runs.
+// Folding, which turns MX operands into plain e4m3 for the fast route (sm90_fp8.cuh). The Fold
+// kernel is that route's first pass. It folds the rows that the GEMM needs at once, a warp to a
+// row, and the GEMM folds the others as it runs.
+//
+// The device decides whether folding was accurate enough. So the host launches all four kernels
+// (fold, the FP8 GEMM, widen and the exact GEMM), and each reads the verdict. The two with nothing
+// to do cost 1.4 us on an H100. The verdict and the counts lie in the call's scratch, and the first
+// pass sets them, so other kernels may come between the four.
 #pragma once
 
 #include "core/decode.cuh"
@@ -77,7 +83,7 @@ TT_DEVICE u32 halves_of(u32 bytes, int pair) {
   return kFormat == Format::mxfp8 ? ptx::e4m3x2_to_f16x2(codes) : e5m2x2_to_f16x2(codes);
 }
 
-// How a warp folds a row (fold_row.cuh), and judges what that loses.
+// How a warp folds a row, and judges what that loses.
 class RowFolding {
  public:
   // Returns whether the row folds well.
@@ -234,8 +240,9 @@ class Fold {
   }
 };
 
-// Whether the product of the folded operands is accurate enough to keep. Every kernel of the fast
-// route asks for itself. The product goes by the first pass, and those after it by all rows.
+// The verdict says whether the GEMM of the folded operands is accurate enough to keep. Every kernel
+// of the fast route asks for itself. The GEMM goes by the first pass, and those after it by all
+// rows.
 
 // For a whole warp.
 TT_DEVICE bool early_rows_fold_well(const FoldReports& reports) {
@@ -252,9 +259,9 @@ TT_DEVICE bool early_rows_fold_well(const FoldReports& reports) {
   return !ptx::any_lane(refused != 0);
 }
 
-// For the kernels that follow the FP8 product. They start only once all its blocks have, and have
-// waited for the reports, so they keep no block from the rows that they wait for. If they have
-// nothing to do they leave once all is folded, but for one thread that keeps the stream in order.
+// For the kernels that follow the FP8 GEMM. They start only once all its CTAs have, and have waited
+// for the reports, so they keep no CTA from the rows that they wait for. If they have nothing to do
+// they leave once all is folded, but for one thread that keeps the stream in order.
 TT_DEVICE bool leaves_to_fast_route(const FoldReports& reports) {
   if (reports.data == nullptr) return false;
   ptx::let_next_grid_launch();

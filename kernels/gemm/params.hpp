@@ -1,3 +1,5 @@
+// What the host and the kernels of the block-scaled GEMM agree on. "Features" are the rows of the
+// weights, and "tokens" those of the activations.
 #pragma once
 
 #include "core/format.hpp"
@@ -6,7 +8,7 @@
 
 namespace truetile::kernels {
 
-// The (tokens, features) result of a product: sum * alpha * factors + bias.
+// The (tokens, features) result of a GEMM: sum * alpha * factors + bias.
 struct GemmResult {
   void* data;
   i64 row_stride;
@@ -19,9 +21,9 @@ struct GemmResult {
 };
 
 inline constexpr int kFoldThreads = 1024;
-inline constexpr int kFoldPanelRows = 256;  // the product waits for this many at a time
+inline constexpr int kFoldPanelRows = 256;  // the GEMM waits for this many at a time
 
-// The state of the rows that are folded under the product.
+// The state of the rows that are folded under the GEMM.
 struct LateRows {
   u32 next_place;
   u32 rows_left;
@@ -48,11 +50,11 @@ struct OperandRow {
   u32 index;
 };
 
-// Rows have places in the order in which the product needs them: the tokens of its first group of
+// Rows have places in the order in which the GEMM needs them: the tokens of its first group of
 // tiles, every feature, and the other tokens.
 struct FoldParams {
   FoldedOperand operands[2];  // tokens and features
-  u32* reports;               // from each block of the first pass: nonzero if a row folds badly
+  u32* reports;               // from each CTA of the first pass: nonzero if a row folds badly
   LateRows* late;
   int columns;
   u32 leading_tokens;
@@ -75,7 +77,7 @@ struct FoldParams {
 
 inline constexpr int kWidenThreads = 256;
 inline constexpr int kWidenSpan = 1024;  // the columns that a warp takes at a time
-inline constexpr int kStepDepth = 128;   // the K of one step of a product
+inline constexpr int kStepDepth = 128;   // the K of one step of a GEMM
 
 // Of one row in one step.
 constexpr int step_bytes(Format format) { return kStepDepth / elements_per_byte(format); }
@@ -120,10 +122,6 @@ struct PrepareCublasLtParams {
 
 namespace truetile::kernels::sm80 {
 
-// What the host and the portable block-scaled product agree on.
-//
-// "Features" are the rows of the weights and "tokens" those of the activations.
-
 inline constexpr int kGemmWarps = 8;
 inline constexpr int kWarpFeatures = 32;
 inline constexpr int kActivationStages = 2;
@@ -165,17 +163,12 @@ struct GemmParams {
 
 namespace truetile::kernels::sm90 {
 
-// What the host and the kernels of the block-scaled product agree on.
-//
-// "Features" are the rows of the weights and "tokens" those of the activations. The wide and FP8
-// kernels compute the transposed product, so that a tile can have as few as 32 tokens.
-
 inline constexpr int kGemmWarpgroups = 2;
 inline constexpr int kTileFeatures = kGemmWarpgroups * kWarpgroupRows;
 inline constexpr int kPanelDepth = 64;     // the K of 128 bytes of widened activations
 inline constexpr int kStagedTokens = 128;  // of the result in shared memory at once
 inline constexpr int kMostSplits = 8;      // the largest portable cluster
-inline constexpr int kFoldingWarps = 3;    // in a block of the FP8 kernel
+inline constexpr int kFoldingWarps = 3;    // in a CTA of the FP8 kernel
 
 inline constexpr int kSkinnyTokens = 16;
 inline constexpr int kSkinnyFeatures = 64;  // the most in one pass
@@ -226,7 +219,7 @@ struct GemmConfig {
 };
 
 struct GemmTiling {
-  int feature_tiles;  // of a whole pair of blocks, where there are pairs
+  int feature_tiles;  // of a whole pair of CTAs, where there are pairs
   int token_tiles;
   int tile_tokens;  // half the kernel's, if activations come as two terms
   int group;        // the token tiles that are walked together, to share the L2 cache

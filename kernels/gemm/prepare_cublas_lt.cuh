@@ -1,8 +1,6 @@
 // Writes what cuBLASLt needs beside the codes: both operands' scales, swizzled and padded with
-// zeros, the bias without gaps, and one factor for alpha and the global scales.
-//
-// Roles     none. A warp takes one tile of scales at a time, and each lane 16 bytes of it.
-// Budget    no shared memory.
+// zeros, the bias without gaps, and one factor for alpha and the global scales. A warp takes one
+// tile of scales at a time, and each lane 16 bytes of it.
 #pragma once
 
 #include "gemm/epilogue.cuh"

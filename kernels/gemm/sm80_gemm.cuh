@@ -1,14 +1,24 @@
-// The exact block-scaled product for any GPU from Ampere on. widen.cuh has prepared the
-// activations.
+// The exact block-scaled GEMM from Ampere on, after widen.cuh has prepared the activations. A CTA
+// takes one tile:
 //
-// Roles     none. A block takes one tile. Each of its eight warps takes 32 features and all of the
-//           tile's tokens, so a weight is decoded once, in registers, as mma's right operand. Warps
-//           with the same features take turns along K, a step each in a round, and are added up in
-//           a fixed order.
-// Barriers  one in each round, or none if no warps share activations. A round's copies are started
-//           during the round before.
-// Budget    64 KiB for two stages of activations, which later carry the sums. 32 KiB for one stage
-//           of FP8 weights, whose second stage is 32 registers. Up to 128 registers of sums.
+//   tokens by features   warps along K   for
+//   16 by 32             8               few tokens, where the bottleneck is one read of the
+//   weights 64 by 128            2               problems too small to fill the GPU with the next
+//   tile 128 by 256           1               the rest
+//
+// There are no roles. Each of the eight warps takes 32 features and all of the tile's tokens, so a
+// weight is decoded only once, in registers, as mma's right operand. That matters most before
+// sm_89, where no instruction converts E4M3. Warps with the same features divide K, a step each in
+// a round, and are added up in a fixed order.
+//
+// A round's copies start during the round before, and a round has one __syncthreads, or none if no
+// warps share activations. Half the warps start their copies a quarter of a round late, so a tensor
+// core has work from one of its two warps while the other copies. Spreading the copies among the
+// MMAs made ptxas spill.
+//
+// Two stages of activations take 64 KiB, and later carry the sums. One stage of FP8 weights takes
+// 32 KiB. Their second stage is 32 registers, so the tile fits in 99 KiB. The sums take up to 128
+// registers.
 #pragma once
 
 #include "core/decode.cuh"
@@ -21,7 +31,7 @@
 
 namespace truetile::kernels::sm80 {
 
-// The widened activations of the portable product, a step at a time, for the warps that share them.
+// The widened activations of the portable GEMM, a step at a time, for the warps that share them.
 //
 // Of two terms, the second lies eight rows below the first, so that one lane holds both sums.
 // Rows past the last token are not copied: they hold anything, and reach only their own sums.
@@ -48,7 +58,7 @@ class GemmActivations {
     read_address_ = stages[0].slice_address(0, 0, ptx::lane());
   }
 
-  // A thread copies one chunk of each row in a band of eight.
+  // A thread copies one chunk of each row in a group of eight.
   TT_DEVICE void start_load(int stage, int step) {
     const u32 destination = destination_ + stage * Tile::kBytes;
     const int rows = step < params_.steps ? rows_ : 0;
@@ -79,9 +89,9 @@ class GemmActivations {
   u32 read_address_;
 };
 
-// One warp's 32 features of the portable product, a step at a time. The codes pass through a buffer
-// of the warp's own. Scales go straight to registers, a byte at a time, since a row of them can
-// start and end anywhere.
+// One warp's 32 features of the portable GEMM, a step at a time. The codes pass through a buffer of
+// the warp's own. Scales go straight to registers, a byte at a time, since a row of them can start
+// and end anywhere.
 //
 // Column c of the warp's mma tile j is feature 8 (c / 2) + 2 j + c % 2, so that each lane ends up
 // with the sums of eight neighbouring features.
@@ -199,7 +209,7 @@ class GemmWeights {
   u32 next_scales_[kFeatureTiles][kScales];
 };
 
-// From a warp's sums to the result of the portable product, straight from registers.
+// From a warp's sums to the result of the portable GEMM, straight from registers.
 
 // The sums of 16 rows. A lane has two of the rows, and eight neighbouring features.
 using RowSums = float[kFeatureTiles][4];
@@ -368,7 +378,7 @@ class Gemm {
     }
   }
 
-  // Leaves the totals with the warps of turn 0.
+  // Leaves the totals with the warps whose warp_k is 0.
   static TT_DEVICE void reduce_warps_k(Shared& shared, int warp_k, Sums& sums) {
     const auto for_each_part = [&](int source, auto visit) {
 #pragma unroll

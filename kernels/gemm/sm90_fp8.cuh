@@ -1,11 +1,17 @@
-// The product of two folded operands (fold.cuh) on the FP8 tensor cores.
+// The GEMM of two folded operands (fold.cuh) on Hopper's FP8 tensor cores, in tiles of 128 features
+// by 256 tokens.
 //
-// Roles     warp 0 loads both operands; warps 1 to 3 fold the rows of later tiles; two consumer
-//           warpgroups have 64 features each.
-// Barriers  one ring, and in global memory a count of the rows left to fold in each panel.
-// Budget    the tensor cores' own sums keep about 14 bits, so each step's 128 products are added to
-//           float32 sums apart. Those take 128 registers, which leaves room for a step's sums of
-//           half the tokens at a time. One warpgroup adds while the other multiplies.
+// Power is the bottleneck: other orders of tiles, cache hints, weights in registers and prefetching
+// the rows to fold gain nothing on an H100. The tensor cores' own sums keep about 14 bits, so they
+// are added to float32 sums after every 128 of K. Those take 128 registers, which leaves room for
+// one step's sums of half the tokens at a time. One warpgroup adds while the other multiplies.
+//
+// Roles
+// - Warp 0 loads both operands into one pipeline. Before a tile it waits for a count in global
+//   memory, of the rows left to fold in each of the tile's panels.
+// - Warps 1 to 3 fold the rows of later tiles. That gains 4% at 8192^3, where a quarter of the rows
+//   are left to the first pass. The cost model leaves that pass more where tiles would wait.
+// - Two consumer warpgroups have 64 features each.
 #pragma once
 
 #include "core/sm90_pipeline.cuh"
@@ -16,10 +22,10 @@
 
 namespace truetile::kernels::sm90 {
 
-// Folds the rows that the first pass left, in spare warps of the FP8 product.
+// Folds the rows that the first pass left, in spare warps of the FP8 GEMM.
 //
-// Warps draw rows from one counter, and wait for nothing. So a row that a tile needs is either with
-// a running warp or left for the tile's own block to draw, however few blocks are resident.
+// Warps fetch rows from one counter, and wait for nothing. So a row that a tile needs is either
+// with a running warp or left for the tile's own CTA to fetch, however few CTAs are resident.
 TT_DEVICE void fold_late_rows(const FoldParams& params) {
   if (params.early_rows == params.rows()) return;
   const bool leads = ptx::lane() == 0;
@@ -44,7 +50,7 @@ TT_DEVICE void fold_late_rows(const FoldParams& params) {
 TT_DEVICE void wait_until_folded(const FoldParams& params, TileCorner corner) {
   if (params.early_rows == params.rows()) return;
   const auto wait = [](const FoldedOperand& operand, int row) {
-    // The second block of a pair can lie past the last feature.
+    // The second CTA of a pair can lie past the last feature.
     ptx::wait_for_zero(operand.rows_left + min(row, operand.rows - 1) / kFoldPanelRows);
   };
   wait(params.operands[0], corner.token);
@@ -143,7 +149,7 @@ class Fp8Gemm {
         for (int half = 0; half < 2; ++half) {
           Accumulator<kHalf> part;
           start_mma_transposed(part, weights, stage.tokens[half]);
-          // Waiting for the next stage here keeps it out of the time between two products.
+          // Waiting for the next stage here keeps it out of the time between two MMAs.
           if (half == 1) {
             state.advance();
             if (step < params.tiling.steps) state.wait_until_full();

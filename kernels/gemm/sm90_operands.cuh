@@ -1,5 +1,6 @@
-// Quantised rows in shared memory, a step of 128 columns at a time. TMA brings the codes. Rows of
-// scales are too short and too odd for it, and are copied in aligned words, as [word][row].
+// Quantised rows in shared memory, a step of 128 columns at a time. TMA brings the codes. A row of
+// scales can start at any byte, and repacking them would need scratch in proportion to the weights,
+// so cp.async copies them in aligned words, as [word][row].
 #pragma once
 
 #include "core/decode.cuh"

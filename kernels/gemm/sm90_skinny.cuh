@@ -1,11 +1,16 @@
-// The exact block-scaled product for up to 16 tokens, where the job is one read of the weights. It
-// is a single launch with no scratch.
+// The exact block-scaled GEMM for Hopper, for up to 16 tokens. It is a single launch with no
+// scratch. On an H100 it takes 21 us at 16x7168x7168, where the wide kernel takes 26 at 32 tokens.
 //
-// Roles     none. A block takes up to 64 features in a pass, as tiles of eight, so that any N fills
-//           the GPU evenly. Its warps take turns along K, a step each in a round. The weights are
-//           mma's right operand, and the warp's own activations its left.
-// Barriers  each warp loads for itself, and waits for the others only to add up a pass.
-// Budget    8 KiB of weights and 4 KiB of activations a warp. The latter also carry its sums.
+// With FP8 weights the bottleneck is one read of them. With FP4 weights and more than 8 tokens it
+// is instruction issue, since an mma takes the issue time of about five other instructions.
+//
+// There are no roles. A CTA takes up to 64 features in a pass. The weights are the 8-wide right
+// operand of mma.sync, so any number of features divides evenly among the SMs. The 16 warps divide
+// K, a step of 128 each in a round, and wait for each other only to add up a pass.
+//
+// Each warp loads for itself by TMA, on barriers of its own, and its activations a round ahead.
+// Plain loads left all warps waiting at once, and cp.async is 2 us slower at 16 tokens. A warp has
+// 8 KiB for weights, and 4 KiB for activations, which later carry its sums.
 #pragma once
 
 #include "core/sm90_pipeline.cuh"
@@ -15,8 +20,8 @@
 
 namespace truetile::kernels::sm90 {
 
-// One warp's rounds of weights in the skinny product, over all its block's passes. They go through
-// two stages, in parts: a whole round of FP4, or half the features of a round of FP8.
+// One warp's rounds of weights in the skinny GEMM, over all its CTA's passes. They go through two
+// stages, in parts: a whole round of FP4, or half the features of a round of FP8.
 TT_DEVICE int first_pass(const SkinnyParams& params) { return blockIdx.x * params.pass_features; }
 TT_DEVICE int pass_step(const SkinnyParams& params) { return gridDim.x * params.pass_features; }
 
@@ -137,8 +142,8 @@ class SkinnyWeights {
   ScaleRow scale_rows_[kLaneRows];
 };
 
-// One warp's activations in the skinny product: loaded a round ahead as they are, and widened in
-// the order of the weights' Decoder.
+// One warp's activations in the skinny GEMM: loaded a round ahead as they are, and widened in the
+// order of the weights' Decoder.
 template <Format kWeights>
 class SkinnyActivations {
  public:

@@ -1,4 +1,6 @@
-// Which tiles of the product a block works on.
+// The tile scheduler and the epilogue that Hopper's wide and FP8 GEMM kernels share. The host
+// launches no more clusters than keep the waves as few, because the power that further ones would
+// draw buys clock speed.
 #pragma once
 
 #include "core/sm90_pipeline.cuh"
@@ -14,7 +16,7 @@ struct TileCorner {
   int token;
 };
 
-// A cluster is either a pair of blocks with the same tokens, or one block for each split of K.
+// A cluster is either a pair of CTAs with the same tokens, or one CTA for each split of K.
 template <int kPair>
 class GemmTileScheduler {
  public:
@@ -42,8 +44,8 @@ class GemmTileScheduler {
   const GemmTiling& tiling_;
 };
 
-// Loads a tile of activations in two halves, which start `distance` rows apart. Each block of a
-// pair fetches one half for both.
+// Loads a tile of activations in two halves, which start `distance` rows apart. Each CTA of a pair
+// fetches one half for both.
 template <int kPair, class Tile>
 TT_DEVICE void load_halves(Tile& tile, const TensorMap& map, ptx::BoxCorner corner, int distance,
                            ptx::Mbarrier& loaded) {
@@ -69,7 +71,7 @@ using ResultStaging = SmemTile<Element::bfloat16, kStagedTokens, kWarpgroupRows>
 // Made at the start of a tile, so that what it reads from memory has arrived by the end.
 class Epilogue {
  public:
-  // `warp` counts the block's consumer warps.
+  // `warp` counts the CTA's consumer warps.
   TT_DEVICE Epilogue(const GemmParams& params, TileCorner corner, int warp)
       : params_(params),
         result_(params.result),
@@ -106,8 +108,7 @@ class Epilogue {
   }
 
   // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are
-  // dealt out among the blocks, and `inbox` may be any shared memory that the mainloop has done
-  // with.
+  // dealt out among the CTAs, and `inbox` may be any shared memory that the mainloop has done with.
   template <int kTokens>
   TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, float4* inbox,
                                       ptx::Mbarrier& delivered) const {

@@ -1,12 +1,20 @@
-// The exact block-scaled product for any number of tokens. The weights stay packed until they are
-// in registers, where they are widened to bfloat16 as wgmma's left operand. The activations come
-// widened (widen.cuh).
+// The exact block-scaled GEMM for Hopper, for any number of tokens. It computes the transposed
+// result W A^T, in tiles of 128 features by 32 to 256 tokens. The weights stay packed until they
+// are in registers, where they are widened to bfloat16 as wgmma's left operand. So they cross L2
+// packed, and only the activations need a pass and scratch (widen.cuh).
 //
-// Roles     warp 0 loads the weights and warps 2 and 3 their scales, into one ring; warp 1 loads
-//           the activations into another; two consumer warpgroups have 64 features each.
-// Barriers  the two rings. Only warp 1 waits for the widening pass, so weights stream under it.
-// Budget    a step is 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while
-//           the tensor cores multiply the one before.
+// Reading the weights is the bottleneck with few tokens, and the tensor cores with many. A step is
+// 128 of K, in two panels. A warpgroup widens one panel, 16 registers, while the tensor cores
+// multiply the one before. Where tiles are few, K is split over a cluster and summed through its
+// shared memory, with no scratch, no atomics and a fixed order. From 17 to 128 tokens, the widening
+// pass and that sum add a fixed 8 us or so on an H100.
+//
+// Roles
+// - Warp 0 loads the weights, and warps 2 and 3 their scales, into weight_pipeline.
+// - Warp 1 loads the activations into token_pipeline. Only it waits for the widening pass, so the
+//   weights stream under that.
+// - Two consumer warpgroups have 64 features each. splits_delivered counts the bytes of the sums
+//   that they receive from the cluster.
 #pragma once
 
 #include "core/sm90_pipeline.cuh"
@@ -147,7 +155,7 @@ class WideGemm {
     const Reader reader(params.weights, warp * kWarpRows + fragment_row(0));
     WeightState weights(shared.weight_pipeline);
     TokenState tokens(shared.token_pipeline);
-    // A stage is free once the product that used it is complete: only then have its loads finished.
+    // A stage is free once the MMA that used it is complete: only then have its loads finished.
     WeightState used_weights(shared.weight_pipeline);
     TokenState used_tokens(shared.token_pipeline);
     const auto release_last_step = [&] {

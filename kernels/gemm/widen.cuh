@@ -1,10 +1,9 @@
-// The first pass of the exact route: the activations, as bfloat16 and in the weights' order.
+// The first pass of the exact route. It writes the activations as bfloat16, and float16 ones as two
+// terms, one after the other. Memory bounds it.
 //
-// The order of K does not matter to a product. In the product kernel, lane t of a quad decodes the
-// whole of block t of each 128 columns, and the tensor cores take one pair from each lane in turn.
-// So pair i of block t goes to place 4 i + t.
-//
-// float16 becomes two terms, one after the other.
+// It also reorders K, which does not change a GEMM. In the GEMM kernel, lane t of a quad then
+// decodes 32 consecutive weights, run t of each 128, with one 16- or 32-byte load and one MX scale.
+// The tensor cores take one pair from each lane in turn, so pair i of run t goes to place 4 i + t.
 #pragma once
 
 #include "core/decode.cuh"

@@ -1,4 +1,4 @@
-// What the host and the MLA kernel agree on.
+// What the host and the MLA kernels agree on.
 #pragma once
 
 #include "core/params.hpp"

@@ -1,10 +1,12 @@
-// Multi-head latent attention from Ampere on, for one or two strips of 16 rows a block.
+// Multi-head latent attention from Ampere on, for one or two strips of 16 rows a CTA.
 //
-// Four warps share a strip. Each holds a quarter of Q's columns in registers, and multiplies those
-// by a block of 32 keys. They add their scores through shared memory, all four take the softmax,
-// and each sums 128 columns of the values, which are the very ones that it has just read as keys.
+// Q and O are too wide for one warp's registers, so four warps share a strip. Each holds a quarter
+// of Q's columns, and multiplies those by a block of 32 keys. They add their scores through shared
+// memory, all four take the softmax, and each computes 128 columns of O += P V. Those values are
+// the columns that it has just read as keys, so a strip reads a block from shared memory only
+// twice.
 //
-// Shared memory: two blocks of keys, and the scores of every warp.
+// Shared memory holds two blocks of keys, and the scores of every warp.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -114,7 +116,7 @@ class MlaDecode {
     return q;
   }
 
-  // The sum is in the same order in every warp, so that all four get the same weights.
+  // The sum is in the same order in every warp, so that all four get the same P.
   static TT_DEVICE void score(Accumulator<kKeys> (&scores)[1], const Queries (&q)[1],
                               const Block& block, Shared& shared, int warp) {
     const u32 quarter = warp % kQuarters;

@@ -1,27 +1,44 @@
-// Multi-head latent attention over a paged cache, for 64 rows of (query, head) a block. Its items,
-// loads and results are those of paged attention: see paged/params.hpp.
+// Multi-head latent attention over a paged cache for Hopper, with 64 rows of (query, head) a CTA. A
+// key has 576 columns, and its first 512 are its value. The work tiles, KV loader, partial results
+// and merge are those of paged attention.
+//
+// Memory is the bottleneck up to 64 rows a request, and arithmetic above that or with an e4m3
+// cache. O alone takes half of the register file, so the mainloop is split by role: one warpgroup
+// computes S = Q K^T and P for blocks of 32 keys, and two others compute O += P V. P V waits until
+// the next Q K^T is issued, and so runs under the next softmax. Without that the kernel is 8%
+// slower on an H100.
 //
 // Roles
-//   Warp 0       finds items and posts them on the board.
-//   Warp 1       looks up pages and loads blocks of 32 keys. In a cluster it loads half of each
-//                block for both.
-//   Finishers    load Q, and zero the keys past a request's end or widen an e4m3 cache. They are
-//                warp 2, and for e4m3 warp 3 as well.
-//   Scorer       one warpgroup: Q K^T from registers, and softmax.
-//   Outputs      two warpgroups: P V, for 256 columns each.
+// - Warp 0 finds work tiles.
+// - Warp 1 is the KV loader. In a cluster it loads half of each block for both CTAs.
+// - The convert warps load Q, and zero the keys past a request's end or widen an e4m3 cache. They
+//   are warp 2, and for e4m3 warp 3 as well.
+// - The scorer is one warpgroup, which holds most of Q in registers.
+// - The outputs are two warpgroups, with 256 columns of O each.
 //
-// Barriers of a stage, in order
-//   landed       from the loader to the finishers, for the blocks that need them
-//   ring.full    to the scorer
-//   weighed      to the outputs, which can now rescale
-//   turns        to the outputs again, once the next Q K^T is issued, so that P V fills the tensor
-//                cores during the next softmax
-//   ring.empty   back to whoever writes the stages, in both blocks of a cluster
+// The barriers of a stage, in order
+// - landed leads from the loader to the convert warps, for the blocks that need them.
+// - pipeline.full leads to the scorer.
+// - p_ready tells the outputs that they can rescale.
+// - qk_issued tells them that they can start P V.
+// - pipeline.empty leads back to whoever writes the stages, in both CTAs of a cluster.
 //
 // Budgets
-//   Registers    Two thirds of Q take 96 of the scorer's 144, and O 128 of an output thread's 160.
-//                No operand of a wgmma can lie in the first 24, so neither has more to give.
-//   Shared       24 KiB for the rest of Q, and 144 to 198 for stages. P has no place of its own.
+// - Two thirds of Q take 96 of the scorer's 144 registers, and O takes 128 of an output thread's
+//   160. No operand of a wgmma can lie in the first 24, so neither has more to give.
+// - Shared memory has 24 KiB for the rest of Q, and 144 to 198 for stages. P overwrites its block's
+//   rotary columns, which leaves room for five stages, so loads never wait for the MMAs.
+//
+// Choices, measured on an H100
+// - Q arrives through the stages, so the next work tile's is fetched under this one's last blocks.
+// - A stage keeps every eight keys together. One TMA copy fetches them whole, so pages of 8 are as
+//   fast as pages of 64.
+// - Up to 64 rows there are four stages and no cluster. With a fifth, some SMs take more than their
+//   part of the memory bandwidth, and small batches are 3% slower.
+// - Above 64 rows there are five stages, and two CTAs share their keys by multicast, which gains
+//   2%.
+// - An e4m3 cache is widened into the stages. The MMAs are then those of the 16-bit kernel, so it
+//   serves any number of heads.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -34,9 +51,9 @@ namespace truetile::kernels::sm90 {
 
 // The shared memory of the MLA kernel.
 
-// A block of keys, whose first 512 columns are its values. Once it is scored, each key's weights
-// for the 64 rows take the place of its other 64 columns. Before an item's blocks, two stages hold
-// its queries.
+// A block of keys, whose first 512 columns are its values. Once it is scored, each key's column of
+// P, for the 64 rows, takes the place of its other 64 columns. Before a work tile's blocks, two
+// stages hold its queries.
 template <MlaConfig kConfig>
 using MlaStage = SmemTile<kConfig.mma_element(), kMlaKeys, kMlaKeyColumns, true>;
 
@@ -82,13 +99,13 @@ struct MlaShared {
       return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
   }
 
-  // The block's first row of an item.
+  // The CTA's first row of a work tile.
   static TT_DEVICE int first_row(const PagedWorkTile& work) {
     return work.row + (kConfig.cluster_size > 1 ? ptx::cluster_rank() * kWarpgroupRows : 0);
   }
 };
 
-// The warpgroup of the MLA kernel that holds Q, and turns blocks of keys into weights.
+// The warpgroup of the MLA kernel that holds Q, and turns blocks of keys into P.
 template <MlaConfig kConfig>
 class MlaScorer {
  public:
@@ -176,7 +193,7 @@ class MlaScorer {
       signal_qk_issued(stage);
       stage = stages_.stage();
       stages_.advance();
-      // Under the product, since even a barrier that is ready takes over 100 cycles to say so.
+      // Under the MMA, since even a barrier that is ready takes over 100 cycles to say so.
       if (key != last_key) stages_.wait_until_full();
       wait_mma<0>(scores);
       if (key > plain_key) [[unlikely]] {
@@ -232,7 +249,7 @@ class MlaScorer {
     probs.template round_into<kElement>(rounded);
     ptx::store_pair(places.corrections + stage * sizeof(shared_.corrections[0]), corrections.x,
                     corrections.y);
-    sync_warpgroup(0);  // all four warps have read the columns that the weights replace
+    sync_warpgroup(0);  // all four warps have read the columns that P replaces
 #pragma unroll
     for (int key = 0; key < kMlaKeys; key += kMmaDepth) {
       ptx::store_matrices_transposed(places.probs + stage * MlaStage<kConfig>::kBytes +
@@ -255,7 +272,7 @@ class MlaScorer {
     send(ends);
   }
 
-  // To the outputs, at the end of an item or of a part.
+  // To the outputs, at the end of a work tile or of a part.
   TT_DEVICE void send(const RowEnd (&ends)[kThreadRows]) {
     ends_.wait_until_empty();
     const int lane = ptx::fresh_lane();
@@ -274,7 +291,7 @@ class MlaScorer {
   PipelineState<1> ends_;
 };
 
-// A warpgroup of the MLA kernel that sums half of the columns of the weighted values.
+// A warpgroup of the MLA kernel that computes half of the columns of O = P V.
 template <MlaConfig kConfig>
 class MlaOutput {
  public:
@@ -329,7 +346,7 @@ class MlaOutput {
     wait_for_p();
     const float2 corrections =
         shared_.corrections[stages_.stage()][warp_ % 4 * 8 + ptx::lane() / 4];
-    ptx::fence_async_proxy();  // for the scorer's weights, which has no time to wait for it
+    ptx::fence_async_proxy();  // on behalf of the scorer, which has no time for it
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
     shared_.qk_issued[stages_.stage()].wait(stages_.parity());

@@ -1,5 +1,10 @@
-// Writes tokens to their slots of a paged cache. A slot outside the pool is skipped, and of
-// tokens that share a slot the last stays.
+// The two kernels that write a paged cache. Memory bounds both, and a thread moves eight columns at
+// a time.
+//
+// AppendKv writes tokens to their slots. It skips a slot outside the pool, and of tokens that share
+// a slot the last stays. StepCache runs before the attention of kvcache_attention(). There a row of
+// a cache is one page, and with left padding every key is a page, so the paged kernels know nothing
+// of either.
 #pragma once
 
 #include "core/element.cuh"

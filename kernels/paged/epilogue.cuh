@@ -1,5 +1,5 @@
-// How an item's rows leave: as results, or as parts for merge_splits.cuh. Their statistics and
-// addresses are settled first, while the last product is still running.
+// How a work tile's rows leave: as results, or as partial results for merge_splits.cuh. Their
+// statistics and addresses are settled first, while the last MMA is still running.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -17,7 +17,7 @@ struct alignas(16) RowEnd {
   u16 partial;  // float32 if so
 };
 
-// Writes the LSEs of the thread's two rows, or their weights and what the merge has to know.
+// Writes the LSEs of the thread's two rows, or their denominators and what the merge has to know.
 TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTile& work,
                                 const PackedRows& rows, RowTotals totals,
                                 const CacheFactor& value_scale, RowEnd (&ends)[kThreadRows]) {

@@ -1,15 +1,9 @@
-// The work of a call on a paged cache, as it is laid out on the device.
+// What the host and the kernels on a paged cache agree on.
 //
 // The query heads of one KV head are packed into rows: row r of a request is head r % group of its
-// token r / group. An item of work is one tile of such rows, for one KV head and one split of the
-// keys. The items of a split request leave partial results, which merge_splits.cuh combines.
-//
-// A worker is a block, or a cluster. Items reach the workers in one of two ways:
-//   queue   longest first, to whoever is free. It serves any batch (schedule_paged.cuh).
-//   shares  where all requests have the same tiles and KV heads, a team has one worker for each of
-//           those, and the keys of all requests, end to end, are cut into one share for each team.
-//           That is nearly level, with at most two partial results a worker
-//           (paged_shares.cuh).
+// token r / group. A work tile is one tile of such rows, for one KV head and one split of the keys
+// (split-KV). The work tiles of a split request leave partial results, which merge_splits.cuh
+// combines. A worker is a CTA or a cluster, and tile_scheduler.cuh gives it its work tiles.
 #pragma once
 
 #include "attention/params.hpp"
@@ -19,7 +13,7 @@
 
 namespace truetile::kernels {
 
-// Where a request's keys lie in a paged cache, for host and device.
+// Where a request's keys lie in a paged cache.
 
 // Neither the ids nor the lengths have been checked.
 struct PageTable {
@@ -43,7 +37,7 @@ struct CacheFactor {
 };
 
 inline constexpr int kMostWavesOfSplits =
-    4;  // automatic splits make at most so many items a worker
+    4;  // automatic splits make at most so many work tiles a worker
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
 
@@ -53,24 +47,24 @@ struct alignas(16) PagedRequest {
   int index;
   int first_token;  // 0 unless the queries are ragged
   int splits;
-  u32 first_work_tile;  // with shares, the team of its first split
+  u32 first_work_tile;  // with stream-K, the team of its first split
   u32 first_partial;    // these two count rows, of which a request has queries * heads
   u32 first_merged;
-  int size_class;  // these two serve the queue's sort
+  int size_class;  // these two serve the dynamic scheduler's sort
   u32 rank_in_class;
-  u32 first_split_blocks;  // with shares, the blocks in its first split and in each further one
+  u32 first_split_blocks;  // with stream-K, the blocks in its first split and in each further one
   u32 split_blocks;
 };
 
-// Where the queue mixes, its decodes come last in the list, and are dealt evenly among the other
-// items. Memory bounds the first kind and arithmetic the second, so both are then busy throughout.
+// The dynamic scheduler's state. Where it mixes decodes among the other work tiles (schedule.cuh),
+// they come last in its list.
 struct alignas(16) PagedTotals {
   u32 requests;  // that have queries
   u32 work_tiles;
   u32 merged_rows;
-  u32 first_decode;     // an item
-  u32 decode_fraction;  // of the items, in units of 2^-32; 0 unless the queue mixes
-  u32 fetched;          // the queue of items
+  u32 first_decode;     // a work tile
+  u32 decode_fraction;  // of the work tiles, in units of 2^-32; 0 unless it mixes
+  u32 fetched;          // the counter of the dynamic scheduler
 
   constexpr u32 decodes_among(u32 fetches) const { return u64{fetches} * decode_fraction >> 32; }
 };
@@ -93,7 +87,7 @@ struct SchedulePagedParams {
   FastDivmod block_keys;
   FastDivmod tile_rows;
   int workers;
-  int overhead;               // what starting an item costs, in blocks
+  int overhead;               // what starting a work tile costs, in blocks
   FastDivmod shortest_split;  // of the automatic ones
   PagedTotals* totals;
 
@@ -106,7 +100,8 @@ struct SchedulePagedParams {
   int fixed_splits;        // 0 for automatic ones
   int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
   PagedRequest* unsorted;  // each has room for requests + kGapSequences
-  PagedRequest* sorted;    // by falling cost of an item, with room for a warp to read past the last
+  PagedRequest*
+      sorted;  // by falling cost of a work tile, with room for a warp to read past the last
 };
 
 // Where the rows of q or of a result lie, in elements.
@@ -151,7 +146,7 @@ struct PagedResults {
 };
 
 // Partial rows lie in pairs, 16 columns of each in turn, and those in the order in which four lanes
-// of an accumulator hold them. A warp then writes whole lines.
+// of an accumulator hold them. A warp then writes whole lines of L2.
 inline constexpr int kPartialChunk = 16;
 
 constexpr i64 partial_offset(u32 row, int value_dim) {
@@ -235,7 +230,7 @@ struct AppendedSide {
   CacheFactor scale;
 };
 
-// A block takes a token at a time.
+// A CTA takes a token at a time.
 struct AppendParams {
   AppendedSide k;
   AppendedSide v;
@@ -246,7 +241,7 @@ struct AppendParams {
   int kv_heads;
 };
 
-// Where a request's old and new tokens lie in a cache, for host and device.
+// Where a request's old and new tokens lie in a cache.
 
 inline constexpr int kCacheStepThreads = 256;
 
@@ -374,7 +369,7 @@ struct SteppedSide : AppendedSide {
   int heads;
 };
 
-// `request_ctas` adjacent blocks share a request.
+// `request_ctas` adjacent CTAs share a request.
 struct CacheStepParams {
   CacheRequests requests;
   SeenTable seen;

@@ -1,5 +1,6 @@
-// Attention over a paged cache from Ampere on: the items of paged/params.hpp, on the
-// mainloop of forward_mainloop.cuh. Warps without rows, as in a decode, only copy.
+// Attention over a paged cache from Ampere on. A persistent CTA takes its work tiles from
+// tile_scheduler.cuh, and runs attention/sm80_mainloop.cuh on each. Memory bounds a decode, in
+// which the warps without rows only copy. A prefill is bound as the dense kernel is.
 #pragma once
 
 #include "attention/sm80_mainloop.cuh"

@@ -1,4 +1,4 @@
-// A block's items of work on a paged cache, and the copies of their keys.
+// How a CTA of the portable paged and MLA kernels gets its work tiles, and copies their keys.
 #pragma once
 
 #include "core/sm80_tile.cuh"
@@ -7,7 +7,7 @@
 
 namespace truetile::kernels::sm80 {
 
-// Lives in shared memory. The first warp finds each item while the others wait.
+// Lives in shared memory. The first warp finds each work tile while the others wait.
 template <PagedTile kTile>
 class PagedTileScheduler {
  public:
@@ -35,7 +35,8 @@ class PagedTileScheduler {
   WorkTileFinder<kTile> finder_;
 };
 
-// Starts to copy the block at `first_key`. A page id outside the pool marks the item as broken.
+// Starts to copy the block at `first_key`. A page id outside the pool marks the work tile as
+// broken.
 template <class Copy>
 TT_DEVICE void copy_paged(auto& tile, const PagedBaseParams& params, const CacheSide& side,
                           int columns, PagedWorkTile& work, int first_key) {

@@ -1,20 +1,25 @@
-// Attention over a paged cache, for prefill and decode alike: see paged/params.hpp.
+// Attention over a paged cache for Hopper. One persistent kernel serves prefill and decode, so a
+// mixed batch shares one tile scheduler. Its consumers run attention/sm90_mainloop.cuh on packed
+// rows.
+//
+// Memory bounds a decode, which needs under a third of the tensor cores' time even in a tile of 64
+// rows. A prefill is bound as the dense kernel is, and takes about 4% longer on an H100. Its rows
+// of Q and O need not be evenly spaced, so they do without tensor maps. Also, the loaders and
+// convert warps share their warp schedulers with softmax, so each of their instructions counts.
 //
 // Roles
-//   Warp 0       finds items and posts them on the board.
-//   Warps 1, 2   look up pages, and load the blocks of K and of V.
-//   Finisher     makes the blocks that need it fit for the tensor cores (convert_block.cuh). It is
-//                warp 3, or for an e4m3 cache a whole further warpgroup.
-//   Consumers    two warpgroups with 64 packed rows each, which load their own Q. In a decode only
-//                the second has rows.
+// - Warp 0 finds work tiles.
+// - Warps 1 and 2 are the KV loaders, one for K and one for V (sm90_kv_loader.cuh).
+// - The convert warp is warp 3, or for an e4m3 cache a whole further warpgroup.
+// - The consumers are two warpgroups with 64 packed rows each, which load their own Q. In a decode
+//   only the second has rows.
 //
 // Barriers
-//   board               the items, and the K loader's wish for the next
-//   k_landed, v_landed  from the loaders to the finisher, and for an e4m3 cache back again
-//   k_pipeline, v_pipeline      from a loader or the finisher to the consumers, and back
+// - The scheduler's carry the work tiles, and the K loader's request for the next one.
+// - k_landed and v_landed lead from the loaders to the convert warps, and for e4m3 back again.
+// - k_pipeline and v_pipeline lead from a loader or the convert warps to the consumers, and back.
 //
-// Budgets are the forward kernel's, with staging for O where there is room. The loaders and
-// the finisher share their schedulers with softmax, so each of their instructions counts.
+// The budgets are the dense kernel's, with staging for O where there is room.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -40,8 +45,9 @@ class PagedConsumer {
         mainloop_(shared, warp, params.part_steps) {}
 
   TT_DEVICE void run() {
-    // An item that ends in a product is wound up under it, and the next one's Q fetched. Before its
-    // last step the next item may not have been drawn, and a bad page id not have been met.
+    // A work tile that ends in an MMA is wound up under it, and the next one's Q fetched. Before
+    // its last step the next work tile may not have been fetched, and a bad page id not have been
+    // met.
     bool wound_up = false;
     work_tiles_.for_each([&](const PagedWorkTile& work) {
       if (!wound_up) start_loading_q(work);

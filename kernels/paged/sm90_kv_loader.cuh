@@ -1,5 +1,12 @@
-// The way of key or value blocks from a paged cache into the consumers' stages. A loader warp
-// fetches them, and those that need it pass through the finishers (convert_block.cuh).
+// The producer side of Hopper's paged and MLA kernels: the way of work tiles, and of their key and
+// value blocks, into the consumers' stages.
+//
+// One warp finds work tiles. A loader warp looks up pages and loads whole pieces of them, so it has
+// no edge cases. Blocks that need more pass through the convert warps, which zero the values that
+// no query sees and widen an e4m3 cache. Keys that only one tile reads are marked to leave L2
+// first, so that the tables and partial results stay there. Where rows are made of aligned 256-byte
+// pieces, the tensor map has a miss in L2 fetch a whole piece, which gains 2% in a decode on an
+// H100.
 #pragma once
 
 #include "core/decode.cuh"
@@ -11,16 +18,16 @@
 
 namespace truetile::kernels::sm90 {
 
-// The items of work on a paged cache, as one warp posts them for the other roles of its block.
+// The work tiles that one warp finds for the other roles of its CTA.
 
 // Lives in shared memory.
 struct PagedTileScheduler {
   static constexpr int kSlots = 4;
 
   PagedWorkTile slots[kSlots];
-  PagedWorkTile guess;  // see head_start.cuh
+  PagedWorkTile guess;  // see prefetch_first_keys_to_l2()
   Pipeline<kSlots> pipeline;
-  ptx::Mbarrier wanted;  // drawing an item only shortly before it is needed keeps the blocks level
+  ptx::Mbarrier wanted;  // fetching a work tile late keeps the CTAs level
 
   TT_DEVICE void init(int reading_warps) {
     pipeline.init(reading_warps);
@@ -28,7 +35,7 @@ struct PagedTileScheduler {
   }
 };
 
-// One warp's place on the board.
+// One warp's place in the scheduler's pipeline.
 class WorkTileReader {
  public:
   explicit TT_DEVICE WorkTileReader(PagedTileScheduler& scheduler) : scheduler_(scheduler) {}
@@ -75,9 +82,10 @@ TT_DEVICE void schedule_work_tiles(const PagedBaseParams& params, PagedTileSched
   }
 }
 
-// A short call spends a quarter of its time getting started, and memory idles as the kernel before
-// it winds down. So while that may still be running, a warp guesses the block's first keys from the
-// lengths and the table as they are, and has them fetched into L2. A wrong guess costs only time.
+// L2 prefetch. A short call spends a quarter of its time getting started, and memory idles as the
+// kernel before it winds down. So while that may still be running, a warp guesses the CTA's first
+// keys from the lengths and the table as they are, and has them fetched into L2. A wrong guess
+// costs only time.
 TT_DEVICE void prefetch_row(const u8* row, int bytes) {
   constexpr int kLineBytes = 128;
   for (int byte = 0; byte < bytes; byte += kLineBytes) ptx::prefetch_to_l2(row + byte);
@@ -117,7 +125,7 @@ TT_DEVICE void prefetch_first_keys_to_l2(const PagedBaseParams& params, PagedWor
 }
 
 // One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none
-// of an item's keys are neither looked up nor loaded, and their rows of the stage may hold
+// of a work tile's keys are neither looked up nor loaded, and their rows of the stage may hold
 // anything.
 
 // Where the rows of a block lie in the cache.
@@ -148,8 +156,9 @@ class PageLoader {
     ptx::pin(row_);
   }
 
-  // Starts to read the table, which takes as long as a block may. Nothing here waits for it. The
-  // nearest piece that is needed stands in for one that is not, which spares branches.
+  // Starts to read the table a block ahead, since that can take as long as a block does. Nothing
+  // here waits for it. The nearest piece that is needed stands in for one that is not, which spares
+  // branches.
   TT_DEVICE void look_up(int first_key) {
 #pragma unroll
     for (int i = 0; i < kPlaces; ++i) {
@@ -210,7 +219,7 @@ class PageLoader {
     const int pieces = __popc(ptx::lanes_where(copies));
     if (row_ == 0) landed.arrive_expecting(pieces * rows() * (Tile::kBytes / kKeys));
     if (!copies) return;
-    // The blocks of a cluster fetch alternate pieces for each other.
+    // The CTAs of a cluster fetch alternate pieces for each other.
     if (kClusterSize > 1 && ptx::lane() % kClusterSize != ptx::cluster_rank()) return;
 #pragma unroll
     for (int panel = 0; panel < (Tile::kByAtoms ? 1 : Tile::kPanels); ++panel) {
@@ -225,7 +234,7 @@ class PageLoader {
     }
   }
 
-  // Neighbouring lanes copy a row together, and each such team two rows in every round, whose
+  // Neighbouring lanes copy a row together, and each such group two rows in every round, whose
   // swizzle is the same in all rounds. Addresses are read in batches, since reads of shared memory
   // queue behind those of the tensor cores.
   template <class Tile>
@@ -271,7 +280,7 @@ class PageLoader {
   int kv_head_;
   ptx::EvictionPolicy policy_;
   int row_;           // the first of the lane's piece
-  int first_needed_;  // where the pieces start that hold the item's first and last key
+  int first_needed_;  // where the pieces start that hold the work tile's first and last key
   int last_needed_;
   bool needed_;
   Place places_[kPlaces];
@@ -339,7 +348,7 @@ TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, 
   }
 }
 
-// e4m3 becomes float16 in one instruction a pair and bfloat16 in four, so the products with an e4m3
+// e4m3 becomes float16 in one instruction a pair and bfloat16 in four, so the MMAs with an e4m3
 // cache are always in float16, and bfloat16 queries are brought into its range.
 
 // Rewrites the warp's 16 rows, and returns the power of two by which this thread's two became too
@@ -387,8 +396,8 @@ TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, 
   return ptx::power_of_two(shortfall);
 }
 
-// One warp's view of it. The blocks of a 16-bit cache land in the stages themselves, and those of
-// an e4m3 cache in tiles of their own, which `landed` hands back once they are widened.
+// One warp's view of the KV loader. The blocks of a 16-bit cache land in the stages themselves, and
+// those of an e4m3 cache in tiles of their own, which `landed` hands back once they are widened.
 template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
 class KvLoader {
  public:
@@ -403,11 +412,11 @@ class KvLoader {
         landed_(landed),
         holds_values_(holds_values) {}
 
-  // The next item is asked for on `wanted`, if that is given.
+  // The next work tile is asked for on `wanted`, if that is given.
   template <bool kByRows>
   TT_DEVICE void load(const PagedBaseParams& params, const CacheSide& side, PagedWorkTile& work,
                       RowAddresses<kTile.block_keys>& addresses, ptx::Mbarrier* wanted) {
-    constexpr int kStepsToFetch = 3;  // before an item's end: enough to hide the round trips
+    constexpr int kStepsToFetch = 3;  // before the end: enough to hide the round trips
     PageLoader<kTile, kByRows> loader(params, side, work, addresses);
     int left = ptx::uniform(work.steps);
     int key = ptx::uniform(work.top_key);
@@ -426,7 +435,7 @@ class KvLoader {
     }
   }
 
-  // The rows of an item's first block that hold its keys, and of the block after another.
+  // The rows of a work tile's first block that hold its keys, and of the block after another.
   static TT_DEVICE Range first_seen(const PagedWorkTile& work) {
     return {ptx::uniform(work.keys.begin - work.top_key),
             ptx::uniform(work.keys.end - work.top_key)};
@@ -452,7 +461,7 @@ class KvLoader {
     advance(converts);
   }
 
-  // In place of load() and convert_block(), for a stage that the finishers fill with something
+  // In place of load() and convert_block(), for a stage that the convert warps fill with something
   // else. They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
   TT_DEVICE void leave_stage() {
     if constexpr (kFp8) return;

@@ -1,4 +1,15 @@
-// An item of work on a paged cache, and its packed rows.
+// The work tiles of a call on a paged cache. They are made on the device from the real lengths, and
+// reach the workers in one of two ways.
+//
+// - The dynamic scheduler serves any batch. A launch of one CTA sorts the requests (schedule.cuh),
+//   and whichever worker is free takes the longest work tile that is left.
+// - Stream-K serves small batches of decodes, and MLA up to 256 requests, where all requests have
+//   the same tiles and KV heads. A team has one worker for each of those. The keys of all requests
+//   are laid end to end, and cut into one even share for each team, which leaves at most two
+//   partial results a worker.
+//
+// Stream-K is used wherever it applies. It saves a launch, and the workers' loads differ by about
+// one block of keys. On an H100, MLA with 128 heads and random lengths takes 23% less time with it.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -27,9 +38,9 @@ struct PagedWorkTile {
   int row;  // the first packed one, negative in a partial tile
   int split;
   int top_key;
-  int steps;  // negative when no item is left
+  int steps;  // negative when no work tile is left
 
-  // Where a block has 128 rows. It is worked out here, where it holds up no product.
+  // Where a CTA has 128 rows. It is worked out here, where it holds up no MMA.
   struct OfWarpgroup {
     Range tokens;
     Range steps;
@@ -44,7 +55,8 @@ struct PackedRow {
   bool exists;
 };
 
-// An item's rows from `first` on. It is a copy, since reads of the board queue behind the products.
+// A work tile's rows from `first` on. It is a copy, since reads of shared memory queue behind the
+// MMAs.
 class PackedRows {
  public:
   TT_DEVICE PackedRows(const PagedWorkTile& work, int first, const FastDivmod& group)
@@ -66,7 +78,7 @@ class PackedRows {
   const FastDivmod& group_;
 };
 
-// For a warp's rows of an item.
+// For a warp's rows of a work tile.
 TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float key_scale,
                                                 const PagedWorkTile& work, const PackedRows& rows) {
   PackedScoreModifier modifier(params, key_scale);
@@ -98,8 +110,8 @@ TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& r
   return params.block_keys.divide(keys + params.block_keys.value - 1);
 }
 
-// The shares of a call whose requests all have the same number of queries. A warp of every worker
-// cuts them anew, which is quicker than waiting for a kernel that does it once.
+// Stream-K, for a call whose requests all have the same number of queries. A warp of every worker
+// cuts the shares anew, which is quicker than waiting for a kernel that does it once.
 
 // Lane l deals with requests l, l + 32 and so on. It starts as zeros.
 class StreamK {
@@ -177,14 +189,14 @@ class StreamK {
   u32 split_requests_;
 };
 
-// Finds a worker's items, in the queue or in its team's share.
+// Finds a worker's work tiles, by stream-K or from the dynamic scheduler.
 
-// Used by a whole warp. It starts as zeros, and may be kept in shared memory between items.
+// Used by a whole warp. It starts as zeros, and may be kept in shared memory between work tiles.
 template <PagedTile kTile>
 class WorkTileFinder {
  public:
-  // Describes the next item in shared memory, or says there and here that none is left.
-  // `before_fetch()` may hold back a draw from the queue.
+  // Describes the next work tile in shared memory, or says there and here that none is left.
+  // `before_fetch()` may hold back a fetch from the dynamic scheduler.
   TT_DEVICE bool next(const PagedBaseParams& params, PagedWorkTile& work, auto before_fetch) {
     const bool found = params.schedule.stream_k ? next_stream_k(params, work)
                                                 : next_dynamic(params, work, before_fetch);
@@ -196,7 +208,7 @@ class WorkTileFinder {
     return found;
   }
 
-  // The first item of a call in shares. It writes nothing but `work`.
+  // The first work tile of a stream-K call. It writes nothing but `work`.
   static TT_DEVICE bool first_stream_k(const PagedBaseParams& params, PagedWorkTile& work) {
     return WorkTileFinder{}.next_stream_k(params, work);
   }
@@ -236,8 +248,8 @@ class WorkTileFinder {
     return false;
   }
 
-  // A worker starts on the item with its own number. Single blocks draw the others first come,
-  // first served, and clusters, whose blocks must agree, take them in turn.
+  // A worker starts on the work tile with its own number. Single CTAs fetch the others first come,
+  // first served, and clusters, whose CTAs must agree, take them in turn.
   TT_DEVICE bool next_dynamic(const PagedBaseParams& params, PagedWorkTile& work,
                               auto before_fetch) {
     PagedTotals* const totals = params.schedule.totals;
@@ -255,7 +267,7 @@ class WorkTileFinder {
     const u32 decodes = totals->decodes_among(taken_);
     const bool is_decode = totals->decodes_among(taken_ + 1) > decodes;
     const u32 index = is_decode ? totals->first_decode + decodes : taken_ - decodes;
-    // The indices of a kind only rise, so the search goes on from its last item's request.
+    // The indices of a kind only rise, so the search goes on from its last work tile's request.
     u32 place = is_decode ? decode_place_ : place_;
     for (int started = kWarpThreads; started == kWarpThreads; place += max(started - 1, 0)) {
       const PagedRequest& request = params.schedule.sorted[place + ptx::lane()];
@@ -283,8 +295,9 @@ class WorkTileFinder {
                          min(kTile.rows, kWarpgroupRows));
   }
 
-  // An item's KV head, and its rank among that head's splits and tiles. Tiles share a head's keys,
-  // so they go in TileOrder. A decode's heads share pages, and change fastest.
+  // A work tile's KV head, and its rank among that head's splits and tiles. Tiles share a head's
+  // keys, so they go head by head, in TileOrder, and those keys stay in L2. A decode's heads share
+  // pages, and change fastest.
   static TT_DEVICE TileIndex place_in_request(const PagedBaseParams& params,
                                               const PagedRequest& request, u32 index,
                                               u32 all_work_tiles) {
@@ -333,9 +346,10 @@ class WorkTileFinder {
   }
 
   bool started_;
-  u32 place_;  // of the last item's request, or with shares of the 32 requests that it is among
+  u32 place_;  // of the last work tile's request, or with stream-K of the 32 requests that it is
+               // among
   u32 decode_place_;
-  u32 taken_;  // the last item's index, or with shares a bit for each of those that is done
+  u32 taken_;  // the last work tile's index, or with stream-K a bit for each of those that is done
   StreamK stream_k_;
 };
 

@@ -1,4 +1,4 @@
-// Instructions that reach beyond the block: its cluster, its grid, and those before and after it.
+// Instructions that reach beyond the CTA: its cluster, its grid, and the grids before and after it.
 #pragma once
 
 #include "ptx/warp.cuh"
@@ -32,14 +32,14 @@ TT_DEVICE void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same shared-memory location in another block of the cluster.
+// The same shared-memory location in another CTA of the cluster.
 TT_DEVICE u32 address_in_cta(u32 address, int rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-// Writes a word to another block and counts its four bytes on a barrier there.
+// Writes a word to another CTA and counts its four bytes on a barrier there.
 TT_DEVICE void send_word(u32 address, u32 value, u32 barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(

@@ -57,7 +57,7 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
       : "memory");
 }
 
-// Writes the box to the same place in each of the cluster's blocks, and counts it in each.
+// Writes the box to the same place in each of the cluster's CTAs, and counts it in each.
 template <int kClusterSize>
 TT_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner at,
                              Mbarrier& loaded) {

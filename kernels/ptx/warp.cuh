@@ -1,4 +1,4 @@
-// Warp-wide and block-wide instructions.
+// Instructions of a warp or a CTA: shuffles, named barriers, loads and stores, and mma.sync.
 #pragma once
 
 #include "core/types.hpp"

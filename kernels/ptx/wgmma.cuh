@@ -83,8 +83,7 @@ TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::float16, ".f16.f16")
 TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::bfloat16, ".bf16.bf16")
 #undef TT_WGMMA
 
-// The same product for e4m3 operands, whose K is 32. It has the same 32 bytes, so tiles of 16-bit
-// elements serve, with a pair of codes in each element.
+// The same for e4m3 operands. Their K is 32, which is the same 32 bytes.
 
 // clang-format off
 #define TT_WGMMA(element, types, n, d_list, d_operands, i0, i1, i2, i3, i4, i5, i6)               \

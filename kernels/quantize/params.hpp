@@ -1,4 +1,4 @@
-// What the host agrees on with the kernels that quantise, dequantise and convert scales.
+// What the host and the kernels of quantize.cuh agree on.
 #pragma once
 
 #include "core/format.hpp"
@@ -10,7 +10,7 @@ inline constexpr int kQuantizeThreads = 128;
 inline constexpr int kSegmentColumns =
     16;  // that a thread quantises: an NVFP4 block, or half an MX
 
-// A thread works on the same columns of several rows, whose loads overlap. Such a team of rows is
+// A thread works on the same columns of several rows, whose loads overlap. Such a group of rows is
 // spread evenly over a tile of swizzled scales, which makes its scales neighbours in memory.
 inline constexpr int kGroupRows = 4;
 inline constexpr int kGroupRowStep = kSwizzleRows / kGroupRows;
@@ -35,14 +35,14 @@ struct SegmentSource {
   const char* data;
   i64 row_bytes;
   i64 columns;
-  bool aligned;  // every strip is whole and on a 16-byte boundary
+  bool aligned;  // every segment is whole and on a 16-byte boundary
 };
 
 struct QuantizeParams {
   RowGroupGrid grid;
   SegmentSource source;
   u8* data;           // contiguous
-  bool data_aligned;  // every strip is whole, and `data` is on a 16-byte boundary
+  bool data_aligned;  // every segment is whole, and `data` is on a 16-byte boundary
   u8* scales;         // contiguous
   ScaleLayout layout;
   const float* global_scale;  // for NVFP4

@@ -1,4 +1,6 @@
-// Quantises to any block-scaled format in one pass over the values.
+// The kernels that quantise to the block-scaled formats, dequantise, and convert between layouts of
+// scales. Memory bounds them all, and each makes one pass. A thread takes the same few columns of a
+// group of four rows, so that its loads overlap (RowGroupGrid).
 #pragma once
 
 #include "core/decode.cuh"
@@ -17,7 +19,7 @@ TT_DEVICE u64 thread_in_grid() {
   return static_cast<u64>(blockIdx.x) * kQuantizeThreads + threadIdx.x;
 }
 
-// The team's members are numbered from 0 to kGroupRows - 1. Those past the end of the matrix are
+// The group's members are numbered from 0 to kGroupRows - 1. Those past the end of the matrix are
 // padding, or nothing at all.
 class RowGroup {
  public:
@@ -112,7 +114,7 @@ struct alignas(16) Segment {
   }
 };
 
-// A strip from each row of a team. What lies outside the matrix is zero.
+// A segment from each row of a group. What lies outside the matrix is zero.
 template <Element kElement>
 struct GroupSegments {
   Segment<kElement> segments[kGroupRows] = {};
@@ -141,6 +143,7 @@ struct GroupSegments {
   }
 };
 
+// Quantises to any of the formats.
 template <Element kElement>
 class Quantize {
  public:
