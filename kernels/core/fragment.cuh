@@ -82,9 +82,7 @@ struct Accumulator {
   }
 };
 
-// Writing results straight from registers.
-
-// 16 bytes a thread. `row` is one of the thread's two.
+// Writes a row straight from registers, 16 bytes a thread. `row` is one of the thread's two.
 template <int kColumns>
 TT_DEVICE void store_row(const Operand<kColumns>& rows, int row, u16* destination,
                          int valid_columns) {

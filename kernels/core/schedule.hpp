@@ -9,7 +9,6 @@
 
 namespace truetile::kernels {
 
-// Full, causal and windowed masks are all a diagonal band.
 struct Range {
   int begin = 0;
   int end = 0;

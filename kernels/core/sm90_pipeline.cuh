@@ -77,9 +77,8 @@ TT_DEVICE void load_next(Tile (&stages)[kStages], PipelineState<kStages, kCluste
   state.advance();
 }
 
-// Named barriers of the consumer warpgroups.
-
-// Barrier 0 belongs to __syncthreads, and the next three each to a consumer.
+// Named barriers of the consumer warpgroups. Barrier 0 belongs to __syncthreads, and the next three
+// each to a consumer.
 inline constexpr int kFirstSharedBarrier = 4;
 
 TT_DEVICE void sync_warpgroup(int consumer) {
@@ -109,12 +108,11 @@ class PingPongBarrier {
   int warpgroup_;
 };
 
-// The frame of a warp-specialised kernel.
-
-// `set_up` runs in one thread, while the kernel before may still be running; `produce` in each warp
-// of the warpgroups before the consumers, and `consume` in each of the others, with its number
-// among its kind. A kernel that needs nothing from the one before it need not wait for it first.
-// `while_waiting` runs before that wait, in a warp of the last consumer but one.
+// The frame of a warp-specialised kernel. `set_up` runs in one thread, while the kernel before may
+// still be running; `produce` in each warp of the warpgroups before the consumers, and `consume` in
+// each of the others, with its number among its kind. A kernel that needs nothing from the one
+// before it need not wait for it first. `while_waiting` runs before that wait, in a warp of the
+// last consumer but one.
 template <auto kConfig, bool kWaitsFirst = true>
 TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
   constexpr int kClusterSize = kConfig.cluster_size;

@@ -41,9 +41,8 @@ struct DenseTile {
 
 namespace truetile::kernels::sm90 {
 
-// Hands out tile indices to persistent clusters, first come, first served.
-
-// Used by one thread of each CTA, and kept in shared memory to spare that thread's registers.
+// Hands out tile indices to persistent clusters, first come, first served. Used by one thread of
+// each CTA, and kept in shared memory to spare that thread's registers.
 //
 // A cluster starts on the tile with its own number and fetches once for each tile it works on. That
 // makes `tiles` fetches in all, and the last wraps the counter to zero for the next launch.
@@ -104,8 +103,6 @@ class DynamicScheduler {
   u32 parity_;
   u32 tiles_;
 };
-
-// The tiles of a persistent kernel: how the producer finds them, and what it tells the consumers.
 
 // One CTA's part of a tile. The cluster's column blocks are walked from `top_column` down.
 struct WorkTile {

@@ -15,9 +15,8 @@
 namespace truetile::kernels {
 
 // MX scales are powers of two, so each can move into its block's exponents, relative to the largest
-// scale of the row. That leaves e4m3 codes and one factor a row.
-
-// One row of an operand, as a warp sees it.
+// scale of the row. That leaves e4m3 codes and one factor a row. This class is one row of an
+// operand, as a warp sees it.
 class FoldRow {
  public:
   static constexpr int kBlock = 32;
@@ -242,9 +241,7 @@ class Fold {
 
 // The verdict says whether the GEMM of the folded operands is accurate enough to keep. Every kernel
 // of the fast route asks for itself. The GEMM goes by the first pass, and those after it by all
-// rows.
-
-// For a whole warp.
+// rows. A whole warp calls these.
 TT_DEVICE bool early_rows_fold_well(const FoldReports& reports) {
   constexpr int kLoads = 5;  // all at once, for up to 160 reports
   u32 refused = 0;

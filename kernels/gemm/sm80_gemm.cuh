@@ -33,10 +33,9 @@ namespace truetile::kernels::sm80 {
 
 // The widened activations of the portable GEMM, a step at a time, for the warps that share them.
 //
-// Of two terms, the second lies eight rows below the first, so that one lane holds both sums.
-// Rows past the last token are not copied: they hold anything, and reach only their own sums.
-
-// It loads every `kStride`th step.
+// Of two terms, the second lies eight rows below the first, so that one lane holds both sums. Rows
+// past the last token are not copied: they hold anything, and reach only their own sums. It loads
+// every `kStride`th step.
 template <int kTokens, int kStride>
 class GemmActivations {
  public:

@@ -107,55 +107,9 @@ class Epilogue {
     __syncwarp();
   }
 
-  // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are
-  // dealt out among the CTAs, and `inbox` may be any shared memory that the mainloop has done with.
-  template <int kTokens>
-  TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, float4* inbox,
-                                      ptx::Mbarrier& delivered) const {
-    constexpr int kThreads = kGemmWarpgroups * kWarpgroupThreads;
-    constexpr u32 kGroupBytes = kThreads * sizeof(float4);
-    const int splits = params_.tiling.splits;
-    const int split = ptx::cluster_rank();
-    const int groups = ceil_div(tokens_, 8);
-    const int own_groups = ceil_div(groups - split, splits);
-    inbox += warp_ * kWarpThreads + ptx::fresh_lane();
-    if (warp_ == 0 && ptx::elect_one())
-      delivered.arrive_expecting(own_groups * splits * kGroupBytes);
-    apply_first_factor(sums);
-    ptx::cluster_sync_relaxed();
-
-    int owner = 0;
-    u32 slot = ptx::shared_address(inbox) + split * kGroupBytes;
-#pragma unroll
-    for (int group = 0; group < kTokens / 8; ++group) {
-      if (group >= groups) break;
-      ptx::send_floats(ptx::address_in_cta(slot, owner), group_of(sums, group, unadjusted),
-                       ptx::address_in_cta(delivered.address(), owner));
-      if (++owner == splits) {
-        owner = 0;
-        slot += splits * kGroupBytes;
-      }
-    }
-
-    with_element(result_.element, [&]<Element kElement>() {
-      DirectWriter<kElement> writer(*this, split);
-      delivered.wait(0);
-#pragma unroll 1
-      for (int group = 0; group < own_groups; ++group) {
-        float4 sum = {};
-#pragma unroll 2
-        for (int source = 0; source < splits; ++source, inbox += kThreads) {
-          const float4 part = *inbox;
-          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-        }
-        writer.write(sum, splits);
-      }
-    });
-  }
-
   static constexpr auto unadjusted = [](float sum, int) { return sum; };
 
- private:
+ protected:
   TT_DEVICE int first_feature() const {
     return corner_.feature + warp_ * kWarpRows + fragment_row(0, ptx::fresh_lane());
   }

@@ -24,6 +24,56 @@
 
 namespace truetile::kernels::sm90 {
 
+struct SplitKEpilogue : Epilogue {
+  using Epilogue::Epilogue;
+
+  // Adds the sums of a cluster's splits of K, in a fixed order. The groups of eight tokens are
+  // dealt out among the CTAs, and `inbox` may be any shared memory that the mainloop has done with.
+  template <int kTokens>
+  TT_DEVICE void add_splits_and_write(Accumulator<kTokens>& sums, float4* inbox,
+                                      ptx::Mbarrier& delivered) const {
+    constexpr int kThreads = kGemmWarpgroups * kWarpgroupThreads;
+    constexpr u32 kGroupBytes = kThreads * sizeof(float4);
+    const int splits = params_.tiling.splits;
+    const int split = ptx::cluster_rank();
+    const int groups = ceil_div(tokens_, 8);
+    const int own_groups = ceil_div(groups - split, splits);
+    inbox += warp_ * kWarpThreads + ptx::fresh_lane();
+    if (warp_ == 0 && ptx::elect_one())
+      delivered.arrive_expecting(own_groups * splits * kGroupBytes);
+    apply_first_factor(sums);
+    ptx::cluster_sync_relaxed();
+
+    int owner = 0;
+    u32 slot = ptx::shared_address(inbox) + split * kGroupBytes;
+#pragma unroll
+    for (int group = 0; group < kTokens / 8; ++group) {
+      if (group >= groups) break;
+      ptx::send_floats(ptx::address_in_cta(slot, owner), group_of(sums, group, unadjusted),
+                       ptx::address_in_cta(delivered.address(), owner));
+      if (++owner == splits) {
+        owner = 0;
+        slot += splits * kGroupBytes;
+      }
+    }
+
+    with_element(result_.element, [&]<Element kElement>() {
+      DirectWriter<kElement> writer(*this, split);
+      delivered.wait(0);
+#pragma unroll 1
+      for (int group = 0; group < own_groups; ++group) {
+        float4 sum = {};
+#pragma unroll 2
+        for (int source = 0; source < splits; ++source, inbox += kThreads) {
+          const float4 part = *inbox;
+          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        writer.write(sum, splits);
+      }
+    });
+  }
+};
+
 template <GemmConfig kConfig>
 class WideGemm {
  public:
@@ -76,7 +126,7 @@ class WideGemm {
   static_assert(sizeof(Shared) + kStagingBytes <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
   static_assert(sizeof(Stages) >= (kTokens / 8 + kMostSplits - 1) * 8 * kTileFeatures * 4,
-                "the rings serve as the inbox of a split");
+                "the stages serve as the inbox of a split");
 
   static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared) {
     const Scheduler scheduler(params.tiling);
@@ -164,7 +214,7 @@ class WideGemm {
     };
 
     scheduler.for_each([&](TileCorner corner) {
-      const Epilogue epilogue(params, corner, warp);
+      const SplitKEpilogue epilogue(params, corner, warp);
       Accumulator<kTokens> sums = {};
       sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
         Operand<kPanelDepth> panels[2] = {};

@@ -49,8 +49,6 @@
 
 namespace truetile::kernels::sm90 {
 
-// The shared memory of the MLA kernel.
-
 // A block of keys, whose first 512 columns are its values. Once it is scored, each key's column of
 // P, for the 64 rows, takes the place of its other 64 columns. Before a work tile's blocks, two
 // stages hold its queries.

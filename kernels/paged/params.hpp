@@ -13,9 +13,7 @@
 
 namespace truetile::kernels {
 
-// Where a request's keys lie in a paged cache.
-
-// Neither the ids nor the lengths have been checked.
+// Where a request's keys lie in a paged cache. Neither the ids nor the lengths have been checked.
 struct PageTable {
   IndexTable ids;          // of the first request
   i64 request_stride = 0;  // in entries
@@ -36,8 +34,7 @@ struct CacheFactor {
   HeadTable table = {};
 };
 
-inline constexpr int kMostWavesOfSplits =
-    4;  // automatic splits make at most so many work tiles a worker
+inline constexpr int kMostWavesOfSplits = 4;  // of the automatic splits
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
 
@@ -100,8 +97,7 @@ struct SchedulePagedParams {
   int fixed_splits;        // 0 for automatic ones
   int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
   PagedRequest* unsorted;  // each has room for requests + kGapSequences
-  PagedRequest*
-      sorted;  // by falling cost of a work tile, with room for a warp to read past the last
+  PagedRequest* sorted;    // by falling cost, with room for a warp to read past the last
 };
 
 // Where the rows of q or of a result lie, in elements.

@@ -33,6 +33,27 @@
 
 namespace truetile::kernels::sm90 {
 
+// Stages the warp's rows, and writes each with a bulk copy of its own, since they are not evenly
+// spaced. `destination` is that of the thread's row number lane % 4, or null. Rows of `staging` are
+// padded against bank conflicts.
+template <int kColumns>
+TT_DEVICE void store_scattered(const Operand<kColumns>& rows, u32 staging, int row_bytes,
+                               void* destination, int columns) {
+  const u32 lane = ptx::fresh_lane();
+  ptx::wait_for_store_reads<0>();
+  __syncwarp();
+#pragma unroll
+  for (int slice = 0; slice < kColumns / kMmaDepth; ++slice)
+    ptx::store_matrices(staging + lane % 16 * row_bytes + lane / 16 * 16 + slice * 32,
+                        rows.slices[slice]);
+  ptx::fence_async_proxy();
+  __syncwarp();
+  if (destination != nullptr)
+    ptx::bulk_store(destination, staging + fragment_row(lane % 4, lane) * row_bytes,
+                    columns * int{sizeof(u16)});
+  ptx::commit_stores();
+}
+
 // A consumer warpgroup of the paged kernel: the forward mainloop, on packed rows.
 template <PagedConfig kPaged, class Shared>
 class PagedConsumer {

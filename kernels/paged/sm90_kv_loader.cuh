@@ -18,9 +18,7 @@
 
 namespace truetile::kernels::sm90 {
 
-// The work tiles that one warp finds for the other roles of its CTA.
-
-// Lives in shared memory.
+// The work tiles that one warp finds for the other roles of its CTA. Lives in shared memory.
 struct PagedTileScheduler {
   static constexpr int kSlots = 4;
 
@@ -124,16 +122,16 @@ TT_DEVICE void prefetch_first_keys_to_l2(const PagedBaseParams& params, PagedWor
   __syncwarp();
 }
 
-// One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none
-// of a work tile's keys are neither looked up nor loaded, and their rows of the stage may hold
-// anything.
-
 // Where the rows of a block lie in the cache.
 template <int kKeys>
 struct alignas(16) RowAddresses {
   const u8* of[kKeys];
 };
 
+// One warp's loads of the key blocks, or the value blocks, of a paged cache. Pages that hold none
+// of a work tile's keys are neither looked up nor loaded, and their rows of the stage may hold
+// anything.
+//
 // With `kByRows` a lane finds every 32nd row of a block, and else one piece, which TMA loads.
 template <PagedTile kTile, bool kByRows>
 class PageLoader {
@@ -349,10 +347,9 @@ TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, 
 }
 
 // e4m3 becomes float16 in one instruction a pair and bfloat16 in four, so the MMAs with an e4m3
-// cache are always in float16, and bfloat16 queries are brought into its range.
-
-// Rewrites the warp's 16 rows, and returns the power of two by which this thread's two became too
-// small. It is exact for every value above 2^-31 of the largest in those two rows.
+// cache are always in float16, and bfloat16 queries are brought into its range. Rewrites the warp's
+// 16 rows, and returns the power of two by which this thread's two became too small. It is exact
+// for every value above 2^-31 of the largest in those two rows.
 template <int kRows, int kColumns, bool kByAtoms>
 TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, kByAtoms>& q,
                                     int warp_row) {

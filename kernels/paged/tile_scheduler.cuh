@@ -90,9 +90,7 @@ TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float
   return modifier;
 }
 
-// What both ways of dividing a paged call start from.
-
-// The length is 0 unless the request is real.
+// A request, as both schedulers start from it. Its length is 0 unless the request is real.
 TT_DEVICE PagedRequest request_of(const SchedulePagedParams& params, int index, Range rows,
                                   i64 length, Sequence::Kind kind) {
   if (length < 0 || length > params.most_keys) kind = Sequence::Kind::broken;
@@ -111,9 +109,8 @@ TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& r
 }
 
 // Stream-K, for a call whose requests all have the same number of queries. A warp of every worker
-// cuts the shares anew, which is quicker than waiting for a kernel that does it once.
-
-// Lane l deals with requests l, l + 32 and so on. It starts as zeros.
+// cuts the shares anew, which is quicker than waiting for a kernel that does it once. Lane l deals
+// with requests l, l + 32 and so on. It starts as zeros.
 class StreamK {
  public:
   TT_DEVICE void cut(const SchedulePagedParams& params) {
@@ -189,9 +186,8 @@ class StreamK {
   u32 split_requests_;
 };
 
-// Finds a worker's work tiles, by stream-K or from the dynamic scheduler.
-
-// Used by a whole warp. It starts as zeros, and may be kept in shared memory between work tiles.
+// Finds a worker's work tiles, by stream-K or from the dynamic scheduler. Used by a whole warp. It
+// starts as zeros, and may be kept in shared memory between work tiles.
 template <PagedTile kTile>
 class WorkTileFinder {
  public:

@@ -205,9 +205,8 @@ TT_DEVICE void store_pair(u32 address, float first, float second) {
                : "memory");
 }
 
-// A warp's own matrix instruction: D (16 x 8, fp32) += A (16 x 16) * B (16 x 8).
-
-// `d` are four floats.
+// A warp's own matrix instruction: D (16 x 8, fp32) += A (16 x 16) * B (16 x 8). `d` are four
+// floats.
 template <Element kElement = Element::bfloat16>
 TT_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
 #define TT_MMA(types)                                                    \

@@ -7,8 +7,8 @@
 namespace truetile::kernels {
 
 inline constexpr int kQuantizeThreads = 128;
-inline constexpr int kSegmentColumns =
-    16;  // that a thread quantises: an NVFP4 block, or half an MX
+// What a thread quantises of a row: an NVFP4 block, or half an MX block.
+inline constexpr int kSegmentColumns = 16;
 
 // A thread works on the same columns of several rows, whose loads overlap. Such a group of rows is
 // spread evenly over a tile of swizzled scales, which makes its scales neighbours in memory.
