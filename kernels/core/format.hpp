@@ -35,7 +35,8 @@ constexpr FormatInfo info_of(Format format) {
   return {.element = float8_e4m3, .scale = float8_e8m0};
 }
 
-constexpr bool is_fp4(Format format) { return info_of(format).element == Element::float4_e2m1; }
+// Kernels ask this at run time, where it costs one comparison.
+constexpr bool is_fp4(Format format) { return format == Format::mxfp4 || format == Format::nvfp4; }
 constexpr int elements_per_byte(Format format) { return is_fp4(format) ? 2 : 1; }
 constexpr int block_size(Format format) { return info_of(format).block_columns; }
 
