@@ -170,3 +170,8 @@ constexpr u32 e4m3x2_over_256(u32 high_bytes) {
 }
 
 }  // namespace truetile::kernels
+
+// The host finds these beside Format.
+namespace truetile {
+using kernels::block_size, kernels::element_type, kernels::elements_per_byte, kernels::is_fp4;
+}  // namespace truetile

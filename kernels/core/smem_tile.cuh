@@ -12,6 +12,11 @@ TT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
+// Columns of less than a byte have no address.
+template <Element kElement>
+  requires(bits_of(kElement) >= 8)
+inline constexpr int kColumnBytes = bytes_of(kElement);
+
 // A row-major tile, stored as panels side by side. Each is swizzled as TMA writes it and wgmma
 // reads it, which also keeps ldmatrix free of bank conflicts. The swizzle repeats every eight rows,
 // an atom. With `kAtomsApart` each atom has panels of its own, so one TMA copy fetches its rows
@@ -34,7 +39,7 @@ struct alignas(1024) SmemTile {
   // The offset of (row, column) before swizzling.
   static constexpr u32 offset(int row, int column) {
     return column / kPanelColumns * kPanelBytes + row_offset(row) +
-           bytes_of(kElement, column % kPanelColumns);
+           column % kPanelColumns * kColumnBytes<kElement>;
   }
 
   static constexpr u32 row_offset(u32 row) {
@@ -51,14 +56,14 @@ struct alignas(1024) SmemTile {
 
     // Within a panel, `columns` must have no bits in common with the element's column.
     TT_DEVICE u32 further(u32 columns) const {
-      return (address ^ bytes_of(kElement, columns % kPanelColumns)) +
-             columns / kPanelColumns * kPanelBytes;
+      return (address ^ columns % kPanelColumns * kColumnBytes<kElement>)+columns / kPanelColumns *
+             kPanelBytes;
     }
   };
 
   // `column` lies in the first panel.
   TT_DEVICE Place place(u32 row, u32 column) const {
-    Place place = {address() + swizzled(row_offset(row) + bytes_of(kElement, column))};
+    Place place = {address() + swizzled(row_offset(row) + column * kColumnBytes<kElement>)};
     ptx::pin(place.address);
     return place;
   }
@@ -68,7 +73,7 @@ struct alignas(1024) SmemTile {
     static_assert(bits_of(kElement) == 16);
     const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * 8);
     return address() + offset(0, column - column % kPanelColumns) +
-           (swizzled(start) ^ bytes_of(kElement, column % kPanelColumns));
+           (swizzled(start) ^ column % kPanelColumns * kColumnBytes<kElement>);
   }
 
   // The rest needs sm_90.

@@ -12,11 +12,6 @@ using std::int64_t;
 
 constexpr std::array kFormats = {Format::mxfp8, Format::mxfp8_e5m2, Format::mxfp4, Format::nvfp4};
 
-static_assert(ops::kernel_format(Format::mxfp8) == kernels::Format::mxfp8);
-static_assert(ops::kernel_format(Format::mxfp8_e5m2) == kernels::Format::mxfp8_e5m2);
-static_assert(ops::kernel_format(Format::mxfp4) == kernels::Format::mxfp4);
-static_assert(ops::kernel_format(Format::nvfp4) == kernels::Format::nvfp4);
-
 // A random quantised matrix and its values, in buffers of their exact sizes.
 struct Operand {
   Operand(int64_t rows, int64_t columns, Format format = Format::mxfp8, bool swizzled = false)
