@@ -24,8 +24,9 @@ void add_includes(std::string_view source, std::map<std::string_view, std::strin
 
 void read_sources(const std::filesystem::path& folder, std::map<std::string, std::string>& texts) {
   namespace fs = std::filesystem;
-  for (const fs::path path :
+  for (const fs::directory_entry& entry :
        fs::recursive_directory_iterator(folder, fs::directory_options::skip_permission_denied)) {
+    const fs::path& path = entry.path();
     if (path.extension() != ".cuh" && path.extension() != ".hpp") continue;
     if (auto source = read_file(path))
       texts[path.lexically_relative(folder).generic_string()] = std::move(*source);
