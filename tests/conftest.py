@@ -6,7 +6,8 @@ import torch
 
 import truetile as tt
 from fake_gpu import FakeGpu, build_driver
-from truetile._arrays import TorchKind
+from truetile import _dispatch
+from truetile._torch.library import TorchLibrary
 from truetile.testing.machine import Machine, why_no_gpu
 from truetile.testing.timing import Ceilings
 from truetile.testing.verify import OPERATIONS
@@ -61,9 +62,20 @@ def fake_gpu(fake_driver, tmp_path):
 
 
 @pytest.fixture
+def drop_exchange_api(monkeypatch):
+    """Returns a function after which torch seems to lack it, as its older versions do."""
+
+    def drop():
+        monkeypatch.setattr(TorchLibrary, "exchange_api", None)
+        monkeypatch.setattr(_dispatch, "_backends", {})
+
+    return drop
+
+
+@pytest.fixture
 def dirty_memory(monkeypatch):
     """Results and scratch start as NaN, so that what is left unwritten shows."""
-    empty = TorchKind.empty
+    empty = TorchLibrary.empty
 
     def dirty(*arguments):
         tensor = empty(*arguments)
@@ -72,7 +84,7 @@ def dirty_memory(monkeypatch):
             return tensor
         return tensor.fill_(math.nan if tensor.is_floating_point() else 255)
 
-    monkeypatch.setattr(TorchKind, "empty", dirty)
+    monkeypatch.setattr(TorchLibrary, "empty", dirty)
 
 
 @pytest.fixture

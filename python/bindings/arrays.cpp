@@ -6,23 +6,19 @@
 #include <string>
 #include <utility>
 
-#include "values.hpp"
-
 namespace truetile::python {
 namespace {
+
+using ops::DTypes;
 
 // The names that every call looks up. Making each string anew would cost more than the lookup.
 struct Attributes {
   nb::handle empty = PyUnicode_InternFromString("empty");
-  nb::handle exchange_api = PyUnicode_InternFromString("exchange_api");
   nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-  nb::handle is_torch = PyUnicode_InternFromString("is_torch");
   nb::handle mark_written = PyUnicode_InternFromString("mark_written");
   nb::handle must_be_deterministic = PyUnicode_InternFromString("must_be_deterministic");
   nb::handle nbytes = PyUnicode_InternFromString("nbytes");
-  nb::handle parameter_type = PyUnicode_InternFromString("parameter_type");
   nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
-  nb::handle type = PyUnicode_InternFromString("type");
   nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
 };
 
@@ -110,13 +106,13 @@ DType numpy_dtype(const char* name, nb::handle array, DTypes accepted) {
   });
 }
 
-TensorView view_numpy(const char* name, nb::handle array, DType dtype, Role role) {
+TensorView view_numpy(const char* name, nb::handle array, DType dtype, bool is_written) {
   TensorView view = {.dtype = dtype};
   // Asking for no format lets NumPy export dtypes that the buffer protocol cannot name.
   Py_buffer buffer;
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> owner(&buffer, PyBuffer_Release);
-  if (role == Role::output && buffer.readonly != 0) {
+  if (is_written && buffer.readonly != 0) {
     refuse(name, "is read-only; a writable array is accepted");
   }
   require_few_axes(name, buffer.ndim);
@@ -135,68 +131,69 @@ TensorView view_numpy(const char* name, nb::handle array, DType dtype, Role role
 
 }  // namespace
 
-Arrays::Arrays(nb::handle kind, nb::handle first)
-    : kind_(kind),
-      first_(first),
-      type_(kind.attr(attributes().type)),
-      is_torch_(kind.attr(attributes().is_torch).is(Py_True)) {
-  if (const nb::object capsule = kind.attr(attributes().exchange_api); !capsule.is_none()) {
+Library::Library(nb::object python)
+    : object(std::move(python)),
+      type(object.attr("type")),
+      parameter_type(object.attr("parameter_type")),
+      is_torch(object.attr("is_torch").is(Py_True)) {
+  if (const nb::object capsule = object.attr("exchange_api"); !capsule.is_none()) {
     const auto* api =
         static_cast<const dlpack::ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
     while (api != nullptr && api->major_version != 1) api = api->older;
-    if (api != nullptr && api->borrow != nullptr) exchange_ = api;
+    if (api != nullptr && api->borrow != nullptr) exchange = api;
   }
 }
 
-TensorView Arrays::input(const char* name, nb::handle array, DTypes accepted) {
-  return view(name, array, accepted, Role::input);
+bool names_dtype(nb::handle value, DType dtype) {
+  constexpr std::string_view kTorch = "torch.";
+  const nb::object label = value.is_type() ? value.attr("__name__") : nb::borrow(value);
+  const nb::str text(nb::handle{label});
+  const std::string_view name = text.c_str();
+  return name.substr(name.starts_with(kTorch) ? kTorch.size() : 0) == name_of(dtype);
 }
 
-TensorView Arrays::output(const char* name, nb::handle array, DTypes accepted) {
-  return view(name, array, accepted, Role::output);
-}
-
-TensorView Arrays::indices(const char* name, nb::handle array) {
-  return input(name, array, std::array{DType::int32, DType::int64});
-}
-
-std::optional<TensorView> Arrays::optional_indices(const char* name, nb::handle array) {
-  return array.is_none() ? std::nullopt : std::optional(indices(name, array));
-}
-
-std::optional<TensorView> Arrays::optional_input(const char* name, nb::handle array,
-                                                 DTypes accepted) {
-  return array.is_none() ? std::nullopt : std::optional(input(name, array, accepted));
-}
-
-TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, Role role) {
+TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, bool is_written) {
   if (!is_array(array)) {
     refuse(name, "has type {}; it must be a {}, like the first argument", nb::inst_name(array),
-           nb::type_name(type_));
+           nb::type_name(library_.type));
   }
-  if (!is_torch_) return view_numpy(name, array, numpy_dtype(name, array, accepted), role);
-  const dlpack::Tensor tensor = borrow(name, array, role);
-  const DType dtype = find_dtype(name, array, accepted, [&](DType known) {
+  const TensorView view =
+      library_.is_torch ? view_torch(name, array, accepted, is_written)
+                        : view_numpy(name, array, numpy_dtype(name, array, accepted), is_written);
+  if (!first_.is_valid()) {
+    first_ = array;
+    first_dtype_ = view.dtype;
+    device_ = view.device;
+  }
+  if (is_written) written_.push_back(array);
+  return view;
+}
+
+TensorView Arrays::view_torch(const char* name, nb::handle tensor, DTypes accepted,
+                              bool is_written) {
+  const dlpack::Tensor described = borrow(name, tensor, is_written);
+  const DType dtype = find_dtype(name, tensor, accepted, [&](DType known) {
     // Without the exchange API, narrow floats are exported as bytes.
-    return exchange_ != nullptr ? holds(tensor, known) : names_dtype(array.attr("dtype"), known);
+    return library_.exchange != nullptr ? holds(described, known)
+                                        : names_dtype(tensor.attr("dtype"), known);
   });
-  return view_dlpack(name, array, dtype, tensor);
+  return view_dlpack(name, tensor, dtype, described);
 }
 
 dlpack::Tensor Arrays::describe(nb::handle tensor) {
-  if (exchange_ == nullptr) {
-    const nb::object& capsule = kept_alive_.emplace_back(kind_.attr("export")(tensor));
+  if (library_.exchange == nullptr) {
+    const nb::object& capsule = kept_alive_.emplace_back(library_.object.attr("export")(tensor));
     return *static_cast<const dlpack::Tensor*>(nb::borrow<nb::capsule>(capsule).data());
   }
   dlpack::Tensor described = {};
-  if (exchange_->borrow(tensor.ptr(), &described) != 0) throw nb::python_error();
+  if (library_.exchange->borrow(tensor.ptr(), &described) != 0) throw nb::python_error();
   return described;
 }
 
 // DLPack describes any tensor as if its values lay in memory. This is the quick proof that they do.
 std::optional<dlpack::Tensor> Arrays::describe_if_plain(nb::handle tensor) {
   const nb::handle type = tensor.type();
-  if (!type.is(type_) && !type.is(kind_.attr(attributes().parameter_type))) return std::nullopt;
+  if (!type.is(library_.type) && !type.is(library_.parameter_type)) return std::nullopt;
   try {
     if (tensor.attr(attributes().is_neg)().is(Py_True)) return std::nullopt;
     const dlpack::Tensor described = describe(tensor);
@@ -207,13 +204,11 @@ std::optional<dlpack::Tensor> Arrays::describe_if_plain(nb::handle tensor) {
   }
 }
 
-dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor, Role role) {
-  if (role == Role::fresh) return describe(tensor);
+dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor, bool is_written) {
   if (const auto described = describe_if_plain(tensor)) return *described;
-  const nb::object resolved = kind_.attr("resolve")(name, tensor, role == Role::output);
-  if (resolved.is_none()) {
-    throw NeedsDispatcher(std::string(name) + " is no plain tensor; only those are accepted here");
-  }
+  const nb::object resolved =
+      library_.object.attr("resolve")(name, tensor, is_written, may_dispatch_);
+  if (resolved.is_none()) throw NeedsDispatcher();
   kept_alive_.push_back(resolved);
   try {
     return describe(resolved);
@@ -224,47 +219,45 @@ dlpack::Tensor Arrays::borrow(const char* name, nb::handle tensor, Role role) {
   }
 }
 
-nb::object Arrays::empty(std::span<const std::int64_t> shape, const char* dtype) const {
+nb::object Arrays::empty(std::span<const std::int64_t> shape, DType dtype) const {
   nb::list sizes;
   for (const std::int64_t size : shape) sizes.append(size);
-  const auto make = kind_.attr(attributes().empty);
-  return dtype != nullptr ? make(first_, sizes, dtype) : make(first_, sizes);
+  const auto make = library_.object.attr(attributes().empty);
+  if (dtype == first_dtype_) return make(first_, sizes);
+  return make(first_, sizes, nb::str(name_of(dtype).data(), name_of(dtype).size()));
 }
 
-Fresh Arrays::fresh_floats(const char* name, std::span<const std::int64_t> shape,
-                           const char* dtype) {
-  const nb::object array = empty(shape, dtype);
-  return {array, view(name, array, kFloats, Role::fresh)};
+nb::object Arrays::make(ops::Result& result) {
+  const char* const name = result.field.name;
+  const DType dtype = *result.to_make->dtype;
+  nb::object array = empty(result.to_make->shape.span(), dtype);
+  result.view = library_.is_torch ? view_dlpack(name, array, dtype, describe(array))
+                                  : view_numpy(name, array, dtype, true);
+  return array;
 }
 
-Fresh Arrays::empty_like(const char* name, const TensorView& model, const char* dtype) {
-  return fresh_floats(name, std::span(model.shape).first(model.rank), dtype);
+void Arrays::mark_written() const {
+  for (const nb::handle array : written_) library_.object.attr(attributes().mark_written)(array);
 }
-
-Fresh Arrays::fresh(const char* name, std::span<const std::int64_t> shape, DType dtype) {
-  const nb::object array = empty(shape, std::string(name_of(dtype)).c_str());
-  return {array, view(name, array, std::array{dtype, DType::uint8}, Role::fresh)};
-}
-
-void Arrays::mark_written(nb::handle array) const { kind_.attr(attributes().mark_written)(array); }
 
 bool Arrays::must_be_deterministic() const {
-  return kind_.attr(attributes().must_be_deterministic)().is(Py_True);
+  return library_.object.attr(attributes().must_be_deterministic)().is(Py_True);
 }
 
-Execution Arrays::execution(Device device, const Settings& settings) {
+Execution Arrays::execution(const Settings& settings) {
   Execution execution = {.settings = settings};
-  if (!device.is_cuda()) return execution;
-  if (exchange_ == nullptr) {
-    execution.stream = PyLong_AsVoidPtr(kind_.attr("stream")(first_).ptr());
-  } else if (exchange_->current_stream(dlpack::kCuda, device.index, &execution.stream) != 0) {
+  if (!device_.is_cuda()) return execution;
+  if (library_.exchange == nullptr) {
+    execution.stream = PyLong_AsVoidPtr(library_.object.attr("stream")(first_).ptr());
+  } else if (library_.exchange->current_stream(dlpack::kCuda, device_.index, &execution.stream) !=
+             0) {
     throw nb::python_error();
   }
   execution.scratch = [this](std::size_t bytes) {
     const nb::gil_scoped_acquire locked;
     // An empty tensor has no address.
     const std::array shape = {std::max<std::int64_t>(static_cast<std::int64_t>(bytes), 1)};
-    const nb::object memory = empty(shape, "uint8");
+    const nb::object memory = empty(shape, DType::uint8);
     kept_alive_.push_back(memory);
     return describe(memory).data;
   };

@@ -1,108 +1,70 @@
 // Views of torch tensors and NumPy arrays.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <array>
-#include <cstdint>
 #include <optional>
-#include <span>
-#include <type_traits>
 #include <vector>
 
+#include "dispatch/operation.hpp"
 #include "dlpack.hpp"
-#include "truetile/errors.hpp"
-#include "truetile/execution.hpp"
-#include "truetile/tensor.hpp"
+#include "module.hpp"
 
 namespace truetile::python {
 
-namespace nb = nanobind;
-
-// An output is the caller's array. A fresh one is ours, so its memory needs no checks.
-enum class Role : std::uint8_t { input, output, fresh };
-
-using DTypes = std::span<const DType>;
-
-inline constexpr std::array kFloats = {DType::float16, DType::bfloat16, DType::float32};
-inline constexpr std::array kFloat32 = {DType::float32};
-
 // Thrown, before anything is written, for a tensor that only torch's dispatcher can serve.
-class NeedsDispatcher : public InvalidArgument {
- public:
-  using InvalidArgument::InvalidArgument;
+struct NeedsDispatcher : std::exception {};
+
+// A truetile._arrays.Library, and what every call would look up in it.
+struct Library {
+  explicit Library(nb::object python);
+
+  nb::object object;
+  nb::object type;
+  nb::object parameter_type;
+  bool is_torch;
+  const dlpack::ExchangeApi* exchange = nullptr;
 };
 
-// Binds a function whose first argument is a truetile._arrays.Kind. A call that needs the
-// dispatcher goes to the function of the same name in truetile.ops._stand_ins instead.
-template <class Result, class... Arguments, class... Names>
-void def_operation(nb::module_& module, const char* name,
-                   Result (*function)(nb::handle, Arguments...), const Names&... names) {
-  const auto direct_or_dispatched = [=](nb::handle kind, Arguments... arguments) -> nb::object {
-    try {
-      if constexpr (std::is_void_v<Result>) {
-        function(kind, arguments...);
-        return nb::none();
-      } else {
-        return function(kind, arguments...);
-      }
-    } catch (const NeedsDispatcher&) {
-      return kind.attr("dispatch")(name, arguments...);
-    }
-  };
-  module.def(name, direct_or_dispatched, names...);
-}
+// A dtype is given by its name, as a dtype of torch or NumPy, or as a scalar type of NumPy.
+bool names_dtype(nb::handle value, DType dtype);
 
-// An array that was made for a result.
-struct Fresh {
-  nb::object array;
-  TensorView view;
-};
-
-// The arrays of one call, all of the same kind as the first.
+// The arrays of one call. The first that is viewed decides where new ones lie.
 class Arrays {
  public:
-  // `kind` is the first array's truetile._arrays.Kind.
-  Arrays(nb::handle kind, nb::handle first);
+  Arrays(const Library& library, bool may_dispatch)
+      : library_(library), may_dispatch_(may_dispatch) {}
 
-  bool is_array(nb::handle value) const { return nb::isinstance(value, type_); }
+  bool is_array(nb::handle value) const { return nb::isinstance(value, library_.type); }
 
-  TensorView view(const char* name, nb::handle array, DTypes accepted, Role role);
-  TensorView input(const char* name, nb::handle array, DTypes accepted = kFloats);
-  std::optional<TensorView> optional_input(const char* name, nb::handle array,
-                                           DTypes accepted = kFloats);
-  TensorView output(const char* name, nb::handle array, DTypes accepted = kFloats);
-  TensorView indices(const char* name, nb::handle array);
-  std::optional<TensorView> optional_indices(const char* name, nb::handle array);
+  TensorView view(const char* name, nb::handle array, ops::DTypes accepted,
+                  bool is_written = false);
 
-  // On the first array's device, and of its dtype unless one is named.
-  Fresh fresh_floats(const char* name, std::span<const std::int64_t> shape,
-                     const char* dtype = nullptr);
-  Fresh empty_like(const char* name, const TensorView& model, const char* dtype = nullptr);
+  // Makes the array of a result, and gives the result its view. A narrow dtype that the library
+  // lacks becomes uint8.
+  nb::object make(ops::Result& result);
 
-  // On the first array's device. A narrow dtype that its library lacks becomes uint8.
-  Fresh fresh(const char* name, std::span<const std::int64_t> shape, DType dtype);
-
-  // Tells the array's library that it was changed in place.
-  void mark_written(nb::handle array) const;
+  // Tells the library which of the caller's arrays were changed in place.
+  void mark_written() const;
 
   // Whether the library demands the same bits on every run, as of now.
   bool must_be_deterministic() const;
 
   // The device's current stream, and scratch that lives as long as this object.
-  Execution execution(Device device, const Settings& settings);
+  Execution execution(const Settings& settings);
 
  private:
-  nb::object empty(std::span<const std::int64_t> shape, const char* dtype) const;
+  nb::object empty(std::span<const std::int64_t> shape, DType dtype) const;
   dlpack::Tensor describe(nb::handle tensor);
   std::optional<dlpack::Tensor> describe_if_plain(nb::handle tensor);
-  dlpack::Tensor borrow(const char* name, nb::handle tensor, Role role);
+  dlpack::Tensor borrow(const char* name, nb::handle tensor, bool is_written);
+  TensorView view_torch(const char* name, nb::handle tensor, ops::DTypes accepted, bool is_written);
 
-  nb::handle kind_;
+  const Library& library_;
+  bool may_dispatch_;
   nb::handle first_;
-  nb::object type_;
-  bool is_torch_;
-  const dlpack::ExchangeApi* exchange_ = nullptr;
+  DType first_dtype_ = {};
+  Device device_;
+  std::vector<nb::handle> written_;
   std::vector<nb::object> kept_alive_;
 };
 

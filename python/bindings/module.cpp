@@ -1,11 +1,27 @@
+#include "module.hpp"
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "calls.hpp"
-#include "values.hpp"
+#include <utility>
+#include <vector>
 
 namespace truetile::python {
 namespace {
+
+thread_local std::vector<std::string> pending_warnings;
+
+nb::object python_class(const char* name) {
+  return nb::module_::import_("truetile.errors").attr(name);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    raise_in_python(error);
+  }
+}
 
 Settings change_settings(nb::handle base, nb::handle two_cta, nb::handle kernels) {
   Settings settings = to_settings(base);
@@ -17,7 +33,7 @@ Settings change_settings(nb::handle base, nb::handle two_cta, nb::handle kernels
 }
 
 template <std::vector<KernelChoice> Plan::* kChoices>
-nb::dict reasons_by_kernel(const Plan& plan) {
+nb::typed<nb::dict, nb::str, nb::str> reasons_by_kernel(const Plan& plan) {
   nb::dict reasons;
   for (const auto& [kernel, reason] : plan.*kChoices) reasons[kernel.c_str()] = reason;
   return reasons;
@@ -42,21 +58,44 @@ void bind_planning(nb::module_& module) {
 }
 
 }  // namespace
+
+std::optional<std::string> to_text(const char* name, nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  if (!nb::isinstance<nb::str>(value)) refuse(name, "is {!r}; a string or None is accepted", value);
+  return nb::borrow<nb::str>(value).c_str();
+}
+
+Settings to_settings(nb::handle value) {
+  return value.is_none() ? Settings::from_environment() : nb::cast<Settings>(value);
+}
+
+void raise_in_python(const Error& error) {
+  const char* name = "Error";
+  if (dynamic_cast<const InvalidArgument*>(&error) != nullptr) name = "InvalidArgument";
+  if (dynamic_cast<const Unsupported*>(&error) != nullptr) name = "Unsupported";
+  PyErr_SetString(python_class(name).ptr(), error.what());
+}
+
+void issue_warnings() {
+  constexpr int kCallerOfPublicFunction = 2;
+  for (const std::string& message : std::exchange(pending_warnings, {})) {
+    if (PyErr_WarnEx(python_class("KernelWarning").ptr(), message.c_str(),
+                     kCallerOfPublicFunction) != 0) {
+      throw nb::python_error();
+    }
+  }
+}
+
 }  // namespace truetile::python
 
 NB_MODULE(_core, module) {
   using namespace truetile::python;
   // An autograd graph holds its Settings, and torch may never free one that is alive at exit.
   nanobind::set_leak_warnings(false);
-  install_error_handlers();
-  module.def("to_flag", to_flag, nanobind::arg("name"), nanobind::arg("value").none());
+  nanobind::register_exception_translator(translate);
+  truetile::set_warning_handler(
+      [](const std::string& message) { pending_warnings.push_back(message); });
   bind_planning(module);
-  bind_attention(module);
-  bind_paged(module);
-  bind_kvcache(module);
-  bind_mla(module);
-  bind_merge(module);
-  bind_block_scaled(module);
-  bind_scaled_mm(module);
+  bind_operations(module);
   bind_system(module);
 }

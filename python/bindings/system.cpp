@@ -2,8 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "calls.hpp"
-#include "values.hpp"
+#include "module.hpp"
 
 namespace truetile::python {
 namespace {

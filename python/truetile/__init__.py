@@ -1,16 +1,17 @@
 """Attention and block-scaled GEMM kernels that prove themselves before they serve."""
 
 from truetile import _core
-from truetile._attention import attention, varlen_attention
-from truetile._block_scaled import BlockScaled, dequantize, quantize
+from truetile._block_scaled import BlockScaled
 from truetile._config import config
 from truetile._core import Plan
-from truetile._explain import explain
-from truetile._kvcache import kvcache_attention
-from truetile._merge import merge_attention
-from truetile._mla import mla_decode
-from truetile._paged import append_kv, paged_attention
-from truetile._scaled_mm import scaled_mm
+from truetile._ops.attention import attention, varlen_attention
+from truetile._ops.explain import explain
+from truetile._ops.gemm import scaled_mm
+from truetile._ops.kvcache import kvcache_attention
+from truetile._ops.merge import merge_attention
+from truetile._ops.mla import mla_decode
+from truetile._ops.paged import append_kv, paged_attention
+from truetile._ops.quantize import dequantize, quantize
 from truetile.errors import Error, InvalidArgument, KernelWarning, Unsupported
 
 __version__ = _core.version()

@@ -4,18 +4,13 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from truetile import _core, _state_dict
-from truetile._arrays import Kind, kind_of
-from truetile._safe_globals import allow_in_torch_load
+from truetile import _state_dict
+from truetile._arrays import Library
+from truetile._dependencies import when_torch_is_imported
+from truetile._dispatch import backend_of
+from truetile._formats import OWN_DTYPES, Parts, value_shape
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
-
-# The arguments of BlockScaled, which is how _core takes one.
-Parts = tuple[Any, Any, str, bool, Any]
-
-# The values in a byte and in a block.
-PACKING = {"mxfp8": (1, 32), "mxfp8_e5m2": (1, 32), "mxfp4": (2, 32), "nvfp4": (2, 16)}
-OWN_DTYPES = {format: _core.own_dtypes(format) for format in PACKING}  # of data and scales
 
 _LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
@@ -47,47 +42,46 @@ class BlockScaled:
     def __init__(
         self, data: Any, scales: Any, format: str, swizzled: bool = False, global_scale: Any = None
     ) -> None:
-        self._wrap((data, scales, format, swizzled, global_scale))
+        self._wrap(Parts(data, scales, format, swizzled, global_scale))
 
     def _wrap(self, parts: Parts) -> None:
         data, scales, format, swizzled, global_scale = parts
-        kind = kind_of("data", data)
+        backend = backend_of("data", data)
         if isinstance(global_scale, numbers.Real) and not isinstance(global_scale, bool):
-            global_scale = _scale_beside(data, kind, global_scale)
-        self._parts = (data, scales, format, to_flag("swizzled", swizzled), global_scale)
+            global_scale = _scale_beside(data, backend.library, global_scale)
+        self._parts = Parts(data, scales, format, to_flag("swizzled", swizzled), global_scale)
         self._held_as_bytes = False
-        kind.core.value_shape(kind, self._parts)  # refuses parts that do not fit together
+        backend.ops.value_shape(t=self._parts)  # refuses parts that do not fit together
 
     @property
-    def _kind(self) -> Kind:
-        return kind_of("data", self._parts[0])
-
-    def _codes(self, index: int) -> Any:
-        codes: Any = self._parts[index]
-        if self._held_as_bytes:
-            return codes.view(self._kind.dtype(OWN_DTYPES[self.format][index]))
-        return codes
+    def _library(self) -> Library:
+        return backend_of("data", self._parts.data).library
 
     @property
     def data(self) -> Any:
-        return self._codes(0)
+        data_dtype, _ = OWN_DTYPES[self.format]
+        return self._typed(self._parts.data, data_dtype)
 
     @property
     def scales(self) -> Any:
-        return self._codes(1)
+        _, scales_dtype = OWN_DTYPES[self.format]
+        return self._typed(self._parts.scales, scales_dtype)
+
+    def _typed(self, codes: Any, dtype: str) -> Any:
+        return codes.view(self._library.dtype(dtype)) if self._held_as_bytes else codes
 
     @property
     def format(self) -> str:
-        return self._parts[2]
+        return self._parts.format
 
     @property
     def swizzled(self) -> bool:
-        return self._parts[3]
+        return self._parts.swizzled
 
     @property
     def global_scale(self) -> Any:
         """An array of one float32, or None for 1."""
-        return self._parts[4]
+        return self._parts.global_scale
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,7 +91,7 @@ class BlockScaled:
     @property
     def device(self) -> Any:
         """A torch.device, or "cpu" for NumPy arrays."""
-        return self._kind.device(self._parts[0])
+        return self._library.device(self._parts.data)
 
     def __repr__(self) -> str:
         return (
@@ -114,7 +108,9 @@ class BlockScaled:
                 f"index is {index!r}; integers and slices are accepted, for the first {axes} axes "
                 f"of {self!r}"
             )
-        return BlockScaled(self.data[index], self.scales[index], *self._parts[2:])
+        return BlockScaled(
+            self.data[index], self.scales[index], self.format, self.swizzled, self.global_scale
+        )
 
     def to(self, device: Any) -> BlockScaled:
         """The same tensor on `device`. Arrays that are there already are shared."""
@@ -123,7 +119,7 @@ class BlockScaled:
                 f"device is {device}; a device is accepted, and dequantize() takes a dtype"
             )
         data, scales, global_scale = (
-            None if array is None else self._kind.move(array, device)
+            None if array is None else self._library.move(array, device)
             for array in (self.data, self.scales, self.global_scale)
         )
         return BlockScaled(data, scales, self.format, self.swizzled, global_scale)
@@ -137,18 +133,18 @@ class BlockScaled:
         return self._in_other_layout() if self.swizzled else self
 
     def _in_other_layout(self) -> BlockScaled:
-        kind = self._kind
-        kind.refuse_gradient("a change of layout", self._parts[1:2])
-        scales = kind.core.convert_scales(kind, self._parts, kind.settings())
-        data = self._parts[0]
+        backend = backend_of("data", self._parts.data)
+        backend.refuse_gradient("a change of layout", (self._parts.scales,))
+        scales = backend.ops.convert_scales(t=self._parts)
+        data = self._parts.data
         if data.ndim > len(self.shape):  # only linear scales go with data that is split into blocks
             data = data.reshape(*self.shape[:-1], data.shape[-2] * data.shape[-1])
-        parts = (data, scales, self.format, not self.swizzled, self.global_scale)
+        parts = Parts(data, scales, self.format, not self.swizzled, self.global_scale)
         return unchecked(parts, self._held_as_bytes)
 
     def state_dict(self, prefix: str = "") -> dict[str, Any]:
         """Contiguous arrays of plain dtypes, as safetensors takes them, that hold everything."""
-        return _state_dict.store(self._kind, self._parts, prefix)
+        return _state_dict.store(self._library, self._parts, prefix)
 
     @classmethod
     def from_state_dict(cls, tensors: Mapping[str, Any], prefix: str = "") -> BlockScaled:
@@ -157,16 +153,13 @@ class BlockScaled:
 
     # Unlike the arrays themselves, whose narrow dtypes torch cannot always pickle or clone.
     def __getstate__(self) -> dict[str, Any]:
-        return _state_dict.to_pickle(self._kind, self._parts)
+        return _state_dict.to_pickle(self._library, self._parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._wrap(_state_dict.from_pickle(state))
 
     def __copy__(self) -> BlockScaled:
         return unchecked(self._parts, self._held_as_bytes)  # the stored form copies a view
-
-
-allow_in_torch_load(BlockScaled)
 
 
 def unchecked(parts: Parts, held_as_bytes: bool = False) -> BlockScaled:
@@ -176,21 +169,12 @@ def unchecked(parts: Parts, held_as_bytes: bool = False) -> BlockScaled:
     return tensor
 
 
-def value_shape(parts: Parts) -> tuple[int, ...]:
-    """_core.value_shape without its checks, and for symbolic sizes too."""
-    data, scales, format, swizzled, _ = parts
-    shape, per_byte = data.shape, PACKING[format][0]
-    if not swizzled and data.ndim > scales.ndim:  # split into blocks
-        return (*shape[:-2], shape[-2] * shape[-1] * per_byte)
-    return (*shape[:-1], shape[-1] * per_byte)
-
-
-def _scale_beside(data: Any, kind: Kind, number: Any) -> Any:
+def _scale_beside(data: Any, library: Library, number: Any) -> Any:
     if not abs(number) <= _LARGEST_FLOAT32:
         raise InvalidArgument(f"global_scale is {number}; a finite float32 is accepted")
     if 0 < abs(number) <= 2.0**-150:
         raise InvalidArgument(f"global_scale is {number}; as a float32 it would be 0")
-    return kind.scalar(data, float(number))
+    return library.scalar(data, float(number))
 
 
 def _is_basic_index(index: object) -> bool:
@@ -205,27 +189,10 @@ def require_block_scaled(name: str, value: object) -> None:
         )
 
 
-def quantize(
-    x: Any, format: str, *, rounding: str = "rceil", swizzled: bool = False
-) -> BlockScaled:
-    """Quantise blocks along the last axis. The CPU and the GPU give the same bits.
+def _introduce_to_torch() -> None:
+    from truetile._torch import serialization
 
-    Args:
-        x: (..., K), float16, bfloat16 or float32. FP4 needs an even K.
-        format: "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4". NVFP4 gets one global scale for all of x.
-        rounding: How an MX scale is chosen. "rceil" never clips; "floor" is the OCP rule, which
-            can. NVFP4 takes only the default.
-        swizzled: Lay the scales out in the 128x4 tiles that Blackwell's tensor cores read.
-    """
-    kind = kind_of("x", x)
-    kind.refuse_gradient("quantize", (x,))
-    parts = kind.core.quantize(kind, x, format, rounding, swizzled, kind.settings())
-    return unchecked(parts, kind.is_traced)
+    serialization.register(BlockScaled, unchecked)
 
 
-def dequantize(t: BlockScaled, dtype: Any) -> Any:
-    """The values of `t` as a float16, bfloat16 or float32 array."""
-    require_block_scaled("t", t)
-    kind = kind_of("t.data", t._parts[0])
-    kind.refuse_gradient("dequantize", t._parts)
-    return kind.core.dequantize(kind, t._parts, dtype, kind.settings())
+when_torch_is_imported(_introduce_to_torch)

@@ -9,11 +9,13 @@ from truetile import _core
 settings: ContextVar[_core.Settings | None] = ContextVar("truetile_settings", default=None)
 
 
-def run_with(chosen: _core.Settings | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` under these settings, which is how they reach a registered op."""
+def run_with(
+    chosen: _core.Settings | None, method: Callable[..., Any], call: dict[str, Any]
+) -> Any:
+    """Call an operation under these settings, whichever thread this is."""
     token = settings.set(chosen)
     try:
-        return function(*arguments)
+        return method(**call)
     finally:
         settings.reset(token)
 

@@ -14,37 +14,33 @@ version and the five arguments of BlockScaled, with only the last three entries 
 torch may unpickle before it fills its tensors, or put them on the meta device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truetile import _core
-from truetile._arrays import Kind, kind_of
+from truetile._arrays import Library
+from truetile._dispatch import backend_of
+from truetile._formats import Parts
 from truetile.errors import InvalidArgument, Unsupported
 
-if TYPE_CHECKING:
-    from truetile._block_scaled import Parts
-
 VERSION = 2
-_ARGUMENTS = ("data", "scales", "format", "swizzled", "global_scale")
 _REQUIRED = "format swizzled data scales"
 _WITH_GLOBAL_SCALE = f"{_REQUIRED} global_scale"
 
 
-def store(kind: Kind, parts: Parts, prefix: str) -> dict[str, Any]:
-    data, scales, format, swizzled, global_scale = _plain(kind, parts)
+def store(library: Library, parts: Parts, prefix: str) -> dict[str, Any]:
+    data, scales, format, swizzled, global_scale = _plain(library, parts)
     entries = {
-        "format": kind.on_cpu(list(format.encode("ascii")), "uint8"),
-        "swizzled": kind.on_cpu(int(swizzled), "uint8"),
+        "format": library.on_cpu(list(format.encode("ascii")), "uint8"),
+        "swizzled": library.on_cpu(int(swizzled), "uint8"),
         "data": data,
         "scales": scales,
     }
     if global_scale is not None:
         entries["global_scale"] = global_scale
     header = {
-        "version": kind.on_cpu(VERSION, "int32"),
-        "entries": kind.on_cpu(list(" ".join(entries).encode("ascii")), "uint8"),
+        "version": library.on_cpu(VERSION, "int32"),
+        "entries": library.on_cpu(list(" ".join(entries).encode("ascii")), "uint8"),
     }
     return {prefix + key: array for key, array in (header | entries).items()}
 
@@ -59,7 +55,7 @@ def load(tensors: Mapping[str, Any], prefix: str) -> Parts:
                 f"{name(key)} is missing; the entries of state_dict(prefix={prefix!r}) are accepted"
             )
         array = tensors[prefix + key]
-        if kind_of(name(key), array).dtype(dtype) != array.dtype:
+        if backend_of(name(key), array).library.dtype(dtype) != array.dtype:
             raise InvalidArgument(f"{name(key)} has dtype {array.dtype}; {dtype} is accepted")
         return array
 
@@ -91,15 +87,15 @@ def load(tensors: Mapping[str, Any], prefix: str) -> Parts:
     )
 
 
-def to_pickle(kind: Kind, parts: Parts) -> dict[str, Any]:
-    return {"version": VERSION, **dict(zip(_ARGUMENTS, _plain(kind, parts), strict=True))}
+def to_pickle(library: Library, parts: Parts) -> dict[str, Any]:
+    return {"version": VERSION, **_plain(library, parts)._asdict()}
 
 
 def from_pickle(state: Mapping[str, Any]) -> Parts:
     if not isinstance(state.get("version"), int):
         return load(state, "")
     _require_known("the version of a pickled BlockScaled", state["version"])
-    return _in_own_dtypes(*(state[key] for key in _ARGUMENTS))
+    return _in_own_dtypes(*(state[key] for key in Parts._fields))
 
 
 def _require_known(name: str, version: object) -> None:
@@ -110,26 +106,27 @@ def _require_known(name: str, version: object) -> None:
         )
 
 
-def _plain(kind: Kind, parts: Parts) -> Parts:
+def _plain(library: Library, parts: Parts) -> Parts:
     data, scales, format, swizzled, global_scale = parts
     if global_scale is not None:
         # A copy: the experts of one tensor share it, and safetensors refuses shared memory.
-        copy = kind.empty(global_scale, (), "float32")
-        copy[...] = kind.stored(global_scale, "float32").reshape(())
+        copy = library.empty(global_scale, (), "float32")
+        copy[...] = library.stored(global_scale, "float32").reshape(())
         global_scale = copy
-    return _own_bytes(kind, data), _own_bytes(kind, scales), format, swizzled, global_scale
+    data, scales = _own_bytes(library, data), _own_bytes(library, scales)
+    return Parts(data, scales, format, swizzled, global_scale)
 
 
-def _own_bytes(kind: Kind, array: Any) -> Any:
+def _own_bytes(library: Library, array: Any) -> Any:
     """torch saves, pickles and deep-copies the whole storage of a view."""
-    codes = kind.stored(array, "uint8")
-    is_part = kind.is_torch and codes.untyped_storage().nbytes() > codes.numel()
+    codes = library.stored(array, "uint8")
+    is_part = library.is_torch and codes.untyped_storage().nbytes() > codes.numel()
     return codes.clone() if is_part else codes
 
 
 def _in_own_dtypes(data: Any, scales: Any, format: str, swizzled: Any, global_scale: Any) -> Parts:
     data, scales = (
-        array.view(kind_of("data", array).dtype(own))
+        array.view(backend_of("data", array).library.dtype(own))
         for array, own in zip((data, scales), _core.own_dtypes(format), strict=True)
     )
-    return data, scales, format, swizzled, global_scale
+    return Parts(data, scales, format, swizzled, global_scale)

@@ -51,17 +51,3 @@ def to_flag(name: str, value: Any) -> bool:
 
 def _is_symbolic_flag(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "SymBool", ()))
-
-
-def settled(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Attention's options, safe to keep for backward while the caller changes a list or tensor."""
-    causal, window, scale, softcap, deterministic, dropout_p, *others = options
-    return (
-        to_flag("causal", causal),
-        to_bounds("window", window),
-        to_scalar("scale", scale),
-        to_scalar("softcap", softcap),
-        to_flag("deterministic", deterministic),
-        to_scalar("dropout_p", dropout_p),
-        *others,
-    )

@@ -113,13 +113,12 @@ void require_shape(Argument tensor, std::initializer_list<int64_t> shape, const 
 }
 
 void Batching::require_tensor(Argument tensor, int rank, Axes axes) const {
-  ops::require_tensor(tensor, packed ? rank - 1 : rank, packed ? axes.packed : axes.dense);
+  ops::require_tensor(tensor, packed ? rank - 1 : rank, this->axes(axes));
 }
 
 void Batching::require_shape(Argument tensor, std::initializer_list<int64_t> shape,
                              Axes axes) const {
-  require_extents(tensor, std::span(shape).subspan(packed ? 1 : 0),
-                  packed ? axes.packed : axes.dense);
+  require_extents(tensor, this->shape(shape).span(), this->axes(axes));
 }
 
 TensorView Batching::batched(const TensorView& tensor) const {
@@ -200,8 +199,6 @@ void require_contiguous(Argument tensor) {
 void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs) {
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     const Argument output = outputs[index];
-    if (&output.view == &kAbsent) continue;
-    require_same_device(output, inputs.front());
     for (const Argument input : inputs) require_disjoint(output, input);
     for (const Argument other : outputs.first(index)) require_disjoint(output, other);
     require_distinct_elements(output);

@@ -1,6 +1,8 @@
 // Checks that all operations make of their tensors.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -22,6 +24,20 @@ inline constexpr TensorView kAbsent = {.rank = 1};
 inline Argument optional_argument(const char* name, const std::optional<TensorView>& tensor) {
   return {name, tensor ? *tensor : kAbsent};
 }
+
+// A shape that is not on the heap, since every call makes several.
+struct Shape {
+  int rank = 0;
+  std::array<std::int64_t, TensorView::kMaxRank> sizes = {};
+
+  explicit Shape(std::span<const std::int64_t> from) : rank(static_cast<int>(from.size())) {
+    std::ranges::copy(from, sizes.begin());
+  }
+  Shape(std::initializer_list<std::int64_t> from) : Shape(std::span(from)) {}
+
+  std::int64_t& from_end(int axis) { return sizes[rank - 1 - axis]; }
+  std::span<const std::int64_t> span() const { return std::span(sizes).first(rank); }
+};
 
 struct ByteRange {
   std::int64_t begin;
@@ -54,6 +70,11 @@ struct Batching {
   void require_tensor(Argument tensor, int rank, Axes axes) const;
   void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, Axes axes) const;
 
+  Shape shape(std::initializer_list<std::int64_t> sizes) const {
+    return Shape(std::span(sizes).subspan(packed ? 1 : 0));
+  }
+  const char* axes(Axes both) const { return packed ? both.packed : both.dense; }
+
   // As back ends take it: a packed tensor is a batch of one.
   TensorView batched(const TensorView& tensor) const;
   std::optional<TensorView> batched(const std::optional<TensorView>& tensor) const;
@@ -80,7 +101,6 @@ void require_same_dtype(Argument tensor, Argument other);
 void require_contiguous(Argument tensor);
 
 // No two elements of an output may share memory, nor an output and anything else that a call uses.
-// The outputs must be on the device of the first input.
 void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs);
 
 // For two outputs that may interleave. Each has its own memory otherwise, and they differ only in

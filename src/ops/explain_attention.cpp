@@ -30,10 +30,9 @@ void explain_passes(const AttentionProblem& problem, const plan::Target& target,
 
 }  // namespace
 
-Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& options,
-                       const TargetOverride& target, const Settings& settings) {
-  const AttentionProblem problem = ops::validate(inputs, options);
-  ops::Explanation explanation(describe(problem), inputs.q.device, target);
+Plan ops::Attention::plan(const AttentionProblem& problem, Device device,
+                          const TargetOverride& target, const Settings& settings) const {
+  Explanation explanation(describe(problem), device, target);
   if (const auto& gpu = explanation.target()) {
     explanation.choose(plan::rank_forward(problem, *gpu, settings));
     if (problem.packed) explanation.add_helper(Helper::schedule_packed, kSchedules);
@@ -41,10 +40,10 @@ Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& op
   return std::move(explanation).plan();
 }
 
-Plan explain_attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
-                                const TargetOverride& target, const Settings& settings) {
-  const AttentionProblem problem = ops::validate(inputs, options);
-  ops::Explanation explanation("backward of " + describe(problem), inputs.q.device, target);
+Plan ops::AttentionBackwardPass::plan(const AttentionProblem& problem, Device device,
+                                      const TargetOverride& target,
+                                      const Settings& settings) const {
+  Explanation explanation(describe(problem), device, target);
   if (const auto& gpu = explanation.target()) explain_passes(problem, *gpu, settings, explanation);
   return std::move(explanation).plan();
 }

@@ -6,20 +6,6 @@
 namespace truetile {
 namespace {
 
-std::string describe_operand(const Quantized& operand) {
-  return text(operand.swizzled ? "swizzled " : "", format_name(operand.format));
-}
-
-std::string describe_operand(const TensorView& operand) { return text(operand.dtype); }
-
-std::string describe_product(const ScaledMmProblem& problem) {
-  const std::string a =
-      std::visit([](const auto& held) { return describe_operand(held); }, problem.a);
-  return text("scaled_mm, ", a, " by ", describe_operand(problem.b), ", M ", problem.m, ", N ",
-              problem.n, ", K ", problem.k, problem.bias ? ", bias" : "",
-              problem.fast ? ", fast" : "");
-}
-
 void explain_kernels(const ScaledMmProblem& problem, const plan::Target& target,
                      const Settings& settings, ops::Explanation& explanation) {
   const auto ranking = plan::rank_exact(problem, target, settings);
@@ -49,10 +35,9 @@ void explain_kernels(const ScaledMmProblem& problem, const plan::Target& target,
 
 }  // namespace
 
-Plan explain_scaled_mm(const ScaledMmInputs& inputs, const ScaledMmOptions& options,
-                       const TargetOverride& target, const Settings& settings) {
-  const ScaledMmProblem problem = ops::validate(inputs, options);
-  ops::Explanation explanation(describe_product(problem), problem.b.data.device, target);
+Plan ops::ScaledMm::plan(const ScaledMmProblem& problem, Device device,
+                         const TargetOverride& target, const Settings& settings) const {
+  Explanation explanation(describe(problem), device, target);
   if (const auto& gpu = explanation.target()) explain_kernels(problem, *gpu, settings, explanation);
   return std::move(explanation).plan();
 }

@@ -9,7 +9,7 @@ import torch
 import truetile as tt
 from gradients import assert_same, check_gradients, dense_problem, differentiate
 from support import LAYOUTS, inside, run_python
-from truetile._backward import attention_backward
+from truetile._ops.attention import attention_backward
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -183,7 +183,7 @@ def test_odd_strides_on_axes_of_size_one(device):
 def test_cpu_memory_is_linear_in_length():
     growth_kib = run_python("""
         import resource, numpy as np, truetile as tt
-        from truetile._backward import attention_backward
+        from truetile._ops.attention import attention_backward
         q = np.ones((1, 8192, 1, 8), np.float32)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         attention_backward(q, q, q, *tt.attention(q, q, q, return_lse=True), q)

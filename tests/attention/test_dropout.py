@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import truetile as tt
 from support import HALF_DTYPES, TUNED_DIMS, largest_error, plain_attention, random_qkv
-from truetile._backward import attention_backward, attention_forward
+from truetile._ops.attention import attention_backward, attention_forward
 from truetile.testing.attention_reference import dropout_mask, philox
 
 

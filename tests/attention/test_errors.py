@@ -7,7 +7,7 @@ import torch
 
 import truetile as tt
 from support import check_attention, check_refusal, random_qkv, run_python
-from truetile._backward import attention_backward
+from truetile._ops.attention import attention_backward
 from truetile.testing.machine import why_no_gpu
 
 # The message, and how to spoil the arguments q (2, 150, 4, 64), k and v (2, 210, 2, 64).

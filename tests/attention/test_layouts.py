@@ -7,7 +7,6 @@ import torch
 
 import truetile as tt
 from support import LAYOUTS, random_qkv, run_python
-from truetile import _arrays
 from truetile.testing.arrays import as_torch
 
 
@@ -81,10 +80,10 @@ def test_parameters_without_gradients(device, mode):
     assert torch.equal(out, tt.attention(q, k, v))
 
 
-def test_torch_without_the_exchange_api(device, monkeypatch):
+def test_torch_without_the_exchange_api(device, drop_exchange_api):
     q, k, v = random_qkv(device)
     expected = tt.attention(q, k, v)
-    monkeypatch.setattr(_arrays.kind_of("q", q), "exchange_api", None)
+    drop_exchange_api()
     assert torch.equal(tt.attention(q, LAYOUTS["misaligned"](k), v), expected)
 
 

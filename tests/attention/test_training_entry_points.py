@@ -11,7 +11,7 @@ import truetile as tt
 import truetile.ops
 from gradients import deterministic_algorithms, tied_maxima_error
 from programs import Module, half, ints
-from truetile._backward import attention_backward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_with_residual
 from truetile.compat import flash_attn, flash_attn_cute, flash_attn_interface
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

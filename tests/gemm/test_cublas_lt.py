@@ -21,9 +21,8 @@ from planning import unfilled
 from products import OUT_DTYPES, PART_DEPTHS, assert_accurate, random_operands, with_changed_bytes
 from support import run_python
 from truetile import _core
-from truetile._arrays import TorchKind
-from truetile._config import settings
-from truetile._scaled_mm import operands
+from truetile._ops.gemm import operands
+from truetile._torch.library import TorchLibrary
 from truetile.testing import gemm
 from truetile.testing.machine import Machine
 
@@ -176,8 +175,10 @@ def test_the_portable_kernel_serves_blackwell_when_the_library_cannot(fake_gpu, 
 
 def rehearse(a, b, out, *, block_scales=False, alpha=None, bias=None):
     """Returns why cuBLASLt did not serve."""
-    options = (alpha, bias, None, False, out)
-    return _core.rehearse_cublas_lt(*operands(a, b), options, block_scales, settings.get())
+    backend, left, right = operands(a, b)
+    return backend.direct.rehearse_cublas_lt(
+        a=left, b=right, alpha=alpha, bias=bias, out=out, block_scales=block_scales
+    )
 
 
 def test_a_rehearsal_needs_a_gpu():
@@ -239,13 +240,13 @@ def test_the_library_gets_swizzled_scales_padded_with_zeros(monkeypatch, swizzle
     wanted = [a.to_swizzled(), b.to_swizzled()]
     if swizzled:
         a, b = map(with_nan_padding, wanted)
-    empty, scratch = TorchKind.empty, []
+    empty, scratch = TorchLibrary.empty, []
 
     def recording(*arguments):
         scratch.append(empty(*arguments).fill_(255))
         return scratch[-1]
 
-    monkeypatch.setattr(TorchKind, "empty", recording)
+    monkeypatch.setattr(TorchLibrary, "empty", recording)
     assert rehearse(a, b, nans(141, 272)) == ""
     scales = torch.cat([each.scales.view(torch.uint8).flatten() for each in wanted])
     assert torch.equal(scratch[0][: len(scales)], scales)

@@ -9,7 +9,7 @@ import truetile as tt
 from operands import bytes_of, check_product, random_quantized, with_parts
 from support import inside
 from truetile import _core
-from truetile._scaled_mm import operands
+from truetile._ops.gemm import operands
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -143,5 +143,6 @@ def test_explain_describes_the_product():
 
 def test_cost_counts_packed_bytes_without_padding():
     a, b = torch.zeros(5, 64).half(), random_quantized("cpu", (8, 64), "nvfp4", swizzled=True)
-    cost = _core.scaled_mm_cost(*operands(a, b), torch.float32)
+    backend, left, right = operands(a, b)
+    cost = backend.direct.scaled_mm_cost(a=left, b=right, out_dtype=torch.float32)
     assert (cost.flops, cost.bytes) == (2 * 5 * 8 * 64, 5 * 64 * 2 + 8 * (32 + 4) + 5 * 8 * 4)

@@ -20,7 +20,9 @@ import numpy as np
 
 import truetile as tt
 from planning import mismatched_kernels
-from truetile import _arrays
+from truetile import _dispatch
+from truetile._arrays import Library
+from truetile._backend import Backend
 from truetile.cli import main
 
 HERE = Path(__file__).parent
@@ -96,7 +98,7 @@ class GpuArray(np.ndarray):
         return False
 
 
-class GpuKind(_arrays.Kind):
+class GpuLibrary(Library):
     """Presents host memory as torch would a GPU's."""
 
     is_torch = True
@@ -104,7 +106,7 @@ class GpuKind(_arrays.Kind):
     def empty(self, like, shape, dtype=None):
         return super().empty(like, shape, dtype).view(GpuArray)
 
-    def resolve(self, name, array, is_written):
+    def resolve(self, name, array, is_written, may_dispatch):
         return array
 
     def export(self, array):
@@ -151,7 +153,7 @@ def race(operation):
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # slow to import, and it would talk to the fake driver
-    _arrays._kinds[GpuArray] = GpuKind(np, GpuArray)
+    _dispatch._backends[GpuArray] = Backend(GpuLibrary(np, GpuArray))
     operations = {each.__name__: each for each in (attention, append_kv, scaled_mm)}
     if operation := operations.get(sys.argv[1]):
         print(json.dumps(race(operation)))

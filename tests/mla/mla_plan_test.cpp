@@ -31,7 +31,7 @@ MlaProblem mla_problem_of(const Call& call) {
                             tensor(call.cache, {100, call.page_size, 576}),
                             tensor(DType::int32, {call.requests, call.table_width}),
                             tensor(DType::int32, {call.requests})};
-  MlaProblem problem = ops::validate(inputs, {.scale = 0.1});
+  MlaProblem problem = ops::MlaDecode{inputs, {.scale = 0.1}}.validate();
   problem.num_splits = call.num_splits;
   return problem;
 }

@@ -74,9 +74,9 @@ TEST_F(Mla, BackEndsGetAnAxisForTheQueriesAndOneForTheKvHead) {
   const Floats flat_lse({1, kHeads});
   inputs.q_nope = TensorView::contiguous(q_nope.view.data, DType::float32, {1, kHeads, 512});
   inputs.q_pe = TensorView::contiguous(q_pe.view.data, DType::float32, {1, kHeads, 64});
-  const MlaProblem problem = ops::validate(inputs, kOptions);
-  const AttentionOutputs outputs =
-      ops::validate({flat_out.view, flat_lse.view}, problem.attention.shape, inputs);
+  ops::MlaDecode op = {inputs, kOptions, ops::ForwardResults::of({flat_out.view, flat_lse.view})};
+  const MlaProblem problem = op.validate();
+  const AttentionOutputs outputs = op.outputs();
   const auto layout = [](const TensorView& view) {
     return text(shape_of(view), " by ", strides_of(view));
   };
@@ -121,7 +121,7 @@ TEST_F(Mla, AGpuTakesOnlyACacheWithAlignedRows) {
             "kv_cache has strides (16384, 584, 1); a cache is never copied, so on a GPU multiples "
             "of 16 are accepted for all but the last");
   inputs.kv_cache.shape[1] = 1;
-  EXPECT_EQ(ops::validate(inputs, kOptions).k.strides[1], 576);
+  EXPECT_EQ((ops::MlaDecode{inputs, kOptions}).validate().k.strides[1], 576);
 }
 
 }  // namespace

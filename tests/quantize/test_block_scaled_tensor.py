@@ -18,7 +18,6 @@ from operands import (
     with_parts,
 )
 from support import run_python
-from truetile import _arrays
 
 
 @pytest.mark.parametrize(
@@ -172,10 +171,10 @@ def test_numpy_needs_no_other_import():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_torch_without_the_exchange_api(device, format, monkeypatch):
+def test_torch_without_the_exchange_api(device, format, drop_exchange_api):
     x = torch.randn(5, 64, device=device)
     expected = tt.quantize(x, format)
-    monkeypatch.setattr(_arrays.kind_of("x", x), "exchange_api", None)
+    drop_exchange_api()
     t = tt.quantize(x, format)
     check_product(tt.scaled_mm(t, t), expected, expected)
     with pytest.raises(tt.InvalidArgument, match=r"data has dtype torch\.int8"):

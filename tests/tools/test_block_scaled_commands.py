@@ -106,7 +106,12 @@ def test_verify_notices_one_wrong_bit(owner, function, change, error, monkeypatc
 @pytest.mark.usefixtures("few_cases")
 @pytest.mark.parametrize("factor", [1.01, math.nan])
 def test_verify_and_bench_notice_a_wrong_product(factor, monkeypatch, capsys):
-    spoil(monkeypatch, tt._core, "scaled_mm", lambda out: np.copyto(out, out * factor, "unsafe"))
+    spoil(
+        monkeypatch,
+        tt._core.Operations,
+        "scaled_mm",
+        lambda out: np.copyto(out, out * factor, "unsafe"),
+    )
     assert main(["verify", "--device", "cpu", *BOTH]) == 1
     assert main(["bench", "--device", "cpu", *SHAPES]) == 1
     assert "wrong result" in capsys.readouterr().err

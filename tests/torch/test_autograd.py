@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import truetile as tt
 from gradients import assert_same, dense_problem, differentiate, packed_problem, truetile_attention
 from support import random_qkv, run_python
-from truetile._backward import attention_backward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_with_residual
 
 
 @pytest.fixture(params=["dense", "packed"])

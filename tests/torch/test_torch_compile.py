@@ -12,6 +12,8 @@ import truetile as tt
 from programs import PROGRAMS, Module, check_effects, effects, half, tensors_of
 from support import run_python
 from truetile import _core
+from truetile._config import settings
+from truetile._torch import registry
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BACKENDS = {"cpu": "aot_eager", "cuda": "inductor"}  # inductor is slow to build for the CPU
@@ -138,11 +140,11 @@ def test_each_replay_draws_new_dropout():
 
 def test_settings_are_read_at_run_time_and_reach_backward(monkeypatch):
     def spy(original):
-        return lambda *arguments: seen.append(arguments[-1]) or original(*arguments)
+        return lambda **call: seen.append(settings.get()) or original(**call)
 
     seen = []
-    for name in ("attention_with_residual", "attention_backward"):
-        monkeypatch.setattr(_core, name, spy(getattr(_core, name)))
+    for name in ("_forward", "_backward"):
+        monkeypatch.setattr(registry.dense, name, spy(getattr(registry.dense, name)))
     q = half("cpu", 1, 3, 2, 8).requires_grad_()
     compiled = compile_for("cpu", lambda q: tt.attention(q, q, q).sum())
     for kernels in ("portable", "auto"):
@@ -151,7 +153,7 @@ def test_settings_are_read_at_run_time_and_reach_backward(monkeypatch):
         with ThreadPoolExecutor(1) as another_thread:
             another_thread.submit(loss.backward).result()
     assert None not in seen
-    assert [_core.is_portable(settings) for settings in seen] == [True, True, False, False]
+    assert [_core.is_portable(chosen) for chosen in seen] == [True, True, False, False]
     assert counters["stats"]["unique_graphs"] == 1
 
 

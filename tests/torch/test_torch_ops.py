@@ -88,7 +88,7 @@ def test_a_dispatch_mode_changes_no_result(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_eager_calls_bypass_the_dispatcher(name, monkeypatch):
-    monkeypatch.setattr(truetile.ops._operation.Operation, "decode", lambda *_: pytest.fail("op"))
+    monkeypatch.setattr(truetile._torch.operation.Operation, "decode", lambda *_: pytest.fail("op"))
     assert effects(PROGRAMS[name].function, PROGRAMS[name].arguments("cpu", 7))
 
 

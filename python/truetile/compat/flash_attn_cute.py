@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import truetile as tt
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile._values import to_bounds
 from truetile.compat._arguments import REFUSALS, flag, require_absent
 from truetile.compat._flash import (

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import truetile as tt
-from truetile._mla import LATENT_DIM, ROPE_DIM
+from truetile._ops.mla import LATENT_DIM, ROPE_DIM
 from truetile.compat._arguments import flag, require_axes, require_tensor
 from truetile.compat._mla import decode
 

@@ -7,7 +7,7 @@ size and table width. It needs no workspace.
 import torch
 
 import truetile as tt
-from truetile._mla import LATENT_DIM, ROPE_DIM
+from truetile._ops.mla import LATENT_DIM, ROPE_DIM
 from truetile.compat._arguments import count, integer, require_axes, require_tensor
 from truetile.compat._mla import decode
 

@@ -3,12 +3,11 @@ from typing import Any
 
 import torch
 
-from truetile import _core
-from truetile._arrays import kind_of
-from truetile._attention import Window, attention
-from truetile._autograd import _arriving, _first_derivative
-from truetile._explain import explain
-from truetile._values import to_scalar
+from truetile._dispatch import backend_of
+from truetile._ops.attention import Window, attention
+from truetile._ops.explain import explain
+from truetile._torch.autograd import arriving, first_derivative
+from truetile._values import to_flag, to_scalar
 from truetile.distributed._passes import Passes
 from truetile.distributed._ring import Ring, require_tensor
 from truetile.distributed._tiles import UNMASKED
@@ -48,14 +47,14 @@ def ring_attention(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_tensor(name, tensor)
     ring = Ring(group, "q", q)
-    kind = kind_of("q", q)
-    q, k, v = kind.autocast((q, k, v))
+    backend = backend_of("q", q)
+    q, k, v = backend.autocast((q, k, v))
     scale, softcap = to_scalar("scale", scale), to_scalar("softcap", softcap)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
     keywords = {"causal": causal, "window": window, "sinks": sinks, **options}
     if explain("attention", q, k, v, **keywords).kernel is None:  # it checks every argument
         attention(q, k, v, **keywords)  # for its error
-    return_lse = _core.to_flag("return_lse", return_lse)
+    return_lse = to_flag("return_lse", return_lse)
     window = _whole_window(causal, window, q.shape[1], k.shape[1])
     if ring.size == 1:
         results = attention(q, k, v, **keywords, return_lse=True)
@@ -73,7 +72,7 @@ def ring_attention(
             "scale": None if scale is None else float(scale),
             "softcap": float(softcap or 0),
             "sinks": "None" if sinks is None else "given",
-            "whether a gradient is wanted": kind.wants_gradient((q, k, v, sinks)),
+            "whether a gradient is wanted": backend.wants_gradient((q, k, v, sinks)),
         }
     )
     results = RingAttention.apply(Passes(ring, window, options), call, q, k, v, sinks)
@@ -99,9 +98,9 @@ class RingAttention(torch.autograd.Function):  # type: ignore[misc]
         passes.ring.agree({"the call": f"the backward pass of call {call}"})
         if dout is None:
             dout = torch.zeros_like(out, dtype=tensors[0].dtype)
-        arguments = (*tensors, out, lse, *_arriving(out, dout, dlse))
-        gradients = _first_derivative(
-            lambda: context.run(passes.backward, *arguments), *tensors, dout, dlse
+        arguments = (*tensors, out, lse, *arriving(out, dout, dlse))
+        gradients = first_derivative(
+            lambda: context.run(passes.backward, *arguments), (tensors, dout, dlse)
         )
         return None, None, *gradients
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from truetile._attention import Window
-from truetile._backward import attention_backward, attention_forward
-from truetile._merge import merge_attention
+from truetile._ops.attention import Window, attention_backward, attention_forward
+from truetile._ops.merge import merge_attention
 from truetile.distributed._ring import Ring
 from truetile.distributed._tiles import ALL, Tile, tiles_between
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from truetile._arrays import kind_of
+from truetile._dispatch import backend_of
 from truetile.distributed._ring import Ring, require_tensor, resolve
 from truetile.errors import InvalidArgument
 
@@ -30,7 +30,7 @@ def unshard(tensor: torch.Tensor, *, dim: int = 1, group: Any = None) -> torch.T
     It has no derivative.
     """
     _cut(tensor, dim, 2)
-    kind_of("tensor", tensor).refuse_gradient("unshard", (tensor,))
+    backend_of("tensor", tensor).refuse_gradient("unshard", (tensor,))
     ring = Ring(group, "tensor", tensor)
     ring.agree(
         {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile.distributed._shards import chunks_of
 
 ALL = slice(None)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 import truetile as tt
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile.errors import Unsupported
 from truetile.integrations._patterns import refuse
 

@@ -11,7 +11,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile.errors import Unsupported
 
 MaskFunction = Callable[..., Any]

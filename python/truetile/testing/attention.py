@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import truetile as tt
-from truetile._backward import attention_backward, attention_forward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_forward, attention_with_residual
 from truetile.testing.accuracy import Errors, Outcome, require_right
 from truetile.testing.arrays import as_torch, beside, find_torch, library_of, same
 from truetile.testing.attention_reference import DROPOUT_SEED, Expectation, Problem, sample, whole

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from truetile import _core
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile.testing.accuracy import (
     LSE_TOLERANCE,
     Error,

@@ -14,7 +14,7 @@ import numpy as np
 import truetile as tt
 from truetile import _core
 from truetile._config import settings
-from truetile._scaled_mm import operands
+from truetile._ops.gemm import operands
 from truetile.testing.accuracy import Error, Errors, Outcome, describe, one_rounding, require_right
 from truetile.testing.arrays import DTYPES, FP8, as_torch, cast, largest, library_of, same
 from truetile.testing.formats import FORMATS, MX_FORMATS, decode
@@ -170,7 +170,8 @@ class GemmCase:
 
         a, b = arguments["a"], arguments["b"]
         seconds = bench.time_rotating(partial(tt.scaled_mm, a, fast=self.fast), b)
-        cost = _core.scaled_mm_cost(*operands(a, b), out.dtype)
+        backend, left, right = operands(a, b)
+        cost = backend.direct.scaled_mm_cost(a=left, b=right, out_dtype=out.dtype)
         plan = tt.explain(tt.scaled_mm, **arguments)
         rate = FP8_RATE if self.fast and machine.on_gpu else 1
         result = bench.result(self, plan, error, seconds, Cost(cost.flops, cost.bytes), rate)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import truetile as tt
 from truetile import _core
-from truetile._attention import Window
+from truetile._ops.attention import Window
 from truetile.testing.accuracy import Outcome, differing_bytes, same_results
 from truetile.testing.arrays import DTYPES, FP8, as_bytes, cast, on_host
 from truetile.testing.attention_reference import Expectation, Problem, whole

@@ -5,13 +5,10 @@
 #include <cmath>
 
 #include "base/checked.hpp"
-#include "base/checks.hpp"
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/attention_backward.hpp"
 #include "cuda/attention_forward.hpp"
-#include "ops/host_copy.hpp"
-#include "truetile/attention.hpp"
+#include "dispatch/host_copy.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -36,51 +33,6 @@ int typical_length(int64_t rows, int64_t sequences, const char* hint_name,
   return static_cast<int>(std::clamp(longest / 2, mean, rows));
 }
 
-}  // namespace
-
-int64_t count_sequences(Argument offsets) {
-  require_tensor(offsets, 1, kAxes);
-  const int64_t count = offsets.view.shape[0] - 1;
-  if (count < 0 || count > kMaxSequences) {
-    fail(offsets.name, " has ", count + 1, " entries; 1 to 2^29 + 1 are accepted");
-  }
-  return count;
-}
-
-void require_rising(Argument offsets, int64_t rows) {
-  const IndexTable table = last_axis(offsets.view);
-  int64_t previous = 0;
-  for (int64_t index = 0; index < offsets.view.shape[0]; ++index) {
-    const int64_t offset = table[index];
-    if (offset < previous || offset > rows) {
-      fail(offsets.name, "[", index, "] is ", offset, "; ", previous, " to ", rows,
-           " is accepted, since offsets neither fall nor leave the tensor's rows");
-    }
-    previous = offset;
-  }
-}
-
-PackedSequences validate(const Packing& packing, const AttentionShape& shape, Argument q) {
-  const Argument query_offsets = {"cu_seqlens_q", packing.cu_seqlens_q};
-  const int64_t count = count_sequences(query_offsets);
-  return {
-      .query_offsets = offset_table(query_offsets, count, q),
-      .key_offsets = offset_table({"cu_seqlens_k", packing.cu_seqlens_k}, count, q),
-      .count = count,
-      .typical_queries = typical_length(shape.queries, count, "max_seqlen_q", packing.max_seqlen_q),
-      .typical_keys = typical_length(shape.keys, count, "max_seqlen_k", packing.max_seqlen_k)};
-}
-
-void check_offsets(const AttentionInputs& inputs, const Execution& execution) {
-  if (!inputs.packing || !checks_values(inputs.q.device, execution)) return;
-  const HostCopy query_offsets(inputs.packing->cu_seqlens_q, execution);
-  const HostCopy key_offsets(inputs.packing->cu_seqlens_k, execution);
-  require_rising({"cu_seqlens_q", query_offsets.view()}, inputs.q.shape[0]);
-  require_rising({"cu_seqlens_k", key_offsets.view()}, inputs.k.shape[0]);
-}
-
-namespace {
-
 constexpr int64_t kMaxLength = 1 << 29;
 constexpr int64_t kMaxHeadDim = 256;
 
@@ -91,8 +43,6 @@ constexpr Axes kValueAxes = {"(batch, keys, kv_heads, value_dim)",
 // Keep every factor that kernels derive from these, such as scale / softcap, finite in float32.
 constexpr double kLargestFactor = 1e18;
 constexpr double kSmallestSoftcap = 1e-18;
-
-Batching batching_of(const AttentionInputs& inputs) { return {inputs.packing.has_value()}; }
 
 void require_head_dim(const char* name, int64_t dim) {
   if (dim < 8 || dim > kMaxHeadDim || dim % 8 != 0) {
@@ -150,70 +100,116 @@ std::optional<kernels::DropoutParams> dropout_of(const Dropout& dropout, Argumen
   return params;
 }
 
-void require_seed(const Dropout& dropout) {
-  if (dropout.probability > 0 && !dropout.seed) {
-    fail("dropout_seed is missing, and dropout_p is ", dropout.probability,
-         "; one int64 on the device of q is accepted");
-  }
+// Checks all but the values of the offsets.
+PackedSequences sequences_of(const Packing& packing, const AttentionShape& shape, Argument q) {
+  const Argument query_offsets = {"cu_seqlens_q", packing.cu_seqlens_q};
+  const int64_t count = count_sequences(query_offsets);
+  return {
+      .query_offsets = offset_table(query_offsets, count, q),
+      .key_offsets = offset_table({"cu_seqlens_k", packing.cu_seqlens_k}, count, q),
+      .count = count,
+      .typical_queries = typical_length(shape.queries, count, "max_seqlen_q", packing.max_seqlen_q),
+      .typical_keys = typical_length(shape.keys, count, "max_seqlen_k", packing.max_seqlen_k)};
 }
 
-// All that a forward call reads, followed by `more`.
-template <class... More>
-auto tensors_read(const AttentionInputs& inputs, const AttentionOptions& options, More... more) {
-  const std::optional<Packing>& packing = inputs.packing;
-  return std::array{Argument{"q", inputs.q},
-                    Argument{"k", inputs.k},
-                    Argument{"v", inputs.v},
-                    Argument{"cu_seqlens_q", packing ? packing->cu_seqlens_q : kAbsent},
-                    Argument{"cu_seqlens_k", packing ? packing->cu_seqlens_k : kAbsent},
-                    optional_argument("sinks", options.sinks),
-                    optional_argument("alibi_slopes", options.alibi_slopes),
-                    optional_argument("dropout_seed", options.dropout.seed),
-                    more...};
+void expect_out(Result& out, const AttentionShape& shape, Batching batching, Argument q,
+                bool may_be_float32) {
+  const bool wide = may_be_float32 && out.view && out.view->dtype == DType::float32;
+  out.expect({batching.shape({shape.batch, shape.queries, shape.heads, shape.value_dim}),
+              batching.axes(kOutAxes), wide ? std::optional(DType::float32) : std::nullopt},
+             q);
 }
 
-void require_like_out(Argument tensor, const AttentionShape& shape, Batching batching, Argument q,
-                      bool may_be_float32 = false) {
-  batching.require_shape(tensor, {shape.batch, shape.queries, shape.heads, shape.value_dim},
-                         kOutAxes);
-  if (!may_be_float32 || tensor.view.dtype != DType::float32) require_same_dtype(tensor, q);
-  require_same_device(tensor, q);
+void expect_lse(Result& lse, const AttentionShape& shape, Batching batching, Argument q,
+                bool contiguous) {
+  lse.expect({batching.shape({shape.batch, shape.heads, shape.queries}), batching.axes(kLseAxes),
+              DType::float32, contiguous},
+             q);
 }
 
-void require_residual(Argument residual, const AttentionShape& shape, Batching batching,
-                      Argument out) {
-  batching.require_shape(
-      residual, {shape.batch, shape.heads, shape.queries, shape.value_dim},
-      {"(batch, heads, queries, value_dim)", "(heads, total_queries, value_dim)"});
-  if (residual.view.dtype != DType::uint8)
-    fail("residual has dtype ", residual.view.dtype, "; uint8 is accepted");
-  if (out.view.dtype == DType::float32)
+void expect_residual(Result& residual, const AttentionShape& shape, Batching batching, Argument q,
+                     const Result& out) {
+  constexpr Axes kAxes = {"(batch, heads, queries, value_dim)",
+                          "(heads, total_queries, value_dim)"};
+  const bool wide = (out.view ? *out.view : q.view).dtype == DType::float32;
+  if (wide && residual.view && residual.view->size() > 0)
     fail("residual is given, and out is float32; it is accepted only beside a 16-bit out");
-  require_same_device(residual, out);
-  require_contiguous(residual);
+  residual.expect(
+      {batching.shape({shape.batch, shape.heads, shape.queries, wide ? 0 : shape.value_dim}),
+       batching.axes(kAxes), DType::uint8, true},
+      q);
 }
 
-void require_like_lse(Argument tensor, const AttentionShape& shape, Batching batching, Argument q) {
-  batching.require_shape(tensor, {shape.batch, shape.heads, shape.queries}, kLseAxes);
-  require_float32(tensor);
-  require_same_device(tensor, q);
+// As back ends take them: a packed batch is a batch of one.
+AttentionInputs batched(const AttentionInputs& inputs) {
+  const Batching batching = {inputs.packing.has_value()};
+  return {batching.batched(inputs.q), batching.batched(inputs.k), batching.batched(inputs.v)};
 }
 
-// For q, k and v, and for their gradients.
-void require_qkv(Argument q, Argument k, Argument v, const AttentionShape& shape,
-                 const AttentionInputs& inputs) {
-  const auto [batch, queries, keys, heads, kv_heads, head_dim, value_dim] = shape;
-  for (const Argument& tensor : {q, k, v}) {
-    require_same_device(tensor, {"q", inputs.q});
-    require_same_dtype(tensor, {"q", inputs.q});
-  }
-  const Batching batching = batching_of(inputs);
-  batching.require_shape(q, {batch, queries, heads, head_dim}, kQueryAxes);
-  batching.require_shape(k, {batch, keys, kv_heads, head_dim}, kKeyAxes);
-  batching.require_shape(v, {batch, keys, kv_heads, value_dim}, kValueAxes);
+std::optional<TensorView> batched_residual(const Result& residual, Batching batching) {
+  return residual.view && residual.view->size() > 0 ? batching.batched(residual.view)
+                                                    : std::nullopt;
+}
+
+AttentionOutputs batched_outputs(const Attention& op) {
+  AttentionOutputs outputs = op.results.batched(op.batching());
+  outputs.residual = batched_residual(op.residual, op.batching());
+  return outputs;
+}
+
+AttentionBackward batched_tensors(const AttentionBackwardPass& op) {
+  const auto of = [&](const Result& tensor) {
+    return op.batching().batched(tensor.argument().view);
+  };
+  return {.inputs = batched(op.inputs),
+          .out = of(op.out),
+          .lse = of(op.lse),
+          .dout = of(op.dout),
+          .dlse = op.batching().batched(op.dlse.view),
+          .gradients = {of(op.dq), of(op.dk), of(op.dv), op.dsinks.view},
+          .residual = batched_residual(op.residual, op.batching())};
+}
+
+// `depth` is the multiply-adds for each visible pair. Each head moves `query_rows` and each KV head
+// `key_rows` rows of head_dim + value_dim elements.
+Cost cost_of(const AttentionProblem& problem, int64_t depth, int64_t query_rows, int64_t key_rows) {
+  constexpr const char* kBytes = "the byte count";
+  const AttentionShape& shape = problem.shape;
+  const int64_t rows = checked_sum(kBytes, checked_product(kBytes, {query_rows, shape.heads}),
+                                   checked_product(kBytes, {key_rows, shape.kv_heads}));
+  const int64_t row_bytes = (shape.head_dim + shape.value_dim) * size_of(problem.dtype);
+  return {.flops = checked_product(
+              "the FLOP count", {2, shape.batch, shape.heads, visible_pairs(problem.band), depth}),
+          .bytes = checked_product(kBytes, {shape.batch, rows, row_bytes})};
+}
+
+int64_t keys_read(const kernels::Band& band) {
+  return band.keys_seen_by_any({0, band.queries}).size();
 }
 
 }  // namespace
+
+int64_t count_sequences(Argument offsets) {
+  require_tensor(offsets, 1, kAxes);
+  const int64_t count = offsets.view.shape[0] - 1;
+  if (count < 0 || count > kMaxSequences) {
+    fail(offsets.name, " has ", count + 1, " entries; 1 to 2^29 + 1 are accepted");
+  }
+  return count;
+}
+
+void require_rising(Argument offsets, int64_t rows) {
+  const IndexTable table = last_axis(offsets.view);
+  int64_t previous = 0;
+  for (int64_t index = 0; index < offsets.view.shape[0]; ++index) {
+    const int64_t offset = table[index];
+    if (offset < previous || offset > rows) {
+      fail(offsets.name, "[", index, "] is ", offset, "; ", previous, " to ", rows,
+           " is accepted, since offsets neither fall nor leave the tensor's rows");
+    }
+    previous = offset;
+  }
+}
 
 AttentionProblem validate(const AttentionShape& shape, DType dtype, const AttentionOptions& options,
                           KeyNames names) {
@@ -268,7 +264,7 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   const Argument q = {"q", inputs.q};
   const Argument k = {"k", inputs.k};
   const Argument v = {"v", inputs.v};
-  const Batching batching = batching_of(inputs);
+  const Batching batching = {inputs.packing.has_value()};
   batching.require_tensor(q, 4, kQueryAxes);
   batching.require_tensor(k, 4, kKeyAxes);
   batching.require_tensor(v, 4, kValueAxes);
@@ -282,11 +278,16 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
                                 .kv_heads = dense.k.shape[2],
                                 .head_dim = dense.q.shape[3],
                                 .value_dim = dense.v.shape[3]};
-  require_qkv(q, k, v, shape, inputs);
+  for (const Argument& tensor : {k, v}) {
+    require_same_device(tensor, q);
+    require_same_dtype(tensor, q);
+  }
+  batching.require_shape(k, {shape.batch, shape.keys, shape.kv_heads, shape.head_dim}, kKeyAxes);
+  batching.require_shape(v, {shape.batch, shape.keys, shape.kv_heads, shape.value_dim}, kValueAxes);
 
   AttentionProblem problem = validate(shape, q.view.dtype, options);
   problem.dropout = dropout_of(options.dropout, q);
-  if (inputs.packing) problem.packed = validate(*inputs.packing, shape, q);
+  if (inputs.packing) problem.packed = sequences_of(*inputs.packing, shape, q);
   if (problem.packed) {
     add_head_tables(problem, options, q, problem.packed->count, "(heads,) or (sequences, heads)");
   } else {
@@ -295,112 +296,132 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   return problem;
 }
 
-void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
-              std::span<const Argument> read, bool for_backward) {
-  const Argument residual = optional_argument("residual", outputs.residual);
-  const Argument out = {"out", outputs.out};
-  const Argument lse = optional_argument("lse", outputs.lse);
-  require_like_out(out, shape, batching, read.front(), for_backward);
-  if (outputs.residual) {
-    if (!for_backward) fail("residual is given; it is accepted only where there is a backward");
-    require_residual(residual, shape, batching, out);
-  }
-  if (outputs.lse) {
-    require_like_lse(lse, shape, batching, read.front());
-    require_contiguous(lse);
-  }
-  require_own_memory(std::array{out, lse, residual}, read);
+ForwardResults ForwardResults::of(const AttentionOutputs& outputs) {
+  if (outputs.residual) fail("residual is given; it is accepted only where there is a backward");
+  ForwardResults results;
+  results.out.view = outputs.out;
+  results.lse.view = outputs.lse;
+  return results;
 }
 
-void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-              const AttentionInputs& inputs, const AttentionOptions& options) {
-  require_seed(options.dropout);
-  validate(outputs, shape, batching_of(inputs), tensors_read(inputs, options), true);
+void ForwardResults::expect(const AttentionShape& shape, Batching batching, Argument q,
+                            bool may_be_float32) {
+  expect_out(out, shape, batching, q, may_be_float32);
+  expect_lse(lse, shape, batching, q, true);
 }
 
-void validate(const AttentionBackward& tensors, const AttentionShape& shape,
-              const AttentionOptions& options) {
-  require_seed(options.dropout);
-  const AttentionInputs& inputs = tensors.inputs;
-  const Batching batching = batching_of(inputs);
+AttentionOutputs ForwardResults::batched(Batching batching) const {
+  return {batching.batched(out.argument().view), batching.batched(lse.view)};
+}
+
+void AttentionArguments::check_values(const AttentionProblem&, const Execution& execution) const {
+  if (options.dropout.probability > 0 && !options.dropout.seed) {
+    fail("dropout_seed is missing, and dropout_p is ", options.dropout.probability,
+         "; one int64 on the device of q is accepted");
+  }
+  if (!inputs.packing || !checks_values(inputs.q.device, execution)) return;
+  const HostCopy query_offsets(inputs.packing->cu_seqlens_q, execution);
+  const HostCopy key_offsets(inputs.packing->cu_seqlens_k, execution);
+  require_rising({"cu_seqlens_q", query_offsets.view()}, inputs.q.shape[0]);
+  require_rising({"cu_seqlens_k", key_offsets.view()}, inputs.k.shape[0]);
+}
+
+AttentionProblem Attention::validate() {
+  const AttentionProblem problem = ops::validate(inputs, options);
   const Argument q = {"q", inputs.q};
-  const Argument out = {"out", tensors.out};
-  const Argument lse = {"lse", tensors.lse};
-  const Argument dout = {"dout", tensors.dout};
-  const Argument dlse = optional_argument("dlse", tensors.dlse);
-  const Argument residual = optional_argument("residual", tensors.residual);
-  require_like_out(out, shape, batching, q, true);
-  if (tensors.residual) require_residual(residual, shape, batching, out);
-  require_like_lse(lse, shape, batching, q);
-  require_contiguous(lse);
-  require_like_out(dout, shape, batching, q);
-  if (tensors.dlse) require_like_lse(dlse, shape, batching, q);
+  results.expect(problem.shape, batching(), q, true);
+  expect_residual(residual, problem.shape, batching(), q, results.out);
+  return problem;
+}
 
-  const Argument dq = {"dq", tensors.gradients.dq};
-  const Argument dk = {"dk", tensors.gradients.dk};
-  const Argument dv = {"dv", tensors.gradients.dv};
-  const Argument dsinks = optional_argument("dsinks", tensors.gradients.dsinks);
-  require_qkv(dq, dk, dv, shape, inputs);
-  if (tensors.gradients.dsinks) {
-    if (!options.sinks) fail("dsinks is given without sinks; it is accepted only with them");
-    require_shape(dsinks, {shape.heads}, "(heads,)");
-    require_float32(dsinks);
-    require_contiguous(dsinks);
+std::string Attention::describe(const AttentionProblem& problem) {
+  return truetile::describe(problem);
+}
+
+void Attention::cpu(const AttentionProblem& problem) const {
+  cpu::attention_forward(problem, batched(inputs), batched_outputs(*this));
+}
+
+void Attention::gpu(const AttentionProblem& problem, const Execution& execution) const {
+  cuda::attention_forward(problem, batched(inputs), batched_outputs(*this), execution);
+}
+
+AttentionProblem AttentionBackwardPass::validate() {
+  const AttentionProblem problem = ops::validate(inputs, options);
+  const AttentionShape& shape = problem.shape;
+  const Argument q = {"q", inputs.q};
+  expect_out(out, shape, batching(), q, true);
+  expect_residual(residual, shape, batching(), q, out);
+  expect_lse(lse, shape, batching(), q, true);
+  expect_out(dout, shape, batching(), q, false);
+  expect_lse(dlse, shape, batching(), q, false);
+  dq.expect({Shape(shape_of(inputs.q)), batching().axes(kQueryAxes)}, q);
+  dk.expect({Shape(shape_of(inputs.k)), batching().axes(kKeyAxes)}, q);
+  dv.expect({Shape(shape_of(inputs.v)), batching().axes(kValueAxes)}, q);
+  if (options.sinks) {
+    dsinks.expect({{shape.heads}, "(heads,)", DType::float32, true}, q);
+  } else if (dsinks.view) {
+    fail("dsinks is given without sinks; it is accepted only with them");
   }
-  require_own_memory(std::array{dq, dk, dv, dsinks},
-                     tensors_read(inputs, options, out, lse, dout, dlse, residual));
+  return problem;
 }
 
-AttentionInputs batched(const AttentionInputs& inputs) {
-  const Batching batching = batching_of(inputs);
-  return {batching.batched(inputs.q), batching.batched(inputs.k), batching.batched(inputs.v)};
+std::string AttentionBackwardPass::describe(const AttentionProblem& problem) {
+  return "backward of " + truetile::describe(problem);
 }
 
-AttentionOutputs batched(const AttentionOutputs& outputs, const AttentionInputs& inputs) {
-  const Batching batching = batching_of(inputs);
-  return {batching.batched(outputs.out), batching.batched(outputs.lse),
-          batching.batched(outputs.residual)};
+void AttentionBackwardPass::cpu(const AttentionProblem& problem) const {
+  cpu::attention_backward(problem, batched_tensors(*this));
 }
 
-AttentionBackward batched(const AttentionBackward& tensors) {
-  const Batching batching = batching_of(tensors.inputs);
-  const auto& [dq, dk, dv, dsinks] = tensors.gradients;
-  return {.inputs = batched(tensors.inputs),
-          .out = batching.batched(tensors.out),
-          .lse = batching.batched(tensors.lse),
-          .dout = batching.batched(tensors.dout),
-          .dlse = batching.batched(tensors.dlse),
-          .gradients = {batching.batched(dq), batching.batched(dk), batching.batched(dv), dsinks},
-          .residual = batching.batched(tensors.residual)};
+void AttentionBackwardPass::gpu(const AttentionProblem& problem, const Execution& execution) const {
+  cuda::attention_backward(problem, batched_tensors(*this), execution);
 }
 
 }  // namespace truetile::ops
 
 namespace truetile {
-namespace {
 
-int64_t keys_read(const kernels::Band& band) {
-  return band.keys_seen_by_any({0, band.queries}).size();
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               const AttentionOptions& options, const Execution& execution) {
+  ops::Attention op = {{inputs, options}, ops::ForwardResults::of({outputs.out, outputs.lse})};
+  op.residual.view = outputs.residual;
+  dispatch::run(op, execution);
 }
 
-// `depth` is the multiply-adds for each visible pair. Each head moves `query_rows` and each KV head
-// `key_rows` rows of head_dim + value_dim elements.
-Cost cost_of(const AttentionProblem& problem, int64_t depth, int64_t query_rows, int64_t key_rows) {
-  constexpr const char* kBytes = "the byte count";
-  const AttentionShape& shape = problem.shape;
-  const int64_t rows = checked_sum(kBytes, checked_product(kBytes, {query_rows, shape.heads}),
-                                   checked_product(kBytes, {key_rows, shape.kv_heads}));
-  const int64_t row_bytes = (shape.head_dim + shape.value_dim) * size_of(problem.dtype);
-  return {.flops = checked_product(
-              "the FLOP count", {2, shape.batch, shape.heads, visible_pairs(problem.band), depth}),
-          .bytes = checked_product(kBytes, {shape.batch, rows, row_bytes})};
+void attention_backward(const AttentionBackward& tensors, const AttentionOptions& options,
+                        const Execution& execution) {
+  ops::AttentionBackwardPass op = {{tensors.inputs, options}};
+  op.out.view = tensors.out;
+  op.lse.view = tensors.lse;
+  op.dout.view = tensors.dout;
+  op.dlse.view = tensors.dlse;
+  op.residual.view = tensors.residual;
+  op.dq.view = tensors.gradients.dq;
+  op.dk.view = tensors.gradients.dk;
+  op.dv.view = tensors.gradients.dv;
+  op.dsinks.view = tensors.gradients.dsinks;
+  dispatch::run(op, execution);
 }
 
-}  // namespace
+AttentionShape attention_shape(const AttentionInputs& inputs, const AttentionOptions& options) {
+  return ops::validate(inputs, options).shape;
+}
+
+Plan explain_attention(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::Attention{{inputs, options}}, target, settings);
+}
+
+Plan explain_attention_backward(const AttentionInputs& inputs, const AttentionOptions& options,
+                                const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::AttentionBackwardPass{{inputs, options}}, target, settings);
+}
 
 Cost attention_cost(const AttentionShape& shape, DType dtype, const AttentionOptions& options) {
   const AttentionProblem problem = ops::validate(shape, dtype, options);
-  return cost_of(problem, shape.head_dim + shape.value_dim, shape.queries, keys_read(problem.band));
+  return ops::cost_of(problem, shape.head_dim + shape.value_dim, shape.queries,
+                      ops::keys_read(problem.band));
 }
 
 Cost attention_backward_cost(const AttentionShape& shape, DType dtype,
@@ -408,39 +429,8 @@ Cost attention_backward_cost(const AttentionShape& shape, DType dtype,
   const AttentionProblem problem = ops::validate(shape, dtype, options);
   // S, dQ and dK are products over head_dim, and dP and dV over value_dim. Beside what forward
   // moves, every row has a gradient.
-  return cost_of(problem, 3 * shape.head_dim + 2 * shape.value_dim, 2 * shape.queries,
-                 keys_read(problem.band) + shape.keys);
-}
-
-void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-               const AttentionOptions& options, const Execution& execution) {
-  const AttentionProblem problem = ops::validate(inputs, options);
-  ops::validate(outputs, problem.shape, inputs, options);
-  ops::check_offsets(inputs, execution);
-  if (inputs.q.device.is_cuda()) {
-    cuda::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs),
-                            execution);
-  } else {
-    in_default_float_mode([&] {
-      cpu::attention_forward(problem, ops::batched(inputs), ops::batched(outputs, inputs));
-    });
-  }
-}
-
-void attention_backward(const AttentionBackward& tensors, const AttentionOptions& options,
-                        const Execution& execution) {
-  const AttentionProblem problem = ops::validate(tensors.inputs, options);
-  ops::validate(tensors, problem.shape, options);
-  ops::check_offsets(tensors.inputs, execution);
-  if (tensors.inputs.q.device.is_cuda()) {
-    cuda::attention_backward(problem, ops::batched(tensors), execution);
-  } else {
-    in_default_float_mode([&] { cpu::attention_backward(problem, ops::batched(tensors)); });
-  }
-}
-
-AttentionShape attention_shape(const AttentionInputs& inputs, const AttentionOptions& options) {
-  return ops::validate(inputs, options).shape;
+  return ops::cost_of(problem, 3 * shape.head_dim + 2 * shape.value_dim, 2 * shape.queries,
+                      ops::keys_read(problem.band) + shape.keys);
 }
 
 }  // namespace truetile

@@ -1,7 +1,7 @@
-// From the arguments of an attention call to a problem that back ends can trust.
+// Dense and packed attention, and the checks that the other attention operations borrow.
 #pragma once
 
-#include "base/checks.hpp"
+#include "dispatch/operation.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace truetile::ops {
@@ -33,33 +33,119 @@ void add_head_tables(AttentionProblem& problem, const AttentionOptions& options,
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
 
-// `read` is every tensor that the call reads, with q first. `for_backward` admits more than 16
-// bits.
-void validate(const AttentionOutputs& outputs, const AttentionShape& shape, Batching batching,
-              std::span<const Argument> read, bool for_backward = false);
-
-void validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-              const AttentionInputs& inputs, const AttentionOptions& options);
-
-void validate(const AttentionBackward& tensors, const AttentionShape& shape,
-              const AttentionOptions& options);
-
-// Valid tensors as back ends take them: a packed batch is a batch of one.
-AttentionInputs batched(const AttentionInputs& inputs);
-AttentionOutputs batched(const AttentionOutputs& outputs, const AttentionInputs& inputs);
-AttentionBackward batched(const AttentionBackward& tensors);
-
-// The offsets of packed sequences.
-
 std::int64_t count_sequences(Argument offsets);
 
 // The offsets are on the host.
 void require_rising(Argument offsets, std::int64_t rows);
 
-// Checks all but the values of the offsets.
-PackedSequences validate(const Packing& packing, const AttentionShape& shape, Argument q);
+// The options that shape the scores.
+void score_fields(auto& visit, AttentionOptions& options) {
+  visit(options.causal, {"causal"});
+  visit(options.window, {"window"});
+  visit(options.scale, {"scale"});
+  visit(options.softcap, {"softcap"});
+}
 
-// Checks their values, if there are any: always on the CPU, and on a GPU if the settings ask.
-void check_offsets(const AttentionInputs& inputs, const Execution& execution);
+// What every forward pass gives.
+struct ForwardResults {
+  Result out = {{.name = "out", .role = Role::out}};
+  Result lse = {{.name = "lse", .role = Role::requested}, false};
+
+  // For an operation that has no backward, and so no residual.
+  static ForwardResults of(const AttentionOutputs& outputs);
+
+  void expect(const AttentionShape& shape, Batching batching, Argument q,
+              bool may_be_float32 = false);
+  AttentionOutputs batched(Batching batching) const;
+};
+
+struct AttentionArguments {
+  AttentionInputs inputs;
+  AttentionOptions options;
+
+  void fields(auto& visit) {
+    static constexpr std::array kSeed = {DType::int64};
+    visit(inputs.q, {"q"});
+    visit(inputs.k, {"k"});
+    visit(inputs.v, {"v"});
+    visit(options.sinks, {"sinks"});
+    visit(options.alibi_slopes, {"alibi_slopes"});
+    if (inputs.packing) {
+      visit(inputs.packing->cu_seqlens_q, {"cu_seqlens_q", kIndices});
+      visit(inputs.packing->cu_seqlens_k, {"cu_seqlens_k", kIndices});
+      visit(inputs.packing->max_seqlen_q, {"max_seqlen_q"});
+      visit(inputs.packing->max_seqlen_k, {"max_seqlen_k"});
+    }
+    score_fields(visit, options);
+    visit(options.deterministic, {"deterministic"});
+    visit(options.dropout.probability, {"dropout_p"});
+    visit(options.dropout.seed, {"dropout_seed", kSeed});
+  }
+
+  Batching batching() const { return {inputs.packing.has_value()}; }
+  void check_values(const AttentionProblem& problem, const Execution& execution) const;
+};
+
+struct Attention : AttentionArguments {
+  static constexpr const char* kName = "attention";
+
+  ForwardResults results = {};
+  // A float32 output has lost nothing, so one that is made for it has no columns.
+  Result residual = {{.name = "residual", .role = Role::requested}, false};
+
+  void fields(auto&& visit) {
+    AttentionArguments::fields(visit);
+    visit(results.out);
+    visit(results.lse);
+    visit(residual);
+  }
+
+  AttentionProblem validate();
+  static std::string describe(const AttentionProblem& problem);
+  Plan plan(const AttentionProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const AttentionProblem& problem) const;
+  void gpu(const AttentionProblem& problem, const Execution& execution) const;
+};
+
+struct AttentionBackwardPass : AttentionArguments {
+  static constexpr const char* kName = "attention_backward";
+  static constexpr std::array kBytes = {DType::uint8};
+
+  Result out = {{"out"}};
+  Result lse = {{"lse"}};
+  Result dout = {{"dout"}};
+  Result dlse = {{"dlse"}, false};
+  Result residual = {{"residual", kBytes}, false};
+  Result dq = {{.name = "dq", .role = Role::result}};
+  Result dk = {{.name = "dk", .role = Role::result}};
+  Result dv = {{.name = "dv", .role = Role::result}};
+  Result dsinks = {{.name = "dsinks", .role = Role::result}};
+
+  void fields(auto&& visit) {
+    AttentionArguments::fields(visit);
+    for (Result* each : {&out, &lse, &dout, &dlse, &residual, &dq, &dk, &dv, &dsinks}) visit(*each);
+  }
+
+  // For an array library that demands the same bits on every run.
+  void make_deterministic() { options.deterministic = true; }
+
+  AttentionProblem validate();
+  static std::string describe(const AttentionProblem& problem);
+  Plan plan(const AttentionProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const AttentionProblem& problem) const;
+  void gpu(const AttentionProblem& problem, const Execution& execution) const;
+};
+
+struct VarlenAttention : Attention {
+  static constexpr const char* kName = "varlen_attention";
+  VarlenAttention() { inputs.packing.emplace(); }
+};
+
+struct VarlenAttentionBackwardPass : AttentionBackwardPass {
+  static constexpr const char* kName = "varlen_attention_backward";
+  VarlenAttentionBackwardPass() { inputs.packing.emplace(); }
+};
 
 }  // namespace truetile::ops

@@ -4,21 +4,15 @@
 #include <cmath>
 
 #include "base/checked.hpp"
-#include "base/checks.hpp"
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/scaled_mm.hpp"
 #include "ops/gemm/api.hpp"
 #include "truetile/rehearsal.hpp"
-#include "truetile/scaled_mm.hpp"
 
 namespace truetile::ops {
 namespace {
 
 using std::int64_t;
-
-constexpr PartNames kPartsOfA = {"a.data", "a.scales", "a.global_scale"};
-constexpr PartNames kPartsOfB = {"b.data", "b.scales", "b.global_scale"};
 
 struct Matrix {
   int64_t rows;
@@ -91,52 +85,11 @@ void validate_options(const ScaledMmOptions& options, ScaledMmProblem& problem) 
   problem.fast = options.fast;
 }
 
-}  // namespace
-
-ScaledMmProblem validate(const ScaledMmInputs& inputs, const ScaledMmOptions& options) {
-  const auto [quantized, values] = validate(inputs.b, kPartsOfB);
-  const Matrix b = validate_matrix("b", values.span(), "(N, K)");
-  ScaledMmProblem problem = {.n = b.rows, .k = b.columns, .b = quantized};
-  const Matrix a =
-      std::visit([&](const auto& held) { return validate_a(held, problem); }, inputs.a);
-  problem.m = a.rows;
-  require_depth(problem, a);
-  validate_options(options, problem);
-  return problem;
+std::string describe_operand(const Quantized& operand) {
+  return text(operand.swizzled ? "swizzled " : "", format_name(operand.format));
 }
 
-TensorView validate(const TensorView& out, const ScaledMmProblem& problem,
-                    const ScaledMmInputs& inputs, const ScaledMmOptions& options) {
-  const std::array outputs = {Argument{"out", out}};
-  require_shape(outputs[0], {problem.m, problem.n}, "(M, N)");
-  require_floats("out", out.dtype);
-  if (problem.m > 0 && problem.n > 1 && out.strides[1] != 1) {
-    fail("out has strides ", strides_of(out), "; only a last stride of 1 is accepted");
-  }
-
-  require_own_memory(outputs, parts_of(inputs.b, kPartsOfB));
-  if (const auto* a = std::get_if<BlockScaled>(&inputs.a)) {
-    require_own_memory(outputs, parts_of(*a, kPartsOfA));
-  }
-  const auto if_tensor = [](const char* name, const auto& argument) {
-    const auto* tensor = std::get_if<TensorView>(&argument);
-    return Argument{name, tensor != nullptr ? *tensor : kAbsent};
-  };
-  require_own_memory(outputs, std::array{Argument{"b", inputs.b.data}, if_tensor("a", inputs.a),
-                                         if_tensor("alpha", options.alpha),
-                                         optional_argument("bias", options.bias)});
-
-  // The stride of an axis of size 1 can be anything.
-  TensorView plain = out;
-  plain.strides[1] = 1;
-  if (problem.m == 1) plain.strides[0] = problem.n;
-  return plain;
-}
-
-}  // namespace truetile::ops
-
-namespace truetile {
-namespace {
+std::string describe_operand(const TensorView& operand) { return text(operand.dtype); }
 
 // Without the padding of swizzled scales, which need not be read.
 std::int64_t bytes_of(const Quantized& matrix) {
@@ -147,22 +100,65 @@ std::int64_t bytes_of(const TensorView& matrix) { return matrix.size() * size_of
 
 }  // namespace
 
+ScaledMmProblem ScaledMm::validate() {
+  const auto [quantized, values] = ops::validate(inputs.b, kPartsOfB);
+  const Matrix b = validate_matrix("b", values.span(), "(N, K)");
+  ScaledMmProblem problem = {.n = b.rows, .k = b.columns, .b = quantized};
+  const Matrix a =
+      std::visit([&](const auto& held) { return validate_a(held, problem); }, inputs.a);
+  problem.m = a.rows;
+  require_depth(problem, a);
+  validate_options(options, problem);
+  const DType dtype = out.view ? out.view->dtype : out_dtype.value_or(DType::bfloat16);
+  out.expect({{problem.m, problem.n}, "(M, N)", dtype}, {"b.data", inputs.b.data});
+  require_floats("out", dtype);
+  if (out.view && problem.m > 0 && problem.n > 1 && out.view->strides[1] != 1) {
+    fail("out has strides ", strides_of(*out.view), "; only a last stride of 1 is accepted");
+  }
+  return problem;
+}
+
+TensorView ScaledMm::output() const {
+  // The stride of an axis of size 1 can be anything.
+  TensorView plain = out.argument().view;
+  plain.strides[1] = 1;
+  if (plain.shape[0] == 1) plain.strides[0] = plain.shape[1];
+  return plain;
+}
+
+std::string ScaledMm::describe(const ScaledMmProblem& problem) {
+  const std::string a =
+      std::visit([](const auto& held) { return describe_operand(held); }, problem.a);
+  return text("scaled_mm, ", a, " by ", describe_operand(problem.b), ", M ", problem.m, ", N ",
+              problem.n, ", K ", problem.k, problem.bias ? ", bias" : "",
+              problem.fast ? ", fast" : "");
+}
+
+void ScaledMm::cpu(const ScaledMmProblem& problem) const { cpu::scaled_mm(problem, output()); }
+
+void ScaledMm::gpu(const ScaledMmProblem& problem, const Execution& execution) const {
+  cuda::scaled_mm(problem, output(), execution);
+}
+
+}  // namespace truetile::ops
+
+namespace truetile {
+
 void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out, const ScaledMmOptions& options,
                const Execution& execution) {
-  const ScaledMmProblem problem = ops::validate(inputs, options);
-  const TensorView result = ops::validate(out, problem, inputs, options);
-  if (result.device.is_cuda()) {
-    cuda::scaled_mm(problem, result, execution);
-  } else {
-    in_default_float_mode([&] { cpu::scaled_mm(problem, result); });
-  }
+  ops::ScaledMm op = {inputs, options};
+  op.out.view = out;
+  dispatch::run(op, execution);
 }
 
 std::string rehearse_cublas_lt(const ScaledMmInputs& inputs, const TensorView& out,
                                const ScaledMmOptions& options, bool block_scales,
                                const Execution& execution) {
-  const ScaledMmProblem problem = ops::validate(inputs, options);
-  const TensorView result = ops::validate(out, problem, inputs, options);
+  ops::ScaledMm op = {inputs, options};
+  op.out.view = out;
+  const ScaledMmProblem problem = op.validate();
+  dispatch::Tensors(op).require_no_aliasing();
+  const TensorView result = op.output();
   const Quantized* const a = problem.quantized_a();
   if (a == nullptr || a->format == kernels::Format::mxfp4 ||
       problem.b.format == kernels::Format::mxfp4 || !result.device.is_cuda() ||
@@ -173,17 +169,23 @@ std::string rehearse_cublas_lt(const ScaledMmInputs& inputs, const TensorView& o
 }
 
 std::array<std::int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs) {
-  const ScaledMmProblem problem = ops::validate(inputs, {});
+  const ScaledMmProblem problem = ops::ScaledMm{inputs}.validate();
   return {problem.m, problem.n};
 }
 
+Plan explain_scaled_mm(const ScaledMmInputs& inputs, const ScaledMmOptions& options,
+                       const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::ScaledMm{inputs, options}, target, settings);
+}
+
 Cost scaled_mm_cost(const ScaledMmInputs& inputs, DType out_dtype) {
-  const ScaledMmProblem problem = ops::validate(inputs, {});
-  ops::require_floats("out", out_dtype);
+  const ScaledMmProblem problem =
+      ops::ScaledMm{.inputs = inputs, .out_dtype = out_dtype}.validate();
   // With sizes up to 2^30, only the FLOPs can overflow.
-  const std::int64_t a = std::visit([](const auto& held) { return bytes_of(held); }, problem.a);
+  const std::int64_t a =
+      std::visit([](const auto& held) { return ops::bytes_of(held); }, problem.a);
   return {.flops = checked_product("the FLOP count", {2, problem.m, problem.n, problem.k}),
-          .bytes = a + bytes_of(problem.b) + problem.m * problem.n * size_of(out_dtype)};
+          .bytes = a + ops::bytes_of(problem.b) + problem.m * problem.n * size_of(out_dtype)};
 }
 
 }  // namespace truetile

@@ -1,14 +1,42 @@
 #pragma once
 
+#include "dispatch/operation.hpp"
 #include "ops/gemm/problem.hpp"
 #include "truetile/scaled_mm.hpp"
 
 namespace truetile::ops {
 
-ScaledMmProblem validate(const ScaledMmInputs& inputs, const ScaledMmOptions& options);
+inline constexpr PartNames kPartsOfA = {"a.data", "a.scales", "a.global_scale"};
+inline constexpr PartNames kPartsOfB = {"b.data", "b.scales", "b.global_scale"};
 
-// Returns `out` as back ends take it.
-TensorView validate(const TensorView& out, const ScaledMmProblem& problem,
-                    const ScaledMmInputs& inputs, const ScaledMmOptions& options);
+struct ScaledMm {
+  static constexpr const char* kName = "scaled_mm";
+
+  ScaledMmInputs inputs;
+  ScaledMmOptions options = {};
+  std::optional<DType> out_dtype = {};  // that of `out`, or else bfloat16
+  Result out = {{.name = "out", .role = Role::out}};
+
+  void fields(auto&& visit) {
+    static constexpr std::array kHalves = {DType::float16, DType::bfloat16};
+    visit(inputs.a, {.name = "a", .dtypes = kHalves, .parts = &kPartsOfA});
+    visit(inputs.b, {.name = "b", .parts = &kPartsOfB});
+    visit(Multiplier{options.alpha}, {"alpha", kFloat32});
+    visit(options.bias, {"bias"});
+    visit(out_dtype, {"out_dtype"});
+    visit(options.fast, {"fast"});
+    visit(out);
+  }
+
+  // As back ends take it.
+  TensorView output() const;
+
+  ScaledMmProblem validate();
+  static std::string describe(const ScaledMmProblem& problem);
+  Plan plan(const ScaledMmProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const ScaledMmProblem& problem) const;
+  void gpu(const ScaledMmProblem& problem, const Execution& execution) const;
+};
 
 }  // namespace truetile::ops

@@ -5,13 +5,11 @@
 #include <list>
 #include <numeric>
 
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/kvcache.hpp"
-#include "ops/host_copy.hpp"
+#include "dispatch/host_copy.hpp"
 #include "ops/kvcache/api.hpp"
 #include "ops/paged/api.hpp"
-#include "truetile/kvcache.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -28,11 +26,24 @@ const Value* given_length(const KvCacheInputs& inputs) {
   return inputs.cache_seqlens ? std::get_if<Value>(&*inputs.cache_seqlens) : nullptr;
 }
 
-const TensorView& or_absent(const TensorView* tensor) {
-  return tensor != nullptr ? *tensor : kAbsent;
+Argument lengths_of(const KvCacheInputs& inputs) {
+  const auto* const lengths = given_length<TensorView>(inputs);
+  return {"cache_seqlens", lengths != nullptr ? *lengths : kAbsent};
 }
 
 bool is_given(Argument tensor) { return &tensor.view != &kAbsent; }
+
+// The first two come together or not at all, and the third only with them.
+void require_together(Argument first, Argument second, Argument dependent) {
+  const auto require = [](Argument given, Argument needed) {
+    if (is_given(given) && !is_given(needed)) {
+      fail(given.name, " is given without ", needed.name, "; it is accepted only with it");
+    }
+  };
+  require(first, second);
+  require(second, first);
+  require(dependent, first);
+}
 
 // Rows with room for no key are a pool with no pages.
 PagedCache as_pool(const KvCacheInputs& inputs) {
@@ -47,16 +58,25 @@ PagedCache as_pool(const KvCacheInputs& inputs) {
 
 class StepValidator {
  public:
-  StepValidator(const KvCacheInputs& inputs, const PagedOptions& options)
-      : inputs_(inputs), indices_(inputs), q_{"q", inputs.q} {
+  explicit StepValidator(const KvCacheAttention& op)
+      : op_(op), inputs_(op.inputs), q_{"q", op.inputs.q} {
+    const KvCacheInputs& inputs = op.inputs;
+    const Argument k = optional_argument("k", op.k);
+    const Argument v = optional_argument("v", op.v);
+    const Argument new_offsets = optional_argument("cu_seqlens_k_new", op.cu_seqlens_k_new);
+    const Argument cos = optional_argument("rotary_cos", op.rotary_cos);
+    const Argument sin = optional_argument("rotary_sin", op.rotary_sin);
+    const Argument starts = optional_argument("rotary_seqlens", op.rotary_seqlens);
+    require_together(k, v, new_offsets);
+    require_together(cos, sin, starts);
     problem.paged =
         validate_without_table(inputs.q, as_pool(inputs), inputs.cu_seqlens_q,
-                               inputs.page_table ? &*inputs.page_table : nullptr, options);
+                               inputs.page_table ? &*inputs.page_table : nullptr, op.options);
     find_requests();
     problem.k.cache = problem.paged.k;
     problem.v.cache = problem.paged.v;
-    if (inputs.appended) add_tokens(*inputs.appended);
-    if (inputs.rotary) add_rotary(*inputs.rotary);
+    if (op.k) add_tokens(k, v, new_offsets);
+    if (op.rotary_cos) add_rotary(cos, sin, starts);
     find_common_length();
     lay_out_pages();
   }
@@ -72,8 +92,8 @@ class StepValidator {
 
   void find_requests() {
     const PagedProblem& paged = problem.paged;
-    const Argument owner =
-        inputs_.page_table ? indices_.page_table : Argument{"k_cache", inputs_.cache.k};
+    const Argument owner = inputs_.page_table ? Argument{"page_table", *inputs_.page_table}
+                                              : Argument{"k_cache", inputs_.cache.k};
     const int64_t rows = owner.view.shape[0];
     if (!inputs_.cache_batch_idx && rows < paged.requests) {
       fail(owner.name, " has ", rows,
@@ -81,27 +101,26 @@ class StepValidator {
            " requests is accepted");
     }
     kernels::CacheRequests& requests = problem.requests;
-    requests = {.table = paged.table,
-                .rows = static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max())),
-                .row_indices = per_request(indices_.rows),
-                .left_pads = per_request(indices_.left_pads),
-                .queries = {paged.query_offsets.value_or(kernels::IndexTable{}),
-                            static_cast<int>(paged.attention.shape.queries)}};
-    requests.table.lengths = per_request(indices_.lengths);
+    requests = {
+        .table = paged.table,
+        .rows = static_cast<int>(std::min<int64_t>(rows, std::numeric_limits<int>::max())),
+        .row_indices = per_request(optional_argument("cache_batch_idx", inputs_.cache_batch_idx)),
+        .left_pads = per_request(optional_argument("cache_leftpad", inputs_.cache_leftpad)),
+        .queries = {paged.query_offsets.value_or(kernels::IndexTable{}),
+                    static_cast<int>(paged.attention.shape.queries)}};
+    requests.table.lengths = per_request(lengths_of(inputs_));
     if (inputs_.page_table) {
       requests.table.ids = index_table(owner, q_);
       requests.table.request_stride = owner.view.strides[0];
     }
   }
 
-  void add_tokens(const NewTokens& tokens) {
+  void add_tokens(Argument k, Argument v, Argument offsets) {
     const PagedProblem& paged = problem.paged;
     const AttentionShape& shape = paged.attention.shape;
-    const Batching batching = {tokens.cu_seqlens_k_new.has_value()};
-    const Argument k = {"k", tokens.k};
-    const Argument v = {"v", tokens.v};
+    const Batching batching = {is_given(offsets)};
     batching.require_tensor(k, 4, kNewKeyAxes);
-    const int64_t count = batching.batched(tokens.k).shape[1];
+    const int64_t count = batching.batched(k.view).shape[1];
     if (count > kMostRows) fail("k has ", count, " tokens; 0 to 2^29 are accepted");
     batching.require_shape(k, {paged.requests, count, shape.kv_heads, shape.head_dim}, kNewKeyAxes);
     batching.require_shape(v, {paged.requests, count, shape.kv_heads, shape.value_dim},
@@ -110,41 +129,39 @@ class StepValidator {
       require_same_dtype(tensor, q_);
       require_same_device(tensor, q_);
     }
-    problem.k = {batching.batched(tokens.k), paged.k, paged.k_scale};
-    problem.v = {batching.batched(tokens.v), paged.v, paged.v_scale};
+    problem.k = {batching.batched(k.view), paged.k, paged.k_scale};
+    problem.v = {batching.batched(v.view), paged.v, paged.v_scale};
     problem.requests.appended.tokens = static_cast<int>(count);
     if (batching.packed) {
-      require_shape(indices_.new_offsets, {paged.requests + 1}, "(requests + 1,)");
-      problem.requests.appended.offsets = index_table(indices_.new_offsets, q_);
+      require_shape(offsets, {paged.requests + 1}, "(requests + 1,)");
+      problem.requests.appended.offsets = index_table(offsets, q_);
     }
   }
 
-  void add_rotary(const Rotary& rotary) {
+  void add_rotary(Argument cos, Argument sin, Argument starts) {
     constexpr const char* kAxes = "(positions, rotary_dim / 2)";
     const AttentionProblem& attention = problem.paged.attention;
-    if (!inputs_.appended)
-      fail("rotary_cos is given without k and v; it is accepted only with them");
-    require_tensor({"rotary_cos", rotary.cos}, 2, kAxes);
-    const int64_t positions = rotary.cos.shape[0];
-    const int64_t pairs = rotary.cos.shape[1];
-    require_shape({"rotary_sin", rotary.sin}, {positions, pairs}, kAxes);
+    if (!op_.k) fail("rotary_cos is given without k and v; it is accepted only with them");
+    require_tensor(cos, 2, kAxes);
+    const int64_t positions = cos.view.shape[0];
+    const int64_t pairs = cos.view.shape[1];
+    require_shape(sin, {positions, pairs}, kAxes);
     if (pairs == 0 || pairs % kernels::kChunkColumns != 0 || pairs > attention.shape.head_dim / 2) {
       fail("rotary_cos has ", pairs,
            " columns; a positive multiple of 8 is accepted, up to half of ", "the head dim, ",
            attention.shape.head_dim);
     }
-    problem.rotation = {head_table({"rotary_cos", rotary.cos}, q_),
-                        head_table({"rotary_sin", rotary.sin}, q_), static_cast<int>(pairs),
-                        rotary.interleaved};
+    problem.rotation = {head_table(cos, q_), head_table(sin, q_), static_cast<int>(pairs),
+                        op_.rotary_interleaved};
     kernels::CacheRequests& requests = problem.requests;
-    requests.starts = per_request(indices_.starts);
+    requests.starts = per_request(starts);
     requests.positions = static_cast<int>(std::min(positions, 2 * kMostRows));
     requests.queries_advance =
         std::min(attention.reach.left, attention.reach.right) < kernels::Reach::kUnbounded;
   }
 
   void find_common_length() {
-    if (is_given(indices_.lengths)) return;
+    if (is_given(lengths_of(inputs_))) return;
     kernels::CacheRequests& requests = problem.requests;
     const int64_t room = requests.table.most_keys;
     const int64_t* const length = given_length<int64_t>(inputs_);
@@ -195,60 +212,10 @@ class StepValidator {
     return units;
   }
 
+  const KvCacheAttention& op_;
   const KvCacheInputs& inputs_;
-  StepIndices indices_;
   Argument q_;
 };
-
-}  // namespace
-
-StepIndices::StepIndices(const KvCacheInputs& inputs)
-    : lengths{"cache_seqlens", or_absent(given_length<TensorView>(inputs))},
-      page_table(optional_argument("page_table", inputs.page_table)),
-      rows(optional_argument("cache_batch_idx", inputs.cache_batch_idx)),
-      left_pads(optional_argument("cache_leftpad", inputs.cache_leftpad)),
-      query_offsets(optional_argument("cu_seqlens_q", inputs.cu_seqlens_q)),
-      new_offsets(inputs.appended
-                      ? optional_argument("cu_seqlens_k_new", inputs.appended->cu_seqlens_k_new)
-                      : Argument{"cu_seqlens_k_new", kAbsent}),
-      starts(inputs.rotary ? optional_argument("rotary_seqlens", inputs.rotary->starts)
-                           : Argument{"rotary_seqlens", kAbsent}) {}
-
-KvCacheProblem validate(const KvCacheInputs& inputs, const PagedOptions& options) {
-  return StepValidator(inputs, options).problem;
-}
-
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const KvCacheInputs& inputs, const PagedOptions& options) {
-  const StepIndices indices(inputs);
-  const Argument k_cache = {"k_cache", inputs.cache.k};
-  const Argument v_cache = {"v_cache", inputs.cache.v};
-  const std::array read = {Argument{"q", inputs.q},
-                           Argument{"k", inputs.appended ? inputs.appended->k : kAbsent},
-                           Argument{"v", inputs.appended ? inputs.appended->v : kAbsent},
-                           Argument{"rotary_cos", inputs.rotary ? inputs.rotary->cos : kAbsent},
-                           Argument{"rotary_sin", inputs.rotary ? inputs.rotary->sin : kAbsent},
-                           indices.lengths,
-                           indices.page_table,
-                           indices.rows,
-                           indices.left_pads,
-                           indices.query_offsets,
-                           indices.new_offsets,
-                           indices.starts,
-                           optional_argument("sinks", options.attention.sinks),
-                           optional_argument("alibi_slopes", options.attention.alibi_slopes),
-                           scale_argument("k_scale", inputs.cache.k_scale),
-                           scale_argument("v_scale", inputs.cache.v_scale),
-                           k_cache,
-                           v_cache};
-  if (inputs.appended)
-    require_writable_caches(k_cache, v_cache, std::span(read).first(read.size() - 2));
-  const Batching batching = {inputs.cu_seqlens_q.has_value()};
-  validate(outputs, shape, batching, read);
-  return {batching.batched(outputs.out), batching.batched(outputs.lse)};
-}
-
-namespace {
 
 using kernels::CacheRequests;
 using kernels::CacheStep;
@@ -280,26 +247,49 @@ using kernels::CacheStep;
        requests.positions, ", are accepted");
 }
 
+KvCacheAttention operation_of(const KvCacheInputs& inputs, const PagedOptions& options) {
+  KvCacheAttention op = {inputs, options};
+  if (const auto& tokens = inputs.appended) {
+    op.k = tokens->k;
+    op.v = tokens->v;
+    op.cu_seqlens_k_new = tokens->cu_seqlens_k_new;
+  }
+  if (const auto& rotary = inputs.rotary) {
+    op.rotary_cos = rotary->cos;
+    op.rotary_sin = rotary->sin;
+    op.rotary_interleaved = rotary->interleaved;
+    op.rotary_seqlens = rotary->starts;
+  }
+  return op;
+}
+
 }  // namespace
 
-void check_steps(const KvCacheProblem& problem, const KvCacheInputs& inputs,
-                 const Execution& execution) {
+KvCacheProblem KvCacheAttention::validate() {
+  const StepValidator validator(*this);
+  results.expect(validator.problem.paged.attention.shape, batching(), {"q", inputs.q});
+  return validator.problem;
+}
+
+void KvCacheAttention::check_values(const KvCacheProblem& problem,
+                                    const Execution& execution) const {
   if (!checks_values(inputs.q.device, execution)) return;
-  const StepIndices indices(inputs);
   CacheRequests requests = problem.requests;
   std::list<HostCopy> copies;
-  const auto fetch = [&](Argument tensor, kernels::IndexTable& table) -> Argument {
-    const TensorView& view = copies.emplace_back(tensor.view, execution).view();
+  const auto fetch = [&](const Tensor& tensor, kernels::IndexTable& table) {
+    const TensorView& view = copies.emplace_back(tensor.value_or(kAbsent), execution).view();
     if (table.data != nullptr) table.data = view.data;
-    return {tensor.name, view};
+    return view;
   };
-  fetch(indices.lengths, requests.table.lengths);
-  fetch(indices.page_table, requests.table.ids);
-  fetch(indices.rows, requests.row_indices);
-  fetch(indices.left_pads, requests.left_pads);
-  fetch(indices.starts, requests.starts);
-  require_rising(fetch(indices.query_offsets, requests.queries.offsets), requests.queries.tokens);
-  require_rising(fetch(indices.new_offsets, requests.appended.offsets), requests.appended.tokens);
+  fetch(lengths_of(inputs).view, requests.table.lengths);
+  fetch(inputs.page_table, requests.table.ids);
+  fetch(inputs.cache_batch_idx, requests.row_indices);
+  fetch(inputs.cache_leftpad, requests.left_pads);
+  fetch(rotary_seqlens, requests.starts);
+  require_rising({"cu_seqlens_q", fetch(inputs.cu_seqlens_q, requests.queries.offsets)},
+                 requests.queries.tokens);
+  require_rising({"cu_seqlens_k_new", fetch(cu_seqlens_k_new, requests.appended.offsets)},
+                 requests.appended.tokens);
 
   for (int request = 0; request < problem.paged.requests; ++request) {
     const CacheStep step = requests.step_of(request);
@@ -312,6 +302,19 @@ void check_steps(const KvCacheProblem& problem, const KvCacheInputs& inputs,
                   {step.keys.begin + seen.begin, step.keys.begin + seen.end}, "a query");
     require_pages(requests.table, step.row, {step.first_new_key(), step.keys.end}, "a new token");
   }
+  check_scales(inputs.cache, execution);
+}
+
+std::string KvCacheAttention::describe(const KvCacheProblem& problem) {
+  return PagedAttention::describe(problem.paged);
+}
+
+void KvCacheAttention::cpu(const KvCacheProblem& problem) const {
+  cpu::kvcache_attention(problem, results.batched(batching()));
+}
+
+void KvCacheAttention::gpu(const KvCacheProblem& problem, const Execution& execution) const {
+  cuda::kvcache_attention(problem, results.batched(batching()), execution);
 }
 
 }  // namespace truetile::ops
@@ -320,20 +323,18 @@ namespace truetile {
 
 void kvcache_attention(const KvCacheInputs& inputs, const AttentionOutputs& outputs,
                        const PagedOptions& options, const Execution& execution) {
-  const KvCacheProblem problem = ops::validate(inputs, options);
-  const AttentionOutputs batched =
-      ops::validate(outputs, problem.paged.attention.shape, inputs, options);
-  ops::check_steps(problem, inputs, execution);
-  ops::check_scales(inputs.cache, execution);
-  if (inputs.q.device.is_cuda()) {
-    cuda::kvcache_attention(problem, batched, execution);
-  } else {
-    in_default_float_mode([&] { cpu::kvcache_attention(problem, batched); });
-  }
+  ops::KvCacheAttention op = ops::operation_of(inputs, options);
+  op.results = ops::ForwardResults::of(outputs);
+  dispatch::run(op, execution);
 }
 
 AttentionShape kvcache_attention_shape(const KvCacheInputs& inputs, const PagedOptions& options) {
-  return ops::validate(inputs, options).paged.attention.shape;
+  return ops::operation_of(inputs, options).validate().paged.attention.shape;
+}
+
+Plan explain_kvcache_attention(const KvCacheInputs& inputs, const PagedOptions& options,
+                               const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::operation_of(inputs, options), target, settings);
 }
 
 }  // namespace truetile

@@ -1,27 +1,58 @@
-// From the arguments of kvcache_attention() to a problem that back ends can trust.
 #pragma once
 
-#include "base/checks.hpp"
 #include "ops/kvcache/problem.hpp"
+#include "ops/paged/api.hpp"
 #include "truetile/kvcache.hpp"
 
 namespace truetile::ops {
 
-KvCacheProblem validate(const KvCacheInputs& inputs, const PagedOptions& options);
+struct KvCacheAttention {
+  static constexpr const char* kName = "kvcache_attention";
+  using Tensor = std::optional<TensorView>;
 
-// Returns the outputs as back ends take them.
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const KvCacheInputs& inputs, const PagedOptions& options);
+  KvCacheInputs inputs;  // whose `appended` and `rotary` are not read: the members below hold them
+  PagedOptions options;
+  ForwardResults results = {};
+  Tensor k = {};
+  Tensor v = {};
+  Tensor cu_seqlens_k_new = {};
+  Tensor rotary_cos = {};
+  Tensor rotary_sin = {};
+  bool rotary_interleaved = true;
+  Tensor rotary_seqlens = {};
 
-// Refuses bad values in the tensors of indices, where the host may read them.
-void check_steps(const KvCacheProblem& problem, const KvCacheInputs& inputs,
-                 const Execution& execution);
+  void fields(auto&& visit) {
+    visit(inputs.q, {"q"});
+    visit(k, {"k"});
+    visit(v, {"v"});
+    visit(options.attention.sinks, {"sinks"});
+    visit(options.attention.alibi_slopes, {"alibi_slopes"});
+    cache_fields(visit, inputs.cache, k ? Role::updated : Role::input);
+    visit(inputs.cache_seqlens, {"cache_seqlens", kIndices});
+    visit(inputs.page_table, {"page_table", kIndices});
+    visit(inputs.cache_batch_idx, {"cache_batch_idx", kIndices});
+    visit(inputs.cache_leftpad, {"cache_leftpad", kIndices});
+    visit(inputs.cu_seqlens_q, {"cu_seqlens_q", kIndices});
+    visit(cu_seqlens_k_new, {"cu_seqlens_k_new", kIndices});
+    visit(rotary_cos, {"rotary_cos"});
+    visit(rotary_sin, {"rotary_sin"});
+    visit(rotary_interleaved, {"rotary_interleaved"});
+    visit(rotary_seqlens, {"rotary_seqlens", kIndices});
+    score_fields(visit, options.attention);
+    visit(options.num_splits, {"num_splits"});
+    visit(results.out);
+    visit(results.lse);
+  }
 
-// The tensors of indices, of which any may be kAbsent.
-struct StepIndices {
-  explicit StepIndices(const KvCacheInputs& inputs);
+  Batching batching() const { return {inputs.cu_seqlens_q.has_value()}; }
 
-  Argument lengths, page_table, rows, left_pads, query_offsets, new_offsets, starts;
+  KvCacheProblem validate();
+  void check_values(const KvCacheProblem& problem, const Execution& execution) const;
+  static std::string describe(const KvCacheProblem& problem);
+  Plan plan(const KvCacheProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const KvCacheProblem& problem) const;
+  void gpu(const KvCacheProblem& problem, const Execution& execution) const;
 };
 
 }  // namespace truetile::ops

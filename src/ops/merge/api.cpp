@@ -1,133 +1,149 @@
-#include <array>
-#include <string>
-#include <vector>
+#include "ops/merge/api.hpp"
 
-#include "base/checks.hpp"
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/merge.hpp"
 #include "ops/merge/problem.hpp"
-#include "truetile/merge.hpp"
 
-namespace truetile {
+namespace truetile::ops {
 namespace {
-
-using ops::Argument;
 
 constexpr std::int64_t kMaxValueDim = 1 << 29;
 
-// A list of parts as the arguments outs[0], lses[0], outs[1] and so on.
-class NamedParts {
- public:
-  NamedParts(std::span<const AttentionPart> parts, const char* outs, const char* lses) {
-    names_.reserve(2 * parts.size());  // the arguments point into it
-    for (std::size_t index = 0; index < parts.size(); ++index) {
-      const std::string subscript = '[' + std::to_string(index) + ']';
-      arguments.push_back({names_.emplace_back(outs + subscript).c_str(), parts[index].out});
-      arguments.push_back({names_.emplace_back(lses + subscript).c_str(), parts[index].lse});
-    }
+Batching batching_of(const TensorList& outs) { return {outs[0].view.rank == 3}; }
+
+// Every other tensor of a call must match the first part's output.
+Result::Layout out_layout(const TensorList& outs) {
+  return {Shape(shape_of(outs[0].view)), batching_of(outs).axes(kOutAxes)};
+}
+
+Result::Layout lse_layout(const TensorList& outs) {
+  const Batching batching = batching_of(outs);
+  const auto size = batching.batched(outs[0].view).shape;
+  return {batching.shape({size[0], size[2], size[1]}), batching.axes(kLseAxes), DType::float32};
+}
+
+MergeProblem validate_parts(const TensorList& outs, const TensorList& lses) {
+  constexpr const char* kEither =
+      "(batch, queries, heads, value_dim) or (total_queries, heads, value_dim)";
+  if (outs.size() == 0) fail("outs has 0 parts; 1 or more are accepted");
+  if (lses.size() != outs.size()) {
+    fail("lses has ", lses.size(), " parts; it must have ", outs.size(), ", like outs");
   }
-
-  std::vector<Argument> arguments;
-
- private:
-  std::vector<std::string> names_;
-};
-
-// The first part's output, which every other tensor of a call must match.
-class Model {
- public:
-  explicit Model(std::span<const AttentionPart> parts)
-      : first_{"outs[0]", first_out(parts)}, batching_{first_.view.rank == 3} {
-    constexpr const char* kEither =
-        "(batch, queries, heads, value_dim) or (total_queries, heads, value_dim)";
-    batching_.require_tensor(first_, 4, {kEither, kEither});
-    ops::require_floats(first_.name, first_.view.dtype);
-    shape_ = batching_.batched(first_.view).shape;
-    if (shape_[3] < 1 || shape_[3] > kMaxValueDim) {
-      fail("outs[0] has value dim ", shape_[3], "; 1 to 2^29 is accepted");
-    }
+  const Argument first = outs[0];
+  const Batching batching = batching_of(outs);
+  batching.require_tensor(first, 4, {kEither, kEither});
+  require_floats(first.name, first.view.dtype);
+  if (const std::int64_t dim = shape_of(first.view).back(); dim < 1 || dim > kMaxValueDim) {
+    fail("outs[0] has value dim ", dim, "; 1 to 2^29 is accepted");
   }
-
-  void require_like_out(Argument out) const {
-    batching_.require_shape(out, {shape_[0], shape_[1], shape_[2], shape_[3]}, ops::kOutAxes);
-    ops::require_same_dtype(out, first_);
-    ops::require_same_device(out, first_);
+  const auto like = [&](Argument part, const Result::Layout& layout) {
+    Result{.field = {part.name}, .view = part.view}.expect(layout, first);
+    return batching.batched(part.view);
+  };
+  MergeProblem parts;
+  for (std::size_t index = 0; index < outs.size(); ++index) {
+    parts.push_back({like(outs[index], out_layout(outs)), like(lses[index], lse_layout(outs))});
   }
+  return parts;
+}
 
-  void require_like_lse(Argument lse) const {
-    batching_.require_shape(lse, {shape_[0], shape_[2], shape_[1]}, ops::kLseAxes);
-    ops::require_float32(lse);
-    ops::require_same_device(lse, first_);
+AttentionPart batched_part(const Result& out, const Result& lse, const TensorList& outs) {
+  const Batching batching = batching_of(outs);
+  return {batching.batched(out.argument().view), batching.batched(lse.argument().view)};
+}
+
+// Calls `work` with the tensors as back ends take them, unless they are empty.
+void with_tensors(const MergeAttentionBackward& op, const MergeProblem& parts, auto work) {
+  if (parts.front().out.size() == 0) return;
+  std::vector<AttentionPart> gradients;
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    gradients.push_back(
+        batched_part(op.gradients[index], op.gradients[parts.size() + index], op.outs));
   }
+  const Batching batching = batching_of(op.outs);
+  work(MergeBackward{parts, batching.batched(op.dout.argument().view),
+                     batching.batched(op.dlse.view), gradients});
+}
 
-  // Takes pairs of an output and its LSE, and returns them as back ends take them.
-  std::vector<AttentionPart> validate(std::span<const Argument> pairs) const {
-    std::vector<AttentionPart> parts;
-    for (std::size_t index = 0; index < pairs.size(); index += 2) {
-      const Argument out = pairs[index];
-      const Argument lse = pairs[index + 1];
-      require_like_out(out);
-      require_like_lse(lse);
-      parts.push_back({batching_.batched(out.view), batching_.batched(lse.view)});
-    }
-    return parts;
+template <class Op>
+Op with_parts(std::span<const AttentionPart> parts) {
+  Op op;
+  for (const AttentionPart& part : parts) {
+    op.outs.add("outs", part.out);
+    op.lses.add("lses", part.lse);
   }
-
-  ops::Batching batching() const { return batching_; }
-
- private:
-  static const TensorView& first_out(std::span<const AttentionPart> parts) {
-    if (parts.empty()) fail("outs has 0 parts; 1 or more are accepted");
-    return parts.front().out;
-  }
-
-  Argument first_;
-  ops::Batching batching_;
-  std::array<std::int64_t, TensorView::kMaxRank> shape_;
-};
+  return op;
+}
 
 }  // namespace
 
+MergeProblem MergeAttention::validate() {
+  MergeProblem parts = validate_parts(outs, lses);
+  out.expect(out_layout(outs), outs[0]);
+  lse.expect(lse_layout(outs), outs[0]);
+  return parts;
+}
+
+void MergeAttention::cpu(const MergeProblem& problem) const {
+  if (outs[0].view.size() > 0) cpu::merge_attention(problem, batched_part(out, lse, outs));
+}
+
+void MergeAttention::gpu(const MergeProblem& problem, const Execution& execution) const {
+  if (outs[0].view.size() > 0)
+    cuda::merge_attention(problem, batched_part(out, lse, outs), execution);
+}
+
+MergeProblem MergeAttentionBackward::validate() {
+  MergeProblem parts = validate_parts(outs, lses);
+  names.reserve(2 * parts.size());  // the gradients point into it
+  const auto add = [&](const char* name, TensorView AttentionPart::* member,
+                       const Result::Layout& layout) {
+    for (std::size_t index = 0; index < parts.size(); ++index) {
+      names.push_back(TensorList::name_of(name, index));
+      gradients.push_back({{.name = names.back().c_str(), .role = Role::result}});
+      if (!given.empty()) gradients.back().view = given[index].*member;
+      gradients.back().expect(layout, outs[0]);
+    }
+  };
+  add("douts", &AttentionPart::out, out_layout(outs));
+  add("dlses", &AttentionPart::lse, lse_layout(outs));
+  dout.expect(out_layout(outs), outs[0]);
+  dlse.expect(lse_layout(outs), outs[0]);
+  return parts;
+}
+
+void MergeAttentionBackward::cpu(const MergeProblem& problem) const {
+  with_tensors(*this, problem, cpu::merge_attention_backward);
+}
+
+void MergeAttentionBackward::gpu(const MergeProblem& problem, const Execution& execution) const {
+  with_tensors(*this, problem, [&](const MergeBackward& tensors) {
+    cuda::merge_attention_backward(tensors, execution);
+  });
+}
+
+}  // namespace truetile::ops
+
+namespace truetile {
+
 void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& merged,
                      const Execution& execution) {
-  const Model model(parts);
-  const NamedParts inputs(parts, "outs", "lses");
-  const std::array outputs = {Argument{"out", merged.out}, Argument{"lse", merged.lse}};
-  const std::vector<AttentionPart> sources = model.validate(inputs.arguments);
-  const AttentionPart result = model.validate(outputs).front();
-  ops::require_own_memory(outputs, inputs.arguments);
-  if (result.out.size() == 0) return;
-  if (result.out.device.is_cuda()) {
-    cuda::merge_attention(sources, result, execution);
-  } else {
-    in_default_float_mode([&] { cpu::merge_attention(sources, result); });
-  }
+  auto op = ops::with_parts<ops::MergeAttention>(parts);
+  op.out.view = merged.out;
+  op.lse.view = merged.lse;
+  dispatch::run(std::move(op), execution);
 }
 
 void merge_attention_backward(const MergeBackward& tensors, const Execution& execution) {
-  const Model model(tensors.parts);
-  if (tensors.gradients.size() != tensors.parts.size()) {
+  if (!tensors.parts.empty() && tensors.gradients.size() != tensors.parts.size()) {
     fail("gradients has ", tensors.gradients.size(), " parts; it must have ", tensors.parts.size(),
          ", like parts");
   }
-  NamedParts inputs(tensors.parts, "outs", "lses");
-  const NamedParts outputs(tensors.gradients, "douts", "dlses");
-  const std::vector<AttentionPart> parts = model.validate(inputs.arguments);
-  const std::vector<AttentionPart> gradients = model.validate(outputs.arguments);
-  model.require_like_out(inputs.arguments.emplace_back(Argument{"dout", tensors.dout}));
-  if (tensors.dlse) {
-    model.require_like_lse(inputs.arguments.emplace_back(Argument{"dlse", *tensors.dlse}));
-  }
-  ops::require_own_memory(outputs.arguments, inputs.arguments);
-  if (tensors.dout.size() == 0) return;
-  const MergeBackward batched = {parts, model.batching().batched(tensors.dout),
-                                 model.batching().batched(tensors.dlse), gradients};
-  if (tensors.dout.device.is_cuda()) {
-    cuda::merge_attention_backward(batched, execution);
-  } else {
-    in_default_float_mode([&] { cpu::merge_attention_backward(batched); });
-  }
+  auto op = ops::with_parts<ops::MergeAttentionBackward>(tensors.parts);
+  op.dout.view = tensors.dout;
+  op.dlse.view = tensors.dlse;
+  op.given = tensors.gradients;
+  dispatch::run(std::move(op), execution);
 }
 
 }  // namespace truetile

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/mla_decode.hpp"
 #include "ops/mla/api.hpp"
 #include "ops/paged/api.hpp"
-#include "truetile/mla.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -34,18 +32,21 @@ TensorView with_query_axis(const TensorView& rows) {
   return rows.rank == 4 ? rows : with_axis(rows, 1);
 }
 
-// `tensor` has a row of `dim` columns for each row of q_nope.
+// Of a tensor that has `dim` columns for each row of q_nope.
+Result::Layout rows_of(int64_t dim, const MlaInputs& inputs) {
+  const bool latent = dim == kMlaLatentDim;
+  Shape shape(shape_of(inputs.q_nope));
+  shape.from_end(0) = dim;
+  if (has_query_axis(inputs)) {
+    return {shape, latent ? "(requests, queries, heads, 512)" : "(requests, queries, heads, 64)"};
+  }
+  return {shape, latent ? "(requests, heads, 512)" : "(requests, heads, 64)"};
+}
+
 void require_rows(Argument tensor, int64_t dim, const MlaInputs& inputs) {
   const Argument q = {"q_nope", inputs.q_nope};
-  const bool latent = dim == kMlaLatentDim;
-  const auto& size = q.view.shape;
-  if (has_query_axis(inputs)) {
-    require_shape(tensor, {size[0], size[1], size[2], dim},
-                  latent ? "(requests, queries, heads, 512)" : "(requests, queries, heads, 64)");
-  } else {
-    require_shape(tensor, {size[0], size[1], dim},
-                  latent ? "(requests, heads, 512)" : "(requests, heads, 64)");
-  }
+  const Result::Layout rows = rows_of(dim, inputs);
+  require_extents(tensor, rows.shape.span(), rows.axes);
   require_same_dtype(tensor, q);
   require_same_device(tensor, q);
 }
@@ -75,7 +76,7 @@ kernels::CacheFactor kv_factor(const CacheScale& scale, Argument cache) {
 
 }  // namespace
 
-MlaProblem validate(const MlaInputs& inputs, const MlaOptions& options) {
+MlaProblem MlaDecode::validate() {
   constexpr const char* kCacheAxes = "(pages, page_size, 576)";
   const Argument q = {"q_nope", inputs.q_nope};
   const Argument cache = {"kv_cache", inputs.kv_cache};
@@ -101,40 +102,53 @@ MlaProblem validate(const MlaInputs& inputs, const MlaOptions& options) {
   TensorView values = keys;
   values.shape[3] = kMlaLatentDim;
   const kernels::CacheFactor factor = kv_factor(inputs.kv_scale, cache);
-  return {{.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = options.scale}),
-           .requests = shape.batch,
-           .q = queries,
-           .k = keys,
-           .v = values,
-           .table = page_table(inputs.page_table, inputs.kv_lens, shape.batch, cache.view, q),
-           .k_scale = factor,
-           .v_scale = factor,
-           .num_splits = splits_of(options.num_splits)},
-          with_query_axis(inputs.q_pe)};
+  const MlaProblem problem = {
+      {.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = options.scale}),
+       .requests = shape.batch,
+       .q = queries,
+       .k = keys,
+       .v = values,
+       .table = page_table(inputs.page_table, inputs.kv_lens, shape.batch, cache.view, q),
+       .k_scale = factor,
+       .v_scale = factor,
+       .num_splits = splits_of(options.num_splits)},
+      with_query_axis(inputs.q_pe)};
+  results.out.expect(rows_of(kMlaLatentDim, inputs), q);
+  if (has_query_axis(inputs)) {
+    results.lse.expect({{shape.batch, shape.heads, shape.queries},
+                        "(requests, heads, queries)",
+                        DType::float32,
+                        true},
+                       q);
+  } else {
+    results.lse.expect({{shape.batch, shape.heads}, "(requests, heads)", DType::float32, true}, q);
+  }
+  return problem;
 }
 
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const MlaInputs& inputs) {
-  const Argument out = {"out", outputs.out};
-  const Argument lse = optional_argument("lse", outputs.lse);
-  require_rows(out, kMlaLatentDim, inputs);
-  AttentionOutputs views = {with_query_axis(outputs.out), outputs.lse};
-  if (outputs.lse) {
-    if (has_query_axis(inputs)) {
-      require_shape(lse, {shape.batch, shape.heads, shape.queries}, "(requests, heads, queries)");
-    } else {
-      require_shape(lse, {shape.batch, shape.heads}, "(requests, heads)");
-      views.lse = with_axis(lse.view, 2);
-    }
-    require_float32(lse);
-    require_contiguous(lse);
-  }
-  const std::array read = {
-      Argument{"q_nope", inputs.q_nope},     Argument{"q_pe", inputs.q_pe},
-      Argument{"kv_cache", inputs.kv_cache}, Argument{"page_table", inputs.page_table},
-      Argument{"kv_lens", inputs.kv_lens},   scale_argument("kv_scale", inputs.kv_scale)};
-  require_own_memory(std::array{out, lse}, read);
+AttentionOutputs MlaDecode::outputs() const {
+  AttentionOutputs views = {with_query_axis(results.out.argument().view), results.lse.view};
+  if (views.lse && !has_query_axis(inputs)) views.lse = with_axis(*views.lse, 2);
   return views;
+}
+
+void MlaDecode::check_values(const MlaProblem& problem, const Execution& execution) const {
+  check_requests(problem, inputs.page_table, inputs.kv_lens, std::nullopt, execution);
+  check_scale("kv_scale", inputs.kv_scale, execution);
+}
+
+std::string MlaDecode::describe(const MlaProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  return text("MLA decode, ", problem.attention.dtype, ", ", problem.requests, " requests with ",
+              shape.queries, " queries each on up to ", shape.keys, " keys, ", shape.heads,
+              " heads, ", problem.k.dtype, " pages of ", problem.table.page_size,
+              problem.num_splits > 0 ? text(", ", problem.num_splits, " splits") : "");
+}
+
+void MlaDecode::cpu(const MlaProblem& problem) const { cpu::mla_decode(problem, outputs()); }
+
+void MlaDecode::gpu(const MlaProblem& problem, const Execution& execution) const {
+  cuda::mla_decode(problem, outputs(), execution);
 }
 
 }  // namespace truetile::ops
@@ -143,20 +157,16 @@ namespace truetile {
 
 void mla_decode(const MlaInputs& inputs, const AttentionOutputs& outputs, const MlaOptions& options,
                 const Execution& execution) {
-  const MlaProblem problem = ops::validate(inputs, options);
-  if (outputs.residual) fail("residual is given; it is accepted only where there is a backward");
-  const AttentionOutputs views = ops::validate(outputs, problem.attention.shape, inputs);
-  ops::check_requests(problem, inputs.page_table, inputs.kv_lens, std::nullopt, execution);
-  ops::check_scale("kv_scale", inputs.kv_scale, execution);
-  if (inputs.q_nope.device.is_cuda()) {
-    cuda::mla_decode(problem, views, execution);
-  } else {
-    in_default_float_mode([&] { cpu::mla_decode(problem, views); });
-  }
+  dispatch::run(ops::MlaDecode{inputs, options, ops::ForwardResults::of(outputs)}, execution);
 }
 
 AttentionShape mla_decode_shape(const MlaInputs& inputs, const MlaOptions& options) {
-  return ops::validate(inputs, options).attention.shape;
+  return ops::MlaDecode{inputs, options}.validate().attention.shape;
+}
+
+Plan explain_mla_decode(const MlaInputs& inputs, const MlaOptions& options,
+                        const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::MlaDecode{inputs, options}, target, settings);
 }
 
 }  // namespace truetile

@@ -1,16 +1,41 @@
-// From the arguments of mla_decode() to a problem that back ends can trust. The values of indices
-// and of a scale tensor are checked as in paged attention.
 #pragma once
 
 #include "ops/mla/problem.hpp"
+#include "ops/paged/api.hpp"
 #include "truetile/mla.hpp"
 
 namespace truetile::ops {
 
-MlaProblem validate(const MlaInputs& inputs, const MlaOptions& options);
+struct MlaDecode {
+  static constexpr const char* kName = "mla_decode";
 
-// Returns the outputs as back ends take them, which is with an axis for the queries.
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const MlaInputs& inputs);
+  MlaInputs inputs;
+  MlaOptions options;
+  ForwardResults results = {};
+
+  void fields(auto&& visit) {
+    visit(inputs.q_nope, {"q_nope"});
+    visit(inputs.q_pe, {"q_pe"});
+    visit(inputs.kv_cache, {"kv_cache", kCacheTypes});
+    visit(inputs.page_table, {"page_table", kIndices});
+    visit(inputs.kv_lens, {"kv_lens", kIndices});
+    visit(inputs.kv_scale, {"kv_scale"});
+    visit(options.scale, {.name = "scale", .accepted = "a float"});
+    visit(options.num_splits, {"num_splits"});
+    visit(results.out);
+    visit(results.lse);
+  }
+
+  // As back ends take them, which is with an axis for the queries.
+  AttentionOutputs outputs() const;
+
+  MlaProblem validate();
+  void check_values(const MlaProblem& problem, const Execution& execution) const;
+  static std::string describe(const MlaProblem& problem);
+  Plan plan(const MlaProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const MlaProblem& problem) const;
+  void gpu(const MlaProblem& problem, const Execution& execution) const;
+};
 
 }  // namespace truetile::ops

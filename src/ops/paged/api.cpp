@@ -6,14 +6,12 @@
 #include <limits>
 
 #include "base/checked.hpp"
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
 #include "cuda/append_kv.hpp"
 #include "cuda/paged_attention.hpp"
-#include "ops/host_copy.hpp"
+#include "dispatch/host_copy.hpp"
 #include "ops/paged/api.hpp"
-#include "truetile/paged.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -44,88 +42,6 @@ void require_aligned_rows(Argument cache) {
     }
   }
 }
-
-}  // namespace
-
-void require_cache(Argument cache, Argument first) {
-  const auto& [name, view] = cache;
-  if (view.shape[0] > kMostPages)
-    fail(name, " has ", view.shape[0], " pages; 0 to 2^31 - 1 are accepted");
-  if (view.shape[1] < 1 || view.shape[1] > kMostRows) {
-    fail(name, " has page size ", view.shape[1], "; 1 to 2^29 is accepted");
-  }
-  if (view.dtype != first.view.dtype && view.dtype != DType::float8_e4m3fn) {
-    fail(name, " has dtype ", view.dtype, "; it must be ", first.view.dtype, ", like ", first.name,
-         ", or float8_e4m3fn");
-  }
-  require_same_device(cache, first);
-}
-
-TensorView cache_in_place(Argument cache) {
-  TensorView view = cache.view;
-  if (view.size() == 0) return view;
-  const int last = view.rank - 1;
-  if (view.strides[last] != 1) {
-    fail(cache.name, " has strides ", strides_of(view),
-         "; a cache is never copied, so only a last stride of 1 is accepted");
-  }
-  if (view.device.is_cuda()) require_aligned_rows(cache);
-  for (int axis = 0; axis < last; ++axis) {
-    if (view.shape[axis] == 1) view.strides[axis] = view.shape[last];
-  }
-  return view;
-}
-
-Argument scale_argument(const char* name, const CacheScale& scale) {
-  const auto* const tensor = std::get_if<TensorView>(&scale);
-  return {name, tensor != nullptr ? *tensor : kAbsent};
-}
-
-kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Argument cache) {
-  const auto* const constant = std::get_if<float>(&scale);
-  if (constant == nullptr) return {.table = head_table(scale_argument(name, scale), cache)};
-  if (!(*constant > 0 && std::isfinite(*constant))) {
-    fail(name, " is ", *constant, "; a positive, finite float32 is accepted");
-  }
-  return {.constant = *constant};
-}
-
-void require_few_rows(Argument q, const AttentionShape& shape) {
-  const int64_t rows = checked_product("the size of q", {shape.batch, shape.queries, shape.heads});
-  if (rows > kMostRows || shape.batch > kMostRows) {
-    fail(q.name, " has shape ", shape_of(q.view),
-         "; at most 2^29 requests, and 2^29 queries times heads in all, are accepted");
-  }
-}
-
-int64_t most_keys(const TensorView& page_ids, const TensorView& cache) {
-  require_tensor({"page_table", page_ids}, 2, kTableAxes);
-  return std::min(std::min(page_ids.shape[1], kMostRows) * cache.shape[1], kMostRows);
-}
-
-kernels::PageTable page_table(const TensorView& page_ids, const TensorView& kv_lens,
-                              int64_t requests, const TensorView& cache, Argument q) {
-  const Argument ids = {"page_table", page_ids};
-  const Argument lengths = {"kv_lens", kv_lens};
-  require_shape(ids, {requests, page_ids.shape[1]}, kTableAxes);
-  require_shape(lengths, {requests}, "(requests,)");
-  return {.ids = index_table(ids, q),
-          .request_stride = page_ids.strides[0],
-          .lengths = index_table(lengths, q),
-          .page_size = static_cast<int>(cache.shape[1]),
-          .pages = static_cast<int>(cache.shape[0]),
-          .most_keys = static_cast<int>(most_keys(page_ids, cache))};
-}
-
-int splits_of(std::optional<int64_t> num_splits) {
-  if (!num_splits) return 0;
-  if (*num_splits < 1 || *num_splits > kMostSplits) {
-    fail("num_splits is ", *num_splits, "; 1 to ", kMostSplits, " is accepted, or none");
-  }
-  return static_cast<int>(*num_splits);
-}
-
-namespace {
 
 constexpr const char* kKeyCacheAxes = "(pages, page_size, kv_heads, head_dim)";
 constexpr const char* kValueCacheAxes = "(pages, page_size, kv_heads, value_dim)";
@@ -170,7 +86,91 @@ AppendedRows appended_rows(Argument rows, int64_t tokens, const char* axes, Argu
   return {Batching{.packed = true}.batched(rows.view), cache_in_place(cache), scale};
 }
 
+void check_request(const kernels::PageTable& table, int64_t request, int64_t queries,
+                   kernels::Reach reach) {
+  const int64_t length = table.lengths[request];
+  if (length < 0 || length > table.most_keys) {
+    fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
+         " is accepted, which is what a row of page_table has room for");
+  }
+  const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length), reach);
+  require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
+}
+
 }  // namespace
+
+void require_cache(Argument cache, Argument first) {
+  const auto& [name, view] = cache;
+  if (view.shape[0] > kMostPages)
+    fail(name, " has ", view.shape[0], " pages; 0 to 2^31 - 1 are accepted");
+  if (view.shape[1] < 1 || view.shape[1] > kMostRows) {
+    fail(name, " has page size ", view.shape[1], "; 1 to 2^29 is accepted");
+  }
+  if (view.dtype != first.view.dtype && view.dtype != DType::float8_e4m3fn) {
+    fail(name, " has dtype ", view.dtype, "; it must be ", first.view.dtype, ", like ", first.name,
+         ", or float8_e4m3fn");
+  }
+  require_same_device(cache, first);
+}
+
+TensorView cache_in_place(Argument cache) {
+  TensorView view = cache.view;
+  if (view.size() == 0) return view;
+  const int last = view.rank - 1;
+  if (view.strides[last] != 1) {
+    fail(cache.name, " has strides ", strides_of(view),
+         "; a cache is never copied, so only a last stride of 1 is accepted");
+  }
+  if (view.device.is_cuda()) require_aligned_rows(cache);
+  for (int axis = 0; axis < last; ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = view.shape[last];
+  }
+  return view;
+}
+
+kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Argument cache) {
+  const auto* const constant = std::get_if<float>(&scale);
+  if (constant == nullptr) return {.table = head_table({name, std::get<TensorView>(scale)}, cache)};
+  if (!(*constant > 0 && std::isfinite(*constant))) {
+    fail(name, " is ", *constant, "; a positive, finite float32 is accepted");
+  }
+  return {.constant = *constant};
+}
+
+void require_few_rows(Argument q, const AttentionShape& shape) {
+  const int64_t rows = checked_product("the size of q", {shape.batch, shape.queries, shape.heads});
+  if (rows > kMostRows || shape.batch > kMostRows) {
+    fail(q.name, " has shape ", shape_of(q.view),
+         "; at most 2^29 requests, and 2^29 queries times heads in all, are accepted");
+  }
+}
+
+int64_t most_keys(const TensorView& page_ids, const TensorView& cache) {
+  require_tensor({"page_table", page_ids}, 2, kTableAxes);
+  return std::min(std::min(page_ids.shape[1], kMostRows) * cache.shape[1], kMostRows);
+}
+
+kernels::PageTable page_table(const TensorView& page_ids, const TensorView& kv_lens,
+                              int64_t requests, const TensorView& cache, Argument q) {
+  const Argument ids = {"page_table", page_ids};
+  const Argument lengths = {"kv_lens", kv_lens};
+  require_shape(ids, {requests, page_ids.shape[1]}, kTableAxes);
+  require_shape(lengths, {requests}, "(requests,)");
+  return {.ids = index_table(ids, q),
+          .request_stride = page_ids.strides[0],
+          .lengths = index_table(lengths, q),
+          .page_size = static_cast<int>(cache.shape[1]),
+          .pages = static_cast<int>(cache.shape[0]),
+          .most_keys = static_cast<int>(most_keys(page_ids, cache))};
+}
+
+int splits_of(std::optional<int64_t> num_splits) {
+  if (!num_splits) return 0;
+  if (*num_splits < 1 || *num_splits > kMostSplits) {
+    fail("num_splits is ", *num_splits, "; 1 to ", kMostSplits, " is accepted, or none");
+  }
+  return static_cast<int>(*num_splits);
+}
 
 PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
                                     const std::optional<TensorView>& cu_seqlens_q,
@@ -220,80 +220,6 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
   return problem;
 }
 
-PagedProblem validate(const PagedInputs& inputs, const PagedOptions& options) {
-  PagedProblem problem = validate_without_table(inputs.q, inputs.cache, inputs.cu_seqlens_q,
-                                                &inputs.page_table, options);
-  problem.table = page_table(inputs.page_table, inputs.kv_lens, problem.requests, inputs.cache.k,
-                             {"q", inputs.q});
-  return problem;
-}
-
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const PagedInputs& inputs, const PagedOptions& options) {
-  const std::array read = {Argument{"q", inputs.q},
-                           Argument{"k_cache", inputs.cache.k},
-                           Argument{"v_cache", inputs.cache.v},
-                           Argument{"page_table", inputs.page_table},
-                           Argument{"kv_lens", inputs.kv_lens},
-                           optional_argument("cu_seqlens_q", inputs.cu_seqlens_q),
-                           optional_argument("sinks", options.attention.sinks),
-                           optional_argument("alibi_slopes", options.attention.alibi_slopes),
-                           scale_argument("k_scale", inputs.cache.k_scale),
-                           scale_argument("v_scale", inputs.cache.v_scale)};
-  const Batching batching = {inputs.cu_seqlens_q.has_value()};
-  validate(outputs, shape, batching, read);
-  return {batching.batched(outputs.out), batching.batched(outputs.lse)};
-}
-
-AppendProblem validate_append(const TensorView& k, const TensorView& v, const PagedCache& cache,
-                              const TensorView& slots) {
-  constexpr const char* kKeyAxes = "(tokens, kv_heads, head_dim)";
-  const Argument keys = {"k", k};
-  const Argument values = {"v", v};
-  const Argument k_cache = {"k_cache", cache.k};
-  const Argument v_cache = {"v_cache", cache.v};
-  const Argument places = {"slots", slots};
-  require_tensor(keys, 3, kKeyAxes);
-  require_floats(keys.name, k.dtype);
-  require_same_dtype(values, keys);
-  require_caches(k_cache, v_cache, keys);
-  const int64_t tokens = k.shape[0];
-  if (tokens > kMostRows) fail("k has ", tokens, " tokens; 0 to 2^29 are accepted");
-  require_shape(places, {tokens}, "(tokens,)");
-
-  const AppendProblem problem = {
-      .k = appended_rows(keys, tokens, kKeyAxes, k_cache,
-                         head_factors("k_scale", cache.k_scale, k_cache)),
-      .v = appended_rows(values, tokens, "(tokens, kv_heads, value_dim)", v_cache,
-                         head_factors("v_scale", cache.v_scale, v_cache)),
-      .slots = index_table(places, keys)};
-  const std::array read = {keys, values, places, scale_argument("k_scale", cache.k_scale),
-                           scale_argument("v_scale", cache.v_scale)};
-  require_writable_caches(k_cache, v_cache, read);
-  return problem;
-}
-
-void require_writable_caches(Argument k_cache, Argument v_cache, std::span<const Argument> read) {
-  require_own_memory(std::array{k_cache}, read);
-  require_own_memory(std::array{v_cache}, read);
-  require_no_common_element(v_cache, k_cache);
-}
-
-namespace {
-
-void check_request(const kernels::PageTable& table, int64_t request, int64_t queries,
-                   kernels::Reach reach) {
-  const int64_t length = table.lengths[request];
-  if (length < 0 || length > table.most_keys) {
-    fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
-         " is accepted, which is what a row of page_table has room for");
-  }
-  const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length), reach);
-  require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
-}
-
-}  // namespace
-
 void require_pages(const kernels::PageTable& table, int64_t row, kernels::Range keys,
                    const char* user) {
   if (keys.empty()) return;
@@ -326,19 +252,6 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
   }
 }
 
-void check_slots(const TensorView& slots, const PagedCache& cache, const Execution& execution) {
-  if (!checks_values(slots.device, execution)) return;
-  const HostCopy copy(slots, execution);
-  const kernels::IndexTable table = last_axis(copy.view());
-  const int64_t pool = cache.k.shape[0] * cache.k.shape[1];
-  for (int64_t token = 0; token < slots.shape[0]; ++token) {
-    if (table[token] < -1 || table[token] >= pool) {
-      fail("slots[", token, "] is ", table[token], "; slots from 0 to below the cache's ", pool,
-           " are accepted, and -1 to skip the token");
-    }
-  }
-}
-
 void check_scale(const char* name, const CacheScale& scale, const Execution& execution) {
   const auto* const tensor = std::get_if<TensorView>(&scale);
   if (tensor == nullptr || !checks_values(tensor->device, execution)) return;
@@ -360,37 +273,109 @@ void check_scales(const PagedCache& cache, const Execution& execution) {
   check_scale("v_scale", cache.v_scale, execution);
 }
 
+PagedProblem PagedAttention::validate() {
+  const Argument q = {"q", inputs.q};
+  PagedProblem problem = validate_without_table(inputs.q, inputs.cache, inputs.cu_seqlens_q,
+                                                &inputs.page_table, options);
+  problem.table =
+      page_table(inputs.page_table, inputs.kv_lens, problem.requests, inputs.cache.k, q);
+  results.expect(problem.attention.shape, batching(), q);
+  return problem;
+}
+
+void PagedAttention::check_values(const PagedProblem& problem, const Execution& execution) const {
+  check_requests(problem, inputs.page_table, inputs.kv_lens, inputs.cu_seqlens_q, execution);
+  check_scales(inputs.cache, execution);
+}
+
+std::string PagedAttention::describe(const PagedProblem& problem) {
+  const AttentionProblem& attention = problem.attention;
+  const AttentionShape& shape = attention.shape;
+  std::string description =
+      text("paged attention, ", attention.dtype, ", ", problem.requests, " requests with ",
+           shape.queries, problem.query_offsets ? " queries in all" : " queries each", " on up to ",
+           shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ", shape.head_dim,
+           "/", shape.value_dim, ", ", problem.k.dtype, " pages of ", problem.table.page_size);
+  const auto [left, right] = attention.reach;
+  constexpr int kUnbounded = kernels::Reach::kUnbounded;
+  if (right < kUnbounded) description += right == 0 ? ", causal" : text(", right bound ", right);
+  if (left < kUnbounded) description += text(", left bound ", left);
+  description += describe_scores(attention);
+  if (problem.num_splits > 0) description += text(", ", problem.num_splits, " splits");
+  return description;
+}
+
+void PagedAttention::cpu(const PagedProblem& problem) const {
+  cpu::paged_attention(problem, results.batched(batching()));
+}
+
+void PagedAttention::gpu(const PagedProblem& problem, const Execution& execution) const {
+  cuda::paged_attention(problem, results.batched(batching()), execution);
+}
+
+AppendProblem AppendKv::validate() const {
+  constexpr const char* kKeyAxes = "(tokens, kv_heads, head_dim)";
+  const Argument keys = {"k", k};
+  const Argument values = {"v", v};
+  const Argument k_cache = {"k_cache", cache.k};
+  const Argument v_cache = {"v_cache", cache.v};
+  const Argument places = {"slots", slots};
+  require_tensor(keys, 3, kKeyAxes);
+  require_floats(keys.name, k.dtype);
+  require_same_dtype(values, keys);
+  require_caches(k_cache, v_cache, keys);
+  const int64_t tokens = k.shape[0];
+  if (tokens > kMostRows) fail("k has ", tokens, " tokens; 0 to 2^29 are accepted");
+  require_shape(places, {tokens}, "(tokens,)");
+
+  return {.k = appended_rows(keys, tokens, kKeyAxes, k_cache,
+                             head_factors("k_scale", cache.k_scale, k_cache)),
+          .v = appended_rows(values, tokens, "(tokens, kv_heads, value_dim)", v_cache,
+                             head_factors("v_scale", cache.v_scale, v_cache)),
+          .slots = index_table(places, keys)};
+}
+
+void AppendKv::check_values(const AppendProblem&, const Execution& execution) const {
+  if (!checks_values(slots.device, execution)) return;
+  const HostCopy copy(slots, execution);
+  const kernels::IndexTable table = last_axis(copy.view());
+  const int64_t pool = cache.k.shape[0] * cache.k.shape[1];
+  for (int64_t token = 0; token < slots.shape[0]; ++token) {
+    if (table[token] < -1 || table[token] >= pool) {
+      fail("slots[", token, "] is ", table[token], "; slots from 0 to below the cache's ", pool,
+           " are accepted, and -1 to skip the token");
+    }
+  }
+  check_scales(cache, execution);
+}
+
+void AppendKv::cpu(const AppendProblem& problem) const { cpu::append_kv(problem); }
+
+void AppendKv::gpu(const AppendProblem& problem, const Execution& execution) const {
+  cuda::append_kv(problem, execution);
+}
+
 }  // namespace truetile::ops
 
 namespace truetile {
 
 void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
                      const PagedOptions& options, const Execution& execution) {
-  const PagedProblem problem = ops::validate(inputs, options);
-  const AttentionOutputs batched = ops::validate(outputs, problem.attention.shape, inputs, options);
-  ops::check_requests(problem, inputs.page_table, inputs.kv_lens, inputs.cu_seqlens_q, execution);
-  ops::check_scales(inputs.cache, execution);
-  if (inputs.q.device.is_cuda()) {
-    cuda::paged_attention(problem, batched, execution);
-  } else {
-    in_default_float_mode([&] { cpu::paged_attention(problem, batched); });
-  }
+  dispatch::run(ops::PagedAttention{inputs, options, ops::ForwardResults::of(outputs)}, execution);
 }
 
 AttentionShape paged_attention_shape(const PagedInputs& inputs, const PagedOptions& options) {
-  return ops::validate(inputs, options).attention.shape;
+  return ops::PagedAttention{inputs, options}.validate().attention.shape;
+}
+
+Plan explain_paged_attention(const PagedInputs& inputs, const PagedOptions& options,
+                             const TargetOverride& target, const Settings& settings) {
+  return dispatch::explain(ops::PagedAttention{inputs, options}, target, settings);
 }
 
 void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache,
                const TensorView& slots, const Execution& execution) {
-  const AppendProblem problem = ops::validate_append(k, v, cache, slots);
-  ops::check_slots(slots, cache, execution);
-  ops::check_scales(cache, execution);
-  if (k.device.is_cuda()) {
-    cuda::append_kv(problem, execution);
-  } else {
-    in_default_float_mode([&] { cpu::append_kv(problem); });
-  }
+  dispatch::run(ops::AppendKv{k, v, cache, slots}, execution);
 }
 
 }  // namespace truetile

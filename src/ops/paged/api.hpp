@@ -1,13 +1,16 @@
-// Checks that all calls on a paged cache share. A cache is (pages, page_size, ..., dim).
+// Paged attention, append_kv, and the checks that all calls on a paged cache share. A cache is
+// (pages, page_size, ..., dim).
 #pragma once
 
-#include "base/checks.hpp"
+#include "ops/attention/api.hpp"
 #include "ops/paged/problem.hpp"
 #include "truetile/paged.hpp"
 
 namespace truetile::ops {
 
 inline constexpr std::int64_t kMostRows = 1 << 29;
+inline constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DType::float32,
+                                           DType::float8_e4m3fn};
 
 // Checks the pages, the dtype and the device. `first` is the call's first argument.
 void require_cache(Argument cache, Argument first);
@@ -15,9 +18,6 @@ void require_cache(Argument cache, Argument first);
 // Checks the layout. The stride of an axis of size 1 may be anything, and is replaced by one that
 // is aligned too.
 TensorView cache_in_place(Argument cache);
-
-// Absent if the scale is a float.
-Argument scale_argument(const char* name, const CacheScale& scale);
 
 // If the scale is a tensor, its shape has been checked.
 kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Argument cache);
@@ -37,18 +37,6 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
                                     const std::optional<TensorView>& cu_seqlens_q,
                                     const TensorView* page_ids, const PagedOptions& options);
 
-PagedProblem validate(const PagedInputs& inputs, const PagedOptions& options);
-
-// Returns the outputs as back ends take them.
-AttentionOutputs validate(const AttentionOutputs& outputs, const AttentionShape& shape,
-                          const PagedInputs& inputs, const PagedOptions& options);
-
-AppendProblem validate_append(const TensorView& k, const TensorView& v, const PagedCache& cache,
-                              const TensorView& slots);
-
-// `read` is every other tensor of the call.
-void require_writable_caches(Argument k_cache, Argument v_cache, std::span<const Argument> read);
-
 // Checks of the indices and scales that live on the device, in calls that are valid otherwise. They
 // are always made on the CPU, and on a GPU if the settings ask for them.
 
@@ -60,9 +48,67 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution);
 
-void check_slots(const TensorView& slots, const PagedCache& cache, const Execution& execution);
-
 void check_scale(const char* name, const CacheScale& scale, const Execution& execution);
 void check_scales(const PagedCache& cache, const Execution& execution);
+
+void cache_fields(auto& visit, PagedCache& cache, Role role) {
+  visit(cache.k, {"k_cache", kCacheTypes, role});
+  visit(cache.v, {"v_cache", kCacheTypes, role});
+  visit(cache.k_scale, {"k_scale"});
+  visit(cache.v_scale, {"v_scale"});
+}
+
+struct PagedAttention {
+  static constexpr const char* kName = "paged_attention";
+
+  PagedInputs inputs;
+  PagedOptions options;
+  ForwardResults results = {};
+
+  void fields(auto&& visit) {
+    visit(inputs.q, {"q"});
+    visit(options.attention.sinks, {"sinks"});
+    visit(options.attention.alibi_slopes, {"alibi_slopes"});
+    cache_fields(visit, inputs.cache, Role::input);
+    visit(inputs.page_table, {"page_table", kIndices});
+    visit(inputs.kv_lens, {"kv_lens", kIndices});
+    visit(inputs.cu_seqlens_q, {"cu_seqlens_q", kIndices});
+    score_fields(visit, options.attention);
+    visit(options.num_splits, {"num_splits"});
+    visit(results.out);
+    visit(results.lse);
+  }
+
+  Batching batching() const { return {inputs.cu_seqlens_q.has_value()}; }
+
+  PagedProblem validate();
+  void check_values(const PagedProblem& problem, const Execution& execution) const;
+  static std::string describe(const PagedProblem& problem);
+  Plan plan(const PagedProblem& problem, Device device, const TargetOverride& target,
+            const Settings& settings) const;
+  void cpu(const PagedProblem& problem) const;
+  void gpu(const PagedProblem& problem, const Execution& execution) const;
+};
+
+struct AppendKv {
+  static constexpr const char* kName = "append_kv";
+
+  TensorView k;
+  TensorView v;
+  PagedCache cache;
+  TensorView slots;
+
+  void fields(auto&& visit) {
+    visit(k, {"k"});
+    visit(v, {"v"});
+    cache_fields(visit, cache, Role::updated);
+    visit(slots, {"slots", kIndices});
+  }
+
+  AppendProblem validate() const;
+  void check_values(const AppendProblem& problem, const Execution& execution) const;
+  void cpu(const AppendProblem& problem) const;
+  void gpu(const AppendProblem& problem, const Execution& execution) const;
+};
 
 }  // namespace truetile::ops

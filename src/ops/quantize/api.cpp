@@ -4,10 +4,8 @@
 #include <array>
 
 #include "base/checked.hpp"
-#include "base/float_mode.hpp"
 #include "base/text.hpp"
 #include "cuda/quantize.hpp"
-#include "truetile/block_scaled.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -69,12 +67,6 @@ TensorView validate_scales(Argument scales, Shape expected, Shape values, const 
   return view;
 }
 
-}  // namespace
-
-Shape::Shape(std::span<const int64_t> from) : rank(static_cast<int>(from.size())) {
-  std::ranges::copy(from, sizes.begin());
-}
-
 Shape validate_shape(const char* name, std::span<const int64_t> shape) {
   if (shape.empty() || shape.size() > TensorView::kMaxRank ||
       std::ranges::any_of(shape, [](int64_t size) { return size < 0 || size > kMaxSize; })) {
@@ -83,6 +75,7 @@ Shape validate_shape(const char* name, std::span<const int64_t> shape) {
   return Shape(shape);
 }
 
+// The shapes that hold `values`, which an error calls `name`.
 Shape data_shape(const char* name, Shape values, Format format) {
   const int per_byte = elements_per_byte(kernel_format(format));
   if (values.from_end(0) % per_byte != 0) {
@@ -106,11 +99,31 @@ Shape scales_shape(const char* name, Shape values, Format format, bool swizzled)
   return values;
 }
 
-std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names) {
-  return {{{names.data, tensor.data},
-           {names.scales, tensor.scales},
-           optional_argument(names.global_scale, tensor.global_scale)}};
+// Data and scales come in a dtype of their `own`, or as uint8.
+void require_codes(Argument tensor, DType own, Format format) {
+  if (tensor.view.dtype != own && tensor.view.dtype != DType::uint8) {
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; ", own, " and uint8 are accepted for ",
+         name_of(format));
+  }
 }
+
+// As back ends take them: a vector is a matrix of one row.
+TensorView with_rows(const TensorView& tensor) {
+  if (tensor.rank > 1) return tensor;
+  const int64_t columns = tensor.shape[0];
+  return {tensor.data, tensor.dtype, tensor.device, 2, {1, columns}, {columns, tensor.strides[0]}};
+}
+
+TensorView as_bytes(TensorView tensor) {
+  tensor.dtype = DType::uint8;
+  return with_rows(tensor);
+}
+
+std::vector<std::int64_t> to_vector(const Shape& shape) {
+  return {shape.span().begin(), shape.span().end()};
+}
+
+}  // namespace
 
 ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
   const auto [data, scales, global_scale] = parts_of(tensor, names);
@@ -133,22 +146,79 @@ ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
           values};
 }
 
-void require_codes(Argument tensor, DType own, Format format) {
-  if (tensor.view.dtype != own && tensor.view.dtype != DType::uint8) {
-    fail(tensor.name, " has dtype ", tensor.view.dtype, "; ", own, " and uint8 are accepted for ",
-         name_of(format));
+ValidBlockScaled Quantize::out() const {
+  return ops::validate(
+      {data.argument().view, scales.argument().view, format, swizzled, global_scale.view},
+      {data.field.name, scales.field.name, global_scale.field.name});
+}
+
+TensorView Quantize::validate() {
+  const Argument input = {"x", x};
+  const bool nvfp4 = format == Format::nvfp4;
+  if (data.view) {  // which may have any of the shapes that a BlockScaled may
+    require_extents(input, out().values.span(), "the shape of out's values");
+    if (global_scale.view.has_value() != nvfp4) {
+      fail("out.global_scale is ", nvfp4 ? "absent" : "given", "; quantising to ", name_of(format),
+           nvfp4 ? " writes one" : " writes none");
+    }
+    for (const Result* part : {&data, &scales}) {
+      require_contiguous(part->argument());
+      require_same_device(part->argument(), input);
+    }
+  } else {
+    const Shape values = validate_shape("x", shape_of(x));
+    require_tensor(input, x.rank, "(..., K)");
+    data.expect({data_shape("x", values, format), "", data_dtype_of(format)}, input);
+    scales.expect({scales_shape("x", values, format, swizzled), "", scales_dtype_of(format)},
+                  input);
+    if (nvfp4) global_scale.expect({Shape(std::span<const int64_t>()), "", DType::float32}, input);
   }
+  if (nvfp4 && rounding == Rounding::floor) {
+    fail(
+        "rounding is 'floor'; nvfp4 scales are not powers of two, so only the default is accepted");
+  }
+  require_floats(input.name, x.dtype);
+  return with_rows(x);
 }
 
-TensorView with_rows(const TensorView& tensor) {
-  if (tensor.rank > 1) return tensor;
-  const int64_t columns = tensor.shape[0];
-  return {tensor.data, tensor.dtype, tensor.device, 2, {1, columns}, {columns, tensor.strides[0]}};
+void Quantize::cpu(const TensorView& problem) const {
+  cpu::quantize(problem, out().tensor, rounding);
 }
 
-TensorView as_bytes(TensorView tensor) {
-  tensor.dtype = DType::uint8;
-  return with_rows(tensor);
+void Quantize::gpu(const TensorView& problem, const Execution& execution) const {
+  cuda::quantize(problem, out().tensor, rounding, execution);
+}
+
+Quantized Dequantize::validate() {
+  const auto [quantized, values] = ops::validate(tensor);
+  require_floats("out", dtype);
+  out.expect({values, "(..., rows, K)", dtype, true}, {"data", tensor.data});
+  return quantized;
+}
+
+void Dequantize::cpu(const Quantized& problem) const {
+  cpu::dequantize(problem, with_rows(out.argument().view));
+}
+
+void Dequantize::gpu(const Quantized& problem, const Execution& execution) const {
+  cuda::dequantize(problem, with_rows(out.argument().view), execution);
+}
+
+Quantized ConvertScales::validate() {
+  const auto [quantized, values] = ops::validate(tensor);
+  if (out.view) require_codes(out.argument(), scales_dtype_of(tensor.format), tensor.format);
+  const Shape shape = scales_shape("data", values, tensor.format, !tensor.swizzled);
+  out.expect({shape, "(..., rows, blocks)", out.view.value_or(tensor.scales).dtype, true},
+             {"data", tensor.data});
+  return quantized;
+}
+
+void ConvertScales::cpu(const Quantized& problem) const {
+  cpu::convert_scales(problem, as_bytes(out.argument().view));
+}
+
+void ConvertScales::gpu(const Quantized& problem, const Execution& execution) const {
+  cuda::convert_scales(problem, as_bytes(out.argument().view), execution);
 }
 
 }  // namespace truetile::ops
@@ -197,87 +267,38 @@ Rounding parse_rounding(std::string_view name) {
   fail("rounding is '", name, "'; 'rceil' and 'floor' are accepted");
 }
 
-namespace {
-
-using ops::Argument;
-
-std::vector<std::int64_t> to_vector(const ops::Shape& shape) {
-  return {shape.span().begin(), shape.span().end()};
-}
-
-void require_quantizable(const BlockScaled& out, Rounding rounding) {
-  const bool nvfp4 = out.format == Format::nvfp4;
-  if (nvfp4 && rounding == Rounding::floor) {
-    fail(
-        "rounding is 'floor'; nvfp4 scales are not powers of two, so only the default is accepted");
-  }
-  if (out.global_scale.has_value() != nvfp4) {
-    fail("out.global_scale is ", nvfp4 ? "absent" : "given", "; quantising to ",
-         name_of(out.format), nvfp4 ? " writes one" : " writes none");
-  }
-}
-
-void require_output(Argument out, const ops::Shape& shape, const char* axes,
-                    const BlockScaled& source) {
-  ops::require_extents(out, shape.span(), axes);
-  ops::require_contiguous(out);
-  ops::require_own_memory({&out, 1}, ops::parts_of(source));
-}
-
-}  // namespace
-
 BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format format, bool swizzled) {
   const ops::Shape values = ops::validate_shape("x", shape);
-  return {.data_shape = to_vector(ops::data_shape("x", values, format)),
-          .scales_shape = to_vector(ops::scales_shape("x", values, format, swizzled)),
+  return {.data_shape = ops::to_vector(ops::data_shape("x", values, format)),
+          .scales_shape = ops::to_vector(ops::scales_shape("x", values, format, swizzled)),
           .data_dtype = data_dtype_of(format),
           .scales_dtype = scales_dtype_of(format),
           .needs_global_scale = format == Format::nvfp4};
 }
 
 std::vector<std::int64_t> value_shape(const BlockScaled& tensor) {
-  return to_vector(ops::validate(tensor).values);
+  return ops::to_vector(ops::validate(tensor).values);
 }
 
 void quantize(const TensorView& x, const BlockScaled& out, Rounding rounding,
               const Execution& execution) {
-  constexpr ops::PartNames kNames = {"out.data", "out.scales", "out.global_scale"};
-  const auto [quantized, values] = ops::validate(out, kNames);
-  require_quantizable(out, rounding);
-  const Argument input = {"x", x};
-  ops::require_extents(input, values.span(), "the shape of out's values");
-  ops::require_floats(input.name, x.dtype);
-  const std::array outputs = ops::parts_of(out, kNames);
-  for (const Argument output : outputs) ops::require_contiguous(output);
-  ops::require_own_memory(outputs, {&input, 1});
-  if (x.device.is_cuda()) {
-    cuda::quantize(ops::with_rows(x), quantized, rounding, execution);
-  } else {
-    in_default_float_mode([&] { cpu::quantize(ops::with_rows(x), quantized, rounding); });
-  }
+  ops::Quantize op = {x, out.format, rounding, out.swizzled};
+  op.data.view = out.data;
+  op.scales.view = out.scales;
+  op.global_scale.view = out.global_scale;
+  dispatch::run(op, execution);
 }
 
 void dequantize(const BlockScaled& tensor, const TensorView& out, const Execution& execution) {
-  const auto [quantized, values] = ops::validate(tensor);
-  ops::require_floats("out", out.dtype);
-  require_output({"out", out}, values, "(..., rows, K)", tensor);
-  if (out.device.is_cuda()) {
-    cuda::dequantize(quantized, ops::with_rows(out), execution);
-  } else {
-    in_default_float_mode([&] { cpu::dequantize(quantized, ops::with_rows(out)); });
-  }
+  ops::Dequantize op = {tensor, out.dtype};
+  op.out.view = out;
+  dispatch::run(op, execution);
 }
 
 void convert_scales(const BlockScaled& tensor, const TensorView& out, const Execution& execution) {
-  const auto [quantized, values] = ops::validate(tensor);
-  ops::require_codes({"out", out}, scales_dtype_of(tensor.format), tensor.format);
-  require_output({"out", out}, ops::scales_shape("data", values, tensor.format, !tensor.swizzled),
-                 "(..., rows, blocks)", tensor);
-  if (out.device.is_cuda()) {
-    cuda::convert_scales(quantized, ops::as_bytes(out), execution);
-  } else {
-    in_default_float_mode([&] { cpu::convert_scales(quantized, ops::as_bytes(out)); });
-  }
+  ops::ConvertScales op = {tensor};
+  op.out.view = out;
+  dispatch::run(op, execution);
 }
 
 }  // namespace truetile

@@ -1,4 +1,5 @@
-// From a caller's BlockScaled to the Quantized that back ends take.
+// Conversions to and from block-scaled tensors, and from a caller's BlockScaled to the Quantized
+// that back ends take.
 #pragma once
 
 #include <array>
@@ -6,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-#include "base/checks.hpp"
+#include "dispatch/operation.hpp"
 #include "ops/quantize/problem.hpp"
 #include "truetile/block_scaled.hpp"
 
@@ -17,32 +18,6 @@ constexpr kernels::Format kernel_format(Format format) {
   return static_cast<kernels::Format>(format);
 }
 
-// A shape that is not on the heap, since every product makes several.
-struct Shape {
-  int rank = 0;
-  std::array<std::int64_t, TensorView::kMaxRank> sizes = {};
-
-  explicit Shape(std::span<const std::int64_t> from);
-
-  std::int64_t& from_end(int axis) { return sizes[rank - 1 - axis]; }
-  std::span<const std::int64_t> span() const { return std::span(sizes).first(rank); }
-};
-
-Shape validate_shape(const char* name, std::span<const std::int64_t> shape);
-
-// The shapes that hold `values`, which an error calls `name`.
-Shape data_shape(const char* name, Shape values, Format format);
-Shape scales_shape(const char* name, Shape values, Format format, bool swizzled);
-
-// What errors call the parts of a tensor.
-struct PartNames {
-  const char* data = "data";
-  const char* scales = "scales";
-  const char* global_scale = "global_scale";
-};
-
-std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names = {});
-
 struct ValidBlockScaled {
   Quantized tensor;
   Shape values;  // of the caller's rank, which may be 1
@@ -50,11 +25,69 @@ struct ValidBlockScaled {
 
 ValidBlockScaled validate(const BlockScaled& tensor, PartNames names = {});
 
-// Data and scales come in a dtype of their `own`, or as uint8.
-void require_codes(Argument tensor, DType own, Format format);
+inline constexpr PartNames kParts = {};
 
-// As back ends take them: a vector is a matrix of one row.
-TensorView with_rows(const TensorView& tensor);
-TensorView as_bytes(TensorView tensor);
+struct Quantize {
+  static constexpr const char* kName = "quantize";
+
+  TensorView x;
+  Format format = Format::mxfp8;
+  Rounding rounding = Rounding::rceil;
+  bool swizzled = false;
+  Result data = {{.name = "out.data", .role = Role::result}};
+  Result scales = {{.name = "out.scales", .role = Role::result}};
+  Result global_scale = {{.name = "out.global_scale", .role = Role::result}};
+
+  void fields(auto&& visit) {
+    visit(x, {"x"});
+    visit(format, {"format"});
+    visit(rounding, {"rounding"});
+    visit(swizzled, {"swizzled"});
+    visit(data);
+    visit(scales);
+    visit(global_scale);
+  }
+
+  ValidBlockScaled out() const;
+
+  // The problem is x, as back ends take it.
+  TensorView validate();
+  void cpu(const TensorView& problem) const;
+  void gpu(const TensorView& problem, const Execution& execution) const;
+};
+
+struct Dequantize {
+  static constexpr const char* kName = "dequantize";
+
+  BlockScaled tensor;
+  DType dtype = DType::float32;
+  Result out = {{.name = "out", .role = Role::result}};
+
+  void fields(auto&& visit) {
+    visit(tensor, {.name = "t", .parts = &kParts});
+    visit(dtype, {"dtype"});
+    visit(out);
+  }
+
+  Quantized validate();
+  void cpu(const Quantized& problem) const;
+  void gpu(const Quantized& problem, const Execution& execution) const;
+};
+
+struct ConvertScales {
+  static constexpr const char* kName = "convert_scales";
+
+  BlockScaled tensor;
+  Result out = {{.name = "out", .role = Role::result}};
+
+  void fields(auto&& visit) {
+    visit(tensor, {.name = "t", .parts = &kParts});
+    visit(out);
+  }
+
+  Quantized validate();
+  void cpu(const Quantized& problem) const;
+  void gpu(const Quantized& problem, const Execution& execution) const;
+};
 
 }  // namespace truetile::ops

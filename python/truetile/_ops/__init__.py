@@ -1,0 +1,1 @@
+"""The public functions: their signatures and docs, and what autocast and autograd mean for each."""

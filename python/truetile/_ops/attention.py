@@ -1,0 +1,243 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+
+from truetile._backend import Backend
+from truetile._dispatch import backend_of
+from truetile._values import to_scalar
+
+Array = TypeVar("Array")
+Window = tuple[int | None, int | None]
+
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_DEFAULTS = {"causal": False, "window": (None, None), "deterministic": False, "dropout_p": 0.0}
+
+if TYPE_CHECKING:
+    from typing_extensions import TypedDict, Unpack
+
+    class ForwardOptions(TypedDict, Generic[Array], total=False):
+        causal: bool
+        window: Window
+        scale: float | None
+        softcap: float | None
+        sinks: Array | None
+        alibi_slopes: Array | None
+        out: Array | None
+
+    class Options(ForwardOptions[Array], total=False):
+        dropout_p: float
+        deterministic: bool
+
+    class VarlenOptions(Options[Array], total=False):
+        max_seqlen_q: int | None
+        max_seqlen_k: int | None
+
+
+@overload
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[Options[Array]],
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options[Array]]
+) -> tuple[Array, Array]: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    window: Window = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Compute softmax(scale * q k^T) v on torch tensors or NumPy arrays.
+
+    Query i sits at position p = i + keys - queries. A query that sees no key gets output 0 and
+    LSE -inf. With torch, both results are differentiable in q, k, v and sinks. Under
+    torch.autocast, q, k and v are cast to its dtype.
+
+    Args:
+        q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
+        k: (batch, keys, kv_heads, head_dim). `heads` is a multiple of `kv_heads`.
+        v: (batch, keys, kv_heads, value_dim). Both dims are multiples of 8 up to 256.
+        causal: Hide the keys after p.
+        window: (left, right) shows only keys p - left to p + right. None or -1 is unbounded.
+        scale: head_dim ** -0.5 by default.
+        softcap: Replace each score s by softcap * tanh(s / softcap).
+        sinks: (heads,) logits that join each softmax's denominator.
+        alibi_slopes: (heads,) or (batch, heads). Subtracts slope * |p - key| from each score.
+        dropout_p: Drop each weight with this probability, below 1, and scale the others up. The
+            seed comes from the default generator of q's device, or from np.random. The LSE is that
+            without dropout.
+        deterministic: Make backward give the same bits on every run, as forward always does.
+        return_lse: Also return the float32 log-sum-exp, (batch, heads, queries).
+        out: Write the result, (batch, queries, heads, value_dim), into this array.
+            Refused when a gradient is wanted.
+    """
+    backend = backend_of("q", q)
+    if backend.may_autocast():
+        q, k, v = backend.autocast((q, k, v), out)
+    wants_gradient = backend.wants_gradient((q, k, v, sinks, alibi_slopes, out))
+    return (backend.autograd if wants_gradient else backend.ops).attention(
+        q=q,
+        k=k,
+        v=v,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        dropout_p=dropout_p,
+        dropout_seed=_seed(backend, q, dropout_p),
+        return_lse=return_lse,
+        out=out,
+    )
+
+
+@overload
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[VarlenOptions[Array]],
+) -> Array: ...
+@overload
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[VarlenOptions[Array]],
+) -> tuple[Array, Array]: ...
+def varlen_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    window: Window = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Compute `attention` on sequences of any lengths that are packed end to end.
+
+    Rows outside every sequence get output 0, LSE -inf and gradient 0. The arguments that are not
+    listed here are those of `attention`.
+
+    Args:
+        q: (total_queries, heads, head_dim).
+        k: (total_keys, kv_heads, head_dim).
+        v: (total_keys, kv_heads, value_dim).
+        cu_seqlens_q: (sequences + 1,) int32 or int64, on the device of q. Sequence i has the
+            queries from cu_seqlens_q[i] up to cu_seqlens_q[i + 1].
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: A hint for choosing a kernel. A wrong one can only cost time.
+        max_seqlen_k: The same for the keys.
+        alibi_slopes: (heads,) or (sequences, heads).
+        return_lse: Also return the float32 log-sum-exp, (heads, total_queries).
+        out: Write the result, (total_queries, heads, value_dim), into this array.
+    """
+    backend = backend_of("q", q)
+    if backend.may_autocast():
+        q, k, v = backend.autocast((q, k, v), out)
+    wants_gradient = backend.wants_gradient((q, k, v, sinks, alibi_slopes, out))
+    return (backend.autograd if wants_gradient else backend.ops).varlen_attention(
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        dropout_p=dropout_p,
+        dropout_seed=_seed(backend, q, dropout_p),
+        return_lse=return_lse,
+        out=out,
+    )
+
+
+def _seed(backend: Backend, q: Any, dropout_p: Any) -> Any:
+    """None without dropout. _core refuses a bad number."""
+    number = dropout_p if type(dropout_p) is float else to_scalar("dropout_p", dropout_p)
+    is_on = isinstance(number, (float, int)) and number > 0
+    return backend.library.draw_seed(q) if is_on else None
+
+
+# The two passes without autograd and with a given seed: for NumPy, for timing and for rings.
+
+
+def attention_forward(q: Any, k: Any, v: Any, out: Any = None, **keywords: Any) -> Any:
+    """Return (out, lse). `out` may be float32. The keywords are those of `attention_backward`."""
+    return _run("attention", q=q, k=k, v=v, out=out, return_lse=True, **keywords)
+
+
+def attention_with_residual(q: Any, k: Any, v: Any, **keywords: Any) -> Any:
+    """Return (out, lse, residual). The last is opaque, and holds 8 more bits of a 16-bit `out`."""
+    return _run("attention", q=q, k=k, v=v, return_lse=True, return_residual=True, **keywords)
+
+
+def attention_backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    dout: Any,
+    dlse: Any = None,
+    residual: Any = None,
+    **keywords: Any,
+) -> Any:
+    """Return (dq, dk, dv, dsinks) for the call that gave `out` and `lse` from these arguments.
+
+    The keywords are the offsets and options of `varlen_attention`, without `out` and `return_lse`.
+    With dropout, `dropout_seed` is forward's: an array of one int64 on the device of q.
+    dsinks is float32, or None without sinks. Give `residual` or a float32 `out`: with neither, dq
+    and dk inherit the rounding of `out`, which is large where values share a common part.
+    """
+    results = {"out": out, "lse": lse, "dout": dout, "dlse": dlse, "residual": residual}
+    return _run("attention_backward", q=q, k=k, v=v, **results, **keywords)
+
+
+def _run(name: str, **call: Any) -> Any:
+    packing = {key: call.pop(key, None) for key in _PACKING}
+    if packing["cu_seqlens_q"] is not None or packing["cu_seqlens_k"] is not None:
+        name, call = f"varlen_{name}", call | packing
+    return getattr(backend_of("q", call["q"]).ops, name)(**_DEFAULTS | call)

@@ -1,0 +1,190 @@
+"""The autograd nodes, which eager calls and the registered ops share.
+
+They record a single level of autograd, as the nodes of torch's own ops do, so the dispatcher can
+stack transforms on them. torch.library.register_autograd makes a node that torch.func refuses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
+
+from truetile import _core
+from truetile._backend import Backend
+from truetile._config import run_with, settings
+from truetile._values import to_bounds, to_flag, to_scalar
+from truetile.errors import InvalidArgument, Unsupported
+
+Call = dict[str, Any]  # the keywords of a method of _core.Operations
+Values = tuple[Any, ...]
+Forward = Callable[[], Values]
+Backward = Callable[[Call], Values]
+
+_DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_DENSE_TENSORS = (*_DIFFERENTIABLE, "alibi_slopes", "dropout_seed")
+_PACKED_TENSORS = (*_DENSE_TENSORS, "cu_seqlens_q", "cu_seqlens_k")
+
+
+class Node(_SingleLevelFunction):  # type: ignore[misc]
+    # Compiled autograd asks every node for this.
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class Attention(Node):
+    @classmethod
+    def record(cls, call: Call, forward: Forward, backward: Backward) -> Any:
+        """Return `forward()`, which is (out, lse, residual)."""
+        require_differentiable(call)
+        names = _PACKED_TENSORS if "cu_seqlens_q" in call else _DENSE_TENSORS
+        options = call.copy()
+        tensors = [options.pop(name) for name in names]
+        return cls.apply(forward, (backward, names, options), *tensors)
+
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, constants: Values, *tensors: Any) -> Values:
+        results = forward()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results, *tensors)
+        ctx.constants = constants
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any, _: None) -> Values:
+        backward, names, options = ctx.constants
+        out, lse, residual, *tensors = ctx.saved_tensors
+        call = {name: tensors[index] for index, name in enumerate(names)}
+        dout, dlse = arriving(out, dout, dlse)
+        results = {"out": out, "lse": lse, "dout": dout, "dlse": dlse, "residual": residual}
+        dq, dk, dv, dsinks = backward({**call, **options, **results})
+        constants = [None] * (len(names) - len(_DIFFERENTIABLE))
+        return None, None, dq, dk, dv, None if call["sinks"] is None else dsinks, *constants
+
+
+class Merge(Node):
+    @classmethod
+    def record(cls, call: Call, forward: Forward, backward: Backward) -> Any:
+        return cls.apply(forward, backward, *call["outs"], *call["lses"])
+
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, backward: Backward, *parts: Any) -> Values:
+        results = forward()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*parts)
+        ctx.differentiate = backward
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any) -> Values:
+        parts = ctx.saved_tensors
+        outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        dout, dlse = arriving(outs[0], dout, dlse)
+        call = {"outs": outs, "lses": lses, "dout": dout, "dlse": dlse}
+        return None, None, *ctx.differentiate(call)
+
+
+# torch's once_differentiable looks only at the arriving gradients, so it lets a gradient penalty
+# pass for a constant.
+class FirstDerivative(Node):
+    @classmethod
+    def record(cls, dependencies: Any, forward: Forward) -> Any:
+        return cls.apply(forward, *pytree.tree_leaves(dependencies))
+
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, *dependencies: Any) -> Values:
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise Unsupported(
+            "a second derivative was asked for, and truetile's operations have only a first; "
+            "detach the gradients that pass through them"
+        )
+
+
+class Eager:
+    """The differentiable methods of _core.Operations, for calls that bypass the dispatcher."""
+
+    def __init__(self, ops: _core.Operations, backend_of: Callable[[str, Any], Backend]) -> None:
+        self._ops, self._backend_of = ops, backend_of
+
+    def attention(self, **call: Any) -> Any:
+        return self._attend(self._ops.attention, "attention_backward", call)
+
+    def varlen_attention(self, **call: Any) -> Any:
+        return self._attend(self._ops.varlen_attention, "varlen_attention_backward", call)
+
+    def merge_attention(self, **call: Any) -> Any:
+        backward = self._backward("merge_attention_backward", lambda call: call["outs"][0])
+        return Merge.record(call, lambda: self._ops.merge_attention(**call), backward)
+
+    def _attend(self, forward: Callable[..., Values], backward: str, call: Call) -> Any:
+        if call["out"] is not None:
+            require_differentiable(call)
+        del call["out"]
+        return_lse = to_flag("return_lse", call.pop("return_lse"))
+        _settle(call)
+        out, lse, _ = Attention.record(
+            call,
+            lambda: forward(return_lse=True, return_residual=True, **call),
+            self._backward(backward, lambda call: call["q"]),
+        )
+        return (out, lse) if return_lse else out
+
+    def _backward(self, name: str, first: Callable[[Call], Any]) -> Backward:
+        chosen = settings.get()  # backward may run on a thread that does not see these
+
+        def backward(call: Call) -> Values:
+            # A mode or a transform may have begun since forward.
+            method = getattr(self._backend_of(name, first(call)).ops, name)
+            return first_derivative(lambda: run_with(chosen, method, call), call)
+
+        return backward
+
+
+def _settle(call: Call) -> None:
+    """Make the options safe to keep for backward, while the caller changes a list or a tensor."""
+    call["causal"] = to_flag("causal", call["causal"])
+    call["window"] = to_bounds("window", call["window"])
+    call["deterministic"] = to_flag("deterministic", call["deterministic"])
+    for name in ("scale", "softcap", "dropout_p"):
+        call[name] = to_scalar(name, call[name])
+
+
+def require_differentiable(call: Call) -> None:
+    """For a call of attention that wants a gradient."""
+    if _requires_grad(call.get("alibi_slopes")):
+        raise Unsupported(
+            "alibi_slopes requires grad, and only q, k, v and sinks have gradients; "
+            "alibi_slopes.detach() is accepted"
+        )
+    if call.get("out") is not None:
+        culprit = next(name for name in (*_DIFFERENTIABLE, "out") if _requires_grad(call.get(name)))
+        raise InvalidArgument(
+            f"out is given, and {culprit} requires grad; "
+            "out is accepted only when no gradient is wanted, as under torch.no_grad()"
+        )
+
+
+def _requires_grad(tensor: Any) -> bool:
+    return getattr(tensor, "requires_grad", False)
+
+
+def arriving(out: Any, dout: Any, dlse: Any) -> tuple[Any, Any]:
+    """The gradients of out and LSE, of which either may be None, as the bindings take them."""
+    return torch.zeros_like(out) if dout is None else _dense(dout), _dense(dlse)
+
+
+def _dense(gradient: Any) -> Any:
+    """Autograd may send a sparse gradient."""
+    return gradient if gradient is None or gradient.layout is torch.strided else gradient.to_dense()
+
+
+def first_derivative(compute: Forward, dependencies: Any) -> Values:
+    """Return `compute()`. Under create_graph=True, differentiating that raises."""
+    # Under a transform the ops serve, and they refuse it themselves.
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return compute()
+    gradients: Values = FirstDerivative.record(dependencies, compute)
+    return gradients

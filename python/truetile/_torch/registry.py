@@ -1,0 +1,231 @@
+"""The ops under torch.ops.truetile. Their schemas follow from _core.FIELDS."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from truetile._config import run_with, settings
+from truetile._core import FIELDS
+from truetile._formats import PACKING, Parts, value_shape
+from truetile._torch import flops
+from truetile._torch.autograd import Attention, FirstDerivative, Merge
+from truetile._torch.batching import Rule, as_one_batch, one_by_one
+from truetile._torch.flops import Arguments
+from truetile._torch.operation import EAGER, Attending, Fields, Function, Operation
+from truetile._torch.parameters import Values
+
+_CORE = EAGER.ops
+_SWIZZLE_ROWS, _SWIZZLE_BLOCKS = 128, 4
+
+
+def _operation(
+    name: str, returns: str, fake: Function, run: Function | None = None, **rules: Any
+) -> Operation:
+    """The op of the method of that name."""
+    return Operation(name, FIELDS[name], returns, run or getattr(_CORE, name), fake, **rules)
+
+
+def _empty_results(q: torch.Tensor, value_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    *batch, queries, heads, _ = q.shape
+    return (
+        q.new_empty((*batch, queries, heads, value_dim)),
+        q.new_empty((*batch, heads, queries), dtype=torch.float32),
+    )
+
+
+def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Contiguous, as everything that _core allocates."""
+    return tensor.new_empty(tensor.shape, dtype=dtype)
+
+
+class Passes:
+    """The ops of dense or of packed attention.
+
+    When a gradient is wanted, the forward op gives way to the one that also returns the residual.
+    """
+
+    def __init__(self, name: str, vmap: Rule) -> None:
+        self._forward, self._backward = getattr(_CORE, name), getattr(_CORE, f"{name}_backward")
+        self.forward = Attending(
+            name,
+            FIELDS[name],
+            self._forward,
+            self._fake_forward,
+            flops.attention,
+            differentiate=lambda call, _: self.with_residual.call(call)[:2],
+            vmap=vmap,
+        )
+        self.with_residual: Operation = Operation(
+            f"{name}_with_residual",
+            FIELDS[name],
+            "(Tensor, Tensor, Tensor)",
+            self._run_with_residual,
+            self._fake_with_residual,
+            differentiate=lambda call, forward: Attention.record(
+                call, forward, self.backward_with_residual.call
+            ),
+            count=flops.attention,
+            vmap=vmap,
+        )
+        fields = FIELDS[f"{name}_backward"]
+        backward = partial(
+            Operation,
+            differentiate=FirstDerivative.record,
+            count=flops.attention_backward,
+            vmap=vmap,
+        )
+        self.backward_with_residual = backward(
+            f"{name}_backward_with_residual",
+            fields | {"residual": "Tensor"},
+            "(Tensor, Tensor, Tensor, Tensor)",
+            self._run_backward,
+            self._fake_backward,
+        )
+        # This one leaves out the gradient of absent sinks.
+        self.backward = backward(
+            f"{name}_backward",
+            {key: type for key, type in fields.items() if key != "residual"},
+            "Tensor[]",
+            lambda **call: list(self._run_backward(**call))[: 3 + (call["sinks"] is not None)],
+            lambda call: list(self._fake_backward(call))[: 3 + (call.sinks is not None)],
+        )
+
+    def _run_with_residual(self, **call: Any) -> Values:
+        out, lse, residual = self._forward(**call, return_lse=True, return_residual=True)
+        # Backward may run on a thread that does not see these settings, and a graph passes it
+        # nothing but tensors.
+        lse.untyped_storage().truetile_settings = settings.get()
+        return out, lse, residual
+
+    def _run_backward(self, **call: Any) -> Values:
+        """Without sinks, their gradient is an empty tensor that only holds its place."""
+        chosen = getattr(call["lse"].untyped_storage(), "truetile_settings", settings.get())
+        dq, dk, dv, dsinks = run_with(chosen, self._backward, call)
+        return dq, dk, dv, call["lse"].new_empty(0) if dsinks is None else dsinks
+
+    def _fake_forward(self, call: Arguments) -> Values:
+        return _empty_results(call.q, call.v.shape[-1])
+
+    def _fake_with_residual(self, call: Arguments) -> Values:
+        out, lse = self._fake_forward(call)
+        columns = 0 if out.dtype == torch.float32 else out.shape[-1]
+        return out, lse, lse.new_empty((*lse.shape, columns), dtype=torch.uint8)
+
+    def _fake_backward(self, call: Arguments) -> Values:
+        dsinks = call.q.new_empty(
+            0 if call.sinks is None else call.sinks.shape, dtype=torch.float32
+        )
+        return _empty_like(call.q), _empty_like(call.k), _empty_like(call.v), dsinks
+
+
+dense = Passes("attention", as_one_batch)
+varlen = Passes("varlen_attention", one_by_one)
+
+merge_backward = _operation(
+    "merge_attention_backward",
+    "Tensor[]",
+    lambda call: [*map(_empty_like, call.outs + call.lses)],
+    lambda **call: list(_CORE.merge_attention_backward(**call)),
+    differentiate=FirstDerivative.record,
+)
+merge = _operation(
+    "merge_attention",
+    "(Tensor, Tensor)",
+    lambda call: (_empty_like(call.outs[0]), _empty_like(call.lses[0], torch.float32)),
+    differentiate=partial(Merge.record, backward=merge_backward.call),
+)
+
+
+def _on_cache(name: str, method: str, fields: Fields) -> Attending:
+    def fake(call: Arguments) -> Values:
+        return _empty_results(call.q, call.v_cache.shape[-1])
+
+    return Attending(name, fields, getattr(_CORE, method), fake, getattr(flops, method))
+
+
+def _kvcache(name: str, cache: str) -> Attending:
+    """The schemas have k and v later than _core, which must know them before the caches."""
+    fields = FIELDS["kvcache_attention"] | {"k_cache": cache, "v_cache": cache}
+    order = [key for key in fields if key not in ("k", "v")]
+    place = order.index("cu_seqlens_k_new")
+    order[place:place] = "k", "v"
+    return _on_cache(name, "kvcache_attention", {key: fields[key] for key in order})
+
+
+def _fake_decode(call: Arguments) -> Values:
+    q = call.q_nope
+    if q.ndim == 4:
+        return _empty_results(q, q.shape[-1])
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+paged = _on_cache("paged_attention", "paged_attention", FIELDS["paged_attention"])
+# Two, since torch treats a cache that is only read far more lightly.
+kvcache_reading = _kvcache("kvcache_attention", "Tensor")
+kvcache_appending = _kvcache("kvcache_append_attention", "Tensor!")
+append = _operation("append_kv", "()", lambda _: None)
+mla = Attending(
+    "mla_decode", FIELDS["mla_decode"], _CORE.mla_decode, _fake_decode, flops.mla_decode
+)
+
+
+def _units(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit
+
+
+def _empty_scales(like: torch.Tensor, shape: Sequence[int], format: str, swizzled: bool) -> Any:
+    sizes = [*shape[:-1], _units(shape[-1], PACKING[format][1])]
+    if swizzled:
+        sizes[-2] = _units(sizes[-2], _SWIZZLE_ROWS) * _SWIZZLE_ROWS
+        sizes[-1] = _units(sizes[-1], _SWIZZLE_BLOCKS) * _SWIZZLE_BLOCKS
+    return like.new_empty(sizes, dtype=torch.uint8)
+
+
+def _quantize(**call: Any) -> list[torch.Tensor]:
+    """Data and scales leave as uint8, just as they enter."""
+    data, scales, global_scale = _CORE.quantize(**call)
+    codes = [data.view(torch.uint8), scales.view(torch.uint8)]
+    return codes if global_scale is None else [*codes, global_scale]
+
+
+def _fake_quantize(call: Arguments) -> list[torch.Tensor]:
+    x, format = call.x, call.format
+    data = x.new_empty((*x.shape[:-1], x.shape[-1] // PACKING[format][0]), dtype=torch.uint8)
+    codes = [data, _empty_scales(x, x.shape, format, call.swizzled)]
+    return [*codes, x.new_empty((), dtype=torch.float32)] if format == "nvfp4" else codes
+
+
+def _fake_gemm(call: Arguments) -> Any:
+    a = call.a.data if isinstance(call.a, Parts) else call.a
+    return a.new_empty((a.shape[0], call.b.data.shape[0]), dtype=call.out_dtype or torch.bfloat16)
+
+
+def _gemm_into(**call: Any) -> None:
+    _CORE.scaled_mm(**call)
+
+
+quantize = _operation("quantize", "Tensor[]", _fake_quantize, _quantize)
+dequantize = _operation(
+    "dequantize",
+    "Tensor",
+    lambda call: call.t.data.new_empty(value_shape(call.t), dtype=call.dtype),
+)
+convert_scales = _operation(
+    "convert_scales",
+    "Tensor",
+    lambda call: _empty_scales(
+        call.t.data, value_shape(call.t), call.t.format, not call.t.swizzled
+    ),
+    lambda t: _CORE.convert_scales(t=t).view(torch.uint8),
+)
+scaled_mm = _operation("scaled_mm", "Tensor", _fake_gemm, count=flops.scaled_mm)
+scaled_mm_out = Operation(
+    "scaled_mm_out",
+    FIELDS["scaled_mm"] | {"out": "Tensor!"},
+    "()",
+    _gemm_into,
+    lambda _: None,
+    count=flops.scaled_mm,
+)

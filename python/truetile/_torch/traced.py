@@ -1,0 +1,166 @@
+"""The methods of _core.Operations, by way of the registered ops. This is what torch traces.
+
+They check only what the shapes of their results depend on. The ops read the settings when they run.
+"""
+
+import sys
+from typing import Any
+
+import torch
+
+from truetile import _formats
+from truetile._formats import PACKING, Parts
+from truetile._torch import registry
+from truetile._torch.autograd import Call, require_differentiable
+from truetile._torch.backend import TorchBackend
+from truetile._torch.parameters import Values, is_dtensor
+from truetile._values import to_flag
+from truetile.errors import InvalidArgument
+
+BACKEND = TorchBackend()
+BACKEND.is_traced = True
+BACKEND.ops = BACKEND.autograd = sys.modules[__name__]  # type: ignore[assignment]
+
+
+def attention(**call: Any) -> Any:
+    return _forward(registry.dense, call, axes=4)
+
+
+def varlen_attention(**call: Any) -> Any:
+    return _forward(registry.varlen, call, axes=3)
+
+
+def attention_backward(**call: Any) -> Values:
+    return _backward(registry.dense, call)
+
+
+def varlen_attention_backward(**call: Any) -> Values:
+    return _backward(registry.varlen, call)
+
+
+def merge_attention(**call: Any) -> Any:
+    if not is_dtensor(call["outs"][0]):
+        return registry.merge.call(call)
+    from truetile._torch import sharded
+
+    _require_axes("outs[0]", call["outs"][0], 3, 4)
+    return sharded.merge_attention(call["outs"], call["lses"])
+
+
+def merge_attention_backward(**call: Any) -> Values:
+    return tuple(registry.merge_backward.call(call))
+
+
+def paged_attention(**call: Any) -> Any:
+    return _on_cache(registry.paged, call)
+
+
+def kvcache_attention(**call: Any) -> Any:
+    ops = registry.kvcache_reading if call["k"] is None else registry.kvcache_appending
+    return _on_cache(ops, call)
+
+
+def append_kv(**call: Any) -> None:
+    registry.append.call(call)
+
+
+def mla_decode(**call: Any) -> Any:
+    _require_axes("q_nope", call["q_nope"], 3, 4)
+    return _attend(registry.mla, call)
+
+
+def value_shape(t: Parts) -> tuple[int, ...]:
+    _require_format(t.format)
+    _require_axes("data", t.data, 2 if t.swizzled else 1, 8)
+    _require_axes("scales", t.scales, max(t.data.ndim - 1, 1), t.data.ndim)
+    return _formats.value_shape(t)
+
+
+def quantize(**call: Any) -> Values:
+    _require_format(call["format"])
+    _require_axes("x", call["x"], 2 if call["swizzled"] else 1, 8)
+    data, scales, *global_scale = registry.quantize.call(call)
+    return data, scales, global_scale[0] if global_scale else None
+
+
+def dequantize(**call: Any) -> Any:
+    if call["dtype"] is None:
+        raise InvalidArgument("dtype is None; float16, bfloat16 and float32 are accepted")
+    return registry.dequantize.call(call)
+
+
+def convert_scales(t: Parts) -> Any:
+    if len(_formats.value_shape(t)) == 1:
+        raise InvalidArgument(
+            "data has 1 axis; swizzled scales need rows, so 2 or more are accepted"
+        )
+    return registry.convert_scales.call({"t": t}).view(t.scales.dtype)
+
+
+def scaled_mm(**call: Any) -> Any:
+    for name in ("a", "b"):
+        if isinstance(call[name], tuple):
+            _require_axes(name, call[name].data, 2, 3)  # a third splits rows into blocks
+        else:
+            _require_axes(name, call[name], 2)
+    if call["out"] is None:
+        return registry.scaled_mm.call(call)
+    registry.scaled_mm_out.call(call)
+    return call["out"]
+
+
+def _forward(passes: registry.Passes, call: Call, axes: int) -> Any:
+    if call.get("return_residual"):
+        return passes.with_residual.call(call)
+    tensors = [call.get(name) for name in ("q", "k", "v", "sinks", "alibi_slopes", "out")]
+    if BACKEND.wants_gradient(tensors):
+        require_differentiable(call)
+    for name in "qkv":
+        _require_axes(name, call[name], axes)
+    if not is_dtensor(call["q"]):
+        return _attend(passes.forward, call)
+    from truetile._torch import sharded
+
+    wants_lse = to_flag("return_lse", call["return_lse"])
+    results = sharded.attention(passes.forward, call)
+    return results if wants_lse else results[0]
+
+
+def _backward(passes: registry.Passes, call: Call) -> Values:
+    op = passes.backward if call["residual"] is None else passes.backward_with_residual
+    dq, dk, dv, *dsinks = op.call(call)
+    return dq, dk, dv, None if call.get("sinks") is None else dsinks[0]
+
+
+def _on_cache(ops: Any, call: Call) -> Any:
+    _require_axes("q", call["q"], 4 if call["cu_seqlens_q"] is None else 3)
+    _require_axes("k_cache", call["k_cache"], 4)
+    _require_axes("v_cache", call["v_cache"], 4)
+    return _attend(ops, call)
+
+
+def _attend(ops: Any, call: Call) -> Any:
+    wants_lse = to_flag("return_lse", call["return_lse"])
+    results = ops.call(call)
+    return results if wants_lse else results[0]
+
+
+def _require_format(format: Any) -> None:
+    if not isinstance(format, str) or format not in PACKING:
+        raise InvalidArgument(f"format is {format!r}; {', '.join(PACKING)} are accepted")
+
+
+def _require_axes(name: str, tensor: Any, least: int, most: int | None = None) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise InvalidArgument(
+            f"{name} has type {type(tensor).__name__}; a torch.Tensor is accepted"
+        )
+    if tensor.is_nested:
+        raise InvalidArgument(
+            f"{name} is a nested tensor; a dense one is accepted, and varlen_attention takes "
+            "the values() and offsets() of a jagged one"
+        )
+    most = most or least
+    if not least <= tensor.ndim <= most:
+        accepted = f"{least}" if least == most else f"{least} to {most}"
+        raise InvalidArgument(f"{name} has {tensor.ndim} axes; {accepted} are accepted")

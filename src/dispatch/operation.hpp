@@ -1,0 +1,193 @@
+// An operation is a struct that holds the arguments and the results of one call:
+//
+//   kName                    its name in Python
+//   fields(visit)            calls visit(member, Field) for each argument, and visit(result) for
+//   each
+//                            Result. The first argument is a tensor, and decides the device
+//   validate()               checks the arguments, says what each Result must be, and returns a
+//   problem check_values(p, e)       optional: checks what only the contents of tensors can show
+//   describe(p)              the problem in one line
+//   cpu(p), gpu(p, e)        compute it
+//
+// The aliasing check, explain, the Python binding, its type stub and the torch schemas follow from
+// those. src/ops/operations.hpp lists every operation.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/checks.hpp"
+#include "base/float_mode.hpp"
+#include "truetile/block_scaled.hpp"
+#include "truetile/plan.hpp"
+
+namespace truetile::ops {
+
+using DTypes = std::span<const DType>;
+
+inline constexpr std::array kFloats = {DType::float16, DType::bfloat16, DType::float32};
+inline constexpr std::array kFloat32 = {DType::float32};
+inline constexpr std::array kIndices = {DType::int32, DType::int64};
+
+enum class Role : std::uint8_t {
+  input,
+  updated,    // an argument that is written in place. Two of them may interleave
+  result,     // Python always gets a new array
+  out,        // a result that Python may also pass in
+  requested,  // a result that Python asks for with return_<name>
+};
+
+// What errors call the parts of a BlockScaled.
+struct PartNames {
+  const char* data = "data";
+  const char* scales = "scales";
+  const char* global_scale = "global_scale";
+};
+
+struct Field {
+  const char* name;
+  DTypes dtypes = kFloats;  // of a tensor
+  Role role = Role::input;
+  const char* accepted = nullptr;  // what an error asks for in place of a bad number
+  const PartNames* parts = nullptr;
+};
+
+// A tensor whose shape follows from the arguments. In a backward pass, the results of forward and
+// their gradients are such tensors too, with the role of inputs.
+struct Result {
+  struct Layout {
+    Shape shape;
+    const char* axes;
+    std::optional<DType> dtype = {};  // if it is not that of `like`
+    bool contiguous = false;
+  };
+
+  Field field;
+  bool wanted = true;
+  std::optional<TensorView> view = {};  // the caller's, or else made after validate()
+  std::optional<Layout> to_make = {};   // with its dtype
+
+  // Checks the caller's tensor, or notes what to make. Either lies on the device of `like`.
+  void expect(Layout layout, Argument like);
+
+  Argument argument() const { return optional_argument(field.name, view); }
+};
+
+// The arguments name[0], name[1] and so on.
+class TensorList {
+ public:
+  void add(const char* name, const TensorView& view);
+  static std::string name_of(const char* name, std::size_t index);
+
+  std::size_t size() const { return views_.size(); }
+  Argument operator[](std::size_t index) const { return {names_[index].c_str(), views_[index]}; }
+
+ private:
+  std::vector<std::string> names_;
+  std::vector<TensorView> views_;
+};
+
+// scaled_mm's alpha. Unlike the scale of a cache, it may be 0 or negative.
+struct Multiplier {
+  std::variant<float, TensorView>& value;
+};
+
+std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names = {});
+
+}  // namespace truetile::ops
+
+namespace truetile::dispatch {
+
+template <class... Functions>
+struct Overloaded : Functions... {
+  using Functions::operator()...;
+};
+template <class... Functions>
+Overloaded(Functions...) -> Overloaded<Functions...>;
+
+template <class Op, class Function>
+void for_each_result(Op& op, Function function) {
+  op.fields(Overloaded{[](auto&&, const ops::Field&) {}, function});
+}
+
+// The tensors of a call by role, gathered from its fields. Results that the library made are left
+// out, since they overlap nothing.
+class Tensors {
+ public:
+  template <class Op>
+  explicit Tensors(Op& op) {
+    read_.reserve(kUsualCount);
+    op.fields(Overloaded{[&](auto&& member, const ops::Field& field) { add(member, field); },
+                         [&](ops::Result& result) {
+                           if (!result.to_make) add(result.view, result.field);
+                         }});
+  }
+
+  Device device() const { return read_.front().view.device; }
+
+  // Nothing that is written may share memory with itself, or with another tensor of the call.
+  void require_no_aliasing() const;
+
+ private:
+  static constexpr std::size_t kUsualCount = 20;
+
+  void add(const TensorView& view, const ops::Field& field);
+  void add(const BlockScaled& tensor, const ops::Field& field);
+  void add(const ops::TensorList& list, const ops::Field& field);
+  void add(const ops::Multiplier& alpha, const ops::Field& field) { add(alpha.value, field); }
+
+  template <class Value>
+  void add(const std::optional<Value>& value, const ops::Field& field) {
+    if (value) add(*value, field);
+  }
+
+  template <class First, class Second>
+  void add(const std::variant<First, Second>& value, const ops::Field& field) {
+    if (const auto* const first = std::get_if<First>(&value)) add(*first, field);
+    if (const auto* const second = std::get_if<Second>(&value)) add(*second, field);
+  }
+
+  template <class Option>
+  void add(const Option&, const ops::Field&) {}
+
+  std::vector<ops::Argument> read_;
+  std::vector<ops::Argument> updated_;
+  std::vector<ops::Argument> results_;
+};
+
+// For a call that has been validated, and has memory for every result that it wants.
+template <class Op, class Problem>
+void run(Op& op, const Problem& problem, const Execution& execution) {
+  const Tensors tensors(op);
+  tensors.require_no_aliasing();
+  if constexpr (requires { op.check_values(problem, execution); }) {
+    op.check_values(problem, execution);
+  }
+  if (tensors.device().is_cuda()) {
+    op.gpu(problem, execution);
+  } else {
+    in_default_float_mode([&] { op.cpu(problem); });
+  }
+}
+
+template <class Op>
+void run(Op op, const Execution& execution) {
+  run(op, op.validate(), execution);
+}
+
+// Gives a result that is still to be made a contiguous view, at an address that is never read.
+void give_placeholder(ops::Result& result, Device device);
+
+template <class Op>
+Plan explain(Op op, const TargetOverride& target, const Settings& settings) {
+  const auto problem = op.validate();
+  const Device device = Tensors(op).device();
+  for_each_result(op, [&](ops::Result& result) { give_placeholder(result, device); });
+  return op.plan(problem, device, target, settings);
+}
+
+}  // namespace truetile::dispatch

@@ -1,0 +1,35 @@
+// Every operation. To add one, include its api.hpp here and name it in the list.
+#pragma once
+
+#include "ops/attention/api.hpp"
+#include "ops/gemm/api.hpp"
+#include "ops/kvcache/api.hpp"
+#include "ops/merge/api.hpp"
+#include "ops/mla/api.hpp"
+#include "ops/paged/api.hpp"
+#include "ops/quantize/api.hpp"
+
+namespace truetile::ops {
+
+template <class... Ops>
+struct List {};
+
+// clang-format off
+using Operations = List<
+    Attention,
+    AttentionBackwardPass,
+    VarlenAttention,
+    VarlenAttentionBackwardPass,
+    MergeAttention,
+    MergeAttentionBackward,
+    PagedAttention,
+    AppendKv,
+    KvCacheAttention,
+    MlaDecode,
+    Quantize,
+    Dequantize,
+    ConvertScales,
+    ScaledMm>;
+// clang-format on
+
+}  // namespace truetile::ops
