@@ -25,9 +25,9 @@ from gradients import reference_attention as reference
 from ranks import TIMEOUT, Ranks
 from support import LAYOUTS, plain_attention
 from truetile.distributed import _passes, ring_attention, shard, unshard
+from truetile.distributed._passes import tiles_between
 from truetile.distributed._ring import Ring
 from truetile.distributed._shards import chunks_of
-from truetile.distributed._tiles import tiles_between
 
 CASES = {
     "full": {},

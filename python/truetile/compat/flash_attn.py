@@ -4,6 +4,7 @@ A negative window bound is unbounded. A query that sees no key has LSE +inf, and
 ALiBi is higher by slope * position. Head dims that are no multiple of 8 are padded.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -30,7 +31,6 @@ from truetile.compat._flash import (
     unpacked,
     window_of,
 )
-from truetile.compat._flash_lse import mark_blind, shift_dense, shift_packed, shifting_slopes
 
 __all__ = [
     "flash_attn_func",
@@ -250,12 +250,12 @@ def flash_attn_with_kvcache(
 
     out, lse = results
     capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    slopes = shifting_slopes(alibi_slopes, causal, window, capacity)
+    slopes = _shifting_slopes(alibi_slopes, causal, window, capacity)
     if slopes is not None:
         keys = capacity if cache_seqlens is None else cache_seqlens
         keys = keys + (0 if k is None else k.shape[1])
-        lse = shift_dense(lse, slopes, keys if cache_leftpad is None else keys - cache_leftpad)
-    return out[..., :dim] if dim else out, mark_blind(lse)
+        lse = _shift_dense(lse, slopes, keys if cache_leftpad is None else keys - cache_leftpad)
+    return out[..., :dim] if dim else out, _mark_blind(lse)
 
 
 def _attend(
@@ -297,13 +297,13 @@ def _attend(
         return results[..., :dim] if dim else results
 
     out, lse = results
-    slopes = shifting_slopes(slopes, causal, window, k.shape[1] if packing is None else packing[3])
+    slopes = _shifting_slopes(slopes, causal, window, k.shape[1] if packing is None else packing[3])
     if slopes is not None and packing is None:
-        lse = shift_dense(lse, slopes, k.shape[1])
+        lse = _shift_dense(lse, slopes, k.shape[1])
     elif slopes is not None:
-        lse = shift_packed(lse, slopes, *packing[:2])
+        lse = _shift_packed(lse, slopes, *packing[:2])
     if packing is not None or k.shape[1] < q.shape[1]:  # or else each query sees its own position
-        lse = mark_blind(lse)
+        lse = _mark_blind(lse)
     return out[..., :dim] if dim else out, lse, out.new_empty(0)
 
 
@@ -348,3 +348,44 @@ def _require_narrow_rotary(rotary_cos: object, dim: int) -> None:
             f"rotary_cos has {rotary_cos.shape[1]} columns; "
             f"at most half of the head dim, {dim}, is accepted"
         )
+
+
+# The LSE as FlashAttention-2 reports it.
+
+
+def _mark_blind(lse: Tensor) -> Tensor:
+    """A query that sees no key has +inf."""
+    return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def _shifting_slopes(slopes: Tensor | None, causal: bool, window: Any, max_keys: Any) -> Any:
+    """The slopes by which a query's position shifts its LSE, or None.
+
+    Its causal kernel adds slope * key in place of -slope * (position - key). That kernel serves
+    when the mask ends at the diagonal and no left bound is below `max_keys`, which may be a tensor.
+    """
+    left, right = window
+    if slopes is None or not (causal or right == 0):
+        return None
+    if left is None:
+        return slopes.float()
+    return None if max_keys is None else slopes.float() * (left >= max_keys)
+
+
+def _shift_dense(lse: Tensor, slopes: Tensor, keys: Any) -> Tensor:
+    """`keys` is a number, or (batch,)."""
+    from_end = torch.arange(-lse.shape[-1], 0, device=lse.device)
+    positions = from_end + (keys[:, None, None] if isinstance(keys, Tensor) else keys)
+    return lse + slopes[..., None] * positions
+
+
+def _shift_packed(
+    lse: Tensor, slopes: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
+) -> Tensor:
+    ends = cu_seqlens_q[1:].contiguous()
+    if ends.shape[0] == 0:
+        return lse
+    rows = torch.arange(lse.shape[-1], device=lse.device, dtype=ends.dtype)
+    owners = torch.searchsorted(ends, rows, right=True).clamp(max=ends.shape[0] - 1)
+    positions = rows + (cu_seqlens_k.diff() - ends)[owners]
+    return lse + (slopes[:, None] if slopes.ndim == 1 else slopes[owners].T) * positions

@@ -12,8 +12,7 @@ import torch
 
 import truetile as tt
 from truetile._ops.mla import LATENT_DIM, ROPE_DIM
-from truetile.compat._arguments import flag, require_axes, require_tensor
-from truetile.compat._mla import decode
+from truetile.compat._arguments import flag, mla_decode, require_axes, require_tensor
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -137,7 +136,7 @@ def _attend(
     # Queries without a mask all see the same keys, as the heads of one query do.
     fold = not causal and q.shape[1] > 1
     parts = (q.flatten(1, 2) if fold else q).split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
-    out, lse = decode(
+    out, lse = mla_decode(
         _NAMES, parts[0], parts[1], cache, table, lengths, scale=scale, return_lse=True
     )
     if fold:

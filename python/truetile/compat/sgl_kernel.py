@@ -8,8 +8,7 @@ import torch
 
 import truetile as tt
 from truetile._ops.mla import LATENT_DIM, ROPE_DIM
-from truetile.compat._arguments import count, integer, require_axes, require_tensor
-from truetile.compat._mla import decode
+from truetile.compat._arguments import count, integer, mla_decode, require_axes, require_tensor
 
 __all__ = ["cutlass_mla_decode", "cutlass_mla_get_workspace_size"]
 
@@ -50,7 +49,7 @@ def cutlass_mla_decode(
     require_axes("kv_c_and_k_pe_cache", cache, ("pages", "page_size", LATENT_DIM + ROPE_DIM))
     require_tensor("workspace", workspace)
     splits = _splits(num_kv_splits)
-    return decode(
+    return mla_decode(
         _NAMES, q_nope, q_pe, cache, page_table, seq_lens, scale=sm_scale, num_splits=splits
     )
 

@@ -8,9 +8,8 @@ from truetile._ops.attention import Window, attention
 from truetile._ops.explain import explain
 from truetile._torch.autograd import arriving, first_derivative
 from truetile._values import to_flag, to_scalar
-from truetile.distributed._passes import Passes
+from truetile.distributed._passes import UNMASKED, Passes
 from truetile.distributed._ring import Ring, require_tensor
-from truetile.distributed._tiles import UNMASKED
 from truetile.errors import InvalidArgument
 
 

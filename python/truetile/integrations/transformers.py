@@ -5,18 +5,18 @@ from typing import Any
 import torch
 import transformers
 
-from truetile.integrations._admission import NAME, check_models_at_load
-from truetile.integrations._layers import (
+from truetile.integrations._make_mask import make_mask, refuse_tensor, split_at_restarts
+from truetile.integrations._masks import Mask, Options, PackedMask
+from truetile.integrations._models import (
+    NAME,
     beside_recurrence,
+    check_models_at_load,
     in_one_dtype,
     is_causal_unmasked,
     may_cross,
     reads_text,
 )
-from truetile.integrations._make_mask import make_mask, refuse_tensor
-from truetile.integrations._masks import Mask, Options, PackedMask
 from truetile.integrations._patterns import refuse
-from truetile.integrations._restarts import split_at_restarts
 
 # Keywords that change the result. Models also pass down many that do not concern attention.
 _REFUSED = {
