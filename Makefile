@@ -43,10 +43,10 @@ wheel: build/wheel/.built
 # The tools install while the C++ builds, which gives way because pip can use only one core.
 test:
 	$(MAKE) --no-print-directory --jobs test-core wheel $(VENV)/.tools
-	$(MAKE) --no-print-directory --jobs test-python test-packaging
+	$(MAKE) --no-print-directory test-python
 
 check: test
-	$(MAKE) --no-print-directory test-sweep
+	$(MAKE) --no-print-directory --jobs test-sweep test-packaging
 	$(MAKE) --no-print-directory --jobs=2 lint test-versions
 
 test-core: $(VENV)/.builders
@@ -60,7 +60,7 @@ test-python: $(VENV)/.package $(VENV)/.tools
 
 # A sample of the kernels, or all. Those that have not changed since the last run are not compiled.
 test-sweep test-kernels: $(VENV)/.package $(VENV)/.tools
-	TRUETILE_CACHE_DIR='$(CURDIR)/build/sweep' $(PYTEST) -m sweep tests/runtime/test_compile.py \
+	TRUETILE_CACHE_DIR='$(CURDIR)/build/sweep' $(PYTEST) -m sweep tests/runtime \
 		$(if $(filter test-kernels,$@),--all-kernels)
 
 test-packaging: $(VENV)/.package $(VENV)/.tools

@@ -45,6 +45,13 @@ def random_qkv(
     return [torch.randn(batch, *shape).to(device, dtype) for shape in shapes]
 
 
+def einsum(equation, a, b):
+    """Sums in float32 and rounds once, as torch does in 16 bits, but many times faster on a CPU."""
+    if a.is_cuda or a.dtype not in HALF_DTYPES:
+        return torch.einsum(equation, a, b)
+    return torch.einsum(equation, a.float(), b.float()).to(a.dtype)
+
+
 def plain_attention(
     q,
     k,
@@ -59,7 +66,7 @@ def plain_attention(
     """The textbook formula in the dtype of q."""
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
     k, v = (tensor.repeat_interleave(heads // k.shape[2], dim=2) for tensor in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (dim**-0.5 if scale is None else scale)
+    scores = einsum("bqhd,bkhd->bhqk", q, k) * (dim**-0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     positions = torch.arange(queries, device=q.device)[:, None] + keys - queries
@@ -75,7 +82,7 @@ def plain_attention(
     scores = scores.masked_fill(blind[..., None], 0)
     weights = scores.softmax(-1).masked_fill(blind[..., None], 0)[..., :keys]
     lse = scores.logsumexp(-1).masked_fill(blind, -math.inf)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), lse
+    return einsum("bhqk,bkhd->bqhd", weights, v), lse
 
 
 def largest_error(actual, exact):

@@ -149,21 +149,18 @@ def test_fast_is_planned_only_where_it_can_pay(shape, format, folds):
     assert (fast != exact) == folds
 
 
+OTHER_GPUS = [
+    *((86, 10, ""), (89, 142, ""), (90, 16, ""), (90, 78, ""), (90, 114, ""), (90, 132, "sm_80")),
+    *((100, 148, ""), (100, 148, "sm_90"), (120, 188, ""), (990, 256, "")),
+]
+
+
 @pytest.mark.parametrize(
     ("arch", "multiprocessors", "setting"),
     [
         (80, 108, ""),
-        (86, 10, ""),
-        (89, 142, ""),
-        (90, 16, ""),
-        (90, 78, ""),
-        (90, 114, ""),
         (90, 132, ""),
-        (90, 132, "sm_80"),
-        (100, 148, ""),
-        (100, 148, "sm_90"),
-        (120, 188, ""),
-        (990, 256, ""),
+        *(pytest.param(*gpu, marks=pytest.mark.sweep) for gpu in OTHER_GPUS),
     ],
 )
 def test_conformance_cases_reach_every_kernel(fake_gpu, arch, multiprocessors, setting):
