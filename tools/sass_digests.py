@@ -87,7 +87,7 @@ def main() -> int:
     lines = options.compare.read_text().splitlines() if options.compare else []
     saved = dict(line.split() for line in lines)
 
-    found = {}
+    found: dict[str, str] = {}
     for arch in options.arch:
         found |= digests(arch, warm_options)
     if options.compare is None:

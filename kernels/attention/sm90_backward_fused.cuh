@@ -5,6 +5,9 @@
 // dim 128 a tile could hold fewer than 100 keys, and those additions would grow in proportion, so
 // such dims have no fused kernel.
 //
+// It serves dims 64 and 128 from 768 and 1536 keys a query, unless the call is deterministic or has
+// softcap, ALiBi or dropout.
+//
 // Each consumer leaves its dS^T in shared memory, and computes one 64 x 64 half of dQ a block
 // later, so that it never waits for the other's dS. It leaves that half in shared memory too. A
 // spare thread, the adder, starts the TMA additions, which would cost a consumer 9% of its time on

@@ -4,8 +4,11 @@ With --all-kernels that is every kernel for each: over a thousand, at 1 to 3 s o
 The logs are kept in the kernel cache, so a later run compiles only the kernels that have changed.
 """
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,3 +65,23 @@ def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):
         TRUETILE_CACHE_DIR=tmp_path / "cache",
     )
     assert complaints(log)
+
+
+def test_sass_digests_tell_moved_code_from_changed_code(tmp_path):
+    def digests(*options):
+        tool = [sys.executable, KERNELS.parent / "tools/sass_digests.py", "--only", "append_kv"]
+        environment = os.environ | {"TRUETILE_KERNEL_DIR": str(tmp_path)}
+        return subprocess.run([*tool, *options], env=environment, capture_output=True, text=True)
+
+    saved = tmp_path / "digests.txt"
+    saved.write_text(digests().stdout)
+    source = (KERNELS / "paged/cache_write.cuh").read_text()
+    (tmp_path / "paged").mkdir()
+    (tmp_path / "paged/cache_write.cuh").write_text('#include "not_embedded.cuh"\n')
+    (tmp_path / "not_embedded.cuh").write_text(source.replace("store_scaled", "renamed"))
+    assert digests("--compare", saved).returncode == 0
+
+    (tmp_path / "not_embedded.cuh").write_text(source.replace("slot < 0", "slot < 1"))
+    changed = digests("--compare", saved)
+    assert changed.returncode == 1
+    assert changed.stdout.startswith("differs: sm_90/append_kv\n")

@@ -15,9 +15,7 @@ using std::int64_t;
 // Only an empty or expanded tensor gets near it. Below it, padding a size cannot overflow.
 constexpr int64_t kMaxSize = int64_t{1} << 60;
 
-int block_bytes(Format format) {
-  return block_size(kernel_format(format)) / elements_per_byte(kernel_format(format));
-}
+int block_bytes(Format format) { return block_size(format) / elements_per_byte(format); }
 
 // (..., blocks, bytes of a block), as gpt-oss stores its weights.
 bool is_split(const BlockScaled& tensor) {
@@ -77,7 +75,7 @@ Shape validate_shape(const char* name, std::span<const int64_t> shape) {
 
 // The shapes that hold `values`, which an error calls `name`.
 Shape data_shape(const char* name, Shape values, Format format) {
-  const int per_byte = elements_per_byte(kernel_format(format));
+  const int per_byte = elements_per_byte(format);
   if (values.from_end(0) % per_byte != 0) {
     fail(name, " has shape ", values.span(), "; ", name_of(format),
          " packs two values in a byte, so an even last axis is accepted");
@@ -91,7 +89,7 @@ Shape scales_shape(const char* name, Shape values, Format format, bool swizzled)
     fail(name, " has 1 axis; swizzled scales need rows, so 2 or more are accepted");
   }
   int64_t& blocks = values.from_end(0);
-  blocks = kernels::ceil_div<int64_t>(blocks, block_size(kernel_format(format)));
+  blocks = kernels::ceil_div<int64_t>(blocks, block_size(format));
   if (swizzled) {
     blocks = kernels::round_up<int64_t>(blocks, kernels::kSwizzleBlocks);
     values.from_end(1) = kernels::round_up<int64_t>(values.from_end(1), kernels::kSwizzleRows);
@@ -133,7 +131,7 @@ ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
   require_codes(scales, scales_dtype_of(tensor.format), tensor.format);
   require_same_device(scales, data);
 
-  const kernels::Format format = kernel_format(tensor.format);
+  const kernels::Format format = tensor.format;
   const TensorView bytes = is_split(tensor) ? join_blocks(data) : data.view;
   Shape values = validate_shape(data.name, shape_of(bytes));
   values.from_end(0) *= elements_per_byte(format);

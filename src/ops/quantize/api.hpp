@@ -13,11 +13,6 @@
 
 namespace truetile::ops {
 
-// The two enums list the formats in one order.
-constexpr kernels::Format kernel_format(Format format) {
-  return static_cast<kernels::Format>(format);
-}
-
 struct ValidBlockScaled {
   Quantized tensor;
   Shape values;  // of the caller's rank, which may be 1
