@@ -5,7 +5,8 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core STABLE_ABI NB_DOMAIN truetile NB_SUPPRESS_WARNINGS ${sources})
+# Optimising for speed wins back the host time that the stable ABI costs each call.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_DOMAIN truetile NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(_core PRIVATE ${TRUETILE_WARNINGS})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels)
 target_link_libraries(_core PRIVATE truetile)
