@@ -14,12 +14,16 @@ using ops::DTypes;
 // The names that every call looks up. Making each string anew would cost more than the lookup.
 struct Attributes {
   nb::handle empty = PyUnicode_InternFromString("empty");
-  nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   nb::handle mark_written = PyUnicode_InternFromString("mark_written");
   nb::handle must_be_deterministic = PyUnicode_InternFromString("must_be_deterministic");
-  nb::handle nbytes = PyUnicode_InternFromString("nbytes");
-  nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
-  nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  std::array<nb::handle, static_cast<std::size_t>(DType::float4_e2m1fn_x2) + 1> dtypes;
+
+  Attributes() {
+    for (std::size_t index = 0; index < dtypes.size(); ++index) {
+      dtypes[index] =
+          PyUnicode_InternFromString(std::string(name_of(static_cast<DType>(index))).c_str());
+    }
+  }
 };
 
 const Attributes& attributes() {
@@ -27,9 +31,17 @@ const Attributes& attributes() {
   return interned;
 }
 
+// Each tensor of a call gets four of these, which makes nanobind's own checks worth skipping.
+nb::object invoke(nb::handle method, nb::handle self) {
+  PyObject* const argument = self.ptr();
+  PyObject* const result = PyObject_Vectorcall(method.ptr(), &argument, 1, nullptr);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // A storage may have been freed or shrunk under its views, as FSDP does. That of a zero tensor or
 // of a wrapper has a size but no address, which leaves a view of it with its bare offset.
-bool lies_in_storage(nb::handle tensor, const dlpack::Tensor& described) {
+bool lies_in_storage(const Library& torch, nb::handle tensor, const dlpack::Tensor& described) {
   std::int64_t elements = 1;
   for (int axis = described.rank - 1; axis >= 0; --axis) {
     const std::int64_t size = described.shape[axis];
@@ -37,13 +49,13 @@ bool lies_in_storage(nb::handle tensor, const dlpack::Tensor& described) {
     elements += (size - 1) * (described.strides != nullptr ? described.strides[axis] : elements);
   }
   const std::int64_t element_bytes = described.type_bits * described.type_lanes / 8;
-  const auto offset = nb::cast<std::int64_t>(tensor.attr(attributes().storage_offset)());
+  const auto offset = nb::cast<std::int64_t>(invoke(torch.storage_offset, tensor));
   const std::uint64_t address =
       reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset;
   if (described.data == nullptr || std::cmp_equal(address, offset * element_bytes)) return false;
-  const nb::object storage = tensor.attr(attributes().untyped_storage)();
+  const nb::object storage = invoke(torch.untyped_storage, tensor);
   return (offset + elements) * element_bytes <=
-         nb::cast<std::int64_t>(storage.attr(attributes().nbytes)());
+         nb::cast<std::int64_t>(invoke(torch.nbytes, storage));
 }
 
 void require_few_axes(const char* name, int rank) {
@@ -136,6 +148,12 @@ Library::Library(nb::object python)
       type(object.attr("type")),
       parameter_type(object.attr("parameter_type")),
       is_torch(object.attr("is_torch").is(Py_True)) {
+  if (const nb::object storage_type = object.attr("storage_type"); !storage_type.is_none()) {
+    is_neg = type.attr("is_neg");
+    storage_offset = type.attr("storage_offset");
+    untyped_storage = type.attr("untyped_storage");
+    nbytes = storage_type.attr("nbytes");
+  }
   if (const nb::object capsule = object.attr("exchange_api"); !capsule.is_none()) {
     const auto* api =
         static_cast<const dlpack::ExchangeApi*>(nb::borrow<nb::capsule>(capsule).data());
@@ -165,7 +183,7 @@ TensorView Arrays::view(const char* name, nb::handle array, DTypes accepted, boo
     first_dtype_ = view.dtype;
     device_ = view.device;
   }
-  if (is_written) written_.push_back(array);
+  if (is_written) written_.append(array);
   return view;
 }
 
@@ -193,11 +211,12 @@ dlpack::Tensor Arrays::describe(nb::handle tensor) {
 // DLPack describes any tensor as if its values lay in memory. This is the quick proof that they do.
 std::optional<dlpack::Tensor> Arrays::describe_if_plain(nb::handle tensor) {
   const nb::handle type = tensor.type();
+  if (!library_.is_neg.is_valid()) return std::nullopt;
   if (!type.is(library_.type) && !type.is(library_.parameter_type)) return std::nullopt;
   try {
-    if (tensor.attr(attributes().is_neg)().is(Py_True)) return std::nullopt;
+    if (invoke(library_.is_neg, tensor).is(Py_True)) return std::nullopt;
     const dlpack::Tensor described = describe(tensor);
-    return lies_in_storage(tensor, described) ? std::optional(described) : std::nullopt;
+    return lies_in_storage(library_, tensor, described) ? std::optional(described) : std::nullopt;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return std::nullopt;
@@ -224,7 +243,7 @@ nb::object Arrays::empty(std::span<const std::int64_t> shape, DType dtype) const
   for (const std::int64_t size : shape) sizes.append(size);
   const auto make = library_.object.attr(attributes().empty);
   if (dtype == first_dtype_) return make(first_, sizes);
-  return make(first_, sizes, nb::str(name_of(dtype).data(), name_of(dtype).size()));
+  return make(first_, sizes, attributes().dtypes.at(static_cast<std::size_t>(dtype)));
 }
 
 nb::object Arrays::make(ops::Result& result) {
@@ -237,7 +256,7 @@ nb::object Arrays::make(ops::Result& result) {
 }
 
 void Arrays::mark_written() const {
-  for (const nb::handle array : written_) library_.object.attr(attributes().mark_written)(array);
+  if (written_.size() > 0) library_.object.attr(attributes().mark_written)(written_);
 }
 
 bool Arrays::must_be_deterministic() const {

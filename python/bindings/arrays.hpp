@@ -23,6 +23,12 @@ struct Library {
   nb::object parameter_type;
   bool is_torch;
   const dlpack::ExchangeApi* exchange = nullptr;
+
+  // Unbound methods of torch's tensors and storages.
+  nb::object is_neg;
+  nb::object storage_offset;
+  nb::object untyped_storage;
+  nb::object nbytes;
 };
 
 // A dtype is given by its name, as a dtype of torch or NumPy, or as a scalar type of NumPy.
@@ -64,7 +70,7 @@ class Arrays {
   nb::handle first_;
   DType first_dtype_ = {};
   Device device_;
-  std::vector<nb::handle> written_;
+  nb::list written_;
   std::vector<nb::object> kept_alive_;
 };
 

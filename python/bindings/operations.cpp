@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 
 #include "reader.hpp"
 #include "truetile/rehearsal.hpp"
@@ -50,21 +51,13 @@ class Signature {
                          [&](const Result& result) { add(result); }});
   }
 
-  Values match(PyObject* const* arguments, nb::handle given) const {
+  // A call site passes the same tuple of keywords every time, so their places are kept.
+  Values match(PyObject* const* arguments, nb::handle given) {
     Values values = {};
-    const std::size_t count = given.is_valid() ? nb::len(given) : 0;
-    for (std::size_t position = 0; position < count; ++position) {
-      const nb::handle keyword = PyTuple_GetItem(given.ptr(), static_cast<Py_ssize_t>(position));
-      auto found = std::ranges::find(keywords, keyword.ptr(), &nb::handle::ptr);
-      if (found == keywords.end()) {  // a string that was built at run time is not interned
-        found =
-            std::ranges::find_if(keywords, [&](nb::handle known) { return known.equal(keyword); });
-      }
-      if (found == keywords.end()) {
-        nb::raise_type_error("%s() takes no argument '%s'", name.c_str(), nb::str(keyword).c_str());
-      }
-      values[found - keywords.begin()] = arguments[position];
-    }
+    if (!given.is_valid()) return values;
+    if (!given.is(last_given_)) find_places(given);
+    for (std::size_t index = 0; index < places_.size(); ++index)
+      values[places_[index]] = arguments[index];
     return values;
   }
 
@@ -81,6 +74,24 @@ class Signature {
   std::vector<const char*> types;
 
  private:
+  void find_places(nb::handle given) {
+    std::vector<std::size_t> places;
+    places.reserve(keywords.size());
+    for (const nb::handle keyword : nb::borrow<nb::tuple>(given)) {
+      auto found = std::ranges::find(keywords, keyword.ptr(), &nb::handle::ptr);
+      if (found == keywords.end()) {  // a string that was built at run time is not interned
+        found =
+            std::ranges::find_if(keywords, [&](nb::handle known) { return known.equal(keyword); });
+      }
+      if (found == keywords.end()) {
+        nb::raise_type_error("%s() takes no argument '%s'", name.c_str(), nb::str(keyword).c_str());
+      }
+      places.push_back(found - keywords.begin());
+    }
+    places_ = std::move(places);
+    std::exchange(last_given_, given.inc_ref()).dec_ref();
+  }
+
   void add(const std::string& keyword, const char* type) {
     if (keywords.size() == kMostKeywords) nb::raise("%s has too many fields", name.c_str());
     keywords.emplace_back(PyUnicode_InternFromString(keyword.c_str()));
@@ -93,6 +104,9 @@ class Signature {
     if (field.role == Role::out) add(field.name, "out");
     if (field.role == Role::requested) add(std::string("return_") + field.name, "request");
   }
+
+  nb::handle last_given_;  // owned, but not by an nb::object, since this outlives the interpreter
+  std::vector<std::size_t> places_;
 };
 
 // The state of one call of a method.
@@ -215,7 +229,7 @@ nb::object rehearse(Rehearsal& op, Call& current) {
   return nb::str(refusal.c_str());
 }
 
-PyObject* serve(PyObject* self, const Signature& signature, PyObject* const* arguments,
+PyObject* serve(PyObject* self, Signature& signature, PyObject* const* arguments,
                 Py_ssize_t positional, PyObject* keywords, nb::object (*body)(Call&)) noexcept {
   try {
     if (positional != 0) nb::raise_type_error("%s() takes only keywords", signature.name.c_str());
@@ -249,7 +263,7 @@ class Binder {
   // A method that reads its keywords into an `Op`, and returns what `kAction` makes of that.
   template <class Op, nb::object (*kAction)(Op&, Call&)>
   void method(const std::string& name) {
-    static const Signature signature(name, Op{});
+    static Signature signature(name, Op{});
     constexpr auto kEntry = [](PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
                                PyObject* keywords) {
       return serve(self, signature, arguments, positional, keywords, [](Call& current) {

@@ -9,11 +9,12 @@ SEEDS = 2**63 - 1
 
 
 class Library:
-    """NumPy, and the interface of the others. The bindings read the first four attributes once."""
+    """NumPy, and the interface of the others. The bindings read the first five attributes once."""
 
     is_torch = False
     exchange_api: object = None
     parameter_type: type | None = None
+    storage_type: type | None = None
 
     def __init__(self, module: Any, array_type: type) -> None:
         self.type = array_type
@@ -52,8 +53,8 @@ class Library:
         """One random int64 beside `like`."""
         return self.module.random.randint(SEEDS, size=1, dtype=self.module.int64)
 
-    def mark_written(self, array: Any) -> None:
-        """Note that the caller's array was changed in place."""
+    def mark_written(self, arrays: list[Any]) -> None:
+        """Note that the caller's arrays were changed in place."""
 
     def must_be_deterministic(self) -> bool:
         return False

@@ -15,37 +15,37 @@ void require_distinct_elements(Argument output) {
   if (view.size() == 0) return;
   // Each axis must step over everything that the axes with smaller strides reach.
   for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 1) continue;
     const int64_t stride = std::abs(view.strides[axis]);
     int64_t reach = 0;
     for (int inner = 0; inner < view.rank; ++inner) {
       const int64_t inner_stride = std::abs(view.strides[inner]);
       if (inner != axis && inner_stride <= stride) reach += (view.shape[inner] - 1) * inner_stride;
     }
-    if (view.shape[axis] > 1 && stride <= reach) {
+    if (stride <= reach) {
       fail(name, " has shape ", shape_of(view), " and strides ", strides_of(view),
            "; only a layout whose elements do not overlap is accepted");
     }
   }
 }
 
-bool spans_meet(const TensorView& first, const TensorView& second) {
-  if (first.size() == 0 || second.size() == 0) return false;
-  const ByteRange a = bytes_spanned(first);
-  const ByteRange b = bytes_spanned(second);
-  return a.begin < b.end && b.begin < a.end;
+// Empty if the tensor is.
+ByteRange span_of(const TensorView& view) {
+  return view.size() == 0 ? ByteRange{} : bytes_spanned(view);
 }
 
-void require_disjoint(Argument output, Argument other) {
-  if (spans_meet(output.view, other.view)) {
-    fail(output.name, " overlaps the memory of ", other.name,
-         "; only a separate buffer is accepted");
+bool meet(ByteRange a, ByteRange b) { return std::max(a.begin, b.begin) < std::min(a.end, b.end); }
+
+void require_disjoint(const char* output, ByteRange bytes, Argument other) {
+  if (meet(bytes, span_of(other.view))) {
+    fail(output, " overlaps the memory of ", other.name, "; only a separate buffer is accepted");
   }
 }
 
 // Takes off outer axes for as long as the two step along them together. A slice spans at most one
 // step, so it can meet only the other's nearest slices.
 bool may_share_elements(TensorView a, TensorView b) {
-  if (!spans_meet(a, b)) return false;
+  if (!meet(span_of(a), span_of(b))) return false;
   const auto step_along = [&](int axis) {
     return a.shape[axis] > 1 ? std::abs(a.strides[axis]) : 0;
   };
@@ -76,8 +76,11 @@ ByteRange bytes_spanned(const TensorView& view) {
   const auto address = reinterpret_cast<std::intptr_t>(view.data);
   ByteRange range = {address, address + size_of(view.dtype)};
   for (int axis = 0; axis < view.rank; ++axis) {
-    const int64_t reach =
-        checked_product(kWhat, {view.shape[axis] - 1, view.strides[axis], size_of(view.dtype)});
+    int64_t reach = 0;
+    if (__builtin_mul_overflow(view.shape[axis] - 1, view.strides[axis], &reach) ||
+        __builtin_mul_overflow(reach, size_of(view.dtype), &reach)) {
+      fail(kWhat, " does not fit 64 bits");
+    }
     int64_t& side = reach < 0 ? range.begin : range.end;
     side = checked_sum(kWhat, side, reach);
   }
@@ -199,8 +202,9 @@ void require_contiguous(Argument tensor) {
 void require_own_memory(std::span<const Argument> outputs, std::span<const Argument> inputs) {
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     const Argument output = outputs[index];
-    for (const Argument input : inputs) require_disjoint(output, input);
-    for (const Argument other : outputs.first(index)) require_disjoint(output, other);
+    const ByteRange bytes = span_of(output.view);
+    for (const Argument input : inputs) require_disjoint(output.name, bytes, input);
+    for (const Argument other : outputs.first(index)) require_disjoint(output.name, bytes, other);
     require_distinct_elements(output);
   }
 }

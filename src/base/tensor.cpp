@@ -22,7 +22,8 @@ TensorView TensorView::contiguous(void* data, DType dtype,
 std::int64_t TensorView::size() const {
   std::int64_t count = 1;
   for (const std::int64_t extent : shape_of(*this)) {
-    count = checked_product("the size of a tensor", {count, extent});
+    if (__builtin_mul_overflow(count, extent, &count))
+      fail("the size of a tensor does not fit 64 bits");
   }
   return count;
 }

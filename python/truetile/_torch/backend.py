@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd import forward_ad
 
 from truetile._backend import Backend, Fallback
@@ -35,7 +36,7 @@ class TorchBackend(Backend):
     def wants_gradient(self, arrays: Sequence[Any]) -> bool:
         if forward_ad._current_level >= 0:  # rarely, and looking for tangents is slow
             _refuse_tangents(arrays)
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):
                     return True

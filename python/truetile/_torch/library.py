@@ -15,16 +15,19 @@ _ACCEPTED = "a dense tensor on the CPU or an NVIDIA GPU is accepted"
 class TorchLibrary(Library):
     is_torch = True
     parameter_type = torch.nn.Parameter
+    storage_type = torch.UntypedStorage
     exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    mark_written = staticmethod(torch._C._increment_version)  # which skips inference tensors
     must_be_deterministic = staticmethod(torch._C._get_deterministic_algorithms)
 
     def __init__(self) -> None:
         super().__init__(torch, torch.Tensor)
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
+        sizes: Any = shape or [()]  # torch parses separate integers faster than a list
         if dtype is None:
-            return like.new_empty(size=shape)  # by keyword, which torch parses faster
-        return like.new_empty(size=shape, dtype=self.dtype(dtype))
+            return like.new_empty(*sizes)
+        return like.new_empty(*sizes, dtype=getattr(torch, dtype, torch.uint8))
 
     def scalar(self, like: Any, number: float) -> Any:
         return like.new_full((), number, dtype=torch.float32)
@@ -49,10 +52,6 @@ class TorchLibrary(Library):
 
     def draw_seed(self, like: Any) -> Any:
         return torch.randint(SEEDS, (1,), device=like.device)
-
-    def mark_written(self, array: Any) -> None:
-        if not array.is_inference():
-            torch.autograd.graph.increment_version(array)
 
     def resolve(
         self, name: str, tensor: Any, is_written: bool, may_dispatch: bool
