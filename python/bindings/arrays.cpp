@@ -247,8 +247,9 @@ nb::object Arrays::empty(std::span<const std::int64_t> shape, DType dtype) const
 }
 
 nb::object Arrays::make(ops::Result& result) {
+  if (!result.to_make) return nb::none();
   const char* const name = result.field.name;
-  const DType dtype = *result.to_make->dtype;
+  const DType dtype = result.to_make->dtype;
   nb::object array = empty(result.to_make->shape.span(), dtype);
   result.view = library_.is_torch ? view_dlpack(name, array, dtype, describe(array))
                                   : view_numpy(name, array, dtype, true);
@@ -256,7 +257,7 @@ nb::object Arrays::make(ops::Result& result) {
 }
 
 void Arrays::mark_written() const {
-  if (written_.size() > 0) library_.object.attr(attributes().mark_written)(written_);
+  if (nb::len(written_) > 0) library_.object.attr(attributes().mark_written)(written_);
 }
 
 bool Arrays::must_be_deterministic() const {

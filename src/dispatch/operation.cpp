@@ -9,8 +9,7 @@ namespace truetile::ops {
 
 void Result::expect(Layout layout, Argument like) {
   if (!view) {
-    layout.dtype = layout.dtype.value_or(like.view.dtype);
-    if (wanted) to_make = layout;
+    if (wanted) to_make = Blank{layout.shape, layout.dtype.value_or(like.view.dtype)};
     return;
   }
   const Argument given = argument();
@@ -77,7 +76,7 @@ void give_placeholder(ops::Result& result, Device device) {
   alignas(256) static char nowhere;
   if (!result.to_make) return;
   const ops::Shape& shape = result.to_make->shape;
-  TensorView view = {&nowhere, *result.to_make->dtype, device, shape.rank, shape.sizes};
+  TensorView view = {&nowhere, result.to_make->dtype, device, shape.rank, shape.sizes};
   std::int64_t stride = 1;
   for (int axis = shape.rank - 1; axis >= 0; --axis) {
     view.strides[axis] = stride;

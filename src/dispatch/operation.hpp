@@ -66,10 +66,15 @@ struct Result {
     bool contiguous = false;
   };
 
+  struct Blank {
+    Shape shape;
+    DType dtype;
+  };
+
   Field field;
   bool wanted = true;
   std::optional<TensorView> view = {};  // the caller's, or else made after validate()
-  std::optional<Layout> to_make = {};   // with its dtype
+  std::optional<Blank> to_make = {};
 
   // Checks the caller's tensor, or notes what to make. Either lies on the device of `like`.
   void expect(Layout layout, Argument like);

@@ -56,6 +56,7 @@ AttentionPart batched_part(const Result& out, const Result& lse, const TensorLis
 void with_tensors(const MergeAttentionBackward& op, const MergeProblem& parts, auto work) {
   if (parts.front().out.size() == 0) return;
   std::vector<AttentionPart> gradients;
+  gradients.reserve(parts.size());
   for (std::size_t index = 0; index < parts.size(); ++index) {
     gradients.push_back(
         batched_part(op.gradients[index], op.gradients[parts.size() + index], op.outs));
