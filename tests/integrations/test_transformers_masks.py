@@ -19,7 +19,7 @@ from against_eager import (
 )
 from serving import on_each_device
 from tiny_models import tiny_model
-from truetile.integrations import _make_mask, _restarts
+from truetile.integrations import _make_mask
 
 masking = transformers.masking_utils
 
@@ -99,8 +99,8 @@ def random_documents(draw, real):
 @pytest.mark.parametrize("traced", [False, True])
 def test_random_restarts_show_each_query_its_document(device, grad, traced, monkeypatch):
     """The cache counts as part of the call's first document."""
-    for module in (_make_mask, _restarts) if traced else ():
-        monkeypatch.setattr(module, "is_tracing", lambda tensor: True)
+    if traced:
+        monkeypatch.setattr(_make_mask, "is_tracing", lambda tensor: True)
     draw, kinds = random.Random(grad), set()
     dtype = torch.float32 if device == "cpu" else torch.float16
     for _ in range(400):

@@ -22,7 +22,7 @@ from against_eager import (
 )
 from serving import on_each_device
 from tiny_models import WORDS
-from truetile.integrations import OLDEST_TRANSFORMERS, _admission
+from truetile.integrations import OLDEST_TRANSFORMERS, _models
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4}
@@ -32,13 +32,13 @@ HEADS = {"num_attention_heads": 4}
 def test_old_versions_are_refused(version, monkeypatch):
     monkeypatch.setattr("transformers.__version__", version)
     with pytest.raises(tt.Unsupported, match=f"is {version}; {OLDEST_TRANSFORMERS} and later"):
-        runpy.run_path(_admission.__file__)
+        runpy.run_path(_models.__file__)
 
 
 @pytest.mark.parametrize("version", [f"{OLDEST_TRANSFORMERS}.0", "5.10.0.dev0"])
 def test_versions_are_compared_as_numbers(version, monkeypatch):
     monkeypatch.setattr("transformers.__version__", version)
-    assert runpy.run_path(_admission.__file__)["NAME"] == "truetile"
+    assert runpy.run_path(_models.__file__)["NAME"] == "truetile"
 
 
 @pytest.mark.parametrize("architecture", ["gpt_neo", "git", "sam", "data2vec-vision"])
