@@ -26,7 +26,8 @@ struct Plan {
   std::string reason;
   bool two_cta = false;
   std::vector<KernelChoice> passed_over;
-  std::vector<KernelChoice> helpers;  ///< the other kernels that the call launches
+  std::vector<KernelChoice> helpers;  ///< the other kernels that the call launches, copies too
+  std::int64_t scratch_bytes = 0;
 };
 
 std::string to_string(const Plan& plan);

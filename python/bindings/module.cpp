@@ -51,6 +51,7 @@ void bind_planning(nb::module_& module) {
       .def_ro("kernel", &Plan::kernel)
       .def_ro("reason", &Plan::reason)
       .def_ro("two_cta", &Plan::two_cta)
+      .def_ro("scratch_bytes", &Plan::scratch_bytes)
       .def_prop_ro("passed_over", reasons_by_kernel<&Plan::passed_over>)
       .def_prop_ro("helpers", reasons_by_kernel<&Plan::helpers>)
       .def("__repr__", [](const Plan& plan) { return to_string(plan); });

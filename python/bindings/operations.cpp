@@ -12,8 +12,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/text.hpp"
+#include "ops/gemm/plan.hpp"
 #include "reader.hpp"
-#include "truetile/rehearsal.hpp"
 
 namespace truetile::python {
 namespace {
@@ -210,7 +211,8 @@ nb::object cost_of_gemm(ops::ScaledMm& op, Call&) {
   return nb::cast(scaled_mm_cost(op.inputs, op.out_dtype.value_or(DType::bfloat16)));
 }
 
-struct Rehearsal : ops::ScaledMm {
+// A test hook: cuBLASLt's route on any GPU. It returns why that did not serve, or nothing.
+struct ForcedCublasLt : ops::ScaledMm {
   bool block_scales = false;
 
   void fields(auto&& visit) {
@@ -219,13 +221,20 @@ struct Rehearsal : ops::ScaledMm {
   }
 };
 
-nb::object rehearse(Rehearsal& op, Call& current) {
+nb::object force_cublas_lt(ForcedCublasLt& op, Call& current) {
   const Execution execution = current.arrays.execution(current.settings());
-  const std::string refusal = call([&] {
-    return rehearse_cublas_lt(op.inputs, op.out.argument().view, op.options, op.block_scales,
-                              execution);
+  std::string refusal;
+  call([&] {
+    const ScaledMmProblem problem = op.validate();
+    const TensorView out = op.output();
+    if (problem.quantized_a() == nullptr || !out.device.is_cuda() || out.size() == 0 ||
+        problem.k == 0)
+      fail("a and b must be on a GPU, not empty, and in mxfp8, mxfp8_e5m2 or nvfp4");
+    dispatch::launch(out.device, execution, [&](gpu::Launches& launches) {
+      refusal = gpu::cublas_lt::force(problem, out, op.block_scales, launches);
+      if (!refusal.empty()) gpu::scaled_mm(problem, out, launches);
+    });
   });
-  current.arrays.mark_written();
   return nb::str(refusal.c_str());
 }
 
@@ -333,7 +342,7 @@ void bind_operations(nb::module_& module) {
   binder.operations(ops::Operations{});
   binder.method<ops::ConvertScales, shape_of_values>("value_shape");
   binder.method<ops::ScaledMm, cost_of_gemm>("scaled_mm_cost");
-  binder.method<Rehearsal, rehearse>("rehearse_cublas_lt");
+  binder.method<ForcedCublasLt, force_cublas_lt>("force_cublas_lt");
   module.attr("FIELDS") = binder.fields;
 
   module.def("own_dtypes", own_dtypes, "format"_a.none());

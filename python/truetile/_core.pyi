@@ -16,6 +16,7 @@ class Plan:
     kernel: str | None
     reason: str
     two_cta: bool
+    scratch_bytes: int
     passed_over: dict[str, str]
     helpers: dict[str, str]
 class Cost:
@@ -80,7 +81,7 @@ class Operations:
     def value_shape(self, *, t: Parts = ...) -> Any: ...
     def scaled_mm_cost(self, *, a: Any = ..., b: Parts = ..., alpha: Any = ..., bias: Any = ...,
         out_dtype: Any = ..., fast: bool = ..., out: Any = ...) -> Any: ...
-    def rehearse_cublas_lt(self, *, a: Any = ..., b: Parts = ..., alpha: Any = ..., bias: Any = ...,
+    def force_cublas_lt(self, *, a: Any = ..., b: Parts = ..., alpha: Any = ..., bias: Any = ...,
         out_dtype: Any = ..., fast: bool = ..., out: Any = ...,
         block_scales: bool = ...) -> Any: ...
 def own_dtypes(format: object | None) -> list[str]: ...

@@ -32,19 +32,19 @@ inline constexpr auto kElementValues = [] {
   std::array<std::array<float, 256>, 4> values{};
   for (std::size_t format = 0; format < values.size(); ++format) {
     for (unsigned code = 0; code < values[format].size(); ++code) {
-      values[format][code] = decode(element_type(static_cast<kernels::Format>(format)), code);
+      values[format][code] = decode(element_type(static_cast<Format>(format)), code);
     }
   }
   return values;
 }();
 
-constexpr float decode_element(kernels::Format format, unsigned code) {
+constexpr float decode_element(Format format, unsigned code) {
   return kElementValues[static_cast<std::size_t>(format)][code];
 }
 
-constexpr float decode_scale(kernels::Format format, std::uint8_t code) {
-  return format == kernels::Format::nvfp4 ? decode_element(kernels::Format::mxfp8, code)
-                                          : std::bit_cast<float>(kernels::mx_scale_bits(code));
+constexpr float decode_scale(Format format, std::uint8_t code) {
+  return format == Format::nvfp4 ? decode_element(Format::mxfp8, code)
+                                 : std::bit_cast<float>(kernels::mx_scale_bits(code));
 }
 
 }  // namespace truetile

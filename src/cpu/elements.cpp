@@ -13,7 +13,7 @@ using std::uint16_t;
 using std::uint8_t;
 
 float unchanged(float value) { return value; }
-float from_e4m3(uint8_t code) { return decode_element(kernels::Format::mxfp8, code); }
+float from_e4m3(uint8_t code) { return decode_element(Format::mxfp8, code); }
 uint8_t to_e4m3(float value) { return encode(kernels::kE4M3, value); }
 
 template <auto kConvert, class From, class To>

@@ -5,7 +5,7 @@
 
 #include "base/checks.hpp"
 #include "base/text.hpp"
-#include "cuda/enqueue.hpp"
+#include "runtime/stream.hpp"
 
 namespace truetile::ops {
 
@@ -19,7 +19,9 @@ class HostCopy {
  public:
   HostCopy(const TensorView& tensor, const Execution& execution) : view_(tensor) {
     if (!tensor.device.is_cuda() || tensor.size() == 0) return;
-    cuda::enqueue(tensor.device, execution, [&](runtime::Stream& stream) { download(stream); });
+    const runtime::CurrentGpu current(tensor.device.index, execution.stream);
+    runtime::Stream stream(current.gpu(), execution.stream, &execution.scratch);
+    download(stream);
   }
   HostCopy(const HostCopy&) = delete;
   HostCopy& operator=(const HostCopy&) = delete;

@@ -22,6 +22,7 @@
 
 #include "base/checks.hpp"
 #include "base/float_mode.hpp"
+#include "dispatch/launches.hpp"
 #include "truetile/block_scaled.hpp"
 #include "truetile/plan.hpp"
 
@@ -173,7 +174,7 @@ void run(Op& op, const Problem& problem, const Execution& execution) {
     op.check_values(problem, execution);
   }
   if (tensors.device().is_cuda()) {
-    op.gpu(problem, execution);
+    launch(tensors.device(), execution, [&](Launches& launches) { op.gpu(problem, launches); });
   } else {
     in_default_float_mode([&] { op.cpu(problem); });
   }
@@ -192,7 +193,8 @@ Plan explain(Op op, const TargetOverride& target, const Settings& settings) {
   const auto problem = op.validate();
   const Device device = Tensors(op).device();
   for_each_result(op, [&](ops::Result& result) { give_placeholder(result, device); });
-  return op.plan(problem, device, target, settings);
+  return record(op.describe(problem), device, target, settings,
+                [&](Launches& launches) { op.gpu(problem, launches); });
 }
 
 }  // namespace truetile::dispatch

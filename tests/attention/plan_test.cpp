@@ -1,3 +1,5 @@
+#include "ops/attention/plan.hpp"
+
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -5,12 +7,28 @@
 #include <tuple>
 
 #include "ops/attention/api.hpp"
-#include "plan/attention_backward.hpp"
-#include "plan/attention_forward.hpp"
-#include "plan/attention_tiling.hpp"
 
-namespace truetile::plan {
+namespace truetile::gpu {
 namespace {
+
+using namespace dispatch;
+
+const Settings default_settings;
+
+template <class Interface>
+std::vector<const Interface*> candidates_of(const AttentionProblem& problem, const Target& target,
+                                            auto... families) {
+  Ranking<Interface> ranking = {target, default_settings};
+  (families(ranking, problem), ...);
+  std::vector<const Interface*> kernels(ranking.candidates.size());
+  for (std::size_t place = 0; place < kernels.size(); ++place) kernels[place] = &ranking[place];
+  return kernels;
+}
+
+bool may_fuse(const AttentionProblem& problem, const Target& target, auto... families) {
+  return std::ranges::any_of(candidates_of<BackwardKernel>(problem, target, families...),
+                             [](const auto* kernel) { return kernel->role.gives.dq; });
+}
 
 AttentionProblem problem_of(const AttentionShape& shape, const AttentionOptions& options = {}) {
   return ops::validate(shape, DType::bfloat16, options);
@@ -48,9 +66,7 @@ TEST(Band, TransposesToTheSamePairs) {
 }
 
 TEST(HeadSplit, GivesEachQueryHeadToOnePartOfItsGroup) {
-  const AttentionProblem problem = problem_of({1, 4096, 4096, 142, 2, 128, 128});
-  const auto split = split_heads(problem, rank_key_passes(problem, {90}, {}).front().config, 132);
-  ASSERT_EQ(split.parts, 5);
+  const kernels::HeadSplit split = {71, 5};
   int next = 0;
   for (unsigned part = 0; part < 2 * split.parts; ++part) {
     const kernels::Range heads = split.query_heads(part);
@@ -66,9 +82,7 @@ TEST(Planner, NeverFusesADeterministicBackward) {
   const auto fuses = [](bool deterministic) {
     const AttentionProblem problem =
         problem_of({1, 16384, 16384, 8, 8, 128, 128}, {.deterministic = deterministic});
-    return std::ranges::any_of(rank_key_passes(problem, {90}, {}), [](const auto& candidate) {
-      return pass_of(candidate.config) == kernels::sm90::Pass::fused;
-    });
+    return may_fuse(problem, {90}, sm90::rank_dkdv, sm80::rank_dkdv);
   };
   EXPECT_TRUE(fuses(false));
   EXPECT_FALSE(fuses(true));
@@ -76,7 +90,7 @@ TEST(Planner, NeverFusesADeterministicBackward) {
 
 TEST(Planner, FusesThePortableBackwardWhereTheTargetHasWhatItTakes) {
   const auto fuses = [](Target target, std::int64_t dim) {
-    return portable_fused(problem_of({1, 4096, 4096, 8, 8, dim, dim}), target).has_value();
+    return may_fuse(problem_of({1, 4096, 4096, 8, 8, dim, dim}), target, sm80::rank_dkdv);
   };
   EXPECT_FALSE(fuses({89}, 64));
   EXPECT_FALSE(fuses({.arch = 100, .ptx_arch = 80}, 64));
@@ -95,8 +109,8 @@ TEST(Catalogue, FitsTheSharedMemoryOfEachArchitecture) {
                                   {103, 227},
                                   {120, 99},
                                   {130, 99}}) {
-    for (const KernelSpec& spec : all_kernels(arch))
-      EXPECT_LE(spec.shared_bytes, kib * 1024) << spec.name << " on " << arch;
+    for (const Kernel* kernel : all_kernels({arch}))
+      EXPECT_LE(kernel->spec().shared_bytes, kib * 1024) << kernel->spec().name << " on " << arch;
   }
 }
 
@@ -104,9 +118,10 @@ TEST(TileOrder, VisitsEveryTileOnceAndEndsOnAShortOne) {
   for (const std::int64_t heads : {1, 7, 100, 333}) {
     const AttentionProblem problem =
         problem_of({3, 1000, 1000, heads, 1, 128, 128}, {.causal = true});
-    const auto config = std::get<ForwardConfig>(rank_forward(problem, {90}, {}).front().config);
+    Plan plan;
+    Launches launches(plan, {90}, default_settings, nullptr);
     const kernels::TileOrder order =
-        divide(problem, {false, config.cluster_queries()}, heads, {132, 50 << 20}).order;
+        schedule(problem, {false, 128}, heads, launches).schedule.order;
     std::set<std::tuple<int, int, int>> visited;
     for (unsigned index = 0; index < order.tiles; ++index) {
       const auto [batch, head, rank] = order.at(index);
@@ -118,44 +133,40 @@ TEST(TileOrder, VisitsEveryTileOnceAndEndsOnAShortOne) {
   }
 }
 
-bool holds(const auto& kernel, int dim, int value_dim) {
-  const auto large_enough = [&](const auto& dims) {
-    return dims.head_dim >= dim && dims.value_dim >= value_dim;
-  };
-  return kernel.index() == 0 ? large_enough(std::get<0>(kernel))
-                             : large_enough(std::get<1>(kernel).shape);
-}
-
 TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
+  const std::vector<const Kernel*> listed = all_kernels({90});
   std::set<std::string> names;
-  for (const KernelSpec& spec : all_kernels(90)) EXPECT_TRUE(names.insert(spec.name).second);
+  for (const Kernel* kernel : listed) EXPECT_TRUE(names.insert(kernel->spec().name).second);
   for (int dim = 8; dim <= 256; dim += 8) {
     for (int value_dim = 8; value_dim <= 256; value_dim += 8) {
       const AttentionProblem problem =
           problem_of({1, 4096, 4096, 8, 8, dim, value_dim}, {.softcap = dim % 16});
-      for (const auto& [config, reason, objection] : rank_forward(problem, {90}, {})) {
-        ASSERT_TRUE(holds(config, dim, value_dim));
-        ASSERT_TRUE(names.contains(spec_of(config).name));
-      }
-      for (const auto rank : {rank_key_passes, rank_query_passes}) {
-        for (const auto& [config, reason, objection] : rank(problem, {90}, {})) {
-          ASSERT_TRUE(holds(config, dim, value_dim));
-          ASSERT_TRUE(names.contains(spec_of(config).name));
-        }
-      }
+      const auto serves = [&](const auto* kernel) {
+        return kernel->variant.head_dim >= dim && kernel->variant.value_dim >= value_dim &&
+               std::ranges::count(listed, kernel) == 1;
+      };
+      ASSERT_TRUE(std::ranges::all_of(
+          candidates_of<ForwardKernel>(problem, {90}, sm90::rank_forward, sm80::rank_forward),
+          serves));
+      ASSERT_TRUE(std::ranges::all_of(
+          candidates_of<BackwardKernel>(problem, {90}, sm90::rank_dkdv, sm90::rank_dq,
+                                        sm80::rank_dkdv, sm80::rank_dq),
+          serves));
     }
   }
 }
 
 TEST(Planner, NeverOffersAClusterWhenTheyAreOff) {
-  const AttentionProblem problem = problem_of({1, 16384, 16384, 8, 8, 256, 256});
-  for (const auto& candidate : rank_forward(problem, {90}, {.two_cta = TwoCta::off})) {
-    EXPECT_EQ(candidate.objection.empty(), !traits_of(candidate.config).two_cta);
-  }
+  const Target hopper = {90};
+  const Settings settings = {.two_cta = TwoCta::off};
+  Ranking<ForwardKernel> ranking = {hopper, settings};
+  sm90::rank_forward(ranking, problem_of({1, 16384, 16384, 8, 8, 256, 256}));
+  for (const Candidate& candidate : ranking.candidates)
+    EXPECT_EQ(candidate.objection.empty(), !candidate.kernel->traits.two_cta);
 }
 
 TEST(Rules, ApplyToTheirVariantArchitectureAndCompilersAlone) {
-  const std::array rules = {Rule{kSm90, true, 90, {12, 4}, {12, 9}, "slow"}};
+  const std::array rules = {Rule{&kSm90, true, 90, {12, 4}, {12, 9}, "slow"}};
   const auto verdict = [&](bool two_cta, std::optional<CompilerVersion> compiler) {
     return objection({kSm90, two_cta}, {90, compiler}, {.two_cta = TwoCta::on}, rules);
   };
@@ -170,10 +181,14 @@ TEST(Rules, ApplyToTheirVariantArchitectureAndCompilersAlone) {
 TEST(Rules, EachRuleOfTheTableTakesEffect) {
   for (const Rule& rule : rule_table()) {
     const int arch = rule.arch == kEveryArch ? 86 : rule.arch;
-    EXPECT_EQ(objection({rule.family, true}, {arch, rule.last}, {}), rule.reason);
-    EXPECT_EQ(objection({rule.family, true}, {arch, {{13, 0}}}, {}), "");
+    EXPECT_EQ(
+        objection({rule.family != nullptr ? *rule.family : kPortable, true}, {arch, rule.last}, {}),
+        rule.reason);
+    EXPECT_EQ(
+        objection({rule.family != nullptr ? *rule.family : kPortable, true}, {arch, {{13, 0}}}, {}),
+        "");
   }
 }
 
 }  // namespace
-}  // namespace truetile::plan
+}  // namespace truetile::gpu

@@ -2,18 +2,15 @@
 
 #include <array>
 
-#include "cuda/gemm_trial.hpp"
-#include "ops/gemm/problem.hpp"
-#include "plan/scaled_mm.hpp"
+#include "ops/gemm/sm90_cost.hpp"
 #include "support.hpp"
 
-namespace truetile {
+namespace truetile::gpu::sm90 {
 namespace {
 
 using std::int64_t;
 
-constexpr auto kFp4 = kernels::Format::mxfp4;
-constexpr plan::Target kHopper = {.arch = 90};
+constexpr dispatch::Target kHopper = {.arch = 90};
 
 ScaledMmProblem gemm_problem_of(int64_t m, int64_t n, int64_t k) {
   const auto operand = [&](int64_t rows) {
@@ -22,37 +19,33 @@ ScaledMmProblem gemm_problem_of(int64_t m, int64_t n, int64_t k) {
   return {.m = m, .n = n, .k = k, .a = operand(m), .b = operand(n)};
 }
 
-plan::GemmGrid grid_of(const ScaledMmProblem& problem) {
-  const auto config =
-      std::get<plan::GemmConfig>(plan::rank_exact(problem, kHopper, {}).front().config);
-  const int splits = plan::best_splits(problem, config, kHopper.multiprocessors);
-  return plan::gemm_grid(problem, config, splits, kHopper.multiprocessors);
+GemmGrid grid_of(const ScaledMmProblem& problem) {
+  const GemmConfig config =
+      problem.m <= 16 ? skinny_gemm(problem.b.format) : best_wide_gemm(problem, kHopper.sms);
+  return gemm_grid(problem, config, best_splits(problem, config, kHopper.sms), kHopper.sms);
 }
 
 TEST(GemmPlan, FewTokensFillTheGpu) {
   for (const int64_t n : {1024, 2880, 4096, 7168, 14336, 128256}) {
-    EXPECT_GE(grid_of(gemm_problem_of(16, n, 7168)).blocks, 115) << n;
-    EXPECT_GE(grid_of(gemm_problem_of(64, n, 7168)).blocks, 56) << n;
+    EXPECT_GE(grid_of(gemm_problem_of(16, n, 7168)).ctas, 115) << n;
+    EXPECT_GE(grid_of(gemm_problem_of(64, n, 7168)).ctas, 56) << n;
   }
 }
 
-TEST(GemmPlan, PassesCoverTheFeaturesWithNoEmptyBlock) {
+TEST(GemmPlan, PassesCoverTheFeaturesWithNoEmptyCta) {
   for (int64_t n = 1; n < 40000; n += 37) {
-    const plan::GemmGrid grid = grid_of(gemm_problem_of(1, n, 128));
+    const GemmGrid grid = grid_of(gemm_problem_of(1, n, 128));
     ASSERT_LE(grid.pass_features, kernels::sm90::kSkinnyFeatures) << n;
     ASSERT_EQ(grid.pass_features % 8, 0) << n;
-    ASSERT_LT((grid.blocks - 1) * grid.pass_features, n);
+    ASSERT_LT((grid.ctas - 1) * grid.pass_features, n);
   }
 }
 
 kernels::FoldParams fold_of(int m, int n, int k) {
   const ScaledMmProblem problem = gemm_problem_of(m, n, k);
-  const plan::GemmConfig config = plan::fp8_gemm(2);
-  const plan::FoldOrder order = plan::fold_order(
-      problem, config, plan::gemm_grid(problem, config, 1, kHopper.multiprocessors));
-  return {.operands = {{.rows = m}, {.rows = n}},
-          .leading_tokens = order.leading_tokens,
-          .early_rows = order.early_rows};
+  kernels::FoldParams params = {.operands = {{.rows = m}, {.rows = n}}};
+  order_folding(params, problem, fp8_gemm(2), gemm_grid(problem, fp8_gemm(2), 1, kHopper.sms));
+  return params;
 }
 
 TEST(GemmPlan, EachRowHasOnePlaceAndTheEarlyOnesLeadTheirOperand) {
@@ -72,7 +65,7 @@ TEST(GemmPlan, EachRowHasOnePlaceAndTheEarlyOnesLeadTheirOperand) {
   }
 }
 
-TEST(GemmPlan, OnlyRowsOfLaterWavesAreFoldedUnderTheProduct) {
+TEST(GemmPlan, OnlyRowsOfLaterWavesAreFoldedUnderTheGemm) {
   EXPECT_EQ(fold_of(2048, 2048, 8192).early_rows, 2 * 2048);
   EXPECT_EQ(fold_of(8192, 8192, 1024).early_rows, 2 * 8192);
   EXPECT_EQ(fold_of(8192, 8192, 8192).early_rows_of(0), 2048);
@@ -81,13 +74,15 @@ TEST(GemmPlan, OnlyRowsOfLaterWavesAreFoldedUnderTheProduct) {
 }
 
 TEST(GemmPlan, SumsTooLongForTheFastRoutesBoundAreExact) {
-  const auto folds = [](int64_t k) {
-    ScaledMmProblem problem = gemm_problem_of(4096, 4096, k);
-    problem.fast = true;
-    return !plan::rank_fp8(problem, kHopper, {}).empty();
-  };
-  EXPECT_TRUE(folds(1 << 20));
-  EXPECT_FALSE(folds((1 << 20) + 32));
+  EXPECT_TRUE(folding_pays(gemm_problem_of(4096, 4096, 1 << 20), kHopper.sms));
+  EXPECT_FALSE(folding_pays(gemm_problem_of(4096, 4096, (1 << 20) + 32), kHopper.sms));
+}
+
+std::vector<GemmCase> cases_of(const std::string& name) {
+  const auto kernels = dispatch::kernels_of({"scaled_mm"}, kHopper, {});
+  const auto found =
+      std::ranges::find(kernels, name, [](const Kernel* each) { return each->spec().name; });
+  return dynamic_cast<const GemmKernel&>(*kernels.at(found - kernels.begin())).cases();
 }
 
 TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
@@ -103,18 +98,16 @@ TEST(GemmSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
     std::fill_n(static_cast<char*>(out.data) + problem.n * size_of(out.dtype), size_of(out.dtype),
                 0);
   };
-  const auto check = [&](const auto& config) {
-    EXPECT_EQ(cuda::try_gemm(on_host, config, right), "");
-    EXPECT_NE(cuda::try_gemm(on_host, config, drops_the_bias), "");
-    EXPECT_NE(cuda::try_gemm(on_host, config, writes_past_a_row), "");
-  };
-  check(plan::skinny_gemm(kFp4));
-  check(plan::wide_gemm(kFp4, 32, 1));
-  check(plan::PortableGemmConfig{kFp4, 16});
-  check(plan::CublasLtGemm{kernels::Format::nvfp4, kernels::Format::nvfp4, true});
+  for (const char* const name :
+       {"sm90_gemm_skinny_mxfp4_m16", "sm90_gemm_wide_nvfp4_m32", "sm80_gemm_mxfp4_m16"}) {
+    EXPECT_EQ(check_gemm(on_host, cases_of(name), right), "");
+    EXPECT_NE(check_gemm(on_host, cases_of(name), drops_the_bias), "");
+    EXPECT_NE(check_gemm(on_host, cases_of(name), writes_past_a_row), "");
+  }
   // It multiplies operands that it should have left to the exact route.
-  EXPECT_NE(cuda::try_gemm(on_host, plan::fp8_gemm(1), right).find("M 130"), std::string::npos);
+  EXPECT_NE(check_gemm(on_host, cases_of("sm90_gemm_fp8_m256"), right).find("M 130"),
+            std::string::npos);
 }
 
 }  // namespace
-}  // namespace truetile
+}  // namespace truetile::gpu::sm90

@@ -173,17 +173,17 @@ def test_the_portable_kernel_serves_blackwell_when_the_library_cannot(fake_gpu, 
     assert "cuBLASLt failed to choose a kernel: a fake status" in error
 
 
-def rehearse(a, b, out, *, block_scales=False, alpha=None, bias=None):
+def force(a, b, out, *, block_scales=False, alpha=None, bias=None):
     """Returns why cuBLASLt did not serve."""
     backend, left, right = operands(a, b)
-    return backend.direct.rehearse_cublas_lt(
+    return backend.direct.force_cublas_lt(
         a=left, b=right, alpha=alpha, bias=bias, out=out, block_scales=block_scales
     )
 
 
-def test_a_rehearsal_needs_a_gpu():
+def test_forcing_it_needs_a_gpu():
     with pytest.raises(tt.InvalidArgument, match="a and b must be on a GPU"):
-        rehearse(*random_operands("cpu", 8, 8, 32), torch.empty(8, 8))
+        force(*random_operands("cpu", 8, 8, 32), torch.empty(8, 8))
 
 
 def whole_numbers(rows, k, format, global_scale=None):
@@ -217,7 +217,7 @@ def test_a_product_with_alpha_global_scales_and_bias(left, right, out_dtype):
         bias = torch.randn(n, 2, dtype=bias_dtype, device="cuda")[:, 1]
         for options in ({"alpha": 0.3}, {"alpha": torch.tensor(-0.7, device="cuda"), "bias": bias}):
             around = nans(m + 1, n + 16, out_dtype)
-            assert rehearse(a, b, around[:m, :n], **options) == ""
+            assert force(a, b, around[:m, :n], **options) == ""
             assert_accurate(around[:m, :n], a, b, **options)
             assert around[m].isnan().all()
             assert around[:, n:].isnan().all()
@@ -247,7 +247,7 @@ def test_the_library_gets_swizzled_scales_padded_with_zeros(monkeypatch, swizzle
         return scratch[-1]
 
     monkeypatch.setattr(TorchLibrary, "empty", recording)
-    assert rehearse(a, b, nans(141, 272)) == ""
+    assert force(a, b, nans(141, 272)) == ""
     scales = torch.cat([each.scales.view(torch.uint8).flatten() for each in wanted])
     assert torch.equal(scratch[0][: len(scales)], scales)
 
@@ -264,8 +264,8 @@ def test_first_use_during_capture_and_replays_on_new_values():
         alpha, out, checked = torch.ones((), device="cuda"), nans(300, 512), nans(300, 512)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            rehearse(a, b, checked, alpha=alpha, block_scales=True)
-            assert rehearse(a, b, out, alpha=alpha) == ""
+            force(a, b, checked, alpha=alpha, block_scales=True)
+            assert force(a, b, out, alpha=alpha) == ""
         for value in (1.0, -0.25):
             a.data.copy_(whole_numbers(300, 1024, "mxfp8").data)
             alpha.fill_(value)
@@ -284,7 +284,7 @@ def test_eight_threads_on_streams_of_their_own():
 
     def work(problem):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return rehearse(problem[0], b, problem[1])
+            return force(problem[0], b, problem[1])
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(work, problems)) == {""}
@@ -298,7 +298,7 @@ def test_eight_threads_on_streams_of_their_own():
 def test_block_scales_are_served_on_blackwell_and_fall_through_quietly_before(left, right):
     a, b = random_operands("cuda", 300, 264, 672, left, right, "a")
     out = nans(300, 264)
-    refusal = rehearse(a, b, out, block_scales=True)
+    refusal = force(a, b, out, block_scales=True)
     assert_accurate(out, a, b)
     if torch.cuda.get_device_capability() < (10, 0):
         assert "cuBLASLt refuses" in refusal
@@ -320,9 +320,9 @@ def test_a_refused_call_falls_through_and_the_next_is_served(format, first, bias
     a, b = random_operands("cuda", 144, 256, 256, format, format)
     options = {"bias": torch.randn(256, dtype=bias_dtype, device="cuda")} if bias_dtype else {}
     out = nans(144, 272)[:, first : first + 256]
-    assert reason in rehearse(a, b, out, **options)
+    assert reason in force(a, b, out, **options)
     assert_accurate(out, a, b, **options)
-    assert rehearse(*(whole_numbers(256, 256, "mxfp8"),) * 2, nans(256, 256)) == ""
+    assert force(*(whole_numbers(256, 256, "mxfp8"),) * 2, nans(256, 256)) == ""
 
 
 @pytest.mark.gpu
@@ -330,7 +330,7 @@ def test_a_refused_call_falls_through_and_the_next_is_served(format, first, bias
 def test_a_sum_that_needs_parts_falls_through(dtype):
     a, b = random_operands("cuda", 144, 64, PART_DEPTHS[dtype] + 32)
     out = nans(144, 64, dtype)
-    assert "summed in parts" in rehearse(a, b, out)
+    assert "summed in parts" in force(a, b, out)
     assert_accurate(out, a, b)
 
 
@@ -348,7 +348,7 @@ def test_without_the_library(setting, outcome):
 
         (a, b), out = random_operands("cuda", 144, 256, 256), nans(144, 256)
         try:
-            print(rehearse(a, b, out, block_scales=True))
+            print(force(a, b, out, block_scales=True))
             assert_accurate(out, a, b)
         except tt.Unsupported as error:
             print("raised", error)

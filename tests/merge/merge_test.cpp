@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "cuda/merge_trial.hpp"
 #include "ops/merge/problem.hpp"
 #include "support.hpp"
 
@@ -67,8 +66,8 @@ TEST_F(Merge, RefusesBadResults) {
 
 // The CPU back end, and faulty versions of it, stand in for the kernels.
 TEST(MergeSelfCheck, PassesRightKernels) {
-  EXPECT_EQ(cuda::try_merge(on_host, cpu::merge_attention), "");
-  EXPECT_EQ(cuda::try_merge_backward(on_host, cpu::merge_attention_backward), "");
+  EXPECT_EQ(gpu::check_merge(on_host, cpu::merge_attention), "");
+  EXPECT_EQ(gpu::check_merge_backward(on_host, cpu::merge_attention_backward), "");
 }
 
 TEST(MergeSelfCheck, CatchesWrongOnes) {
@@ -79,9 +78,9 @@ TEST(MergeSelfCheck, CatchesWrongOnes) {
     tensors.dlse.reset();
     cpu::merge_attention_backward(tensors);
   };
-  EXPECT_NE(cuda::try_merge(on_host, drop_a_part), "");
-  EXPECT_NE(cuda::try_merge(on_host, [](auto&&...) {}), "");
-  EXPECT_NE(cuda::try_merge_backward(on_host, drop_dlse), "");
+  EXPECT_NE(gpu::check_merge(on_host, drop_a_part), "");
+  EXPECT_NE(gpu::check_merge(on_host, [](auto&&...) {}), "");
+  EXPECT_NE(gpu::check_merge_backward(on_host, drop_dlse), "");
 }
 
 }  // namespace

@@ -1,14 +1,14 @@
 #include <gtest/gtest.h>
 
 #include "ops/mla/api.hpp"
-#include "plan/catalogue.hpp"
+#include "ops/mla/plan.hpp"
 
-namespace truetile::plan {
+namespace truetile::gpu {
 namespace {
 
 using std::int64_t;
 
-constexpr int kMultiprocessors = 132;
+constexpr int kSms = 132;
 
 struct Call {
   int64_t requests = 8;
@@ -36,20 +36,19 @@ MlaProblem mla_problem_of(const Call& call) {
   return problem;
 }
 
-MlaKernel choice_for(const Call& call) {
-  for (const auto& candidate : rank_mla(mla_problem_of(call), {90}, {.two_cta = call.two_cta})) {
-    if (candidate.objection.empty()) return candidate.config;
-  }
-  ADD_FAILURE() << "every kernel has an objection";
-  return {};
+const MlaKernel& choice_for(const Call& call) {
+  Plan plan;
+  const Settings settings = {.two_cta = call.two_cta};
+  Launches launches(plan, {90}, settings, nullptr);
+  return launches.choose(launches.rank<MlaKernel>(mla_problem_of(call), sm90::rank_mla));
 }
 
 std::string kernel_for(const Call& call) {
-  return spec_of(choice_for(call)).name.substr(std::string_view("sm90_mla_decode_").size());
+  return choice_for(call).spec().name.substr(std::string_view("sm90_mla_decode_").size());
 }
 
 PagedDivision division_of(const Call& call) {
-  return divide(mla_problem_of(call), choice_for(call), kMultiprocessors);
+  return choice_for(call).divide(mla_problem_of(call), kSms);
 }
 
 TEST(MlaRanking, FollowsTheRowsOfARequest) {
@@ -90,7 +89,7 @@ TEST(MlaDivision, GivesATeamAWorkerForEachTileOfARequest) {
   EXPECT_EQ(teams_and_size({.queries = 5, .heads = 64}), std::pair(26, 5));
 }
 
-TEST(MlaDivision, TakesTheQueueWhereSharesDoNotSuit) {
+TEST(MlaDivision, TakesTheDynamicSchedulerWhereStreamKDoesNotSuit) {
   EXPECT_GT(division_of({.requests = 256}).teams, 0);
   EXPECT_EQ(division_of({.requests = 257}).teams, 0);
   EXPECT_EQ(division_of({.num_splits = 4}).teams, 0);
@@ -119,4 +118,4 @@ TEST(MlaDivision, OneSplitNeedsNoScratchRows) {
 }
 
 }  // namespace
-}  // namespace truetile::plan
+}  // namespace truetile::gpu

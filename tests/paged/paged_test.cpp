@@ -4,9 +4,8 @@
 #include <bit>
 
 #include "base/floats.hpp"
-#include "cuda/cache_trial.hpp"
-#include "cuda/paged_trial.hpp"
 #include "ops/kvcache/problem.hpp"
+#include "ops/mla/plan.hpp"
 #include "ops/mla/problem.hpp"
 #include "ops/paged/problem.hpp"
 #include "support.hpp"
@@ -14,8 +13,14 @@
 namespace truetile {
 namespace {
 
+auto on_any_machine(auto backend) {
+  return [backend](const auto& problem, const AttentionOutputs& outputs, int /*sms*/) {
+    backend(problem, outputs);
+  };
+}
+
 TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
-  const cuda::PagedTrialShape shape = {DType::bfloat16, true, 64, 64, true};
+  const gpu::PagedVariant shape = {DType::bfloat16, true, 64, 64, true};
   const auto drops_the_value_scale = [](PagedProblem problem, const AttentionOutputs& outputs) {
     problem.v_scale = {};
     cpu::paged_attention(problem, outputs);
@@ -24,20 +29,19 @@ TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
     --problem.attention.reach.left;
     cpu::paged_attention(problem, outputs);
   };
-  EXPECT_EQ(cuda::try_paged(on_host, shape, cuda::on_any_machine(cpu::paged_attention)), "");
-  EXPECT_NE(cuda::try_paged(on_host, shape, cuda::on_any_machine(drops_the_value_scale)), "");
-  EXPECT_NE(cuda::try_paged(on_host, {DType::float16, false, 64, 64, false},
-                            cuda::on_any_machine(sees_one_key_too_few)),
+  EXPECT_EQ(gpu::check_paged(on_host, shape, on_any_machine(cpu::paged_attention)), "");
+  EXPECT_NE(gpu::check_paged(on_host, shape, on_any_machine(drops_the_value_scale)), "");
+  EXPECT_NE(gpu::check_paged(on_host, {DType::float16, false, 64, 64, false},
+                             on_any_machine(sees_one_key_too_few)),
             "");
 }
 
 TEST(MlaSelfCheck, PassesRightKernels) {
-  EXPECT_EQ(cuda::try_mla(on_host, {DType::bfloat16, false, false},
-                          cuda::on_any_machine(cpu::mla_decode)),
-            "");
   EXPECT_EQ(
-      cuda::try_mla(on_host, {DType::float16, true, true}, cuda::on_any_machine(cpu::mla_decode)),
+      gpu::check_mla(on_host, {DType::bfloat16, false, false}, on_any_machine(cpu::mla_decode)),
       "");
+  EXPECT_EQ(gpu::check_mla(on_host, {DType::float16, true, true}, on_any_machine(cpu::mla_decode)),
+            "");
 }
 
 TEST(MlaSelfCheck, CatchesWrongKernels) {
@@ -59,11 +63,11 @@ TEST(MlaSelfCheck, CatchesWrongKernels) {
     problem.table.lengths = {lengths.data()};
     cpu::mla_decode(problem, outputs);
   };
-  for (const cuda::MlaTrialShape shape :
-       {cuda::MlaTrialShape{DType::bfloat16, false, false}, {DType::float16, true, true}}) {
-    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(rounds_the_scale)), "");
-    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(ignores_q_pe)), "");
-    EXPECT_NE(cuda::try_mla(on_host, shape, cuda::on_any_machine(sees_one_key_too_few)), "");
+  for (const gpu::MlaVariant shape :
+       {gpu::MlaVariant{DType::bfloat16, false, false}, {DType::float16, true, true}}) {
+    EXPECT_NE(gpu::check_mla(on_host, shape, on_any_machine(rounds_the_scale)), "");
+    EXPECT_NE(gpu::check_mla(on_host, shape, on_any_machine(ignores_q_pe)), "");
+    EXPECT_NE(gpu::check_mla(on_host, shape, on_any_machine(sees_one_key_too_few)), "");
   }
 }
 
@@ -72,13 +76,13 @@ TEST(AppendSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
     problem.k.scale = {};
     cpu::append_kv(problem);
   };
-  EXPECT_EQ(cuda::try_append(on_host, cpu::append_kv), "");
-  EXPECT_NE(cuda::try_append(on_host, drops_the_key_scales), "");
+  EXPECT_EQ(gpu::check_append(on_host, cpu::append_kv), "");
+  EXPECT_NE(gpu::check_append(on_host, drops_the_key_scales), "");
 }
 
 TEST(CacheStepSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   const auto with = [](auto spoil) {
-    return cuda::try_cache_step(on_host, [&](KvCacheProblem problem, auto scratch) {
+    return gpu::check_cache_step(on_host, [&](KvCacheProblem problem, auto scratch) {
       spoil(problem);
       cpu::step_cache(problem, scratch);
     });

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/minifloats.hpp"
-#include "cuda/quantize_trial.hpp"
 #include "ops/quantize/problem.hpp"
 #include "support.hpp"
 
@@ -18,8 +17,8 @@ using kernels::Minifloat;
 TEST(Minifloats, DecodeToTheirDefiningValues) {
   constexpr std::array kFp4 = {0.F, 0.5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F};
   for (unsigned code = 0; code < kFp4.size(); ++code) {
-    EXPECT_EQ(decode_element(kernels::Format::mxfp4, code), kFp4[code]);
-    EXPECT_EQ(decode_element(kernels::Format::nvfp4, code | 0xf8), -kFp4[code]);
+    EXPECT_EQ(decode_element(Format::mxfp4, code), kFp4[code]);
+    EXPECT_EQ(decode_element(Format::nvfp4, code | 0xf8), -kFp4[code]);
   }
   EXPECT_EQ(decode(kE4M3, 0x01), 0x1p-9F);
   EXPECT_EQ(decode(kE4M3, 0xfe), -448);
@@ -31,10 +30,10 @@ TEST(Minifloats, DecodeToTheirDefiningValues) {
 }
 
 TEST(Minifloats, ScalesReachTheirEnds) {
-  EXPECT_EQ(decode_scale(kernels::Format::mxfp8, 0), 0x1p-127F);
-  EXPECT_EQ(decode_scale(kernels::Format::mxfp8, 254), 0x1p127F);
-  EXPECT_TRUE(std::isnan(decode_scale(kernels::Format::mxfp4, 255)));
-  EXPECT_EQ(decode_scale(kernels::Format::nvfp4, 0x7e), 448);
+  EXPECT_EQ(decode_scale(Format::mxfp8, 0), 0x1p-127F);
+  EXPECT_EQ(decode_scale(Format::mxfp8, 254), 0x1p127F);
+  EXPECT_TRUE(std::isnan(decode_scale(Format::mxfp4, 255)));
+  EXPECT_EQ(decode_scale(Format::nvfp4, 0x7e), 448);
 }
 
 TEST(Minifloats, RoundToNearestEvenAndSaturate) {
@@ -60,7 +59,7 @@ TEST(DequantizeRow, StartsInsideAByteAndCrossesBlocks) {
   std::array<std::uint8_t, 2> scales = {127, 129};
   const Quantized matrix = {TensorView::contiguous(data.data(), DType::uint8, {1, 17}),
                             TensorView::contiguous(scales.data(), DType::uint8, {1, 2}),
-                            kernels::Format::mxfp4};
+                            Format::mxfp4};
   std::array<float, 3> values{};
   cpu::dequantize_row(matrix, 0, 31, 3, values.data());
   EXPECT_EQ(values, (std::array{1.F, 1.5F * 4, -6.F * 4}));
@@ -68,10 +67,10 @@ TEST(DequantizeRow, StartsInsideAByteAndCrossesBlocks) {
 
 TEST(QuantizeSelfCheck, PassesRightKernels) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
-    EXPECT_EQ(cuda::try_quantize(on_host, dtype, cpu::quantize), "");
+    EXPECT_EQ(gpu::check_quantize(on_host, dtype, cpu::quantize), "");
   }
-  EXPECT_EQ(cuda::try_dequantize(on_host, cpu::dequantize), "");
-  EXPECT_EQ(cuda::try_convert_scales(on_host, cpu::convert_scales), "");
+  EXPECT_EQ(gpu::check_dequantize(on_host, cpu::dequantize), "");
+  EXPECT_EQ(gpu::check_convert_scales(on_host, cpu::convert_scales), "");
 }
 
 TEST(QuantizeSelfCheck, CatchesWrongOnes) {
@@ -86,9 +85,9 @@ TEST(QuantizeSelfCheck, CatchesWrongOnes) {
     cpu::convert_scales(tensor, out);
     ++static_cast<std::uint8_t*>(out.data)[out.size()];
   };
-  EXPECT_NE(cuda::try_quantize(on_host, DType::bfloat16, always_round_up), "");
-  EXPECT_NE(cuda::try_dequantize(on_host, drop_the_global_scale), "");
-  EXPECT_NE(cuda::try_convert_scales(on_host, write_past_the_end), "");
+  EXPECT_NE(gpu::check_quantize(on_host, DType::bfloat16, always_round_up), "");
+  EXPECT_NE(gpu::check_dequantize(on_host, drop_the_global_scale), "");
+  EXPECT_NE(gpu::check_convert_scales(on_host, write_past_the_end), "");
 }
 
 }  // namespace

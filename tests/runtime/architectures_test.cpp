@@ -4,10 +4,9 @@
 #include <cmath>
 
 #include "base/minifloats.hpp"
-#include "plan/catalogue.hpp"
-#include "plan/operations.hpp"
+#include "dispatch/kernel.hpp"
 
-namespace truetile::plan {
+namespace truetile::dispatch {
 namespace {
 
 int ptx_arch(int arch, CompilerVersion compiler, bool stands_in = false) {
@@ -29,16 +28,7 @@ TEST(Ptx, ServesWhereTheCompilerOrWeDoNotKnowTheGpu) {
 TEST(Ptx, NeverCarriesHoppersKernels) {
   const Target stand_in = {.arch = 90, .ptx_arch = 90};
   EXPECT_NE(objection({kSm90}, stand_in, {}), "");
-  EXPECT_EQ(all_kernels(stand_in, {}).size(), all_kernels(121).size());
-}
-
-TEST(Operations, OwnEveryKernel) {
-  const std::vector<std::string> operations = operation_names();
-  for (const KernelSpec& spec : all_kernels(90)) {
-    EXPECT_TRUE(std::ranges::any_of(operations, [&](const std::string& operation) {
-      return serves(spec.name, operation) || helps(spec.name, operation);
-    })) << spec.name;
-  }
+  EXPECT_EQ(all_kernels(stand_in, {}).size(), all_kernels({121}).size());
 }
 
 // By the definition of the format.
@@ -86,4 +76,4 @@ TEST(BeforeSm89, Fp8RoundsToNearestEvenAndSaturates) {
 }
 
 }  // namespace
-}  // namespace truetile::plan
+}  // namespace truetile::dispatch

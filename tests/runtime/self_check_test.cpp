@@ -2,28 +2,22 @@
 // kernels.
 #include <gtest/gtest.h>
 
-#include <algorithm>
+#include "ops/attention/plan.hpp"
+#include "support.hpp"
 
-#include "cuda/attention_trial.hpp"
-#include "cuda/registry.hpp"
-#include "ops/attention/problem.hpp"
-
-namespace truetile::cuda {
+namespace truetile::gpu {
 namespace {
 
 using Sabotage = void (*)(AttentionProblem&, AttentionOutputs&);
 
+constexpr AttentionVariant kVariant = {kernels::Element::bfloat16, 32, 32, false, true, true};
+
 bool passes(Sabotage sabotage) {
-  const plan::ForwardConfig config = {
-      .head_dim = 32, .value_dim = 32, .softcap = true, .alibi = true};
-  return std::ranges::all_of(forward_trials(config), [&](AttentionTrial trial) {
-    const auto backend = [&](AttentionProblem problem, const auto& inputs,
-                             AttentionOutputs outputs) {
-      sabotage(problem, outputs);
-      cpu::attention_forward(problem, inputs, outputs);
-    };
-    return trial.check_forward(nullptr, backend).empty();
-  });
+  const auto backend = [&](AttentionProblem problem, const auto& inputs, AttentionOutputs outputs) {
+    sabotage(problem, outputs);
+    cpu::attention_forward(problem, inputs, outputs);
+  };
+  return check_forward(on_host, kVariant, backend).empty();
 }
 
 TEST(SelfCheck, PassesARightKernel) {
@@ -48,14 +42,11 @@ TEST(SelfCheck, CatchesUnwrittenResults) {
 }
 
 bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
-  const plan::BackwardConfig config = {.head_dim = 32, .value_dim = 32, .modifies_scores = true};
-  return std::ranges::all_of(backward_trials(config), [&](AttentionTrial trial) {
-    const auto backend = [&](AttentionProblem problem, AttentionBackward tensors) {
-      sabotage(problem, tensors);
-      cpu::attention_backward(problem, tensors);
-    };
-    return trial.check_backward(nullptr, {}, backend).empty();
-  });
+  const auto backend = [&](AttentionProblem problem, AttentionBackward tensors) {
+    sabotage(problem, tensors);
+    cpu::attention_backward(problem, tensors);
+  };
+  return check_backward(on_host, kVariant, {}, backend).empty();
 }
 
 TEST(BackwardSelfCheck, PassesARightKernel) {
@@ -77,16 +68,10 @@ TEST(BackwardSelfCheck, CatchesUnwrittenGradients) {
   EXPECT_FALSE(passes_backward([](auto&, auto& tensors) { tensors.gradients.dsinks.reset(); }));
 }
 
-TEST(Registry, RemembersARefusalButNotAnAccident) {
-  Registry<int> registry;
-  const auto accident = []() -> Admission { throw Error("out of memory"); };
-  EXPECT_THROW(registry.get(0, 7, accident), Error);
-  EXPECT_EQ(registry.failure(0, 7), "");
-  registry.get(0, 7, [] { return Admission{{}, "wrong"}; });
-  EXPECT_FALSE(registry.get(0, 7, accident).kernel);
-  EXPECT_EQ(registry.failure(0, 7), "wrong");
-  EXPECT_EQ(registry.failure(1, 7), "");
+TEST(SelfCheck, CatchesAWriteOutsideTheResults) {
+  EXPECT_FALSE(
+      passes([](auto&, auto& outputs) { static_cast<float*>(outputs.lse->data)[-1] = 0; }));
 }
 
 }  // namespace
-}  // namespace truetile::cuda
+}  // namespace truetile::gpu

@@ -6,8 +6,6 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "cuda/attention_backward.hpp"
-#include "cuda/attention_forward.hpp"
 #include "dispatch/host_copy.hpp"
 
 namespace truetile::ops {
@@ -342,8 +340,8 @@ void Attention::cpu(const AttentionProblem& problem) const {
   cpu::attention_forward(problem, batched(inputs), batched_outputs(*this));
 }
 
-void Attention::gpu(const AttentionProblem& problem, const Execution& execution) const {
-  cuda::attention_forward(problem, batched(inputs), batched_outputs(*this), execution);
+void Attention::gpu(const AttentionProblem& problem, gpu::Launches& launches) const {
+  gpu::attention_forward(problem, batched(inputs), batched_outputs(*this), launches);
 }
 
 AttentionProblem AttentionBackwardPass::validate() {
@@ -374,8 +372,8 @@ void AttentionBackwardPass::cpu(const AttentionProblem& problem) const {
   cpu::attention_backward(problem, batched_tensors(*this));
 }
 
-void AttentionBackwardPass::gpu(const AttentionProblem& problem, const Execution& execution) const {
-  cuda::attention_backward(problem, batched_tensors(*this), execution);
+void AttentionBackwardPass::gpu(const AttentionProblem& problem, gpu::Launches& launches) const {
+  gpu::attention_backward(problem, batched_tensors(*this), launches);
 }
 
 }  // namespace truetile::ops

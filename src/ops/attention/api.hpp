@@ -102,10 +102,8 @@ struct Attention : AttentionArguments {
 
   AttentionProblem validate();
   static std::string describe(const AttentionProblem& problem);
-  Plan plan(const AttentionProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const AttentionProblem& problem) const;
-  void gpu(const AttentionProblem& problem, const Execution& execution) const;
+  void gpu(const AttentionProblem& problem, gpu::Launches& launches) const;
 };
 
 struct AttentionBackwardPass : AttentionArguments {
@@ -132,10 +130,8 @@ struct AttentionBackwardPass : AttentionArguments {
 
   AttentionProblem validate();
   static std::string describe(const AttentionProblem& problem);
-  Plan plan(const AttentionProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const AttentionProblem& problem) const;
-  void gpu(const AttentionProblem& problem, const Execution& execution) const;
+  void gpu(const AttentionProblem& problem, gpu::Launches& launches) const;
 };
 
 struct VarlenAttention : Attention {

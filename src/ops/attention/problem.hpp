@@ -7,6 +7,7 @@
 
 #include "attention/params.hpp"
 #include "core/schedule.hpp"
+#include "dispatch/launches.hpp"
 #include "truetile/attention.hpp"
 
 namespace truetile {
@@ -66,3 +67,15 @@ void attention_forward(const AttentionProblem& problem, const AttentionInputs& i
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
+                       const AttentionOutputs& outputs, Launches& launches);
+void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
+                        Launches& launches);
+
+void list_attention_forward(KernelList& list);
+void list_attention_backward(KernelList& list);
+
+}  // namespace truetile::gpu

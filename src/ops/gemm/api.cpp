@@ -5,9 +5,7 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "cuda/scaled_mm.hpp"
 #include "ops/gemm/api.hpp"
-#include "truetile/rehearsal.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -31,9 +29,9 @@ Matrix validate_matrix(const char* name, std::span<const int64_t> shape, const c
 Matrix validate_a(const BlockScaled& a, ScaledMmProblem& problem) {
   const auto [quantized, values] = validate(a, kPartsOfA);
   require_same_device({"a", a.data}, {"b", problem.b.data});
-  const bool nvfp4 = problem.b.format == kernels::Format::nvfp4;
+  const bool nvfp4 = problem.b.format == Format::nvfp4;
   if ((a.format == Format::nvfp4) != nvfp4) {
-    fail("a has format ", name_of(a.format), " and b has ", format_name(problem.b.format), "; ",
+    fail("a has format ", name_of(a.format), " and b has ", name_of(problem.b.format), "; ",
          nvfp4 ? "nvfp4" : "mxfp8, mxfp8_e5m2, mxfp4", ", float16 and bfloat16 are accepted for a");
   }
   problem.a = quantized;
@@ -86,7 +84,7 @@ void validate_options(const ScaledMmOptions& options, ScaledMmProblem& problem) 
 }
 
 std::string describe_operand(const Quantized& operand) {
-  return text(operand.swizzled ? "swizzled " : "", format_name(operand.format));
+  return text(operand.swizzled ? "swizzled " : "", name_of(operand.format));
 }
 
 std::string describe_operand(const TensorView& operand) { return text(operand.dtype); }
@@ -136,8 +134,8 @@ std::string ScaledMm::describe(const ScaledMmProblem& problem) {
 
 void ScaledMm::cpu(const ScaledMmProblem& problem) const { cpu::scaled_mm(problem, output()); }
 
-void ScaledMm::gpu(const ScaledMmProblem& problem, const Execution& execution) const {
-  cuda::scaled_mm(problem, output(), execution);
+void ScaledMm::gpu(const ScaledMmProblem& problem, gpu::Launches& launches) const {
+  gpu::scaled_mm(problem, output(), launches);
 }
 
 }  // namespace truetile::ops
@@ -149,23 +147,6 @@ void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out, const Scaled
   ops::ScaledMm op = {inputs, options};
   op.out.view = out;
   dispatch::run(op, execution);
-}
-
-std::string rehearse_cublas_lt(const ScaledMmInputs& inputs, const TensorView& out,
-                               const ScaledMmOptions& options, bool block_scales,
-                               const Execution& execution) {
-  ops::ScaledMm op = {inputs, options};
-  op.out.view = out;
-  const ScaledMmProblem problem = op.validate();
-  dispatch::Tensors(op).require_no_aliasing();
-  const TensorView result = op.output();
-  const Quantized* const a = problem.quantized_a();
-  if (a == nullptr || a->format == kernels::Format::mxfp4 ||
-      problem.b.format == kernels::Format::mxfp4 || !result.device.is_cuda() ||
-      result.size() == 0 || problem.k == 0) {
-    fail("a and b must be on a GPU, not empty, and in mxfp8, mxfp8_e5m2 or nvfp4");
-  }
-  return cuda::rehearse_cublas_lt(problem, result, block_scales, execution);
 }
 
 std::array<std::int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs) {

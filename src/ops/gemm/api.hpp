@@ -33,10 +33,8 @@ struct ScaledMm {
 
   ScaledMmProblem validate();
   static std::string describe(const ScaledMmProblem& problem);
-  Plan plan(const ScaledMmProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const ScaledMmProblem& problem) const;
-  void gpu(const ScaledMmProblem& problem, const Execution& execution) const;
+  void gpu(const ScaledMmProblem& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

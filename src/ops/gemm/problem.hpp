@@ -41,3 +41,10 @@ namespace truetile::cpu {
 void scaled_mm(const ScaledMmProblem& problem, const TensorView& out);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+void scaled_mm(const ScaledMmProblem& problem, const TensorView& out, Launches& launches);
+void list_scaled_mm(KernelList& list);
+
+}  // namespace truetile::gpu

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/text.hpp"
-#include "cuda/kvcache.hpp"
 #include "dispatch/host_copy.hpp"
 #include "ops/kvcache/api.hpp"
 #include "ops/paged/api.hpp"
@@ -313,8 +312,8 @@ void KvCacheAttention::cpu(const KvCacheProblem& problem) const {
   cpu::kvcache_attention(problem, results.batched(batching()));
 }
 
-void KvCacheAttention::gpu(const KvCacheProblem& problem, const Execution& execution) const {
-  cuda::kvcache_attention(problem, results.batched(batching()), execution);
+void KvCacheAttention::gpu(const KvCacheProblem& problem, gpu::Launches& launches) const {
+  gpu::kvcache_attention(problem, results.batched(batching()), launches);
 }
 
 }  // namespace truetile::ops

@@ -49,10 +49,8 @@ struct KvCacheAttention {
   KvCacheProblem validate();
   void check_values(const KvCacheProblem& problem, const Execution& execution) const;
   static std::string describe(const KvCacheProblem& problem);
-  Plan plan(const KvCacheProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const KvCacheProblem& problem) const;
-  void gpu(const KvCacheProblem& problem, const Execution& execution) const;
+  void gpu(const KvCacheProblem& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

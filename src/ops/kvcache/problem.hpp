@@ -1,6 +1,9 @@
 // A validated call of kvcache_attention(), as the back ends see it.
 #pragma once
 
+#include <functional>
+
+#include "dispatch/self_check.hpp"
 #include "ops/paged/problem.hpp"
 #include "paged/params.hpp"
 
@@ -53,3 +56,15 @@ void step_cache(const KvCacheProblem& problem, KvCacheProblem::Scratch scratch);
 void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
+                       Launches& launches);
+void list_kvcache_attention(KernelList& list);
+
+// Says how a back end's results differ from those of the CPU; empty if no bit does.
+using CacheStepBackend = std::function<void(const KvCacheProblem&, KvCacheProblem::Scratch)>;
+std::string check_cache_step(const Placement& place, const CacheStepBackend& backend);
+
+}  // namespace truetile::gpu

@@ -1,7 +1,6 @@
 #include "ops/merge/api.hpp"
 
 #include "base/text.hpp"
-#include "cuda/merge.hpp"
 #include "ops/merge/problem.hpp"
 
 namespace truetile::ops {
@@ -89,9 +88,9 @@ void MergeAttention::cpu(const MergeProblem& problem) const {
   if (outs[0].view.size() > 0) cpu::merge_attention(problem, batched_part(out, lse, outs));
 }
 
-void MergeAttention::gpu(const MergeProblem& problem, const Execution& execution) const {
+void MergeAttention::gpu(const MergeProblem& problem, gpu::Launches& launches) const {
   if (outs[0].view.size() > 0)
-    cuda::merge_attention(problem, batched_part(out, lse, outs), execution);
+    gpu::merge_attention(problem, batched_part(out, lse, outs), launches);
 }
 
 MergeProblem MergeAttentionBackward::validate() {
@@ -117,9 +116,9 @@ void MergeAttentionBackward::cpu(const MergeProblem& problem) const {
   with_tensors(*this, problem, cpu::merge_attention_backward);
 }
 
-void MergeAttentionBackward::gpu(const MergeProblem& problem, const Execution& execution) const {
+void MergeAttentionBackward::gpu(const MergeProblem& problem, gpu::Launches& launches) const {
   with_tensors(*this, problem, [&](const MergeBackward& tensors) {
-    cuda::merge_attention_backward(tensors, execution);
+    gpu::merge_attention_backward(tensors, launches);
   });
 }
 

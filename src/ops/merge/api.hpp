@@ -25,7 +25,7 @@ struct MergeAttention {
 
   MergeProblem validate();
   void cpu(const MergeProblem& problem) const;
-  void gpu(const MergeProblem& problem, const Execution& execution) const;
+  void gpu(const MergeProblem& problem, gpu::Launches& launches) const;
 };
 
 struct MergeAttentionBackward {
@@ -49,7 +49,7 @@ struct MergeAttentionBackward {
 
   MergeProblem validate();
   void cpu(const MergeProblem& problem) const;
-  void gpu(const MergeProblem& problem, const Execution& execution) const;
+  void gpu(const MergeProblem& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "cuda/mla_decode.hpp"
 #include "ops/mla/api.hpp"
 #include "ops/paged/api.hpp"
 
@@ -147,8 +146,8 @@ std::string MlaDecode::describe(const MlaProblem& problem) {
 
 void MlaDecode::cpu(const MlaProblem& problem) const { cpu::mla_decode(problem, outputs()); }
 
-void MlaDecode::gpu(const MlaProblem& problem, const Execution& execution) const {
-  cuda::mla_decode(problem, outputs(), execution);
+void MlaDecode::gpu(const MlaProblem& problem, gpu::Launches& launches) const {
+  gpu::mla_decode(problem, outputs(), launches);
 }
 
 }  // namespace truetile::ops

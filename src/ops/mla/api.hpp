@@ -32,10 +32,8 @@ struct MlaDecode {
   MlaProblem validate();
   void check_values(const MlaProblem& problem, const Execution& execution) const;
   static std::string describe(const MlaProblem& problem);
-  Plan plan(const MlaProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const MlaProblem& problem) const;
-  void gpu(const MlaProblem& problem, const Execution& execution) const;
+  void gpu(const MlaProblem& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

@@ -18,3 +18,10 @@ namespace truetile::cpu {
 void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs, Launches& launches);
+void list_mla_decode(KernelList& list);
+
+}  // namespace truetile::gpu

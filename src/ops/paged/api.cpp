@@ -8,8 +8,6 @@
 #include "base/checked.hpp"
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
-#include "cuda/append_kv.hpp"
-#include "cuda/paged_attention.hpp"
 #include "dispatch/host_copy.hpp"
 #include "ops/paged/api.hpp"
 
@@ -309,8 +307,8 @@ void PagedAttention::cpu(const PagedProblem& problem) const {
   cpu::paged_attention(problem, results.batched(batching()));
 }
 
-void PagedAttention::gpu(const PagedProblem& problem, const Execution& execution) const {
-  cuda::paged_attention(problem, results.batched(batching()), execution);
+void PagedAttention::gpu(const PagedProblem& problem, gpu::Launches& launches) const {
+  gpu::paged_attention(problem, results.batched(batching()), launches);
 }
 
 AppendProblem AppendKv::validate() const {
@@ -351,8 +349,8 @@ void AppendKv::check_values(const AppendProblem&, const Execution& execution) co
 
 void AppendKv::cpu(const AppendProblem& problem) const { cpu::append_kv(problem); }
 
-void AppendKv::gpu(const AppendProblem& problem, const Execution& execution) const {
-  cuda::append_kv(problem, execution);
+void AppendKv::gpu(const AppendProblem& problem, gpu::Launches& launches) const {
+  gpu::append_kv(problem, launches);
 }
 
 }  // namespace truetile::ops

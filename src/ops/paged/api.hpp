@@ -84,10 +84,8 @@ struct PagedAttention {
   PagedProblem validate();
   void check_values(const PagedProblem& problem, const Execution& execution) const;
   static std::string describe(const PagedProblem& problem);
-  Plan plan(const PagedProblem& problem, Device device, const TargetOverride& target,
-            const Settings& settings) const;
   void cpu(const PagedProblem& problem) const;
-  void gpu(const PagedProblem& problem, const Execution& execution) const;
+  void gpu(const PagedProblem& problem, gpu::Launches& launches) const;
 };
 
 struct AppendKv {
@@ -108,7 +106,7 @@ struct AppendKv {
   AppendProblem validate() const;
   void check_values(const AppendProblem& problem, const Execution& execution) const;
   void cpu(const AppendProblem& problem) const;
-  void gpu(const AppendProblem& problem, const Execution& execution) const;
+  void gpu(const AppendProblem& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

@@ -68,3 +68,15 @@ void append_token(const AppendedRows& part, std::int64_t request, TokenIndex fro
 void append_kv(const AppendProblem& problem);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+// Every row of the caches starts on a multiple of 16 bytes and is one long, or the pool is empty.
+void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs,
+                     Launches& launches);
+void append_kv(const AppendProblem& problem, Launches& launches);
+
+void list_paged_attention(KernelList& list);
+void list_append_kv(KernelList& list);
+
+}  // namespace truetile::gpu

@@ -5,7 +5,6 @@
 
 #include "base/checked.hpp"
 #include "base/text.hpp"
-#include "cuda/quantize.hpp"
 
 namespace truetile::ops {
 namespace {
@@ -131,7 +130,7 @@ ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
   require_codes(scales, scales_dtype_of(tensor.format), tensor.format);
   require_same_device(scales, data);
 
-  const kernels::Format format = tensor.format;
+  const Format format = tensor.format;
   const TensorView bytes = is_split(tensor) ? join_blocks(data) : data.view;
   Shape values = validate_shape(data.name, shape_of(bytes));
   values.from_end(0) *= elements_per_byte(format);
@@ -183,8 +182,8 @@ void Quantize::cpu(const TensorView& problem) const {
   cpu::quantize(problem, out().tensor, rounding);
 }
 
-void Quantize::gpu(const TensorView& problem, const Execution& execution) const {
-  cuda::quantize(problem, out().tensor, rounding, execution);
+void Quantize::gpu(const TensorView& problem, gpu::Launches& launches) const {
+  gpu::quantize(problem, out().tensor, rounding, launches);
 }
 
 Quantized Dequantize::validate() {
@@ -198,8 +197,8 @@ void Dequantize::cpu(const Quantized& problem) const {
   cpu::dequantize(problem, with_rows(out.argument().view));
 }
 
-void Dequantize::gpu(const Quantized& problem, const Execution& execution) const {
-  cuda::dequantize(problem, with_rows(out.argument().view), execution);
+void Dequantize::gpu(const Quantized& problem, gpu::Launches& launches) const {
+  gpu::dequantize(problem, with_rows(out.argument().view), launches);
 }
 
 Quantized ConvertScales::validate() {
@@ -215,8 +214,8 @@ void ConvertScales::cpu(const Quantized& problem) const {
   cpu::convert_scales(problem, as_bytes(out.argument().view));
 }
 
-void ConvertScales::gpu(const Quantized& problem, const Execution& execution) const {
-  cuda::convert_scales(problem, as_bytes(out.argument().view), execution);
+void ConvertScales::gpu(const Quantized& problem, gpu::Launches& launches) const {
+  gpu::convert_scales(problem, as_bytes(out.argument().view), launches);
 }
 
 }  // namespace truetile::ops

@@ -48,7 +48,7 @@ struct Quantize {
   // The problem is x, as back ends take it.
   TensorView validate();
   void cpu(const TensorView& problem) const;
-  void gpu(const TensorView& problem, const Execution& execution) const;
+  void gpu(const TensorView& problem, gpu::Launches& launches) const;
 };
 
 struct Dequantize {
@@ -66,7 +66,7 @@ struct Dequantize {
 
   Quantized validate();
   void cpu(const Quantized& problem) const;
-  void gpu(const Quantized& problem, const Execution& execution) const;
+  void gpu(const Quantized& problem, gpu::Launches& launches) const;
 };
 
 struct ConvertScales {
@@ -82,7 +82,7 @@ struct ConvertScales {
 
   Quantized validate();
   void cpu(const Quantized& problem) const;
-  void gpu(const Quantized& problem, const Execution& execution) const;
+  void gpu(const Quantized& problem, gpu::Launches& launches) const;
 };
 
 }  // namespace truetile::ops

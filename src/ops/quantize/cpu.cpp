@@ -125,7 +125,7 @@ struct BlockScale {
 
 BlockScale choose_scale(std::span<const float> block, const Quantized& out, Rounding rounding) {
   const uint32_t largest = largest_bits(block, kernels::kNanBits);
-  if (out.format == kernels::Format::nvfp4) {
+  if (out.format == Format::nvfp4) {
     const float global = *out.global_scale;
     const uint8_t code =
         encode(kernels::kE4M3, kernels::nvfp4_scale(std::bit_cast<float>(largest), global));
@@ -135,8 +135,7 @@ BlockScale choose_scale(std::span<const float> block, const Quantized& out, Roun
   return {code, std::bit_cast<float>(kernels::mx_multiplier_bits(code))};
 }
 
-void encode_block(std::span<const float> block, float multiplier, kernels::Format format,
-                  uint8_t* bytes) {
+void encode_block(std::span<const float> block, float multiplier, Format format, uint8_t* bytes) {
   const kernels::Minifloat type = element_type(format);
   std::array<uint8_t, kLargestBlock> codes;
   std::ranges::transform(block, codes.begin(),
@@ -151,7 +150,7 @@ void encode_block(std::span<const float> block, float multiplier, kernels::Forma
 
 // Calls `step(block, column, values)` for the part of `values` that lies in each block.
 template <class Step>
-void for_each_block(kernels::Format format, int64_t column, std::span<float> values, Step step) {
+void for_each_block(Format format, int64_t column, std::span<float> values, Step step) {
   const int64_t size = block_size(format);
   for (int64_t block = column / size; !values.empty(); ++block) {
     const int64_t count = std::min((block + 1) * size - column, std::ssize(values));
@@ -163,7 +162,7 @@ void for_each_block(kernels::Format format, int64_t column, std::span<float> val
 
 void decode_row(const Quantized& matrix, int64_t row, int64_t first_column, float global_scale,
                 std::span<float> out) {
-  const kernels::Format format = matrix.format;
+  const Format format = matrix.format;
   for_each_block(format, first_column, out, [&](int64_t block, int64_t column, auto values) {
     const float scale = decode_scale(format, scale_at(matrix, row, block)) * global_scale;
     for (float& value : values) {
@@ -179,7 +178,7 @@ void decode_row(const Quantized& matrix, int64_t row, int64_t first_column, floa
 }  // namespace
 
 void quantize(const TensorView& x, const Quantized& out, Rounding rounding) {
-  if (out.format == kernels::Format::nvfp4) *out.global_scale = global_scale_of(x, out);
+  if (out.format == Format::nvfp4) *out.global_scale = global_scale_of(x, out);
   clear_padding(out);
   for_each_piece(out, [&](const Piece& piece) {
     piece.read(x);

@@ -1,22 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "core/format.hpp"
+#include "dispatch/self_check.hpp"
 #include "truetile/block_scaled.hpp"
 
 namespace truetile {
-
-inline std::string_view format_name(kernels::Format format) {
-  return name_of(static_cast<Format>(format));
-}
 
 // A validated BlockScaled, as back ends take it. Both tensors are uint8, have one rank of 2 or
 // more, and may have any strides.
 struct Quantized {
   TensorView data;    // (..., rows, bytes)
   TensorView scales;  // (..., rows, blocks), padded if swizzled
-  kernels::Format format = kernels::Format::mxfp8;
+  Format format = Format::mxfp8;
   bool swizzled = false;
   float* global_scale = nullptr;  // on the tensors' device; 1 if null
 
@@ -47,3 +45,23 @@ void dequantize_row(const Quantized& matrix, std::int64_t row, std::int64_t firs
 void convert_scales(const Quantized& tensor, const TensorView& out);
 
 }  // namespace truetile::cpu
+
+namespace truetile::gpu {
+
+// As on the CPU.
+void quantize(const TensorView& x, const Quantized& out, Rounding rounding, Launches& launches);
+void dequantize(const Quantized& tensor, const TensorView& out, Launches& launches);
+void convert_scales(const Quantized& tensor, const TensorView& out, Launches& launches);
+
+void list_quantize(KernelList& list);
+void list_convert_scales(KernelList& list);
+
+using QuantizeBackend = std::function<void(const TensorView&, const Quantized&, Rounding)>;
+using QuantizedReader = std::function<void(const Quantized&, const TensorView&)>;
+
+// Each says how a back end's bits differ from those of the CPU; empty if they do not.
+std::string check_quantize(const Placement& place, DType dtype, const QuantizeBackend& backend);
+std::string check_dequantize(const Placement& place, const QuantizedReader& backend);
+std::string check_convert_scales(const Placement& place, const QuantizedReader& backend);
+
+}  // namespace truetile::gpu

@@ -1,0 +1,210 @@
+// The small, awkward problems on which an attention kernel proves itself.
+#include <bit>
+#include <cmath>
+
+#include "base/text.hpp"
+#include "ops/attention/plan.hpp"
+
+namespace truetile::gpu {
+namespace {
+
+using std::int64_t;
+
+// Values lie in [-1, 1], so rounding P and both results moves an output by under 2^-7 in
+// bfloat16. In float16, and for the LSE, the approximate tanh of softcap sets the bound.
+constexpr float kBfloat16Tolerance = 1e-2F;
+constexpr float kTolerance = 4e-3F;
+// Relative to a gradient's largest element.
+constexpr float kGradientToleranceFactor = 2;
+constexpr float kSoftcap = 5;
+constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances
+constexpr float kLeastNormalHalf = 0x1p-14F;
+
+struct AttentionCase {
+  AttentionShape shape;
+  bool causal = false;
+  Window window = {};
+  bool sinks = false;
+  bool residual = false;
+  bool modified = false;  // with softcap and ALiBi, where a kernel takes them at run time
+  std::vector<int> query_offsets = {};  // of a packed batch
+  std::vector<int> key_offsets = {};
+};
+
+// Between them the cases use every auxiliary kernel that may be launched beside the main one.
+std::vector<AttentionCase> attention_cases(int dim, int value_dim) {
+  return {
+      // Unmasked blocks, more of them than stages, and a ragged last one. Rows are long enough
+      // for a self-check to sum them in parts, and to boost their P.
+      {.shape = {1, 333, 1101, 2, 1, dim, value_dim}},
+      // A window that makes warpgroups skip blocks at both ends, with padded dims and sinks.
+      {.shape = {2, 397, 529, 4, 2, dim - 8, value_dim - 8},
+       .window = {150, 21},
+       .sinks = true,
+       .residual = true,
+       .modified = true},
+      // So few keys that a KV head's query heads are split, unevenly.
+      {.shape = {1, 200, 190, 5, 1, dim, value_dim}, .causal = true},
+      // Packed: rows and whole tiles that see nothing, odd tile counts, empty sequences and gaps.
+      {.shape = {1, 809, 520, 3, 3, dim, value_dim},
+       .causal = true,
+       .residual = true,
+       .modified = true,
+       .query_offsets = {3, 604, 604, 605, 800},
+       .key_offsets = {0, 307, 311, 316, 517}},
+  };
+}
+
+AttentionProblem problem_of(const AttentionCase& each, const AttentionVariant& variant) {
+  const bool softcap = variant.softcap || (variant.chooses_scores && each.modified);
+  return {.shape = each.shape,
+          .dtype = dtype_of(variant.element),
+          .band = make_band(each.shape, each.causal, each.window),
+          // Logits with a spread of 3: a few keys dominate each row, so no error is averaged out.
+          .scale = 9 / std::sqrt(static_cast<float>(each.shape.head_dim)),
+          .softcap = softcap ? kSoftcap : 0,
+          .reach = reach_of(each.causal, each.window),
+          .dropout =
+              variant.dropout ? std::optional(kernels::DropoutParams::of(kDropout)) : std::nullopt};
+}
+
+class AttentionCheck {
+ public:
+  AttentionCheck(const AttentionCase& each, const AttentionVariant& variant)
+      : case_(each),
+        problem_(problem_of(each, variant)),
+        alibi_(variant.alibi || (variant.chooses_scores && each.modified)),
+        tolerance_(problem_.dtype == DType::float16 ? kTolerance : kBfloat16Tolerance),
+        check_(describe(problem_), each.shape.queries) {
+    const auto [batch, queries, keys, heads, kv_heads, dim, value_dim] = each.shape;
+    q_ = check_.add_random(problem_.dtype, {batch, queries, heads, dim});
+    k_ = check_.add_random(problem_.dtype, {batch, keys, kv_heads, dim});
+    v_ = check_.add_random(problem_.dtype, {batch, keys, kv_heads, value_dim});
+    out_ = check_.add(problem_.dtype, {batch, queries, heads, value_dim});
+    lse_ = check_.add(DType::float32, {batch, heads, queries});
+    residual_ = check_.add(DType::uint8, {batch, heads, each.residual ? queries : 0, value_dim});
+    sinks_ = check_.add_ramp(heads, 2);
+    slopes_ = check_.add_ramp(heads, 0.01F);
+    seed_ = check_.add(std::vector{0x12345678, static_cast<int>(0x87654321)});
+    query_offsets_ = check_.add(each.query_offsets);
+    key_offsets_ = check_.add(each.key_offsets);
+  }
+
+  std::string forward(const Placement& place, const ForwardBackend& backend) {
+    check_.expect("out", out_, {.absolute = tolerance_});
+    check_.expect("lse", lse_, {.absolute = kTolerance});
+    check_.ignore(residual_);
+    const std::string fault =
+        check_.run(place, forward_by(backend), forward_by(cpu::attention_forward));
+    return fault.empty() ? check_residual() : fault;
+  }
+
+  std::string backward(const Placement& place, Gradients compared, const BackwardBackend& backend) {
+    const CheckCase::Tensor dout = check_.add_like(out_);
+    const CheckCase::Tensor dlse = check_.add_like(lse_);
+    for (const CheckCase::Tensor& incoming : {dout, dlse})
+      check_.draw(incoming, 0, incoming.view.size());
+    const auto gradient = [&](const char* name, const CheckCase::Tensor& input, bool is_compared) {
+      const CheckCase::Tensor result = check_.add_like(input);
+      const float tolerance = input.view.dtype == DType::float32 ? kTolerance : tolerance_;
+      is_compared
+          ? check_.expect(name, result, {.of_largest = kGradientToleranceFactor * tolerance})
+          : check_.ignore(result);
+      return result;
+    };
+    const CheckCase::Tensor dq = gradient("dq", q_, compared.dq);
+    const CheckCase::Tensor dk = gradient("dk", k_, compared.dk_and_dv);
+    const CheckCase::Tensor dv = gradient("dv", v_, compared.dk_and_dv);
+    const CheckCase::Tensor dsinks = gradient("dsinks", sinks_, true);
+    const auto backward_by = [&](const BackwardBackend& pass) {
+      return [&, pass](char* base) {
+        AttentionGradients gradients = {dq.at(base), dk.at(base), dv.at(base)};
+        if (case_.sinks) gradients.dsinks = dsinks.at(base);
+        pass(problem_at(base), {inputs_at(base), out_.at(base), lse_.at(base), dout.at(base),
+                                dlse.at(base), gradients, residual_at(base)});
+      };
+    };
+    forward_by(cpu::attention_forward)(check_.base());
+    return check_.run(place, backward_by(backend), backward_by(cpu::attention_backward));
+  }
+
+ private:
+  AttentionProblem problem_at(char* base) const {
+    AttentionProblem problem = problem_;
+    if (case_.sinks) problem.sinks = {.data = sinks_.data(base), .head_stride = 1};
+    if (alibi_) problem.slopes = {.data = slopes_.data(base), .head_stride = 1};
+    if (problem.dropout) problem.dropout->seed = seed_.data<kernels::u64>(base);
+    if (const int count = static_cast<int>(case_.query_offsets.size()) - 1; count > 0) {
+      problem.packed = {{query_offsets_.data(base)},
+                        {key_offsets_.data(base)},
+                        count,
+                        problem.band.queries / count,
+                        problem.band.keys / count};
+    }
+    return problem;
+  }
+
+  AttentionInputs inputs_at(char* base) const { return {q_.at(base), k_.at(base), v_.at(base)}; }
+
+  std::optional<TensorView> residual_at(char* base) const {
+    return case_.residual ? std::optional(residual_.at(base)) : std::nullopt;
+  }
+
+  dispatch::CheckWork forward_by(const ForwardBackend& pass) const {
+    return [this, pass](char* base) {
+      pass(problem_at(base), inputs_at(base), {out_.at(base), lse_.at(base), residual_at(base)});
+    };
+  }
+
+  // The CPU's output differs by more than a residual holds. But half of all wrong residuals would
+  // round to another output.
+  std::string check_residual() {
+    const AttentionShape& shape = problem_.shape;
+    const kernels::Element element = element_of(problem_.dtype);
+    const int half_a_place = 64 << kernels::residual_shift(element);
+    const std::vector<float> out = CheckCase::values_of(out_, check_.found());
+    const auto* const residual = residual_.data<kernels::u8>(check_.found());
+    for (int64_t index = 0; index < residual_.view.size(); ++index) {
+      const int64_t row = index / shape.value_dim;
+      const int64_t batch = row / (shape.heads * shape.queries);
+      const int64_t out_row = (batch * shape.queries + row % shape.queries) * shape.heads +
+                              row / shape.queries % shape.heads;
+      const float rounded = out[out_row * shape.value_dim + index % shape.value_dim];
+      const float whole =
+          kernels::with_residual(rounded, kernels::u32{residual[index]} << 24, element);
+      if (std::abs(rounded) > kLeastNormalHalf &&
+          std::abs(std::bit_cast<int>(whole) - std::bit_cast<int>(rounded)) > half_a_place)
+        return text("element ", index, " of residual does not belong to ", rounded, " (",
+                    describe(problem_), ")");
+    }
+    return {};
+  }
+
+  const AttentionCase& case_;
+  AttentionProblem problem_;
+  bool alibi_;
+  float tolerance_;
+  CheckCase check_;
+  CheckCase::Tensor q_, k_, v_, out_, lse_, residual_, sinks_, slopes_, seed_, query_offsets_,
+      key_offsets_;
+};
+
+}  // namespace
+
+std::string check_forward(const Placement& place, const AttentionVariant& variant,
+                          const ForwardBackend& backend) {
+  return first_fault(attention_cases(variant.head_dim, variant.value_dim),
+                     [&](const AttentionCase& each) {
+                       return AttentionCheck(each, variant).forward(place, backend);
+                     });
+}
+
+std::string check_backward(const Placement& place, const AttentionVariant& variant,
+                           Gradients compared, const BackwardBackend& backend) {
+  return first_fault(attention_cases(variant.head_dim, variant.value_dim),
+                     [&](const AttentionCase& each) {
+                       return AttentionCheck(each, variant).backward(place, compared, backend);
+                     });
+}
+
+}  // namespace truetile::gpu

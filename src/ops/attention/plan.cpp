@@ -1,0 +1,356 @@
+#include "ops/attention/plan.hpp"
+
+#include <algorithm>
+
+#include "base/checked.hpp"
+#include "dispatch/copies.hpp"
+
+namespace truetile::gpu {
+namespace {
+
+using kernels::ceil_div;
+using kernels::Rows;
+using kernels::u16;
+using std::int64_t;
+
+constexpr const char* kBackwardAuxiliary = "attention/backward_auxiliary.cuh";
+
+const AuxiliaryKernel kSchedulePacked({"schedule_packed", "attention/schedule_packed.cuh",
+                                       "SchedulePacked", "SchedulePackedParams",
+                                       kernels::kScheduleThreads});
+const AuxiliaryKernel kBackwardPrepare({"backward_prepare", kBackwardAuxiliary, "BackwardPrepare",
+                                        "PrepareParams", kernels::kRowCtaThreads});
+const AuxiliaryKernel kAddParts({"add_parts", kBackwardAuxiliary, "AddParts", "AddPartsParams",
+                                 kernels::kRowCtaThreads});
+const AuxiliaryKernel kSinkGradient({"sink_gradient", kBackwardAuxiliary, "SinkGradient",
+                                     "SinkGradientParams", kernels::kSinkThreads});
+
+void require_aligned(const char* name, const std::optional<TensorView>& contiguous) {
+  if (contiguous && reinterpret_cast<std::uintptr_t>(contiguous->data) % 8 != 0)
+    fail(name, " has address ", contiguous->data, "; on a GPU a multiple of 8 is accepted");
+}
+
+void make_addressable(std::initializer_list<TensorView*> tensors, Launches& launches) {
+  for (TensorView* tensor : tensors) {
+    if (tensor->size() > 0) *tensor = addressable(*tensor, launches);
+  }
+}
+
+template <class T>
+Rows<T> as_rows(const TensorView& tensor) {
+  return {static_cast<T*>(tensor.data), tensor.strides[0], tensor.strides[1], tensor.strides[2]};
+}
+
+// All the launches of a backward pass.
+class Backward {
+ public:
+  Backward(const AttentionProblem& problem, const AttentionBackward& tensors, Launches& launches)
+      : problem_(problem), tensors_(tensors), launches_(launches) {
+    AttentionInputs& inputs = tensors_.inputs;
+    make_addressable({&inputs.q, &inputs.k, &inputs.v, &tensors_.out, &tensors_.dout}, launches);
+    split_.group = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+    if (const int64_t queries = tensors.lse.size(); queries > 0) {
+      statistics_ =
+          static_cast<kernels::Statistic*>(launches.scratch((queries + 1) * sizeof(*statistics_)));
+      dq_counter_ = reinterpret_cast<kernels::u32*>(statistics_ + queries);
+    }
+  }
+
+  // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
+  // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
+  void run(const BackwardKernel* dkdv, const BackwardKernel* dq) {
+    const AttentionGradients& gradients = tensors_.gradients;
+    Pair key_results = {gradients.dk, gradients.dv};
+    ScheduledGrid key_grid;
+    ScheduledGrid query_grid;
+    if (dkdv != nullptr) {
+      split_heads(dkdv->role.tile);
+      if (split_.parts > 1) key_results = {parts_of(gradients.dk), parts_of(gradients.dv)};
+      if (dkdv->role.gives.dq) query_sums_ = sums_of(gradients.dq, dkdv->variant.head_dim);
+      key_grid =
+          schedule(problem_, dkdv->role.tile, problem_.shape.kv_heads * split_.parts, launches_);
+    }
+    if (dq != nullptr)
+      query_grid = schedule(problem_, dq->role.tile, problem_.shape.heads, launches_, dq_counter_);
+    if (statistics_ != nullptr) prepare();
+
+    const Pair queries = {tensors_.inputs.q, tensors_.dout};
+    const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
+    if (dkdv != nullptr) {
+      dkdv->launch({problem_, keys, queries, key_results, query_sums_, statistics_, split_,
+                    key_grid, Start::early},
+                   launches_);
+    }
+    if (dq != nullptr) {
+      dq->launch({problem_,
+                  queries,
+                  keys,
+                  {gradients.dq},
+                  query_sums_,
+                  statistics_,
+                  split_,
+                  query_grid,
+                  dkdv != nullptr ? Start::early : Start::after_previous},
+                 launches_);
+    }
+
+    if (dkdv != nullptr && query_sums_) round_sums(*query_sums_, dkdv->role.sums_in_quads);
+    if (split_.parts > 1) {
+      add_parts(key_results.head, gradients.dk);
+      add_parts(key_results.value, gradients.dv);
+    }
+    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
+  }
+
+ private:
+  // A KV head's query heads are shared out among CTAs if its key tiles alone cannot fill the GPU.
+  void split_heads(TileShape tile) {
+    constexpr int64_t kWaves = 2;
+    const AttentionShape& shape = problem_.shape;
+    const int64_t tiles = shape.batch * shape.kv_heads *
+                          ceil_div<int64_t>(shape.keys, tile.cluster_rows / tile.cluster_size);
+    if (tiles > 0)
+      split_.parts = std::min<int64_t>(ceil_div(kWaves * launches_.sms(), tiles), split_.group);
+  }
+
+  TensorView parts_of(const TensorView& result) {
+    const auto& shape = result.shape;
+    return launches_.scratch(
+        result.dtype, {shape[0], shape[1], shape[2] * split_.parts * split_.terms(), shape[3]});
+  }
+
+  // Each head's rows are kept together, so that a CTA's additions fall on adjacent lines.
+  TensorView sums_of(const TensorView& dq, int columns) {
+    TensorView sums =
+        launches_.scratch(DType::float32, {dq.shape[0], dq.shape[2], dq.shape[1], columns});
+    std::swap(sums.shape[1], sums.shape[2]);
+    std::swap(sums.strides[1], sums.strides[2]);
+    return sums;
+  }
+
+  // One thread for every few columns of each row of `tensor`.
+  template <class Params>
+  void launch_over(const TensorView& tensor, const Kernel& kernel, Params params, const char* job) {
+    params.grid = {.rows = static_cast<int>(tensor.shape[1]),
+                   .heads = static_cast<kernels::u32>(tensor.shape[2]),
+                   .columns = static_cast<int>(tensor.shape[3]),
+                   .element = element_of(tensor.dtype)};
+    const int64_t ctas = tensor.shape[0] * tensor.shape[2] * params.grid.ctas_per_head();
+    if (ctas > std::numeric_limits<int>::max()) {
+      fail<Unsupported>("a gradient has shape ", shape_of(tensor),
+                        "; a GPU call takes fewer than 2^31 tiles");
+    }
+    launches_.launch(kernel, {ctas}, params, job);
+  }
+
+  // Also clears the counter and the sums of dQ.
+  void prepare() {
+    kernels::PrepareParams params = {.dout = as_rows<const u16>(tensors_.dout),
+                                     .lse = static_cast<const float*>(tensors_.lse.data),
+                                     .statistics = statistics_,
+                                     .counter = dq_counter_};
+    if (tensors_.out.dtype == DType::float32) {
+      params.float_out = as_rows<const float>(tensors_.out);
+    } else {
+      params.out = as_rows<const u16>(tensors_.out);
+    }
+    if (tensors_.residual)
+      params.residual = as_rows<const kernels::u8>(residual_rows(*tensors_.residual));
+    if (tensors_.dlse) {
+      params.dlse = as_rows<const float>(*tensors_.dlse);
+      std::swap(params.dlse.row_stride, params.dlse.head_stride);
+    }
+    if (query_sums_) {
+      params.query_sums = as_rows<float>(*query_sums_);
+      params.sum_columns = static_cast<int>(query_sums_->shape[3]);
+    }
+    launch_over(tensors_.dout, kBackwardPrepare, params, "computes dO . O");
+  }
+
+  void round_sums(const TensorView& sums, bool in_quads) {
+    const TensorView& dq = tensors_.gradients.dq;
+    const kernels::RoundSumsParams params = {.sums = as_rows<const float>(sums),
+                                             .result = as_rows<u16>(dq),
+                                             .scale = problem_.scale,
+                                             .in_quads = in_quads};
+    launch_over(dq, kRoundSums, params, "rounds the float32 sums of dQ");
+  }
+
+  void add_parts(const TensorView& parts, const TensorView& result) {
+    const kernels::AddPartsParams params = {
+        .parts = as_rows<const u16>(parts),
+        .result = as_rows<u16>(result),
+        .count = static_cast<int>(parts.shape[2] / result.shape[2])};
+    launch_over(result, kAddParts, params,
+                "too few key tiles fill the GPU, so heads are split too");
+  }
+
+  void sink_gradient(const TensorView& result) {
+    const kernels::SinkGradientParams params = {.sinks = problem_.sinks,
+                                                .statistics = statistics_,
+                                                .result = static_cast<float*>(result.data),
+                                                .batch = problem_.shape.batch,
+                                                .rows = static_cast<int>(problem_.shape.queries)};
+    launches_.launch(kSinkGradient, {problem_.shape.heads}, params, "dsinks");
+  }
+
+  const AttentionProblem& problem_;
+  AttentionBackward tensors_;
+  Launches& launches_;
+  kernels::HeadSplit split_;
+  std::optional<TensorView> query_sums_;
+  kernels::Statistic* statistics_ = nullptr;  // (batch, heads, queries); null without queries
+  kernels::u32* dq_counter_ = nullptr;
+};
+
+}  // namespace
+
+const AuxiliaryKernel kRoundSums({"round_sums", kBackwardAuxiliary, "RoundSums", "RoundSumsParams",
+                                  kernels::kRowCtaThreads});
+
+void require_16_bits(const AttentionProblem& problem) {
+  if (problem.dtype == DType::float32) {
+    fail<Unsupported>("q has dtype float32; on a GPU, float16 and bfloat16 are accepted");
+  }
+}
+
+int64_t mean_width(const kernels::Band& band) {
+  return visible_pairs(band) / std::max(band.queries, 1);
+}
+
+bool modifies_scores(const AttentionProblem& problem, float key_scale) {
+  return problem.softcap > 0 || problem.slopes.data != nullptr ||
+         problem.scale * key_scale < 0x1p-60F;
+}
+
+kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {
+  const bool softcap = problem.softcap > 0;
+  const float to_logit = softcap ? problem.softcap : problem.scale;
+  return {.slopes = problem.slopes,
+          .softcap = softcap,
+          .biased = biased,
+          .before_tanh = softcap ? problem.scale / problem.softcap : 0,
+          .before_bias = to_logit,
+          .to_log2 = (biased ? 1 : to_logit) * kernels::kLog2E};
+}
+
+ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t heads,
+                       Launches& launches, kernels::u32* counter) {
+  constexpr int64_t kMostTiles = std::numeric_limits<int>::max();
+  const AttentionShape& shape = problem.shape;
+  const kernels::Band band = tile.rows_are_keys ? problem.band.transposed() : problem.band;
+  const int tiles_per_head = ceil_div(band.queries, tile.cluster_rows);
+  int64_t tiles = checked_product("batch * length", {shape.batch, tiles_per_head});
+  if (problem.packed) {
+    tiles += std::min<int64_t>(problem.packed->count + kernels::kGapSequences, band.queries);
+    tiles += tiles >> (kernels::kTileCountBits - 1);
+  }
+  if (tiles > kMostTiles / heads) {
+    fail<Unsupported>("q has ", shape.heads, " heads of ", tiles,
+                      " tiles each; a GPU call takes fewer than 2^31 tiles");
+  }
+
+  const int64_t streamed_heads = tile.rows_are_keys ? shape.heads : shape.kv_heads;
+  const int64_t column_bytes = (shape.head_dim + shape.value_dim) * size_of(DType::bfloat16);
+  const int64_t cached_columns =
+      launches.target().l2_bytes / 2 / column_bytes * heads / streamed_heads;
+  const kernels::Band typical = typical_band(problem);
+  const kernels::Tiling tiling = {
+      .heads = static_cast<int>(heads),
+      .tile_rows = tile.cluster_rows,
+      .clusters = launches.sms() / tile.cluster_size,
+      .cached_columns = static_cast<int>(std::min(cached_columns, kMostTiles)),
+      .uneven = visible_pairs(typical) != int64_t{typical.queries} * typical.keys};
+  tiles *= heads;
+  const int64_t clusters = tile.persistent ? std::min<int64_t>(tiles, tiling.clusters) : tiles;
+  ScheduledGrid grid = {
+      {tiling.order(static_cast<int>(shape.batch), tiles_per_head, band.keys), band},
+      clusters * tile.cluster_size};
+  if (tiles > clusters) grid.schedule.counter = counter != nullptr ? counter : launches.counters();
+  grid.schedule.part_steps = launches.part_steps();
+  if (!problem.packed) return grid;
+
+  const PackedSequences& packed = *problem.packed;
+  const bool transposed = tile.rows_are_keys;
+  const std::size_t sequences = packed.count + kernels::kGapSequences;
+  auto* const table = static_cast<kernels::Sequence*>(
+      launches.scratch(sequences * sizeof(kernels::Sequence) + sizeof(kernels::PackedSchedule)));
+  const kernels::SchedulePackedParams params = {
+      .row_offsets = transposed ? packed.key_offsets : packed.query_offsets,
+      .column_offsets = transposed ? packed.query_offsets : packed.key_offsets,
+      .count = static_cast<int>(packed.count),
+      .total_rows = band.queries,
+      .total_columns = band.keys,
+      .reach = problem.reach,
+      .transposed = transposed,
+      .tiling = tiling,
+      .schedule = reinterpret_cast<kernels::PackedSchedule*>(table + sequences),
+      .sequences = table};
+  launches.launch(kSchedulePacked, {}, params, "turns the offsets into tiles");
+  grid.schedule.packed = params.schedule;
+  grid.schedule.sequences = params.sequences;
+  return grid;
+}
+
+std::string ForwardKernel::check(Launches& launches, const Kernel* /*beside*/) const {
+  return check_forward(on_gpu(launches), variant,
+                       [&](const auto&... call) { launch(call..., launches); });
+}
+
+std::string BackwardKernel::check(Launches& launches, const Kernel* beside) const {
+  const BackwardKernel* const dq = role.gives.dk_and_dv ? nullptr : this;
+  const auto* dkdv = role.gives.dk_and_dv ? this : nullptr;
+  if (role.overlaps_dkdv) dkdv = static_cast<const BackwardKernel*>(beside);
+  return check_backward(on_gpu(launches), variant, {role.gives.dq, dkdv != nullptr},
+                        [&](const auto&... call) { Backward(call..., launches).run(dkdv, dq); });
+}
+
+void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
+                       const AttentionOutputs& outputs, Launches& launches) {
+  require_16_bits(problem);
+  const auto ranking =
+      launches.rank<ForwardKernel>(problem, sm90::rank_forward, sm80::rank_forward);
+  if (outputs.out.size() == 0) return launches.skip(ranking);
+  require_writable("out", outputs.out);
+  require_aligned("residual", outputs.residual);
+  const ForwardKernel& kernel = launches.choose(ranking);
+  make_addressable({&inputs.q, &inputs.k, &inputs.v}, launches);
+  kernel.launch(problem, inputs, outputs, launches);
+}
+
+void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
+                        Launches& launches) {
+  require_16_bits(problem);
+  const AttentionGradients& gradients = tensors.gradients;
+  require_writable("dq", gradients.dq);
+  require_writable("dk", gradients.dk);
+  require_writable("dv", gradients.dv);
+  require_aligned("residual", tensors.residual);
+
+  const auto ranking = launches.rank<BackwardKernel>(problem, sm90::rank_dkdv, sm80::rank_dkdv);
+  const BackwardKernel* dkdv = nullptr;
+  const BackwardKernel* dq = nullptr;
+  if (gradients.dk.size() > 0) {
+    dkdv = &launches.choose(ranking);
+  } else {
+    launches.skip(ranking);
+  }
+  if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq))
+    dq = &launches.choose(launches.rank<BackwardKernel>(problem, sm90::rank_dq, sm80::rank_dq),
+                          dkdv);
+  Backward(problem, tensors, launches).run(dkdv, dq);
+}
+
+void list_attention_forward(KernelList& list) {
+  sm90::list_forward(list);
+  sm80::list_forward(list);
+  list.add(kGather, kSchedulePacked);
+}
+
+void list_attention_backward(KernelList& list) {
+  sm90::list_backward(list);
+  sm80::list_backward(list);
+  list.add(kGather, kSchedulePacked, kBackwardPrepare, kAddParts, kSinkGradient);
+}
+
+}  // namespace truetile::gpu

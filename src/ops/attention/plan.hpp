@@ -1,0 +1,220 @@
+// Attention on a GPU: what a family's kernels implement, and what their launchers share.
+#pragma once
+
+#include <functional>
+#include <limits>
+
+#include "dispatch/self_check.hpp"
+#include "ops/attention/problem.hpp"
+
+namespace truetile::gpu {
+
+// What decides a kernel's self-check cases.
+struct AttentionVariant {
+  kernels::Element element;
+  int head_dim;
+  int value_dim;
+  bool dropout = false;
+  bool softcap = false;
+  bool alibi = false;
+  bool chooses_scores = false;  // it takes softcap and ALiBi at run time
+};
+
+struct TileShape {
+  bool rows_are_keys = false;
+  int cluster_rows = 0;
+  int cluster_size = 1;
+  bool persistent = true;  // otherwise every tile has a CTA
+};
+
+struct ScheduledGrid {
+  kernels::Schedule schedule;
+  std::int64_t ctas = 0;
+};
+
+class ForwardKernel : public Kernel {
+ public:
+  ForwardKernel(dispatch::Traits traits, AttentionVariant variant)
+      : Kernel(traits), variant(variant) {}
+
+  // The inputs are addressable.
+  virtual void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
+                      const AttentionOutputs& outputs, Launches& launches) const = 0;
+
+  std::string check(Launches& launches, const Kernel* beside) const final;
+
+  const AttentionVariant variant;
+
+ protected:
+  // Fills in what the parameters of every family have.
+  void launch_with(auto params, bool biased, TileShape tile, const AttentionProblem& problem,
+                   const AttentionOutputs& outputs, Launches& launches) const;
+};
+
+// The head_dim-wide and the value_dim-wide tensor of the queries, or of the keys.
+struct Pair {
+  TensorView head;
+  TensorView value;
+};
+
+// A backward kernel keeps rows of one pair resident, and streams the other past them.
+struct BackwardCall {
+  const AttentionProblem& problem;
+  Pair resident;
+  Pair streamed;
+  Pair gradients;
+  const std::optional<TensorView>& query_sums;  // of a fused kernel, in float32
+  const kernels::Statistic* statistics;
+  kernels::HeadSplit heads;
+  ScheduledGrid grid;
+  Start start;
+};
+
+struct Gradients {
+  bool dq = true;
+  bool dk_and_dv = true;
+};
+
+class BackwardKernel : public Kernel {
+ public:
+  struct Role {
+    Gradients gives;
+    TileShape tile;
+    bool overlaps_dkdv = false;  // a dQ kernel that does not wait for it
+    bool sums_in_quads = false;  // see kernels::place_in_quads()
+  };
+
+  BackwardKernel(dispatch::Traits traits, AttentionVariant variant, Role role)
+      : Kernel(traits), variant(variant), role(role) {}
+
+  virtual void launch(const BackwardCall& call, Launches& launches) const = 0;
+
+  std::string check(Launches& launches, const Kernel* beside) const final;
+
+  const AttentionVariant variant;
+  const Role role;
+
+ protected:
+  void launch_with(auto params, const BackwardCall& call, Launches& launches) const;
+};
+
+// Each family adds its kernels. Those for dK and dV may give dQ too; if not, a dQ kernel follows.
+namespace sm90 {
+void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void list_forward(KernelList& list);
+void list_backward(KernelList& list);
+}  // namespace sm90
+
+namespace sm80 {
+void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void list_forward(KernelList& list);
+void list_backward(KernelList& list);
+
+inline constexpr std::string_view kPortableReason = "the portable kernel";
+
+// As in a kernel's name.
+std::string name_of(const kernels::sm80::Shape& shape);
+}  // namespace sm80
+
+inline constexpr std::array kHalves = {kernels::Element::float16, kernels::Element::bfloat16};
+
+// With more keys, so many additions to a fused kernel's dQ would lose its last bits.
+inline constexpr std::int64_t kMostFusedKeys = 1 << 20;
+
+extern const AuxiliaryKernel kRoundSums;
+
+// As in a kernel's name.
+inline const char* short_name(kernels::Element element) {
+  return element == kernels::Element::float16 ? "fp16" : "bf16";
+}
+
+// Throws unless the GPU kernels take the problem's dtype.
+void require_16_bits(const AttentionProblem& problem);
+
+// How many columns the average row sees.
+std::int64_t mean_width(const kernels::Band& band);
+
+// `biased` says whether the kernel takes the ALiBi step.
+kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased);
+
+// Whether scores need more than softmax's own factor, where one step takes softcap and ALiBi alike.
+// That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
+// that a further factor could make it 0.
+bool modifies_scores(const AttentionProblem& problem, float key_scale = 1);
+
+// Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes
+// the schedule. The tile scheduler counts on the stream's counter, unless there is another.
+ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, std::int64_t heads,
+                       Launches& launches, kernels::u32* counter = nullptr);
+
+// Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
+// pointer's arithmetic.
+template <class T>
+T* slid_back(const void* data, std::int64_t row_stride) {
+  const std::uintptr_t bytes = sizeof(T) * kernels::kSlidingRows * row_stride;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) - bytes);
+}
+
+// These two address a packed tensor through a sliding view: see kernels::Placement.
+template <class T = kernels::u16>
+kernels::Strided<T> rows_of(const AttentionProblem& problem, const TensorView& tensor) {
+  const std::int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
+  return {.data = slid_back<T>(tensor.data, problem.packed ? row_stride : 0),
+          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
+          .row_stride = row_stride,
+          .head_stride = tensor.strides[2],
+          .columns = static_cast<int>(tensor.shape[3])};
+}
+
+template <class T>
+kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {
+  const std::int64_t rows = problem.shape.queries;
+  if (problem.packed) return {slid_back<T>(contiguous, 1), 1, rows};
+  return {contiguous, problem.shape.heads * rows, rows};
+}
+
+void ForwardKernel::launch_with(auto params, bool biased, TileShape tile,
+                                const AttentionProblem& problem, const AttentionOutputs& outputs,
+                                Launches& launches) const {
+  const ScheduledGrid grid = schedule(problem, tile, problem.shape.heads, launches);
+  if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
+  if (outputs.residual)
+    params.unrounded.residual = rows_of<kernels::u8>(problem, residual_rows(*outputs.residual));
+  if (outputs.out.dtype == DType::float32)
+    params.unrounded.out = rows_of<float>(problem, outputs.out);
+  params.sinks = problem.sinks;
+  params.scores = score_params(problem, biased);
+  params.schedule = grid.schedule;
+  if (problem.dropout) params.dropout = *problem.dropout;
+  params.heads_per_kv_head =
+      static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+  launches.launch(*this, {grid.ctas}, params);
+}
+
+void BackwardKernel::launch_with(auto params, const BackwardCall& call, Launches& launches) const {
+  const AttentionProblem& problem = call.problem;
+  params.statistics = row_table(problem, call.statistics);
+  params.scores = score_params(problem, problem.slopes.data != nullptr);
+  params.scale = problem.scale;
+  params.schedule = call.grid.schedule;
+  params.heads = call.heads;
+  if (problem.dropout) params.dropout = *problem.dropout;
+  launches.launch(*this, {call.grid.ctas, call.start}, params);
+}
+
+// Each says how a back end's results differ from those of the CPU; empty if they do not.
+using ForwardBackend =
+    std::function<void(const AttentionProblem&, const AttentionInputs&, const AttentionOutputs&)>;
+using BackwardBackend = std::function<void(const AttentionProblem&, const AttentionBackward&)>;
+
+std::string check_forward(const Placement& place, const AttentionVariant& variant,
+                          const ForwardBackend& backend);
+std::string check_backward(const Placement& place, const AttentionVariant& variant,
+                           Gradients compared, const BackwardBackend& backend);
+
+}  // namespace truetile::gpu

@@ -1,0 +1,202 @@
+// The portable attention kernels, which run on every GPU from Ampere on.
+#include <algorithm>
+
+#include "dispatch/config_source.hpp"
+#include "ops/attention/plan.hpp"
+
+namespace truetile::gpu::sm80 {
+namespace {
+
+using kernels::Element;
+using kernels::sm80::BackwardConfig;
+using kernels::sm80::ForwardConfig;
+using kernels::sm80::Shape;
+
+struct DkdvTile {
+  Shape shape;
+  bool in_two_walks = false;
+};
+
+struct Tiles {
+  Shape forward;
+  Shape dq;
+  DkdvTile dkdv;
+  std::optional<DkdvTile> fused = {};
+  int fused_from_keys = 0;  // seen by the average query
+};
+
+// As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
+// that spill on no architecture.
+// clang-format off
+constexpr std::array<Tiles, 5> kTiles = {{
+    {.forward = {64, 64, 4, 2, 128, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
+     .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
+    {.forward = {128, 128, 4, 2, 48, 1}, .dq = {128, 128, 4, 2, 32, 2}, .dkdv = {{128, 128, 4, 1, 64, 2}},
+     .fused = {{{128, 128, 4, 1, 64, 1}}}, .fused_from_keys = 1536},
+    {.forward = {192, 128, 4, 2, 48, 1}, .dq = {192, 128, 4, 1, 80, 1}, .dkdv = {{192, 128, 4, 1, 32, 2}}},
+    {.forward = {192, 192, 4, 1, 96, 1}, .dq = {192, 192, 4, 1, 64, 1}, .dkdv = {{192, 192, 4, 1, 32, 2}},
+     .fused = {{{192, 192, 8, 1, 32, 2}}}, .fused_from_keys = 384},
+    {.forward = {256, 256, 4, 1, 64, 1}, .dq = {256, 256, 4, 1, 32, 1}, .dkdv = {{256, 256, 4, 1, 32, 1}, true},
+     .fused = {{{256, 256, 8, 1, 64, 1}, true}}, .fused_from_keys = 384},
+}};
+// clang-format on
+
+AttentionVariant attention_variant(const auto& config) {
+  return {config.element,
+          config.shape.head_dim,
+          config.shape.value_dim,
+          config.dropout,
+          false,
+          false,
+          true};
+}
+
+KernelSpec spec_of(const auto& config, const char* name, const char* file, const char* pass) {
+  return {.name = text("sm80_attention_", name, "_", short_name(config.element),
+                       name_of(config.shape), config.dropout ? "_dropout" : ""),
+          .header = text("attention/sm80_", file, ".cuh"),
+          .type = text("sm80::Attention", pass, "<sm80::", pass, "Config", source_of(config), ">"),
+          .params = text("sm80::", pass, "Params"),
+          .threads = config.shape.threads(),
+          .shared_bytes = config.shared_bytes()};
+}
+
+class Forward final : public ForwardKernel {
+ public:
+  explicit Forward(const ForwardConfig& config)
+      : ForwardKernel({dispatch::kPortable}, attention_variant(config)), config(config) {}
+
+  KernelSpec spec() const override { return spec_of(config, "forward", "forward", "Forward"); }
+
+  void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
+              const AttentionOutputs& outputs, Launches& launches) const override {
+    const kernels::sm80::ForwardParams params = {
+        rows_of(problem, inputs.q), rows_of(problem, inputs.k), rows_of(problem, inputs.v),
+        rows_of(problem, outputs.out)};
+    launch_with(params, modifies_scores(problem), {false, config.shape.rows(), 1, false}, problem,
+                outputs, launches);
+  }
+
+  const ForwardConfig config;
+};
+
+class Backward final : public BackwardKernel {
+ public:
+  explicit Backward(const BackwardConfig& config)
+      : BackwardKernel({dispatch::kPortable}, attention_variant(config),
+                       {.gives = {config.fused || !config.rows_are_keys, config.rows_are_keys},
+                        .tile = {config.rows_are_keys, config.shape.rows(), 1, false},
+                        .sums_in_quads = true}),
+        config(config) {}
+
+  KernelSpec spec() const override {
+    const char* const name = config.rows_are_keys ? "backward_dkdv" : "backward_dq";
+    return spec_of(config, config.fused ? "backward_fused" : name, "backward", "Backward");
+  }
+
+  void launch(const BackwardCall& call, Launches& launches) const override {
+    const auto rows = [&](const Pair& pair) {
+      return kernels::sm80::RowPair{rows_of(call.problem, pair.head),
+                                    rows_of(call.problem, pair.value)};
+    };
+    const kernels::sm80::BackwardParams params = {
+        rows(call.resident), rows(call.streamed), rows(call.gradients),
+        rows_of<float>(call.problem, call.query_sums.value_or(TensorView{}))};
+    launch_with(params, call, launches);
+  }
+
+  const BackwardConfig config;
+};
+
+// With dropout, a warp has registers for one strip.
+Shape shape_for(Shape shape, bool dropout) {
+  if (dropout && shape.strips > 1) return {shape.head_dim, shape.value_dim, shape.warps, 1, 48, 2};
+  return shape;
+}
+
+const Forward& forward(const Tiles& tiles, Element element, bool dropout) {
+  return variant_of<Forward>(ForwardConfig{element, shape_for(tiles.forward, dropout), dropout});
+}
+
+const Backward& dq(const Tiles& tiles, Element element, bool dropout) {
+  return variant_of<Backward>(BackwardConfig{
+      .element = element, .shape = shape_for(tiles.dq, dropout), .dropout = dropout});
+}
+
+const Backward& dkdv(const Tiles& tiles, Element element, bool dropout) {
+  const auto& [shape, in_two_walks] = tiles.dkdv;
+  return variant_of<Backward>(
+      BackwardConfig{.element = element,
+                     .shape = shape_for(shape, dropout),
+                     .rows_are_keys = true,
+                     .in_two_walks = in_two_walks || (dropout && shape.value_dim > 128),
+                     .dropout = dropout});
+}
+
+// Before sm_90 a thread adds one float at a time, and only some later GPUs have Hopper's shared
+// memory.
+const Backward* fused(const Tiles& tiles, Element element, const dispatch::Target& target) {
+  if (!tiles.fused || target.code_arch() < 90) return nullptr;
+  const BackwardConfig config = {element, tiles.fused->shape, true, tiles.fused->in_two_walks,
+                                 true};
+  const bool roomy =
+      target.ptx_arch == 0 && (target.arch == 90 || target.arch == 100 || target.arch == 103);
+  if (!roomy && config.shared_bytes() > kernels::kPortableSharedBytes) return nullptr;
+  return &variant_of<Backward>(config);
+}
+
+// Those of the smallest dims that hold the problem's.
+const Tiles& tiles_of(const AttentionProblem& problem) {
+  return *std::ranges::find_if(kTiles, [&](const Tiles& tiles) {
+    return tiles.forward.head_dim >= problem.shape.head_dim &&
+           tiles.forward.value_dim >= problem.shape.value_dim;
+  });
+}
+
+}  // namespace
+
+std::string name_of(const Shape& shape) {
+  return text("_d", shape.head_dim, "_v", shape.value_dim, "_", shape.rows(), "x",
+              shape.block_columns);
+}
+
+void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  ranking.add(forward(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value()),
+              kPortableReason);
+}
+
+void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  const Tiles& tiles = tiles_of(problem);
+  const Element element = element_of(problem.dtype);
+  if (!problem.deterministic && !problem.dropout && problem.shape.keys <= kMostFusedKeys &&
+      mean_width(typical_band(problem)) >= tiles.fused_from_keys) {
+    if (const Backward* const kernel = fused(tiles, element, ranking.target))
+      ranking.add(*kernel, kPortableReason);
+  }
+  ranking.add(dkdv(tiles, element, problem.dropout.has_value()), kPortableReason);
+}
+
+void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  ranking.add(dq(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value()),
+              kPortableReason);
+}
+
+void list_forward(KernelList& list) {
+  for (const Tiles& tiles : kTiles) {
+    for (const Element element : kHalves)
+      list.add(forward(tiles, element, false), forward(tiles, element, true));
+  }
+}
+
+void list_backward(KernelList& list) {
+  for (const Tiles& tiles : kTiles) {
+    for (const Element element : kHalves) {
+      for (const bool dropout : {false, true})
+        list.add(dq(tiles, element, dropout), dkdv(tiles, element, dropout));
+      if (const Backward* const kernel = fused(tiles, element, list.target))
+        list.add(*kernel, kRoundSums);
+    }
+  }
+}
+
+}  // namespace truetile::gpu::sm80

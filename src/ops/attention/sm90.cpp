@@ -1,0 +1,377 @@
+// Hopper's attention kernels: their tuned tiles, which of them suits a problem, and their launches.
+#include <algorithm>
+
+#include "dispatch/config_source.hpp"
+#include "ops/attention/plan.hpp"
+
+namespace truetile::gpu::sm90 {
+namespace {
+
+using kernels::Element;
+using kernels::kWarpgroupRows;
+using kernels::panel_columns;
+using kernels::sm90::BackwardConfig;
+using kernels::sm90::ForwardConfig;
+using kernels::sm90::Pass;
+using kernels::sm90::store_columns;
+
+constexpr int kMedium = 1536;
+constexpr int kLong = 6144;
+constexpr int kNever = std::numeric_limits<int>::max();
+
+// With fewer, the idle half of a head's last pair costs more than multicast gains.
+constexpr int kFewestRowsForPairs = 2048;
+
+// A tuned shape of the forward kernel. Both thresholds are in keys seen by the average query.
+struct ForwardTile {
+  ForwardConfig config;
+  int best_from_keys = 0;
+  int two_cta_from_keys = 0;
+};
+
+// A tuned shape of one backward kernel. The threshold is in columns seen by the average row.
+struct BackwardTile {
+  BackwardConfig config;
+  int two_cta_from_width = 0;
+};
+
+struct BackwardTiles {
+  BackwardTile dq;
+  BackwardTile dkdv;
+  std::optional<BackwardTile> fused = {};
+  int fused_from_keys = kNever;  // seen by the average query
+};
+
+// Measured on an H100. Wide key blocks amortise softmax's fixed costs, but waste more at the edges
+// of the mask. Multicast saves power, which buys clock speed once tiles are long enough to hide the
+// coupling of the two CTAs.
+// clang-format off
+constexpr std::array<ForwardTile, 10> kForwardTiles = {{
+    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, 0, kNever},
+    {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, 0, kNever},
+    {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, kMedium, kNever},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .staging_columns = 64}, kLong, kLong},
+    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .staging_columns = 128}, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, kMedium, kLong},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, 0, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, kMedium, kMedium},
+}};
+// clang-format on
+
+// Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
+// additions to dQ grow as the tile shrinks. Multicast pays only where a kernel asks most of L2:
+// with those additions at dim 128, and with the 64 keys of the kernel by role.
+// clang-format off
+constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
+    {.dq = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
+     .dkdv = {{.pass = Pass::dkdv, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
+     .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
+     .fused_from_keys = 768},
+    {.dq = {{.head_dim = 96, .value_dim = 96, .warpgroups = 3, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 96}, kNever},
+     .dkdv = {{.pass = Pass::dkdv, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
+    {.dq = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
+     .dkdv = {{.pass = Pass::dkdv, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
+     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
+     .fused_from_keys = 1536},
+    {.dq = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
+     .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
+    {.dq = {{.head_dim = 192, .value_dim = 192, .block_columns = 64, .held_head_dim = 192, .staging_columns = 128}, kNever},
+     .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLong}},
+    {.dq = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
+     .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLong}},
+}};
+// clang-format on
+
+constexpr std::string_view kNoDropoutWithModifiers =
+    "with dropout it takes no softcap, no ALiBi, and forward only a positive scale";
+
+// How TMA sees a call's tensors. Packed ones have a sliding view: see kernels::Placement.
+struct Maps {
+  const AttentionProblem& problem;
+  const Launches& launches;
+
+  kernels::TensorMap input(const TensorView& tensor, int box_rows, int box_columns) const {
+    return launches.tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
+  }
+  kernels::sm90::Output output(const TensorView& tensor, int dim, int staging_columns) const {
+    return {input(tensor, kernels::kWarpRows, store_columns(dim, staging_columns)),
+            rows_of(problem, tensor)};
+  }
+};
+
+class Forward final : public ForwardKernel {
+ public:
+  explicit Forward(const ForwardConfig& config)
+      : ForwardKernel({dispatch::kSm90, config.cluster_size == 2},
+                      {config.element, config.head_dim, config.value_dim, config.dropout,
+                       config.softcap, config.alibi}),
+        config(config) {}
+
+  KernelSpec spec() const override {
+    return {
+        .name = text("sm90_attention_forward_", short_name(config.element), "_d", config.head_dim,
+                     "_v", config.value_dim, "_", config.cta_queries(), "x", config.block_keys,
+                     config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
+                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
+        .header = "attention/sm90_forward.cuh",
+        .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
+        .params = "sm90::ForwardParams",
+        .threads = config.threads(),
+        .shared_bytes = config.shared_bytes(),
+        .cluster_size = config.cluster_size};
+  }
+
+  void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
+              const AttentionOutputs& outputs, Launches& launches) const override {
+    const Maps maps = {problem, launches};
+    kernels::sm90::ForwardParams params = {};
+    params.q = maps.input(inputs.q, kWarpgroupRows, panel_columns(config.head_dim));
+    if (problem.shape.keys > 0) {
+      const int rows = config.block_keys / config.cluster_size;
+      params.k = maps.input(inputs.k, rows, panel_columns(config.head_dim));
+      params.v = maps.input(inputs.v, rows, panel_columns(config.value_dim));
+    } else {
+      params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
+    }
+    if (outputs.out.dtype != DType::float32)
+      params.out = maps.output(outputs.out, config.value_dim, config.staging_columns);
+    launch_with(params, config.alibi, {false, config.cluster_queries(), config.cluster_size},
+                problem, outputs, launches);
+  }
+
+  const ForwardConfig config;
+};
+
+class Backward final : public BackwardKernel {
+ public:
+  explicit Backward(const BackwardConfig& config)
+      : BackwardKernel(
+            {dispatch::kSm90, config.cluster_size == 2},
+            {config.element, config.head_dim, config.value_dim, config.dropout,
+             config.modifies_scores, config.modifies_scores},
+            {.gives = {config.pass == Pass::dq || config.pass == Pass::fused,
+                       config.pass != Pass::dq},
+             .tile = {config.pass != Pass::dq, config.cluster_rows(), config.cluster_size},
+             .overlaps_dkdv = config.pass == Pass::dq}),
+        config(config) {}
+
+  KernelSpec spec() const override {
+    struct Names {
+      const char* kernel;
+      const char* file;
+      const char* type;
+    };
+    constexpr std::array<Names, 4> kNamesOfPass = {{{"dq", "dq", "Dq"},
+                                                    {"dkdv", "dkdv", "Dkdv"},
+                                                    {"dkdv", "dkdv_by_role", "DkdvByRole"},
+                                                    {"fused", "fused", "Fused"}}};
+    const Names& names = kNamesOfPass[static_cast<int>(config.pass)];
+    return {
+        .name = text("sm90_attention_backward_", names.kernel, "_", short_name(config.element),
+                     "_d", config.head_dim, "_v", config.value_dim, "_", config.cta_rows(), "x",
+                     config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
+                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
+        .header = text("attention/sm90_backward_", names.file, ".cuh"),
+        .type = text("sm90::Backward", names.type, "<sm90::BackwardConfig", source_of(config), ">"),
+        .params = "sm90::BackwardParams",
+        .threads = config.threads(),
+        .shared_bytes = config.shared_bytes(),
+        .cluster_size = config.cluster_size};
+  }
+
+  void launch(const BackwardCall& call, Launches& launches) const override {
+    const Maps maps = {call.problem, launches};
+    const int head_box = panel_columns(config.head_dim);
+    const int value_box = panel_columns(config.value_dim);
+    const int streamed_rows = config.block_columns / config.cluster_size;
+    // An empty tensor has no map, and nothing of it will be loaded.
+    const Pair& streamed = call.streamed.head.size() > 0 ? call.streamed : call.resident;
+
+    kernels::sm90::BackwardParams params = {};
+    params.resident_head = maps.input(call.resident.head, kWarpgroupRows, head_box);
+    params.resident_value = maps.input(call.resident.value, kWarpgroupRows, value_box);
+    params.streamed_head = maps.input(streamed.head, streamed_rows, head_box);
+    params.streamed_value = maps.input(streamed.value, streamed_rows, value_box);
+    if (call.query_sums)
+      params.query_sums = maps.input(*call.query_sums, kWarpgroupRows, kernels::kSumPanelColumns);
+    params.head_gradient =
+        maps.output(call.gradients.head, config.head_dim, config.staging_columns);
+    if (role.gives.dk_and_dv)
+      params.value_gradient =
+          maps.output(call.gradients.value, config.value_dim, config.staging_columns);
+    launch_with(params, call, launches);
+  }
+
+  const BackwardConfig config;
+};
+
+const Forward& forward(const ForwardTile& tile, Element element, int cluster_size, bool softcap,
+                       bool alibi) {
+  ForwardConfig config = tile.config;
+  config.element = element;
+  config.cluster_size = cluster_size;
+  config.softcap = softcap;
+  config.alibi = alibi;
+  return variant_of<Forward>(config);
+}
+
+const Forward& forward_with_dropout(const ForwardTile& tile, Element element) {
+  ForwardConfig config = tile.config;
+  config.element = element;
+  config.dropout = true;
+  config.warpgroups = 2;  // the generator needs the registers
+  config.q_in_registers = false;
+  return variant_of<Forward>(config);
+}
+
+const Backward& backward(const BackwardTile& tile, Element element, int cluster_size,
+                         bool modifies_scores, bool dropout = false) {
+  BackwardConfig config = tile.config;
+  config.element = element;
+  config.cluster_size = cluster_size;
+  config.modifies_scores = modifies_scores;
+  config.dropout = dropout;
+  // Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.
+  if (modifies_scores || dropout) config.held_head_dim = config.held_value_dim = 0;
+  while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
+    --(config.head_stages > config.value_stages ? config.head_stages : config.value_stages);
+  return variant_of<Backward>(config);
+}
+
+bool holds(const auto& config, const AttentionShape& shape) {
+  return config.head_dim >= shape.head_dim && config.value_dim >= shape.value_dim;
+}
+
+// The tiles of the smallest tuned dims that hold the problem's, by rising `best_from_keys`.
+std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, bool modifies_scores) {
+  const auto* const first = std::ranges::find_if(
+      kForwardTiles, [&](const ForwardTile& tile) { return holds(tile.config, shape); });
+  // Only the narrowest tile leaves registers for softcap and ALiBi.
+  if (modifies_scores) return {first, 1};
+  return {first, std::find_if(first + 1, kForwardTiles.end(),
+                              [](const ForwardTile& tile) { return tile.best_from_keys == 0; })};
+}
+
+const BackwardTiles& backward_tiles(const AttentionShape& shape) {
+  return *std::ranges::find_if(
+      kBackwardTiles, [&](const BackwardTiles& tiles) { return holds(tiles.dkdv.config, shape); });
+}
+
+bool caps_or_biases(const AttentionProblem& problem) {
+  return problem.softcap > 0 || problem.slopes.data != nullptr;
+}
+
+// With each size of cluster. In `band`, the resident rows have the role of queries.
+void rank_backward(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem,
+                   const BackwardTile& tile, const kernels::Band& band, std::string_view reason) {
+  const Element element = element_of(problem.dtype);
+  const bool modifies = caps_or_biases(problem);
+  if (problem.dropout)
+    return ranking.add(backward(tile, element, 1, false, true), reason,
+                       modifies ? kNoDropoutWithModifiers : "");
+  const bool pays =
+      mean_width(band) >= tile.two_cta_from_width && band.queries >= kFewestRowsForPairs;
+  const int cluster_size = ranking.settings.two_cta == TwoCta::on || pays ? 2 : 1;
+  ranking.add(backward(tile, element, cluster_size, modifies), reason);
+  ranking.add(backward(tile, element, 3 - cluster_size, modifies),
+              "the second choice of cluster size");
+}
+
+// Empty if one fused kernel is best.
+std::string_view why_two_kernels(const AttentionProblem& problem, const BackwardTiles& tiles) {
+  if (!tiles.fused) return "dK and dV; these dims have no fused pass";
+  if (problem.deterministic) return "dK and dV; a separate pass for dQ is deterministic";
+  if (caps_or_biases(problem) || problem.dropout)
+    return "dK and dV; the fused pass has neither softcap nor ALiBi, and no dropout";
+  if (problem.shape.keys > kMostFusedKeys)
+    return "dK and dV; so many additions to the fused pass's dQ would lose its last bits";
+  if (mean_width(typical_band(problem)) < tiles.fused_from_keys)
+    return "dK and dV; at this length a separate pass for dQ is fastest";
+  return {};
+}
+
+}  // namespace
+
+void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  const bool softcap = problem.softcap > 0;
+  // Only the ALiBi kernels scale before taking the maximum, as a scale of 0 or less needs.
+  const bool alibi = problem.slopes.data != nullptr ||
+                     (!softcap && problem.scale < std::numeric_limits<float>::min());
+  const auto tiles = forward_tiles(problem.shape, softcap || alibi);
+  const Element element = element_of(problem.dtype);
+  if (problem.dropout) {
+    return ranking.add(forward_with_dropout(tiles.front(), element), "the tile that has dropout",
+                       softcap || alibi ? kNoDropoutWithModifiers : "");
+  }
+  const auto add = [&](const ForwardTile& tile, int cluster_size, std::string_view reason) {
+    ranking.add(forward(tile, element, cluster_size, softcap, alibi), reason);
+  };
+
+  const kernels::Band band = typical_band(problem);
+  const std::int64_t width = mean_width(band);
+  const ForwardTile& best = *std::find_if(
+      tiles.rbegin(), tiles.rend(), [&](const auto& tile) { return tile.best_from_keys <= width; });
+  const bool pays = width >= best.two_cta_from_keys && band.queries >= kFewestRowsForPairs;
+  const bool forced = ranking.settings.two_cta == TwoCta::on;
+  std::string_view reason =
+      pays ? "the fastest tile, and sharing K and V pays at this length"
+           : "the fastest tile, and sharing K and V does not pay at this length";
+  if (forced) reason = "two_cta is set to 'on'";
+  const int cluster_size = pays || forced ? 2 : 1;
+  add(best, cluster_size, reason);
+  add(best, 3 - cluster_size, "the fastest tile, with the second choice of cluster size");
+  for (const ForwardTile& tile : tiles) {
+    if (&tile == &best) continue;
+    for (const int size : {1, 2}) add(tile, size, "a tile that is tuned for other lengths");
+  }
+}
+
+void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  const BackwardTiles& tiles = backward_tiles(problem.shape);
+  const kernels::Band band = typical_band(problem).transposed();
+  std::string_view reason = why_two_kernels(problem, tiles);
+  if (tiles.fused && reason.empty()) {
+    rank_backward(ranking, problem, *tiles.fused, band,
+                  "all gradients in one pass, which is fastest at this length");
+    reason = "two passes are slower at this length";
+  }
+  rank_backward(ranking, problem, tiles.dkdv, band, reason);
+}
+
+void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_backward(ranking, problem, backward_tiles(problem.shape).dq, typical_band(problem), "dQ");
+}
+
+void list_forward(KernelList& list) {
+  for (const ForwardTile& tile : kForwardTiles) {
+    const bool is_narrowest = tile.best_from_keys == 0;
+    for (const Element element : kHalves) {
+      for (const int cluster_size : {1, 2}) {
+        for (int modifiers = 0; modifiers < (is_narrowest ? 4 : 1); ++modifiers)
+          list.add(
+              forward(tile, element, cluster_size, (modifiers & 1) != 0, (modifiers & 2) != 0));
+      }
+      if (is_narrowest) list.add(forward_with_dropout(tile, element));
+    }
+  }
+}
+
+void list_backward(KernelList& list) {
+  for (const BackwardTiles& tiles : kBackwardTiles) {
+    for (const Element element : kHalves) {
+      for (const BackwardTile& tile : {tiles.dq, tiles.dkdv}) {
+        for (const int cluster_size : {1, 2})
+          list.add(backward(tile, element, cluster_size, false),
+                   backward(tile, element, cluster_size, true));
+        list.add(backward(tile, element, 1, false, true));
+      }
+      if (const auto& fused = tiles.fused; fused && list.allows({dispatch::kSm90}))
+        list.add(backward(*fused, element, 1, false), backward(*fused, element, 2, false),
+                 kRoundSums);
+    }
+  }
+}
+
+}  // namespace truetile::gpu::sm90

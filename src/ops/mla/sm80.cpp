@@ -1,0 +1,53 @@
+// The portable kernel for MLA decode.
+#include "dispatch/config_source.hpp"
+#include "ops/mla/plan.hpp"
+
+namespace truetile::gpu::sm80 {
+namespace {
+
+using kernels::sm80::MlaConfig;
+
+class Mla final : public MlaKernel {
+ public:
+  explicit Mla(const MlaConfig& config)
+      : MlaKernel({dispatch::kPortable}, {dtype_of(config.element), config.fp8, true},
+                  config.tile(), config.strips == 1 ? kCtasAtOnce : 1),
+        config(config) {}
+
+  KernelSpec spec() const override {
+    return {.name = text("sm80_mla_decode_", short_name(config.element), config.fp8 ? "_e4m3" : "",
+                         config.strips == 1 ? "_few" : "_many"),
+            .header = "mla/sm80_decode.cuh",
+            .type = text("sm80::MlaDecode<sm80::MlaConfig", source_of(config), ">"),
+            .params = "MlaParams",
+            .threads = config.threads(),
+            .shared_bytes = config.shared_bytes()};
+  }
+
+  void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
+              Launches& launches) const override {
+    launch_with(nullptr, problem, outputs, launches);
+  }
+
+  const MlaConfig config;
+};
+
+const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
+
+}  // namespace
+
+void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int strips = shape.queries * shape.heads > kernels::kWarpRows ? 2 : 1;
+  ranking.add(
+      mla({element_of(problem.attention.dtype), problem.k.dtype == DType::float8_e4m3fn, strips}),
+      kPortableReason);
+}
+
+void list_mla(KernelList& list) {
+  for (const kernels::Element element : kHalves) {
+    for (const bool fp8 : {false, true}) list.add(mla({element, fp8, 1}), mla({element, fp8, 2}));
+  }
+}
+
+}  // namespace truetile::gpu::sm80

@@ -1,0 +1,129 @@
+// Attention over a paged cache on a GPU: what a family's kernels implement, and what they share
+// with those of MLA.
+#pragma once
+
+#include "ops/attention/plan.hpp"
+#include "ops/paged/problem.hpp"
+
+namespace truetile::gpu {
+
+// How a call is divided, as far as its shapes decide that.
+struct PagedDivision {
+  kernels::PagedTile tile;
+  int most_split_rows;  // requests with more rows for a KV head are exempt from fixed splits
+  int workers;
+  int teams;  // 0 for the dynamic scheduler
+  int team_size;
+  bool has_many_splits;  // more than merge in one round trip, unless keys are few
+
+  // The most rows that split requests can have, whatever the lengths.
+  std::int64_t merged_rows;
+  std::int64_t partial_rows;
+};
+
+// Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
+// long, and fixed splits apply to them. A batch of decodes takes stream-K, unless it is large, or
+// `bound_by_memory` with more requests than teams: SMs then differ in speed. `ctas` run at once.
+PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
+                           bool bound_by_memory, int ctas);
+
+// What decides a kernel's self-check cases.
+struct PagedVariant {
+  DType dtype;
+  bool fp8_cache;
+  int head_dim;
+  int value_dim;
+  bool modifies_scores;  // with softcap and ALiBi
+};
+
+class PagedKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+  virtual PagedDivision divide(const PagedProblem& problem, int sms) const = 0;
+  virtual void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
+                      const PagedDivision& division, Launches& launches) const = 0;
+
+ protected:
+  std::string check_as(const PagedVariant& variant, Launches& launches) const;
+};
+
+namespace sm90 {
+void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
+void list_paged(KernelList& list);
+}  // namespace sm90
+
+namespace sm80 {
+void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
+void list_paged(KernelList& list);
+
+// Of four warps, where an SM has the shared memory. Elsewhere they run one after the other.
+inline constexpr int kCtasAtOnce = 2;
+}  // namespace sm80
+
+// Refuses what cannot be served, and launches nothing. Null if there is nothing to compute.
+const PagedKernel* choose_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
+                                Launches& launches);
+
+// Without its map.
+kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale);
+
+// Of `q` or a tensor like it, which is copied if its rows are not aligned.
+kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q, Launches& launches);
+
+// Launches the scheduler, unless the call takes stream-K, and returns what the main kernel must
+// know.
+kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
+                                        const AttentionOutputs& outputs,
+                                        const PagedDivision& division, int piece_rows,
+                                        Launches& launches);
+
+// The same, with all else that paged attention must know but the maps of the caches.
+kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOutputs& outputs,
+                                  const PagedDivision& division, int piece_rows, bool biased,
+                                  Launches& launches);
+
+void merge_splits(const kernels::PagedResults& results, const PagedDivision& division,
+                  Launches& launches);
+
+template <class Params>
+void launch_and_merge(const Kernel& kernel, const Params& params, const PagedDivision& division,
+                      Launches& launches) {
+  launches.launch(kernel, {std::int64_t{division.workers} * division.tile.cluster_size}, params);
+  merge_splits(params.results, division, launches);
+}
+
+// What any kernel on a paged cache may launch around itself.
+void list_paged_auxiliary(KernelList& list);
+
+// Every row of the cache starts on a multiple of 16 bytes, or the pool is empty.
+kernels::AppendedSide appended_side(const AppendedRows& part);
+
+// A self-check case.
+struct PagedCase {
+  std::vector<int> offsets;  // of ragged queries; if empty, each request has `queries`
+  std::vector<int> lengths;
+  int group;
+  int page_size;
+  int narrower_by;  // than the kernel's dims
+  kernels::Reach reach;
+  int num_splits;
+  int queries = 2;
+  float sharpness = 1;  // a factor of the scale
+  int sms = 4;          // so few that each takes several work tiles
+};
+
+// The last argument is the number of SMs to plan for.
+using PagedBackend = std::function<void(const PagedProblem&, const AttentionOutputs&, int)>;
+
+// Each says how a back end's results differ from those of the CPU; empty if they do not. A
+// `latent` cache has one head, whose values are the first columns of its keys.
+std::string check_paged_case(const Placement& place, const PagedVariant& variant,
+                             const PagedCase& each, bool latent, const PagedBackend& backend,
+                             const PagedBackend& cpu);
+std::string check_paged(const Placement& place, const PagedVariant& variant,
+                        const PagedBackend& backend);
+std::string check_append(const Placement& place,
+                         const std::function<void(const AppendProblem&)>& backend);
+
+}  // namespace truetile::gpu

@@ -1,0 +1,172 @@
+// Quantising on a GPU, which portable kernels do.
+#include <algorithm>
+
+#include "dispatch/copies.hpp"
+#include "dispatch/self_check.hpp"
+#include "ops/attention/problem.hpp"
+#include "quantize/params.hpp"
+
+namespace truetile::gpu {
+namespace {
+
+using kernels::ceil_div;
+using kernels::kChunkColumns;
+using kernels::kSegmentColumns;
+using kernels::RowGroupGrid;
+using kernels::u8;
+using std::int64_t;
+
+template <DType kDType>
+std::string check_quantize_from(Launches& launches) {
+  return check_quantize(on_gpu(launches), kDType,
+                        [&](const auto&... call) { quantize(call..., launches); });
+}
+
+std::string check_dequantizing(Launches& launches) {
+  return check_dequantize(on_gpu(launches),
+                          [&](const auto&... call) { dequantize(call..., launches); });
+}
+
+std::string check_converting(Launches& launches) {
+  return check_convert_scales(on_gpu(launches),
+                              [&](const auto&... call) { convert_scales(call..., launches); });
+}
+
+constexpr const char* kQuantizeHeader = "quantize/quantize.cuh";
+using kernels::kQuantizeThreads;
+
+const AuxiliaryKernel kQuantizeFp16({"quantize_fp16", kQuantizeHeader, "Quantize<Element::float16>",
+                                     "QuantizeParams", kQuantizeThreads,
+                                     check_quantize_from<DType::float16>});
+const AuxiliaryKernel kQuantizeBf16({"quantize_bf16", kQuantizeHeader,
+                                     "Quantize<Element::bfloat16>", "QuantizeParams",
+                                     kQuantizeThreads, check_quantize_from<DType::bfloat16>});
+const AuxiliaryKernel kQuantizeFp32({"quantize_fp32", kQuantizeHeader, "Quantize<Element::float32>",
+                                     "QuantizeParams", kQuantizeThreads,
+                                     check_quantize_from<DType::float32>});
+const AuxiliaryKernel kGlobalScale({"global_scale", kQuantizeHeader, "GlobalScale",
+                                    "GlobalScaleParams", kQuantizeThreads});
+const AuxiliaryKernel kDequantize({"dequantize", kQuantizeHeader, "Dequantize", "DequantizeParams",
+                                   kQuantizeThreads, check_dequantizing});
+const AuxiliaryKernel kConvertScales({"convert_scales", kQuantizeHeader, "ConvertScales",
+                                      "ConvertScalesParams", kQuantizeThreads, check_converting});
+
+const Kernel& quantize_kernel(DType dtype) {
+  if (dtype == DType::float32) return kQuantizeFp32;
+  return dtype == DType::float16 ? kQuantizeFp16 : kQuantizeBf16;
+}
+
+// All are resident at once, and together keep enough loads in flight to saturate memory.
+constexpr int64_t kScanCtasPerSm = 4;
+
+bool has_aligned_rows(const void* data, int64_t row_bytes, int alignment) {
+  return (reinterpret_cast<std::intptr_t>(data) | row_bytes) % alignment == 0;
+}
+
+int64_t matrix_rows(const TensorView& tensor) { return tensor.shape[tensor.rank - 2]; }
+int64_t columns_of(const TensorView& tensor) { return tensor.shape[tensor.rank - 1]; }
+
+// Without padding between them, the matrices of a batch are covered as one.
+RowGroupGrid grid_of(const Quantized& tensor, int64_t row_threads, bool joined) {
+  const int64_t all_rows = tensor.data.size() / columns_of(tensor.data);
+  if (joined) return RowGroupGrid::covering(1, all_rows, all_rows, row_threads);
+  return RowGroupGrid::covering(all_rows / tensor.rows(), tensor.rows(), matrix_rows(tensor.scales),
+                                row_threads);
+}
+
+// Nearly every CTA writes 128 bytes or more, so no GPU has the memory for 2^31 of them.
+int64_t ctas_of(const RowGroupGrid& grid) {
+  return ceil_div<int64_t>(grid.threads, kernels::kQuantizeThreads);
+}
+
+// With an empty grid, the tensor counts as zero.
+void launch_global_scale(kernels::GlobalScaleParams params, Launches& launches) {
+  const int64_t ctas =
+      std::clamp<int64_t>(ctas_of(params.grid), 1, kScanCtasPerSm * launches.sms());
+  params.counters = launches.counters();
+  launches.launch(kGlobalScale, {ctas}, params, "finds the largest value");
+}
+
+kernels::SegmentSource segments_of(const TensorView& x, Launches& launches) {
+  const TensorView matrix = as_matrix(x, size_of(x.dtype), launches);
+  const int64_t row_bytes = matrix.strides[0] * size_of(x.dtype);
+  return {.data = static_cast<const char*>(matrix.data),
+          .row_bytes = row_bytes,
+          .columns = columns_of(x),
+          .aligned =
+              has_aligned_rows(matrix.data, row_bytes, 16) && columns_of(x) % kSegmentColumns == 0};
+}
+
+}  // namespace
+
+void quantize(const TensorView& x, const Quantized& out, Rounding rounding, Launches& launches) {
+  launches.admit(quantize_kernel(x.dtype));  // whose check proves kGlobalScale too
+  if (x.size() == 0) {
+    if (out.format == Format::nvfp4)
+      launch_global_scale({.global_scale = out.global_scale}, launches);
+    return;
+  }
+  const kernels::SegmentSource source = segments_of(x, launches);
+  if (out.format == Format::nvfp4) {
+    launch_global_scale({.grid = grid_of(out, out.blocks(), true),
+                         .source = source,
+                         .element = element_of(x.dtype),
+                         .global_scale = out.global_scale},
+                        launches);
+  }
+  const int64_t segments = columns_of(out.scales) * block_size(out.format) / kSegmentColumns;
+  const kernels::QuantizeParams params = {.grid = grid_of(out, segments, !out.swizzled),
+                                          .source = source,
+                                          .data = static_cast<u8*>(out.data.data),
+                                          .data_aligned = has_aligned_rows(out.data.data, 0, 16) &&
+                                                          out.columns() % kSegmentColumns == 0,
+                                          .scales = static_cast<u8*>(out.scales.data),
+                                          .layout = {columns_of(out.scales), out.swizzled},
+                                          .global_scale = out.global_scale,
+                                          .format = out.format,
+                                          .round_up = rounding == Rounding::rceil};
+  launches.launch(quantize_kernel(x.dtype), {ctas_of(params.grid)}, params);
+}
+
+void dequantize(const Quantized& tensor, const TensorView& out, Launches& launches) {
+  if (out.size() == 0) return;
+  const kernels::BlockMatrix source = as_matrix(tensor, 1, launches);
+  const bool whole_chunks = tensor.columns() % kChunkColumns == 0;
+  const int chunk_bytes = kChunkColumns / elements_per_byte(tensor.format);
+  const kernels::DequantizeParams params = {
+      .grid = grid_of(tensor, ceil_div<int64_t>(tensor.columns(), kChunkColumns), !tensor.swizzled),
+      .source = source,
+      .source_aligned =
+          whole_chunks && has_aligned_rows(source.data, source.row_bytes, chunk_bytes),
+      .global_scale = tensor.global_scale,
+      .columns = tensor.columns(),
+      .out = static_cast<char*>(out.data),
+      .out_format = {element_of(out.dtype), whole_chunks && has_aligned_rows(out.data, 0, 16)}};
+  launches.launch(kDequantize, {ctas_of(params.grid)}, params);
+}
+
+void convert_scales(const Quantized& tensor, const TensorView& out, Launches& launches) {
+  if (out.size() == 0) return;
+  const Quantized converted = {tensor.data, out, tensor.format, !tensor.swizzled};
+  Quantized scales_alone = tensor;
+  scales_alone.data.strides = {};  // a view of one byte, which spares a copy of scattered data
+  scales_alone.data.shape[tensor.data.rank - 1] = 1;
+  const kernels::BlockMatrix source = as_matrix(scales_alone, 1, launches);
+  const kernels::ConvertScalesParams params = {.grid = grid_of(converted, columns_of(out), false),
+                                               .blocks = tensor.blocks(),
+                                               .source = source.scales,
+                                               .source_layout = source.layout,
+                                               .source_rows = matrix_rows(tensor.scales),
+                                               .out = static_cast<u8*>(out.data),
+                                               .out_layout = {columns_of(out), converted.swizzled}};
+  launches.launch(kConvertScales, {ctas_of(params.grid)}, params);
+}
+
+void list_quantize(KernelList& list) {
+  list.add(kGather, kQuantizeFp16, kQuantizeBf16, kQuantizeFp32, kGlobalScale, kDequantize);
+  list_convert_scales(list);
+}
+
+void list_convert_scales(KernelList& list) { list.add(kConvertScales); }
+
+}  // namespace truetile::gpu
