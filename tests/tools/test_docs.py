@@ -97,3 +97,13 @@ def test_the_tables_of_speed_are_those_of_the_stored_results():
 def test_the_api_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/commands.md").read_text()
     assert [name for name in tt.__all__ if f"tt.{name}" not in reference] == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    """It names them by the ends of their paths."""
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = set(re.findall(r"(?<=[ `])[\w/]+\.(?:cuh|[ch]pp|pyi?|cmake)\b", page))
+    folders = ("cmake", "include", "kernels", "python", "src", "tests", "tools")
+    paths = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*")]
+    assert named
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
