@@ -1,5 +1,7 @@
 #include "dispatch/family.hpp"
 
+#include <algorithm>
+
 namespace truetile::dispatch {
 namespace {
 
@@ -24,7 +26,8 @@ std::string_view objection(const Traits& kernel, const Target& target, const Set
                            std::span<const Rule> rules) {
   const Family& family = kernel.family;
   if (target.arch < kOldestArch) return kPortable.needs;
-  if (target.arch < family.first_arch || target.arch > family.last_arch) return family.needs;
+  if (family.archs[0] != 0 && std::ranges::count(family.archs, target.arch) == 0)
+    return family.needs;
   if (!family.suffix.empty() && target.ptx_arch != 0) return "later GPUs lack its instructions";
   if (&family != &kPortable && settings.kernels == Kernels::portable) {
     return "kernels is set to 'portable'";

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <limits>
 #include <span>
 #include <string_view>
 
@@ -13,28 +12,24 @@ namespace truetile::dispatch {
 
 // Kernels that need the same instructions.
 struct Family {
-  std::string_view name;  // as users see it
-  int first_arch;
-  int last_arch = std::numeric_limits<int>::max();
-  std::string_view needs;        // the objection on other architectures
-  std::string_view suffix = {};  // of its target, which then has no PTX for later GPUs
+  std::string_view name;          // as users see it
+  std::array<int, 4> archs = {};  // if none is listed, all from Ampere on
+  std::string_view needs;         // the objection on other architectures
+  std::string_view suffix = {};   // of its target, which then has no PTX for later GPUs
   bool has_two_cta = false;
   bool is_library = false;  // another's kernels, which nobody compiles here
 };
 
 inline constexpr Family kSm90 = {.name = "sm90",
-                                 .first_arch = 90,
-                                 .last_arch = 90,
+                                 .archs = {90},
                                  .needs = "it needs a Hopper GPU (sm_90)",
                                  .suffix = "a",
                                  .has_two_cta = true};
 inline constexpr Family kPortable = {.name = "portable",
-                                     .first_arch = kOldestArch,
                                      .needs = "it needs an Ampere GPU (sm_80) or a later one"};
 inline constexpr Family kCublasLt = {.name = "cublaslt",
-                                     .first_arch = 100,
-                                     .last_arch = 120,
-                                     .needs = "it needs a Blackwell GPU (sm_100 to sm_120)",
+                                     .archs = {100, 103, 120},
+                                     .needs = "it needs a Blackwell GPU (sm_100, sm_103 or sm_120)",
                                      .is_library = true};
 
 // Best first.

@@ -1,13 +1,13 @@
 // An operation is a struct that holds the arguments and the results of one call:
 //
-//   kName                    its name in Python
-//   fields(visit)            calls visit(member, Field) for each argument, and visit(result) for
-//   each
-//                            Result. The first argument is a tensor, and decides the device
-//   validate()               checks the arguments, says what each Result must be, and returns a
-//   problem check_values(p, e)       optional: checks what only the contents of tensors can show
-//   describe(p)              the problem in one line
-//   cpu(p), gpu(p, e)        compute it
+//   kName                 its name in Python
+//   fields(visit)         calls visit(member, Field) for each argument, and visit(result) for each
+//                         Result. The first argument is a tensor, and decides the device
+//   validate()            checks the arguments, says what each Result must be; returns a problem
+//   check_values(p, e)    optional: checks what only the contents of tensors can show
+//   describe(p)           optional: the problem in one line, which explain needs
+//   cpu(p)                computes it
+//   gpu(p, launches)      launches its kernels
 //
 // The aliasing check, explain, the Python binding, its type stub and the torch schemas follow from
 // those. src/ops/operations.hpp lists every operation.

@@ -13,6 +13,13 @@ int ptx_arch(int arch, CompilerVersion compiler, bool stands_in = false) {
   return choose_ptx_arch(arch, architectures_of(compiler), stands_in);
 }
 
+TEST(Families, CublasLtIsOfferedOnlyTheDocumentedArchitectures) {
+  for (const int arch : {90, 100, 101, 103, 110, 120, 121}) {
+    EXPECT_EQ(objection({kCublasLt}, {arch}, {}).empty(), arch == 100 || arch == 103 || arch == 120)
+        << arch;
+  }
+}
+
 TEST(Ptx, ServesWhereTheCompilerOrWeDoNotKnowTheGpu) {
   EXPECT_EQ(ptx_arch(103, {12, 9}), 0);
   EXPECT_EQ(ptx_arch(103, {12, 8}), 100);

@@ -205,7 +205,7 @@ const LibraryGemm& library_gemm(const ScaledMmProblem& problem) {
 }  // namespace
 
 bool multiply(const ScaledMmProblem& problem, const TensorView& out, Launches& launches) {
-  if (problem.quantized_a() == nullptr || launches.target().arch < dispatch::kCublasLt.first_arch)
+  if (problem.quantized_a() == nullptr || launches.target().arch < dispatch::kCublasLt.archs[0])
     return false;
   const LibraryGemm& kernel = library_gemm(problem);
   const std::string unfit_out = misfit_of_out(problem, out);
