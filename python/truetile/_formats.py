@@ -1,5 +1,6 @@
 """The block-scaled formats, and the arrays that hold a tensor in one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from truetile import _core
@@ -26,3 +27,15 @@ def value_shape(parts: Parts) -> tuple[int, ...]:
     if not swizzled and data.ndim > scales.ndim:  # split into blocks
         return (*shape[:-2], shape[-2] * shape[-1] * per_byte)
     return (*shape[:-1], shape[-1] * per_byte)
+
+
+def scales_shape(shape: Sequence[int], format: str, swizzled: bool) -> tuple[int, ...]:
+    """For values of this shape. Swizzled scales fill tiles of 128 rows and 4 blocks."""
+    blocks = _units(shape[-1], PACKING[format][1])
+    if swizzled:
+        return (*shape[:-2], _units(shape[-2], 128) * 128, _units(blocks, 4) * 4)
+    return (*shape[:-1], blocks)
+
+
+def _units(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit

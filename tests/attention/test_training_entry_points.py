@@ -11,7 +11,7 @@ import truetile as tt
 import truetile.ops
 from gradients import deterministic_algorithms, tied_maxima_error
 from programs import Module, half, ints
-from truetile._ops.attention import attention_backward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_forward
 from truetile.compat import flash_attn, flash_attn_cute, flash_attn_interface
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -78,7 +78,7 @@ def test_dq_is_accurate_on_tied_maxima(name, where):
 @pytest.mark.parametrize("where", DEVICES)
 def test_it_is_the_residual_that_makes_it_so(where):
     def dq(q, k, v, dout, keep):
-        out, lse, residual = attention_with_residual(q, k, v, causal=True)
+        out, lse, residual = attention_forward(q, k, v, causal=True, return_residual=True)
         assert residual.nbytes == out.numel()
         residual = residual if keep else None
         return attention_backward(q, k, v, out, lse, dout, residual=residual, causal=True)[0]

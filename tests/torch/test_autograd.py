@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import truetile as tt
 from gradients import assert_same, dense_problem, differentiate, packed_problem, truetile_attention
 from support import random_qkv, run_python
-from truetile._ops.attention import attention_backward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_forward
 
 
 @pytest.fixture(params=["dense", "packed"])
@@ -93,8 +93,8 @@ def test_numpy_arrays_have_a_backward_function():
     expected = differentiate(**problem, causal=True)
     saved = {name: expected.pop(name) for name in ("out", "lse")}
     arrays = {name: tensor.numpy() for name, tensor in (problem | saved).items()}
-    *_, residual = attention_with_residual(
-        *map(arrays.get, "qkv"), sinks=arrays["sinks"], causal=True
+    *_, residual = attention_forward(
+        *map(arrays.get, "qkv"), sinks=arrays["sinks"], causal=True, return_residual=True
     )
     found = attention_backward(**arrays, residual=residual, causal=True)
     assert all(type(gradient) is np.ndarray for gradient in found)

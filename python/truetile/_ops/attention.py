@@ -205,13 +205,11 @@ def _seed(backend: Backend, q: Any, dropout_p: Any) -> Any:
 
 
 def attention_forward(q: Any, k: Any, v: Any, out: Any = None, **keywords: Any) -> Any:
-    """Return (out, lse). `out` may be float32. The keywords are those of `attention_backward`."""
+    """Return (out, lse). `out` may be float32. The keywords are those of `attention_backward`.
+
+    `return_residual=True` adds a third result, which holds 8 more bits of a 16-bit `out`.
+    """
     return _run("attention", q=q, k=k, v=v, out=out, return_lse=True, **keywords)
-
-
-def attention_with_residual(q: Any, k: Any, v: Any, **keywords: Any) -> Any:
-    """Return (out, lse, residual). The last is opaque, and holds 8 more bits of a 16-bit `out`."""
-    return _run("attention", q=q, k=k, v=v, return_lse=True, return_residual=True, **keywords)
 
 
 def attention_backward(

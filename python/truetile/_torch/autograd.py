@@ -5,6 +5,7 @@ stack transforms on them. torch.library.register_autograd makes a node that torc
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +23,7 @@ Values = tuple[Any, ...]
 Forward = Callable[[], Values]
 Backward = Callable[[Call], Values]
 
+_IMMUTABLE = {bool, int, float, type(None)}
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 _DENSE_TENSORS = (*_DIFFERENTIABLE, "alibi_slopes", "dropout_seed")
 _PACKED_TENSORS = (*_DENSE_TENSORS, "cu_seqlens_q", "cu_seqlens_k")
@@ -35,19 +37,18 @@ class Node(_SingleLevelFunction):  # type: ignore[misc]
 class Attention(Node):
     @classmethod
     def record(cls, call: Call, forward: Forward, backward: Backward) -> Any:
-        """Return `forward()`, which is (out, lse, residual)."""
+        """Return `forward()`, which is (out, lse, residual). The node takes `call` over."""
         require_differentiable(call)
-        names = _PACKED_TENSORS if "cu_seqlens_q" in call else _DENSE_TENSORS
-        options = call.copy()
-        tensors = [options.pop(name) for name in names]
-        return cls.apply(forward, (backward, names, options), *tensors)
+        return cls.apply((call, forward, backward), call["q"], call["k"], call["v"], call["sinks"])
 
     @staticmethod
-    def forward(ctx: Any, forward: Forward, constants: Values, *tensors: Any) -> Values:
-        results = forward()
+    def forward(ctx: Any, constants: Values, *_: Any) -> Values:
+        call, forward, backward = constants
+        results: Values = forward()
+        names = _PACKED_TENSORS if "cu_seqlens_q" in call else _DENSE_TENSORS
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results, *tensors)
-        ctx.constants = constants
+        ctx.save_for_backward(*results, *map(call.pop, names))
+        ctx.constants = backward, names, call
         return results
 
     @staticmethod
@@ -58,8 +59,7 @@ class Attention(Node):
         dout, dlse = arriving(out, dout, dlse)
         results = {"out": out, "lse": lse, "dout": dout, "dlse": dlse, "residual": residual}
         dq, dk, dv, dsinks = backward({**call, **options, **results})
-        constants = [None] * (len(names) - len(_DIFFERENTIABLE))
-        return None, None, dq, dk, dv, None if call["sinks"] is None else dsinks, *constants
+        return None, dq, dk, dv, None if call["sinks"] is None else dsinks
 
 
 class Merge(Node):
@@ -116,7 +116,7 @@ class Eager:
         return self._attend(self._ops.varlen_attention, "varlen_attention_backward", call)
 
     def merge_attention(self, **call: Any) -> Any:
-        backward = self._backward("merge_attention_backward", lambda call: call["outs"][0])
+        backward = partial(self._backward, "merge_attention_backward", settings.get())
         return Merge.record(call, lambda: self._ops.merge_attention(**call), backward)
 
     def _attend(self, forward: Callable[..., Values], backward: str, call: Call) -> Any:
@@ -125,31 +125,27 @@ class Eager:
         del call["out"]
         return_lse = to_flag("return_lse", call.pop("return_lse"))
         _settle(call)
-        out, lse, _ = Attention.record(
+        results = Attention.record(
             call,
-            lambda: forward(return_lse=True, return_residual=True, **call),
-            self._backward(backward, lambda call: call["q"]),
+            lambda: forward(**call, return_lse=True, return_residual=True),
+            partial(self._backward, backward, settings.get()),
         )
-        return (out, lse) if return_lse else out
+        return results[:2] if return_lse else results[0]
 
-    def _backward(self, name: str, first: Callable[[Call], Any]) -> Backward:
-        chosen = settings.get()  # backward may run on a thread that does not see these
-
-        def backward(call: Call) -> Values:
-            # A mode or a transform may have begun since forward.
-            method = getattr(self._backend_of(name, first(call)).ops, name)
-            return first_derivative(lambda: run_with(chosen, method, call), call)
-
-        return backward
+    def _backward(self, name: str, chosen: _core.Settings | None, call: Call) -> Values:
+        """It may run on another thread, or under a mode or a transform that began after forward."""
+        first = call["q"] if "q" in call else call["outs"][0]
+        method = getattr(self._backend_of(name, first).ops, name)
+        return first_derivative(partial(run_with, chosen, method, call), call)
 
 
 def _settle(call: Call) -> None:
     """Make the options safe to keep for backward, while the caller changes a list or a tensor."""
-    call["causal"] = to_flag("causal", call["causal"])
-    call["window"] = to_bounds("window", call["window"])
-    call["deterministic"] = to_flag("deterministic", call["deterministic"])
-    for name in ("scale", "softcap", "dropout_p"):
-        call[name] = to_scalar(name, call[name])
+    if type(window := call["window"]) is not tuple or not _IMMUTABLE.issuperset(map(type, window)):
+        call["window"] = to_bounds("window", window)
+    for name in ("causal", "deterministic", "scale", "softcap", "dropout_p"):
+        if type(call[name]) not in _IMMUTABLE:
+            call[name] = to_scalar(name, call[name])
 
 
 def require_differentiable(call: Call) -> None:

@@ -1,6 +1,7 @@
 """Registers a method of _core.Operations as a torch op."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from truetile._torch import batching, flops
 from truetile._torch.autograd import Call, Forward
 from truetile._torch.backend import TorchBackend
+from truetile._torch.flops import Formula
 from truetile._torch.library import intercepts_ops
-from truetile._torch.parameters import TYPES, Values
+from truetile._torch.parameters import TYPES, Parameter, Values
 from truetile._torch.views import write_through_bases
 from truetile.errors import Error, InvalidArgument, Unsupported
 
@@ -49,13 +51,13 @@ class Operation:
         fake: Function,
         *,
         differentiate: Callable[[Call, Forward], Any] | None = None,
-        count: flops.Formula | None = None,
+        count: Formula | None = None,
         vmap: batching.Rule = batching.one_by_one,
     ) -> None:
         self.name = name
-        self.parameters = [TYPES[type](key) for key, type in fields.items() if type in TYPES]
+        self.parameters = [Parameter(key, type) for key, type in fields.items() if type in TYPES]
         self._differentiate = differentiate
-        arguments = ", ".join(each.declaration() for each in self.parameters)
+        arguments = ", ".join(each.declaration for each in self.parameters)
         _LIBRARY.define(f"{name}({arguments}) -> {returns}", tags=_TAGS)
         self.op = getattr(torch.ops.truetile, name).default
 
@@ -87,7 +89,7 @@ class Operation:
         """Keywords that the op lacks are ignored, and those that are missing are None."""
         flat: list[Any] = []
         for parameter in self.parameters:
-            flat.extend(parameter.flatten(call.get(parameter.name)))
+            flat.extend(parameter.encode(call.get(parameter.name)))
         if torch.compiler.is_dynamo_compiling():
             return self.op(*flat)
         try:
@@ -155,35 +157,23 @@ class Attending:
     """
 
     def __init__(
-        self,
-        name: str,
-        fields: Fields,
-        run: Function,
-        fake: Function,
-        count: flops.Formula,
-        **rules: Any,
+        self, name: str, fields: Fields, run: Function, fake: Function, count: Formula, **rules: Any
     ) -> None:
         """`rules` are for the first op."""
+        run = partial(run, return_lse=True)
         self.allocating = Operation(
-            name,
-            fields,
-            "(Tensor, Tensor)",
-            lambda **call: run(**call, return_lse=True),
-            fake,
-            count=count,
-            **rules,
+            name, fields, "(Tensor, Tensor)", run, fake, count=count, **rules
         )
         self.writing = Operation(
             f"{name}_out",
             {**fields, "out": "Tensor!"},
             "Tensor",
-            lambda **call: run(**call, return_lse=True)[1],
+            lambda **call: run(**call)[1],
             lambda call: fake(call)[1],
             count=count,
         )
 
-    def call(self, call: Call) -> tuple[Any, Any]:
-        if call.get("out") is not None:
-            return call["out"], self.writing.call(call)
-        out, lse = self.allocating.call(call)
-        return out, lse
+    def call(self, call: Call) -> Any:
+        if call.get("out") is None:
+            return self.allocating.call(call)
+        return call["out"], self.writing.call(call)

@@ -1,10 +1,10 @@
 """How each type of field in _core.FIELDS is spelled in an op's schema.
 
-`encode` runs while torch traces. It refuses only what a schema cannot carry: _core checks the rest
+Encoding runs while torch traces. It refuses only what a schema cannot carry: _core checks the rest
 when the op runs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -27,233 +27,148 @@ def is_dtensor(value: Any) -> bool:
 
 
 class Parameter:
-    """An argument that takes one place in a schema."""
+    """A keyword, and the places that it takes in a schema."""
 
-    schema_type = ""
-    accepted = ""
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, type: str) -> None:
+        declaration, self._encode, self.decode = TYPES[type]
         self.name = name
+        self.declaration = declaration.format(name, prefix=_prefix(name))
 
-    def declaration(self) -> str:
-        return f"{self.schema_type} {self.name}"
-
-    def flatten(self, value: Any) -> Values:
+    def encode(self, value: Any) -> Values:
         for tensor in value if isinstance(value, tuple) else (value,):
             if is_dtensor(tensor):
                 raise Unsupported(
                     f"{self.name} is a DTensor; its to_local() is accepted. DTensors are served by "
                     "attention, varlen_attention and merge_attention, if the first argument is one"
                 )
-        return self.encode(value)
-
-    def encode(self, value: Any) -> Values:
-        raise NotImplementedError
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        return next(values)
-
-    def refuse(self, value: Any) -> NoReturn:
-        is_plain = value is None or isinstance(value, (str, int, float, torch.dtype))
-        received = f"is {value!r}" if is_plain else f"has type {type(value).__name__}"
-        raise InvalidArgument(f"{self.name} {received}; {self.accepted} is accepted")
+        return self._encode(self.name, value)
 
 
-class Tensor(Parameter):
-    schema_type = "Tensor"
-    accepted = "a torch.Tensor"
-
-    def encode(self, value: Any) -> Values:
-        if not isinstance(value, torch.Tensor):
-            self.refuse(value)
-        return (value,)
+def _refuse(name: str, value: Any, accepted: str) -> NoReturn:
+    is_plain = value is None or isinstance(value, (str, int, float, torch.dtype))
+    received = f"is {value!r}" if is_plain else f"has type {type(value).__name__}"
+    raise InvalidArgument(f"{name} {received}; {accepted} is accepted")
 
 
-class Written(Tensor):
-    """A tensor that the op writes, or its base and the view to take of that: see views.py."""
-
-    def declaration(self) -> str:
-        name = self.name
-        return f"Tensor({name}!) {name}, SymInt[] {name}_view, ScalarType? {name}_view_dtype"
-
-    def encode(self, value: Any) -> Values:
-        return (*Tensor.encode(self, value), [], None)
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        return take_view(next(values), next(values), next(values))
+def _tensor(name: str, value: Any, accepted: str = "a torch.Tensor") -> Values:
+    if not isinstance(value, torch.Tensor):
+        _refuse(name, value, accepted)
+    return (value,)
 
 
-class OptionalTensor(Tensor):
-    schema_type = "Tensor?"
-    accepted = "a torch.Tensor or None"
-
-    def encode(self, value: Any) -> Values:
-        return (None,) if value is None else Tensor.encode(self, value)
+def _optional_tensor(name: str, value: Any) -> Values:
+    return (None,) if value is None else _tensor(name, value, "a torch.Tensor or None")
 
 
-class Tensors(Tensor):
-    schema_type = "Tensor[]"
-    accepted = "a sequence of torch.Tensor"
-
-    def encode(self, value: Any) -> Values:
-        return ([Tensor.encode(self, tensor)[0] for tensor in value],)
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        return tuple(next(values))
+def _tensors(name: str, value: Any) -> Values:
+    return ([_tensor(name, each, "a sequence of torch.Tensor")[0] for each in value],)
 
 
-class Flag(Parameter):
-    schema_type = "bool"
-
-    def encode(self, value: Any) -> Values:
-        return (to_flag(self.name, value),)
-
-
-class Text(Parameter):
-    schema_type = "str"
-    accepted = "a string"
-
-    def encode(self, value: Any) -> Values:
-        if not isinstance(value, str):
-            self.refuse(value)
-        return (value,)
+def _text(name: str, value: Any) -> Values:
+    if not isinstance(value, str):
+        _refuse(name, value, "a string")
+    return (value,)
 
 
-class FloatDtype(Parameter):
-    schema_type = "ScalarType?"
-    accepted = "float16, bfloat16 or float32"
-
-    def encode(self, value: Any) -> Values:
-        if value is None:
-            return (None,)
-        name = (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
-        if name not in _FLOAT_DTYPES:
-            self.refuse(value)
-        return (_FLOAT_DTYPES[name],)
+def _float_dtype(name: str, value: Any) -> Values:
+    dtype = (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
+    if value is not None and dtype not in _FLOAT_DTYPES:
+        _refuse(name, value, "float16, bfloat16 or float32")
+    return (_FLOAT_DTYPES.get(dtype),)
 
 
-class Number(Parameter):
-    schema_type = "float?"
-    accepted = "a float or None"
-    types: Any = _NUMBERS
-
-    def encode(self, value: Any) -> Values:
-        if value is None:
-            return (None,)
-        value = to_scalar(self.name, value)
-        if isinstance(value, bool) or not isinstance(value, self.types):
-            self.refuse(value)
-        return (self.convert(value),)
-
-    def convert(self, value: Any) -> Any:
-        return float(value)
+def _number(name: str, value: Any, types: Any, accepted: str) -> Any:
+    number = to_scalar(name, value)
+    if isinstance(number, bool) or not isinstance(number, types):
+        _refuse(name, number, accepted)
+    return number
 
 
-class Integer(Number):
-    schema_type = "SymInt?"
-    accepted = "an integer or None"
-    types = _INTEGERS
-
-    def convert(self, value: Any) -> Any:
-        return value
+def _integer(name: str, value: Any, accepted: str = "an integer or None") -> Values:
+    return (None if value is None else _number(name, value, _INTEGERS, accepted),)
 
 
-class Window(Integer):
-    accepted = "a pair (left, right), each an integer or None,"
-
-    def declaration(self) -> str:
-        return f"SymInt? {self.name}_left, SymInt? {self.name}_right"
-
-    def encode(self, value: Any) -> Values:
-        value = to_bounds(self.name, value)
-        if not isinstance(value, (tuple, list)) or len(value) != 2:
-            self.refuse(value)
-        return Integer.encode(self, value[0]) + Integer.encode(self, value[1])
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        return next(values), next(values)
+def _float(name: str, value: Any, accepted: str = "a float or None") -> Values:
+    return (None if value is None else float(_number(name, value, _NUMBERS, accepted)),)
 
 
-class TensorOrNumber(Number):
-    accepted = "a float, a torch.Tensor or None"
-
-    def declaration(self) -> str:
-        return f"Tensor? {self.name}, {self.schema_type} {self.name}_value"
-
-    def encode(self, value: Any) -> Values:
-        if isinstance(value, torch.Tensor):
-            return value, None
-        return (None, *Number.encode(self, value))
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        tensor, number = next(values), next(values)
-        return number if tensor is None else tensor
+def _window(name: str, value: Any) -> Values:
+    bounds, accepted = to_bounds(name, value), "a pair (left, right), each an integer or None,"
+    if not isinstance(bounds, tuple) or len(bounds) != 2:
+        _refuse(name, value, accepted)
+    return _integer(name, bounds[0], accepted) + _integer(name, bounds[1], accepted)
 
 
-class TensorOrInteger(TensorOrNumber, Integer):
-    accepted = "an integer, a torch.Tensor or None"
+def _tensor_or_integer(name: str, value: Any) -> Values:
+    if isinstance(value, torch.Tensor):
+        return value, None
+    return None, *_integer(name, value, "an integer, a torch.Tensor or None")
 
 
-class BlockScaled(Parameter):
-    """Its five parts. Data and scales enter as uint8, since much of torch, inductor included,
-    cannot handle an op on the narrow dtypes."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        prefix = "" if name == "t" else f"{name}_"  # a lone operand needs none
-        self.parts = [
-            Tensor(f"{prefix}data"),
-            Tensor(f"{prefix}scales"),
-            Text(f"{prefix}format"),
-            Flag(f"{prefix}swizzled"),
-            OptionalTensor(f"{prefix}global_scale"),
-        ]
-
-    def declaration(self) -> str:
-        return ", ".join(part.declaration() for part in self.parts)
-
-    def flatten(self, value: Any) -> Values:
-        if isinstance(value, tuple):
-            data, scales, format, swizzled, global_scale = value
-            data_dtype, scales_dtype = OWN_DTYPES[format]
-            data, scales = _as_bytes(data, data_dtype), _as_bytes(scales, scales_dtype)
-            values = (data, scales, format, swizzled, global_scale)
-        else:
-            values = (value, None, "", False, None)
-        return tuple([part.flatten(values[index])[0] for index, part in enumerate(self.parts)])
-
-    def decode(self, values: Iterator[Any]) -> Any:
-        parts = Parts(*[next(values) for _ in self.parts])
-        return parts.data if parts.scales is None else parts
+def _tensor_or_float(name: str, value: Any) -> Values:
+    if isinstance(value, torch.Tensor):
+        return value, None
+    return None, *_float(name, value, "a float, a torch.Tensor or None")
 
 
-class TensorOrBlockScaled(BlockScaled):
-    """A plain tensor has no scales, and its format is ignored."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.parts[:2] = Tensor(name), OptionalTensor(f"{name}_scales")
+def _decode_either(values: Iterator[Any]) -> Any:
+    tensor, number = next(values), next(values)
+    return number if tensor is None else tensor
 
 
-def _as_bytes(codes: Any, own_dtype: str) -> Any:
+def _prefix(name: str) -> str:
+    """Of the parts of a block-scaled tensor. A lone operand needs none."""
+    return "" if name == "t" else f"{name}_"
+
+
+def _parts(name: str, value: Any) -> Values:
+    """Data and scales enter as uint8, since much of torch, inductor included, cannot handle an op
+    on the narrow dtypes. A plain tensor has no scales, and its format is ignored."""
+    if not isinstance(value, tuple):
+        return *_tensor(name, value), None, "", False, None
+    data, scales, format, swizzled, global_scale = value
+    data_dtype, scales_dtype = OWN_DTYPES[format]
+    return (
+        _as_bytes(f"{_prefix(name)}data", data, data_dtype),
+        _as_bytes(f"{_prefix(name)}scales", scales, scales_dtype),
+        format,
+        swizzled,
+        *_optional_tensor(f"{_prefix(name)}global_scale", global_scale),
+    )
+
+
+def _as_bytes(name: str, codes: Any, own_dtype: str) -> Any:
     """A wrong dtype stays, for _core to refuse."""
-    is_narrow = codes.dtype == getattr(torch, own_dtype, None)
-    return codes.view(torch.uint8) if is_narrow else codes
+    _tensor(name, codes)
+    return codes.view(torch.uint8) if codes.dtype == getattr(torch, own_dtype, None) else codes
 
 
-TYPES: dict[str, type[Parameter]] = {
-    "Tensor": Tensor,
-    "Tensor!": Written,
-    "Tensor?": OptionalTensor,
-    "Tensor[]": Tensors,
-    "bool": Flag,
-    "str": Text,
-    "dtype": FloatDtype,
-    "float": Number,
-    "int": Integer,
-    "window": Window,
-    "Tensor|float": TensorOrNumber,
-    "Tensor|int": TensorOrInteger,
-    "Parts": BlockScaled,
-    "Tensor|Parts": TensorOrBlockScaled,
+def _decode_parts(values: Iterator[Any]) -> Any:
+    parts = Parts(*[next(values) for _ in Parts._fields])
+    return parts.data if parts.scales is None else parts
+
+
+_LAYOUT = "str {prefix}format, bool {prefix}swizzled, Tensor? {prefix}global_scale"
+
+# The declaration of each type, how a value becomes its places, and how they become the value again.
+TYPES: dict[str, tuple[str, Callable[[str, Any], Values], Callable[[Iterator[Any]], Any]]] = {
+    "Tensor": ("Tensor {0}", _tensor, next),
+    # A tensor that the op writes, or its base and the view to take of that: see views.py.
+    "Tensor!": (
+        "Tensor({0}!) {0}, SymInt[] {0}_view, ScalarType? {0}_view_dtype",
+        lambda name, value: (*_tensor(name, value), [], None),
+        lambda values: take_view(next(values), next(values), next(values)),
+    ),
+    "Tensor?": ("Tensor? {0}", _optional_tensor, next),
+    "Tensor[]": ("Tensor[] {0}", _tensors, lambda values: tuple(next(values))),
+    "bool": ("bool {0}", lambda name, value: (to_flag(name, value),), next),
+    "str": ("str {0}", _text, next),
+    "dtype": ("ScalarType? {0}", _float_dtype, next),
+    "float": ("float? {0}", _float, next),
+    "int": ("SymInt? {0}", _integer, next),
+    "window": ("SymInt? {0}_left, SymInt? {0}_right", _window, lambda x: (next(x), next(x))),
+    "Tensor|float": ("Tensor? {0}, float? {0}_value", _tensor_or_float, _decode_either),
+    "Tensor|int": ("Tensor? {0}, SymInt? {0}_value", _tensor_or_integer, _decode_either),
+    "Parts": ("Tensor {prefix}data, Tensor {prefix}scales, " + _LAYOUT, _parts, _decode_parts),
+    "Tensor|Parts": ("Tensor {0}, Tensor? {0}_scales, " + _LAYOUT, _parts, _decode_parts),
 }

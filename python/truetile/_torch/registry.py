@@ -1,6 +1,5 @@
 """The ops under torch.ops.truetile. Their schemas follow from _core.FIELDS."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from truetile._config import run_with, settings
 from truetile._core import FIELDS
-from truetile._formats import PACKING, Parts, value_shape
+from truetile._formats import PACKING, Parts, scales_shape, value_shape
 from truetile._torch import flops
 from truetile._torch.autograd import Attention, FirstDerivative, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
@@ -17,7 +16,6 @@ from truetile._torch.operation import EAGER, Attending, Fields, Function, Operat
 from truetile._torch.parameters import Values
 
 _CORE = EAGER.ops
-_SWIZZLE_ROWS, _SWIZZLE_BLOCKS = 128, 4
 
 
 def _operation(
@@ -171,18 +169,6 @@ mla = Attending(
 )
 
 
-def _units(size: int, unit: int) -> int:
-    return (size + unit - 1) // unit
-
-
-def _empty_scales(like: torch.Tensor, shape: Sequence[int], format: str, swizzled: bool) -> Any:
-    sizes = [*shape[:-1], _units(shape[-1], PACKING[format][1])]
-    if swizzled:
-        sizes[-2] = _units(sizes[-2], _SWIZZLE_ROWS) * _SWIZZLE_ROWS
-        sizes[-1] = _units(sizes[-1], _SWIZZLE_BLOCKS) * _SWIZZLE_BLOCKS
-    return like.new_empty(sizes, dtype=torch.uint8)
-
-
 def _quantize(**call: Any) -> list[torch.Tensor]:
     """Data and scales leave as uint8, just as they enter."""
     data, scales, global_scale = _CORE.quantize(**call)
@@ -193,8 +179,17 @@ def _quantize(**call: Any) -> list[torch.Tensor]:
 def _fake_quantize(call: Arguments) -> list[torch.Tensor]:
     x, format = call.x, call.format
     data = x.new_empty((*x.shape[:-1], x.shape[-1] // PACKING[format][0]), dtype=torch.uint8)
-    codes = [data, _empty_scales(x, x.shape, format, call.swizzled)]
+    codes = [data, data.new_empty(scales_shape(x.shape, format, call.swizzled))]
     return [*codes, x.new_empty((), dtype=torch.float32)] if format == "nvfp4" else codes
+
+
+def _fake_dequantize(call: Arguments) -> Any:
+    return call.t.data.new_empty(value_shape(call.t), dtype=call.dtype)
+
+
+def _fake_conversion(call: Arguments) -> Any:
+    shape = scales_shape(value_shape(call.t), call.t.format, not call.t.swizzled)
+    return call.t.data.new_empty(shape, dtype=torch.uint8)
 
 
 def _fake_gemm(call: Arguments) -> Any:
@@ -207,17 +202,11 @@ def _gemm_into(**call: Any) -> None:
 
 
 quantize = _operation("quantize", "Tensor[]", _fake_quantize, _quantize)
-dequantize = _operation(
-    "dequantize",
-    "Tensor",
-    lambda call: call.t.data.new_empty(value_shape(call.t), dtype=call.dtype),
-)
+dequantize = _operation("dequantize", "Tensor", _fake_dequantize)
 convert_scales = _operation(
     "convert_scales",
     "Tensor",
-    lambda call: _empty_scales(
-        call.t.data, value_shape(call.t), call.t.format, not call.t.swizzled
-    ),
+    _fake_conversion,
     lambda t: _CORE.convert_scales(t=t).view(torch.uint8),
 )
 scaled_mm = _operation("scaled_mm", "Tensor", _fake_gemm, count=flops.scaled_mm)

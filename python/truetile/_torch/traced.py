@@ -4,6 +4,7 @@ They check only what the shapes of their results depend on. The ops read the set
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def append_kv(**call: Any) -> None:
 
 def mla_decode(**call: Any) -> Any:
     _require_axes("q_nope", call["q_nope"], 3, 4)
-    return _attend(registry.mla, call)
+    return _attend(registry.mla.call, call)
 
 
 def value_shape(t: Parts) -> tuple[int, ...]:
@@ -118,12 +119,10 @@ def _forward(passes: registry.Passes, call: Call, axes: int) -> Any:
     for name in "qkv":
         _require_axes(name, call[name], axes)
     if not is_dtensor(call["q"]):
-        return _attend(passes.forward, call)
+        return _attend(passes.forward.call, call)
     from truetile._torch import sharded
 
-    wants_lse = to_flag("return_lse", call["return_lse"])
-    results = sharded.attention(passes.forward, call)
-    return results if wants_lse else results[0]
+    return _attend(lambda call: sharded.attention(passes.forward, call), call)
 
 
 def _backward(passes: registry.Passes, call: Call) -> Values:
@@ -136,12 +135,12 @@ def _on_cache(ops: Any, call: Call) -> Any:
     _require_axes("q", call["q"], 4 if call["cu_seqlens_q"] is None else 3)
     _require_axes("k_cache", call["k_cache"], 4)
     _require_axes("v_cache", call["v_cache"], 4)
-    return _attend(ops, call)
+    return _attend(ops.call, call)
 
 
-def _attend(ops: Any, call: Call) -> Any:
+def _attend(run: Callable[[Call], Any], call: Call) -> Any:
     wants_lse = to_flag("return_lse", call["return_lse"])
-    results = ops.call(call)
+    results = run(call)
     return results if wants_lse else results[0]
 
 

@@ -5,11 +5,10 @@ K % 128 is 16, nvFuser's MXFP8 scales lack the last block's column, so the full 
 And a wanted gradient is refused, not dropped.
 """
 
-from typing import NamedTuple
-
 import torch
 
 import truetile as tt
+from truetile._formats import OWN_DTYPES, PACKING, scales_shape
 
 __all__ = ["ArgumentError", "mxfp8_scaled_mm", "nvfp4_scaled_mm"]
 
@@ -17,22 +16,6 @@ __all__ = ["ArgumentError", "mxfp8_scaled_mm", "nvfp4_scaled_mm"]
 class ArgumentError(tt.InvalidArgument, RuntimeError):
     """A wrong argument, which nvFuser reports as a RuntimeError."""
 
-
-class _Format(NamedTuple):
-    name: str
-    data_dtype: torch.dtype
-    scales_dtype: torch.dtype
-    values_per_byte: int
-    block: int
-    multiple: int  # of K and N
-
-
-# As in what `tt.quantize` returns, bytes stand for the dtypes that torch gains in 2.7 and 2.8.
-_E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
-_E2M1_PAIR = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
-
-_MXFP8 = _Format("mxfp8", torch.float8_e4m3fn, _E8M0, 1, block=32, multiple=16)
-_NVFP4 = _Format("nvfp4", _E2M1_PAIR, torch.float8_e4m3fn, 2, block=16, multiple=32)
 
 _Operand = tuple[torch.Tensor, torch.Tensor]  # data and scales
 
@@ -55,7 +38,7 @@ def mxfp8_scaled_mm(
         alpha: float32, of which the first element is read on the device.
         out_dtype: torch.float16 or torch.bfloat16.
     """
-    return _multiply(_MXFP8, (a, scales_a), (b, scales_b), alpha, out_dtype)
+    return _multiply("mxfp8", (a, scales_a), (b, scales_b), alpha, out_dtype)
 
 
 def nvfp4_scaled_mm(
@@ -77,15 +60,17 @@ def nvfp4_scaled_mm(
             the global scales.
         out_dtype: torch.float16 or torch.bfloat16.
     """
-    return _multiply(_NVFP4, (a, scales_a), (b, scales_b), alpha, out_dtype)
+    return _multiply("nvfp4", (a, scales_a), (b, scales_b), alpha, out_dtype)
 
 
 def _multiply(
-    format: _Format, a: _Operand, b: _Operand, alpha: torch.Tensor, out_dtype: torch.dtype
+    format: str, a: _Operand, b: _Operand, alpha: torch.Tensor, out_dtype: torch.dtype
 ) -> torch.Tensor:
+    # As in what `tt.quantize` returns, bytes stand for the dtypes that torch gains in 2.7 and 2.8.
+    data_dtype, scales_dtype = [getattr(torch, own, torch.uint8) for own in OWN_DTYPES[format]]
     for name, (data, scales) in (("a", a), ("b", b)):
-        _require_tensor(name, data, format.data_dtype, a[0])
-        _require_tensor(f"scales_{name}", scales, format.scales_dtype, a[0])
+        _require_tensor(name, data, data_dtype, a[0])
+        _require_tensor(f"scales_{name}", scales, scales_dtype, a[0])
     _require_tensor("alpha", alpha, torch.float32, a[0])
     if alpha.numel() == 0:
         raise ArgumentError(f"alpha has shape {tuple(alpha.shape)}; one element is accepted")
@@ -115,8 +100,9 @@ def _require_tensor(name: str, tensor: object, dtype: torch.dtype, a: torch.Tens
         )
 
 
-def _require_sizes(format: _Format, a: torch.Tensor, b: torch.Tensor) -> None:
-    columns = "K" if format.values_per_byte == 1 else f"K / {format.values_per_byte}"
+def _require_sizes(format: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    per_byte, _ = PACKING[format]
+    columns, multiple = ("K", 16) if per_byte == 1 else ("K / 2", 32)
     for name, rows, data in (("a", "M", a), ("b", "N", b)):
         if data.ndim != 2:
             raise ArgumentError(
@@ -127,24 +113,21 @@ def _require_sizes(format: _Format, a: torch.Tensor, b: torch.Tensor) -> None:
             f"b has shape {tuple(b.shape)}; (N, {columns}) = {(b.shape[0], a.shape[1])} is "
             f"accepted, since a has shape {tuple(a.shape)}"
         )
-    for axis, size in (("K", b.shape[1] * format.values_per_byte), ("N", b.shape[0])):
-        if size % format.multiple != 0:
+    for axis, size in (("K", b.shape[1] * per_byte), ("N", b.shape[0])):
+        if size % multiple != 0:
             raise ArgumentError(
                 f"b has shape {tuple(b.shape)}, so {axis} is {size}; "
-                f"a multiple of {format.multiple} is accepted"
+                f"a multiple of {multiple} is accepted"
             )
 
 
-def _wrap(format: _Format, name: str, data: torch.Tensor, scales: torch.Tensor) -> tt.BlockScaled:
-    rows, k = data.shape[0], data.shape[1] * format.values_per_byte
-    expected = (_round_up(rows, 128), _round_up(k, 4 * format.block) // format.block)
+def _wrap(format: str, name: str, data: torch.Tensor, scales: torch.Tensor) -> tt.BlockScaled:
+    per_byte, block = PACKING[format]
+    rows, k = data.shape[0], data.shape[1] * per_byte
+    expected = scales_shape((rows, k), format, swizzled=True)
     if scales.shape != expected:
         raise ArgumentError(
             f"scales_{name} has shape {tuple(scales.shape)}; {expected} is accepted, which is "
-            f"({rows}, {k} / {format.block}) rounded up to multiples of (128, 4)"
+            f"({rows}, {k} / {block}) rounded up to multiples of (128, 4)"
         )
-    return tt.BlockScaled(data, scales, format.name, swizzled=True)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return tt.BlockScaled(data, scales, format, swizzled=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import truetile as tt
-from truetile._ops.attention import attention_backward, attention_forward, attention_with_residual
+from truetile._ops.attention import attention_backward, attention_forward
 from truetile.testing.accuracy import Errors, Outcome, require_right
 from truetile.testing.arrays import as_torch, beside, find_torch, library_of, same
 from truetile.testing.attention_reference import DROPOUT_SEED, Expectation, Problem, sample, whole
@@ -139,7 +139,7 @@ def _training_forward(
     arguments: dict[str, Any], arriving: dict[str, Any]
 ) -> tuple[Any, Any, Callable[[], tuple[Any, ...]]]:
     """The output and LSE of the forward pass that autograd runs, and its backward pass."""
-    out, lse, residual = attention_with_residual(**arguments)
+    out, lse, residual = attention_forward(**arguments, return_residual=True)
     saved = {"out": out, "lse": lse, "residual": residual}
     return out, lse, partial(attention_backward, **arguments, **saved, **arriving)
 
