@@ -258,18 +258,16 @@ def _measure(options: argparse.Namespace, files: BenchFiles) -> Report:
     bench = Bench(machine, gpu_clock if machine.on_gpu else time_on_cpu, ceilings, peers)
     facts |= {"ceilings": asdict(ceilings), "sustained": options.sustained}
     results: dict[str, list[Result]] = {}
-    try:
-        for name, cases in suites.items():
-            progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
+    for name, cases in suites.items():
+        progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)
+        try:
             with tt.config(two_cta=options.two_cta):
                 for result in run_suite(progress, bench):
                     results.setdefault(name, []).append(result)
-            files.keep(Report.of_run(facts, results))
-            print(f"\n{name}\n{as_table(results[name])}", flush=True)
-    except BaseException:
-        if results:
-            files.keep(Report.of_run(facts, results))
-        raise
+        finally:
+            if results:
+                files.keep(Report.of_run(facts, results))
+        print(f"\n{name}\n{as_table(results[name])}", flush=True)
     return Report.of_run(facts, results)
 
 

@@ -22,13 +22,15 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Lengths, keys: Lengths, options: Options
 ) -> Any:
     """`options` are those of `tt.varlen_attention`."""
-    if queries[1] is None and keys[1] is None and queries[0] is not None and keys[0] is not None:
-        return tt.varlen_attention(q, k, v, queries[0], keys[0], **options)
+    (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k) = queries, keys
+    uses_all = seqused_q is None and seqused_k is None
+    if uses_all and cu_seqlens_q is not None and cu_seqlens_k is not None:
+        return tt.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     q_side = _Side("q", q, queries, q, None)
     k_side = _Side("k", k, keys, q, q_side.count)
     require_axes("v", v, (*k.shape[:-1], "value_dim"))
     q_offsets, k_offsets = q_side.offsets, k_side.offsets
-    if queries[1] is not None or keys[1] is not None:
+    if not uses_all:
         q_cuts, k_cuts = q_side.cuts(), k_side.cuts()
         q_offsets = q_side.divided(q_cuts, q_offsets[1:])
         k_offsets = k_side.divided(k_cuts, k_cuts)
@@ -51,8 +53,9 @@ def attend_paged(
         require_axes("page_table", table, ("batch", "max_pages"))
         require_axes("k", k, ("pages", "page_size", "kv_heads", "head_dim"))
         lengths = table.new_full(table.shape[:1], table.shape[1] * k.shape[1])
-    if queries[1] is None:
-        return tt.paged_attention(q, k, v, table, lengths, cu_seqlens_q=queries[0], **options)
+    cu_seqlens_q, seqused_q = queries
+    if seqused_q is None:
+        return tt.paged_attention(q, k, v, table, lengths, cu_seqlens_q=cu_seqlens_q, **options)
     side = _Side("q", q, queries, q, None)
     require_axes("page_table", table, (side.count, "max_pages"))
     require_indices("seqused_k", lengths, side.count, q)
@@ -66,7 +69,7 @@ def attend_paged(
     except tt.InvalidArgument as error:
         side.explain(error)
         if str(error).startswith(("page_table[", "kv_lens[")):  # the same fault, by its own index
-            tt.paged_attention(q, k, v, table, lengths, cu_seqlens_q=queries[0], **options)
+            tt.paged_attention(q, k, v, table, lengths, cu_seqlens_q=cu_seqlens_q, **options)
         raise
     return side.restored(results)
 

@@ -5,7 +5,7 @@ ALiBi is higher by slope * position. Head dims that are no multiple of 8 are pad
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,14 @@ _PAGED_NAMES = NAMES | {
     "kv_lens": "cu_seqlens_k.diff()",
 }
 _CACHE_NAMES = NAMES | {"kvcache_attention": "flash_attn_with_kvcache", "page_table": "block_table"}
+
+
+class _Packing(NamedTuple):
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    block_table: Tensor | None = None
 
 
 def flash_attn_func(
@@ -136,7 +144,7 @@ def flash_attn_varlen_func(
     is neither dropout nor a derivative. Returns as `flash_attn_func` does.
     """
     names = NAMES if block_table is None else _PAGED_NAMES
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
+    packing = _Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return _attend(names, q, k, v, packing, options, return_attn_probs)
 
@@ -156,7 +164,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on qkv of (total, 3, heads, dim)."""
     q, k, v = unpacked("qkv", qkv, "total")
-    packing = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, None)
+    packing = _Packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return _attend(_QKV_NAMES, q, k, v, packing, options, return_attn_probs)
 
@@ -179,7 +187,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on kv of (total_keys, 2, kv_heads, dim)."""
     k, v = unpacked("kv", kv, "total_keys")
-    packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, None)
+    packing = _Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return _attend(_KV_NAMES, q, k, v, packing, options, return_attn_probs)
 
@@ -297,12 +305,11 @@ def _attend(
         return results[..., :dim] if dim else results
 
     out, lse = results
-    slopes = _shifting_slopes(slopes, causal, window, k.shape[1] if packing is None else packing[3])
-    if slopes is not None and packing is None:
-        lse = _shift_dense(lse, slopes, k.shape[1])
-    elif slopes is not None:
-        lse = _shift_packed(lse, slopes, *packing[:2])
-    if packing is not None or k.shape[1] < q.shape[1]:  # or else each query sees its own position
+    is_dense = packing is None
+    keys = k.shape[1] if is_dense else packing.max_seqlen_k
+    if (slopes := _shifting_slopes(slopes, causal, window, keys)) is not None:
+        lse = _shift_dense(lse, slopes, keys) if is_dense else _shift_packed(lse, slopes, packing)
+    if not is_dense or keys < q.shape[1]:  # or else each query sees its own position
         lse = _mark_blind(lse)
     return out[..., :dim] if dim else out, lse, out.new_empty(0)
 
@@ -379,13 +386,11 @@ def _shift_dense(lse: Tensor, slopes: Tensor, keys: Any) -> Tensor:
     return lse + slopes[..., None] * positions
 
 
-def _shift_packed(
-    lse: Tensor, slopes: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
-) -> Tensor:
-    ends = cu_seqlens_q[1:].contiguous()
+def _shift_packed(lse: Tensor, slopes: Tensor, packing: _Packing) -> Tensor:
+    ends = packing.cu_seqlens_q[1:].contiguous()
     if ends.shape[0] == 0:
         return lse
     rows = torch.arange(lse.shape[-1], device=lse.device, dtype=ends.dtype)
     owners = torch.searchsorted(ends, rows, right=True).clamp(max=ends.shape[0] - 1)
-    positions = rows + (cu_seqlens_k.diff() - ends)[owners]
+    positions = rows + (packing.cu_seqlens_k.diff() - ends)[owners]
     return lse + (slopes[:, None] if slopes.ndim == 1 else slopes[owners].T) * positions

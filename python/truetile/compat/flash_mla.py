@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import truetile as tt
 from truetile._ops.mla import LATENT_DIM, ROPE_DIM
-from truetile.compat._arguments import flag, mla_decode, require_axes, require_tensor
+from truetile.compat._arguments import flag, mla_decode, require_axes
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -32,12 +33,12 @@ _METADATA_COLUMNS = 8  # as in FlashMLA, so that a row can be copied into a buff
 class FlashMLASchedMeta:
     """The metadata of the newer style. It stays empty."""
 
-    tile_scheduler_metadata: torch.Tensor | None = None
-    num_splits: torch.Tensor | None = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(
-    cache_seqlens: torch.Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
     num_q_tokens_per_head_k: int | None = None,
     num_heads_k: int | None = None,
     num_heads_q: int | None = None,
@@ -55,11 +56,7 @@ def get_mla_metadata(
     _require_dense(is_fp8_kvcache, topk=topk)
     if cache_seqlens is None:
         return FlashMLASchedMeta(), None
-    require_tensor("cache_seqlens", cache_seqlens)
-    if cache_seqlens.ndim != 1:
-        raise tt.InvalidArgument(
-            f"cache_seqlens has shape {tuple(cache_seqlens.shape)}; (batch,) is accepted"
-        )
+    require_axes("cache_seqlens", cache_seqlens, ("batch",))
     zeros = cache_seqlens.new_zeros(
         _METADATA_COLUMNS + cache_seqlens.shape[0] + 1, dtype=torch.int32
     )
@@ -67,23 +64,23 @@ def get_mla_metadata(
 
 
 def flash_mla_with_kvcache(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    cache_seqlens: torch.Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta | torch.Tensor,
-    num_splits: torch.Tensor | None = None,
+    tile_scheduler_metadata: FlashMLASchedMeta | Tensor,
+    num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     is_fp8_kvcache: bool = False,
-    indices: torch.Tensor | None = None,
-    attn_sink: torch.Tensor | None = None,
-    extra_k_cache: torch.Tensor | None = None,
-    extra_indices_in_kvcache: torch.Tensor | None = None,
-    topk_length: torch.Tensor | None = None,
-    extra_topk_length: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """Compute the output, (batch, queries, heads, 512), and the LSE, (batch, heads, queries).
 
     A query that sees no key gets output 0 and, as in FlashMLA, LSE +inf. The arguments after
@@ -113,35 +110,28 @@ def flash_mla_with_kvcache(
     _require_metadata(tile_scheduler_metadata, num_splits)
     _require_sizes(q, k_cache, head_dim_v)
     scale = _KEY_DIM**-0.5 if softmax_scale is None else softmax_scale
-    shared = (block_table, cache_seqlens, scale, flag("causal", causal))
+    # Queries without a mask all see the same keys, as the heads of one query do.
+    fold = not flag("causal", causal) and q.shape[1] > 1
+
+    def attend(heads: Tensor, cache: Tensor) -> Any:
+        """The heads of one KV head."""
+        rows = heads.flatten(1, 2) if fold else heads
+        q_nope, q_pe = rows.split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
+        out, lse = mla_decode(
+            _NAMES, q_nope, q_pe, cache, block_table, cache_seqlens, scale=scale, return_lse=True
+        )
+        if fold:
+            return out.unflatten(1, heads.shape[1:3]), lse.unflatten(1, heads.shape[1:3]).mT
+        return out, lse
+
     kv_heads = k_cache.shape[2]
     if kv_heads == 1:
-        out, lse = _attend(q, k_cache.squeeze(2), *shared)
+        out, lse = attend(q, k_cache.squeeze(2))
     else:
         groups = zip(q.chunk(kv_heads, 2), k_cache.unbind(2), strict=True)
-        outs, lses = zip(*(_attend(*group, *shared) for group in groups), strict=True)
+        outs, lses = zip(*(attend(*group) for group in groups), strict=True)
         out, lse = torch.cat(outs, 2), torch.cat(lses, 1)
     return out, lse.contiguous().nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
-
-
-def _attend(
-    q: torch.Tensor,
-    cache: torch.Tensor,
-    table: torch.Tensor,
-    lengths: torch.Tensor,
-    scale: float,
-    causal: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The heads of one KV head."""
-    # Queries without a mask all see the same keys, as the heads of one query do.
-    fold = not causal and q.shape[1] > 1
-    parts = (q.flatten(1, 2) if fold else q).split_with_sizes((LATENT_DIM, ROPE_DIM), -1)
-    out, lse = mla_decode(
-        _NAMES, parts[0], parts[1], cache, table, lengths, scale=scale, return_lse=True
-    )
-    if fold:
-        return out.unflatten(1, q.shape[1:3]), lse.unflatten(1, q.shape[1:3]).mT
-    return out, lse
 
 
 def _require_dense(is_fp8_kvcache: bool, **sparse: object) -> None:
@@ -158,19 +148,19 @@ def _require_dense(is_fp8_kvcache: bool, **sparse: object) -> None:
 
 
 def _require_metadata(metadata: object, num_splits: object) -> None:
-    if not isinstance(metadata, (FlashMLASchedMeta, torch.Tensor)):
+    if not isinstance(metadata, (FlashMLASchedMeta, Tensor)):
         raise tt.InvalidArgument(
             f"tile_scheduler_metadata has type {type(metadata).__name__}; "
             "the first result of get_mla_metadata is accepted"
         )
-    if num_splits is not None and not isinstance(num_splits, torch.Tensor):
+    if num_splits is not None and not isinstance(num_splits, Tensor):
         raise tt.InvalidArgument(
             f"num_splits is {num_splits!r}; None or the second result of get_mla_metadata is "
             "accepted"
         )
 
 
-def _require_sizes(q: torch.Tensor, k_cache: torch.Tensor, head_dim_v: int) -> None:
+def _require_sizes(q: Tensor, k_cache: Tensor, head_dim_v: int) -> None:
     require_axes("q", q, ("batch", "queries", "heads", _KEY_DIM))
     require_axes("k_cache", k_cache, ("pages", "page_size", "kv_heads", _KEY_DIM))
     heads, kv_heads = q.shape[2], k_cache.shape[2]

@@ -72,6 +72,10 @@ def as_bytes(array: Any) -> Any:
     return array.view(library_of(array).uint8)
 
 
+def contiguous(array: Any) -> Any:
+    return array.flatten().reshape(array.shape)
+
+
 def join(arrays: list[Any]) -> Any:
     """All the elements, as one float64 vector."""
     flat = library_of(arrays[0]).concatenate([array.flatten() for array in arrays])

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, product
@@ -21,7 +22,6 @@ GRADIENTS = ("dq", "dk", "dv", "dsinks")
 TUNED_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 FUSED_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256))
 PADDED_DIMS = ((8, 8), (40, 56), (72, 64), (104, 120), (136, 128), (64, 160), (200, 248))
-
 
 Run = tuple[tt.Plan, dict[str, Any], bool]  # with the results, and whether they repeat
 Peer = Callable[[], Any]  # returns the output in truetile's layout
@@ -157,24 +157,17 @@ def _backward_alone(out: Any, leaves: Sequence[Any], dout: Any) -> Work:
 
 def _sdpa(backend: str | None, case: Problem, q: Any, k: Any, v: Any) -> Peer | None:
     from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.functional import scaled_dot_product_attention
+    from torch.nn.functional import scaled_dot_product_attention as sdpa
 
     # SDPA aligns its causal mask at the start of the sequences.
     if case.packed or case.windowed or (case.causal and case.queries != case.keys):
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    attend = partial(
-        scaled_dot_product_attention,
-        *(q, k, v),
-        is_causal=case.causal,
-        scale=case.scale,
-        enable_gqa=case.heads != case.kv_heads,
-    )
+    grouped = case.heads != case.kv_heads
+    attend = partial(sdpa, q, k, v, is_causal=case.causal, scale=case.scale, enable_gqa=grouped)
 
     def run() -> Any:
-        if backend is None:
-            return attend().transpose(1, 2)
-        with sdpa_kernel(getattr(SDPBackend, backend)):
+        with sdpa_kernel(getattr(SDPBackend, backend)) if backend else nullcontext():
             return attend().transpose(1, 2)
 
     return run

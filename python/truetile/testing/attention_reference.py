@@ -28,7 +28,6 @@ from truetile.testing.timing import Cost
 
 AnyProblem = TypeVar("AnyProblem", bound="Problem")
 
-
 SAMPLED_ROWS = 256
 # Under a causal mask, a head's largest error lies in its one or two shortest sampled rows. Two
 # maxima over so few values can differ twofold by chance.
@@ -37,7 +36,6 @@ SAMPLED_HEADS = 12
 # The GPU's tanh has a relative error of 2^-11, which softcap passes on to the logits.
 SOFTCAP_LSE_TOLERANCE = 2**-11
 DROPOUT_SEED = -0x123456789ABCDEF  # of every case
-
 
 _PER_KEY = ("k", "v", "dk", "dv")
 _PER_ROW = ("lse", "dlse")
@@ -307,9 +305,7 @@ def dropout_mask(
     `keys` is a count, and the others are vectors of indices.
     """
     sequence, head, query, span = np.ix_(sequences, heads, queries, range(-(-keys // _RANDOM_SPAN)))
-    place = ((query & 8) * 2)[..., None].astype(np.uint32) + np.arange(
-        _RANDOM_SPAN, dtype=np.uint32
-    )
+    place = ((query[..., None] & 8) * 2 + np.arange(_RANDOM_SPAN)).astype(np.uint32)
     random: Any = np.uint32(0)
     for block in range(_RANDOM_BITS // 4):
         words = philox((query & ~8, sequence, 4 * span + block, head), seed)

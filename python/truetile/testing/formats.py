@@ -18,9 +18,8 @@ SWIZZLE_ROWS, SWIZZLE_BLOCKS = 128, 4
 
 def _table(exponent_bits: int, mantissa_bits: int, last: tuple[float, ...] = ()) -> Table:
     """`last` are the values of the highest codes, which are not numbers."""
-    exponent, mantissa = np.divmod(
-        np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits
-    )
+    codes = np.arange(2 ** (exponent_bits + mantissa_bits))
+    exponent, mantissa = np.divmod(codes, 2**mantissa_bits)
     bias = 2 ** (exponent_bits - 1) - 1
     positive = np.ldexp((exponent > 0) + mantissa / 2**mantissa_bits, exponent.clip(min=1) - bias)
     positive[len(positive) - len(last) :] = last

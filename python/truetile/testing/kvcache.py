@@ -190,11 +190,8 @@ class AppendCase:
 
     def arguments(self, machine: Machine) -> dict[str, Any]:
         """Half the slots are written. Some values are beyond what an FP8 cache holds."""
-        slots = (
-            np.random.default_rng(0)
-            .permutation(APPEND_PAGES * self.page_size)[::2]
-            .astype(np.int32)
-        )
+        shuffled = np.random.default_rng(0).permutation(APPEND_PAGES * self.page_size)
+        slots = shuffled[::2].astype(np.int32)
         slots[3::7] = -1
         k, v = (
             cast(5 * machine.randn((len(slots), self.kv_heads, dim), "float32", seed), self.dtype)

@@ -10,24 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from truetile._ops.mla import LATENT_DIM, ROPE_DIM
 from truetile.testing.accuracy import Outcome, describe, one_rounding
-from truetile.testing.arrays import DTYPES, cast, largest, library_of
+from truetile.testing.arrays import cast, contiguous, largest, library_of
 from truetile.testing.attention_reference import Expectation, whole
 from truetile.testing.machine import Machine
 from truetile.testing.paged import ODD_PAGE_SIZES, PagedCase, ScaleKind, cache_scales, lay_out
 from truetile.testing.timing import Cost
 
-LATENT_DIM, ROPE_DIM = 512, 64
 DEEPSEEK_SCALE = 192**-0.5
 
 # With one head these mean: contiguous, gaps between the pages, and gaps between the rows.
 CACHE_LAYOUTS = ("nhd", "interleaved", "side-by-side")
 # "fused" has both parts in one array, as FlashMLA does, and "heads-first" is SGLang's view.
 QUERY_LAYOUTS = ("apart", "fused", "heads-first")
-
-
-def _packed(array: Any) -> Any:
-    return array.flatten().reshape(array.shape)
 
 
 def split_queries(layout: str, q: Any) -> dict[str, Any]:
@@ -39,9 +35,9 @@ def split_queries(layout: str, q: Any) -> dict[str, Any]:
         q = q[:, 0]
     q_nope, q_pe = q[..., :LATENT_DIM], q[..., LATENT_DIM:]
     if layout == "apart":
-        q_nope, q_pe = _packed(q_nope), _packed(q_pe)
+        q_nope, q_pe = contiguous(q_nope), contiguous(q_pe)
     elif layout == "heads-first":
-        q_nope = _packed(q_nope.swapaxes(0, -2)).swapaxes(0, -2)
+        q_nope = contiguous(q_nope.swapaxes(0, -2)).swapaxes(0, -2)
     return {"q_nope": q_nope, "q_pe": q_pe}
 
 
@@ -60,18 +56,12 @@ class MlaCase(PagedCase):
     ragged: bool = False
     query_layout: str = "apart"
     query_gain: float = 1  # the standard deviation of q
+    operation = "mla_decode"
+    caches = ("kv_cache",)
 
     def decode(self, lengths: Iterable[int], queries: int = 1) -> "MlaCase":
         """The same call on requests of these many keys."""
         return self.serve([(queries, keys) for keys in lengths])
-
-    @property
-    def operation(self) -> str:
-        return "mla_decode"
-
-    @property
-    def caches(self) -> tuple[str, ...]:
-        return ("kv_cache",)
 
     def _describe_batch(self) -> str:
         return describe(
@@ -85,7 +75,7 @@ class MlaCase(PagedCase):
             min(queries, keys) * (2 * keys - min(queries, keys) + 1) // 2
             for queries, keys in self.requests
         )
-        size, width = np.dtype(DTYPES[self.dtype]).itemsize, self.head_dim + self.value_dim
+        size, width = np.dtype(self.dtype).itemsize, self.head_dim + self.value_dim
         cache = self.keys * self.head_dim * (1 if self.fp8_scales else size)  # V is part of K
         return Cost(
             2 * pairs * self.heads * width, cache + self.queries * self.heads * width * size

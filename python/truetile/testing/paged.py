@@ -7,25 +7,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, product
 from math import nan, prod
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import truetile as tt
 from truetile.testing.accuracy import Outcome, describe, require_right
-from truetile.testing.arrays import DTYPES, FP8, as_bytes, as_torch, beside, cast, library_of
+from truetile.testing.arrays import FP8, as_bytes, as_torch, beside, cast, contiguous, library_of
 from truetile.testing.attention import PEERS, Case, flash_options
-from truetile.testing.attention_reference import (
-    AnyProblem,
-    Expectation,
-    Problem,
-    sample,
-    spread,
-    whole,
-)
+from truetile.testing.attention_reference import Expectation, Problem, sample, spread, whole
 from truetile.testing.machine import Machine
 from truetile.testing.timing import Bench, Cost, Result, require_agreement, try_peer
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 SPARE_PAGES = 2
 
@@ -36,8 +32,7 @@ SCALE_KINDS: tuple[ScaleKind, ...] = ("float", "tensor", "heads")
 
 
 def _heads_first(cache: Any) -> Any:
-    swapped = cache.swapaxes(1, 2)
-    return swapped.flatten().reshape(swapped.shape).swapaxes(1, 2)
+    return contiguous(cache.swapaxes(1, 2)).swapaxes(1, 2)
 
 
 def lay_out(layout: str, k: Any, v: Any) -> tuple[Any, Any]:
@@ -81,11 +76,9 @@ def as_packed(out: Any, lse: Any) -> dict[str, Any]:
 
 
 def _unpaged_peer(name: str, dense: Problem, q: Any, k: Any, v: Any) -> Any:
-    def attend(k: Any, v: Any) -> Any:
-        peer = PEERS[name](dense, q, k, v)
-        return peer and peer()
-
-    return PEERS[name](dense, q, k, v) and attend
+    """A function of k and v, or None."""
+    prepare: Any = partial(PEERS[name], dense, q)
+    return prepare(k, v) and (lambda k, v: prepare(k, v)())
 
 
 @dataclass(frozen=True)
@@ -100,8 +93,10 @@ class PagedCase(Case):
     fp8_scales: ScaleKind | None = None  # with these, the cache is e4m3
     num_splits: int | None = None
     index_dtype: str = "int32"
+    operation = "paged_attention"
+    caches: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")  # the names of those arguments
 
-    def serve(self: AnyProblem, requests: Sequence[tuple[int, int]], margin: int = 0) -> AnyProblem:
+    def serve(self, requests: Sequence[tuple[int, int]], margin: int = 0) -> "Self":
         """The same call on requests of (queries, keys), with `margin` unused rows around q."""
         query_offsets = tuple(accumulate((queries for queries, _ in requests), initial=margin))
         key_offsets = tuple(accumulate((keys for _, keys in requests), initial=0))
@@ -112,15 +107,6 @@ class PagedCase(Case):
             query_offsets=query_offsets,
             key_offsets=key_offsets,
         )
-
-    @property
-    def operation(self) -> str:
-        return "paged_attention"
-
-    @property
-    def caches(self) -> tuple[str, ...]:
-        """The names of those arguments."""
-        return ("k_cache", "v_cache")
 
     @property
     def requests(self) -> list[tuple[int, int]]:
@@ -142,7 +128,7 @@ class PagedCase(Case):
         cost = super().cost()
         if not self.fp8_scales:
             return cost
-        size = np.dtype(DTYPES[self.dtype]).itemsize
+        size = np.dtype(self.dtype).itemsize
         rows = sum(queries for queries, _ in self.requests) * self.heads
         outside_cache = rows * (self.head_dim + self.value_dim) * size
         return Cost(cost.flops, outside_cache + (cost.bytes - outside_cache) // size)

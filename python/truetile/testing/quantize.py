@@ -95,10 +95,8 @@ class QuantizeCase:
         """Magnitudes change along both axes, and some blocks are zero."""
         generator = np.random.default_rng(0)
         *rows, length = self.shape
-        exponents = generator.integers(-8, 8, (*rows, length // 16 + 1)).repeat(16, -1)[
-            ..., :length
-        ]
-        values = np.ldexp(generator.standard_normal(self.shape), exponents)
+        exponents = generator.integers(-8, 8, (*rows, length // 16 + 1)).repeat(16, -1)
+        values = np.ldexp(generator.standard_normal(self.shape), exponents[..., :length])
         values[..., 3::7, :32] = 0
         return values.astype(np.float32).astype(DTYPES[self.dtype])
 

@@ -1,10 +1,9 @@
 """Running every operation's cases, and the report."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
 from tqdm import tqdm
@@ -46,31 +45,19 @@ OPERATIONS = {
 }
 
 
-def _for_each(machine: Machine, name: str, work: Callable[[CheckedCase], Found]) -> Iterator[Found]:
-    cases = list(OPERATIONS[name].cases(machine))
-    # Threads, because on a GPU most of the time goes into compiling.
-    found = in_threads(work, cases) if machine.on_gpu else map(work, cases)
-    yield from tqdm(found, total=len(cases), unit="case", leave=False, disable=None)
+def _check(machine: Machine, _: Operation, case: CheckedCase) -> Iterable[Outcome]:
+    try:
+        return case.check(machine)
+    except tt.Error as error:
+        return [Outcome(str(case), "none", False, {"error": str(error)})]
 
 
-def _check(machine: Machine, name: str) -> list[Outcome]:
-    def check(case: CheckedCase) -> Iterable[Outcome]:
-        try:
-            return case.check(machine)
-        except tt.Error as error:
-            return [Outcome(str(case), "none", False, {"error": str(error)})]
-
-    return list(chain.from_iterable(_for_each(machine, name, check)))
-
-
-def _call(machine: Machine, name: str) -> list[None]:
-    def call(case: CheckedCase) -> None:
-        if OPERATIONS[name].has_clusters:
-            machine.per_cluster_setting(partial(case.call, machine))
-        else:
-            case.call(machine)
-
-    return list(_for_each(machine, name, call))
+def _call(machine: Machine, operation: Operation, case: CheckedCase) -> list[CheckedCase]:
+    if operation.has_clusters:
+        machine.per_cluster_setting(partial(case.call, machine))
+    else:
+        case.call(machine)
+    return [case]
 
 
 def choose_families(machine: Machine, wanted: Collection[str] | None) -> list[str]:
@@ -85,18 +72,30 @@ def choose_families(machine: Machine, wanted: Collection[str] | None) -> list[st
     return [family for family in usable if wanted is None or family in wanted]
 
 
-def _by_family(
-    families: list[str], operations: Collection[str], work: Callable[[str], list[Found]]
+def _run(
+    machine: Machine,
+    families: list[str],
+    operations: Collection[str],
+    work: Callable[[Machine, Operation, CheckedCase], Iterable[Found]],
 ) -> list[Found]:
-    found = []
+    """All that `work` finds for each case of these operations, in each family."""
+    found: list[Found] = []
+
+    def run(operation: Operation) -> None:
+        cases = list(operation.cases(machine))
+        # Threads, because on a GPU most of the time goes into compiling.
+        done = (in_threads if machine.on_gpu else map)(partial(work, machine, operation), cases)
+        for each in tqdm(done, total=len(cases), unit="case", leave=False, disable=None):
+            found.extend(each)
+
     for index, family in enumerate(families or ["cpu"]):
         with tt.config(kernels="portable" if family == "portable" else None):
             for name, operation in OPERATIONS.items():
                 if name in operations and (index == 0 or operation.has_families):
-                    found += work(name)
+                    run(operation)
     # cuBLASLt stands before the portable family, but is optional, and so in no family's count.
     if families and "scaled_mm" in operations and gemm.may_use_cublas_lt():
-        found += work("scaled_mm")
+        run(OPERATIONS["scaled_mm"])
     return found
 
 
@@ -109,12 +108,10 @@ def kernels_of(machine: Machine, families: list[str]) -> set[str]:
 
 
 def call_all_cases(
-    machine: Machine,
-    operations: Collection[str] = OPERATIONS,
-    families: Collection[str] | None = None,
+    machine: Machine, operations: Collection[str], families: Collection[str] | None
 ) -> int:
     """Launch the kernels and nothing else, for a memory checker. Returns the number of cases."""
-    called = _by_family(choose_families(machine, families), operations, partial(_call, machine))
+    called = _run(machine, choose_families(machine, families), operations, _call)
     machine.wait()
     return len(called)
 
@@ -127,7 +124,7 @@ def verify(
     """The report. It passes if every case does and, in a full run, every kernel has served one."""
     facts = machine.describe()
     chosen = choose_families(machine, families)
-    outcomes = _by_family(chosen, operations, partial(_check, machine))
+    outcomes = _run(machine, chosen, operations, _check)
     kernels = kernels_of(machine, chosen)
     served = {kernel for outcome in outcomes for kernel in (outcome.kernel, *outcome.helpers)}
     unproven = sorted(kernels - served)

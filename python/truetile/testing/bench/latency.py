@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -39,46 +38,33 @@ def compat_calls(q: Any, k: Any, v: Any) -> dict[str, Work]:
 
     batch, length = q.shape[:2]
     offsets = length * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    flat = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
-    packed: Any = (*flat, offsets, offsets)
-    token = [tensor[:, :1].clone() for tensor in (q, k, v)]
-    decode: Any = (token[0], k.clone(), v.clone(), *token[1:])
+    flat = [tensor.flatten(0, 1) for tensor in (q, k, v)]
+    packing = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets)
+    packing |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), length)
+    new_q, new_k, new_v = (tensor[:, :1].clone() for tensor in (q, k, v))
+    decode = new_q, k.clone(), v.clone(), new_k, new_v
     qkv = torch.stack((k, k, v), 2)  # q may have more heads
-    hints = {"max_seqlen_q": length, "max_seqlen_k": length}
-    cached = {"cache_seqlens": offsets.diff() - 1}
-    calls: dict[str, Callable[..., object]] = {
-        "eager call": partial(tt.attention, q, k, v),
-        "through FA2's flash_attn_func": partial(flash_attn.flash_attn_func, q, k, v),
-        "through FA3's flash_attn_func": partial(flash_attn_interface.flash_attn_func, q, k, v),
-        "through FA4's flash_attn_func": partial(flash_attn_cute.flash_attn_func, q, k, v),
-        "eager call on qkv.unbind(2)": lambda **options: tt.attention(*qkv.unbind(2), **options),
-        "through FA2's flash_attn_qkvpacked_func": partial(
-            flash_attn.flash_attn_qkvpacked_func, qkv
-        ),
-        "eager call of varlen_attention": partial(tt.varlen_attention, *packed, **hints),
-        "through FA2's flash_attn_varlen_func": partial(
-            flash_attn.flash_attn_varlen_func, *packed, **hints
-        ),
-        "through FA3's flash_attn_varlen_func": partial(
-            flash_attn_interface.flash_attn_varlen_func, *packed, **hints
-        ),
-        "through FA4's flash_attn_varlen_func": partial(
-            flash_attn_cute.flash_attn_varlen_func,
-            *flat,
-            cu_seqlens_q=offsets,
-            cu_seqlens_k=offsets,
-            max_seqlen_q=length,
-            max_seqlen_k=length,
-        ),
-        "eager call of kvcache_attention": partial(tt.kvcache_attention, *decode, **cached),
-        "through FA2's flash_attn_with_kvcache": partial(
-            flash_attn.flash_attn_with_kvcache, *decode, **cached
-        ),
-        "through FA3's flash_attn_with_kvcache": partial(
-            flash_attn_interface.flash_attn_with_kvcache, *decode, **cached
-        ),
+    versions = {"FA2": flash_attn, "FA3": flash_attn_interface, "FA4": flash_attn_cute}
+
+    def on_qkv(qkv: Any, causal: bool) -> object:
+        return tt.attention(*qkv.unbind(2), causal=causal)
+
+    varlen = partial(tt.varlen_attention, *flat, **packing)
+    kvcache = partial(tt.kvcache_attention, *decode, cache_seqlens=offsets.diff() - 1)
+    natives: dict[str, tuple[str, Any]] = {
+        "flash_attn_func": ("eager call", partial(tt.attention, q, k, v)),
+        "flash_attn_qkvpacked_func": ("eager call on qkv.unbind(2)", partial(on_qkv, qkv)),
+        "flash_attn_varlen_func": ("eager call of varlen_attention", varlen),
+        "flash_attn_with_kvcache": ("eager call of kvcache_attention", kvcache),
     }
-    return {name: partial(call, causal=True) for name, call in calls.items()}
+    calls: dict[str, Work] = {}
+    for name, (label, native) in natives.items():
+        calls[label] = native = partial(native, causal=True)
+        for version, module in versions.items():
+            if stand_in := getattr(module, name, None):
+                same_call = partial(stand_in, *native.args, **native.keywords)
+                calls[f"through {version}'s {name}"] = same_call
+    return calls
 
 
 def measure_latency(machine: Machine) -> dict[str, float]:

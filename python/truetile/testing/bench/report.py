@@ -5,7 +5,7 @@ import math
 import re
 import reprlib
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from pathlib import Path
@@ -77,27 +77,19 @@ class Correction:
         )
 
 
-def _candidates(result: Result, correction: Correction | None) -> dict[str, float]:
-    times = dict(result.peers_us)
+def _with_best_peer(result: Result, correction: Correction | None) -> Result:
+    """Without a correction, the recorded times do not apply."""
+    times = result.peers_us
     if correction is not None:
         factor = correction.factors.get(bound_of(result), 1)
         then = {peer: us * factor for peer, us in RECORDED["us"].get(result.case, {}).items()}
         times = then | {peer: us for peer, us in times.items() if peer in RIVALS_ON_H100}
     if is_paged(result):  # torch's kernels read the same keys without pages
-        return {peer: us for peer, us in times.items() if peer in PAGED_PEERS}
-    return times
-
-
-def with_best_peers(results: Iterable[Result], correction: Correction | None) -> list[Result]:
-    """Without a correction, the recorded times do not apply."""
-
-    def compared(result: Result) -> Result:
-        if not (times := _candidates(result, correction)):
-            return result
-        peer, us = min(times.items(), key=lambda item: item[1])
-        return replace(result, best_peer=peer, best_peer_us=us, speedup=us / result.us)
-
-    return list(map(compared, results))
+        times = {peer: us for peer, us in times.items() if peer in PAGED_PEERS}
+    if not times:
+        return result
+    peer, us = min(times.items(), key=lambda item: item[1])
+    return replace(result, best_peer=peer, best_peer_us=us, speedup=us / result.us)
 
 
 @dataclass(frozen=True)
@@ -111,7 +103,7 @@ class Report:
         # The recorded times are those of bursts, which a card at its power limit does not match.
         alike = facts["device"].endswith(RECORDED["device"]) and not facts.get("sustained")
         correction = Correction.of(suites) if alike else None
-        compared = {name: with_best_peers(found, correction) for name, found in suites.items()}
+        compared = {name: [_with_best_peer(r, correction) for r in suites[name]] for name in suites}
         return cls(facts, compared, [correction] if correction else [])
 
     @classmethod

@@ -22,7 +22,6 @@ from truetile.testing.timing import Result
 
 Rows = list[list[str]]
 
-
 # Decodes are known by their bytes a second, and quantising has no FLOPs.
 RATED_BY_BOUND = ("decode", "mla", "gemm", "quantize", "shape")
 FACTS = {"driver": "driver ", "compiler": "", "torch": "torch ", "truetile": "truetile "}
