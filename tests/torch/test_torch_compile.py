@@ -76,22 +76,15 @@ def test_cuda_graph_trees_replay_on_new_values(name):
 )
 @torch._inductor.config.patch(enable_auto_functionalized_v2=True)  # the default from torch 2.6
 def test_inductor_hands_over_caches_where_they_lie(name, caches, where, monkeypatch):
-    def spy(function, position):
-        def call(*arguments):
-            seen.update(cache.untyped_storage().data_ptr() for cache in arguments[position][:2])
-            return original(*arguments)
+    def spy(operation, flat):
+        call = decode(operation, flat)
+        given = [call[key] for key in ("k_cache", "v_cache") if type(call.get(key)) is torch.Tensor]
+        seen.update(cache.untyped_storage().data_ptr() for cache in given)
+        return call
 
-        original = getattr(_core, function)
-        monkeypatch.setattr(_core, function, call)
-
-    program, seen = PROGRAMS[name], set()
+    program, seen, decode = PROGRAMS[name], set(), registry.Operation.decode
     expected = effects(program.function, program.arguments(where, 11))
-    for function, position in {
-        "append_kv": 3,
-        "paged_attention": 2,
-        "kvcache_attention": 2,
-    }.items():
-        spy(function, position)
+    monkeypatch.setattr(registry.Operation, "decode", spy)
     arguments = program.arguments(where, 11)
     compiled = torch.compile(program.function, fullgraph=True, dynamic=True)
     actual, (code,) = run_and_get_code(effects, compiled, arguments)
