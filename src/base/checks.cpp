@@ -67,8 +67,6 @@ bool may_share_elements(TensorView a, TensorView b) {
   return false;
 }
 
-bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
-
 }  // namespace
 
 ByteRange bytes_spanned(const TensorView& view) {
@@ -103,25 +101,12 @@ void require_tensor(Argument tensor, int rank, const char* axes) {
   }
 }
 
-void require_extents(Argument tensor, std::span<const int64_t> shape, const char* axes) {
-  require_tensor(tensor, static_cast<int>(shape.size()), axes);
-  if (!std::ranges::equal(shape_of(tensor.view), shape)) {
-    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape,
+void require_shape(Argument tensor, const Shape& shape, const char* axes) {
+  require_tensor(tensor, shape.rank, axes);
+  if (!std::ranges::equal(shape_of(tensor.view), shape.span())) {
+    fail(tensor.name, " has shape ", shape_of(tensor.view), "; ", axes, " = ", shape.span(),
          " is accepted");
   }
-}
-
-void require_shape(Argument tensor, std::initializer_list<int64_t> shape, const char* axes) {
-  require_extents(tensor, shape, axes);
-}
-
-void Batching::require_tensor(Argument tensor, int rank, Axes axes) const {
-  ops::require_tensor(tensor, packed ? rank - 1 : rank, this->axes(axes));
-}
-
-void Batching::require_shape(Argument tensor, std::initializer_list<int64_t> shape,
-                             Axes axes) const {
-  require_extents(tensor, this->shape(shape).span(), this->axes(axes));
 }
 
 TensorView Batching::batched(const TensorView& tensor) const {
@@ -142,20 +127,15 @@ void require_floats(const char* name, DType dtype) {
   }
 }
 
-void require_float32(Argument tensor) {
-  if (tensor.view.dtype != DType::float32) {
-    fail(tensor.name, " has dtype ", tensor.view.dtype, "; float32 is accepted");
-  }
-}
-
-void require_integers(Argument tensor) {
-  if (!is_integer(tensor.view.dtype)) {
-    fail(tensor.name, " has dtype ", tensor.view.dtype, "; int32 and int64 are accepted");
-  }
+void require_dtype(Argument tensor, DType dtype) {
+  if (tensor.view.dtype != dtype)
+    fail(tensor.name, " has dtype ", tensor.view.dtype, "; ", dtype, " is accepted");
 }
 
 kernels::IndexTable index_table(Argument indices, Argument other) {
-  require_integers(indices);
+  if (indices.view.dtype != DType::int32 && indices.view.dtype != DType::int64) {
+    fail(indices.name, " has dtype ", indices.view.dtype, "; int32 and int64 are accepted");
+  }
   require_same_device(indices, other);
   return last_axis(indices.view);
 }
@@ -169,7 +149,7 @@ void require_one_element(Argument scalar) {
 
 float* validate_scalar(Argument scalar, Argument other) {
   require_one_element(scalar);
-  require_float32(scalar);
+  require_dtype(scalar, DType::float32);
   require_same_device(scalar, other);
   return static_cast<float*>(scalar.view.data);
 }

@@ -49,8 +49,7 @@ ByteRange bytes_spanned(const TensorView& view);
 
 // `axes` describes the shape that is expected, such as "(batch, heads)".
 void require_tensor(Argument tensor, int rank, const char* axes);
-void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, const char* axes);
-void require_extents(Argument tensor, std::span<const std::int64_t> shape, const char* axes);
+void require_shape(Argument tensor, const Shape& shape, const char* axes);
 
 // The description of a shape, with and without its batch axis.
 struct Axes {
@@ -67,8 +66,12 @@ inline constexpr Axes kLseAxes = {"(batch, heads, queries)", "(heads, total_quer
 struct Batching {
   bool packed;
 
-  void require_tensor(Argument tensor, int rank, Axes axes) const;
-  void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, Axes axes) const;
+  void require_tensor(Argument tensor, int rank, Axes axes) const {
+    ops::require_tensor(tensor, packed ? rank - 1 : rank, this->axes(axes));
+  }
+  void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, Axes axes) const {
+    ops::require_shape(tensor, this->shape(shape), this->axes(axes));
+  }
 
   Shape shape(std::initializer_list<std::int64_t> sizes) const {
     return Shape(std::span(sizes).subspan(packed ? 1 : 0));
@@ -81,8 +84,7 @@ struct Batching {
 };
 
 void require_floats(const char* name, DType dtype);
-void require_float32(Argument tensor);
-void require_integers(Argument tensor);
+void require_dtype(Argument tensor, DType dtype);
 
 inline kernels::IndexTable last_axis(const TensorView& indices) {
   return {indices.data, indices.strides[indices.rank - 1], indices.dtype == DType::int64};

@@ -1,7 +1,9 @@
-// Conversions between float and the 16-bit formats, branch-free so that loops over them vectorise.
+// Conversions between float and the 16-bit formats, branch-free so that loops over them vectorise,
+// and the floating-point mode in which the host computes.
 #pragma once
 
 #include <bit>
+#include <cfenv>
 #include <cstdint>
 
 namespace truetile {
@@ -37,6 +39,21 @@ inline std::uint16_t to_float16(float value) {
   const std::uint32_t in_range = magnitude < 113U << 23 ? subnormal : normal;
   return static_cast<std::uint16_t>((bits >> 16 & 0x8000) |
                                     (magnitude >= 143U << 23 ? too_large : in_range));
+}
+
+// During `work`, this thread and those that it starts round to nearest, keep subnormal numbers and
+// trap on nothing. Results must not depend on the caller's mode: torch.set_flush_denormal changes
+// it, and so does loading a library that was built with -ffast-math. This is out of line, or the
+// compiler could move arithmetic across the change of mode.
+template <class Work>
+[[gnu::noinline]] void in_default_float_mode(Work work) {
+  struct CallersMode {
+    std::fenv_t saved;
+    ~CallersMode() { std::fesetenv(&saved); }
+  } mode;
+  std::fegetenv(&mode.saved);
+  std::fesetenv(FE_DFL_ENV);
+  work();
 }
 
 }  // namespace truetile

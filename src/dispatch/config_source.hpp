@@ -7,13 +7,12 @@
 
 #include "base/text.hpp"
 
-namespace truetile::dispatch {
+namespace truetile::gpu {
 
 // What a program needs for it: a number that becomes a field of any type.
 inline constexpr std::string_view kFieldSource =
-    "struct Field { int value; template <class T> constexpr operator T() const { return T(value); "
-    "} "
-    "};\n";
+    "struct Field { int value; "
+    "template <class T> constexpr operator T() const { return T(value); } };\n";
 
 struct AnyField {
   template <class T>
@@ -62,11 +61,5 @@ std::string source_of(const Config& config) {
     static_assert(kCount >= 2 && kCount <= 16);
   }
 }
-
-}  // namespace truetile::dispatch
-
-namespace truetile::gpu {
-
-using dispatch::source_of;
 
 }  // namespace truetile::gpu

@@ -1,6 +1,7 @@
 // Where a kernel may run: the architectures of its family, less the exceptions in the rule table.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string_view>
@@ -51,12 +52,36 @@ struct Rule {
   CompilerVersion first;
   CompilerVersion last;
   std::string_view reason;
+
+  bool applies(const Traits& kernel, const Target& target) const {
+    return (family == nullptr || family == &kernel.family) && (kernel.two_cta || !only_two_cta) &&
+           (arch == kEveryArch || arch == target.arch) && target.compiler &&
+           first <= *target.compiler && *target.compiler <= last;
+  }
 };
 
-std::span<const Rule> rule_table();
+inline constexpr std::array kRules = {
+    Rule{.first = {0, 0},
+         .last = {kOldestCompiler.major, kOldestCompiler.minor - 1},
+         .reason = "this NVRTC is too old to compile it"},
+};
 
 // Why the kernel must not be used, or nothing if it may.
-std::string_view objection(const Traits& kernel, const Target& target, const Settings& settings,
-                           std::span<const Rule> rules = rule_table());
+inline std::string_view objection(const Traits& kernel, const Target& target,
+                                  const Settings& settings, std::span<const Rule> rules = kRules) {
+  const Family& family = kernel.family;
+  if (target.arch < kOldestArch) return kPortable.needs;
+  if (family.archs[0] != 0 && std::ranges::count(family.archs, target.arch) == 0)
+    return family.needs;
+  if (!family.suffix.empty() && target.ptx_arch != 0) return "later GPUs lack its instructions";
+  if (&family != &kPortable && settings.kernels == Kernels::portable) {
+    return "kernels is set to 'portable'";
+  }
+  for (const Rule& rule : rules) {
+    if (rule.applies(kernel, target)) return rule.reason;
+  }
+  if (kernel.two_cta && settings.two_cta == TwoCta::off) return "two_cta is set to 'off'";
+  return {};
+}
 
 }  // namespace truetile::dispatch

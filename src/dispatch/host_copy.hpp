@@ -21,15 +21,6 @@ class HostCopy {
     if (!tensor.device.is_cuda() || tensor.size() == 0) return;
     const runtime::CurrentGpu current(tensor.device.index, execution.stream);
     runtime::Stream stream(current.gpu(), execution.stream, &execution.scratch);
-    download(stream);
-  }
-  HostCopy(const HostCopy&) = delete;
-  HostCopy& operator=(const HostCopy&) = delete;
-
-  const TensorView& view() const { return view_; }
-
- private:
-  void download(runtime::Stream& stream) {
     if (stream.capturing()) {
       fail<Unsupported>(
           "TRUETILE_CHECK_INDICES is set, and checking indices waits for the GPU, which a graph "
@@ -42,7 +33,12 @@ class HostCopy {
     view_.data = memory_.data() + before_first;
     view_.device = Device::cpu();
   }
+  HostCopy(const HostCopy&) = delete;
+  HostCopy& operator=(const HostCopy&) = delete;
 
+  const TensorView& view() const { return view_; }
+
+ private:
   TensorView view_;
   std::vector<char> memory_;
 };

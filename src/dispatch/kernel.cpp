@@ -1,12 +1,12 @@
 #include "dispatch/kernel.hpp"
 
-#include "base/float_mode.hpp"
+#include "base/floats.hpp"
 #include "base/text.hpp"
 #include "dispatch/config_source.hpp"
 #include "dispatch/launches.hpp"
 #include "runtime/disk_cache.hpp"
-#include "runtime/side_stream.hpp"
 #include "runtime/sources.hpp"
+#include "runtime/stream.hpp"
 #include "runtime/toolchain.hpp"
 
 namespace truetile::dispatch {
@@ -21,9 +21,9 @@ namespace {
   }
   fail<Unsupported>(
       "kernel ", kernel.spec().name, " is missing from TRUETILE_WARM_DIR, or damaged; with NVRTC ",
-      toolchain.version(), " and the same TRUETILE_NVRTC_FLAGS, run `truetile warm --arch ",
+      toolchain.version, " and the same TRUETILE_NVRTC_FLAGS, run `truetile warm --arch ",
       arch_name(target.arch), stands_in ? " --ptx" : "", only, " --output ",
-      shell_quoted(toolchain.path()), "`");
+      shell_quoted(toolchain.path), "`");
 }
 
 // What was wrong with the kernel; empty if nothing.
@@ -62,10 +62,10 @@ Kernel::Admission try_kernel(const Kernel& kernel, Launches& caller, const Kerne
   std::optional<runtime::Kernel> loaded;
   try {
     const auto image = toolchain.image_of(spec.name, program);
-    if (!image) ask_for_warming(kernel, target, target.arch != gpu.arch());
+    if (!image) ask_for_warming(kernel, target, target.arch != gpu.arch);
     loaded.emplace(*image, target.code_arch(), spec.name, spec.threads, spec.shared_bytes);
     // A self-check also runs auxiliary kernels, the launchers and the CPU back end.
-    const std::string key = text(runtime::cache_key(toolchain.version(), program), "\n", gpu.name(),
+    const std::string key = text(runtime::cache_key(toolchain.version, program), "\n", gpu.name,
                                  "\ndriver ", runtime::driver_version(), "\nall sources ",
                                  runtime::sources_digest(), " ", runtime::host_sources_digest(),
                                  beside != nullptr ? "\nbeside " + beside->spec().name : "");
@@ -95,9 +95,9 @@ runtime::Program Kernel::program(const Target& target) const {
       entry.cluster_size > 1 ? text("__cluster_dims__(", entry.cluster_size, ", 1, 1) ") : "";
   runtime::Program program = {
       .source = text("#include \"", entry.header, "\"\nusing namespace truetile::kernels;\n",
-                     kFieldSource, "extern \"C\" __global__ void __launch_bounds__(", entry.threads,
-                     ", 1) ", cluster, entry.name, "(const __grid_constant__ ", entry.params,
-                     " params) {\n  ", entry.type, "::run(params);\n}\n"),
+                     gpu::kFieldSource, "extern \"C\" __global__ void __launch_bounds__(",
+                     entry.threads, ", 1) ", cluster, entry.name, "(const __grid_constant__ ",
+                     entry.params, " params) {\n  ", entry.type, "::run(params);\n}\n"),
       .flags = {"--gpu-architecture=" + arch, "--std=c++20", "--device-as-default-execution-space",
                 "--ptxas-options=--verbose"},
       .ptx = ptx};
@@ -109,9 +109,8 @@ runtime::Program Kernel::program(const Target& target) const {
 Kernel::Admission Kernel::load_and_check(Launches& caller, const Kernel* beside) const {
   Admission admission = try_kernel(*this, caller, beside);
   if (!admission.loaded) {
-    warn(text("kernel ", spec().name, " is disabled on ", caller.stream().gpu().name(),
-              " with NVRTC ", runtime::Toolchain::get().version(), ", because ",
-              admission.failure));
+    warn(text("kernel ", spec().name, " is disabled on ", caller.stream().gpu().name,
+              " with NVRTC ", runtime::Toolchain::get().version, ", because ", admission.failure));
   }
   return admission;
 }
@@ -136,7 +135,7 @@ const Kernel::Admission& Kernel::admission(Launches& caller, const Kernel* besid
 std::string Kernel::known_failure(const runtime::Gpu& gpu) const {
   const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find_if(decisions_, [&](const Decision& each) {
-    return each.gpu->index() == gpu.index() && each.decided && !each.admission.loaded;
+    return each.gpu->index == gpu.index && each.decided && !each.admission.loaded;
   });
   return found != decisions_.end() ? found->admission.failure : "";
 }

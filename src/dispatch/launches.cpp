@@ -65,7 +65,7 @@ void Launches::refuse(std::span<const Candidate> candidates) const {
   std::string refusals;
   for (const auto& [kernel, reason, objection] : candidates)
     refusals += text("\n  ", kernel->spec().name, ": ", objection, kernel->known_failure(*gpu_));
-  fail<Unsupported>("no kernel can serve this call on ", gpu_->name(), " (", describe(target_),
+  fail<Unsupported>("no kernel can serve this call on ", gpu_->name, " (", describe(target_),
                     "):", refusals);
 }
 

@@ -94,7 +94,7 @@ class Launches {
   template <class Params>
   void launch(const Kernel& kernel, Grid grid, Params params, const char* job = "") {
     if (records()) return note(kernel, job);
-    loaded(kernel).launch(*stream_, grid.ctas, params, grid.start, grid.cluster_size);
+    loaded(kernel).launch(*stream_, grid.ctas, &params, grid.start, grid.cluster_size);
   }
 
   // Records the launch of a kernel. The first of those that were chosen is the plan's main one.

@@ -13,23 +13,10 @@ void Result::expect(Layout layout, Argument like) {
     return;
   }
   const Argument given = argument();
-  require_extents(given, layout.shape.span(), layout.axes);
-  if (!layout.dtype) {
-    require_same_dtype(given, like);
-  } else if (view->dtype != layout.dtype) {
-    fail(given.name, " has dtype ", view->dtype, "; ", *layout.dtype, " is accepted");
-  }
+  require_shape(given, layout.shape, layout.axes);
+  layout.dtype ? require_dtype(given, *layout.dtype) : require_same_dtype(given, like);
   require_same_device(given, like);
   if (layout.contiguous) require_contiguous(given);
-}
-
-void TensorList::add(const char* name, const TensorView& view) {
-  names_.push_back(name_of(name, size()));
-  views_.push_back(view);
-}
-
-std::string TensorList::name_of(const char* name, std::size_t index) {
-  return std::string(name) + '[' + std::to_string(index) + ']';
 }
 
 std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names) {
@@ -41,25 +28,6 @@ std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names) {
 }  // namespace truetile::ops
 
 namespace truetile::dispatch {
-
-using ops::Argument;
-using ops::Field;
-using ops::Role;
-
-void Tensors::add(const TensorView& view, const Field& field) {
-  auto& list = field.role == Role::input     ? read_
-               : field.role == Role::updated ? updated_
-                                             : results_;
-  list.push_back({field.name, view});
-}
-
-void Tensors::add(const BlockScaled& tensor, const Field& field) {
-  for (const Argument part : ops::parts_of(tensor, *field.parts)) read_.push_back(part);
-}
-
-void Tensors::add(const ops::TensorList& list, const Field&) {
-  for (std::size_t index = 0; index < list.size(); ++index) read_.push_back(list[index]);
-}
 
 void Tensors::require_no_aliasing() const {
   for (std::size_t index = 0; index < updated_.size(); ++index) {

@@ -21,7 +21,7 @@
 #include <vector>
 
 #include "base/checks.hpp"
-#include "base/float_mode.hpp"
+#include "base/floats.hpp"
 #include "dispatch/launches.hpp"
 #include "truetile/block_scaled.hpp"
 #include "truetile/plan.hpp"
@@ -86,8 +86,13 @@ struct Result {
 // The arguments name[0], name[1] and so on.
 class TensorList {
  public:
-  void add(const char* name, const TensorView& view);
-  static std::string name_of(const char* name, std::size_t index);
+  void add(const char* name, const TensorView& view) {
+    names_.push_back(name_of(name, size()));
+    views_.push_back(view);
+  }
+  static std::string name_of(const char* name, std::size_t index) {
+    return std::string(name) + '[' + std::to_string(index) + ']';
+  }
 
   std::size_t size() const { return views_.size(); }
   Argument operator[](std::size_t index) const { return {names_[index].c_str(), views_[index]}; }
@@ -141,9 +146,18 @@ class Tensors {
  private:
   static constexpr std::size_t kUsualCount = 20;
 
-  void add(const TensorView& view, const ops::Field& field);
-  void add(const BlockScaled& tensor, const ops::Field& field);
-  void add(const ops::TensorList& list, const ops::Field& field);
+  void add(const TensorView& view, const ops::Field& field) {
+    auto& list = field.role == ops::Role::input     ? read_
+                 : field.role == ops::Role::updated ? updated_
+                                                    : results_;
+    list.push_back({field.name, view});
+  }
+  void add(const BlockScaled& tensor, const ops::Field& field) {
+    for (const ops::Argument part : ops::parts_of(tensor, *field.parts)) read_.push_back(part);
+  }
+  void add(const ops::TensorList& list, const ops::Field&) {
+    for (std::size_t index = 0; index < list.size(); ++index) read_.push_back(list[index]);
+  }
   void add(const ops::Multiplier& alpha, const ops::Field& field) { add(alpha.value, field); }
 
   template <class Value>

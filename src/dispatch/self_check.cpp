@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
 
-namespace truetile::dispatch {
+namespace truetile::gpu {
 namespace {
 
 TensorView as_one_row(char* data, DType dtype, std::int64_t size) {
@@ -126,4 +126,4 @@ std::string CheckCase::run(const Placement& place, const CheckWork& kernel, cons
   return fault.empty() ? fault : text(fault, " (", description_, ")");
 }
 
-}  // namespace truetile::dispatch
+}  // namespace truetile::gpu

@@ -10,7 +10,7 @@
 
 #include "dispatch/launches.hpp"
 
-namespace truetile::dispatch {
+namespace truetile::gpu {
 
 // Work on a case's memory, which starts at `base`.
 using CheckWork = std::function<void(char* base)>;
@@ -110,10 +110,10 @@ std::string first_fault(const Cases& cases, auto check) {
   return {};
 }
 
-}  // namespace truetile::dispatch
-
-namespace truetile::gpu {
-
-using dispatch::CheckCase, dispatch::first_fault, dispatch::on_gpu, dispatch::Placement;
+// An AuxiliaryKernel's self-check, in which `kCheck` takes `kLaunch` for its back end.
+template <auto kCheck, auto kLaunch>
+std::string check_on_gpu(Launches& launches) {
+  return kCheck(on_gpu(launches), [&](const auto&... call) { kLaunch(call..., launches); });
+}
 
 }  // namespace truetile::gpu

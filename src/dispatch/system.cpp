@@ -38,11 +38,8 @@ std::vector<GpuInfo> gpus() {
   std::vector<GpuInfo> found;
   for (int index = 0; index < runtime::Gpu::count(); ++index) {
     const runtime::Gpu& gpu = runtime::Gpu::at(index);
-    GpuInfo& info = found.emplace_back(GpuInfo{gpu.name(),
-                                               dispatch::arch_name(gpu.arch()),
-                                               gpu.multiprocessors(),
-                                               gpu.memory_bytes(),
-                                               {}});
+    GpuInfo& info = found.emplace_back(
+        GpuInfo{gpu.name, dispatch::arch_name(gpu.arch), gpu.sms, gpu.memory_bytes});
     try {
       const dispatch::Target target = dispatch::target_of(gpu);
       info.target = dispatch::describe(target);
@@ -58,8 +55,8 @@ std::string driver_version() { return runtime::driver_version(); }
 
 CompilerInfo compiler() {
   const runtime::Toolchain& toolchain = runtime::Toolchain::get();
-  dispatch::require_compiler(toolchain.version(), toolchain.path());
-  return {toolchain.version(), toolchain.path(), toolchain.warmed()};
+  dispatch::require_compiler(toolchain.version, toolchain.path);
+  return {toolchain.version, toolchain.path, toolchain.warmed};
 }
 
 ArchInfo arch_info(const std::string& arch, const std::optional<std::string>& compiler,

@@ -10,23 +10,12 @@
 namespace truetile::dispatch {
 namespace {
 
-struct Introduction {
-  int arch;
-  CompilerVersion compiler;
-};
-
-// The releases before kOldestCompiler are not told apart.
-constexpr std::array<Introduction, 11> kIntroductions = {{{80, {}},
-                                                          {86, {}},
-                                                          {87, {}},
-                                                          {88, {13, 0}},
-                                                          {89, {}},
-                                                          {90, {}},
-                                                          {100, {12, 8}},
-                                                          {103, {12, 9}},
-                                                          {110, {13, 0}},
-                                                          {120, {12, 8}},
-                                                          {121, {12, 9}}}};
+// The release of NVRTC that brought an architecture. Those before kOldestCompiler count as one.
+CompilerVersion introduction_of(int arch) {
+  if (arch == 88 || arch == 110) return {13, 0};
+  if (arch == 103 || arch == 121) return {12, 9};
+  return arch >= 100 ? CompilerVersion{12, 8} : CompilerVersion{};
+}
 
 bool consume(std::string_view& rest, std::string_view prefix) {
   if (!rest.starts_with(prefix)) return false;
@@ -42,16 +31,16 @@ bool consume(std::string_view& rest, int& number) {
 
 CompilerVersion compiler_version() {
   static const auto version =
-      require_compiler(runtime::Toolchain::get().version(), runtime::Toolchain::get().path());
+      require_compiler(runtime::Toolchain::get().version, runtime::Toolchain::get().path);
   return version;
 }
 
 int planned_arch(const runtime::Gpu& gpu) {
   static const auto name = environment("TRUETILE_ARCH");
-  if (!name) return gpu.arch();
+  if (!name) return gpu.arch;
   const int arch = parse_arch(*name, "TRUETILE_ARCH");
-  if (arch < kOldestArch || arch > gpu.arch()) {
-    fail("TRUETILE_ARCH is '", *name, "'; from 'sm_80' to the GPU's own '", arch_name(gpu.arch()),
+  if (arch < kOldestArch || arch > gpu.arch) {
+    fail("TRUETILE_ARCH is '", *name, "'; from 'sm_80' to the GPU's own '", arch_name(gpu.arch),
          "' is accepted");
   }
   return arch;
@@ -68,7 +57,7 @@ void check_driver(const Target& target, CompilerVersion compiler) {
            ptx ? "PTX" : "kernels", " from ", compiler_name(compiler), "; update the driver");
   if (ptx ? kOldestCompiler <= driver : kOldestCompiler.major <= driver.major) {
     const std::string usable = text("NVRTC ", driver.major, ".", ptx ? text(driver.minor) : "x");
-    message += runtime::Toolchain::get().warmed()
+    message += runtime::Toolchain::get().warmed
                    ? text(", or run `truetile warm` again with ", usable)
                    : text(", or install ", usable, " and set TRUETILE_NVRTC to its libnvrtc.so");
   }
@@ -78,10 +67,8 @@ void check_driver(const Target& target, CompilerVersion compiler) {
 }  // namespace
 
 std::vector<int> architectures_of(std::optional<CompilerVersion> compiler) {
-  std::vector<int> known;
-  for (const auto& [arch, since] : kIntroductions) {
-    if (!compiler || since <= *compiler) known.push_back(arch);
-  }
+  std::vector known = {80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+  std::erase_if(known, [&](int arch) { return compiler && *compiler < introduction_of(arch); });
   return known;
 }
 
@@ -141,15 +128,15 @@ CompilerVersion require_compiler(const std::string& version, const std::string& 
 }
 
 Target target_of(const runtime::Gpu& gpu) {
-  if (gpu.arch() < kOldestArch) {
-    fail<Unsupported>(gpu.name(), " is ", arch_name(gpu.arch()),
+  if (gpu.arch < kOldestArch) {
+    fail<Unsupported>(gpu.name, " is ", arch_name(gpu.arch),
                       ", and the kernels need Ampere (sm_80) or later; use a newer GPU, or keep "
                       "tensors on the CPU");
   }
   const int arch = planned_arch(gpu);
-  const std::vector<int>& known = runtime::Toolchain::get().architectures();
-  const Target target = {arch, compiler_version(), gpu.multiprocessors(),
-                         choose_ptx_arch(arch, known, arch != gpu.arch()), gpu.l2_bytes()};
+  const std::vector<int>& known = runtime::Toolchain::get().architectures;
+  const Target target = {arch, compiler_version(), gpu.sms,
+                         choose_ptx_arch(arch, known, arch != gpu.arch), gpu.l2_bytes};
   check_driver(target, compiler_version());
   return target;
 }
@@ -157,12 +144,12 @@ Target target_of(const runtime::Gpu& gpu) {
 Target imagined_target(const TargetOverride& wanted, const runtime::Gpu* gpu) {
   Target target;
   if (gpu != nullptr) {
-    target = {.arch = planned_arch(*gpu), .sms = gpu->multiprocessors()};
+    target = {.arch = planned_arch(*gpu), .sms = gpu->sms};
     if (!wanted.compiler) target.compiler = compiler_version();
   }
   if (wanted.arch) target.arch = parse_arch(*wanted.arch);
   if (wanted.compiler) target.compiler = parse_compiler(*wanted.compiler);
-  const bool stands_in = gpu != nullptr && !wanted.arch && target.arch != gpu->arch();
+  const bool stands_in = gpu != nullptr && !wanted.arch && target.arch != gpu->arch;
   target.ptx_arch = choose_ptx_arch(target.arch, architectures_of(target.compiler), stands_in);
   return target;
 }

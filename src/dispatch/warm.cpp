@@ -1,8 +1,8 @@
+// Filling, surveying and clearing a folder of kernels.
 #include <algorithm>
 #include <atomic>
-#include <exception>
+#include <future>
 #include <mutex>
-#include <thread>
 
 #include "base/text.hpp"
 #include "cpu/parallel.hpp"
@@ -10,12 +10,12 @@
 #include "runtime/disk_cache.hpp"
 #include "runtime/sources.hpp"
 #include "runtime/toolchain.hpp"
-#include "runtime/warm_folder.hpp"
 #include "truetile/system.hpp"
 
 namespace truetile {
 namespace {
 
+namespace fs = std::filesystem;
 using runtime::Compiler;
 
 struct Job {
@@ -79,68 +79,29 @@ std::vector<Job> jobs_of(const WarmOptions& options) {
   return jobs;
 }
 
-// Works through the jobs on any number of threads.
-class Warmer {
- public:
-  Warmer(std::vector<Job> jobs, const WarmOptions& options, const std::filesystem::path& folder)
-      : jobs_(std::move(jobs)), keeps_failures_(options.folder.has_value()), folder_(folder) {}
-
-  std::size_t size() const { return jobs_.size(); }
-
-  void work(const WarmProgress& progress) {
-    try {
-      for (std::size_t index = next_++; index < size(); index = next_++) {
-        make(jobs_[index]);
-        ++done_;
-        if (progress) progress(done_, size());
-      }
-    } catch (...) {
-      next_ = size();
-      const std::scoped_lock lock(mutex_);
-      if (!error_) error_ = std::current_exception();
-    }
+CacheContents survey(const fs::path& folder, const runtime::DiskCache::Listing& listing) {
+  CacheContents contents = {.folder = folder.string(), .other_files = listing.others};
+  if (const auto manifest = runtime::WarmManifest::read(folder))
+    contents.warmed_by = manifest->compiler;
+  for (const fs::path& path : listing.own) {
+    std::error_code gone;
+    const std::uintmax_t bytes = fs::file_size(path, gone);
+    if (gone) continue;
+    ++contents.files;
+    contents.bytes += static_cast<std::int64_t>(bytes);
+    if (path.extension() == ".cubin" || path.extension() == ".ptx") ++contents.kernels;
+    if (path.extension() == ".verdict") ++contents.verdicts;
   }
+  return contents;
+}
 
-  // Once every thread has ended.
-  WarmReport report() const {
-    if (error_) std::rethrow_exception(error_);
-    return {.folder = folder_.directory().string(),
-            .compiler = Compiler::get().version(),
-            .compiled = compiled_,
-            .already_there = already_there_,
-            .failures = failures_};
+// The cache need not exist yet, but a folder that the caller names must.
+fs::path existing(const std::optional<std::string>& folder) {
+  if (std::error_code error; folder && !fs::is_directory(*folder, error)) {
+    fail("folder is '", *folder, "'; an existing folder is accepted");
   }
-
- private:
-  void make(const Job& job) {
-    const std::string label = runtime::image_label(job.kernel, job.program);
-    const std::string key = runtime::cache_key(Compiler::get().version(), job.program);
-    if (folder_.load(label, key)) {
-      ++already_there_;
-      return;
-    }
-    try {
-      folder_.store_or_throw(label, key, Compiler::get().compile(job.program).image);
-      ++compiled_;
-    } catch (const runtime::CompileError& error) {
-      if (keeps_failures_)
-        folder_.store_or_throw(runtime::failure_label(job.kernel), key, error.what());
-      const std::scoped_lock lock(mutex_);
-      failures_.push_back(text(job.kernel, " for ", job.arch, ": ", error.what()));
-    }
-  }
-
-  std::vector<Job> jobs_;
-  bool keeps_failures_;
-  runtime::DiskCache folder_;
-  std::atomic<std::size_t> next_ = 0;
-  std::atomic<std::size_t> done_ = 0;
-  std::atomic<int> compiled_ = 0;
-  std::atomic<int> already_there_ = 0;
-  std::mutex mutex_;
-  std::vector<std::string> failures_;
-  std::exception_ptr error_;
-};
+  return runtime::folder_or_cache(folder);
+}
 
 }  // namespace
 
@@ -148,21 +109,76 @@ std::vector<std::string> warm_operations() { return dispatch::operation_names();
 
 WarmReport warm(const WarmOptions& options, const WarmProgress& progress) {
   if (options.jobs < 0) fail("jobs is ", options.jobs, "; 0 and positive numbers are accepted");
-  const std::filesystem::path folder = runtime::folder_or_cache(options.folder);
-  Warmer warmer(jobs_of(options), options, folder);
+  const runtime::DiskCache folder(runtime::folder_or_cache(options.folder));
+  const std::vector<Job> jobs = jobs_of(options);
+  const Compiler& nvrtc = Compiler::get();
   if (options.folder) {
-    const Compiler& nvrtc = Compiler::get();
-    runtime::WarmManifest{nvrtc.version(), runtime::sources_digest(), nvrtc.architectures()}.claim(
-        folder);
+    const runtime::WarmManifest manifest = {nvrtc.version(), runtime::sources_digest(),
+                                            nvrtc.architectures()};
+    manifest.claim(folder.directory());
   }
-  const std::size_t threads =
-      std::min<std::size_t>(options.jobs > 0 ? options.jobs : cpu::allowed_cores(), warmer.size());
-  {
-    std::vector<std::jthread> others;
-    while (others.size() + 1 < threads) others.emplace_back([&] { warmer.work({}); });
-    warmer.work(progress);
+
+  WarmReport report = {folder.directory().string(), nvrtc.version()};
+  std::mutex mutex;
+  const auto make = [&](const Job& job) {
+    const std::string label = runtime::image_label(job.kernel, job.program);
+    const std::string key = runtime::cache_key(nvrtc.version(), job.program);
+    try {
+      const bool present = folder.load(label, key).has_value();
+      if (!present) folder.store_or_throw(label, key, nvrtc.compile(job.program).image);
+      const std::scoped_lock lock(mutex);
+      ++(present ? report.already_there : report.compiled);
+    } catch (const runtime::CompileError& error) {
+      if (options.folder)
+        folder.store_or_throw(runtime::failure_label(job.kernel), key, error.what());
+      const std::scoped_lock lock(mutex);
+      report.failures.push_back(text(job.kernel, " for ", job.arch, ": ", error.what()));
+    }
+  };
+  std::atomic<std::size_t> next = 0;
+  std::atomic<std::size_t> done = 0;
+  const auto work = [&](const WarmProgress& tell) {
+    try {
+      for (std::size_t index = next++; index < jobs.size(); index = next++) {
+        make(jobs[index]);
+        ++done;
+        if (tell) tell(done, jobs.size());
+      }
+    } catch (...) {
+      next = jobs.size();  // stops the other threads
+      throw;
+    }
+  };
+  const auto threads =
+      std::min<std::size_t>(options.jobs > 0 ? options.jobs : cpu::allowed_cores(), jobs.size());
+  std::vector<std::future<void>> others;
+  while (others.size() + 1 < threads)
+    others.push_back(std::async(std::launch::async, work, WarmProgress{}));
+  work(progress);
+  for (std::future<void>& other : others) other.get();
+  return report;
+}
+
+std::string cache_directory() { return runtime::DiskCache::shared().directory().string(); }
+
+CacheContents cache_contents(const std::optional<std::string>& folder) {
+  const fs::path path = existing(folder);
+  return survey(path, runtime::DiskCache(path).list());
+}
+
+CacheContents clear_cache(const std::optional<std::string>& folder) {
+  const fs::path path = existing(folder);
+  if (!folder && runtime::WarmManifest::read(path)) {
+    fail("folder is not given, and the cache ", path, " is a warmed folder; name it to clear it");
   }
-  return warmer.report();
+  const runtime::DiskCache::Listing listing = runtime::DiskCache(path).list();
+  CacheContents removed = survey(path, listing);
+  for (const fs::path& file : listing.own) {
+    std::error_code error;
+    fs::remove(file, error);
+    if (error) fail<Error>(file, " cannot be deleted (", error.message(), ")");
+  }
+  return removed;
 }
 
 }  // namespace truetile

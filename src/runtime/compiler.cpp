@@ -1,8 +1,9 @@
 #include "runtime/compiler.hpp"
 
-#include <array>
+#include <algorithm>
 #include <memory>
 #include <mutex>
+#include <ranges>
 
 #include "base/text.hpp"
 #include "runtime/disk_cache.hpp"
@@ -11,7 +12,7 @@
 namespace truetile::runtime {
 namespace {
 
-constexpr std::array kNvrtcNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
+constexpr SharedLibrary::Names kNvrtcNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
 std::mutex locator_mutex;
 Compiler::Locator locator;
@@ -31,29 +32,24 @@ SharedLibrary find_nvrtc() {
           "TRUETILE_NVRTC is 'none', so nothing can be compiled; unset it, or serve with "
           "TRUETILE_WARM_DIR set to a folder from `truetile warm --output`");
     }
-    if (auto library = SharedLibrary::open(*chosen, errors)) return *library;
+    if (auto library = SharedLibrary::open({chosen->c_str()}, errors)) return *library;
     fail<Unsupported>("TRUETILE_NVRTC is '", *chosen, "', which does not load (", errors,
                       "); the path of libnvrtc.so is accepted");
   }
-  for (const char* name : kNvrtcNames) {
-    if (auto library = SharedLibrary::already_loaded(name)) return *library;
-  }
+  if (auto library = SharedLibrary::already_loaded(kNvrtcNames)) return *library;
   if (const auto located = ask_locator()) {
-    if (auto library = SharedLibrary::open(*located, errors)) return *library;
+    if (auto library = SharedLibrary::open({located->c_str()}, errors)) return *library;
   }
-  for (const char* name : kNvrtcNames) {
-    if (auto library = SharedLibrary::open(name, errors)) return *library;
-  }
+  if (auto library = SharedLibrary::open(kNvrtcNames, errors)) return *library;
   fail<Unsupported>("NVRTC, which compiles the GPU kernels, was not found (", errors,
                     "); pip install 'truetile[cu13]' or 'truetile[cu12]', or set TRUETILE_NVRTC, "
                     "or set TRUETILE_WARM_DIR to a folder from `truetile warm --output`");
 }
 
-template <class Items, class Projection>
-std::vector<const char*> c_strings(const Items& items, Projection string_of) {
-  std::vector<const char*> pointers;
-  pointers.reserve(items.size());
-  for (const auto& item : items) pointers.push_back(std::invoke(string_of, item).c_str());
+std::vector<const char*> c_strings(const auto& strings) {
+  std::vector<const char*> pointers(strings.size());
+  std::ranges::transform(strings, pointers.begin(),
+                         [](const std::string& each) { return each.c_str(); });
   return pointers;
 }
 
@@ -82,9 +78,8 @@ Compiler::Compiler(SharedLibrary library) : library_(std::move(library)) {
 
 template <class... Arguments>
 int Compiler::call(const std::string& function, Arguments... arguments) const {
-  int (*address)(Arguments...) = nullptr;
-  library_.bind(address, function.c_str());
-  return address(arguments...);
+  return reinterpret_cast<int (*)(Arguments...)>(library_.address_of(function.c_str()))(
+      arguments...);
 }
 
 std::string Compiler::fetch(void* program, const std::string& what) const {
@@ -97,9 +92,9 @@ std::string Compiler::fetch(void* program, const std::string& what) const {
 }
 
 Compiled Compiler::run(const Program& program, const std::string& output) const {
-  const auto names = c_strings(sources(), &SourceFile::name);
-  const auto texts = c_strings(sources(), &SourceFile::text);
-  const auto flags = c_strings(program.flags, std::identity{});
+  const auto names = c_strings(std::views::keys(sources()));
+  const auto texts = c_strings(std::views::values(sources()));
+  const auto flags = c_strings(program.flags);
 
   void* handle = nullptr;
   int status = call("nvrtcCreateProgram", &handle, program.source.c_str(), "kernel.cu",

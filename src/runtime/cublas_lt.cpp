@@ -6,12 +6,12 @@
 
 #include "base/text.hpp"
 #include "runtime/shared_library.hpp"
-#include "runtime/side_stream.hpp"
+#include "runtime/stream.hpp"
 
 namespace truetile::runtime::lt {
 namespace {
 
-constexpr std::array kCublasLtNames = {"libcublasLt.so.13", "libcublasLt.so.12"};
+constexpr SharedLibrary::Names kCublasLtNames = {"libcublasLt.so.13", "libcublasLt.so.12"};
 constexpr std::size_t kFirstWithBlockScales = 120800;
 constexpr std::size_t kFullAlignment = 256;
 
@@ -31,17 +31,13 @@ std::optional<SharedLibrary> find_cublas_lt(std::string& why_not) {
       why_not = "TRUETILE_CUBLASLT is 'off'";
       return {};
     }
-    if (auto library = SharedLibrary::open(*chosen, errors)) return library;
+    if (auto library = SharedLibrary::open({chosen->c_str()}, errors)) return library;
     fail<Unsupported>("TRUETILE_CUBLASLT is '", *chosen, "', which does not load (", errors,
                       "); the path of libcublasLt.so, or 'off', is accepted");
   }
   // torch has usually loaded one, which then suits the driver.
-  for (const char* name : kCublasLtNames) {
-    if (auto library = SharedLibrary::already_loaded(name)) return library;
-  }
-  for (const char* name : kCublasLtNames) {
-    if (auto library = SharedLibrary::open(name, errors)) return library;
-  }
+  if (auto library = SharedLibrary::already_loaded(kCublasLtNames)) return library;
+  if (auto library = SharedLibrary::open(kCublasLtNames, errors)) return library;
   why_not = text("cuBLASLt was not found (", errors, ")");
   return {};
 }

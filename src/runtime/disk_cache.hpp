@@ -8,8 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/marker.hpp"
-
 namespace truetile::runtime {
 
 // A folder of values that are costly to make. Entries hold their whole key and a checksum, and
@@ -51,8 +49,6 @@ class DiskCache {
 
  private:
   std::filesystem::path path_of(const std::string& label, const std::string& key) const;
-  std::error_code write(const std::string& label, const std::string& key, const std::string& value,
-                        std::optional<FileLock>* lock = nullptr) const;
   void store(const std::string& label, const std::string& key, const std::string& value);
 
   std::filesystem::path directory_;
@@ -61,6 +57,9 @@ class DiskCache {
 
 // The folder that a user named, or else the shared cache's. Throws if there is neither.
 std::filesystem::path folder_or_cache(const std::optional<std::string>& folder);
+
+// 64-bit FNV-1a in hexadecimal. It detects accidents, not attacks.
+std::string digest(std::string_view bytes);
 
 std::optional<std::string> read_file(const std::filesystem::path& path);
 

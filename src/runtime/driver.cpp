@@ -12,7 +12,7 @@ namespace {
 const SharedLibrary& driver_library() {
   static const SharedLibrary loaded = [] {
     std::string errors;
-    if (auto found = SharedLibrary::open("libcuda.so.1", errors)) return *found;
+    if (auto found = SharedLibrary::open({"libcuda.so.1"}, errors)) return *found;
     fail<Unsupported>("no NVIDIA driver was found (", errors,
                       "); install one for CUDA 12 or newer, or keep tensors on the CPU");
   }();
@@ -35,11 +35,7 @@ bool DriverError::is_fault() const {
   return std::ranges::find(kFaults, status_) != kFaults.end();
 }
 
-void* Driver::find(const char* symbol) {
-  void (*function)() = nullptr;
-  driver_library().bind(function, symbol);
-  return reinterpret_cast<void*>(function);
-}
+void* Driver::find(const char* symbol) { return driver_library().address_of(symbol); }
 
 void Driver::raise(Status status, const char* symbol) {
   Status (*describe)(Status, const char**) = nullptr;
@@ -64,7 +60,7 @@ const Driver& driver() {
   return api;
 }
 
-int context_multiprocessors(Handle context) {
+int context_sms(Handle context) {
   constexpr int kSmResource = 1;
   struct Resource {
     std::array<char, 96> header;

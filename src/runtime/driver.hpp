@@ -116,7 +116,7 @@ struct Driver {
 const Driver& driver();
 
 // How many SMs a context may use. 0 before CUDA 12.4, where that is all.
-int context_multiprocessors(Handle context);
+int context_sms(Handle context);
 
 // The newest CUDA that the driver serves, as 1000 * major + 10 * minor.
 int driver_cuda_version();

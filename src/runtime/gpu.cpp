@@ -11,20 +11,56 @@
 namespace truetile::runtime {
 namespace {
 
-constexpr int kMultiprocessorCount = 16;
+constexpr int kSmCount = 16;
 constexpr int kL2CacheSize = 38;
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
+
+Gpu read_gpu(int index) {
+  int device = 0;
+  driver().device(&device, index);
+  const auto attribute = [device](int id) {
+    int value = 0;
+    driver().device_attribute(&value, id, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  driver().device_name(name.data(), name.size() - 1, device);
+  std::size_t memory = 0;
+  driver().device_memory(&memory, device);
+  return {.index = index,
+          .device = device,
+          .name = name.data(),
+          .arch = 10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor),
+          .sms = attribute(kSmCount),
+          .l2_bytes = attribute(kL2CacheSize),
+          .memory_bytes = static_cast<std::int64_t>(memory)};
+}
 
 const std::deque<Gpu>& all_gpus() {
   static const std::deque<Gpu> gpus = [] {
     int count = 0;
     driver().device_count(&count);
     std::deque<Gpu> found;
-    for (int index = 0; index < count; ++index) found.emplace_back(index);
+    for (int index = 0; index < count; ++index) found.push_back(read_gpu(index));
     return found;
   }();
   return gpus;
+}
+
+// Of the current context. A handle may come back for a new context, but not with the same id.
+const Gpu& gpu_of(Handle context) {
+  static std::mutex mutex;
+  static std::map<std::pair<Handle, std::uint64_t>, Gpu> known;
+  std::uint64_t id = 0;
+  driver().context_id(context, &id);
+  const std::scoped_lock lock(mutex);
+  if (const auto found = known.find({context, id}); found != known.end()) return found->second;
+  int device = 0;
+  driver().context_device(&device);
+  Gpu gpu = *std::ranges::find(all_gpus(), device, &Gpu::device);
+  if (const int count = context_sms(context); count > 0) gpu.sms = count;
+  return known.emplace(std::pair(context, id), std::move(gpu)).first->second;
 }
 
 }  // namespace
@@ -38,24 +74,6 @@ const Gpu& Gpu::at(int index) {
   return all_gpus()[index];
 }
 
-Gpu::Gpu(int index) : index_(index) {
-  driver().device(&device_, index);
-  const auto attribute = [this](int id) {
-    int value = 0;
-    driver().device_attribute(&value, id, device_);
-    return value;
-  };
-  std::array<char, 256> name{};
-  driver().device_name(name.data(), name.size() - 1, device_);
-  name_ = name.data();
-  arch_ = 10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor);
-  multiprocessors_ = attribute(kMultiprocessorCount);
-  l2_bytes_ = attribute(kL2CacheSize);
-  std::size_t memory = 0;
-  driver().device_memory(&memory, device_);
-  memory_bytes_ = static_cast<std::int64_t>(memory);
-}
-
 CurrentGpu::CurrentGpu(int index, Handle stream) {
   constexpr std::uintptr_t kLastDefaultStream = 2;  // null, the legacy one and the thread's own
   const Gpu& whole = Gpu::at(index);
@@ -65,15 +83,14 @@ CurrentGpu::CurrentGpu(int index, Handle stream) {
   if (reinterpret_cast<std::uintptr_t>(stream) > kLastDefaultStream) {
     driver().stream_context(stream, &wanted);
     gpu_ = wanted == current ? &gpu_of(current) : &enter(wanted);
-    if (gpu_->index() != index)
-      fail("stream is on cuda:", gpu_->index(), "; one on the tensors' cuda:", index,
-           " is accepted");
+    if (gpu_->index != index)
+      fail("stream is on cuda:", gpu_->index, "; one on the tensors' cuda:", index, " is accepted");
     return;
   }
   if (current != nullptr) gpu_ = &gpu_of(current);
-  if (gpu_ != nullptr && gpu_->index() == index) return;
+  if (gpu_ != nullptr && gpu_->index == index) return;
   // It is never released, so that our kernels stay loaded.
-  driver().retain_primary_context(&wanted, whole.device_);
+  driver().retain_primary_context(&wanted, whole.device);
   gpu_ = &enter(wanted);
 }
 
@@ -86,21 +103,6 @@ const Gpu& CurrentGpu::enter(Handle context) {
   driver().push_context(context);
   pushed_.any = true;
   return gpu_of(context);
-}
-
-// A handle may come back for a new context, but not with the same id.
-const Gpu& CurrentGpu::gpu_of(Handle context) {
-  static std::mutex mutex;
-  static std::map<std::pair<Handle, std::uint64_t>, Gpu> known;
-  std::uint64_t id = 0;
-  driver().context_id(context, &id);
-  const std::scoped_lock lock(mutex);
-  if (const auto found = known.find({context, id}); found != known.end()) return found->second;
-  int device = 0;
-  driver().context_device(&device);
-  Gpu gpu = *std::ranges::find(all_gpus(), device, &Gpu::device_);
-  if (const int count = context_multiprocessors(context); count > 0) gpu.multiprocessors_ = count;
-  return known.emplace(std::pair(context, id), std::move(gpu)).first->second;
 }
 
 }  // namespace truetile::runtime

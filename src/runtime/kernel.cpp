@@ -12,8 +12,8 @@ Kernel::Kernel(const std::string& image, int arch, const std::string& name, int 
   driver().set_function_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);
 }
 
-void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
-                            int cluster_size) const {
+void Kernel::launch(const Stream& stream, unsigned ctas, void* params, Start start,
+                    int cluster_size) const {
   std::array<LaunchAttribute, 2> attributes = {};
   unsigned count = 0;
   if (start == Start::early && can_wait_) {
@@ -22,7 +22,7 @@ void Kernel::launch_untyped(const Stream& stream, unsigned blocks, void* params,
   if (cluster_size > 1) {
     attributes[count++] = {LaunchAttribute::kClusterDimension, {cluster_size, 1, 1}};
   }
-  const LaunchConfig config = {.grid = {blocks, 1, 1},
+  const LaunchConfig config = {.grid = {ctas, 1, 1},
                                .block = {threads_, 1, 1},
                                .shared_bytes = shared_bytes_,
                                .stream = stream.handle(),

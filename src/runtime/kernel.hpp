@@ -23,16 +23,10 @@ class Kernel {
 
   // `params` is the kernel's only argument. `cluster_size` is for kernels that are compiled
   // without a cluster size.
-  template <class Params>
-  void launch(const Stream& stream, unsigned blocks, Params& params, Start start,
-              int cluster_size = 1) const {
-    launch_untyped(stream, blocks, &params, start, cluster_size);
-  }
+  void launch(const Stream& stream, unsigned ctas, void* params, Start start,
+              int cluster_size) const;
 
  private:
-  void launch_untyped(const Stream& stream, unsigned blocks, void* params, Start start,
-                      int cluster_size) const;
-
   std::string name_;
   Handle function_ = nullptr;
   unsigned threads_;

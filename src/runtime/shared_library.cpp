@@ -12,14 +12,18 @@ SharedLibrary::SharedLibrary(void* handle) : handle_(handle) {
   if (dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0) path_ = map->l_name;
 }
 
-std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::string& errors) {
-  if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) return SharedLibrary(handle);
-  errors += text(errors.empty() ? "" : "; ", dlerror());
+std::optional<SharedLibrary> SharedLibrary::open(Names names, std::string& errors) {
+  for (const char* name : names) {
+    if (void* handle = dlopen(name, RTLD_LAZY | RTLD_LOCAL)) return SharedLibrary(handle);
+    errors += text(errors.empty() ? "" : "; ", dlerror());
+  }
   return std::nullopt;
 }
 
-std::optional<SharedLibrary> SharedLibrary::already_loaded(const std::string& name) {
-  if (void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD)) return SharedLibrary(handle);
+std::optional<SharedLibrary> SharedLibrary::already_loaded(Names names) {
+  for (const char* name : names) {
+    if (void* handle = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return SharedLibrary(handle);
+  }
   return std::nullopt;
 }
 

@@ -8,12 +8,15 @@ namespace truetile::runtime {
 // A dlopen'd library. It stays loaded until the process ends.
 class SharedLibrary {
  public:
-  // On failure, appends the loader's complaint to `errors`.
-  static std::optional<SharedLibrary> open(const std::string& name, std::string& errors);
-  static std::optional<SharedLibrary> already_loaded(const std::string& name);
+  using Names = std::initializer_list<const char*>;
+
+  // Each gives the first that it can. The loader's complaints are appended to `errors`.
+  static std::optional<SharedLibrary> open(Names names, std::string& errors);
+  static std::optional<SharedLibrary> already_loaded(Names names);
 
   const std::string& path() const { return path_; }
   bool has(const char* symbol) const;
+  void* address_of(const char* symbol) const;
 
   template <class Function>
   void bind(Function*& function, const char* symbol) const {
@@ -22,7 +25,6 @@ class SharedLibrary {
 
  private:
   explicit SharedLibrary(void* handle);
-  void* address_of(const char* symbol) const;
 
   void* handle_;
   std::string path_;

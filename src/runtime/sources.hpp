@@ -1,10 +1,10 @@
 // The text of the files under kernels/.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace truetile::runtime {
 
@@ -18,13 +18,10 @@ struct EmbeddedFile {
 std::span<const EmbeddedFile> embedded_files();
 std::string_view host_sources_digest();
 
-struct SourceFile {
-  std::string name;
-  std::string text;
-};
+using Sources = std::map<std::string, std::string>;  // by name
 
 // The embedded files and those under TRUETILE_KERNEL_DIR, which replace their namesakes.
-const std::vector<SourceFile>& sources();
+const Sources& sources();
 
 const std::string& sources_digest();
 

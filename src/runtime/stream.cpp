@@ -1,52 +1,39 @@
 #include "runtime/stream.hpp"
 
+#include <chrono>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 
 #include "base/text.hpp"
-#include "runtime/side_stream.hpp"
 
 namespace truetile::runtime {
 namespace {
 
-class CounterPool {
- public:
-  // Null once the pool is used up, or if there is no memory for it.
-  std::uint32_t* counter_of(std::uint64_t stream_id) {
-    if (const auto found = assigned_.find(stream_id); found != assigned_.end())
-      return found->second;
-    if (assigned_.size() == kStreams) return nullptr;
-    if (counters_ == nullptr) counters_ = allocate_zeroed();
-    if (counters_ == nullptr) return nullptr;
-    return assigned_.emplace(stream_id, counters_ + assigned_.size() * Stream::kCounters)
-        .first->second;
-  }
+std::uint32_t* allocate_zeroed(std::size_t words) {
+  const SideStream side;
+  void* memory = nullptr;
+  if (driver().allocate.quietly(&memory, words * sizeof(std::uint32_t)) != 0) return nullptr;
+  driver().fill_async(memory, 0, words * sizeof(std::uint32_t), side.handle());
+  driver().synchronize_stream(side.handle());
+  return static_cast<std::uint32_t*>(memory);
+}
 
- private:
-  static constexpr std::size_t kStreams = 1024;
-  static constexpr std::size_t kBytes = kStreams * Stream::kCounters * sizeof(std::uint32_t);
-
-  static std::uint32_t* allocate_zeroed() {
-    const SideStream side;
-    void* memory = nullptr;
-    if (driver().allocate.quietly(&memory, kBytes) != 0) return nullptr;
-    driver().fill_async(memory, 0, kBytes, side.handle());
-    driver().synchronize_stream(side.handle());
-    return static_cast<std::uint32_t*>(memory);
-  }
-
-  std::uint32_t* counters_ = nullptr;
-  std::unordered_map<std::uint64_t, std::uint32_t*> assigned_;
-};
-
-std::uint32_t* kept_counter(const Gpu& gpu, Handle stream) {
+// From the context's pool. Null once that is used up, or if there is no memory for it.
+std::uint32_t* kept_counters(const Gpu& gpu, Handle stream) {
+  constexpr std::size_t kStreams = 1024;
+  using Assigned = std::unordered_map<std::uint64_t, std::uint32_t*>;
+  static std::mutex mutex;
+  static std::map<const Gpu*, std::pair<std::uint32_t*, Assigned>> pools;
   std::uint64_t id = 0;
   driver().stream_id(stream, &id);
-  static std::mutex mutex;
-  static std::map<const Gpu*, CounterPool> pools;
   const std::scoped_lock lock(mutex);
-  return pools[&gpu].counter_of(id);
+  auto& [pool, assigned] = pools[&gpu];
+  if (const auto found = assigned.find(id); found != assigned.end()) return found->second;
+  if (pool == nullptr) pool = allocate_zeroed(kStreams * Stream::kCounters);
+  if (pool == nullptr || assigned.size() == kStreams) return nullptr;
+  return assigned.emplace(id, pool + assigned.size() * Stream::kCounters).first->second;
 }
 
 }  // namespace
@@ -85,12 +72,71 @@ void Stream::wait() { driver().synchronize_stream(handle_); }
 // A graph may replay on any stream, beside anything, so it must own its counters.
 std::uint32_t* Stream::counters() {
   if (counters_ == nullptr && !is_self_check() && !capturing())
-    counters_ = kept_counter(gpu_, handle_);
+    counters_ = kept_counters(gpu_, handle_);
   if (counters_ == nullptr) {
     counters_ = static_cast<std::uint32_t*>(scratch(kCounters * sizeof(std::uint32_t)));
     driver().fill_async(counters_, 0, kCounters * sizeof(std::uint32_t), handle_);
   }
   return counters_;
+}
+
+SideStream::SideStream() {
+  constexpr unsigned kNonBlocking = 1;
+  constexpr int kRelaxedCapture = 2;
+  driver().create_stream(&handle_, kNonBlocking);
+  capture_mode_ = kRelaxedCapture;
+  driver().exchange_capture_mode(&capture_mode_);
+}
+
+SideStream::~SideStream() {
+  driver().destroy_stream.quietly(handle_);
+  driver().exchange_capture_mode.quietly(&capture_mode_);
+}
+
+// What a capturing stream allocates is the graph's, and has no contents yet.
+CheckStream::CheckStream(const SideStream& side, Stream& caller)
+    : Stream(caller.gpu(), side.handle()) {
+  if (caller.capturing()) return;
+  caller.wait();  // so that a fault in its work is not blamed on the kernel
+  if (caller.has_allocator() || caller.is_self_check()) lender_ = &caller;
+}
+
+CheckStream::~CheckStream() {
+  if (hung_) return;  // freeing would wait for the kernel
+  driver().synchronize_stream.quietly(handle());
+  for (void* memory : allocated_) driver().free.quietly(memory);
+}
+
+void* CheckStream::scratch(std::size_t bytes) {
+  void* memory = nullptr;
+  if (lender_ != nullptr) {
+    memory = lender_->scratch(bytes);
+    lender_->wait();  // for the memory's last user
+    return memory;
+  }
+  driver().allocate(&memory, std::max<std::size_t>(bytes, 1));
+  return allocated_.emplace_back(memory);
+}
+
+// A self-check takes microseconds, but other work may be holding the GPU.
+void CheckStream::wait() {
+  using namespace std::chrono_literals;
+  constexpr auto kPatience = 30s;
+  constexpr auto kPause = 100us;
+  constexpr Status kNotReady = 600;
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  for (bool late = false; driver().query_stream.quietly(handle()) == kNotReady;) {
+    hung_ = late;
+    if (late) fail<LostGpu>("it was still running after ", kPatience.count(), " s");
+    std::this_thread::sleep_for(kPause);
+    late = std::chrono::steady_clock::now() > deadline;
+  }
+  try {
+    Stream::wait();
+  } catch (const DriverError& error) {
+    if (error.is_fault()) throw LostGpu(error.what());
+    throw;
+  }
 }
 
 }  // namespace truetile::runtime

@@ -1,6 +1,7 @@
 // Where kernels come from: the folder that TRUETILE_WARM_DIR names, or else NVRTC and the cache.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,29 +10,32 @@
 
 namespace truetile::runtime {
 
-class Toolchain {
- public:
+// A warmed folder holds kernels that were compiled ahead of time, all by one compiler from the same
+// sources, as DiskCache entries. Where it is used, this stands in for the compiler.
+struct WarmManifest {
+  std::string compiler;  // with the build number
+  std::string sources;   // their digest
+  std::vector<int> architectures;
+
+  // Empty unless the folder has a whole one.
+  static std::optional<WarmManifest> read(const std::filesystem::path& folder);
+
+  // Makes the folder and its manifest if need be. Throws if it was warmed by another compiler or
+  // from other sources, since its kernels would then be lost.
+  void claim(const std::filesystem::path& folder) const;
+};
+
+struct Toolchain {
   // Throws Unsupported, with the remedy, if there is no source of kernels.
   static const Toolchain& get();
 
-  // Of the NVRTC that compiles the kernels, or that did.
-  const std::string& version() const { return version_; }
-  const std::vector<int>& architectures() const { return architectures_; }
-
-  // Of the warmed folder, or else of NVRTC.
-  const std::string& path() const { return path_; }
-  bool warmed() const { return warmed_; }
+  std::string version;  // of the NVRTC that compiles the kernels, or that did
+  std::vector<int> architectures;
+  std::string path;  // of the warmed folder, or else of NVRTC
+  bool warmed = false;
 
   // Empty if the warmed folder lacks it, and its compiler is not installed. Throws CompileError.
   std::optional<std::string> image_of(const std::string& name, const Program& program) const;
-
- private:
-  Toolchain();
-
-  std::string version_;
-  std::vector<int> architectures_;
-  std::string path_;
-  bool warmed_ = false;
 };
 
 // The labels of a kernel's cache entries. A warmed folder keeps a failure to compile, so that the

@@ -179,7 +179,7 @@ TEST(Rules, ApplyToTheirVariantArchitectureAndCompilersAlone) {
 }
 
 TEST(Rules, EachRuleOfTheTableTakesEffect) {
-  for (const Rule& rule : rule_table()) {
+  for (const Rule& rule : kRules) {
     const int arch = rule.arch == kEveryArch ? 86 : rule.arch;
     EXPECT_EQ(
         objection({rule.family != nullptr ? *rule.family : kPortable, true}, {arch, rule.last}, {}),

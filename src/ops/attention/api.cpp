@@ -91,8 +91,7 @@ std::optional<kernels::DropoutParams> dropout_of(const Dropout& dropout, Argumen
     const Argument seed = {"dropout_seed", *dropout.seed};
     require_one_element(seed);
     require_same_device(seed, q);
-    if (seed.view.dtype != DType::int64)
-      fail("dropout_seed has dtype ", seed.view.dtype, "; int64 is accepted");
+    require_dtype(seed, DType::int64);
     params.seed = static_cast<const kernels::u64*>(seed.view.data);
   }
   return params;

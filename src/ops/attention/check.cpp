@@ -150,7 +150,7 @@ class AttentionCheck {
     return case_.residual ? std::optional(residual_.at(base)) : std::nullopt;
   }
 
-  dispatch::CheckWork forward_by(const ForwardBackend& pass) const {
+  CheckWork forward_by(const ForwardBackend& pass) const {
     return [this, pass](char* base) {
       pass(problem_at(base), inputs_at(base), {out_.at(base), lse_.at(base), residual_at(base)});
     };

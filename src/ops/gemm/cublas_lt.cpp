@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "dispatch/copies.hpp"
 #include "ops/gemm/plan.hpp"
-#include "runtime/side_stream.hpp"
+#include "runtime/stream.hpp"
 
 namespace truetile::gpu::cublas_lt {
 namespace {
@@ -176,7 +176,7 @@ class LibraryGemm final : public Kernel {
     if (fault.empty()) return {};
     // Only wrong numbers deserve a warning: that the library is absent or refuses is no fault.
     std::string failure = text("it failed its self-check: ", fault);
-    warn(text("kernel ", spec().name, " is disabled on ", launches.stream().gpu().name(),
+    warn(text("kernel ", spec().name, " is disabled on ", launches.stream().gpu().name,
               " with cuBLASLt ", lt::version(), ", because ", failure));
     return failure;
   }

@@ -45,7 +45,7 @@ Result::Layout rows_of(int64_t dim, const MlaInputs& inputs) {
 void require_rows(Argument tensor, int64_t dim, const MlaInputs& inputs) {
   const Argument q = {"q_nope", inputs.q_nope};
   const Result::Layout rows = rows_of(dim, inputs);
-  require_extents(tensor, rows.shape.span(), rows.axes);
+  require_shape(tensor, rows.shape, rows.axes);
   require_same_dtype(tensor, q);
   require_same_device(tensor, q);
 }

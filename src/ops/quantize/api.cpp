@@ -153,7 +153,7 @@ TensorView Quantize::validate() {
   const Argument input = {"x", x};
   const bool nvfp4 = format == Format::nvfp4;
   if (data.view) {  // which may have any of the shapes that a BlockScaled may
-    require_extents(input, out().values.span(), "the shape of out's values");
+    require_shape(input, out().values, "the shape of out's values");
     if (global_scale.view.has_value() != nvfp4) {
       fail("out.global_scale is ", nvfp4 ? "absent" : "given", "; quantising to ", name_of(format),
            nvfp4 ? " writes one" : " writes none");
