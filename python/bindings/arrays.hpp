@@ -1,7 +1,6 @@
 // Views of torch tensors and NumPy arrays.
 #pragma once
 
-#include <array>
 #include <optional>
 #include <vector>
 

@@ -3,12 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/checked.hpp"
-
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 void require_distinct_elements(Argument output) {
   const auto& [name, view] = output;

@@ -3,12 +3,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <span>
 
-#include "core/types.hpp"
+#include "base/integers.hpp"
 #include "truetile/tensor.hpp"
 
 namespace truetile::ops {
@@ -28,20 +27,20 @@ inline Argument optional_argument(const char* name, const std::optional<TensorVi
 // A shape that is not on the heap, since every call makes several.
 struct Shape {
   int rank = 0;
-  std::array<std::int64_t, TensorView::kMaxRank> sizes = {};
+  std::array<int64_t, TensorView::kMaxRank> sizes = {};
 
-  explicit Shape(std::span<const std::int64_t> from) : rank(static_cast<int>(from.size())) {
+  explicit Shape(std::span<const int64_t> from) : rank(static_cast<int>(from.size())) {
     std::ranges::copy(from, sizes.begin());
   }
-  Shape(std::initializer_list<std::int64_t> from) : Shape(std::span(from)) {}
+  Shape(std::initializer_list<int64_t> from) : Shape(std::span(from)) {}
 
-  std::int64_t& from_end(int axis) { return sizes[rank - 1 - axis]; }
-  std::span<const std::int64_t> span() const { return std::span(sizes).first(rank); }
+  int64_t& from_end(int axis) { return sizes[rank - 1 - axis]; }
+  std::span<const int64_t> span() const { return std::span(sizes).first(rank); }
 };
 
 struct ByteRange {
-  std::int64_t begin;
-  std::int64_t end;
+  int64_t begin;
+  int64_t end;
 };
 
 // The addresses between which the elements lie. There must be some.
@@ -69,11 +68,11 @@ struct Batching {
   void require_tensor(Argument tensor, int rank, Axes axes) const {
     ops::require_tensor(tensor, packed ? rank - 1 : rank, this->axes(axes));
   }
-  void require_shape(Argument tensor, std::initializer_list<std::int64_t> shape, Axes axes) const {
+  void require_shape(Argument tensor, std::initializer_list<int64_t> shape, Axes axes) const {
     ops::require_shape(tensor, this->shape(shape), this->axes(axes));
   }
 
-  Shape shape(std::initializer_list<std::int64_t> sizes) const {
+  Shape shape(std::initializer_list<int64_t> sizes) const {
     return Shape(std::span(sizes).subspan(packed ? 1 : 0));
   }
   const char* axes(Axes both) const { return packed ? both.packed : both.dense; }

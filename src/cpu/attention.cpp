@@ -12,7 +12,6 @@ namespace {
 
 using kernels::Band;
 using kernels::Range;
-using std::int64_t;
 
 Range rows(kernels::IndexTable offsets, int64_t first, int64_t end) {
   return {static_cast<int>(offsets[first]), static_cast<int>(offsets[end])};
@@ -94,7 +93,7 @@ std::vector<Sequence> sequences_of(const PagedProblem& problem) {
 std::vector<Tile> tiles_of(std::span<const Sequence> sequences) {
   std::vector<Tile> tiles;
   for (const Sequence& sequence : sequences) {
-    for (int end = kernels::round_up(sequence.band.queries, kTileRows); end > 0; end -= kTileRows) {
+    for (int end = round_up(sequence.band.queries, kTileRows); end > 0; end -= kTileRows) {
       tiles.push_back({&sequence, sequence.band.existing({end - kTileRows, end})});
     }
   }
@@ -115,15 +114,15 @@ bool any_visible(const Sequence& sequence, Range lanes, Range block) {
 }
 
 void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, Range lanes, Range block,
-                   const kernels::HeadTable& slopes, std::int64_t head) {
+                   const kernels::HeadTable& slopes, int64_t head) {
   if (slopes.data != nullptr) {
     add_alibi(scores, sequence.band, lanes, block, lookup(slopes, sequence.index, head));
   }
   mask(scores, sequence.band, lanes, block);
 }
 
-void DropoutFactors::draw(const kernels::DropoutParams& params, std::int64_t sequence,
-                          std::int64_t head, Range lanes, Range block, bool lanes_are_keys) {
+void DropoutFactors::draw(const kernels::DropoutParams& params, int64_t sequence, int64_t head,
+                          Range lanes, Range block, bool lanes_are_keys) {
   constexpr int kSpan = kernels::DropoutParams::kSpan;
   const auto [queries, keys] = lanes_are_keys ? std::pair(block, lanes) : std::pair(lanes, block);
   const int query_step = lanes_are_keys ? kPanelWidth : 1;
@@ -194,7 +193,7 @@ class TileWorker {
   void run(const Sequence& sequence, int64_t head, Range rows) {
     sequence_ = sequence;
     head_ = head;
-    const std::span panels(panels_.data(), kernels::ceil_div(rows.size(), kPanelWidth));
+    const std::span panels(panels_.data(), ceil_div(rows.size(), kPanelWidth));
     for (int first = rows.begin; QueryPanel& panel : panels) {
       start(panel, part_of(rows, first, kPanelWidth));
       first += kPanelWidth;
@@ -254,9 +253,9 @@ class TileWorker {
     const double sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
     for (int lane = 0; lane < panel.rows.size(); ++lane) {
       const double top = std::max<double>(panel.max[lane], sink);
-      const double share = std::exp(panel.max[lane] - top);
-      const double total = panel.sum[lane] * share + (sink == top ? 1 : std::exp(sink - top));
-      const double normalizer = total == 0 ? 0 : v_scale * share / total;
+      const double rescale = std::exp(panel.max[lane] - top);
+      const double total = panel.sum[lane] * rescale + (sink == top ? 1 : std::exp(sink - top));
+      const double normalizer = total == 0 ? 0 : v_scale * rescale / total;
       for (int column = 0; column < problem_.shape.value_dim; ++column) {
         float& value = panel.output[column * kPanelWidth + lane];
         value = static_cast<float>(value * normalizer);

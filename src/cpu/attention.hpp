@@ -3,7 +3,6 @@
 // number of threads.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -18,16 +17,16 @@ namespace truetile::cpu {
 
 struct Sequence {
   // Rows outside every sequence form ones with this index, that have only queries or only keys.
-  static constexpr std::int64_t kPadding = -1;
+  static constexpr int64_t kPadding = -1;
 
-  std::int64_t index = kPadding;
-  std::int64_t batch = 0;  // where it lies in the tensors
+  int64_t index = kPadding;
+  int64_t batch = 0;  // where it lies in the tensors
   int first_query = 0;
   int first_key = 0;
   kernels::Band band;
 
-  RowIndex query(int row, std::int64_t head) const { return {batch, first_query + row, head}; }
-  RowIndex key(int row, std::int64_t head) const { return {batch, first_key + row, head}; }
+  RowIndex query(int row, int64_t head) const { return {batch, first_query + row, head}; }
+  RowIndex key(int row, int64_t head) const { return {batch, first_key + row, head}; }
 
   // With the keys in the role of queries.
   Sequence transposed() const { return {index, batch, first_key, first_query, band.transposed()}; }
@@ -52,10 +51,10 @@ double visible_pairs(std::span<const Sequence> sequences);
 
 // Gives each thread a Worker(arguments...), and calls run(sequence, head, rows) for every tile.
 template <class Worker, class... Arguments>
-void for_each_tile(std::span<const Sequence> sequences, std::int64_t heads, double flops,
+void for_each_tile(std::span<const Sequence> sequences, int64_t heads, double flops,
                    Arguments&... arguments) {
   const std::vector<Tile> tiles = tiles_of(sequences);
-  const std::int64_t count = std::ssize(tiles);
+  const int64_t count = std::ssize(tiles);
   run_workers(heads * count, flops, [&](TaskQueue& queue) {
     const auto worker = std::make_unique<Worker>(arguments...);
     while (const auto task = queue.next()) {
@@ -72,12 +71,12 @@ bool any_visible(const Sequence& sequence, kernels::Range lanes, kernels::Range 
 
 // Adds ALiBi if there are slopes, and sets hidden scores to -inf.
 void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, kernels::Range lanes,
-                   kernels::Range block, const kernels::HeadTable& slopes, std::int64_t head);
+                   kernels::Range block, const kernels::HeadTable& slopes, int64_t head);
 
-// What dropout multiplies a block's weights by.
+// What dropout multiplies a block of P by.
 class DropoutFactors {
  public:
-  void draw(const kernels::DropoutParams& params, std::int64_t sequence, std::int64_t head,
+  void draw(const kernels::DropoutParams& params, int64_t sequence, int64_t head,
             kernels::Range lanes, kernels::Range block, bool lanes_are_keys);
   void apply(Panel<kBlockRows>& values) const;
 
@@ -96,7 +95,7 @@ struct ForwardInputs {
   kernels::CacheFactor v_scale = {};
   const TensorView* q_tail = nullptr;  // further columns of q
 
-  RowIndex key(const Sequence& sequence, int row, std::int64_t kv_head) const {
+  RowIndex key(const Sequence& sequence, int row, int64_t kv_head) const {
     if (table == nullptr) return sequence.key(row, kv_head);
     return {table->id(sequence.index, row / table->page_size), row % table->page_size, kv_head};
   }

@@ -7,7 +7,7 @@ namespace {
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
-constexpr int kStrip = 4;  // vectors of a panel row that a product keeps in registers
+constexpr int kStrip = 4;  // vectors of a panel row that gemm() keeps in registers
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr int kStrip = 2;
@@ -27,7 +27,7 @@ const Floats* vectors(const float* panel, std::int64_t row, int column) {
   return reinterpret_cast<const Floats*>(panel + row * kPanelWidth + column);
 }
 
-// For x <= 0 or NaN. Results under 1e-30 become 0, which keeps slow subnormals out of the products.
+// For x <= 0 or NaN. Results under 1e-30 become 0, which keeps slow subnormals out of the GEMMs.
 Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
   const Floats rounded = x * 1.44269504F + kRounder;
@@ -58,20 +58,20 @@ Floats tanh(Floats x) {
   return magnitude < 0.4F ? series * square * x + x : signed_far;
 }
 
-void product(float* result, int rows, int width, Scalars a, const float* b, int depth,
-             const float* keep) {
+void gemm(float* result, int rows, int width, Scalars a, const float* b, int depth,
+          const float* keep) {
   for (int column = 0; column < width; column += kStrip * kLanes) {
-    for (int row = 0; row < rows; row += kProductRows) {
-      Floats sums[kProductRows][kStrip] = {};
+    for (int row = 0; row < rows; row += kGemmRows) {
+      Floats sums[kGemmRows][kStrip] = {};
       const float* scalars = a.data + row * a.row_stride;
       for (int k = 0; k < depth; ++k) {
         const Floats* const strip = vectors(b, k, column);
-        for (int i = 0; i < kProductRows; ++i) {
+        for (int i = 0; i < kGemmRows; ++i) {
           const float scalar = scalars[i * a.row_stride + k * a.column_stride];
           for (int j = 0; j < kStrip; ++j) sums[i][j] += scalar * strip[j];
         }
       }
-      for (int i = 0; i < kProductRows; ++i) {
+      for (int i = 0; i < kGemmRows; ++i) {
         Floats* const strip = vectors(result, row + i, column);
         for (int j = 0; j < kStrip; ++j) {
           strip[j] =
@@ -143,7 +143,7 @@ void weigh_gradients(float* gradients, float* scores, int rows, int width, PerQu
 }  // namespace
 
 extern const BlockKernels kKernels;
-const BlockKernels kKernels = {TRUETILE_ISA_NAME, product,         scale_scores,
-                               softmax,           scale_gradients, weigh_gradients};
+const BlockKernels kKernels = {TRUETILE_ISA_NAME, gemm,           scale_scores, softmax,
+                               scale_gradients,   weigh_gradients};
 
 }  // namespace truetile::cpu::TRUETILE_ISA

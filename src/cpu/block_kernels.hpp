@@ -11,7 +11,7 @@
 namespace truetile::cpu {
 
 inline constexpr int kPanelWidth = 64;
-inline constexpr int kProductRows = 4;
+inline constexpr int kGemmRows = 4;
 
 // A matrix that is read one element at a time.
 struct Scalars {
@@ -37,21 +37,21 @@ struct PerQuery {
 struct BlockKernels {
   const char* instruction_set;
 
-  // result = a * b, plus result * keep if `keep` is not null. `rows` is a multiple of kProductRows.
-  void (*product)(float* result, int rows, int width, Scalars a, const float* b, int depth,
-                  const float* keep);
+  // result = a * b, plus result * keep if `keep` is not null. `rows` is a multiple of kGemmRows.
+  void (*gemm)(float* result, int rows, int width, Scalars a, const float* b, int depth,
+               const float* keep);
 
   // s = s * scale, then s = softcap * tanh(s / softcap) if softcap is not 0.
   void (*scale_scores)(float* scores, int rows, int width, float scale, float softcap);
 
-  // Replaces scores by their weights relative to the new maximum.
+  // Replaces scores by P, relative to the new maximum.
   void (*softmax)(float* scores, int rows, int width, SoftmaxRows state);
 
   // g = (g - delta) * the derivative of scale_scores, whose results `scores` holds.
   void (*scale_gradients)(float* gradients, const float* scores, int rows, int width,
                           PerQuery delta, float scale, float softcap);
 
-  // s = min(exp(s - lse), 1), then g = g * s. A weight of 0 gives 0, whatever g was.
+  // s = min(exp(s - lse), 1), then g = g * s. A P of 0 gives 0, whatever g was.
   void (*weigh_gradients)(float* gradients, float* scores, int rows, int width, PerQuery lse);
 };
 

@@ -8,7 +8,6 @@
 namespace truetile::cpu {
 namespace {
 
-using std::int64_t;
 using std::uint16_t;
 using std::uint8_t;
 
@@ -63,14 +62,14 @@ void write_row(const TensorView& tensor, RowIndex index, const float* floats, in
 
 void write_residual(const TensorView& residual, RowIndex index, DType dtype, const float* floats,
                     int64_t step) {
-  auto* const bytes = row_start<uint8_t>(residual_rows(residual), index);
+  auto* const bytes = row_start<uint8_t>(swap_rows_and_heads(residual), index);
   const kernels::Element element = element_of(dtype);
   for (int64_t i = 0; i < residual.shape[3]; ++i)
     bytes[i] = kernels::residual_of(floats[i * step], element);
 }
 
 void add_residual(const TensorView& residual, RowIndex index, DType dtype, float* rounded) {
-  const auto* const bytes = row_start<uint8_t>(residual_rows(residual), index);
+  const auto* const bytes = row_start<uint8_t>(swap_rows_and_heads(residual), index);
   const kernels::Element element = element_of(dtype);
   for (int64_t i = 0; i < residual.shape[3]; ++i)
     rounded[i] = kernels::with_residual(rounded[i], kernels::u32{bytes[i]} << 24, element);

@@ -1,9 +1,9 @@
 // Moving rows between tensors of any dtype and stride, and floats.
 #pragma once
 
-#include <cstdint>
 #include <limits>
 
+#include "base/integers.hpp"
 #include "paged/params.hpp"
 #include "truetile/tensor.hpp"
 
@@ -12,18 +12,18 @@ namespace truetile::cpu {
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct RowIndex {
-  std::int64_t batch;
-  std::int64_t row;
-  std::int64_t head;
+  int64_t batch;
+  int64_t row;
+  int64_t head;
 };
 
 // The tensor is (batch, rows, heads, columns), and the row's floats lie `step` apart.
-void read_row(const TensorView& tensor, RowIndex index, float* floats, std::int64_t step);
-void write_row(const TensorView& tensor, RowIndex index, const float* floats, std::int64_t step);
+void read_row(const TensorView& tensor, RowIndex index, float* floats, int64_t step);
+void write_row(const TensorView& tensor, RowIndex index, const float* floats, int64_t step);
 
 // A residual is (batch, heads, rows, columns), and goes with rows that are rounded to `dtype`.
 void write_residual(const TensorView& residual, RowIndex index, DType dtype, const float* floats,
-                    std::int64_t step);
+                    int64_t step);
 void add_residual(const TensorView& residual, RowIndex index, DType dtype, float* rounded);
 
 // The tensor is float32 and (batch, heads, rows), as an LSE is.
@@ -33,7 +33,7 @@ inline float& row_scalar(const TensorView& tensor, RowIndex index) {
                    index.row * tensor.strides[2]];
 }
 
-float lookup(const kernels::HeadTable& table, std::int64_t batch, std::int64_t head);
-float lookup(const kernels::CacheFactor& factor, std::int64_t request, std::int64_t kv_head);
+float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head);
+float lookup(const kernels::CacheFactor& factor, int64_t request, int64_t kv_head);
 
 }  // namespace truetile::cpu

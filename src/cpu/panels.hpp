@@ -29,11 +29,11 @@ constexpr kernels::Range part_of(kernels::Range rows, int first, int size) {
 
 // Consecutive rows of a tensor, one to a lane.
 struct Lanes : Panel<kMaxDim> {
-  std::span<float> columns(std::int64_t dim) { return std::span(*this).first(dim * kPanelWidth); }
-  void clear(std::int64_t dim) { std::fill_n(begin(), dim * kPanelWidth, 0.F); }
+  std::span<float> columns(int64_t dim) { return std::span(*this).first(dim * kPanelWidth); }
+  void clear(int64_t dim) { std::fill_n(begin(), dim * kPanelWidth, 0.F); }
 
   // With a `first_column`, the rows continue those that the lanes hold.
-  void read(const TensorView& tensor, RowIndex first, int count, std::int64_t first_column = 0) {
+  void read(const TensorView& tensor, RowIndex first, int count, int64_t first_column = 0) {
     float* const columns = data() + first_column * kPanelWidth;
     std::fill_n(columns, tensor.shape[3] * kPanelWidth, 0.F);
     for (int lane = 0; lane < count; ++lane, ++first.row) {
@@ -92,7 +92,7 @@ class Block {
     rows_ = count;
     dim_ = static_cast<int>(tensor.shape[3]);
     for (int row = 0; row < count; ++row) read_row(tensor, locate(row), &values_[row * dim_], 1);
-    for (int row = count; row % kProductRows != 0; ++row) clear_row(row);
+    for (int row = count; row % kGemmRows != 0; ++row) clear_row(row);
   }
 
   // result[row][lane] = the dot product of that row and that lane.
@@ -102,17 +102,17 @@ class Block {
     Panel<1> ones;
     ones.fill(1);
     for (int first = 0; first < dim_; first += kRun) {
-      kernels_.product(result.data(), kernels::round_up(rows_, kProductRows), width,
-                       {values_.data() + first, dim_, 1}, lanes.data() + first * kPanelWidth,
-                       kernels::min(kRun, dim_ - first), first == 0 ? nullptr : ones.data());
+      kernels_.gemm(result.data(), round_up(rows_, kGemmRows), width,
+                    {values_.data() + first, dim_, 1}, lanes.data() + first * kPanelWidth,
+                    kernels::min(kRun, dim_ - first), first == 0 ? nullptr : ones.data());
     }
   }
 
   // sums = sums * keep + the rows, weighted for each lane by weights[row][lane].
   void accumulate(Lanes& sums, const Panel<kBlockRows>& weights, int width,
                   const Panel<1>& keep) const {
-    kernels_.product(sums.data(), dim_, width, {values_.data(), 1, dim_}, weights.data(), rows_,
-                     keep.data());
+    kernels_.gemm(sums.data(), dim_, width, {values_.data(), 1, dim_}, weights.data(), rows_,
+                  keep.data());
   }
 
  private:

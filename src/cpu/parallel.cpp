@@ -40,14 +40,14 @@ void run_workers(std::int64_t tasks, double flops, const std::function<void(Task
   const double threads = std::min(
       {static_cast<double>(thread_limit()), static_cast<double>(tasks), flops / kFlopsPerThread});
   TaskQueue queue(tasks);
-  std::vector<std::future<void>> helpers;
+  std::vector<std::future<void>> others;
   for (int thread = 2; thread <= threads; ++thread) {
-    // If no thread can be started, the helper runs in get() and finds the queue empty.
-    helpers.push_back(
+    // If no thread can be started, the task runs in get() and finds the queue empty.
+    others.push_back(
         std::async(std::launch::async | std::launch::deferred, [&] { worker(queue); }));
   }
   worker(queue);
-  for (std::future<void>& helper : helpers) helper.get();
+  for (std::future<void>& other : others) other.get();
 }
 
 }  // namespace truetile::cpu

@@ -12,7 +12,7 @@ namespace {
 static_assert(kernels::kGatherRank == TensorView::kMaxRank);
 
 TensorView gather(const TensorView& source, void* destination, Launches& launches) {
-  constexpr std::int64_t kCtasPerSm = 8;
+  constexpr int64_t kCtasPerSm = 8;
   kernels::GatherParams params = {.source = source.data,
                                   .count = 1,
                                   .rank = source.rank,
@@ -24,9 +24,8 @@ TensorView gather(const TensorView& source, void* destination, Launches& launche
   }
   std::ranges::reverse_copy(shape_of(source), params.shape);
   std::ranges::reverse_copy(strides_of(source), params.strides);
-  const std::int64_t ctas =
-      std::min(kernels::ceil_div<std::int64_t>(params.count, kernels::kGatherThreads),
-               kCtasPerSm * launches.sms());
+  const int64_t ctas = std::min(ceil_div<int64_t>(params.count, kernels::kGatherThreads),
+                                kCtasPerSm * launches.sms());
   launches.launch(kGather, {ctas, Start::after_previous}, params,
                   "copies an argument whose layout the kernels cannot read");
   return copy;
@@ -44,9 +43,9 @@ std::string check_gather(Launches& launches) {
     source.view = copy.view;
     source.view.strides = {1, 3, 0, 2111};
     const auto on_cpu = [&](char* base) {
-      for (std::int64_t index = 0; index < copy.view.size(); ++index) {
-        std::int64_t offset = 0;
-        for (std::int64_t axis = 3, rest = index; axis >= 0; rest /= copy.view.shape[axis--])
+      for (int64_t index = 0; index < copy.view.size(); ++index) {
+        int64_t offset = 0;
+        for (int64_t axis = 3, rest = index; axis >= 0; rest /= copy.view.shape[axis--])
           offset += rest % copy.view.shape[axis] * source.view.strides[axis];
         std::copy_n(source.data(base) + offset * size_of(dtype), size_of(dtype),
                     copy.data(base) + index * size_of(dtype));
@@ -62,8 +61,8 @@ std::optional<TensorView> matrix_view(const TensorView& tensor, int alignment) {
   const int last = tensor.rank - 1;
   TensorView matrix =
       TensorView::contiguous(tensor.data, tensor.dtype, {1, tensor.shape[last]}, tensor.device);
-  std::int64_t& rows = matrix.shape[0];
-  std::int64_t& row_stride = matrix.strides[0];
+  int64_t& rows = matrix.shape[0];
+  int64_t& row_stride = matrix.strides[0];
   for (int axis = last - 1; axis >= 0; rows *= tensor.shape[axis--]) {
     if (tensor.shape[axis] == 1) continue;
     if (rows == 1) row_stride = tensor.strides[axis];
@@ -88,7 +87,7 @@ TensorView addressable(const TensorView& tensor, Launches& launches) {
 TensorView as_matrix(const TensorView& tensor, int alignment, Launches& launches) {
   if (const auto matrix = matrix_view(tensor, alignment)) return *matrix;
   const TensorView copy = contiguous_copy(tensor, launches);
-  const std::int64_t columns = copy.shape[copy.rank - 1];
+  const int64_t columns = copy.shape[copy.rank - 1];
   return TensorView::contiguous(copy.data, copy.dtype, {copy.size() / columns, columns},
                                 copy.device);
 }

@@ -1,8 +1,6 @@
 // Views of a caller's tensors that kernels can read. Where a layout allows none, it is a copy.
 #pragma once
 
-#include <optional>
-
 #include "dispatch/launches.hpp"
 #include "ops/quantize/problem.hpp"
 

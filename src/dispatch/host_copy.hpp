@@ -27,7 +27,7 @@ class HostCopy {
           "capture forbids; unset it to capture this call");
     }
     const auto [begin, end] = bytes_spanned(view_);
-    const std::int64_t before_first = reinterpret_cast<std::intptr_t>(view_.data) - begin;
+    const int64_t before_first = reinterpret_cast<std::intptr_t>(view_.data) - begin;
     memory_.resize(end - begin);
     stream.download(static_cast<const char*>(view_.data) - before_first, memory_);
     view_.data = memory_.data() + before_first;

@@ -1,6 +1,5 @@
 #include "dispatch/launches.hpp"
 
-#include "base/checked.hpp"
 #include "base/text.hpp"
 #include "cpu/block_kernels.hpp"
 
@@ -14,25 +13,6 @@ struct NoKernel {};
 alignas(1024) char unread_scratch[1];
 
 }  // namespace
-
-Launches::Launches(runtime::Stream& stream, const Settings& settings)
-    : target_(target_of(stream.gpu())),
-      settings_(settings),
-      stream_(&stream),
-      gpu_(&stream.gpu()) {}
-
-Launches::Launches(runtime::Stream& stream, const Launches& caller, const Kernel& kernel,
-                   const runtime::Kernel& loaded)
-    : Launches(caller) {
-  stream_ = &stream;
-  chosen_.insert(chosen_.begin(), {&kernel, &loaded});
-  target_.l2_bytes = 1 << 20;
-  plan_for(4);
-}
-
-Launches::Launches(Plan& plan, const Target& target, const Settings& settings,
-                   const runtime::Gpu* gpu)
-    : target_(target), settings_(settings), gpu_(gpu), plan_(&plan) {}
 
 const Kernel* Launches::find_among(std::span<const Candidate> candidates, const Kernel* beside) {
   for (std::size_t place = 0; place < candidates.size(); ++place) {
@@ -92,17 +72,15 @@ void Launches::note(const Kernel& kernel, const char* job) {
 
 void* Launches::scratch(std::size_t bytes) {
   if (!records()) return stream_->scratch(bytes);
-  plan_->scratch_bytes += static_cast<std::int64_t>(bytes);
+  plan_->scratch_bytes += static_cast<int64_t>(bytes);
   return unread_scratch;
 }
 
-TensorView Launches::scratch(DType dtype, std::initializer_list<std::int64_t> shape) {
+TensorView Launches::scratch(DType dtype, std::initializer_list<int64_t> shape) {
   TensorView tensor = TensorView::contiguous(nullptr, dtype, shape);
   tensor.data = scratch(checked_product("the scratch size", {tensor.size(), size_of(dtype)}));
   return tensor;
 }
-
-kernels::u32* Launches::counters() { return records() ? nullptr : stream_->counters(); }
 
 Plan record(std::string problem, Device device, const TargetOverride& wanted,
             const Settings& settings, const std::function<void(Launches&)>& work) {

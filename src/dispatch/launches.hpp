@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "core/types.hpp"
+#include "base/integers.hpp"
 #include "dispatch/kernel.hpp"
 #include "runtime/tensor_map.hpp"
 #include "truetile/plan.hpp"
@@ -14,7 +14,7 @@
 namespace truetile::dispatch {
 
 struct Grid {
-  std::int64_t ctas = 1;
+  int64_t ctas = 1;
   runtime::Kernel::Start start = runtime::Kernel::Start::early;
   int cluster_size = 1;  // of a kernel that is compiled without one
 };
@@ -22,26 +22,38 @@ struct Grid {
 class Launches {
  public:
   // Runs on the stream.
-  Launches(runtime::Stream& stream, const Settings& settings);
+  Launches(runtime::Stream& stream, const Settings& settings)
+      : target_(target_of(stream.gpu())),
+        settings_(settings),
+        stream_(&stream),
+        gpu_(&stream.gpu()) {}
 
   // Runs the self-check of a kernel, which may also launch those that the `caller` has chosen.
   Launches(runtime::Stream& stream, const Launches& caller, const Kernel& kernel,
-           const runtime::Kernel& loaded);
+           const runtime::Kernel& loaded)
+      : Launches(caller) {
+    stream_ = &stream;
+    chosen_.insert(chosen_.begin(), {&kernel, &loaded});
+    target_.l2_bytes = 1 << 20;
+    plan_for(4);
+  }
 
   // Records. With a `gpu`, the plan is for that very one, and leaves out kernels that it refused.
-  Launches(Plan& plan, const Target& target, const Settings& settings, const runtime::Gpu* gpu);
+  Launches(Plan& plan, const Target& target, const Settings& settings, const runtime::Gpu* gpu)
+      : target_(target), settings_(settings), gpu_(gpu), plan_(&plan) {}
 
   const Target& target() const { return target_; }
   const Settings& settings() const { return settings_; }
   int sms() const { return target_.sms; }
   bool records() const { return plan_ != nullptr; }
-  bool is_self_check() const { return !records() && stream_->is_self_check(); }
   runtime::Stream& stream() const { return *stream_; }  // unless it records
 
   // A self-check plans for a small GPU, so that each CTA works through several tiles, and sums
   // in short parts, so that small problems have several.
   void plan_for(int sms) { target_.sms = sms; }
-  kernels::u32 part_steps() const { return is_self_check() ? 16 : kernels::kPartSteps; }
+  kernels::u32 part_steps() const {
+    return !records() && stream_->is_self_check() ? 16 : kernels::kPartSteps;
+  }
 
   // Each of `families`, best first, adds its kernels.
   template <class Interface>
@@ -81,8 +93,8 @@ class Launches {
   void pass_over(std::span<const Candidate> candidates);
 
   void* scratch(std::size_t bytes);
-  TensorView scratch(DType dtype, std::initializer_list<std::int64_t> shape);
-  kernels::u32* counters();  // see runtime::Stream
+  TensorView scratch(DType dtype, std::initializer_list<int64_t> shape);
+  kernels::u32* counters() { return records() ? nullptr : stream_->counters(); }
 
   kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows,
                                 int box_columns, runtime::Fetch fetch = {}) const {

@@ -57,16 +57,24 @@ struct Field {
   const PartNames* parts = nullptr;
 };
 
+struct Layout {
+  Shape shape;
+  const char* axes;
+  std::optional<DType> dtype = {};  // if it is not that of `like`
+  bool contiguous = false;
+};
+
+// The tensor must also lie on the device of `like`.
+inline void require_layout(Argument tensor, const Layout& layout, Argument like) {
+  require_shape(tensor, layout.shape, layout.axes);
+  layout.dtype ? require_dtype(tensor, *layout.dtype) : require_same_dtype(tensor, like);
+  require_same_device(tensor, like);
+  if (layout.contiguous) require_contiguous(tensor);
+}
+
 // A tensor whose shape follows from the arguments. In a backward pass, the results of forward and
 // their gradients are such tensors too, with the role of inputs.
 struct Result {
-  struct Layout {
-    Shape shape;
-    const char* axes;
-    std::optional<DType> dtype = {};  // if it is not that of `like`
-    bool contiguous = false;
-  };
-
   struct Blank {
     Shape shape;
     DType dtype;
@@ -78,7 +86,10 @@ struct Result {
   std::optional<Blank> to_make = {};
 
   // Checks the caller's tensor, or notes what to make. Either lies on the device of `like`.
-  void expect(Layout layout, Argument like);
+  void expect(const Layout& layout, Argument like) {
+    if (view) return require_layout(argument(), layout, like);
+    if (wanted) to_make = Blank{layout.shape, layout.dtype.value_or(like.view.dtype)};
+  }
 
   Argument argument() const { return optional_argument(field.name, view); }
 };
@@ -107,7 +118,11 @@ struct Multiplier {
   std::variant<float, TensorView>& value;
 };
 
-std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names = {});
+inline std::array<Argument, 3> parts_of(const BlockScaled& tensor, PartNames names = {}) {
+  return {{{names.data, tensor.data},
+           {names.scales, tensor.scales},
+           optional_argument(names.global_scale, tensor.global_scale)}};
+}
 
 }  // namespace truetile::ops
 
@@ -141,7 +156,16 @@ class Tensors {
   Device device() const { return read_.front().view.device; }
 
   // Nothing that is written may share memory with itself, or with another tensor of the call.
-  void require_no_aliasing() const;
+  void require_no_aliasing() const {
+    for (std::size_t index = 0; index < updated_.size(); ++index) {
+      ops::require_own_memory({&updated_[index], 1}, read_);
+      for (std::size_t other = 0; other < index; ++other) {
+        ops::require_no_common_element(updated_[index], updated_[other]);
+      }
+    }
+    ops::require_own_memory(results_, read_);
+    if (!updated_.empty()) ops::require_own_memory(results_, updated_);
+  }
 
  private:
   static constexpr std::size_t kUsualCount = 20;
@@ -200,7 +224,18 @@ void run(Op op, const Execution& execution) {
 }
 
 // Gives a result that is still to be made a contiguous view, at an address that is never read.
-void give_placeholder(ops::Result& result, Device device);
+inline void give_placeholder(ops::Result& result, Device device) {
+  alignas(256) static char nowhere;
+  if (!result.to_make) return;
+  const ops::Shape& shape = result.to_make->shape;
+  TensorView view = {&nowhere, result.to_make->dtype, device, shape.rank, shape.sizes};
+  int64_t stride = 1;
+  for (int axis = shape.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride = checked_product("the size of a result", {stride, shape.sizes[axis]});
+  }
+  result.view = view;
+}
 
 template <class Op>
 Plan explain(Op op, const TargetOverride& target, const Settings& settings) {

@@ -9,7 +9,7 @@
 namespace truetile::gpu {
 namespace {
 
-TensorView as_one_row(char* data, DType dtype, std::int64_t size) {
+TensorView as_one_row(char* data, DType dtype, int64_t size) {
   return TensorView::contiguous(data, dtype, {1, 1, 1, size});
 }
 
@@ -28,18 +28,17 @@ CheckCase::Tensor CheckCase::add(DType dtype, Shape shape) {
 }
 
 CheckCase::Tensor CheckCase::add_like(const Tensor& other) {
-  constexpr std::int64_t kAlignment = 256;  // with at least a byte between two tensors
+  constexpr int64_t kAlignment = 256;  // with at least a byte between two tensors
   const Tensor tensor = {memory_.size(), other.view};
   memory_.resize(
-      memory_.size() +
-          kernels::round_up(tensor.view.size() * size_of(tensor.view.dtype) + 1, kAlignment),
+      memory_.size() + round_up(tensor.view.size() * size_of(tensor.view.dtype) + 1, kAlignment),
       '\xff');
   return tensor;
 }
 
-CheckCase::Tensor CheckCase::add_ramp(std::int64_t size, float step) {
+CheckCase::Tensor CheckCase::add_ramp(int64_t size, float step) {
   const Tensor tensor = add(DType::float32, {size});
-  for (std::int64_t i = 0; i < size; ++i)
+  for (int64_t i = 0; i < size; ++i)
     tensor.data<float>(base())[i] = step * static_cast<float>(i + 1);
   return tensor;
 }
@@ -57,14 +56,14 @@ CheckCase::Tensor CheckCase::add_bytes(DType dtype, Shape shape) {
   return tensor;
 }
 
-void CheckCase::write(const Tensor& tensor, std::span<const float> values, std::int64_t first) {
+void CheckCase::write(const Tensor& tensor, std::span<const float> values, int64_t first) {
   const DType dtype = tensor.view.dtype;
   cpu::write_row(
       as_one_row(tensor.data(base()) + first * size_of(dtype), dtype, std::ssize(values)), {},
       values.data(), 1);
 }
 
-void CheckCase::draw(const Tensor& tensor, std::int64_t first, std::int64_t count, float bound) {
+void CheckCase::draw(const Tensor& tensor, int64_t first, int64_t count, float bound) {
   std::vector<float> values(count);
   for (float& value : values) value = (static_cast<float>(random() >> 15) * 0x1p-15F - 1) * bound;
   write(tensor, values, first);
@@ -75,10 +74,6 @@ std::vector<float> CheckCase::values_of(const Tensor& tensor, char* base) {
   cpu::read_row(as_one_row(tensor.data(base), tensor.view.dtype, std::ssize(values)), {},
                 values.data(), 1);
   return values;
-}
-
-void CheckCase::expect(const char* name, const Tensor& result, Tolerance tolerance) {
-  results_.push_back({name, result, tolerance});
 }
 
 std::string CheckCase::compare(const Result& result) {

@@ -1,7 +1,6 @@
 // The harness of every self-check. An operation gives only its cases.
 #pragma once
 
-#include <cstring>
 #include <functional>
 #include <random>
 #include <span>
@@ -32,7 +31,7 @@ struct Tolerance {
 // what the CPU back end does, so a write that is missing or astray shows too.
 class CheckCase {
  public:
-  using Shape = std::initializer_list<std::int64_t>;
+  using Shape = std::initializer_list<int64_t>;
 
   struct Tensor {
     std::size_t offset = 0;
@@ -57,7 +56,7 @@ class CheckCase {
   Tensor add_like(const Tensor& other);
   Tensor add_random(DType dtype, Shape shape, float bound = 1);
   Tensor add_bytes(DType dtype, Shape shape);
-  Tensor add_ramp(std::int64_t size, float step);  // step, 2 step, ... in float32
+  Tensor add_ramp(int64_t size, float step);  // step, 2 step, ... in float32
 
   template <class T>
   Tensor add(const std::vector<T>& values) {
@@ -68,11 +67,13 @@ class CheckCase {
   }
 
   // From element `first` on.
-  void write(const Tensor& tensor, std::span<const float> values, std::int64_t first = 0);
-  void draw(const Tensor& tensor, std::int64_t first, std::int64_t count, float bound = 1);
+  void write(const Tensor& tensor, std::span<const float> values, int64_t first = 0);
+  void draw(const Tensor& tensor, int64_t first, int64_t count, float bound = 1);
 
   // Every other byte must be the CPU's.
-  void expect(const char* name, const Tensor& result, Tolerance tolerance);
+  void expect(const char* name, const Tensor& result, Tolerance tolerance) {
+    results_.push_back({name, result, tolerance});
+  }
   void ignore(const Tensor& result) { results_.push_back({nullptr, result}); }
 
   // Says how the results differ; empty if they do not.

@@ -1,7 +1,5 @@
 #include "dispatch/target.hpp"
 
-#include <algorithm>
-#include <array>
 #include <charconv>
 
 #include "base/text.hpp"

@@ -6,7 +6,6 @@
 
 #include "base/text.hpp"
 #include "runtime/shared_library.hpp"
-#include "runtime/stream.hpp"
 
 namespace truetile::runtime::lt {
 namespace {
@@ -18,7 +17,7 @@ constexpr std::size_t kFullAlignment = 256;
 using Destroy = Status(Handle);
 using SetAttribute = Status(Handle, int, const void*, std::size_t);
 
-// Where a product cannot be served, as opposed to where something has gone wrong.
+// Where a GEMM cannot be served, as opposed to where something has gone wrong.
 class Refusal : public Error {
  public:
   using Error::Error;
@@ -145,20 +144,20 @@ Owned layout_of(const Matrix& matrix) {
               matrix.rows, matrix.row_stride);
 }
 
-Owned operation_of(const Product& product) {
+Owned operation_of(const Gemm& gemm) {
   Owned operation =
       make(library().create_operation, library().destroy_operation, kSumInFloat32, kFloat32);
   const auto set = setter(library().set_operation, operation);
   set(kOperationOfA, kTransposed);
   set(kPointerMode, kOnDevice);
-  set(kScalingOfA, product.scaling);
-  set(kScalingOfB, product.scaling);
-  set(kScalesOfA, product.feature_scales);
-  set(kScalesOfB, product.token_scales);
-  if (product.bias != nullptr) {
+  set(kScalingOfA, gemm.scaling);
+  set(kScalingOfB, gemm.scaling);
+  set(kScalesOfA, gemm.feature_scales);
+  set(kScalesOfB, gemm.token_scales);
+  if (gemm.bias != nullptr) {
     set(kEpilogue, kAddBias);
-    set(kBias, product.bias);
-    set(kBiasType, product.bias_type);
+    set(kBias, gemm.bias);
+    set(kBiasType, gemm.bias_type);
   }
   return operation;
 }
@@ -168,39 +167,16 @@ std::uint32_t alignment_of(const Matrix& matrix) {
   return bits & -bits;
 }
 
-Owned preference_of(const Product& product) {
+Owned preference_of(const Gemm& gemm) {
   Owned preference = make(library().create_preference, library().destroy_preference);
   const auto set = setter(library().set_preference, preference);
-  set(kMostWorkspace, product.most_workspace);
+  set(kMostWorkspace, gemm.most_workspace);
   set(kReductions, kSplitsInFloat32);  // the other ways round each part to the type of `out`
-  set(kAlignmentOfA, alignment_of(product.features));
-  set(kAlignmentOfB, alignment_of(product.tokens));
-  set(kAlignmentOfC, alignment_of(product.out));
-  set(kAlignmentOfD, alignment_of(product.out));
+  set(kAlignmentOfA, alignment_of(gemm.features));
+  set(kAlignmentOfB, alignment_of(gemm.tokens));
+  set(kAlignmentOfC, alignment_of(gemm.out));
+  set(kAlignmentOfD, alignment_of(gemm.out));
   return preference;
-}
-
-void enqueue(const Product& product, Stream& stream, const std::function<void()>& prepare) {
-  Handle handle = handle_of(stream.gpu());
-  const Owned operation = operation_of(product);
-  const Owned a = layout_of(product.features);
-  const Owned b = layout_of(product.tokens);
-  const Owned out = layout_of(product.out);
-  Choice choice = {};
-  int found = 0;
-  check(library().choose(handle, operation.get(), a.get(), b.get(), out.get(), out.get(),
-                         preference_of(product).get(), 1, &choice, &found),
-        "choose a kernel");
-  check(found == 0 ? kNotSupported : choice.status, "choose a kernel");
-
-  const std::size_t bytes = choice.workspace_bytes;
-  void* const workspace = bytes > 0 ? aligned_scratch(stream, bytes) : nullptr;
-  prepare();
-  check(library().multiply(handle, operation.get(), product.alpha, product.features.data, a.get(),
-                           product.tokens.data, b.get(), product.zero, product.out.data, out.get(),
-                           product.out.data, out.get(), &choice.algorithm, workspace, bytes,
-                           stream.handle()),
-        "multiply");
 }
 
 }  // namespace
@@ -209,10 +185,29 @@ const std::string& why_absent() { return library().why_absent; }
 
 std::string version() { return library().version; }
 
-std::string multiply(const Product& product, Stream& stream, const std::function<void()>& prepare) {
+std::string multiply(const Gemm& gemm, Stream& stream, const std::function<void()>& prepare) {
   if (!why_absent().empty()) return why_absent();
   try {
-    enqueue(product, stream, prepare);
+    Handle handle = handle_of(stream.gpu());
+    const Owned operation = operation_of(gemm);
+    const Owned a = layout_of(gemm.features);
+    const Owned b = layout_of(gemm.tokens);
+    const Owned out = layout_of(gemm.out);
+    Choice choice = {};
+    int found = 0;
+    check(library().choose(handle, operation.get(), a.get(), b.get(), out.get(), out.get(),
+                           preference_of(gemm).get(), 1, &choice, &found),
+          "choose a kernel");
+    check(found == 0 ? kNotSupported : choice.status, "choose a kernel");
+
+    const std::size_t bytes = choice.workspace_bytes;
+    void* const workspace = bytes > 0 ? aligned_scratch(stream, bytes) : nullptr;
+    prepare();
+    check(library().multiply(handle, operation.get(), gemm.alpha, gemm.features.data, a.get(),
+                             gemm.tokens.data, b.get(), gemm.zero, gemm.out.data, out.get(),
+                             gemm.out.data, out.get(), &choice.algorithm, workspace, bytes,
+                             stream.handle()),
+          "multiply");
   } catch (const Refusal& refusal) {
     return refusal.what();
   }

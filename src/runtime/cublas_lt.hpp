@@ -1,4 +1,4 @@
-// NVIDIA's cuBLASLt, if the machine has it, for products of narrow types with scales.
+// NVIDIA's cuBLASLt, if the machine has it, for GEMMs of narrow types with scales.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,7 @@ struct Matrix {
 };
 
 // out = alpha * tokens * features^T + bias. Every pointer is to device memory.
-struct Product {
+struct Gemm {
   Matrix tokens;
   Matrix features;
   Matrix out;
@@ -39,9 +39,9 @@ const std::string& why_absent();
 // Of a library that is present, as "13.1.0".
 std::string version();
 
-// If the library has a kernel for the product, calls `prepare` and then enqueues it. Otherwise says
+// If the library has a kernel for the GEMM, calls `prepare` and then enqueues it. Otherwise says
 // why not, and leaves `out` as it was. The workspace is the stream's scratch.
-std::string multiply(const Product& product, Stream& stream, const std::function<void()>& prepare);
+std::string multiply(const Gemm& gemm, Stream& stream, const std::function<void()>& prepare);
 
 // Like Stream::scratch(), with the alignment that the library asks of a workspace.
 void* aligned_scratch(Stream& stream, std::size_t bytes);

@@ -53,7 +53,7 @@ TEST_P(EachInstructionSet, Multiplies) {
   const std::vector<float> b = ramp(3, -50, 1);
   const std::vector<float> keep = ramp(1, 0, 1);
   std::vector<float> result = ramp(8, 2, 0);
-  GetParam().product(result.data(), 8, kPanelWidth, {a.data(), 3, 1}, b.data(), 3, keep.data());
+  GetParam().gemm(result.data(), 8, kPanelWidth, {a.data(), 3, 1}, b.data(), 3, keep.data());
   for (int index = 0; index < 8 * kPanelWidth; ++index) {
     const int row = index / kPanelWidth;
     const int column = index % kPanelWidth;

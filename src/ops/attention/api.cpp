@@ -1,10 +1,9 @@
 #include "ops/attention/api.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
-#include "base/checked.hpp"
+#include "base/integers.hpp"
 #include "base/text.hpp"
 #include "dispatch/host_copy.hpp"
 
@@ -12,13 +11,22 @@ namespace truetile::ops {
 namespace {
 
 using kernels::IndexTable;
-using std::int64_t;
 
 constexpr int64_t kMaxSequences = 1 << 29;
-constexpr const char* kAxes = "(sequences + 1,)";
+constexpr int64_t kMaxLength = 1 << 29;
+constexpr int64_t kMaxHeadDim = 256;
+
+constexpr const char* kOffsetAxes = "(sequences + 1,)";
+constexpr Axes kKeyAxes = {"(batch, keys, kv_heads, head_dim)", "(total_keys, kv_heads, head_dim)"};
+constexpr Axes kValueAxes = {"(batch, keys, kv_heads, value_dim)",
+                             "(total_keys, kv_heads, value_dim)"};
+
+// Keep every factor that kernels derive from these, such as scale / softcap, finite in float32.
+constexpr double kLargestFactor = 1e18;
+constexpr double kSmallestSoftcap = 1e-18;
 
 IndexTable offset_table(Argument offsets, int64_t sequences, Argument q) {
-  require_shape(offsets, {sequences + 1}, kAxes);
+  require_shape(offsets, {sequences + 1}, kOffsetAxes);
   return index_table(offsets, q);
 }
 
@@ -27,20 +35,9 @@ int typical_length(int64_t rows, int64_t sequences, const char* hint_name,
                    std::optional<int64_t> hint) {
   const int64_t longest = hint.value_or(0);
   if (longest < 0) fail(hint_name, " is ", longest, "; 0 or more is accepted, or none");
-  const int64_t mean = kernels::ceil_div(rows, std::max<int64_t>(sequences, 1));
+  const int64_t mean = ceil_div(rows, std::max<int64_t>(sequences, 1));
   return static_cast<int>(std::clamp(longest / 2, mean, rows));
 }
-
-constexpr int64_t kMaxLength = 1 << 29;
-constexpr int64_t kMaxHeadDim = 256;
-
-constexpr Axes kKeyAxes = {"(batch, keys, kv_heads, head_dim)", "(total_keys, kv_heads, head_dim)"};
-constexpr Axes kValueAxes = {"(batch, keys, kv_heads, value_dim)",
-                             "(total_keys, kv_heads, value_dim)"};
-
-// Keep every factor that kernels derive from these, such as scale / softcap, finite in float32.
-constexpr double kLargestFactor = 1e18;
-constexpr double kSmallestSoftcap = 1e-18;
 
 void require_head_dim(const char* name, int64_t dim) {
   if (dim < 8 || dim > kMaxHeadDim || dim % 8 != 0) {
@@ -187,7 +184,7 @@ int64_t keys_read(const kernels::Band& band) {
 }  // namespace
 
 int64_t count_sequences(Argument offsets) {
-  require_tensor(offsets, 1, kAxes);
+  require_tensor(offsets, 1, kOffsetAxes);
   const int64_t count = offsets.view.shape[0] - 1;
   if (count < 0 || count > kMaxSequences) {
     fail(offsets.name, " has ", count + 1, " entries; 1 to 2^29 + 1 are accepted");
@@ -285,11 +282,8 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   AttentionProblem problem = validate(shape, q.view.dtype, options);
   problem.dropout = dropout_of(options.dropout, q);
   if (inputs.packing) problem.packed = sequences_of(*inputs.packing, shape, q);
-  if (problem.packed) {
-    add_head_tables(problem, options, q, problem.packed->count, "(heads,) or (sequences, heads)");
-  } else {
-    add_head_tables(problem, options, q, shape.batch, "(heads,) or (batch, heads)");
-  }
+  add_head_tables(problem, options, q, problem.packed ? problem.packed->count : shape.batch,
+                  batching.axes({"(heads,) or (batch, heads)", "(heads,) or (sequences, heads)"}));
   return problem;
 }
 
@@ -331,10 +325,6 @@ AttentionProblem Attention::validate() {
   return problem;
 }
 
-std::string Attention::describe(const AttentionProblem& problem) {
-  return truetile::describe(problem);
-}
-
 void Attention::cpu(const AttentionProblem& problem) const {
   cpu::attention_forward(problem, batched(inputs), batched_outputs(*this));
 }
@@ -363,10 +353,6 @@ AttentionProblem AttentionBackwardPass::validate() {
   return problem;
 }
 
-std::string AttentionBackwardPass::describe(const AttentionProblem& problem) {
-  return "backward of " + truetile::describe(problem);
-}
-
 void AttentionBackwardPass::cpu(const AttentionProblem& problem) const {
   cpu::attention_backward(problem, batched_tensors(*this));
 }
@@ -378,6 +364,30 @@ void AttentionBackwardPass::gpu(const AttentionProblem& problem, gpu::Launches& 
 }  // namespace truetile::ops
 
 namespace truetile {
+
+std::string describe_scores(const AttentionProblem& problem) {
+  return text(problem.softcap > 0 ? text(", softcap ", problem.softcap) : "",
+              problem.slopes.data != nullptr ? ", ALiBi" : "",
+              problem.sinks.data != nullptr ? ", sinks" : "");
+}
+
+std::string describe(const AttentionProblem& problem) {
+  const AttentionShape& shape = problem.shape;
+  const int64_t diagonal = shape.keys - shape.queries;
+  const int64_t left = diagonal - problem.band.begin_offset;
+  const int64_t right = problem.band.end_offset - 1 - diagonal;
+  const std::string batch =
+      problem.packed ? text("packed batch ", problem.packed->count) : text("batch ", shape.batch);
+  std::string description = text("attention, ", problem.dtype, ", ", batch, ", ", shape.queries,
+                                 " queries on ", shape.keys, " keys, heads ", shape.heads, "/",
+                                 shape.kv_heads, ", dims ", shape.head_dim, "/", shape.value_dim);
+  if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
+  if (left < shape.keys) description += text(", left bound ", left);
+  description += describe_scores(problem);
+  if (problem.dropout) description += ", dropout";
+  if (problem.deterministic) description += ", deterministic";
+  return description;
+}
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const AttentionOptions& options, const Execution& execution) {
@@ -424,7 +434,7 @@ Cost attention_cost(const AttentionShape& shape, DType dtype, const AttentionOpt
 Cost attention_backward_cost(const AttentionShape& shape, DType dtype,
                              const AttentionOptions& options) {
   const AttentionProblem problem = ops::validate(shape, dtype, options);
-  // S, dQ and dK are products over head_dim, and dP and dV over value_dim. Beside what forward
+  // S, dQ and dK are GEMMs over head_dim, and dP and dV over value_dim. Beside what forward
   // moves, every row has a gradient.
   return ops::cost_of(problem, 3 * shape.head_dim + 2 * shape.value_dim, 2 * shape.queries,
                       ops::keys_read(problem.band) + shape.keys);

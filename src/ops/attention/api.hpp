@@ -29,14 +29,14 @@ kernels::HeadTable head_table(Argument table, Argument q);
 
 // Checks the sinks and the ALiBi slopes, which may have a row for each of the `sequences`.
 void add_head_tables(AttentionProblem& problem, const AttentionOptions& options, Argument q,
-                     std::int64_t sequences, const char* slope_axes);
+                     int64_t sequences, const char* slope_axes);
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
 
-std::int64_t count_sequences(Argument offsets);
+int64_t count_sequences(Argument offsets);
 
 // The offsets are on the host.
-void require_rising(Argument offsets, std::int64_t rows);
+void require_rising(Argument offsets, int64_t rows);
 
 // The options that shape the scores.
 void score_fields(auto& visit, AttentionOptions& options) {
@@ -101,7 +101,9 @@ struct Attention : AttentionArguments {
   }
 
   AttentionProblem validate();
-  static std::string describe(const AttentionProblem& problem);
+  static std::string describe(const AttentionProblem& problem) {
+    return truetile::describe(problem);
+  }
   void cpu(const AttentionProblem& problem) const;
   void gpu(const AttentionProblem& problem, gpu::Launches& launches) const;
 };
@@ -129,7 +131,9 @@ struct AttentionBackwardPass : AttentionArguments {
   void make_deterministic() { options.deterministic = true; }
 
   AttentionProblem validate();
-  static std::string describe(const AttentionProblem& problem);
+  static std::string describe(const AttentionProblem& problem) {
+    return "backward of " + truetile::describe(problem);
+  }
   void cpu(const AttentionProblem& problem) const;
   void gpu(const AttentionProblem& problem, gpu::Launches& launches) const;
 };

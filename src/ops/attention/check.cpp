@@ -8,8 +8,6 @@
 namespace truetile::gpu {
 namespace {
 
-using std::int64_t;
-
 // Values lie in [-1, 1], so rounding P and both results moves an output by under 2^-7 in
 // bfloat16. In float16, and for the LSE, the approximate tanh of softcap sets the bound.
 constexpr float kBfloat16Tolerance = 1e-2F;

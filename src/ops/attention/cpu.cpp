@@ -13,12 +13,11 @@ namespace truetile::cpu {
 namespace {
 
 using kernels::Range;
-using std::int64_t;
 
 // What the gradient of softmax needs of each query: dS = exp(S - lse) * (dP - delta).
 class QueryTerms {
  public:
-  // Replaces an LSE of -inf, so that the query gives every key a weight of 0.
+  // Replaces an LSE of -inf, so that the query has a P of 0 for every key.
   static constexpr float kBlind = kInfinity;
 
   // The padding lets a vector start at the last query.
@@ -75,11 +74,11 @@ class TermWorker {
 };
 
 // The two passes mirror each other: S is the product of the two sides' `for_scores`, and dP that of
-// their `for_weights`.
+// their `for_values`.
 template <class Rows>
 struct Operands {
-  Rows for_scores;   // q or k
-  Rows for_weights;  // dout or v
+  Rows for_scores;  // q or k
+  Rows for_values;  // dout or v
 };
 
 struct GradientPanel {
@@ -105,7 +104,7 @@ class GradientWorker {
 
   void run(const Sequence& sequence, int64_t head, Range rows) {
     sequence_ = sequence;
-    const std::span panels(panels_.data(), kernels::ceil_div(rows.size(), kPanelWidth));
+    const std::span panels(panels_.data(), ceil_div(rows.size(), kPanelWidth));
     for (int first = rows.begin; GradientPanel& panel : panels) {
       start(panel, part_of(rows, first, kPanelWidth), head);
       first += kPanelWidth;
@@ -128,7 +127,7 @@ class GradientWorker {
   template <class Rows>
   void read(Operands<Rows>& operands, bool keys, RowIndex first, int count) const {
     operands.for_scores.read(keys ? tensors_.inputs.k : tensors_.inputs.q, first, count);
-    operands.for_weights.read(keys ? tensors_.inputs.v : tensors_.dout, first, count);
+    operands.for_values.read(keys ? tensors_.inputs.v : tensors_.dout, first, count);
   }
 
   void start(GradientPanel& panel, Range rows, int64_t head) {
@@ -136,7 +135,7 @@ class GradientWorker {
     panel.blocks = 0;
     read(panel.operands, kOverKeys, sequence_.query(rows.begin, head), rows.size());
     panel.gradients.for_scores.clear(problem_.shape.head_dim);
-    if constexpr (kOverKeys) panel.gradients.for_weights.clear(problem_.shape.value_dim);
+    if constexpr (kOverKeys) panel.gradients.for_values.clear(problem_.shape.value_dim);
   }
 
   void sweep(std::span<GradientPanel> panels, Range seen, int64_t block_head, int64_t query_head) {
@@ -148,12 +147,12 @@ class GradientWorker {
     }
   }
 
-  // Their weights are 0, but 0 * NaN is not.
+  // Their P is 0, but 0 * NaN is not.
   void clear_blind_queries(RowIndex first, int count) {
     for (int row = 0; row < count; ++row) {
       if (terms_.lse(first)[row] != QueryTerms::kBlind) continue;
       block_.for_scores.clear_row(row);
-      block_.for_weights.clear_row(row);
+      block_.for_values.clear_row(row);
     }
   }
 
@@ -164,7 +163,7 @@ class GradientWorker {
     const RowIndex query = kOverKeys ? sequence_.key(block.begin, query_head)
                                      : sequence_.query(panel.rows.begin, query_head);
     block_.for_scores.multiply(scores_, panel.operands.for_scores, width);
-    block_.for_weights.multiply(dscores_, panel.operands.for_weights, width);
+    block_.for_values.multiply(dscores_, panel.operands.for_values, width);
     if (problem_.dropout) {
       dropout_.draw(*problem_.dropout, sequence_.index, query_head, panel.rows, block, kOverKeys);
       dropout_.apply(dscores_);
@@ -178,7 +177,7 @@ class GradientWorker {
     block_.for_scores.accumulate(panel.gradients.for_scores, dscores_, width, ones_);
     if constexpr (kOverKeys) {
       if (problem_.dropout) dropout_.apply(scores_);
-      block_.for_weights.accumulate(panel.gradients.for_weights, scores_, width, ones_);
+      block_.for_values.accumulate(panel.gradients.for_values, scores_, width, ones_);
     }
     if (++panel.blocks == Carry::kAdditions) carry(panel);
   }
@@ -186,19 +185,18 @@ class GradientWorker {
   void carry(GradientPanel& panel) const {
     panel.earlier.for_scores.take(panel.gradients.for_scores.columns(problem_.shape.head_dim));
     if constexpr (kOverKeys) {
-      panel.earlier.for_weights.take(panel.gradients.for_weights.columns(problem_.shape.value_dim));
+      panel.earlier.for_values.take(panel.gradients.for_values.columns(problem_.shape.value_dim));
     }
     panel.blocks = 0;
   }
 
   void finish(GradientPanel& panel, int64_t head) const {
     panel.earlier.for_scores.give_back(panel.gradients.for_scores);
-    panel.earlier.for_weights.give_back(panel.gradients.for_weights);
+    panel.earlier.for_values.give_back(panel.gradients.for_values);
     const AttentionGradients& results = tensors_.gradients;
     const RowIndex first = sequence_.query(panel.rows.begin, head);
     panel.gradients.for_scores.write(kOverKeys ? results.dk : results.dq, first, panel.rows.size());
-    if constexpr (kOverKeys)
-      panel.gradients.for_weights.write(results.dv, first, panel.rows.size());
+    if constexpr (kOverKeys) panel.gradients.for_values.write(results.dv, first, panel.rows.size());
   }
 
   const BlockKernels& kernels_ = available_kernels().front();

@@ -1,17 +1,16 @@
 #include "ops/attention/plan.hpp"
 
 #include <algorithm>
+#include <limits>
 
-#include "base/checked.hpp"
+#include "base/integers.hpp"
 #include "dispatch/copies.hpp"
 
 namespace truetile::gpu {
 namespace {
 
-using kernels::ceil_div;
 using kernels::Rows;
 using kernels::u16;
-using std::int64_t;
 
 constexpr const char* kBackwardAuxiliary = "attention/backward_auxiliary.cuh";
 
@@ -82,15 +81,10 @@ class Backward {
                    launches_);
     }
     if (dq != nullptr) {
-      dq->launch({problem_,
-                  queries,
-                  keys,
-                  {gradients.dq},
-                  query_sums_,
-                  statistics_,
-                  split_,
-                  query_grid,
-                  dkdv != nullptr ? Start::early : Start::after_previous},
+      const Start start = dkdv != nullptr ? Start::early : Start::after_previous;
+      const Pair query_results = {gradients.dq};
+      dq->launch({problem_, queries, keys, query_results, query_sums_, statistics_, split_,
+                  query_grid, start},
                  launches_);
     }
 
@@ -121,11 +115,8 @@ class Backward {
 
   // Each head's rows are kept together, so that a CTA's additions fall on adjacent lines.
   TensorView sums_of(const TensorView& dq, int columns) {
-    TensorView sums =
-        launches_.scratch(DType::float32, {dq.shape[0], dq.shape[2], dq.shape[1], columns});
-    std::swap(sums.shape[1], sums.shape[2]);
-    std::swap(sums.strides[1], sums.strides[2]);
-    return sums;
+    return swap_rows_and_heads(
+        launches_.scratch(DType::float32, {dq.shape[0], dq.shape[2], dq.shape[1], columns}));
   }
 
   // One thread for every few columns of each row of `tensor`.
@@ -155,11 +146,8 @@ class Backward {
       params.out = as_rows<const u16>(tensors_.out);
     }
     if (tensors_.residual)
-      params.residual = as_rows<const kernels::u8>(residual_rows(*tensors_.residual));
-    if (tensors_.dlse) {
-      params.dlse = as_rows<const float>(*tensors_.dlse);
-      std::swap(params.dlse.row_stride, params.dlse.head_stride);
-    }
+      params.residual = as_rows<const kernels::u8>(swap_rows_and_heads(*tensors_.residual));
+    if (tensors_.dlse) params.dlse = as_rows<const float>(swap_rows_and_heads(*tensors_.dlse));
     if (query_sums_) {
       params.query_sums = as_rows<float>(*query_sums_);
       params.sum_columns = static_cast<int>(query_sums_->shape[3]);
@@ -207,32 +195,6 @@ class Backward {
 
 const AuxiliaryKernel kRoundSums({"round_sums", kBackwardAuxiliary, "RoundSums", "RoundSumsParams",
                                   kernels::kRowCtaThreads});
-
-void require_16_bits(const AttentionProblem& problem) {
-  if (problem.dtype == DType::float32) {
-    fail<Unsupported>("q has dtype float32; on a GPU, float16 and bfloat16 are accepted");
-  }
-}
-
-int64_t mean_width(const kernels::Band& band) {
-  return visible_pairs(band) / std::max(band.queries, 1);
-}
-
-bool modifies_scores(const AttentionProblem& problem, float key_scale) {
-  return problem.softcap > 0 || problem.slopes.data != nullptr ||
-         problem.scale * key_scale < 0x1p-60F;
-}
-
-kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {
-  const bool softcap = problem.softcap > 0;
-  const float to_logit = softcap ? problem.softcap : problem.scale;
-  return {.slopes = problem.slopes,
-          .softcap = softcap,
-          .biased = biased,
-          .before_tanh = softcap ? problem.scale / problem.softcap : 0,
-          .before_bias = to_logit,
-          .to_log2 = (biased ? 1 : to_logit) * kernels::kLog2E};
-}
 
 ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t heads,
                        Launches& launches, kernels::u32* counter) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <limits>
 
 #include "dispatch/self_check.hpp"
 #include "ops/attention/problem.hpp"
@@ -29,8 +28,84 @@ struct TileShape {
 
 struct ScheduledGrid {
   kernels::Schedule schedule;
-  std::int64_t ctas = 0;
+  int64_t ctas = 0;
 };
+
+inline constexpr std::array kHalves = {kernels::Element::float16, kernels::Element::bfloat16};
+
+// With more keys, so many additions to a fused kernel's dQ would lose its last bits.
+inline constexpr int64_t kMostFusedKeys = 1 << 20;
+
+extern const AuxiliaryKernel kRoundSums;
+
+// As in a kernel's name.
+inline const char* short_name(kernels::Element element) {
+  return element == kernels::Element::float16 ? "fp16" : "bf16";
+}
+
+// Throws unless the GPU kernels take the problem's dtype.
+inline void require_16_bits(const AttentionProblem& problem) {
+  if (problem.dtype == DType::float32) {
+    fail<Unsupported>("q has dtype float32; on a GPU, float16 and bfloat16 are accepted");
+  }
+}
+
+// How many columns the average row sees.
+inline int64_t mean_width(const kernels::Band& band) {
+  return visible_pairs(band) / std::max(band.queries, 1);
+}
+
+// `biased` says whether the kernel takes the ALiBi step.
+inline kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {
+  const bool softcap = problem.softcap > 0;
+  const float to_logit = softcap ? problem.softcap : problem.scale;
+  return {.slopes = problem.slopes,
+          .softcap = softcap,
+          .biased = biased,
+          .before_tanh = softcap ? problem.scale / problem.softcap : 0,
+          .before_bias = to_logit,
+          .to_log2 = (biased ? 1 : to_logit) * kernels::kLog2E};
+}
+
+// Whether scores need more than softmax's own factor, where one step takes softcap and ALiBi alike.
+// That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
+// that a further factor could make it 0.
+inline bool modifies_scores(const AttentionProblem& problem, float key_scale = 1) {
+  return problem.softcap > 0 || problem.slopes.data != nullptr ||
+         problem.scale * key_scale < 0x1p-60F;
+}
+
+// Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes
+// the schedule. The tile scheduler counts on the stream's counter, unless there is another.
+ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t heads,
+                       Launches& launches, kernels::u32* counter = nullptr);
+
+// Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
+// pointer's arithmetic.
+template <class T>
+T* slid_back(const void* data, int64_t row_stride) {
+  const std::uintptr_t bytes = sizeof(T) * kernels::kSlidingRows * row_stride;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) - bytes);
+}
+
+// These two address a packed tensor through a sliding view: see kernels::Placement.
+template <class T = kernels::u16>
+kernels::Strided<T> rows_of(const AttentionProblem& problem, const TensorView& tensor) {
+  const int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
+  return {.data = slid_back<T>(tensor.data, problem.packed ? row_stride : 0),
+          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
+          .row_stride = row_stride,
+          .head_stride = tensor.strides[2],
+          .columns = static_cast<int>(tensor.shape[3])};
+}
+
+template <class T>
+kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {
+  const int64_t rows = problem.shape.queries;
+  if (problem.packed) return {slid_back<T>(contiguous, 1), 1, rows};
+  return {contiguous, problem.shape.heads * rows, rows};
+}
 
 class ForwardKernel : public Kernel {
  public:
@@ -48,7 +123,22 @@ class ForwardKernel : public Kernel {
  protected:
   // Fills in what the parameters of every family have.
   void launch_with(auto params, bool biased, TileShape tile, const AttentionProblem& problem,
-                   const AttentionOutputs& outputs, Launches& launches) const;
+                   const AttentionOutputs& outputs, Launches& launches) const {
+    const ScheduledGrid grid = schedule(problem, tile, problem.shape.heads, launches);
+    if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
+    if (outputs.residual)
+      params.unrounded.residual =
+          rows_of<kernels::u8>(problem, swap_rows_and_heads(*outputs.residual));
+    if (outputs.out.dtype == DType::float32)
+      params.unrounded.out = rows_of<float>(problem, outputs.out);
+    params.sinks = problem.sinks;
+    params.scores = score_params(problem, biased);
+    params.schedule = grid.schedule;
+    if (problem.dropout) params.dropout = *problem.dropout;
+    params.heads_per_kv_head =
+        static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
+    launches.launch(*this, {grid.ctas}, params);
+  }
 };
 
 // The head_dim-wide and the value_dim-wide tensor of the queries, or of the keys.
@@ -95,7 +185,16 @@ class BackwardKernel : public Kernel {
   const Role role;
 
  protected:
-  void launch_with(auto params, const BackwardCall& call, Launches& launches) const;
+  void launch_with(auto params, const BackwardCall& call, Launches& launches) const {
+    const AttentionProblem& problem = call.problem;
+    params.statistics = row_table(problem, call.statistics);
+    params.scores = score_params(problem, problem.slopes.data != nullptr);
+    params.scale = problem.scale;
+    params.schedule = call.grid.schedule;
+    params.heads = call.heads;
+    if (problem.dropout) params.dropout = *problem.dropout;
+    launches.launch(*this, {call.grid.ctas, call.start}, params);
+  }
 };
 
 // Each family adds its kernels. Those for dK and dV may give dQ too; if not, a dQ kernel follows.
@@ -119,93 +218,6 @@ inline constexpr std::string_view kPortableReason = "the portable kernel";
 // As in a kernel's name.
 std::string name_of(const kernels::sm80::Shape& shape);
 }  // namespace sm80
-
-inline constexpr std::array kHalves = {kernels::Element::float16, kernels::Element::bfloat16};
-
-// With more keys, so many additions to a fused kernel's dQ would lose its last bits.
-inline constexpr std::int64_t kMostFusedKeys = 1 << 20;
-
-extern const AuxiliaryKernel kRoundSums;
-
-// As in a kernel's name.
-inline const char* short_name(kernels::Element element) {
-  return element == kernels::Element::float16 ? "fp16" : "bf16";
-}
-
-// Throws unless the GPU kernels take the problem's dtype.
-void require_16_bits(const AttentionProblem& problem);
-
-// How many columns the average row sees.
-std::int64_t mean_width(const kernels::Band& band);
-
-// `biased` says whether the kernel takes the ALiBi step.
-kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased);
-
-// Whether scores need more than softmax's own factor, where one step takes softcap and ALiBi alike.
-// That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
-// that a further factor could make it 0.
-bool modifies_scores(const AttentionProblem& problem, float key_scale = 1);
-
-// Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes
-// the schedule. The tile scheduler counts on the stream's counter, unless there is another.
-ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, std::int64_t heads,
-                       Launches& launches, kernels::u32* counter = nullptr);
-
-// Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
-// pointer's arithmetic.
-template <class T>
-T* slid_back(const void* data, std::int64_t row_stride) {
-  const std::uintptr_t bytes = sizeof(T) * kernels::kSlidingRows * row_stride;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) - bytes);
-}
-
-// These two address a packed tensor through a sliding view: see kernels::Placement.
-template <class T = kernels::u16>
-kernels::Strided<T> rows_of(const AttentionProblem& problem, const TensorView& tensor) {
-  const std::int64_t row_stride = tensor.shape[1] > 1 ? tensor.strides[1] : 0;
-  return {.data = slid_back<T>(tensor.data, problem.packed ? row_stride : 0),
-          .batch_stride = problem.packed ? row_stride : tensor.strides[0],
-          .row_stride = row_stride,
-          .head_stride = tensor.strides[2],
-          .columns = static_cast<int>(tensor.shape[3])};
-}
-
-template <class T>
-kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {
-  const std::int64_t rows = problem.shape.queries;
-  if (problem.packed) return {slid_back<T>(contiguous, 1), 1, rows};
-  return {contiguous, problem.shape.heads * rows, rows};
-}
-
-void ForwardKernel::launch_with(auto params, bool biased, TileShape tile,
-                                const AttentionProblem& problem, const AttentionOutputs& outputs,
-                                Launches& launches) const {
-  const ScheduledGrid grid = schedule(problem, tile, problem.shape.heads, launches);
-  if (outputs.lse) params.lse = row_table(problem, static_cast<float*>(outputs.lse->data));
-  if (outputs.residual)
-    params.unrounded.residual = rows_of<kernels::u8>(problem, residual_rows(*outputs.residual));
-  if (outputs.out.dtype == DType::float32)
-    params.unrounded.out = rows_of<float>(problem, outputs.out);
-  params.sinks = problem.sinks;
-  params.scores = score_params(problem, biased);
-  params.schedule = grid.schedule;
-  if (problem.dropout) params.dropout = *problem.dropout;
-  params.heads_per_kv_head =
-      static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
-  launches.launch(*this, {grid.ctas}, params);
-}
-
-void BackwardKernel::launch_with(auto params, const BackwardCall& call, Launches& launches) const {
-  const AttentionProblem& problem = call.problem;
-  params.statistics = row_table(problem, call.statistics);
-  params.scores = score_params(problem, problem.slopes.data != nullptr);
-  params.scale = problem.scale;
-  params.schedule = call.grid.schedule;
-  params.heads = call.heads;
-  if (problem.dropout) params.dropout = *problem.dropout;
-  launches.launch(*this, {call.grid.ctas, call.start}, params);
-}
 
 // Each says how a back end's results differ from those of the CPU; empty if they do not.
 using ForwardBackend =

@@ -1,7 +1,7 @@
 // A validated attention call, as the planner and the back ends see it.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -16,7 +16,7 @@ namespace truetile {
 struct PackedSequences {
   kernels::IndexTable query_offsets;
   kernels::IndexTable key_offsets;
-  std::int64_t count = 0;   // at most 2^29
+  int64_t count = 0;        // at most 2^29
   int typical_queries = 0;  // a guess, for the planner alone
   int typical_keys = 0;
 };
@@ -37,19 +37,55 @@ struct AttentionProblem {
   std::optional<kernels::DropoutParams> dropout = {};
 };
 
-kernels::Reach reach_of(bool causal, Window window);
-kernels::Band make_band(const AttentionShape& shape, bool causal, Window window);
+inline kernels::Reach reach_of(bool causal, Window window) {
+  const auto reach = [](int64_t bound) {
+    const bool bounded = bound != Window::kUnbounded && bound < kernels::Reach::kUnbounded;
+    return bounded ? static_cast<int>(bound) : kernels::Reach::kUnbounded;
+  };
+  return {reach(window.left), causal ? 0 : reach(window.right)};
+}
+
+inline kernels::Band make_band(const AttentionShape& shape, bool causal, Window window) {
+  return kernels::Band::of(static_cast<int>(shape.queries), static_cast<int>(shape.keys),
+                           reach_of(causal, window));
+}
 
 // The band of the only length in a dense batch, or of a typical one in a packed batch.
-kernels::Band typical_band(const AttentionProblem& problem);
+inline kernels::Band typical_band(const AttentionProblem& problem) {
+  if (!problem.packed) return problem.band;
+  return kernels::Band::of(problem.packed->typical_queries, problem.packed->typical_keys,
+                           problem.reach);
+}
 
-std::int64_t visible_pairs(const kernels::Band& band);
+inline int64_t visible_pairs(const kernels::Band& band) {
+  const int64_t keys = band.keys;
+  // The sum of clamp(t, 0, keys) over all t < end.
+  const auto ramp_area = [keys](int64_t end) {
+    const int64_t rising = std::clamp<int64_t>(end, 0, keys);
+    return rising * (rising - 1) / 2 + std::max<int64_t>(end - keys, 0) * keys;
+  };
+  const auto keys_left_of = [&](int64_t offset) {
+    return ramp_area(offset + band.queries) - ramp_area(offset);
+  };
+  return keys_left_of(band.end_offset) - keys_left_of(band.begin_offset);
+}
 
-// A residual, with its axes in the order of the output's.
-TensorView residual_rows(TensorView residual);
+// Turns (batch, heads, rows, columns), as a residual is, into the order of q, or back.
+inline TensorView swap_rows_and_heads(TensorView tensor) {
+  std::swap(tensor.shape[1], tensor.shape[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
+  return tensor;
+}
 
-kernels::Element element_of(DType dtype);
-DType dtype_of(kernels::Element element);
+inline kernels::Element element_of(DType dtype) {
+  if (dtype == DType::float32) return kernels::Element::float32;
+  return dtype == DType::float16 ? kernels::Element::float16 : kernels::Element::bfloat16;
+}
+
+inline DType dtype_of(kernels::Element element) {
+  if (element == kernels::Element::float32) return DType::float32;
+  return element == kernels::Element::float16 ? DType::float16 : DType::bfloat16;
+}
 
 std::string describe(const AttentionProblem& problem);
 

@@ -42,13 +42,11 @@ constexpr std::array<Tiles, 5> kTiles = {{
 // clang-format on
 
 AttentionVariant attention_variant(const auto& config) {
-  return {config.element,
-          config.shape.head_dim,
-          config.shape.value_dim,
-          config.dropout,
-          false,
-          false,
-          true};
+  return {.element = config.element,
+          .head_dim = config.shape.head_dim,
+          .value_dim = config.shape.value_dim,
+          .dropout = config.dropout,
+          .chooses_scores = true};
 }
 
 KernelSpec spec_of(const auto& config, const char* name, const char* file, const char* pass) {

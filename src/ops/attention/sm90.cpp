@@ -1,5 +1,6 @@
 // Hopper's attention kernels: their tuned tiles, which of them suits a problem, and their launches.
 #include <algorithm>
+#include <limits>
 
 #include "dispatch/config_source.hpp"
 #include "ops/attention/plan.hpp"
@@ -310,7 +311,7 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
   };
 
   const kernels::Band band = typical_band(problem);
-  const std::int64_t width = mean_width(band);
+  const int64_t width = mean_width(band);
   const ForwardTile& best = *std::find_if(
       tiles.rbegin(), tiles.rend(), [&](const auto& tile) { return tile.best_from_keys <= width; });
   const bool pays = width >= best.two_cta_from_keys && band.queries >= kFewestRowsForPairs;

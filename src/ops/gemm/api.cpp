@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/checked.hpp"
+#include "base/integers.hpp"
 #include "base/text.hpp"
 #include "ops/gemm/api.hpp"
 
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 struct Matrix {
   int64_t rows;
@@ -19,7 +17,7 @@ struct Matrix {
 
 Matrix validate_matrix(const char* name, std::span<const int64_t> shape, const char* axes) {
   if (shape.size() != 2) fail(name, " has shape ", shape, "; ", axes, " is accepted");
-  if (std::ranges::max(shape) > kMaxProductSize) {
+  if (std::ranges::max(shape) > kMaxGemmSize) {
     fail(name, " has shape ", shape, "; sizes up to 2^30 are accepted");
   }
   return {shape[0], shape[1]};
@@ -90,11 +88,11 @@ std::string describe_operand(const Quantized& operand) {
 std::string describe_operand(const TensorView& operand) { return text(operand.dtype); }
 
 // Without the padding of swizzled scales, which need not be read.
-std::int64_t bytes_of(const Quantized& matrix) {
+int64_t bytes_of(const Quantized& matrix) {
   return matrix.data.size() + matrix.rows() * matrix.blocks();
 }
 
-std::int64_t bytes_of(const TensorView& matrix) { return matrix.size() * size_of(matrix.dtype); }
+int64_t bytes_of(const TensorView& matrix) { return matrix.size() * size_of(matrix.dtype); }
 
 }  // namespace
 
@@ -132,12 +130,6 @@ std::string ScaledMm::describe(const ScaledMmProblem& problem) {
               problem.fast ? ", fast" : "");
 }
 
-void ScaledMm::cpu(const ScaledMmProblem& problem) const { cpu::scaled_mm(problem, output()); }
-
-void ScaledMm::gpu(const ScaledMmProblem& problem, gpu::Launches& launches) const {
-  gpu::scaled_mm(problem, output(), launches);
-}
-
 }  // namespace truetile::ops
 
 namespace truetile {
@@ -149,7 +141,7 @@ void scaled_mm(const ScaledMmInputs& inputs, const TensorView& out, const Scaled
   dispatch::run(op, execution);
 }
 
-std::array<std::int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs) {
+std::array<int64_t, 2> scaled_mm_shape(const ScaledMmInputs& inputs) {
   const ScaledMmProblem problem = ops::ScaledMm{inputs}.validate();
   return {problem.m, problem.n};
 }
@@ -163,8 +155,7 @@ Cost scaled_mm_cost(const ScaledMmInputs& inputs, DType out_dtype) {
   const ScaledMmProblem problem =
       ops::ScaledMm{.inputs = inputs, .out_dtype = out_dtype}.validate();
   // With sizes up to 2^30, only the FLOPs can overflow.
-  const std::int64_t a =
-      std::visit([](const auto& held) { return ops::bytes_of(held); }, problem.a);
+  const int64_t a = std::visit([](const auto& held) { return ops::bytes_of(held); }, problem.a);
   return {.flops = checked_product("the FLOP count", {2, problem.m, problem.n, problem.k}),
           .bytes = a + ops::bytes_of(problem.b) + problem.m * problem.n * size_of(out_dtype)};
 }

@@ -33,8 +33,10 @@ struct ScaledMm {
 
   ScaledMmProblem validate();
   static std::string describe(const ScaledMmProblem& problem);
-  void cpu(const ScaledMmProblem& problem) const;
-  void gpu(const ScaledMmProblem& problem, gpu::Launches& launches) const;
+  void cpu(const ScaledMmProblem& problem) const { cpu::scaled_mm(problem, output()); }
+  void gpu(const ScaledMmProblem& problem, gpu::Launches& launches) const {
+    gpu::scaled_mm(problem, output(), launches);
+  }
 };
 
 }  // namespace truetile::ops

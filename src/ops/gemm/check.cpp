@@ -7,9 +7,6 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::round_up;
-using std::int64_t;
-
 // The padding of the scales and of the result's rows stays NaN.
 class GemmCheck {
  public:
@@ -69,7 +66,7 @@ class GemmCheck {
   }
 
   Operand add_quantized(int64_t rows, Format format, int slope) {
-    const int64_t blocks = kernels::ceil_div<int64_t>(case_.k, block_size(format));
+    const int64_t blocks = ceil_div<int64_t>(case_.k, block_size(format));
     const int64_t scale_rows = round_up<int64_t>(rows, case_.swizzled ? kernels::kSwizzleRows : 1);
     const kernels::ScaleLayout layout = {
         round_up<int64_t>(blocks, case_.swizzled ? kernels::kSwizzleBlocks : 1), case_.swizzled};

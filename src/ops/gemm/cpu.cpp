@@ -6,12 +6,10 @@
 #include "cpu/panels.hpp"
 #include "cpu/parallel.hpp"
 #include "ops/gemm/problem.hpp"
-#include "ops/quantize/problem.hpp"
 
 namespace truetile::cpu {
 namespace {
 
-using kernels::ceil_div;
 using kernels::Range;
 
 constexpr int kTileColumns = 256;
@@ -22,7 +20,7 @@ static_assert(kRun <= kMaxDim);
 
 // Some columns of a vector or matrix, in the shape that read_row() and write_row() take.
 TensorView columns_of(const TensorView& tensor, Range columns) {
-  const std::int64_t stride = tensor.strides[tensor.rank - 1];
+  const int64_t stride = tensor.strides[tensor.rank - 1];
   return {static_cast<char*>(tensor.data) + columns.begin * stride * size_of(tensor.dtype),
           tensor.dtype,
           tensor.device,
@@ -96,8 +94,8 @@ class Worker {
   // Stale weights past the last column only reach sums that are never written.
   void accumulate(Sums& sums, Range rows, int columns, Range run) {
     std::visit([&](const auto& a) { read_lanes(a, rows, run, lanes_); }, problem_.a);
-    kernels_.product(sums.data(), kernels::round_up(columns, kProductRows), rows.size(),
-                     {weights_.data(), kRun, 1}, lanes_.data(), run.size(), ones_.data());
+    kernels_.gemm(sums.data(), round_up(columns, kGemmRows), rows.size(),
+                  {weights_.data(), kRun, 1}, lanes_.data(), run.size(), ones_.data());
   }
 
   void write(const Sums& sums, Range rows, Range columns) const {
@@ -130,8 +128,8 @@ class Worker {
 void scaled_mm(const ScaledMmProblem& problem, const TensorView& out) {
   const Range rows = {0, static_cast<int>(problem.m)};
   const Range columns = {0, static_cast<int>(problem.n)};
-  const std::int64_t column_tiles = ceil_div(columns.end, kTileColumns);
-  const std::int64_t tiles = ceil_div(rows.end, kTileRows) * column_tiles;
+  const int64_t column_tiles = ceil_div(columns.end, kTileColumns);
+  const int64_t tiles = ceil_div(rows.end, kTileRows) * column_tiles;
   if (tiles == 0) return;
   // Few rows cost about as much as a full panel of them.
   const double flops = 2. * std::max(rows.end, kPanelWidth) * columns.end * problem.k;

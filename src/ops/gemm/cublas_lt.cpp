@@ -6,15 +6,12 @@
 #include "base/text.hpp"
 #include "dispatch/copies.hpp"
 #include "ops/gemm/plan.hpp"
-#include "runtime/stream.hpp"
 
 namespace truetile::gpu::cublas_lt {
 namespace {
 
 namespace lt = runtime::lt;
-using kernels::ceil_div;
 using kernels::PrepareCublasLtParams;
-using std::int64_t;
 
 const AuxiliaryKernel kPrepareCublasLt({"prepare_cublas_lt", "gemm/prepare_cublas_lt.cuh",
                                         "PrepareCublasLt", "PrepareCublasLtParams",
@@ -115,25 +112,24 @@ std::string launch_matmul(const ScaledMmProblem& problem, const TensorView& out,
   if (std::string reason = misfit_of_out(problem, out); !reason.empty()) return reason;
   const PrepareCublasLtParams params = lay_out(problem, out, launches);
   const auto& [a, b] = params.operands;
-  lt::Product product = {
-      .tokens = codes_of(a, problem.k),
-      .features = codes_of(b, problem.k),
-      .out = {out.data, type_of(out.dtype), problem.m, problem.n, out.strides[0]},
-      .scaling = problem.b.format == Format::nvfp4 ? lt::kE4m3Per16 : lt::kE8m0Per32,
-      .token_scales = a.scales,
-      .feature_scales = b.scales,
-      .alpha = &params.scalars->alpha,
-      .zero = &params.scalars->zero,
-      .bias = params.bias,
-      .bias_type = problem.bias ? type_of(problem.bias->dtype) : lt::kBfloat16,
-      .most_workspace = static_cast<std::uint64_t>(
-          std::clamp((problem.m + problem.n) * problem.k, kLeastWorkspace, kMostWorkspace))};
-  if (std::min(product.tokens.row_stride, product.features.row_stride) < problem.k) {
+  lt::Gemm gemm = {.tokens = codes_of(a, problem.k),
+                   .features = codes_of(b, problem.k),
+                   .out = {out.data, type_of(out.dtype), problem.m, problem.n, out.strides[0]},
+                   .scaling = problem.b.format == Format::nvfp4 ? lt::kE4m3Per16 : lt::kE8m0Per32,
+                   .token_scales = a.scales,
+                   .feature_scales = b.scales,
+                   .alpha = &params.scalars->alpha,
+                   .zero = &params.scalars->zero,
+                   .bias = params.bias,
+                   .bias_type = problem.bias ? type_of(problem.bias->dtype) : lt::kBfloat16,
+                   .most_workspace = static_cast<std::uint64_t>(std::clamp(
+                       (problem.m + problem.n) * problem.k, kLeastWorkspace, kMostWorkspace))};
+  if (std::min(gemm.tokens.row_stride, gemm.features.row_stride) < problem.k) {
     return "the rows of an operand overlap";
   }
   if (scales == Scales::ignored) {
-    product.scaling = lt::kOneFloat;
-    product.token_scales = product.feature_scales = &params.scalars->one;
+    gemm.scaling = lt::kOneFloat;
+    gemm.token_scales = gemm.feature_scales = &params.scalars->one;
   }
   constexpr int64_t kWarps = kernels::kPrepareCublasLtThreads / kernels::kWarpThreads;
   const int64_t ctas =
@@ -141,7 +137,7 @@ std::string launch_matmul(const ScaledMmProblem& problem, const TensorView& out,
   const auto prepare = [&] {
     launches.launch(kPrepareCublasLt, {ctas}, params, "lays out the scales, alpha and the bias");
   };
-  if (!launches.records()) return lt::multiply(product, launches.stream(), prepare);
+  if (!launches.records()) return lt::multiply(gemm, launches.stream(), prepare);
   prepare();
   return {};
 }

@@ -8,9 +8,6 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::ceil_div;
-using std::int64_t;
-
 const AuxiliaryKernel kWiden({"widen", "gemm/widen.cuh", "Widen", "WidenParams",
                               kernels::kWidenThreads});
 

@@ -8,7 +8,7 @@
 namespace truetile::gpu {
 
 // Up to this many take no scratch in proportion to the weights.
-inline constexpr std::int64_t kMostTokensWithoutScratch = 128;
+inline constexpr int64_t kMostTokensWithoutScratch = 128;
 
 // The most of K that the tensor cores may sum by themselves, since they truncate as they add.
 constexpr int part_depth(DType result) {
@@ -25,13 +25,9 @@ struct GemmCall {
   GemmCall(const ScaledMmProblem& problem, const TensorView& out, Launches& launches);
 
   // Float16 activations become two terms.
-  std::int64_t widened_rows() const { return problem.m * problem.terms(); }
-  std::int64_t padded_k() const {
-    return kernels::round_up<std::int64_t>(problem.k, kernels::kStepDepth);
-  }
-  std::int64_t widened_bytes() const {
-    return widened_rows() * padded_k() * size_of(DType::bfloat16);
-  }
+  int64_t widened_rows() const { return problem.m * problem.terms(); }
+  int64_t padded_k() const { return round_up<int64_t>(problem.k, kernels::kStepDepth); }
+  int64_t widened_bytes() const { return widened_rows() * padded_k() * size_of(DType::bfloat16); }
 
   // Launches the kernel that writes the activations to `operands` as bfloat16.
   void widen();
@@ -50,9 +46,9 @@ struct GemmCall {
 
 // A self-check case.
 struct GemmCase {
-  std::int64_t m;
-  std::int64_t n;
-  std::int64_t k;
+  int64_t m;
+  int64_t n;
+  int64_t k;
   std::variant<Format, DType> a;
   Format b;
   bool swizzled;

@@ -1,22 +1,20 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <string>
 #include <variant>
 
 #include "ops/quantize/problem.hpp"
 
 namespace truetile {
 
-// No size of a product may exceed this, so that kernels can count rows and columns in an int.
-inline constexpr std::int64_t kMaxProductSize = std::int64_t{1} << 30;
+// No size of a GEMM may exceed this, so that kernels can count rows and columns in an int.
+inline constexpr int64_t kMaxGemmSize = int64_t{1} << 30;
 
 // A validated call of scaled_mm(). Operands have rank 2. Any of m, n and k may be 0.
 struct ScaledMmProblem {
-  std::int64_t m = 0;
-  std::int64_t n = 0;
-  std::int64_t k = 0;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
   std::variant<Quantized, TensorView> a;
   Quantized b;
   float alpha = 1;

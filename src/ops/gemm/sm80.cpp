@@ -7,9 +7,7 @@
 namespace truetile::gpu::sm80 {
 namespace {
 
-using kernels::ceil_div;
 using kernels::sm80::GemmConfig;
-using std::int64_t;
 
 struct GemmTile {
   int tokens;

@@ -9,11 +9,9 @@ namespace truetile::gpu::sm90 {
 namespace {
 
 using kernels::BlockMatrix;
-using kernels::ceil_div;
 using kernels::kStepDepth;
 using kernels::sm90::GemmParams;
 using kernels::sm90::kTileFeatures;
-using std::int64_t;
 
 const AuxiliaryKernel kFold({"fold", "gemm/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads,
                              nullptr, dispatch::kSm90});

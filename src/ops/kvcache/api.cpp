@@ -1,19 +1,14 @@
-#include "ops/attention/api.hpp"
+#include "ops/kvcache/api.hpp"
 
-#include <array>
 #include <limits>
 #include <list>
 #include <numeric>
 
 #include "base/text.hpp"
 #include "dispatch/host_copy.hpp"
-#include "ops/kvcache/api.hpp"
-#include "ops/paged/api.hpp"
 
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 constexpr Axes kNewKeyAxes = {"(requests, new, kv_heads, head_dim)",
                               "(total_new, kv_heads, head_dim)"};
@@ -195,7 +190,7 @@ class StepValidator {
       table.page_size = 1;
       table.pages = static_cast<int>(problem.paged.k.shape[0]);
     }
-    problem.seen.width = kernels::ceil_div(table.most_keys, table.page_size);
+    problem.seen.width = ceil_div(table.most_keys, table.page_size);
     table.request_stride = problem.seen.width;
   }
 
@@ -220,10 +215,10 @@ using kernels::CacheRequests;
 using kernels::CacheStep;
 
 [[noreturn]] void refuse(const CacheRequests& requests, int request, CacheStep::Fault fault) {
-  const auto entry = [&](const char* name, const kernels::IndexTable& table, std::int64_t value) {
+  const auto entry = [&](const char* name, const kernels::IndexTable& table, int64_t value) {
     return text(name, table.data != nullptr ? text("[", request, "]") : "", " is ", value);
   };
-  const std::int64_t added = requests.appended.end(request) - requests.appended.begin(request);
+  const int64_t added = requests.appended.end(request) - requests.appended.begin(request);
   const std::string length =
       entry("cache_seqlens", requests.table.lengths, requests.length_of(request));
   if (fault == CacheStep::Fault::row) {
@@ -302,18 +297,6 @@ void KvCacheAttention::check_values(const KvCacheProblem& problem,
     require_pages(requests.table, step.row, {step.first_new_key(), step.keys.end}, "a new token");
   }
   check_scales(inputs.cache, execution);
-}
-
-std::string KvCacheAttention::describe(const KvCacheProblem& problem) {
-  return PagedAttention::describe(problem.paged);
-}
-
-void KvCacheAttention::cpu(const KvCacheProblem& problem) const {
-  cpu::kvcache_attention(problem, results.batched(batching()));
-}
-
-void KvCacheAttention::gpu(const KvCacheProblem& problem, gpu::Launches& launches) const {
-  gpu::kvcache_attention(problem, results.batched(batching()), launches);
 }
 
 }  // namespace truetile::ops

@@ -48,9 +48,15 @@ struct KvCacheAttention {
 
   KvCacheProblem validate();
   void check_values(const KvCacheProblem& problem, const Execution& execution) const;
-  static std::string describe(const KvCacheProblem& problem);
-  void cpu(const KvCacheProblem& problem) const;
-  void gpu(const KvCacheProblem& problem, gpu::Launches& launches) const;
+  static std::string describe(const KvCacheProblem& problem) {
+    return PagedAttention::describe(problem.paged);
+  }
+  void cpu(const KvCacheProblem& problem) const {
+    cpu::kvcache_attention(problem, results.batched(batching()));
+  }
+  void gpu(const KvCacheProblem& problem, gpu::Launches& launches) const {
+    gpu::kvcache_attention(problem, results.batched(batching()), launches);
+  }
 };
 
 }  // namespace truetile::ops

@@ -3,7 +3,6 @@
 
 #include "cpu/elements.hpp"
 #include "ops/kvcache/problem.hpp"
-#include "ops/paged/problem.hpp"
 
 namespace truetile::cpu {
 namespace {

@@ -9,9 +9,6 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::ceil_div;
-using std::int64_t;
-
 // Ragged tokens on a paged FP8 cache with left padding, or else a dense batch on rows of 16 bits.
 std::string check_step_in_layout(const Placement& place, const CacheStepBackend& backend,
                                  bool paged) {

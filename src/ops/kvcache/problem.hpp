@@ -24,8 +24,8 @@ struct KvCacheProblem {
   AppendedRows v = {};
 
   bool rotates() const { return rotation.pairs > 0; }
-  std::int64_t scratch_indices() const { return paged.requests * (seen.width + 1); }
-  std::int64_t scratch_queries() const { return rotates() ? paged.q.size() : 0; }
+  int64_t scratch_indices() const { return paged.requests * (seen.width + 1); }
+  int64_t scratch_queries() const { return rotates() ? paged.q.size() : 0; }
 
   kernels::SeenTable seen_in(Scratch scratch) const {
     kernels::SeenTable table = seen;

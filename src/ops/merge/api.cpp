@@ -6,16 +6,16 @@
 namespace truetile::ops {
 namespace {
 
-constexpr std::int64_t kMaxValueDim = 1 << 29;
+constexpr int64_t kMaxValueDim = 1 << 29;
 
 Batching batching_of(const TensorList& outs) { return {outs[0].view.rank == 3}; }
 
 // Every other tensor of a call must match the first part's output.
-Result::Layout out_layout(const TensorList& outs) {
+Layout out_layout(const TensorList& outs) {
   return {Shape(shape_of(outs[0].view)), batching_of(outs).axes(kOutAxes)};
 }
 
-Result::Layout lse_layout(const TensorList& outs) {
+Layout lse_layout(const TensorList& outs) {
   const Batching batching = batching_of(outs);
   const auto size = batching.batched(outs[0].view).shape;
   return {batching.shape({size[0], size[2], size[1]}), batching.axes(kLseAxes), DType::float32};
@@ -32,11 +32,11 @@ MergeProblem validate_parts(const TensorList& outs, const TensorList& lses) {
   const Batching batching = batching_of(outs);
   batching.require_tensor(first, 4, {kEither, kEither});
   require_floats(first.name, first.view.dtype);
-  if (const std::int64_t dim = shape_of(first.view).back(); dim < 1 || dim > kMaxValueDim) {
+  if (const int64_t dim = shape_of(first.view).back(); dim < 1 || dim > kMaxValueDim) {
     fail("outs[0] has value dim ", dim, "; 1 to 2^29 is accepted");
   }
-  const auto like = [&](Argument part, const Result::Layout& layout) {
-    Result{.field = {part.name}, .view = part.view}.expect(layout, first);
+  const auto like = [&](Argument part, const Layout& layout) {
+    require_layout(part, layout, first);
     return batching.batched(part.view);
   };
   MergeProblem parts;
@@ -96,8 +96,7 @@ void MergeAttention::gpu(const MergeProblem& problem, gpu::Launches& launches) c
 MergeProblem MergeAttentionBackward::validate() {
   MergeProblem parts = validate_parts(outs, lses);
   names.reserve(2 * parts.size());  // the gradients point into it
-  const auto add = [&](const char* name, TensorView AttentionPart::* member,
-                       const Result::Layout& layout) {
+  const auto add = [&](const char* name, TensorView AttentionPart::* member, const Layout& layout) {
     for (std::size_t index = 0; index < parts.size(); ++index) {
       names.push_back(TensorList::name_of(name, index));
       gradients.push_back({{.name = names.back().c_str(), .role = Role::result}});

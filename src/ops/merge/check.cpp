@@ -8,7 +8,6 @@
 namespace truetile::gpu {
 namespace {
 
-using std::int64_t;
 using MergeCall = std::function<void(std::span<const AttentionPart> tensors)>;
 
 constexpr int64_t kBatch = 2;

@@ -10,10 +10,9 @@
 namespace truetile::cpu {
 namespace {
 
-using std::int64_t;
 using std::size_t;
 
-// Moving an element takes about as long as this many FLOPs of a product.
+// Moving an element takes about as long as this many FLOPs of a GEMM.
 constexpr double kMergeFlopsPerElement = 32;
 
 // One thread's buffers, and the work on one row.

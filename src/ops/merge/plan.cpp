@@ -9,30 +9,17 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::ceil_div;
 using kernels::kChunkColumns;
-using std::int64_t;
 using std::size_t;
 using Parts = std::span<const AttentionPart>;
 
 constexpr size_t kGroupParts = kernels::kMergeParts;
 
-std::string check_merge_forward(Launches& launches) {
-  return check_merge(on_gpu(launches),
-                     [&](const auto&... call) { merge_attention(call..., launches); });
-}
-
-std::string check_merge_gradients(Launches& launches) {
-  return check_merge_backward(on_gpu(launches), [&](const MergeBackward& tensors) {
-    merge_attention_backward(tensors, launches);
-  });
-}
-
 const AuxiliaryKernel kMerge({"merge", "attention/merge.cuh", "Merge", "MergeParams",
-                              kernels::kMergeThreads, check_merge_forward});
-const AuxiliaryKernel kMergeBackward({"merge_backward", "attention/merge.cuh", "MergeBackward",
-                                      "MergeBackwardParams", kernels::kMergeThreads,
-                                      check_merge_gradients});
+                              kernels::kMergeThreads, check_on_gpu<check_merge, merge_attention>});
+const AuxiliaryKernel kMergeBackward(
+    {"merge_backward", "attention/merge.cuh", "MergeBackward", "MergeBackwardParams",
+     kernels::kMergeThreads, check_on_gpu<check_merge_backward, merge_attention_backward>});
 
 // The stride of an axis of size 1 is never used, and may be anything.
 int64_t stride_bytes(const TensorView& tensor, int axis) {

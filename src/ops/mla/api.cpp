@@ -1,16 +1,11 @@
-#include "ops/attention/api.hpp"
+#include "ops/mla/api.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "base/text.hpp"
-#include "ops/mla/api.hpp"
-#include "ops/paged/api.hpp"
 
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 constexpr int64_t kKeyDim = kMlaLatentDim + kMlaRopeDim;
 
@@ -32,7 +27,7 @@ TensorView with_query_axis(const TensorView& rows) {
 }
 
 // Of a tensor that has `dim` columns for each row of q_nope.
-Result::Layout rows_of(int64_t dim, const MlaInputs& inputs) {
+Layout rows_of(int64_t dim, const MlaInputs& inputs) {
   const bool latent = dim == kMlaLatentDim;
   Shape shape(shape_of(inputs.q_nope));
   shape.from_end(0) = dim;
@@ -42,21 +37,13 @@ Result::Layout rows_of(int64_t dim, const MlaInputs& inputs) {
   return {shape, latent ? "(requests, heads, 512)" : "(requests, heads, 64)"};
 }
 
-void require_rows(Argument tensor, int64_t dim, const MlaInputs& inputs) {
-  const Argument q = {"q_nope", inputs.q_nope};
-  const Result::Layout rows = rows_of(dim, inputs);
-  require_shape(tensor, rows.shape, rows.axes);
-  require_same_dtype(tensor, q);
-  require_same_device(tensor, q);
-}
-
 void require_queries(const MlaInputs& inputs) {
   const Argument q = {"q_nope", inputs.q_nope};
   require_tensor(q, has_query_axis(inputs) ? 4 : 3,
                  "(requests, heads, 512) or (requests, queries, heads, 512)");
   require_floats(q.name, q.view.dtype);
-  require_rows(q, kMlaLatentDim, inputs);
-  require_rows({"q_pe", inputs.q_pe}, kMlaRopeDim, inputs);
+  require_layout(q, rows_of(kMlaLatentDim, inputs), q);
+  require_layout({"q_pe", inputs.q_pe}, rows_of(kMlaRopeDim, inputs), q);
   const TensorView rows = with_query_axis(q.view);
   if (rows.shape[1] > kMostRows) {
     fail("q_nope has ", rows.shape[1], " queries; 0 to 2^29 are accepted");
@@ -113,15 +100,12 @@ MlaProblem MlaDecode::validate() {
        .num_splits = splits_of(options.num_splits)},
       with_query_axis(inputs.q_pe)};
   results.out.expect(rows_of(kMlaLatentDim, inputs), q);
-  if (has_query_axis(inputs)) {
-    results.lse.expect({{shape.batch, shape.heads, shape.queries},
-                        "(requests, heads, queries)",
-                        DType::float32,
-                        true},
-                       q);
-  } else {
-    results.lse.expect({{shape.batch, shape.heads}, "(requests, heads)", DType::float32, true}, q);
-  }
+  const Layout with_queries = {{shape.batch, shape.heads, shape.queries},
+                               "(requests, heads, queries)",
+                               DType::float32,
+                               true};
+  const Layout without = {{shape.batch, shape.heads}, "(requests, heads)", DType::float32, true};
+  results.lse.expect(has_query_axis(inputs) ? with_queries : without, q);
   return problem;
 }
 
@@ -142,12 +126,6 @@ std::string MlaDecode::describe(const MlaProblem& problem) {
               shape.queries, " queries each on up to ", shape.keys, " keys, ", shape.heads,
               " heads, ", problem.k.dtype, " pages of ", problem.table.page_size,
               problem.num_splits > 0 ? text(", ", problem.num_splits, " splits") : "");
-}
-
-void MlaDecode::cpu(const MlaProblem& problem) const { cpu::mla_decode(problem, outputs()); }
-
-void MlaDecode::gpu(const MlaProblem& problem, gpu::Launches& launches) const {
-  gpu::mla_decode(problem, outputs(), launches);
 }
 
 }  // namespace truetile::ops

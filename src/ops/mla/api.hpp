@@ -32,8 +32,10 @@ struct MlaDecode {
   MlaProblem validate();
   void check_values(const MlaProblem& problem, const Execution& execution) const;
   static std::string describe(const MlaProblem& problem);
-  void cpu(const MlaProblem& problem) const;
-  void gpu(const MlaProblem& problem, gpu::Launches& launches) const;
+  void cpu(const MlaProblem& problem) const { cpu::mla_decode(problem, outputs()); }
+  void gpu(const MlaProblem& problem, gpu::Launches& launches) const {
+    gpu::mla_decode(problem, outputs(), launches);
+  }
 };
 
 }  // namespace truetile::ops

@@ -7,15 +7,11 @@ namespace truetile::cpu {
 
 namespace {
 
-using std::int64_t;
-
 // Keeps one index of `axis`, and swaps the axes of the queries and the heads.
 TensorView heads_as_queries(TensorView view, int axis, int64_t query) {
   view.data = static_cast<char*>(view.data) + query * view.strides[axis] * size_of(view.dtype);
   view.shape[axis] = 1;
-  std::swap(view.shape[1], view.shape[2]);
-  std::swap(view.strides[1], view.strides[2]);
-  return view;
+  return swap_rows_and_heads(view);
 }
 
 }  // namespace

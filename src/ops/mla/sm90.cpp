@@ -15,7 +15,7 @@ constexpr int kStagesForManyRows = 5;
 
 // Whether TMA can fetch the cache's rows eight at a time.
 bool loads_by_tma(const MlaProblem& problem) {
-  constexpr std::int64_t kStrideLimit = std::int64_t{1} << 39;  // TMA's, in 16-bit elements
+  constexpr int64_t kStrideLimit = int64_t{1} << 39;  // TMA's, in 16-bit elements
   const auto fits = [&](int axis) {
     return problem.k.strides[axis] >= 0 && problem.k.strides[axis] < kStrideLimit;
   };
@@ -70,8 +70,8 @@ const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 }  // namespace
 
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
-  const std::int64_t rows = problem.attention.shape.queries * problem.attention.shape.heads;
-  const std::int64_t tiles = kernels::ceil_div<std::int64_t>(rows, kernels::kWarpgroupRows);
+  const int64_t rows = problem.attention.shape.queries * problem.attention.shape.heads;
+  const int64_t tiles = ceil_div<int64_t>(rows, kernels::kWarpgroupRows);
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
   const auto add = [&](int stages, int cluster_size, std::string_view reason) {
     ranking.add(mla({element_of(problem.attention.dtype), fp8, stages, cluster_size}), reason);

@@ -1,20 +1,16 @@
-#include "ops/attention/api.hpp"
+#include "ops/paged/api.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 
-#include "base/checked.hpp"
+#include "base/integers.hpp"
 #include "base/text.hpp"
 #include "cpu/elements.hpp"
 #include "dispatch/host_copy.hpp"
-#include "ops/paged/api.hpp"
 
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 constexpr int64_t kMostPages = std::numeric_limits<int>::max();
 constexpr int kRowAlignment = 16;  // in bytes, on a GPU
@@ -303,14 +299,6 @@ std::string PagedAttention::describe(const PagedProblem& problem) {
   return description;
 }
 
-void PagedAttention::cpu(const PagedProblem& problem) const {
-  cpu::paged_attention(problem, results.batched(batching()));
-}
-
-void PagedAttention::gpu(const PagedProblem& problem, gpu::Launches& launches) const {
-  gpu::paged_attention(problem, results.batched(batching()), launches);
-}
-
 AppendProblem AppendKv::validate() const {
   constexpr const char* kKeyAxes = "(tokens, kv_heads, head_dim)";
   const Argument keys = {"k", k};
@@ -345,12 +333,6 @@ void AppendKv::check_values(const AppendProblem&, const Execution& execution) co
     }
   }
   check_scales(cache, execution);
-}
-
-void AppendKv::cpu(const AppendProblem& problem) const { cpu::append_kv(problem); }
-
-void AppendKv::gpu(const AppendProblem& problem, gpu::Launches& launches) const {
-  gpu::append_kv(problem, launches);
 }
 
 }  // namespace truetile::ops

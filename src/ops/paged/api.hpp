@@ -8,7 +8,7 @@
 
 namespace truetile::ops {
 
-inline constexpr std::int64_t kMostRows = 1 << 29;
+inline constexpr int64_t kMostRows = 1 << 29;
 inline constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DType::float32,
                                            DType::float8_e4m3fn};
 
@@ -25,12 +25,12 @@ kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Arg
 void require_few_rows(Argument q, const AttentionShape& shape);
 
 // The keys that a row of the table has room for.
-std::int64_t most_keys(const TensorView& page_ids, const TensorView& cache);
+int64_t most_keys(const TensorView& page_ids, const TensorView& cache);
 
 kernels::PageTable page_table(const TensorView& page_ids, const TensorView& kv_lens,
-                              std::int64_t requests, const TensorView& cache, Argument q);
+                              int64_t requests, const TensorView& cache, Argument q);
 
-int splits_of(std::optional<std::int64_t> num_splits);
+int splits_of(std::optional<int64_t> num_splits);
 
 // Leaves out the table's ids and lengths. With no `page_ids`, a request has one page.
 PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
@@ -41,7 +41,7 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
 // are always made on the CPU, and on a GPU if the settings ask for them.
 
 // The table is on the host. `user` is what needs the keys.
-void require_pages(const kernels::PageTable& table, std::int64_t row, kernels::Range keys,
+void require_pages(const kernels::PageTable& table, int64_t row, kernels::Range keys,
                    const char* user);
 
 void check_requests(const PagedProblem& problem, const TensorView& page_table,
@@ -84,8 +84,12 @@ struct PagedAttention {
   PagedProblem validate();
   void check_values(const PagedProblem& problem, const Execution& execution) const;
   static std::string describe(const PagedProblem& problem);
-  void cpu(const PagedProblem& problem) const;
-  void gpu(const PagedProblem& problem, gpu::Launches& launches) const;
+  void cpu(const PagedProblem& problem) const {
+    cpu::paged_attention(problem, results.batched(batching()));
+  }
+  void gpu(const PagedProblem& problem, gpu::Launches& launches) const {
+    gpu::paged_attention(problem, results.batched(batching()), launches);
+  }
 };
 
 struct AppendKv {
@@ -105,8 +109,10 @@ struct AppendKv {
 
   AppendProblem validate() const;
   void check_values(const AppendProblem& problem, const Execution& execution) const;
-  void cpu(const AppendProblem& problem) const;
-  void gpu(const AppendProblem& problem, gpu::Launches& launches) const;
+  void cpu(const AppendProblem& problem) const { cpu::append_kv(problem); }
+  void gpu(const AppendProblem& problem, gpu::Launches& launches) const {
+    gpu::append_kv(problem, launches);
+  }
 };
 
 }  // namespace truetile::ops

@@ -8,8 +8,6 @@
 namespace truetile::gpu {
 namespace {
 
-using std::int64_t;
-
 class PagedCheck {
  public:
   PagedCheck(const PagedVariant& variant, const PagedCase& each, bool latent)
@@ -62,9 +60,9 @@ class PagedCheck {
   // Pages are handed out backwards, and the slots that no request uses stay NaN.
   void fill_cache() {
     const int size = case_.page_size;
-    table_width_ = kernels::ceil_div(std::ranges::max(case_.lengths), size) + 1;
+    table_width_ = ceil_div(std::ranges::max(case_.lengths), size) + 1;
     int pages = 1;
-    for (const int length : case_.lengths) pages += kernels::ceil_div(length, size);
+    for (const int length : case_.lengths) pages += ceil_div(length, size);
     const DType dtype = variant_.fp8_cache ? DType::float8_e4m3fn : variant_.dtype;
     k_ = check_.add(dtype, {pages, size, kv_heads_, q_.view.shape[3]});
     v_ = latent_ ? k_ : check_.add(dtype, {pages, size, kv_heads_, variant_.value_dim});

@@ -12,8 +12,6 @@ void paged_attention(const PagedProblem& problem, const AttentionOutputs& output
          outputs);
 }
 
-using std::int64_t;
-
 void append_token(const AppendedRows& part, int64_t request, TokenIndex from, TokenIndex to,
                   const std::function<void(std::span<float>)>& change) {
   std::vector<float> row(part.rows.shape[3]);

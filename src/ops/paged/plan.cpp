@@ -10,44 +10,19 @@ namespace {
 
 using kernels::FastDivmod;
 using kernels::PagedRequest;
-using std::int64_t;
 
-constexpr int kOverheadKeys = 128;  // that take as long as starting a work tile
-constexpr int64_t kMostStreamKRequests =
-    256;  // beyond them the scheduler is level, and starts sooner
+constexpr int kOverheadKeys = 128;             // that take as long as starting a work tile
+constexpr int64_t kMostStreamKRequests = 256;  // beyond, the scheduler is level and starts sooner
 constexpr int64_t kMostStreamKBlocks = 1 << 30;
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
-
-void launch_append(const AppendProblem& problem, Launches& launches);
-
-std::string check_append_kv(Launches& launches) {
-  return check_append(on_gpu(launches),
-                      [&](const AppendProblem& problem) { launch_append(problem, launches); });
-}
 
 const AuxiliaryKernel kSchedulePaged({"schedule_paged", "paged/schedule.cuh", "SchedulePaged",
                                       "SchedulePagedParams", kernels::kScheduleThreads});
 const AuxiliaryKernel kMergeSplits({"merge_splits", "paged/merge_splits.cuh", "MergeSplits",
                                     "MergeSplitsParams", kernels::kMergeSplitsThreads});
 const AuxiliaryKernel kAppendKv({"append_kv", "paged/cache_write.cuh", "AppendKv", "AppendParams",
-                                 kernels::kAppendThreads, check_append_kv});
-
-void launch_append(const AppendProblem& problem, Launches& launches) {
-  constexpr int kCtasPerSm = 16;
-  kernels::AppendParams params = {.k = appended_side(problem.k),
-                                  .v = appended_side(problem.v),
-                                  .slots = problem.slots,
-                                  .pool_slots = problem.pages() * problem.page_size(),
-                                  .page_size = problem.page_size(),
-                                  .kv_heads = static_cast<int>(problem.k.rows.shape[2])};
-  const int tokens = static_cast<int>(problem.tokens());
-  for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
-    params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
-    const int ctas = std::min(params.tokens.size(), kCtasPerSm * launches.sms());
-    launches.launch(kAppendKv, {ctas}, params);
-  }
-}
+                                 kernels::kAppendThreads, check_on_gpu<check_append, append_kv>});
 
 // The scratch of one call, which is one allocation.
 struct Workspace {
@@ -63,7 +38,7 @@ struct Workspace {
     const auto for_each_part = [&](auto visit) {
       // First, so that its lines are aligned.
       visit(partial_out,
-            kernels::partial_offset(kernels::round_up<int64_t>(division.partial_rows, 2),
+            kernels::partial_offset(round_up<int64_t>(division.partial_rows, 2),
                                     static_cast<int>(problem.attention.shape.value_dim)));
       visit(totals, 1);
       visit(unsorted, requests);
@@ -100,7 +75,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
 
   if (problem.num_splits > 0) {
     const int64_t split = problem.requests * shape.kv_heads * std::min<int64_t>(decode_rows, rows);
-    const int64_t blocks = kernels::ceil_div<int64_t>(shape.keys, tile.block_keys);
+    const int64_t blocks = ceil_div<int64_t>(shape.keys, tile.block_keys);
     const int64_t splits = std::min<int64_t>(problem.num_splits, blocks);
     division.merged_rows = splits <= 1 ? 0 : std::min(all_rows, split);
     division.partial_rows = division.merged_rows * splits;
@@ -112,7 +87,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
   }
 
   const int64_t team_size =
-      std::max<int64_t>(kernels::ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
+      std::max<int64_t>(ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
   const int64_t teams = workers / team_size;
   const bool few_idle = workers % team_size <= workers / 16;
   const bool countable =
@@ -154,7 +129,7 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
                                         Launches& launches) {
   const AttentionShape& shape = problem.attention.shape;
   const Workspace workspace(problem, division, launches);
-  const int overhead = kernels::ceil_div(kOverheadKeys, division.tile.block_keys);
+  const int overhead = ceil_div(kOverheadKeys, division.tile.block_keys);
   const int64_t requests = std::max<int64_t>(problem.requests, 1);
   const int teams = std::max(division.teams, 1);
   const kernels::PageTable& table = problem.table;
@@ -178,7 +153,7 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
       .teams = FastDivmod(teams),
       .team_size = FastDivmod(division.team_size),
       .teams_per_request = FastDivmod(std::max<int64_t>(teams / requests, 1)),
-      .requests_per_team = FastDivmod(kernels::ceil_div<int64_t>(requests, teams)),
+      .requests_per_team = FastDivmod(ceil_div<int64_t>(requests, teams)),
       .fixed_splits = problem.num_splits,
       .most_split_rows = division.most_split_rows,
       .unsorted = workspace.unsorted,
@@ -228,10 +203,9 @@ void merge_splits(const kernels::PagedResults& results, const PagedDivision& div
   const int64_t most_ctas = kCtasPerSm * division.workers * division.tile.cluster_size;
   const bool narrow = division.has_many_splits;
   const kernels::MergeSplitsParams params = {
-      results, narrow,
-      FastDivmod(kernels::ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
+      results, narrow, FastDivmod(ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
   const auto ctas =
-      kernels::ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
+      ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
   launches.launch(kMergeSplits, {std::min(ctas, most_ctas)}, params,
                   "combines the parts of split requests");
 }
@@ -280,7 +254,20 @@ void append_kv(const AppendProblem& problem, Launches& launches) {
     fail<Unsupported>(
         "k_cache has dtype float32; on a GPU float16, bfloat16 and float8_e4m3fn are accepted");
   }
-  if (problem.k.rows.size() > 0) launch_append(problem, launches);
+  if (problem.k.rows.size() == 0) return;
+  constexpr int kCtasPerSm = 16;
+  kernels::AppendParams params = {.k = appended_side(problem.k),
+                                  .v = appended_side(problem.v),
+                                  .slots = problem.slots,
+                                  .pool_slots = problem.pages() * problem.page_size(),
+                                  .page_size = problem.page_size(),
+                                  .kv_heads = static_cast<int>(problem.k.rows.shape[2])};
+  const int tokens = static_cast<int>(problem.tokens());
+  for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
+    params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
+    const int ctas = std::min(params.tokens.size(), kCtasPerSm * launches.sms());
+    launches.launch(kAppendKv, {ctas}, params);
+  }
 }
 
 void list_paged_auxiliary(KernelList& list) { list.add(kGather, kSchedulePaged, kMergeSplits); }

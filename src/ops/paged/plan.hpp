@@ -17,8 +17,8 @@ struct PagedDivision {
   bool has_many_splits;  // more than merge in one round trip, unless keys are few
 
   // The most rows that split requests can have, whatever the lengths.
-  std::int64_t merged_rows;
-  std::int64_t partial_rows;
+  int64_t merged_rows;
+  int64_t partial_rows;
 };
 
 // Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
@@ -89,7 +89,7 @@ void merge_splits(const kernels::PagedResults& results, const PagedDivision& div
 template <class Params>
 void launch_and_merge(const Kernel& kernel, const Params& params, const PagedDivision& division,
                       Launches& launches) {
-  launches.launch(kernel, {std::int64_t{division.workers} * division.tile.cluster_size}, params);
+  launches.launch(kernel, {int64_t{division.workers} * division.tile.cluster_size}, params);
   merge_splits(params.results, division, launches);
 }
 

@@ -18,7 +18,7 @@ struct PagedProblem {
   // Its shape has q's first two axes, and `most_keys` as keys. `band` and `packed` are not set.
   // ALiBi slopes are looked up by request.
   AttentionProblem attention;
-  std::int64_t requests = 0;  // at most 2^29, and so are all queries times heads
+  int64_t requests = 0;  // at most 2^29, and so are all queries times heads
   std::optional<kernels::IndexTable> query_offsets = {};  // not checked
   TensorView q;
   TensorView k;  // (pages, page_size, kv_heads, head_dim), with a last stride of 1
@@ -42,9 +42,9 @@ struct AppendProblem {
   AppendedRows v;
   kernels::IndexTable slots;  // not checked
 
-  std::int64_t tokens() const { return k.rows.shape[1]; }
-  std::int64_t pages() const { return k.cache.shape[0]; }
-  std::int64_t page_size() const { return k.cache.shape[1]; }
+  int64_t tokens() const { return k.rows.shape[1]; }
+  int64_t pages() const { return k.cache.shape[0]; }
+  int64_t page_size() const { return k.cache.shape[1]; }
 };
 
 }  // namespace truetile
@@ -56,12 +56,12 @@ void paged_attention(const PagedProblem& problem, const AttentionOutputs& output
 
 // Along the first two axes of a tensor or a cache.
 struct TokenIndex {
-  std::int64_t batch;
-  std::int64_t row;
+  int64_t batch;
+  int64_t row;
 };
 
 // `change` is applied to each head's row before its scale.
-void append_token(const AppendedRows& part, std::int64_t request, TokenIndex from, TokenIndex to,
+void append_token(const AppendedRows& part, int64_t request, TokenIndex from, TokenIndex to,
                   const std::function<void(std::span<float>)>& change = {});
 
 // The slots must be valid. Of two tokens with the same slot, the later one stays.

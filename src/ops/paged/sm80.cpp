@@ -76,7 +76,7 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
     return each.usual.head_dim >= shape.head_dim && each.usual.value_dim >= shape.value_dim;
   });
   // With fixed splits, the other requests must have no say in a request's kernel.
-  const std::int64_t rows = shape.batch * shape.queries * shape.heads / shape.kv_heads;
+  const int64_t rows = shape.batch * shape.queries * shape.heads / shape.kv_heads;
   const bool decodes =
       tiles.decode && problem.num_splits == 0 && rows <= problem.requests * tiles.decode->rows();
   ranking.add(paged(decodes ? *tiles.decode : tiles.usual, element_of(problem.attention.dtype),

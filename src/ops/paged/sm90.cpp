@@ -48,8 +48,8 @@ void add_map(kernels::CacheSide& side, const TensorView& cache, int tile_columns
   const int size = size_of(cache.dtype);
   const int panel_bytes = kernels::swizzle_bytes(tile_columns * size);
   // A row's panels are asked for far apart in time, and memory is faster with two at once.
-  const std::int64_t offsets = reinterpret_cast<std::intptr_t>(side.data) | side.page_bytes |
-                               side.slot_bytes | side.head_bytes | side.row_bytes;
+  const int64_t offsets = reinterpret_cast<std::intptr_t>(side.data) | side.page_bytes |
+                          side.slot_bytes | side.head_bytes | side.row_bytes;
   side.map = launches.tensor_map(cache, false, piece_rows, panel_bytes / size,
                                  {.in_pairs_of_lines = offsets % 256 == 0});
 }

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "base/checked.hpp"
+#include "base/integers.hpp"
 #include "base/text.hpp"
 
 namespace truetile::ops {
 namespace {
-
-using std::int64_t;
 
 // Only an empty or expanded tensor gets near it. Below it, padding a size cannot overflow.
 constexpr int64_t kMaxSize = int64_t{1} << 60;
@@ -88,10 +86,10 @@ Shape scales_shape(const char* name, Shape values, Format format, bool swizzled)
     fail(name, " has 1 axis; swizzled scales need rows, so 2 or more are accepted");
   }
   int64_t& blocks = values.from_end(0);
-  blocks = kernels::ceil_div<int64_t>(blocks, block_size(format));
+  blocks = ceil_div<int64_t>(blocks, block_size(format));
   if (swizzled) {
-    blocks = kernels::round_up<int64_t>(blocks, kernels::kSwizzleBlocks);
-    values.from_end(1) = kernels::round_up<int64_t>(values.from_end(1), kernels::kSwizzleRows);
+    blocks = round_up<int64_t>(blocks, kernels::kSwizzleBlocks);
+    values.from_end(1) = round_up<int64_t>(values.from_end(1), kernels::kSwizzleRows);
   }
   return values;
 }
@@ -116,7 +114,7 @@ TensorView as_bytes(TensorView tensor) {
   return with_rows(tensor);
 }
 
-std::vector<std::int64_t> to_vector(const Shape& shape) {
+std::vector<int64_t> to_vector(const Shape& shape) {
   return {shape.span().begin(), shape.span().end()};
 }
 
@@ -176,14 +174,6 @@ TensorView Quantize::validate() {
   }
   require_floats(input.name, x.dtype);
   return with_rows(x);
-}
-
-void Quantize::cpu(const TensorView& problem) const {
-  cpu::quantize(problem, out().tensor, rounding);
-}
-
-void Quantize::gpu(const TensorView& problem, gpu::Launches& launches) const {
-  gpu::quantize(problem, out().tensor, rounding, launches);
 }
 
 Quantized Dequantize::validate() {
@@ -264,7 +254,7 @@ Rounding parse_rounding(std::string_view name) {
   fail("rounding is '", name, "'; 'rceil' and 'floor' are accepted");
 }
 
-BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format format, bool swizzled) {
+BlockScaledStorage storage_for(std::span<const int64_t> shape, Format format, bool swizzled) {
   const ops::Shape values = ops::validate_shape("x", shape);
   return {.data_shape = ops::to_vector(ops::data_shape("x", values, format)),
           .scales_shape = ops::to_vector(ops::scales_shape("x", values, format, swizzled)),
@@ -273,7 +263,7 @@ BlockScaledStorage storage_for(std::span<const std::int64_t> shape, Format forma
           .needs_global_scale = format == Format::nvfp4};
 }
 
-std::vector<std::int64_t> value_shape(const BlockScaled& tensor) {
+std::vector<int64_t> value_shape(const BlockScaled& tensor) {
   return ops::to_vector(ops::validate(tensor).values);
 }
 

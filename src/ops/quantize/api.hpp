@@ -2,11 +2,6 @@
 // that back ends take.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <span>
-#include <string_view>
-
 #include "dispatch/operation.hpp"
 #include "ops/quantize/problem.hpp"
 #include "truetile/block_scaled.hpp"
@@ -47,8 +42,10 @@ struct Quantize {
 
   // The problem is x, as back ends take it.
   TensorView validate();
-  void cpu(const TensorView& problem) const;
-  void gpu(const TensorView& problem, gpu::Launches& launches) const;
+  void cpu(const TensorView& problem) const { cpu::quantize(problem, out().tensor, rounding); }
+  void gpu(const TensorView& problem, gpu::Launches& launches) const {
+    gpu::quantize(problem, out().tensor, rounding, launches);
+  }
 };
 
 struct Dequantize {

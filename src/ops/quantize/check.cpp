@@ -9,9 +9,6 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::round_up;
-using std::int64_t;
-
 constexpr int64_t kMatrices = 2;
 constexpr int64_t kMatrixRows = 163;  // a whole tile of swizzled scales, and part of one
 
@@ -60,7 +57,7 @@ std::string check_quantize_case(const Placement& place, const QuantizeCase& each
   CheckCase check(text(name_of(each.format), each.swizzled ? ", swizzled, " : ", linear, ",
                        each.dtype, ", ", each.columns, " columns"));
   const auto add_scales = [&](bool swizzled) {
-    const int64_t blocks = kernels::ceil_div<int64_t>(each.columns, block_size(each.format));
+    const int64_t blocks = ceil_div<int64_t>(each.columns, block_size(each.format));
     return check.add_bytes(
         DType::uint8,
         {kMatrices, round_up<int64_t>(kMatrixRows, swizzled ? kernels::kSwizzleRows : 1),

@@ -11,12 +11,10 @@
 namespace truetile::cpu {
 namespace {
 
-using kernels::ceil_div;
-using std::int64_t;
 using std::uint32_t;
 using std::uint8_t;
 
-// Converting an element takes about as long as this many FLOPs of a product.
+// Converting an element takes about as long as this many FLOPs of a GEMM.
 constexpr double kQuantizeFlopsPerElement = 64;
 constexpr int64_t kPieceColumns = 4096;
 constexpr int kLargestBlock = 32;

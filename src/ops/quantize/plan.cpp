@@ -9,27 +9,15 @@
 namespace truetile::gpu {
 namespace {
 
-using kernels::ceil_div;
 using kernels::kChunkColumns;
 using kernels::kSegmentColumns;
 using kernels::RowGroupGrid;
 using kernels::u8;
-using std::int64_t;
 
 template <DType kDType>
 std::string check_quantize_from(Launches& launches) {
   return check_quantize(on_gpu(launches), kDType,
                         [&](const auto&... call) { quantize(call..., launches); });
-}
-
-std::string check_dequantizing(Launches& launches) {
-  return check_dequantize(on_gpu(launches),
-                          [&](const auto&... call) { dequantize(call..., launches); });
-}
-
-std::string check_converting(Launches& launches) {
-  return check_convert_scales(on_gpu(launches),
-                              [&](const auto&... call) { convert_scales(call..., launches); });
 }
 
 constexpr const char* kQuantizeHeader = "quantize/quantize.cuh";
@@ -47,9 +35,10 @@ const AuxiliaryKernel kQuantizeFp32({"quantize_fp32", kQuantizeHeader, "Quantize
 const AuxiliaryKernel kGlobalScale({"global_scale", kQuantizeHeader, "GlobalScale",
                                     "GlobalScaleParams", kQuantizeThreads});
 const AuxiliaryKernel kDequantize({"dequantize", kQuantizeHeader, "Dequantize", "DequantizeParams",
-                                   kQuantizeThreads, check_dequantizing});
+                                   kQuantizeThreads, check_on_gpu<check_dequantize, dequantize>});
 const AuxiliaryKernel kConvertScales({"convert_scales", kQuantizeHeader, "ConvertScales",
-                                      "ConvertScalesParams", kQuantizeThreads, check_converting});
+                                      "ConvertScalesParams", kQuantizeThreads,
+                                      check_on_gpu<check_convert_scales, convert_scales>});
 
 const Kernel& quantize_kernel(DType dtype) {
   if (dtype == DType::float32) return kQuantizeFp32;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 
 #include "core/format.hpp"
@@ -18,11 +17,9 @@ struct Quantized {
   bool swizzled = false;
   float* global_scale = nullptr;  // on the tensors' device; 1 if null
 
-  std::int64_t rows() const { return data.shape[data.rank - 2]; }
-  std::int64_t columns() const { return data.shape[data.rank - 1] * elements_per_byte(format); }
-  std::int64_t blocks() const {
-    return kernels::ceil_div<std::int64_t>(columns(), block_size(format));
-  }
+  int64_t rows() const { return data.shape[data.rank - 2]; }
+  int64_t columns() const { return data.shape[data.rank - 1] * elements_per_byte(format); }
+  int64_t blocks() const { return ceil_div<int64_t>(columns(), block_size(format)); }
 };
 
 }  // namespace truetile
@@ -38,8 +35,8 @@ void quantize(const TensorView& x, const Quantized& out, Rounding rounding);
 void dequantize(const Quantized& tensor, const TensorView& out);
 
 // `count` values from one row of a tensor of rank 2, without the global scale.
-void dequantize_row(const Quantized& matrix, std::int64_t row, std::int64_t first_column,
-                    std::int64_t count, float* out);
+void dequantize_row(const Quantized& matrix, int64_t row, int64_t first_column, int64_t count,
+                    float* out);
 
 // `out` is uint8, in the layout that `tensor` does not have.
 void convert_scales(const Quantized& tensor, const TensorView& out);
