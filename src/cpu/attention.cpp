@@ -90,16 +90,6 @@ std::vector<Sequence> sequences_of(const PagedProblem& problem) {
   return sequences;
 }
 
-std::vector<Tile> tiles_of(std::span<const Sequence> sequences) {
-  std::vector<Tile> tiles;
-  for (const Sequence& sequence : sequences) {
-    for (int end = round_up(sequence.band.queries, kTileRows); end > 0; end -= kTileRows) {
-      tiles.push_back({&sequence, sequence.band.existing({end - kTileRows, end})});
-    }
-  }
-  return tiles;
-}
-
 double visible_pairs(std::span<const Sequence> sequences) {
   double pairs = 0;
   for (const Sequence& sequence : sequences) {

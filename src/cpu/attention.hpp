@@ -38,28 +38,25 @@ std::vector<Sequence> sequences_of(const AttentionProblem& problem);
 // Every query is in exactly one. Their keys are found through the page table, by `index`.
 std::vector<Sequence> sequences_of(const PagedProblem& problem);
 
-// Up to kTileRows queries of a sequence.
-struct Tile {
-  const Sequence* sequence;
-  kernels::Range rows;
-};
-
-// Each sequence's last tile comes first, since a causal mask gives it the most work.
-std::vector<Tile> tiles_of(std::span<const Sequence> sequences);
-
 double visible_pairs(std::span<const Sequence> sequences);
 
-// Gives each thread a Worker(arguments...), and calls run(sequence, head, rows) for every tile.
+// Gives each thread a Worker(arguments...), and calls run(sequence, head, rows) for every tile of
+// up to kTileRows queries.
 template <class Worker, class... Arguments>
 void for_each_tile(std::span<const Sequence> sequences, int64_t heads, double flops,
                    Arguments&... arguments) {
-  const std::vector<Tile> tiles = tiles_of(sequences);
+  std::vector<std::pair<const Sequence*, kernels::Range>> tiles;
+  for (const Sequence& sequence : sequences) {
+    // The last tile comes first, since a causal mask gives it the most work.
+    for (int end = round_up(sequence.band.queries, kTileRows); end > 0; end -= kTileRows)
+      tiles.emplace_back(&sequence, sequence.band.existing({end - kTileRows, end}));
+  }
   const int64_t count = std::ssize(tiles);
   run_workers(heads * count, flops, [&](TaskQueue& queue) {
     const auto worker = std::make_unique<Worker>(arguments...);
     while (const auto task = queue.next()) {
-      const Tile& tile = tiles[*task % count];
-      worker->run(*tile.sequence, *task / count, tile.rows);
+      const auto& [sequence, rows] = tiles[*task % count];
+      worker->run(*sequence, *task / count, rows);
     }
   });
 }

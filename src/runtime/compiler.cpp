@@ -53,6 +53,49 @@ std::vector<const char*> c_strings(const auto& strings) {
   return pointers;
 }
 
+template <class... Arguments>
+int call(const SharedLibrary& nvrtc, const std::string& function, Arguments... arguments) {
+  return reinterpret_cast<int (*)(Arguments...)>(nvrtc.address_of(function.c_str()))(arguments...);
+}
+
+std::string fetch(const SharedLibrary& nvrtc, void* program, const std::string& what) {
+  std::size_t size = 0;
+  int status = call(nvrtc, text("nvrtcGet", what, "Size"), program, &size);
+  std::string bytes(size, '\0');
+  if (status == 0) status = call(nvrtc, text("nvrtcGet", what), program, bytes.data());
+  if (status != 0) fail<CompileError>("nvrtcGet", what, " failed with NVRTC error ", status);
+  return bytes;
+}
+
+Compiled run_nvrtc(const SharedLibrary& nvrtc, const Program& program, const std::string& output) {
+  const auto names = c_strings(std::views::keys(sources()));
+  const auto texts = c_strings(std::views::values(sources()));
+  const auto flags = c_strings(program.flags);
+
+  void* handle = nullptr;
+  int status = call(nvrtc, "nvrtcCreateProgram", &handle, program.source.c_str(), "kernel.cu",
+                    static_cast<int>(names.size()), texts.data(), names.data());
+  if (status != 0) fail<CompileError>("nvrtcCreateProgram failed with NVRTC error ", status);
+  const auto destroy = [&](void* created) { call(nvrtc, "nvrtcDestroyProgram", &created); };
+  const std::unique_ptr<void, decltype(destroy)> owner(handle, destroy);
+
+  status = call(nvrtc, "nvrtcCompileProgram", handle, static_cast<int>(flags.size()), flags.data());
+  std::string log = fetch(nvrtc, handle, "ProgramLog");
+  std::erase(log, '\0');
+  if (status != 0) fail<CompileError>("NVRTC error ", status, "\n", log);
+  return {fetch(nvrtc, handle, output), log};
+}
+
+// nvrtcVersion leaves out the build number, which only the header of generated PTX gives.
+std::string ask_version(const SharedLibrary& nvrtc) {
+  const std::string ptx = run_nvrtc(nvrtc, {}, "PTX").image;
+  constexpr std::string_view kMarker = ", V";
+  const std::size_t marker = ptx.find(kMarker);
+  if (marker == std::string::npos) fail<Unsupported>(nvrtc.path(), " does not report its version");
+  const std::size_t start = marker + kMarker.size();
+  return ptx.substr(start, ptx.find_first_not_of("0123456789.", start) - start);
+}
+
 }  // namespace
 
 const Compiler& Compiler::get() {
@@ -72,59 +115,19 @@ Compiler::Compiler(SharedLibrary library) : library_(std::move(library)) {
   const std::string identity =
       text(fs::canonical(path(), unreadable), " ", fs::file_size(path(), unreadable), " ",
            fs::last_write_time(path(), unreadable).time_since_epoch().count());
-  version_ =
-      DiskCache::shared().get_or_make("nvrtc.version", identity, [&] { return ask_version(); });
+  version_ = DiskCache::shared().get_or_make("nvrtc.version", identity,
+                                             [&] { return ask_version(library_); });
 }
 
-template <class... Arguments>
-int Compiler::call(const std::string& function, Arguments... arguments) const {
-  return reinterpret_cast<int (*)(Arguments...)>(library_.address_of(function.c_str()))(
-      arguments...);
-}
-
-std::string Compiler::fetch(void* program, const std::string& what) const {
-  std::size_t size = 0;
-  int status = call(text("nvrtcGet", what, "Size"), program, &size);
-  std::string bytes(size, '\0');
-  if (status == 0) status = call(text("nvrtcGet", what), program, bytes.data());
-  if (status != 0) fail<CompileError>("nvrtcGet", what, " failed with NVRTC error ", status);
-  return bytes;
-}
-
-Compiled Compiler::run(const Program& program, const std::string& output) const {
-  const auto names = c_strings(std::views::keys(sources()));
-  const auto texts = c_strings(std::views::values(sources()));
-  const auto flags = c_strings(program.flags);
-
-  void* handle = nullptr;
-  int status = call("nvrtcCreateProgram", &handle, program.source.c_str(), "kernel.cu",
-                    static_cast<int>(names.size()), texts.data(), names.data());
-  if (status != 0) fail<CompileError>("nvrtcCreateProgram failed with NVRTC error ", status);
-  const auto destroy = [this](void* created) { call("nvrtcDestroyProgram", &created); };
-  const std::unique_ptr<void, decltype(destroy)> owner(handle, destroy);
-
-  status = call("nvrtcCompileProgram", handle, static_cast<int>(flags.size()), flags.data());
-  std::string log = fetch(handle, "ProgramLog");
-  std::erase(log, '\0');
-  if (status != 0) fail<CompileError>("NVRTC error ", status, "\n", log);
-  return {fetch(handle, output), log};
-}
-
-// nvrtcVersion leaves out the build number, which only the header of generated PTX gives.
-std::string Compiler::ask_version() const {
-  const std::string ptx = run({}, "PTX").image;
-  constexpr std::string_view kMarker = ", V";
-  const std::size_t marker = ptx.find(kMarker);
-  if (marker == std::string::npos) fail<Unsupported>(path(), " does not report its version");
-  const std::size_t start = marker + kMarker.size();
-  return ptx.substr(start, ptx.find_first_not_of("0123456789.", start) - start);
+Compiled Compiler::compile(const Program& program) const {
+  return run_nvrtc(library_, program, program.ptx ? "PTX" : "CUBIN");
 }
 
 std::vector<int> Compiler::architectures() const {
   int count = 0;
-  int status = call("nvrtcGetNumSupportedArchs", &count);
+  int status = call(library_, "nvrtcGetNumSupportedArchs", &count);
   std::vector<int> known(count);
-  if (status == 0) status = call("nvrtcGetSupportedArchs", known.data());
+  if (status == 0) status = call(library_, "nvrtcGetSupportedArchs", known.data());
   if (status != 0) fail<Unsupported>(path(), " does not report its architectures");
   return known;
 }

@@ -44,19 +44,10 @@ class Compiler {
   // In rising order.
   std::vector<int> architectures() const;
 
-  Compiled compile(const Program& program) const {
-    return run(program, program.ptx ? "PTX" : "CUBIN");
-  }
+  Compiled compile(const Program& program) const;
 
  private:
   explicit Compiler(SharedLibrary library);
-
-  template <class... Arguments>
-  int call(const std::string& function, Arguments... arguments) const;
-
-  std::string fetch(void* program, const std::string& what) const;
-  Compiled run(const Program& program, const std::string& output) const;
-  std::string ask_version() const;
 
   SharedLibrary library_;
   std::string version_;

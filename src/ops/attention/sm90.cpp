@@ -159,27 +159,21 @@ class Backward final : public BackwardKernel {
         config(config) {}
 
   KernelSpec spec() const override {
-    struct Names {
-      const char* kernel;
-      const char* file;
-      const char* type;
-    };
-    constexpr std::array<Names, 4> kNamesOfPass = {{{"dq", "dq", "Dq"},
-                                                    {"dkdv", "dkdv", "Dkdv"},
-                                                    {"dkdv", "dkdv_by_role", "DkdvByRole"},
-                                                    {"fused", "fused", "Fused"}}};
-    const Names& names = kNamesOfPass[static_cast<int>(config.pass)];
-    return {
-        .name = text("sm90_attention_backward_", names.kernel, "_", short_name(config.element),
-                     "_d", config.head_dim, "_v", config.value_dim, "_", config.cta_rows(), "x",
-                     config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
-                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
-        .header = text("attention/sm90_backward_", names.file, ".cuh"),
-        .type = text("sm90::Backward", names.type, "<sm90::BackwardConfig", source_of(config), ">"),
-        .params = "sm90::BackwardParams",
-        .threads = config.threads(),
-        .shared_bytes = config.shared_bytes(),
-        .cluster_size = config.cluster_size};
+    using Names = std::array<const char*, 3>;
+    constexpr std::array kNamesOfPass = {Names{"dq", "dq", "Dq"}, Names{"dkdv", "dkdv", "Dkdv"},
+                                         Names{"dkdv", "dkdv_by_role", "DkdvByRole"},
+                                         Names{"fused", "fused", "Fused"}};
+    const auto [kernel, file, type] = kNamesOfPass[static_cast<int>(config.pass)];
+    return {.name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
+                         config.head_dim, "_v", config.value_dim, "_", config.cta_rows(), "x",
+                         config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
+                         config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
+            .header = text("attention/sm90_backward_", file, ".cuh"),
+            .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
+            .params = "sm90::BackwardParams",
+            .threads = config.threads(),
+            .shared_bytes = config.shared_bytes(),
+            .cluster_size = config.cluster_size};
   }
 
   void launch(const BackwardCall& call, Launches& launches) const override {

@@ -10,10 +10,7 @@
 namespace truetile::ops {
 namespace {
 
-struct Matrix {
-  int64_t rows;
-  int64_t columns;
-};
+using Matrix = std::array<int64_t, 2>;  // its rows and columns
 
 Matrix validate_matrix(const char* name, std::span<const int64_t> shape, const char* axes) {
   if (shape.size() != 2) fail(name, " has shape ", shape, "; ", axes, " is accepted");
@@ -46,9 +43,9 @@ Matrix validate_a(const TensorView& a, ScaledMmProblem& problem) {
   return validate_matrix("a", shape_of(a), "(M, K)");
 }
 
-void require_depth(const ScaledMmProblem& problem, Matrix a) {
-  if (a.columns != problem.k) {
-    fail("a has shape (", a.rows, ", ", a.columns, "); (M, K) = (", a.rows, ", ", problem.k,
+void require_depth(const ScaledMmProblem& problem, int64_t columns) {
+  if (columns != problem.k) {
+    fail("a has shape (", problem.m, ", ", columns, "); (M, K) = (", problem.m, ", ", problem.k,
          ") is accepted, since b has shape (", problem.n, ", ", problem.k, ")");
   }
   const Quantized* quantized = problem.quantized_a();
@@ -98,12 +95,12 @@ int64_t bytes_of(const TensorView& matrix) { return matrix.size() * size_of(matr
 
 ScaledMmProblem ScaledMm::validate() {
   const auto [quantized, values] = ops::validate(inputs.b, kPartsOfB);
-  const Matrix b = validate_matrix("b", values.span(), "(N, K)");
-  ScaledMmProblem problem = {.n = b.rows, .k = b.columns, .b = quantized};
-  const Matrix a =
+  const auto [n, k] = validate_matrix("b", values.span(), "(N, K)");
+  ScaledMmProblem problem = {.n = n, .k = k, .b = quantized};
+  const auto [m, columns] =
       std::visit([&](const auto& held) { return validate_a(held, problem); }, inputs.a);
-  problem.m = a.rows;
-  require_depth(problem, a);
+  problem.m = m;
+  require_depth(problem, columns);
   validate_options(options, problem);
   const DType dtype = out.view ? out.view->dtype : out_dtype.value_or(DType::bfloat16);
   out.expect({{problem.m, problem.n}, "(M, N)", dtype}, {"b.data", inputs.b.data});

@@ -44,21 +44,17 @@ class HopperGemm final : public GemmKernel {
 
   // The size of a cluster is given at launch, since it may be the number of splits of K.
   KernelSpec spec() const override {
-    struct Names {
-      const char* name;
-      const char* type;
-      const char* params;
-    };
-    constexpr std::array<Names, 3> kNamesOfGemm = {{{"skinny", "SkinnyGemm", "SkinnyParams"},
-                                                    {"wide", "WideGemm", "GemmParams"},
-                                                    {"fp8", "Fp8Gemm", "GemmParams"}}};
-    const Names& names = kNamesOfGemm[static_cast<std::size_t>(config.kernel)];
-    return {.name = text("sm90_gemm_", names.name,
+    using Names = std::array<const char*, 3>;
+    constexpr std::array kNamesOfGemm = {Names{"skinny", "SkinnyGemm", "SkinnyParams"},
+                                         Names{"wide", "WideGemm", "GemmParams"},
+                                         Names{"fp8", "Fp8Gemm", "GemmParams"}};
+    const auto [name, type, params] = kNamesOfGemm[static_cast<std::size_t>(config.kernel)];
+    return {.name = text("sm90_gemm_", name,
                          config.kernel == Gemm::fp8 ? "" : text("_", name_of(config.format)), "_m",
                          config.tokens, config.cluster_size == 2 ? "_2cta" : ""),
-            .header = text("gemm/sm90_", names.name, ".cuh"),
-            .type = text("sm90::", names.type, "<sm90::GemmConfig", source_of(config), ">"),
-            .params = text("sm90::", names.params),
+            .header = text("gemm/sm90_", name, ".cuh"),
+            .type = text("sm90::", type, "<sm90::GemmConfig", source_of(config), ">"),
+            .params = text("sm90::", params),
             .threads = config.threads(),
             .shared_bytes = config.shared_bytes()};
   }

@@ -62,9 +62,8 @@ std::string check_merge_case(const Placement& place, const MergeCase& each,
       // The bits of the row's index make every subset of the parts absent, with NaN for output.
       if (slot < kParts && (row >> slot & 1) != 0) {
         const int64_t batch = row / (kQueries * kHeads);
-        lse.data<float>(
-            check.base())[(batch * kHeads + row % kHeads) * kQueries + row / kHeads % kQueries] =
-            -INFINITY;
+        const int64_t place = (batch * kHeads + row % kHeads) * kQueries + row / kHeads % kQueries;
+        lse.data<float>(check.base())[place] = -INFINITY;
       } else {
         check.draw(out, row * row_size, row_size);
       }

@@ -53,13 +53,6 @@ void require_queries(const MlaInputs& inputs) {
   }
 }
 
-kernels::CacheFactor kv_factor(const CacheScale& scale, Argument cache) {
-  if (const auto* const tensor = std::get_if<TensorView>(&scale)) {
-    require_one_element({"kv_scale", *tensor});
-  }
-  return cache_factor("kv_scale", scale, cache);
-}
-
 }  // namespace
 
 MlaProblem MlaDecode::validate() {
@@ -87,7 +80,9 @@ MlaProblem MlaDecode::validate() {
   const TensorView keys = with_axis(cache_in_place(cache), 2);
   TensorView values = keys;
   values.shape[3] = kMlaLatentDim;
-  const kernels::CacheFactor factor = kv_factor(inputs.kv_scale, cache);
+  if (const auto* const scale = std::get_if<TensorView>(&inputs.kv_scale))
+    require_one_element({"kv_scale", *scale});
+  const kernels::CacheFactor factor = cache_factor("kv_scale", inputs.kv_scale, cache);
   const MlaProblem problem = {
       {.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = options.scale}),
        .requests = shape.batch,

@@ -16,6 +16,8 @@ constexpr int64_t kMostPages = std::numeric_limits<int>::max();
 constexpr int kRowAlignment = 16;  // in bytes, on a GPU
 
 constexpr const char* kTableAxes = "(requests, max_pages)";
+constexpr const char* kKeyCacheAxes = "(pages, page_size, kv_heads, head_dim)";
+constexpr const char* kValueCacheAxes = "(pages, page_size, kv_heads, value_dim)";
 
 void require_aligned_rows(Argument cache) {
   const auto& [name, view] = cache;
@@ -36,9 +38,6 @@ void require_aligned_rows(Argument cache) {
     }
   }
 }
-
-constexpr const char* kKeyCacheAxes = "(pages, page_size, kv_heads, head_dim)";
-constexpr const char* kValueCacheAxes = "(pages, page_size, kv_heads, value_dim)";
 
 // All but the layout and the dims. `first` is the call's first argument.
 void require_caches(Argument k, Argument v, Argument first) {
@@ -78,17 +77,6 @@ AppendedRows appended_rows(Argument rows, int64_t tokens, const char* axes, Argu
          "; positive multiples of 8 are accepted as the dim, and 1 to 2^29 / dim heads");
   }
   return {Batching{.packed = true}.batched(rows.view), cache_in_place(cache), scale};
-}
-
-void check_request(const kernels::PageTable& table, int64_t request, int64_t queries,
-                   kernels::Reach reach) {
-  const int64_t length = table.lengths[request];
-  if (length < 0 || length > table.most_keys) {
-    fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
-         " is accepted, which is what a row of page_table has room for");
-  }
-  const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length), reach);
-  require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
 }
 
 }  // namespace
@@ -242,7 +230,14 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
   const kernels::IndexTable starts = last_axis(offsets.view());
   for (int64_t request = 0; request < problem.requests; ++request) {
     const int64_t queries = cu_seqlens_q ? starts[request + 1] - starts[request] : rows;
-    check_request(table, request, queries, problem.attention.reach);
+    const int64_t length = table.lengths[request];
+    if (length < 0 || length > table.most_keys) {
+      fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
+           " is accepted, which is what a row of page_table has room for");
+    }
+    const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length),
+                                        problem.attention.reach);
+    require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
   }
 }
 
