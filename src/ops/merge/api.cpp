@@ -1,7 +1,6 @@
 #include "ops/merge/api.hpp"
 
 #include "base/text.hpp"
-#include "ops/merge/problem.hpp"
 
 namespace truetile::ops {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "dispatch/operation.hpp"
-#include "truetile/merge.hpp"
+#include "ops/merge/problem.hpp"
 
 namespace truetile::ops {
 
