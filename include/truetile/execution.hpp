@@ -15,6 +15,7 @@ struct Settings {
   TwoCta two_cta = TwoCta::automatic;
   Kernels kernels = Kernels::automatic;
   bool check_indices = false;  ///< wait for the GPU, to refuse bad offsets instead of writing NaN
+  int sm_margin = 0;           ///< SMs to leave to other kernels, such as those of a collective
 
   /// From TRUETILE_2CTA, FA_DISABLE_2CTA, TRUETILE_KERNELS and TRUETILE_CHECK_INDICES, which are
   /// read once.

@@ -4,6 +4,8 @@ from contextvars import ContextVar
 from typing import Any, Literal
 
 from truetile import _core
+from truetile._values import to_scalar
+from truetile.errors import InvalidArgument
 
 # None stands for the settings of the environment.
 settings: ContextVar[_core.Settings | None] = ContextVar("truetile_settings", default=None)
@@ -25,13 +27,18 @@ def config(
     *,
     two_cta: Literal["auto", "on", "off"] | None = None,
     kernels: Literal["auto", "portable"] | None = None,
+    sm_margin: int | None = None,
 ) -> Iterator[None]:
     """Override the planner inside a `with` block, for this thread or asyncio task alone.
 
     `two_cta` forces two-block clusters on or off, and `kernels` picks the kernel family.
+    `sm_margin` leaves that many SMs to other kernels, such as those of a collective.
     A setting that is left out keeps its value.
     """
-    token = settings.set(_core.change_settings(settings.get(), two_cta, kernels))
+    margin = to_scalar("sm_margin", sm_margin)
+    if margin is not None and (type(margin) is not int or not 0 <= margin < 2**31):
+        raise InvalidArgument(f"sm_margin is {sm_margin!r}; a number of SMs from 0 up is accepted")
+    token = settings.set(_core.change_settings(settings.get(), two_cta, kernels, margin))
     try:
         yield
     finally:

@@ -8,8 +8,8 @@ from truetile._formats import Parts
 FIELDS: Final[dict[str, dict[str, str]]]
 
 class Settings: ...
-def change_settings(base: object | None, two_cta: object | None,
-    kernels: object | None) -> Settings: ...
+def change_settings(base: object | None, two_cta: object | None, kernels: object | None,
+    sm_margin: int | None) -> Settings: ...
 class Plan:
     problem: str
     target: str

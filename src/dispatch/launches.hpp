@@ -23,7 +23,7 @@ class Launches {
  public:
   // Runs on the stream.
   Launches(runtime::Stream& stream, const Settings& settings)
-      : target_(target_of(stream.gpu())),
+      : target_(without_margin(target_of(stream.gpu()), settings.sm_margin)),
         settings_(settings),
         stream_(&stream),
         gpu_(&stream.gpu()) {}
@@ -40,20 +40,22 @@ class Launches {
 
   // Records. With a `gpu`, the plan is for that very one, and leaves out kernels that it refused.
   Launches(Plan& plan, const Target& target, const Settings& settings, const runtime::Gpu* gpu)
-      : target_(target), settings_(settings), gpu_(gpu), plan_(&plan) {}
+      : target_(without_margin(target, settings.sm_margin)),
+        settings_(settings),
+        gpu_(gpu),
+        plan_(&plan) {}
 
   const Target& target() const { return target_; }
   const Settings& settings() const { return settings_; }
   int sms() const { return target_.sms; }
   bool records() const { return plan_ != nullptr; }
+  bool is_self_check() const { return !records() && stream_->is_self_check(); }
   runtime::Stream& stream() const { return *stream_; }  // unless it records
 
   // A self-check plans for a small GPU, so that each CTA works through several tiles, and sums
   // in short parts, so that small problems have several.
   void plan_for(int sms) { target_.sms = sms; }
-  kernels::u32 part_steps() const {
-    return !records() && stream_->is_self_check() ? 16 : kernels::kPartSteps;
-  }
+  kernels::u32 part_steps() const { return is_self_check() ? 16 : kernels::kPartSteps; }
 
   // Each of `families`, best first, adds its kernels.
   template <class Interface>
@@ -106,6 +108,9 @@ class Launches {
   template <class Params>
   void launch(const Kernel& kernel, Grid grid, Params params, const char* job = "") {
     if (records()) return note(kernel, job);
+    // A kernel that started early would wait on the very SMs that are to stay free.
+    if (settings_.sm_margin > 0 && !is_self_check())
+      grid.start = runtime::Kernel::Start::after_previous;
     loaded(kernel).launch(*stream_, grid.ctas, &params, grid.start, grid.cluster_size);
   }
 

@@ -139,6 +139,16 @@ Target target_of(const runtime::Gpu& gpu) {
   return target;
 }
 
+Target without_margin(Target target, int sm_margin) {
+  const int most = std::max(target.sms - 2, 0);  // a cluster needs two
+  if (sm_margin < 0 || sm_margin > most) {
+    fail("sm_margin is ", sm_margin, "; the GPU has ", target.sms, " SMs, so from 0 to ", most,
+         " is accepted");
+  }
+  target.sms -= sm_margin;
+  return target;
+}
+
 Target imagined_target(const TargetOverride& wanted, const runtime::Gpu* gpu) {
   Target target;
   if (gpu != nullptr) {

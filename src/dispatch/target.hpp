@@ -58,6 +58,9 @@ CompilerVersion require_compiler(const std::string& version, const std::string& 
 // Likewise if the GPU or the compiler is too old, or the driver is for the compiler.
 Target target_of(const runtime::Gpu& gpu);
 
+// As it is seen by a call that leaves `sm_margin` SMs to other kernels.
+Target without_margin(Target target, int sm_margin);
+
 // What `wanted` leaves out comes from the GPU, without which it must name an architecture.
 Target imagined_target(const TargetOverride& wanted, const runtime::Gpu* gpu);
 

@@ -91,7 +91,7 @@ int cuLaunchKernelEx(const truetile::runtime::LaunchConfig* config, const Functi
   const bool early = std::any_of(
       config->attributes, config->attributes + config->attribute_count,
       [](const auto& each) { return each.id == each.kProgrammaticStreamSerialization; });
-  std::printf("launch %s %s %s\n", function->name.c_str(), function->code.c_str(),
+  std::printf("%u %s %s %s\n", config->grid[0], function->name.c_str(), function->code.c_str(),
               early ? "early" : "late");
   std::fflush(stdout);
   last_kernel = function->name;

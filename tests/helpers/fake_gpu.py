@@ -86,11 +86,12 @@ def kernel_of(entry):
 
 
 def report_of(process):
-    """The errors and warnings of the calls, and the last launch as (kernel, code, start)."""
+    """The calls' errors and warnings, the last launch as (kernel, code, start), and its CTAs."""
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
     *launches, report = output.splitlines()
-    return json.loads(report) | {"launch": tuple(launches[-1].split()[1:]) if launches else None}
+    ctas, *launch = launches[-1].split() if launches else [0]
+    return json.loads(report) | {"launch": tuple(launch) or None, "ctas": int(ctas)}
 
 
 class GpuArray(np.ndarray):
@@ -130,6 +131,12 @@ def attention():
     tt.attention(q, q, q)
 
 
+def many_tiles():
+    q = zeros(1, 300, 100, 64)
+    with tt.config(sm_margin=int(os.environ["MARGIN"])):
+        tt.attention(q, q, q)
+
+
 def append_kv():
     rows = zeros(1, 2, 64)
     tt.append_kv(rows, rows, zeros(4, 16, 2, 64), zeros(4, 16, 2, 64), zeros(1, dtype=np.int32))
@@ -154,7 +161,7 @@ def race(operation):
 if __name__ == "__main__":
     sys.modules["torch"] = None  # slow to import, and it would talk to the fake driver
     _dispatch._backends[GpuArray] = Backend(GpuLibrary(np, GpuArray))
-    operations = {each.__name__: each for each in (attention, append_kv, scaled_mm)}
+    operations = {each.__name__: each for each in (attention, many_tiles, append_kv, scaled_mm)}
     if operation := operations.get(sys.argv[1]):
         print(json.dumps(race(operation)))
     elif sys.argv[1] == "mismatched":

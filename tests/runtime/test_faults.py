@@ -36,6 +36,12 @@ def hopper(fake_gpu, hopper_cache):
     return fake_gpu
 
 
+@pytest.mark.parametrize(("margin", "start"), [(0, "early"), (5, "late")])
+def test_a_margin_leaves_sms_free_of_this_kernel_and_of_the_next(hopper, margin, start):
+    report = hopper.call("many_tiles", MARGIN=margin, TRUETILE_2CTA="off", FAKE_MULTIPROCESSORS=132)
+    assert (report["launch"], report["ctas"]) == ((KERNEL, "cubin", start), 132 - margin)
+
+
 def assert_replaced(report, reason):
     assert (report["errors"], report["launch"]) == ([], (KERNEL, "cubin", "early"))
     (warning,) = report["warnings"]

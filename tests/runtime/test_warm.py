@@ -46,7 +46,7 @@ def test_a_folder_serves_with_no_compiler_and_is_never_written(server, folder):
     before = contents(folder)
     assert "failed its self-check" in server.call("append_kv")["errors"][0]
     server.approve("append_kv")
-    clean = {"errors": [], "warnings": [], "launch": ("append_kv", "cubin", "early")}
+    clean = {"errors": [], "warnings": [], "launch": ("append_kv", "cubin", "early"), "ctas": 1}
     assert server.call("append_kv") == clean
     assert contents(folder) == before
     assert f"NVRTC {_core.compiler().version} (warmed folder {folder})" in server.command("info")

@@ -58,11 +58,10 @@ def splits_of(num_splits: int) -> int | None:
     return splits if splits > 0 else None
 
 
-def check_hints(num_splits: int, pack_gqa: bool | None, sm_margin: int = 0) -> int | None:
-    """Returns truetile's `num_splits`. The other two tune kernels that are not ours."""
+def check_hints(num_splits: int, pack_gqa: bool | None) -> int | None:
+    """Returns truetile's `num_splits`. `pack_gqa` tunes kernels that are not ours."""
     if pack_gqa is not None:
         flag("pack_gqa", pack_gqa)
-    count("sm_margin", sm_margin)
     return splits_of(num_splits)
 
 

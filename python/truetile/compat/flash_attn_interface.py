@@ -5,6 +5,7 @@ FP8 queries, `qv` and `attention_chunk` raise `tt.Unsupported`.
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -71,20 +72,21 @@ def flash_attn_func(
     """
     require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     _require_no_chunks(attention_chunk)
-    check_hints(num_splits, pack_gqa, sm_margin)
+    check_hints(num_splits, pack_gqa)
     wants_lse = flag("return_attn_probs", return_attn_probs)
     try:
-        results = tt.attention(
-            q,
-            k,
-            v,
-            causal=flag("causal", causal),
-            window=window_of(window_size),
-            scale=softmax_scale,
-            softcap=softcap_of(softcap),
-            deterministic=flag("deterministic", deterministic),
-            return_lse=wants_lse,
-        )
+        with _leaving(sm_margin):
+            results = tt.attention(
+                q,
+                k,
+                v,
+                causal=flag("causal", causal),
+                window=window_of(window_size),
+                scale=softmax_scale,
+                softcap=softcap_of(softcap),
+                deterministic=flag("deterministic", deterministic),
+                return_lse=wants_lse,
+            )
     except REFUSALS as error:
         raise hopper_error(error, NAMES, q, v) from None
     return _with_lse(results, k) if wants_lse else results
@@ -160,7 +162,7 @@ def flash_attn_varlen_func(
     """
     require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     _require_no_chunks(attention_chunk)
-    check_hints(num_splits, pack_gqa, sm_margin)
+    check_hints(num_splits, pack_gqa)
     options = {
         "max_seqlen_q": length_hint("max_seqlen_q", max_seqlen_q),
         "max_seqlen_k": length_hint("max_seqlen_k", max_seqlen_k),
@@ -172,7 +174,8 @@ def flash_attn_varlen_func(
         "return_lse": flag("return_attn_probs", return_attn_probs),
     }
     try:
-        results = attend(q, k, v, (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k), options)
+        with _leaving(sm_margin):
+            results = attend(q, k, v, (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k), options)
     except REFUSALS as error:
         raise hopper_error(error, NAMES, q, v) from None
     return _with_lse(results, k) if options["return_lse"] else results
@@ -227,31 +230,33 @@ def flash_attn_with_kvcache(
     if v_descale is not None:
         _check_descale("v_descale", v_descale, k_cache, q, cu_seqlens_q)
     try:
-        results = tt.kvcache_attention(
-            q,
-            k_cache,
-            v_cache,
-            k,
-            v,
-            cache_seqlens=cache_seqlens,
-            page_table=page_table,
-            cache_batch_idx=cache_batch_idx,
-            cache_leftpad=cache_leftpad,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k_new=cu_seqlens_k_new,
-            rotary_cos=rotary_cos,
-            rotary_sin=rotary_sin,
-            rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
-            rotary_seqlens=None if rotary_cos is None else rotary_seqlens,  # callers always pass it
-            causal=flag("causal", causal),
-            window=window_of(window_size),
-            scale=softmax_scale,
-            softcap=softcap_of(softcap),
-            k_scale=k_descale,
-            v_scale=v_descale,
-            num_splits=check_hints(num_splits, pack_gqa, sm_margin),
-            return_lse=wants_lse,
-        )
+        with _leaving(sm_margin):
+            results = tt.kvcache_attention(
+                q,
+                k_cache,
+                v_cache,
+                k,
+                v,
+                cache_seqlens=cache_seqlens,
+                page_table=page_table,
+                cache_batch_idx=cache_batch_idx,
+                cache_leftpad=cache_leftpad,
+                cu_seqlens_q=cu_seqlens_q,
+                cu_seqlens_k_new=cu_seqlens_k_new,
+                rotary_cos=rotary_cos,
+                rotary_sin=rotary_sin,
+                rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
+                # Callers pass it even without a rotation.
+                rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
+                causal=flag("causal", causal),
+                window=window_of(window_size),
+                scale=softmax_scale,
+                softcap=softcap_of(softcap),
+                k_scale=k_descale,
+                v_scale=v_descale,
+                num_splits=check_hints(num_splits, pack_gqa),
+                return_lse=wants_lse,
+            )
     except REFUSALS as error:
         raise hopper_error(error, _CACHE_NAMES, q, v_cache) from None
     if not wants_lse:
@@ -289,8 +294,19 @@ def get_scheduler_metadata(
     """
     require_axes("cache_seqlens", cache_seqlens, (batch_size,))
     _require_no_chunks(attention_chunk)
-    check_hints(num_splits, pack_gqa, sm_margin)
+    check_hints(num_splits, pack_gqa)
+    count("sm_margin", sm_margin)
     return cache_seqlens.new_zeros(1, dtype=torch.int32)
+
+
+def _leaving(sm_margin: int) -> AbstractContextManager[None]:
+    """A compiled graph takes its settings from the `tt.config` in which it runs."""
+    margin = count("sm_margin", sm_margin)
+    return (
+        nullcontext()
+        if margin == 0 or torch.compiler.is_compiling()
+        else tt.config(sm_margin=margin)
+    )
 
 
 def _require_no_chunks(attention_chunk: int) -> None:
