@@ -1,9 +1,6 @@
 // The forward mainloop for Hopper, which the dense and the paged kernel share. A consumer warpgroup
-// walks down the key blocks of one work tile. In each turn it issues S = Q K^T for one block and O
-// += P V for the block before, and then runs the softmax of S under that second MMA.
-//
-// `Shared` has the stages `k` and `v`, and their barriers `k_pipeline` and `v_pipeline`. With
-// `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
+// walks down the key blocks of one work tile. In each turn it issues S = Q K^T for one block and
+// O += P V for the block before, and then runs the softmax of S under that second MMA.
 #pragma once
 
 #include "attention/dropout.cuh"

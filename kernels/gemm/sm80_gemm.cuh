@@ -2,9 +2,9 @@
 // takes one tile:
 //
 //   tokens by features   warps along K   for
-//   16 by 32             8               few tokens, where the bottleneck is one read of the
-//   weights 64 by 128            2               problems too small to fill the GPU with the next
-//   tile 128 by 256           1               the rest
+//   16 by 32             8               few tokens, which wait for one read of the weights
+//   64 by 128            2               problems too small to fill the GPU with the next tile
+//   128 by 256           1               the rest
 //
 // There are no roles. Each of the eight warps takes 32 features and all of the tile's tokens, so a
 // weight is decoded only once, in registers, as mma's right operand. That matters most before
