@@ -103,9 +103,13 @@ def test_torchs_switch_chooses_the_deterministic_backward():
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_torchs_switch_is_read_when_backward_runs(name):
     q, k, v, dout = half("cuda", 4, 2, 4096, 8, 128)
-    # torch refuses to change the switch between a compiled forward and its backward.
-    with deterministic_algorithms() if name == "compiled" else nullcontext():
-        out = ENTRY_POINTS[name](q.requires_grad_(), k, v)
-    with deterministic_algorithms():
-        runs = [torch.autograd.grad(out, q, dout, retain_graph=True)[0] for _ in range(4)]
+
+    def gradient():
+        # torch refuses to change the switch between a compiled forward and its backward.
+        with deterministic_algorithms() if name == "compiled" else nullcontext():
+            out = ENTRY_POINTS[name](q.requires_grad_(), k, v)
+        with deterministic_algorithms():
+            return torch.autograd.grad(out, q, dout)[0]
+
+    runs = [gradient() for _ in range(4)]
     assert all(torch.equal(run, runs[0]) for run in runs[1:])
