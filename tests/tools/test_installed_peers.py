@@ -131,7 +131,7 @@ def timed_peers(case):
         (replace(MLA, fp8_scales="float"), set()),
         (replace(DENSE, softcap=3.0), set()),
     ],
-    ids=str,
+    ids=lambda value: ",".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 @pytest.mark.usefixtures("mocks")
 def test_an_installed_peer_is_timed_on_the_cases_that_it_takes(case, peers):
