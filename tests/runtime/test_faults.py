@@ -181,7 +181,7 @@ def test_a_driver_that_is_too_old_for_the_compiler(fake_gpu, environment, remedy
 )
 def test_each_gpu_gets_code_that_it_can_run(fake_gpu, arch, setting, code, start):
     report = approved(fake_gpu, "append_kv", "append_kv", FAKE_ARCH=arch, TRUETILE_ARCH=setting)
-    assert report == {"errors": [], "warnings": [], "launch": ("append_kv", code, start)}
+    assert report == {"errors": [], "warnings": [], "launch": ("append_kv", code, start), "ctas": 1}
 
 
 def test_a_future_gpu_gets_portable_ptx_behind_the_self_check(fake_gpu):
