@@ -72,7 +72,7 @@ class AttentionBackward {
     int query_head;
     int end_head;
     int boost;
-    PartCountdown<kColumns> parts;
+    Parts<kColumns / kMmaDepth> parts;
     Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
   };
 
@@ -115,11 +115,11 @@ class AttentionBackward {
 
     TT_DEVICE void run() {
       __syncwarp();
-      own().parts.start(params_.schedule.part_steps);
+      own().parts = {};
       own().boost = boost_of<kElement>(band(), kRowsAreKeys, params_.schedule.part_steps);
       __syncwarp();
       if (!columns_.empty()) walk();
-      if (own().parts.carried) [[unlikely]]
+      if (own().parts.many(params_.schedule.part_steps)) [[unlikely]]
         for_each_gradient([](auto& gradient, auto& carry) { carry.give_back(gradient.values); });
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -152,12 +152,15 @@ class AttentionBackward {
     }
 
     TT_DEVICE void count_block() {
+      const u32 length = params_.schedule.part_steps;
       auto parts = own().parts;
-      parts.count(params_.schedule.part_steps, [&](bool first) {
-        for_each_gradient([&](auto& gradient, auto& carry) { carry.take(gradient.values, first); });
-      });
+      const bool whole = parts.next(length);
       __syncwarp();
       own().parts = parts;
+      if (!whole) [[likely]]
+        return;
+      for_each_gradient(
+          [&](auto& gradient, auto& carry) { carry.take(gradient.values, parts.first(length)); });
     }
 
     TT_DEVICE void walk() {

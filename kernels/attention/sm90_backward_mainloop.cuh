@@ -280,7 +280,7 @@ struct BackwardMainloop {
     ValueState values;
     const BackwardWorkTile* work = nullptr;
     Range rows;  // the warpgroup's
-    PartCountdown<kColumns> parts;
+    Parts<kColumns / kMmaDepth> parts;
     bool boosted;
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
@@ -329,7 +329,7 @@ struct BackwardMainloop {
       work = &shared.scheduler[residents.count()];
       const int first = ptx::uniform(work->row) + row_group() * kWarpgroupRows;
       rows = {first, first + kWarpgroupRows};
-      parts.start(params.schedule.part_steps);
+      parts = {};
       boosted = kElement == Element::float16 && ptx::any_lane(work->boost != 0);
       if (residents_are_in_stages()) {
         heads.wait_until_full();
@@ -387,7 +387,10 @@ struct BackwardMainloop {
     }
 
     // Once a block, while no MMA is running. `take(first)` moves the gradients to their carries.
-    TT_DEVICE void count_block(auto take) { parts.count(params.schedule.part_steps, take); }
+    TT_DEVICE void count_block(auto take) {
+      if (parts.next(params.schedule.part_steps)) [[unlikely]]
+        take(parts.first(params.schedule.part_steps));
+    }
 
     TT_DEVICE ScoreModifier modifier(Step step) const {
       ScoreModifier modifier(params.scores, band().position(warp_row()));
@@ -447,7 +450,7 @@ struct BackwardMainloop {
       const float factor = work->sequence.kind == Sequence::Kind::broken
                                ? ptx::nan()
                                : scale * ptx::power_of_two(-boost());
-      if (parts.carried) [[unlikely]]
+      if (parts.many(params.schedule.part_steps)) [[unlikely]]
         carry.give_back(gradient.values);
       zero_blind_rows(gradient, band(), warp_row());
       if (warp_row() >= 0 && valid_rows > 0) {

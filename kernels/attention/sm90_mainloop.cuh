@@ -94,12 +94,7 @@ class ForwardMainloop {
     softmax_step.template operator()<true>();
     scores.template round_into<kElement>(probs);
 
-    // A long row is summed in parts. A loop over those would cost short rows 1%.
-    const int part_keys = part_blocks<kKeys>(part_steps_) * kKeys;
-    int part_end = key - last_key > part_keys ? key - part_keys : -1;
-    bool first = true;
-#pragma unroll 1
-    while (key != last_key) {
+    const auto step = [&] {
       key -= kKeys;
       if (!kWaitsAhead) keys_.wait_until_full();
       ping_pong_.wait();
@@ -112,14 +107,16 @@ class ForwardMainloop {
       finish_output();
       scores.template round_into<kElement>(probs);
       softmax.rescale(output);
-
-      if (key != part_end) [[likely]]
-        continue;
-      const bool last = key == last_key;
-      output_carry.take(output.values, first, last, softmax.end_part(carry, first, last));
-      part_end = max(key - part_keys, last_key);
-      first = false;
-    }
+    };
+    in_parts(
+        blocks - 1, part_blocks<kKeys>(part_steps_),
+        [&](int count) {
+#pragma unroll 1
+          for (const int end = key - count * kKeys; key != end;) step();
+        },
+        [&](bool first, bool last) {
+          output_carry.take(output.values, first, last, softmax.end_part(carry, first, last));
+        });
 
     ping_pong_.wait();
     start_output();

@@ -31,21 +31,26 @@ TT_DEVICE void in_parts(int blocks, int part_blocks, auto run, auto end) {
   }
 }
 
-// The same for a loop that cannot be cut, whose blocks have `kDepth` terms each.
-template <int kDepth>
-struct PartCountdown {
-  int left;
-  bool carried;
-
-  TT_DEVICE void start(u32 length) { *this = {part_blocks<kDepth>(length), false}; }
-
-  // Before each block. `end(first)` runs if the blocks before it make a whole part.
-  TT_DEVICE void count(const u32& length, auto end) {
-    if (--left >= 0) [[likely]]
-      return;
-    end(!carried);
-    *this = {part_blocks<kDepth>(length) - 1, true};
+// The same for a loop that cannot be cut. It counts the blocks of a sum, each of `kSteps`
+// instructions. `length` is the instructions in a part: a power of two, and at least kSteps.
+template <int kSteps>
+class Parts {
+ public:
+  // Counts a block. True if the blocks before it make whole parts.
+  TT_DEVICE bool next(u32 length) {
+    const u32 before = steps_;
+    steps_ += kCounted;
+    return before != 0 && (before & (length - 1)) == 0;
   }
+
+  // Whether next() has been true at all, and whether it just was for the first time.
+  TT_DEVICE bool many(u32 length) const { return steps_ > length; }
+  TT_DEVICE bool first(u32 length) const { return steps_ == length + kCounted; }
+
+ private:
+  static constexpr u32 kCounted = power_of_two_within(kSteps);
+
+  u32 steps_ = 0;
 };
 
 // Adds `sum` to `carried`, and leaves in `sum` what that rounds off.
