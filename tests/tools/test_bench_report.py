@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,18 +17,18 @@ from truetile._config import settings
 from truetile.cli import bench, main
 from truetile.testing.attention import Case
 from truetile.testing.bench import charts, compile_ahead
-from truetile.testing.bench.report import RECORDED, Report, bound_of
+from truetile.testing.bench.report import RECORDED, Report, bound_of, recorded_us
 from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE
 from truetile.testing.gemm import GemmCase
 from truetile.testing.machine import Machine
-from truetile.testing.timing import Result
+from truetile.testing.timing import Result, copies_to_rotate
 
 pytestmark = pytest.mark.usefixtures("unmeasured_ceilings")
 
 H100 = "NVIDIA H100 80GB HBM3"
 CASES = {str(case): case for name in WHOLE_TABLE for case in SUITES[name](True)}
 SHORT, MIDDLE, LONG = (f"d128 h16 {size} causal" for size in ("b16 s1024", "b4 s4096", "b1 s16384"))
-DECODE = "d128 h32/8 b64 s1/4096 page16 causal"
+DECODE = "d128 h32/8 ragged b64 s1/4096 page16 causal"
 MLA = "d576/512 h16/1 b128 s1/4096 page64 causal"
 TINY = Case(1, 16, 16, 2, 2, 64, 64)
 
@@ -38,7 +39,7 @@ def result(name, us, **peers_us):
 
 
 def on_a_card(name, us, slower):
-    return result(name, us, cudnn=slower * RECORDED["us"][name]["cudnn"])
+    return result(name, us, cudnn=slower * recorded_us(name)["cudnn"])
 
 
 def best_peers(suites, **facts):
@@ -58,11 +59,12 @@ def _in_a_folder_of_its_own(monkeypatch, tmp_path):
 
 
 def test_the_recorded_times_belong_to_the_suites_cases():
-    assert RECORDED["us"].keys() <= CASES.keys()
+    recorded = {name: recorded_us(name) for name in CASES if recorded_us(name)}
+    assert len(recorded) == len(RECORDED["us"])
     for name in ("dense", "window", "dense-backward", "window-backward", "prefill", "decode"):
         for case in SUITES[name](True):
-            assert (str(case) in RECORDED["us"]) == ("fp8" not in str(case)), case
-    for name, times in RECORDED["us"].items():
+            assert (str(case) in recorded) == ("fp8" not in str(case)), case
+    for name, times in recorded.items():
         cost = CASES[name].cost()
         floor = max(
             cost.flops / RECORDED["flops_per_second"], cost.bytes / RECORDED["bytes_per_second"]
@@ -82,6 +84,44 @@ def test_nearby_shapes_are_in_no_other_suite():
     assert not {case.heads for case in nearby} & {case.heads for case in SUITES["dense"](True)}
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_no_two_cases_of_a_suite_have_one_name(on_gpu):
+    for suite in SUITES.values():
+        names = list(map(str, suite(on_gpu)))
+        assert len(set(names)) == len(names)
+
+
+def test_paged_cases_pass_offsets_as_engines_do():
+    cases = [case for case in CASES.values() if getattr(case, "operation", "") == "paged_attention"]
+    assert {case.ragged for case in cases} == {True}
+
+
+def test_a_models_baseline_is_the_same_models_plain_call():
+    cases = list(SUITES["models"](True))
+    pairs = [(before, case) for before, case in pairwise(cases) if case.has_baseline]
+    assert len(pairs) == 5
+    for before, case in pairs:
+        assert not before.has_baseline
+        assert (before.label, before.backward) == (case.label, case.backward)
+
+
+def test_any_timed_peer_can_be_the_best():
+    few_queries = "cross-attention d64 h16 b1 s64/16384 full"
+    suites = {
+        "dense": [result(MIDDLE, 400, flex=390)],
+        "models": [result(few_queries, 108, cudnn=141, fa2=35)],
+    }
+    assert best_peers(suites) == [("flex", 390), ("fa2", 35)]
+
+
+@pytest.mark.parametrize(
+    ("stored_mb", "read_mb", "copies"),
+    [(100, None, 6), (100, 101, 6), (100, 25, 24), (500, 17, 16), (1, None, 256), (9000, 17, 1)],
+)
+def test_calls_rotate_until_what_they_read_overflows_the_cache(stored_mb, read_mb, copies):
+    assert copies_to_rotate(stored_mb * 10**6, read_mb and read_mb * 10**6) == copies
+
+
 def test_each_bound_has_its_own_correction_which_an_outlier_does_not_move():
     dense = [on_a_card(SHORT, 100, 0.5), on_a_card(MIDDLE, 400, 1.1), on_a_card(LONG, 1500, 1.1)]
     suites = {"dense": dense, "decode": [on_a_card(DECODE, 350, 0.9)], "mla": [result(MLA, 200)]}
@@ -95,7 +135,7 @@ def test_each_bound_has_its_own_correction_which_an_outlier_does_not_move():
 
 
 def test_without_cudnn_the_recorded_times_are_not_corrected(capsys):
-    suites = {"dense": [result("d64 h32 b16 s1024 causal", 100, fa2=1)]}
+    suites = {"dense": [result("d64 h32 b16 s1024 causal", 100, fa2=300)]}
     assert best_peers(suites) == [("cudnn", 200.05)]
     assert main(["bench", "--load", save("run", suites)]) == 0
     output = capsys.readouterr().out
@@ -193,6 +233,8 @@ def test_a_place_that_cannot_take_charts_is_refused(path, capsys):
         (["--load", "saved", "--seq-len", "8"], "--seq-len does not go with --load"),
         (["--load", "saved", "h200"], "files of one device and method"),
         (["--load", "saved", "sustained"], "at its power limit"),
+        (["--load", "saved", "peaked"], "with q times 3"),
+        (["--load", "saved", "--query-gain", "1"], "--query-gain does not go with --load"),
         (["--load", "missing"], "No such file"),
         (["--load", "text"], "--load has text; a file that `truetile bench --json` wrote"),
         (["--load", "negative"], "not a positive number"),
@@ -202,6 +244,7 @@ def test_a_place_that_cannot_take_charts_is_refused(path, capsys):
 def test_load_explains_bad_requests_and_writes_nothing(arguments, message, capsys):
     save("h200", {}, device="NVIDIA H200")
     save("sustained", {}, sustained=True)
+    save("peaked", {}, query_gain=3)
     save("negative", {"dense": [result(SHORT, -1)]})
     Path("text").write_text("dense")
     assert main(["bench", *arguments, "--json", "out"]) == 1

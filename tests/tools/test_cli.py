@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch
 
 import truetile as tt
+from serving import bench
 from support import has_sm90, run_python
 from truetile import _core
 from truetile._config import settings
@@ -100,6 +102,57 @@ def test_bench_writes_json_and_csv(device, flags, products, tmp_path, capsys):
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert (row["case"], float(row["us"])) == (result["case"], result["us"])
     assert float(row[f"{peer}_us"]) == result["peers_us"][peer]
+
+
+@pytest.mark.parametrize(("flags", "gain"), [([], 3), (["--query-gain", "16"], 16)])
+@pytest.mark.parametrize(
+    ("operation", "shape"),
+    [
+        ("attention", SMALL_SHAPE),
+        ("paged_attention", ["--batch", "4", "--cache-len", "50"]),
+        ("mla_decode", ["--cache-len", "50", "--mla"]),
+    ],
+)
+def test_bench_checks_and_times_peaked_logits(operation, shape, flags, gain, monkeypatch, tmp_path):
+    def spy(**arguments):
+        names = arguments.keys() & {"q", "q_nope", "q_pe"}
+        spreads.extend(float(arguments[name].astype("float32").std()) for name in names)
+        return real(**arguments)
+
+    real, spreads = getattr(tt, operation), []
+    monkeypatch.setattr(tt, operation, spy)
+    files = ["--json", str(tmp_path / "out.json"), "--markdown", str(tmp_path / "out.md")]
+    assert main(["bench", "--device", "cpu", *shape, *flags, *files]) == 0
+    assert (min(spreads), max(spreads)) == pytest.approx((gain, gain), rel=0.03)
+    assert json.loads((tmp_path / "out.json").read_text())["query_gain"] == gain
+    assert f" with q times {gain}," in (tmp_path / "out.md").read_text()
+
+
+@pytest.mark.parametrize("gain", ["0", "-3", "nan", "inf", "three"])
+def test_bench_names_a_bad_gain(gain, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--query-gain", gain])
+    assert f"--query-gain: {gain} is not a number from" in capsys.readouterr().err
+
+
+def test_a_peer_drops_out_as_much_as_truetile(monkeypatch, tmp_path):
+    def spy(*tensors, dropout_p, **options):
+        probabilities.add(dropout_p)
+        return real(*tensors, dropout_p=dropout_p, **options)
+
+    real, probabilities = torch.nn.functional.scaled_dot_product_attention, set()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    case = Case(1, 40, 40, 2, 2, 16, 16, dropout=0.25)
+    monkeypatch.setitem(SUITES, "dropout", lambda on_gpu: [case, replace(case, backward=True)])
+    results = bench("cpu", tmp_path, "dropout")
+    assert [result["best_peer"] for result in results] == ["sdpa"] * 2
+    assert probabilities == {0.25}
+
+
+def test_every_models_call_passes_its_check_and_is_timed(monkeypatch, tmp_path):
+    monkeypatch.setattr("truetile.cli.bench.time_on_cpu", lambda work: 1.0)
+    results = bench("cpu", tmp_path, "models", "--peers")
+    assert [result["case"] for result in results] == list(map(str, SUITES["models"](False)))
 
 
 def test_bench_compares_packed_and_deterministic_cases_with_their_baseline(

@@ -3,6 +3,7 @@
 import argparse
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from truetile.testing.mla import MlaCase
 from truetile.testing.paged import PagedCase
 from truetile.testing.quantize import QuantizeCase
 from truetile.testing.timing import (
+    QUERY_GAIN,
     Bench,
     Ceilings,
     Result,
@@ -52,7 +54,15 @@ SHAPE_FLAGS = (*SIZE_FLAGS, *SWITCHES, "dtype", "window", "softcap")
 PAGED_FLAGS = ("page_size", "random_lengths", "fp8", "mla")
 NOT_FOR_MLA = ("kv_heads", "head_dim", "value_dim", "window", "softcap", "sinks", "alibi")
 BLOCK_FLAGS = ("gemm", "quantize", "format", "activations", "swizzled", "fast")
-TIMING_FLAGS = ("two_cta", "sustained", "lengths", *SHAPE_FLAGS, *PAGED_FLAGS, *BLOCK_FLAGS)
+METHOD_FLAGS = ("two_cta", "sustained", "query_gain")
+TIMING_FLAGS = (*METHOD_FLAGS, "lengths", *SHAPE_FLAGS, *PAGED_FLAGS, *BLOCK_FLAGS)
+
+
+def _gain(value: str) -> float:
+    with suppress(ValueError):
+        if 0.001 <= float(value) <= 1000:
+            return float(value)
+    raise argparse.ArgumentTypeError(f"{value} is not a number from 0.001 to 1000")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -64,8 +74,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         choices=PEER_NAMES,
-        help="default: every installed one but flex and sdpa, and for the suite all not fa2; "
-        "on a CPU, sdpa bf16",
+        help="default: every installed one but flex and sdpa; on a CPU, sdpa bf16",
+    )
+    parser.add_argument(
+        "--query-gain",
+        type=_gain,
+        metavar="X",
+        help=f"what attention's normal q is multiplied by; default {QUERY_GAIN:g}, "
+        "which makes logits as peaked as a trained model's",
     )
     parser.add_argument("--two-cta", choices=("auto", "on", "off"), help="override the planner")
     parser.add_argument("--sustained", action="store_true", help="hold the GPU at its power limit")
@@ -253,10 +269,10 @@ def _measure(options: argparse.Namespace, files: BenchFiles) -> Report:
         f"{ceilings.copy_bytes_per_second / 1e9:.0f} GB/s in a copy"
     )
     gpu_clock = time_sustained if options.sustained else time_on_gpu
-    defaults = default_peers(machine, whole_table="all" in options.suites)
-    peers = defaults if options.peers is None else options.peers
-    bench = Bench(machine, gpu_clock if machine.on_gpu else time_on_cpu, ceilings, peers)
-    facts |= {"ceilings": asdict(ceilings), "sustained": options.sustained}
+    peers = default_peers(machine) if options.peers is None else options.peers
+    gain = options.query_gain or QUERY_GAIN
+    bench = Bench(machine, gpu_clock if machine.on_gpu else time_on_cpu, ceilings, peers, gain)
+    facts |= {"ceilings": asdict(ceilings), "sustained": options.sustained, "query_gain": gain}
     results: dict[str, list[Result]] = {}
     for name, cases in suites.items():
         progress = tqdm(cases, desc=name, unit="case", leave=False, disable=None)

@@ -93,14 +93,16 @@ class Case(Problem):
 
     def measure(self, bench: Bench) -> Result:
         cost = self.cost_to_time()
-        arguments, arriving = self.arguments(bench.machine), self.arriving_gradients(bench.machine)
+        arguments = bench.with_gain(self.arguments(bench.machine))
+        arriving = self.arriving_gradients(bench.machine)
         errors = self.spot_check(arguments, arriving)
         error = max(errors[name].found for name in (GRADIENTS[:3] if self.backward else ["out"]))
         ours = self._work(arguments, arriving)
         result = bench.result(self, self.plan(arguments), error, bench.clock(ours), cost)
         for name in bench.chosen_peers(PEERS if self.plain_scores else ()):
             if peer := self._peer(name, arguments | arriving):
-                require_agreement(name, self, ours(), peer())
+                if not self.dropout:  # for which each library draws its own mask
+                    require_agreement(name, self, ours(), peer())
                 result.peers_us[name] = bench.clock(peer) * 1e6
         return result
 
@@ -164,7 +166,8 @@ def _sdpa(backend: str | None, case: Problem, q: Any, k: Any, v: Any) -> Peer | 
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     grouped = case.heads != case.kv_heads
-    attend = partial(sdpa, q, k, v, is_causal=case.causal, scale=case.scale, enable_gqa=grouped)
+    options = {"dropout_p": case.dropout, "is_causal": case.causal, "scale": case.scale}
+    attend = partial(sdpa, q, k, v, **options, enable_gqa=grouped)
 
     def run() -> Any:
         with sdpa_kernel(getattr(SDPBackend, backend)) if backend else nullcontext():
@@ -190,7 +193,7 @@ def _flash_attention_2(case: Problem, q: Any, k: Any, v: Any) -> Peer | None:
     left, right = case.window
     attend = partial(
         torch.ops.aten._flash_attention_forward,
-        *(q, k, v, *_packing(case, q), 0.0, case.causal, False),
+        *(q, k, v, *_packing(case, q), case.dropout, case.causal, False),
         scale=case.scale,
         window_size_left=left,
         window_size_right=0 if case.causal else right,
@@ -206,6 +209,8 @@ def flash_options(case: Problem) -> dict[str, Any]:
 
 def _flash_attention_3(case: Problem, q: Any, k: Any, v: Any) -> Peer | None:
     fa3 = importlib.import_module("flash_attn_interface")
+    if case.dropout:
+        return None
     if not case.packed:
         return partial(fa3.flash_attn_func, q, k, v, **flash_options(case))
     return partial(fa3.flash_attn_varlen_func, q, k, v, *_packing(case, q), **flash_options(case))
@@ -216,7 +221,7 @@ def _flex_attention(case: Problem, q: Any, k: Any, v: Any) -> Peer | None:
     import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    if case.packed:
+    if case.packed or case.dropout:
         return None
     unbounded = case.queries + case.keys
     left, right = (unbounded if bound in (None, -1) else bound for bound in case.window)

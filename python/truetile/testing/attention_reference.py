@@ -78,6 +78,7 @@ class Problem:
     query_offsets: tuple[int, ...] = ()
     key_offsets: tuple[int, ...] = ()
     dropout: float = 0.0
+    label: str = ""  # the model or use that it comes from
 
     def pack(
         self: AnyProblem,
@@ -119,7 +120,7 @@ class Problem:
 
     @property
     def plain_scores(self) -> bool:
-        return not (self.softcap or self.sinks or self.alibi or self.dropout)
+        return not (self.softcap or self.sinks or self.alibi)
 
     def _describe_batch(self) -> str:
         if not self.packed:
@@ -129,6 +130,7 @@ class Problem:
 
     def __str__(self) -> str:
         return describe(
+            self.label,
             f"d{_pair(self.head_dim, self.value_dim)}",
             f"h{_pair(self.heads, self.kv_heads)}",
             self._describe_batch(),

@@ -178,7 +178,7 @@ class PagedCase(Case):
         return Outcome.of(self, plan, expectation.errors(results), repeatable)
 
     def measure(self, bench: Bench) -> Result:
-        cost, arguments = self.cost_to_time(), self.arguments(bench.machine)
+        cost, arguments = self.cost_to_time(), bench.with_gain(self.arguments(bench.machine))
         results, unpaged = self.compute(arguments), self.unpaged(arguments)
         errors = Expectation(self, sample(self), unpaged).errors(results)
         require_right(self, errors)
@@ -187,14 +187,16 @@ class PagedCase(Case):
         def attend(*caches: Any) -> Any:
             return operation(**arguments | dict(zip(self.caches, caches, strict=True)))
 
-        seconds = bench.time_rotating(attend, *(arguments[name] for name in self.caches))
+        caches = [arguments[name] for name in self.caches]
+        seconds = bench.time_rotating(attend, *caches, read=cost.bytes)
         result = bench.result(self, self.plan(arguments), errors["out"].found, seconds, cost)
         if self.plain_scores and not self.fp8_scales:
             for name, seen, prepare, operands in self._peers(bench, arguments, unpaged):
                 if peer := try_peer(name, prepare, *operands):
                     theirs = peer(*operands).reshape(results["out"].shape)
                     require_agreement(name, self, results["out"], theirs)
-                    result.peers_us[name] = bench.peer_us((name, seen), peer, *operands)
+                    us = bench.peer_us((name, seen), peer, *operands, read=cost.bytes)
+                    result.peers_us[name] = us
         return result
 
     def _peers(

@@ -31,10 +31,13 @@ MOST_QUEUED_CALLS = 150  # of several kernels each, and still inside the driver'
 SPIN_CYCLES_PER_SECOND = 2e9
 ROTATED_BYTES = 600 * 10**6
 MOST_COPIES = 256
+MOST_COPIED_BYTES = 8 * 10**9
 OUTSIDE_TORCH = ("fa3", "flashmla", "deepgemm")  # peers whose modules might be truetile's
 PEER_AGREEMENT = 2e-2  # relative; it tells rounding from a different mask
 # A matrix product does not quite reach the hardware's peak, and caches beat memory.
 MOST_PLAUSIBLE_SHARE = 1.5
+# Normal q and k give logits with a standard deviation of 1. A trained model's have about 3.
+QUERY_GAIN = 3.0
 
 
 def _wall_seconds(work: Work, calls: int) -> float:
@@ -155,19 +158,36 @@ def _copy_of(operand: Any) -> Any:
     return tt.BlockScaled(data, scales, operand.format, operand.swizzled, operand.global_scale)
 
 
+def copies_to_rotate(stored: int, read: int | None = None) -> int:
+    """For operands of `stored` bytes. Under a window, a call may `read` only a few of them."""
+    wanted = -(-ROTATED_BYTES // min(stored, read or stored))
+    return min(wanted, MOST_COPIES, max(1, MOST_COPIED_BYTES // stored))
+
+
 @dataclass
 class Bench:
     machine: Machine
     clock: Callable[[Work], float]  # the seconds that one call takes
     ceilings: Ceilings
     peers: Sequence[str]
+    query_gain: float = QUERY_GAIN
     _peer_us: dict[Hashable, float] = field(default_factory=dict)
 
     def chosen_peers(self, known: Collection[str]) -> list[str]:
         return [name for name in self.peers if name in known and find_torch()]
 
+    def with_gain(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Multiplies the queries in place, so that they keep their dtype and strides."""
+        for name in arguments.keys() & {"q", "q_nope", "q_pe"}:
+            arguments[name][...] = arguments[name] * self.query_gain
+        return arguments
+
     def time_rotating(
-        self, call: Callable[..., object], *operands: Any, keep_results: bool = False
+        self,
+        call: Callable[..., object],
+        *operands: Any,
+        read: int | None = None,
+        keep_results: bool = False,
     ) -> float:
         """The seconds of a call whose operands come from memory, as a model's weights do.
 
@@ -178,7 +198,7 @@ class Bench:
             return self.clock(partial(call, *operands))
         import torch
 
-        count = min(-(-ROTATED_BYTES // sum(map(stored_bytes, operands))), MOST_COPIES)
+        count = copies_to_rotate(sum(map(stored_bytes, operands)), read)
         copies = [list(map(_copy_of, operands)) for _ in range(count)]
         call(*operands)  # so that nothing is compiled or set up during capture
         graph, results = torch.cuda.CUDAGraph(), []
@@ -189,10 +209,12 @@ class Bench:
                     results.clear()
         return self.clock(graph.replay) / count
 
-    def peer_us(self, key: Hashable, call: Callable[..., object], *operands: Any) -> float:
+    def peer_us(
+        self, key: Hashable, call: Callable[..., object], *operands: Any, read: int | None = None
+    ) -> float:
         """Timed once for a key, since cases may differ in ways that a peer does not see."""
         if key not in self._peer_us:
-            self._peer_us[key] = self.time_rotating(call, *operands) * 1e6
+            self._peer_us[key] = self.time_rotating(call, *operands, read=read) * 1e6
         return self._peer_us[key]
 
     def result(

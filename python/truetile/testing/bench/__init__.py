@@ -13,11 +13,11 @@ from truetile.testing.timing import Bench, Result, TimedCase
 BYTES_PER_THREAD = 5 * 2**30  # making the largest case's arguments takes about 3 GiB
 
 
-def default_peers(machine: Machine, whole_table: bool = False) -> list[str]:
+def default_peers(machine: Machine) -> list[str]:
     """FlexAttention is left out: it compiles for many seconds a case."""
     if not machine.on_gpu:
         return ["sdpa", "bf16"]
-    return ["cudnn", *([] if whole_table else ["fa2"]), "fa3", "flashmla", *GEMM_PEERS]
+    return ["cudnn", "fa2", "fa3", "flashmla", *GEMM_PEERS]
 
 
 def compile_ahead(machine: Machine, cases: Sequence[TimedCase]) -> None:

@@ -12,14 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import truetile as tt
-from truetile.testing.gemm import GEMM_PEERS
 from truetile.testing.timing import Result
 
 # Peers' times from a separate run, by the method of `timing`, and the ceilings of that run's card.
 RECORDED = json.loads(resources.files(__package__).joinpath("recorded.json").read_bytes())
 PAGED_PEERS = ("fa3", "flashmla")
 BOUNDS = ("compute", "memory")
-RIVALS_ON_H100 = ("cudnn", *PAGED_PEERS, *GEMM_PEERS)  # of the peers that a run can time
 PEER_NAMES = {
     "fa2": "FA2",
     "fa3": "FA3",
@@ -35,6 +33,11 @@ PEER_NAMES = {
 
 def is_paged(result: Result) -> bool:
     return re.search(r" page\d", result.case) is not None
+
+
+def recorded_us(case: str) -> dict[str, float]:
+    """By peer. One time serves a paged case with and without cu_seqlens_q."""
+    return dict(RECORDED["us"].get(case.replace(" ragged ", " "), {}))
 
 
 def bound_of(result: Result) -> str:
@@ -60,7 +63,7 @@ class Correction:
     def of(cls, suites: dict[str, list[Result]]) -> "Correction":
         ratios: dict[str, list[float]] = {}
         for result in (result for results in suites.values() for result in results):
-            then = RECORDED["us"].get(result.case, {}).get("cudnn")
+            then = recorded_us(result.case).get("cudnn")
             if then and (now := result.peers_us.get("cudnn")):
                 ratios.setdefault(bound_of(result), []).append(now / then)
         factors = {bound: statistics.median(found) for bound, found in ratios.items()}
@@ -82,8 +85,7 @@ def _with_best_peer(result: Result, correction: Correction | None) -> Result:
     times = result.peers_us
     if correction is not None:
         factor = correction.factors.get(bound_of(result), 1)
-        then = {peer: us * factor for peer, us in RECORDED["us"].get(result.case, {}).items()}
-        times = then | {peer: us for peer, us in times.items() if peer in RIVALS_ON_H100}
+        times = {peer: us * factor for peer, us in recorded_us(result.case).items()} | times
     if is_paged(result):  # torch's kernels read the same keys without pages
         times = {peer: us for peer, us in times.items() if peer in PAGED_PEERS}
     if not times:
@@ -144,7 +146,9 @@ class Report:
     @property
     def method(self) -> str:
         """Words to follow the device's name."""
-        return " at its power limit" if self.facts.get("sustained") else ""
+        gain = self.facts.get("query_gain") or 1
+        sustained = " at its power limit" if self.facts.get("sustained") else ""
+        return sustained + (f" with q times {gain:g}" if gain != 1 else "")
 
     def as_json(self) -> str:
         suites = {name: list(map(asdict, found)) for name, found in self.suites.items()}
@@ -175,7 +179,7 @@ NOT_NEGATIVE: Rule = "0 or a positive number in range", lambda value: _is_number
 FLAG: Rule = "true or false", lambda value: isinstance(value, bool)
 
 _FILE = {"device": TEXT, "suites": OBJECT, "sustained": _or_null(FLAG)}
-_FILE["corrections"] = _or_null(LIST)
+_FILE |= {"corrections": _or_null(LIST), "query_gain": _or_null(POSITIVE)}
 _CORRECTION = {"suites": LIST, "factors": OBJECT, "cases": OBJECT}
 _RESULT = {
     **dict.fromkeys(("case", "kernel"), TEXT),

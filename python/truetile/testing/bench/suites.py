@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from truetile.testing.attention import Case
+from truetile.testing.bench.models import models
 from truetile.testing.formats import FORMATS
 from truetile.testing.gemm import GemmCase
 from truetile.testing.mla import MlaCase
@@ -111,15 +112,14 @@ def decode(on_gpu: bool) -> Iterator[Case]:
     def decodes(count: int, keys: int) -> list[tuple[int, int]]:
         return [(1, keys // shrink)] * count
 
-    dense_q = replace(SERVING, ragged=False)
-    large = dense_q.serve(decodes(64, 4096))
+    large = SERVING.serve(decodes(64, 4096))
     yield large
     yield replace(large, fp8_scales="float")
     yield replace(large, page_size=256)
     for case in (
-        dense_q.serve(decodes(8, 2048)),
-        dense_q.serve(decodes(1, 131072)),
-        dense_q.serve(decodes(1, 65536) + decodes(63, 1024)),
+        SERVING.serve(decodes(8, 2048)),
+        SERVING.serve(decodes(1, 131072)),
+        SERVING.serve(decodes(1, 65536) + decodes(63, 1024)),
         SERVING.serve([(2048 // shrink, 4096 // shrink), *decodes(63, 4096)]),
     ):
         yield case
@@ -171,6 +171,7 @@ SUITES: dict[str, Suite] = {
     "dense-backward": _backward_of(dense),
     "window-backward": _backward_of(window),
     "nearby": nearby,
+    "models": models,
     "deterministic": deterministic,
     "dropout": dropout,
     "varlen": varlen,
@@ -183,6 +184,6 @@ SUITES: dict[str, Suite] = {
 }
 # What `all` stands for.
 WHOLE_TABLE = (
-    *("dense", "window", "dense-backward", "window-backward", "nearby"),
+    *("dense", "window", "dense-backward", "window-backward", "nearby", "models"),
     *("prefill", "decode", "mla", "gemm"),
 )

@@ -16,6 +16,7 @@ from truetile.testing.bench.report import (
     bound_of,
     has_recorded_peer,
     is_paged,
+    recorded_us,
 )
 from truetile.testing.gemm import GEMM_PEERS
 from truetile.testing.timing import Result
@@ -23,7 +24,7 @@ from truetile.testing.timing import Result
 Rows = list[list[str]]
 
 # Decodes are known by their bytes a second, and quantising has no FLOPs.
-RATED_BY_BOUND = ("decode", "mla", "gemm", "quantize", "shape")
+RATED_BY_BOUND = ("models", "decode", "mla", "gemm", "quantize", "shape")
 FACTS = {"driver": "driver ", "compiler": "", "torch": "torch ", "truetile": "truetile "}
 
 # Names come from saved files, and have to stay text in whatever shows them.
@@ -148,8 +149,10 @@ def _groups(report: Report) -> dict[str, list[Result]]:
         "dense and window, backward": of("dense-backward", "window-backward"),
         "paged prefill and decode": list(filter(is_paged, of("prefill", "decode"))),
         "MLA": of("mla"),
-        "nearby, forward": [result for result in of("nearby") if not is_backward(result)],
-        "nearby, backward": list(filter(is_backward, of("nearby"))),
+    } | {
+        f"{suite}, {name}": [result for result in of(suite) if is_backward(result) == backward]
+        for suite in ("nearby", "models")
+        for name, backward in (("forward", False), ("backward", True))
     }
 
 
@@ -166,7 +169,7 @@ def summary_rows(report: Report) -> Rows:
 def notes(report: Report) -> list[str]:
     """Where the peers' times come from."""
     results = [result for found in report.suites.values() for result in found]
-    if not (report.corrections and any(result.case in RECORDED["us"] for result in results)):
+    if not (report.corrections and any(recorded_us(result.case) for result in results)):
         return []
     times = "FA3's and FlashMLA's times, and cuDNN's where this run has none,"
     if set(PAGED_PEERS).intersection(_peers_in(results)):
