@@ -165,9 +165,8 @@ def _sdpa(backend: str | None, case: Problem, q: Any, k: Any, v: Any) -> Peer | 
     if case.packed or case.windowed or (case.causal and case.queries != case.keys):
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    grouped = case.heads != case.kv_heads
-    options = {"dropout_p": case.dropout, "is_causal": case.causal, "scale": case.scale}
-    attend = partial(sdpa, q, k, v, **options, enable_gqa=grouped)
+    options: dict[str, Any] = {"scale": case.scale, "enable_gqa": case.heads != case.kv_heads}
+    attend = partial(sdpa, q, k, v, dropout_p=case.dropout, is_causal=case.causal, **options)
 
     def run() -> Any:
         with sdpa_kernel(getattr(SDPBackend, backend)) if backend else nullcontext():
