@@ -1,14 +1,24 @@
 """Chooses the backend of a call, by its first array and by what torch is doing."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from truetile._arrays import Library
 from truetile._backend import Backend
 from truetile._dependencies import require_torch
 from truetile.errors import InvalidArgument
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+EXPLAINABLE: dict[str, Callable[..., Any]] = {}
 _backends: dict[type, Backend] = {}
+
+
+def explainable(function: Function) -> Function:
+    """Lets tt.explain take a public function, whose parameters are its operation's fields."""
+    EXPLAINABLE[function.__name__] = function
+    return function
 
 
 def backend_of(name: str, array: Any) -> Backend:

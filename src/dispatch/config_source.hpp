@@ -41,6 +41,7 @@ std::string source_of(const Config& config) {
     // clang-format off
 #define TT_LIST(count, ...) \
     if constexpr (kCount == (count)) { const auto& [__VA_ARGS__] = config; return list(__VA_ARGS__); }
+    TT_LIST(1, a)
     TT_LIST(2, a, b)
     TT_LIST(3, a, b, c)
     TT_LIST(4, a, b, c, d)
@@ -58,7 +59,7 @@ std::string source_of(const Config& config) {
     TT_LIST(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
 #undef TT_LIST
     // clang-format on
-    static_assert(kCount >= 2 && kCount <= 16);
+    static_assert(kCount >= 1 && kCount <= 16, "a config has from 1 to 16 fields");
   }
 }
 

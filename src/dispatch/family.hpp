@@ -33,6 +33,9 @@ inline constexpr Family kCublasLt = {.name = "cublaslt",
                                      .needs = "it needs a Blackwell GPU (sm_100, sm_103 or sm_120)",
                                      .is_library = true};
 
+// Why a ranking has the portable family's kernel.
+inline constexpr std::string_view kPortableReason = "the portable kernel";
+
 // Best first.
 inline constexpr std::array kFamilies = {&kCublasLt, &kSm90, &kPortable};
 

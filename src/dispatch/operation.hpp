@@ -1,6 +1,7 @@
 // An operation is a struct that holds the arguments and the results of one call:
 //
 //   kName                 its name in Python
+//   kList                 optional: the function that lists its kernels, for warm and the tests
 //   fields(visit)         calls visit(member, Field) for each argument, and visit(result) for each
 //                         Result. The first argument is a tensor, and decides the device
 //   validate()            checks the arguments, says what each Result must be; returns a problem

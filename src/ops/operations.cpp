@@ -4,41 +4,34 @@
 namespace truetile::dispatch {
 namespace {
 
-using namespace gpu;
+using Listings = std::vector<std::pair<std::string, void (*)(KernelList&)>>;
 
-struct Listing {
-  const char* operation;
-  std::array<void (*)(KernelList&), 4> lists;
-};
+template <class Op>
+void add_listing(Listings& found) {
+  if constexpr (requires { Op::kList; }) found.emplace_back(Op::kName, Op::kList);
+}
 
-constexpr std::array kListings = {
-    Listing{"attention",
-            {list_attention_forward, list_attention_backward, list_merge, list_merge_backward}},
-    Listing{"attention_forward", {list_attention_forward, list_merge}},
-    Listing{"paged_attention", {list_paged_attention}},
-    Listing{"kvcache_attention", {list_kvcache_attention}},
-    Listing{"append_kv", {list_append_kv}},
-    Listing{"mla_decode", {list_mla_decode}},
-    Listing{"quantize", {list_quantize}},
-    Listing{"scaled_mm", {list_scaled_mm}},
-};
+template <class... Ops>
+Listings listings_of(ops::List<Ops...> /*operations*/) {
+  Listings found;
+  (add_listing<Ops>(found), ...);
+  found.emplace_back("attention_forward", gpu::list_attention_forward);
+  return found;
+}
 
 }  // namespace
 
 std::vector<std::string> operation_names() {
-  std::vector<std::string> names(kListings.size());
-  std::ranges::transform(kListings, names.begin(), &Listing::operation);
+  std::vector<std::string> names;
+  for (const auto& [name, add] : listings_of(ops::Operations{})) names.push_back(name);
   return names;
 }
 
 std::vector<const Kernel*> kernels_of(const std::vector<std::string>& operations,
                                       const Target& target, const Settings& settings) {
   KernelList list = {target, settings};
-  for (const Listing& listing : kListings) {
-    if (std::ranges::count(operations, listing.operation) == 0) continue;
-    for (const auto add : listing.lists) {
-      if (add != nullptr) add(list);
-    }
+  for (const auto& [name, add] : listings_of(ops::Operations{})) {
+    if (std::ranges::count(operations, name) > 0) add(list);
   }
   return std::move(list.kernels);
 }

@@ -17,7 +17,6 @@ class DriverError : public Error {
  public:
   DriverError(Status status, const std::string& message) : Error(message), status_(status) {}
 
-  bool out_of_memory() const { return status_ == 2; }
   bool unsupported() const { return status_ == 801; }
 
   // The driver refused one kernel and can still run others. Any other error may be left over from

@@ -13,17 +13,11 @@ import truetile.ops
 from programs import PROGRAMS, check_effects, effects, half, tensors_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-OPS = [
-    *("attention", "attention_out", "attention_backward"),
-    *("varlen_attention", "varlen_attention_out", "varlen_attention_backward"),
-    *("attention_with_residual", "attention_backward_with_residual"),
-    *("varlen_attention_with_residual", "varlen_attention_backward_with_residual"),
-    *("merge_attention", "merge_attention_backward"),
-    *("paged_attention", "paged_attention_out", "append_kv", "mla_decode", "mla_decode_out"),
-    *("kvcache_attention", "kvcache_attention_out"),
-    *("kvcache_append_attention", "kvcache_append_attention_out"),
-    *("quantize", "dequantize", "convert_scales", "scaled_mm", "scaled_mm_out"),
-]
+OPS = sorted(
+    name.removeprefix("truetile::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("truetile::")
+)
 DIFFERENTIABLE = (
     *("attention", "attention_with_residual", "merge_attention"),
     *("varlen_attention", "varlen_attention_with_residual"),
@@ -56,9 +50,8 @@ def calls(request):
 
 
 def test_the_programs_reach_every_op(calls):
-    registered = [name for name in torch._C._dispatch_get_all_op_names() if "truetile::" in name]
-    assert sorted(registered) == sorted(f"truetile::{name}" for name in OPS)
-    assert sorted(calls) == sorted(OPS)
+    assert "attention" in OPS
+    assert sorted(calls) == OPS
 
 
 def test_released_schemas_never_change():

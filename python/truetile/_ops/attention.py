@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from truetile._backend import Backend
-from truetile._dispatch import backend_of
+from truetile._dispatch import backend_of, explainable
 from truetile._values import to_scalar
 
 Array = TypeVar("Array")
@@ -46,6 +46,7 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options[Array]]
 ) -> tuple[Array, Array]: ...
+@explainable
 def attention(
     q: Any,
     k: Any,
@@ -130,6 +131,7 @@ def varlen_attention(
     return_lse: Literal[True],
     **options: Unpack[VarlenOptions[Array]],
 ) -> tuple[Array, Array]: ...
+@explainable
 def varlen_attention(
     q: Any,
     k: Any,

@@ -2,10 +2,11 @@ from typing import Any
 
 from truetile._backend import Backend
 from truetile._block_scaled import BlockScaled, require_block_scaled
-from truetile._dispatch import backend_of
+from truetile._dispatch import backend_of, explainable
 from truetile._formats import Parts
 
 
+@explainable
 def scaled_mm(
     a: Any,
     b: BlockScaled,

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
-from truetile._dispatch import backend_of
+from truetile._dispatch import backend_of, explainable
 from truetile._ops.attention import Array
 
 LATENT_DIM = 512
@@ -41,6 +41,7 @@ def mla_decode(
     return_lse: Literal[True],
     **options: Unpack[MlaOptions[Array]],
 ) -> tuple[Array, Array]: ...
+@explainable
 def mla_decode(
     q_nope: Any,
     q_pe: Any,

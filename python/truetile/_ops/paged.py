@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from truetile._dispatch import backend_of
+from truetile._dispatch import backend_of, explainable
 from truetile._ops.attention import Array, Window
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def paged_attention(
     return_lse: Literal[True],
     **options: Unpack[PagedOptions[Array]],
 ) -> tuple[Array, Array]: ...
+@explainable
 def paged_attention(
     q: Any,
     k_cache: Any,

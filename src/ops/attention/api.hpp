@@ -88,6 +88,7 @@ struct AttentionArguments {
 
 struct Attention : AttentionArguments {
   static constexpr const char* kName = "attention";
+  static constexpr auto kList = gpu::list_attention;
 
   ForwardResults results = {};
   // A float32 output has lost nothing, so one that is made for it has no columns.

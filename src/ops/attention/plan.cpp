@@ -5,6 +5,7 @@
 
 #include "base/integers.hpp"
 #include "dispatch/copies.hpp"
+#include "ops/merge/problem.hpp"
 
 namespace truetile::gpu {
 namespace {
@@ -307,12 +308,15 @@ void list_attention_forward(KernelList& list) {
   sm90::list_forward(list);
   sm80::list_forward(list);
   list.add(kGather, kSchedulePacked);
+  list_merge(list);
 }
 
-void list_attention_backward(KernelList& list) {
+void list_attention(KernelList& list) {
+  list_attention_forward(list);
   sm90::list_backward(list);
   sm80::list_backward(list);
-  list.add(kGather, kSchedulePacked, kBackwardPrepare, kAddParts, kSinkGradient);
+  list.add(kBackwardPrepare, kAddParts, kSinkGradient);
+  list_merge_backward(list);
 }
 
 }  // namespace truetile::gpu

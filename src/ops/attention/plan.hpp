@@ -31,17 +31,10 @@ struct ScheduledGrid {
   int64_t ctas = 0;
 };
 
-inline constexpr std::array kHalves = {kernels::Element::float16, kernels::Element::bfloat16};
-
 // With more keys, so many additions to a fused kernel's dQ would lose its last bits.
 inline constexpr int64_t kMostFusedKeys = 1 << 20;
 
 extern const AuxiliaryKernel kRoundSums;
-
-// As in a kernel's name.
-inline const char* short_name(kernels::Element element) {
-  return element == kernels::Element::float16 ? "fp16" : "bf16";
-}
 
 // Throws unless the GPU kernels take the problem's dtype.
 inline void require_16_bits(const AttentionProblem& problem) {
@@ -212,8 +205,6 @@ void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_forward(KernelList& list);
 void list_backward(KernelList& list);
-
-inline constexpr std::string_view kPortableReason = "the portable kernel";
 
 // As in a kernel's name.
 std::string name_of(const kernels::sm80::Shape& shape);

@@ -7,6 +7,7 @@
 
 #include "attention/params.hpp"
 #include "core/schedule.hpp"
+#include "dispatch/elements.hpp"
 #include "dispatch/launches.hpp"
 #include "truetile/attention.hpp"
 
@@ -77,16 +78,6 @@ inline TensorView swap_rows_and_heads(TensorView tensor) {
   return tensor;
 }
 
-inline kernels::Element element_of(DType dtype) {
-  if (dtype == DType::float32) return kernels::Element::float32;
-  return dtype == DType::float16 ? kernels::Element::float16 : kernels::Element::bfloat16;
-}
-
-inline DType dtype_of(kernels::Element element) {
-  if (element == kernels::Element::float32) return DType::float32;
-  return element == kernels::Element::float16 ? DType::float16 : DType::bfloat16;
-}
-
 std::string describe(const AttentionProblem& problem);
 
 // The part of that about softcap, ALiBi and sinks, each after a comma.
@@ -111,7 +102,8 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
                         Launches& launches);
 
+// These include the kernels of merge_attention.
 void list_attention_forward(KernelList& list);
-void list_attention_backward(KernelList& list);
+void list_attention(KernelList& list);
 
 }  // namespace truetile::gpu

@@ -160,7 +160,7 @@ std::string name_of(const Shape& shape) {
 
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   ranking.add(forward(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value()),
-              kPortableReason);
+              dispatch::kPortableReason);
 }
 
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
@@ -169,14 +169,14 @@ void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem
   if (!problem.deterministic && !problem.dropout && problem.shape.keys <= kMostFusedKeys &&
       mean_width(typical_band(problem)) >= tiles.fused_from_keys) {
     if (const Backward* const kernel = fused(tiles, element, ranking.target))
-      ranking.add(*kernel, kPortableReason);
+      ranking.add(*kernel, dispatch::kPortableReason);
   }
-  ranking.add(dkdv(tiles, element, problem.dropout.has_value()), kPortableReason);
+  ranking.add(dkdv(tiles, element, problem.dropout.has_value()), dispatch::kPortableReason);
 }
 
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
   ranking.add(dq(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value()),
-              kPortableReason);
+              dispatch::kPortableReason);
 }
 
 void list_forward(KernelList& list) {

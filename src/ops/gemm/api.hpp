@@ -11,6 +11,7 @@ inline constexpr PartNames kPartsOfB = {"b.data", "b.scales", "b.global_scale"};
 
 struct ScaledMm {
   static constexpr const char* kName = "scaled_mm";
+  static constexpr auto kList = gpu::list_scaled_mm;
 
   ScaledMmInputs inputs;
   ScaledMmOptions options = {};

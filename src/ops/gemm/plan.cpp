@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dispatch/copies.hpp"
-#include "ops/attention/problem.hpp"
+#include "dispatch/elements.hpp"
 
 namespace truetile::gpu {
 namespace {

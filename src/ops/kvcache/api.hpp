@@ -8,6 +8,7 @@ namespace truetile::ops {
 
 struct KvCacheAttention {
   static constexpr const char* kName = "kvcache_attention";
+  static constexpr auto kList = gpu::list_kvcache_attention;
   using Tensor = std::optional<TensorView>;
 
   KvCacheInputs inputs;  // whose `appended` and `rotary` are not read: the members below hold them

@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "attention/params.hpp"
+#include "dispatch/elements.hpp"
 #include "dispatch/self_check.hpp"
-#include "ops/attention/problem.hpp"
 #include "ops/merge/problem.hpp"
 
 namespace truetile::gpu {

@@ -8,6 +8,7 @@ namespace truetile::ops {
 
 struct MlaDecode {
   static constexpr const char* kName = "mla_decode";
+  static constexpr auto kList = gpu::list_mla_decode;
 
   MlaInputs inputs;
   MlaOptions options;

@@ -41,7 +41,7 @@ void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
   const int strips = shape.queries * shape.heads > kernels::kWarpRows ? 2 : 1;
   ranking.add(
       mla({element_of(problem.attention.dtype), problem.k.dtype == DType::float8_e4m3fn, strips}),
-      kPortableReason);
+      dispatch::kPortableReason);
 }
 
 void list_mla(KernelList& list) {

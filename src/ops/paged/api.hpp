@@ -60,6 +60,7 @@ void cache_fields(auto& visit, PagedCache& cache, Role role) {
 
 struct PagedAttention {
   static constexpr const char* kName = "paged_attention";
+  static constexpr auto kList = gpu::list_paged_attention;
 
   PagedInputs inputs;
   PagedOptions options;
@@ -94,6 +95,7 @@ struct PagedAttention {
 
 struct AppendKv {
   static constexpr const char* kName = "append_kv";
+  static constexpr auto kList = gpu::list_append_kv;
 
   TensorView k;
   TensorView v;

@@ -81,7 +81,7 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
       tiles.decode && problem.num_splits == 0 && rows <= problem.requests * tiles.decode->rows();
   ranking.add(paged(decodes ? *tiles.decode : tiles.usual, element_of(problem.attention.dtype),
                     problem.k.dtype == DType::float8_e4m3fn),
-              kPortableReason);
+              dispatch::kPortableReason);
 }
 
 void list_paged(KernelList& list) {

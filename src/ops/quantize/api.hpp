@@ -19,6 +19,7 @@ inline constexpr PartNames kParts = {};
 
 struct Quantize {
   static constexpr const char* kName = "quantize";
+  static constexpr auto kList = gpu::list_quantize;
 
   TensorView x;
   Format format = Format::mxfp8;

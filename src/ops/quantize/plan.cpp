@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "dispatch/copies.hpp"
+#include "dispatch/elements.hpp"
 #include "dispatch/self_check.hpp"
-#include "ops/attention/problem.hpp"
 #include "quantize/params.hpp"
 
 namespace truetile::gpu {
