@@ -24,10 +24,10 @@ OLDEST_PYTHON ?= $(if $(shell python3.10 -V 2>/dev/null),python3.10,$(PYTHON))
 VERSIONS := build/versions
 OLDEST_NVRTC := $(VERSIONS)/nvrtc-12.3.52
 TORCH_TESTS := autograd dtensor flop_counter function_transforms scalars torch_compile torch_ops \
-	unusual_tensors
+	unusual_tensors writes
 VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
 	$(TORCH_TESTS:%=tests/torch/test_%.py) tests/compat/test_flash_attn_interfaces.py \
-	tests/integrations/test_transformers_masks.py \
+	$(addprefix tests/integrations/test_transformers_,documents.py masks.py) \
 	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test check test-core test-python test-sweep test-kernels test-packaging \

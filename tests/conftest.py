@@ -88,6 +88,22 @@ def dirty_memory(monkeypatch):
 
 
 @pytest.fixture
+def fresh_compiler():
+    from torch._dynamo.utils import counters
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    counters.clear()
+    # These caches do not notice a change to an op's fake or derivative.
+    with (
+        config.patch(fx_graph_cache=False, compile_threads=1),
+        autograd_config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
 def unmeasured_ceilings(monkeypatch):
     monkeypatch.setattr(Ceilings, "measure", lambda machine: Ceilings(1e15, 3e12, 3e12))
 

@@ -156,10 +156,11 @@ class Reader {
   void read(std::optional<std::variant<std::int64_t, TensorView>>& lengths, const Field& field,
             nb::handle value) {
     if (arrays_.is_array(value)) {
-      lengths = arrays_.view(field.name, value, field.dtypes);
-    } else {
-      lengths = to_integer(field.name, value, "an integer, an array like q, or None");
+      const TensorView view = arrays_.view(field.name, value, field.dtypes);
+      lengths = view;
+      if (view.rank > 0) return;
     }
+    lengths = to_integer(field.name, value, "an integer, an array like q, or None");
   }
 
   void read(std::optional<DType>& dtype, const Field& field, nb::handle value) {

@@ -42,7 +42,7 @@ class Library:
             raise InvalidArgument(f"device is {device!r}; NumPy arrays accept only 'cpu'")
         return array
 
-    def stored(self, array: Any, dtype: str) -> Any:
+    def stored(self, name: str, array: Any, dtype: str) -> Any:
         """The array's bits as a contiguous array of `dtype`, copied only if it has to be."""
         return self.module.asarray(array.view(self.dtype(dtype)), order="C")
 

@@ -111,15 +111,15 @@ def _plain(library: Library, parts: Parts) -> Parts:
     if global_scale is not None:
         # A copy: the experts of one tensor share it, and safetensors refuses shared memory.
         copy = library.empty(global_scale, (), "float32")
-        copy[...] = library.stored(global_scale, "float32").reshape(())
+        copy[...] = library.stored("global_scale", global_scale, "float32").reshape(())
         global_scale = copy
-    data, scales = _own_bytes(library, data), _own_bytes(library, scales)
+    data, scales = _own_bytes(library, "data", data), _own_bytes(library, "scales", scales)
     return Parts(data, scales, format, swizzled, global_scale)
 
 
-def _own_bytes(library: Library, array: Any) -> Any:
+def _own_bytes(library: Library, name: str, array: Any) -> Any:
     """torch saves, pickles and deep-copies the whole storage of a view."""
-    codes = library.stored(array, "uint8")
+    codes = library.stored(name, array, "uint8")
     is_part = library.is_torch and codes.untyped_storage().nbytes() > codes.numel()
     return codes.clone() if is_part else codes
 

@@ -19,7 +19,7 @@ from against_eager import (
 )
 from serving import on_each_device
 from tiny_models import tiny_model
-from truetile.integrations import _make_mask
+from truetile.integrations import _documents, _make_mask
 
 masking = transformers.masking_utils
 
@@ -100,7 +100,8 @@ def random_documents(draw, real):
 def test_random_restarts_show_each_query_its_document(device, grad, traced, monkeypatch):
     """The cache counts as part of the call's first document."""
     if traced:
-        monkeypatch.setattr(_make_mask, "is_tracing", lambda tensor: True)
+        for module in (_documents, _make_mask):
+            monkeypatch.setattr(module, "is_tracing", lambda tensor: True)
     draw, kinds = random.Random(grad), set()
     dtype = torch.float32 if device == "cpu" else torch.float16
     for _ in range(400):

@@ -143,6 +143,7 @@ def test_replicas_share_their_dropout_and_shards_do_not(ranks, same_seeds):
 def check_refusals():
     plain = torch.randn(4, 8, 4, 8)
     q, other = spread(plain, HEADS), spread(plain, BATCH, HEADS)
+    partial = spread(torch.tensor(0.5), Partial())
     refusals = {
         "k has type Tensor; it must be a DTensor, like q": lambda: tt.attention(q, plain, q),
         "k is a DTensor": lambda: tt.attention(plain, q[:, 4:], plain[:, 4:]),
@@ -150,6 +151,7 @@ def check_refusals():
         "out has placements": lambda: tt.attention(q, q, q, out=spread(plain, BATCH)),
         r"sinks has shape \(3,\)": lambda: tt.attention(q, q, q, sinks=torch.zeros(3)),
         "k_cache is a DTensor": lambda: tt.kvcache_attention(plain, q, q),
+        "scale is a DTensor": lambda: tt.attention(plain, plain, plain, scale=partial),
         "x is a DTensor": lambda: tt.quantize(q, "mxfp8"),
     }
     for message, call in refusals.items():
@@ -159,6 +161,21 @@ def check_refusals():
 
 def test_what_is_not_served_is_named(ranks):
     ranks.run(check_refusals)
+
+
+def check_writes_before_backward():
+    q, k, out = (spread(torch.randn(4, 8, 4, 8), HEADS).clone() for _ in range(3))
+    trained = q.clone().requires_grad_()
+    losses = [tt.attention(trained, k, k).sum(), (trained * out).sum()]
+    tt.attention(q, q, q, out=out)
+    k.mul_(3)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_backward_refuses_a_dtensor_that_was_written_since(ranks):
+    ranks.run(check_writes_before_backward)
 
 
 def check_gathered_keys():

@@ -66,7 +66,7 @@ def test_a_cache_counts_the_keys_that_it_holds(packed):
         return count(tt.kvcache_attention, q, *cache, *new, **queries, **keywords) / per_key
 
     assert step() == 32
-    assert step(new, new, cache_seqlens=4) == 14
+    assert step(new, new, cache_seqlens=4) == step(new, new, cache_seqlens=ints("cpu", 4)) == 14
     assert step(new, new, cache_seqlens=ints("cpu", [4, 1]), cache_leftpad=ints("cpu", [2, 0])) == 9
 
 

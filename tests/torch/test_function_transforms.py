@@ -145,6 +145,17 @@ def test_vmap_refuses_to_write_every_sample_to_one_place():
         vmap(lambda q: tt.attention(q, q, q, out=out))(q)
 
 
+def test_vmap_refuses_to_write_what_another_sample_uses():
+    q = half("cpu", 3, 1, 3, 2, 8)
+    attend = vmap(lambda q, out: tt.attention(q, q, q, out=out))
+    with pytest.raises(tt.InvalidArgument, match=r"^out is written, and its samples overlap"):
+        attend(q, torch.empty_like(q[0]).expand_as(q))
+    with pytest.raises(tt.InvalidArgument, match=r"^out is written, and overlaps q"):
+        attend(q[:2], q[1:])
+    interleaved = torch.stack([q, q], 1)
+    assert torch.equal(attend(*interleaved.unbind(1)), attend(q, torch.empty_like(q)))
+
+
 def test_functionalize():
     tensors = [x[0] for x in samples("cpu")]
     assert all(map(torch.equal, functionalize(dense)(*tensors), dense(*tensors)))
@@ -162,5 +173,7 @@ def test_missing_derivatives_are_refused_and_never_zero():
     for forward_mode in (lambda: jvp(loss, (q,), (q,)), lambda: hessian(loss)(q)):
         with pytest.raises(tt.Unsupported, match="forward-mode"):
             forward_mode()
+    with pytest.raises(tt.Unsupported, match=r"^scale is a dual tensor"):
+        jvp(lambda scale: tt.attention(q, k, v, scale=scale), (q.sum(),), (q.sum(),))
     with pytest.raises(tt.Unsupported, match="kvcache_attention has no derivative"):
         grad(lambda q: vmap(lambda q: tt.kvcache_attention(q, k, v))(q).sum())(q[None])

@@ -104,6 +104,11 @@ def test_compiled_code_reads_each_new_value(spell):
         assert torch.equal(out, expected)
 
 
+def test_one_length_for_the_whole_cache():
+    arguments = dict(zip(("q", "k_cache", "v_cache"), random_qkv("cpu", 1, 8), strict=True))
+    check_spelled(tt.kvcache_attention, arguments, {"cache_seqlens": 5}, torch.tensor)
+
+
 def test_backward_keeps_the_values_that_forward_read():
     q, k, v = random_qkv("cpu", 6, 8)
     _, expected = train(q.requires_grad_(), k, v, scale=0.25, window=(3, 1))

@@ -18,17 +18,7 @@ from truetile._torch import registry
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BACKENDS = {"cpu": "aot_eager", "cuda": "inductor"}  # inductor is slow to build for the CPU
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    counters.clear()
-    # These caches do not notice a change to an op's fake or derivative.
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compile_for(device, function, **options):

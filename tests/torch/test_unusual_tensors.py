@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 import truetile as tt
 from programs import PROGRAMS, half, tensors_of
 from support import random_qkv
+from truetile.compat.flash_attn import flash_attn_func
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NATIVE = [name for name in PROGRAMS if name != "stand_in"]
@@ -209,6 +210,31 @@ def test_storage_that_is_freed_before_backward_is_refused(where):
     k.untyped_storage().resize_(0)
     with pytest.raises(tt.InvalidArgument, match=r"^k exposes no memory \(its storage was freed"):
         out.sum().backward()
+
+
+def test_freed_storage_is_refused_where_torch_would_read_it():
+    freed, (q, k, v) = REFUSED["freed"], random_qkv("cpu", 9, 9)
+    weight = tt.quantize(half("cpu", 8, 64), "mxfp8")
+    narrow = [x[..., :12] for x in (q, k, v)]  # which is padded
+    refusals = {
+        "scale": lambda: tt.attention(q, k, v, scale=freed(torch.tensor(0.5))),
+        "window": lambda: tt.attention(q, k, v, window=freed(torch.tensor([1, 2]))),
+        "k": lambda: flash_attn_func(narrow[0], freed(narrow[1]), narrow[2]),
+        "data": weight.state_dict,
+    }
+    weight.data.untyped_storage().resize_(0)
+    for name, call in refusals.items():
+        with pytest.raises(tt.InvalidArgument, match=f"^{name} exposes no memory"):
+            call()
+
+
+def test_autograd_knows_that_a_subclass_was_written():
+    q, k, v = random_qkv("cpu", 9, 9)
+    out = Wrapper(torch.ones_like(q))
+    loss = (out * q.clone().requires_grad_()).sum()
+    tt.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_autocast_does_not_read_freed_storage():

@@ -1,9 +1,12 @@
 """How the ops run under torch.vmap."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils import _pytree as pytree
@@ -40,12 +43,9 @@ def kernel(op: Any, rule: Rule, flat: Values) -> Any:
 
 
 def one_by_one(op: Any, samples: int, flat: Values, axes: Values) -> Any:
-    for argument, axis in zip(op._schema.arguments, axes, strict=True):
-        if argument.alias_info is not None and axis is None:
-            raise InvalidArgument(
-                f"{argument.name} is written, and vmap does not map over it; "
-                "a tensor with a part for each sample is accepted"
-            )
+    for index, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None:
+            _require_own_parts(op, index, flat, axes[index])
     if samples == 0:
         raise Unsupported(f"vmap has 0 samples; {op.name()} accepts 1 or more")
 
@@ -58,6 +58,34 @@ def one_by_one(op: Any, samples: int, flat: Values, axes: Values) -> Any:
     if results[0] is None:
         return None
     return pytree.tree_map(lambda *parts: torch.stack(parts), *results)
+
+
+def _require_own_parts(op: Any, index: int, flat: Values, axis: int | None) -> None:
+    """A sample's call sees only its own part of the written argument at `index`."""
+    names, written = [argument.name for argument in op._schema.arguments], flat[index]
+    accepted = "a tensor with a part for each sample is accepted"
+    if axis is None:
+        raise InvalidArgument(
+            f"{names[index]} is written, and vmap does not map over it; {accepted}"
+        )
+    parts = np.moveaxis(_addresses(written), axis, 0)
+    if np.shares_memory(parts[:1], parts[1:]):
+        raise InvalidArgument(f"{names[index]} is written, and its samples overlap; {accepted}")
+    for name, other in zip(names, flat, strict=True):
+        is_near = torch.is_tensor(other) and torch._C._is_alias_of(written, other)
+        if name != names[index] and is_near and np.shares_memory(parts, _addresses(other)):
+            raise InvalidArgument(f"{names[index]} is written, and overlaps {name}; {accepted}")
+
+
+def _addresses(tensor: torch.Tensor) -> NDArray[Any]:
+    """An array that is laid out like the tensor within its storage. It must not be read."""
+    size = tensor.itemsize
+    layout = {
+        "data": (1 + size * int(tensor.storage_offset()), True),  # 0 would be taken for none
+        "shape": tuple(map(int, tensor.shape)),
+        "strides": tuple(size * int(stride) for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"V{size}"}))
 
 
 def as_one_batch(op: Any, samples: int, flat: Values, axes: Values) -> Any:

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from truetile._formats import Parts, value_shape
+from truetile._torch.views import take_view, with_every_base, written_by
 
 Arguments = SimpleNamespace  # an op's, by name
 Formula = Callable[[Arguments], Any]
@@ -23,9 +24,13 @@ _MODE = getattr(flop_counter, "_FlopCounterMode", flop_counter.FlopCounterMode)
 
 def register(op: Any, formula: Formula, library: torch.library.Library) -> None:
     names = [argument.name for argument in op._schema.arguments]
+    written = written_by(op)
 
     def count(*flat: Any, out_val: Any = None) -> Any:
-        return formula(Arguments(**dict(zip(names, flat, strict=True))))
+        values = with_every_base(flat, written)
+        for index in written:
+            values[index] = take_view(*values[index : index + 3])
+        return formula(Arguments(**dict(zip(names, values, strict=True))))
 
     # A counter copies the formulas when it is made, which may be before the ops are imported.
     def count_in(mode: Any, op: Any, types: Any, flat: Any, keywords: Any) -> Any:
@@ -57,6 +62,8 @@ def kvcache_attention(call: Arguments) -> Any:
         cached = capacity
     if not _has_values(cached, call.cu_seqlens_k_new, call.cache_leftpad):
         return _on_cache(call, capacity)
+    if getattr(cached, "ndim", None) == 0:
+        cached = int(cached)
     new = 0 if call.k is None else _lengths(call.k, call.cu_seqlens_k_new)
     return _on_cache(call, cached + new - (0 if call.cache_leftpad is None else call.cache_leftpad))
 

@@ -44,7 +44,9 @@ class TorchLibrary(Library):
             return array.view(torch.uint8).to(device).view(array.dtype)
         return array.to(device)
 
-    def stored(self, array: Any, dtype: str) -> Any:
+    def stored(self, name: str, array: Any, dtype: str) -> Any:
+        array = waited_for(array)
+        require_storage(name, array)
         return array.detach().view(self.dtype(dtype)).contiguous()
 
     def on_cpu(self, values: Any, dtype: str) -> Any:
@@ -60,8 +62,7 @@ class TorchLibrary(Library):
 
         The bindings recognise a plain tensor themselves, and bring any other here.
         """
-        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
-            tensor = tensor.trigger_wait()
+        tensor = waited_for(tensor)
         if may_dispatch and (intercepts_ops(type(tensor)) or is_transformed(tensor)):
             return None
         if tensor._is_zerotensor() and not is_written:
@@ -84,6 +85,11 @@ class TorchLibrary(Library):
 
     def stream(self, tensor: Any) -> int:
         return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
+
+def waited_for(tensor: Any) -> Any:
+    """The plain tensor in the result of a functional collective."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def intercepts_ops(tensor_type: Any) -> bool:
@@ -117,6 +123,14 @@ def why_no_memory(tensor: torch.Tensor) -> str | None:
     if tensor.numel() and tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize):
         return f"it is a {'zero tensor' if tensor._is_zerotensor() else type(tensor).__name__}"
     return None
+
+
+def require_storage(name: str, tensor: torch.Tensor) -> None:
+    """For a tensor that torch computes with before _core has checked it."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or intercepts_ops(type(tensor)):
+        return
+    if shortfall := storage_shortfall(tensor):
+        raise InvalidArgument(f"{name} exposes no memory ({shortfall}); {_ACCEPTED}")
 
 
 def storage_shortfall(tensor: torch.Tensor) -> str | None:

@@ -16,7 +16,7 @@ from truetile._torch.backend import TorchBackend
 from truetile._torch.flops import Formula
 from truetile._torch.library import intercepts_ops
 from truetile._torch.parameters import TYPES, Parameter, Values
-from truetile._torch.views import write_through_bases
+from truetile._torch.views import with_every_base, write_through_bases, written_by
 from truetile.errors import Error, InvalidArgument, Unsupported
 
 Function = Callable[..., Any]
@@ -77,7 +77,10 @@ class Operation:
         _LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
         if count is not None:
             flops.register(self.op, count, _LIBRARY)
-        if self.op._schema.is_mutable:
+        self._written = written_by(self.op)
+        if self._written:
+            marking = torch._disable_dynamo(lambda keys, *flat: self._mark_written(keys, flat))
+            _LIBRARY.impl(name, marking, "ADInplaceOrView", with_keyset=True)
             torch.library.register_torch_dispatch(
                 self.op, FunctionalTensorMode, write_through_bases, lib=_LIBRARY
             )
@@ -100,11 +103,13 @@ class Operation:
             raise
 
     def decode(self, flat: Values) -> Call:
-        values = iter(flat)
+        values = iter(with_every_base(flat, self._written))
         return {parameter.name: parameter.decode(values) for parameter in self.parameters}
 
     def _autograd(self, keys: Any, flat: Values) -> Any:
         def compute() -> Any:
+            if self._written:  # directly, to save a pass through the dispatcher
+                return self._mark_written(keys, flat)
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op.redispatch(keys & torch._C._after_autograd_keyset, *flat)
 
@@ -120,6 +125,13 @@ class Operation:
             return EAGER.refuse_gradient(self.name, tensors)
         with enable_single_level_autograd_function():
             return self._differentiate(self.decode(flat), forward)
+
+    def _mark_written(self, keys: Any, flat: Values) -> Any:
+        """_core reaches only the innermost tensor, and autograd may have saved what wraps it."""
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            results = self.op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *flat)
+        EAGER.library.mark_written([flat[index] for index in self._written])
+        return results
 
     def _named_tensors(self, flat: Sequence[Any]) -> list[tuple[str, torch.Tensor]]:
         return [

@@ -38,8 +38,9 @@ class Parameter:
         for tensor in value if isinstance(value, tuple) else (value,):
             if is_dtensor(tensor):
                 raise Unsupported(
-                    f"{self.name} is a DTensor; its to_local() is accepted. DTensors are served by "
-                    "attention, varlen_attention and merge_attention, if the first argument is one"
+                    f"{self.name} is a DTensor; its full_tensor() or to_local() is accepted. "
+                    "DTensors are served by attention, varlen_attention and merge_attention, "
+                    "if the first argument is one"
                 )
         return self._encode(self.name, value)
 

@@ -26,6 +26,20 @@ class Axes(NamedTuple):
 _BATCH, _HEADS = range(2)
 
 
+class _Watch(torch.autograd.Function):  # type: ignore[misc]
+    """The ops save local tensors, whose versions a write to their DTensors does not change."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Any, saved: list[Any]) -> Any:
+        ctx.save_for_backward(*saved)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Values:
+        _ = ctx.saved_tensors  # which compares the versions
+        return gradient, None
+
+
 class Split:
     """Which of those two, if either, each dimension of the mesh divides."""
 
@@ -34,6 +48,7 @@ class Split:
         self.mesh = first.device_mesh
         self.name = name
         self.roles: list[int | None] = []
+        self._read: list[Any] = []
         sizes = [1 if axes.batch is None else first.shape[axes.batch], heads]
         for index, placement in enumerate(first.placements):
             ranks = self.mesh.size(index)
@@ -63,6 +78,7 @@ class Split:
         placements = tuple(self.placements(axes, Replicate()))
         if tensor.placements != placements:  # torch 2.5 cannot differentiate a change of nothing
             tensor = tensor.redistribute(placements=placements)
+        self._read.append(tensor)
         return tensor.to_local(grad_placements=self.placements(axes, Partial()))
 
     def written(self, name: str, tensor: Any, axes: Axes) -> Any:
@@ -73,10 +89,17 @@ class Split:
                 f"{name} has placements {tensor.placements}; those of the result, {placements}, "
                 "are accepted"
             )
+        torch.autograd.graph.increment_version(tensor)
         return tensor.to_local()
 
     def whole(self, local: torch.Tensor, axes: Axes) -> Any:
         return DTensor.from_local(local, self.mesh, self.placements(axes, Replicate()))
+
+    def watched(self, *results: Any) -> Values:
+        """Makes backward refuse a DTensor that has been written since."""
+        if torch.compiler.is_compiling() or not results[0].requires_grad:
+            return results
+        return tuple(_Watch.apply(result, [*self._read, *results]) for result in results)
 
     def seed(self, drawn: torch.Tensor) -> torch.Tensor:
         """Replicas drop the same weights and shards drop others, however the ranks were seeded."""
@@ -94,7 +117,7 @@ class Split:
             )
 
 
-def attention(ops: Attending, call: Call) -> tuple[Any, Any]:
+def attention(ops: Attending, call: Call) -> Values:
     q, k, v = call["q"], call["k"], call["v"]
     sinks, slopes, out = call.get("sinks"), call.get("alibi_slopes"), call.get("out")
     for name, tensor in (("k", k), ("v", v), ("out", q if out is None else out)):
@@ -120,10 +143,12 @@ def attention(ops: Attending, call: Call) -> tuple[Any, Any]:
     if call.get("dropout_seed") is not None:
         local["dropout_seed"] = split.seed(call["dropout_seed"])
     result, lse = ops.call({**call, **local})
-    return split.whole(result, rows) if out is None else out, split.whole(lse, lse_axes)
+    if out is not None:
+        return out, split.whole(lse, lse_axes)
+    return split.watched(split.whole(result, rows), split.whole(lse, lse_axes))
 
 
-def merge_attention(outs: Values, lses: Values) -> tuple[Any, Any]:
+def merge_attention(outs: Values, lses: Values) -> Values:
     rows, lse_axes = _result_axes(outs[0])
     split = Split("outs[0]", outs[0], rows, outs[0].shape[-2])
     *batch, queries, heads, _ = outs[0].shape
@@ -137,7 +162,7 @@ def merge_attention(outs: Values, lses: Values) -> tuple[Any, Any]:
     local_outs = shares("outs", outs, rows, tuple(outs[0].shape))
     local_lses = shares("lses", lses, lse_axes, (*batch, heads, queries))
     out, lse = merge.call({"outs": local_outs, "lses": local_lses})
-    return split.whole(out, rows), split.whole(lse, lse_axes)
+    return split.watched(split.whole(out, rows), split.whole(lse, lse_axes))
 
 
 def _result_axes(rows: torch.Tensor) -> tuple[Axes, Axes]:

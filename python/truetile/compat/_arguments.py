@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import truetile as tt
+from truetile._torch.library import require_storage
 from truetile._values import to_flag, to_scalar
 
 Names = dict[str, str]  # from truetile's words to the caller's
@@ -43,6 +44,7 @@ def require_axes(name: str, tensor: torch.Tensor, axes: tuple[str | int, ...]) -
 def require_indices(name: str, indices: torch.Tensor, size: str | int, q: torch.Tensor) -> None:
     """For a vector that a stand-in computes with before any operation has checked it."""
     require_axes(name, indices, (size,))
+    require_storage(name, indices)
     if indices.dtype not in (torch.int32, torch.int64):
         raise tt.InvalidArgument(f"{name} has dtype {indices.dtype}; int32 and int64 are accepted")
     if indices.device != q.device:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile._torch.library import require_storage
 from truetile._values import to_scalar
 from truetile.compat._arguments import (
     REFUSALS,
@@ -344,6 +345,7 @@ def _padded(dim: int, **tensors: Any) -> list[Any]:
         if tensor is not None:
             require_tensor(name, tensor)
             require_axes(name, tensor, (*tensor.shape[:-1], dim))
+            require_storage(name, tensor)
     pad = torch.nn.functional.pad
     return [None if tensor is None else pad(tensor, (0, -dim % 8)) for tensor in tensors.values()]
 

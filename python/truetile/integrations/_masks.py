@@ -42,6 +42,7 @@ class Mask:
     window: Window
     # These rows, split where position_ids restart. None while that is still to be looked for.
     by_positions: "Mask | bool | None" = False
+    checked: Any = None  # the cu_seq_lens_q or position_ids that an earlier layer found right
     real: Any = None  # (batch, keys), false at padding; None if there is none
     ndim = 4
 

@@ -4,8 +4,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch.compiler import is_compiling
 
-from truetile.integrations._make_mask import make_mask, refuse_tensor, split_at_restarts
+from truetile.integrations._documents import (
+    require_one_cached_document,
+    split_at_offsets,
+    split_at_restarts,
+)
+from truetile.integrations._make_mask import make_mask, refuse_tensor
 from truetile.integrations._masks import Mask, Options, PackedMask
 from truetile.integrations._models import (
     NAME,
@@ -27,6 +33,7 @@ _REFUSED = {
     "sinks": "sinks of a model's own kind",
     "output_attentions": "the weights, which are never formed",
 }
+_HAS_SPLIT = "_truetile_has_split"
 
 
 def attention_forward(
@@ -68,8 +75,8 @@ def attention_forward(
                 "packed rows in an encoder or a decoder alone are accepted",
             )
         if mask.causal or (attention_mask is not None and reads_text(module)):
-            mask = _split_at_offsets(mask, kwargs, options)
-    elif mask.by_positions is not False and mask.shape[2:] == (q.shape[1], k.shape[1]):
+            mask = _split_at_offsets(module, mask, kwargs, options)
+    elif kwargs.get("position_ids") is not None and mask.shape[2:] == (q.shape[1], k.shape[1]):
         mask = _split_at_positions(module, mask, kwargs)
     return mask.attend(q, k, v, options), None
 
@@ -103,29 +110,39 @@ def _checked(mask: Any, q: Any, k: Any) -> Mask:
     return checked
 
 
-def _split_at_offsets(mask: Mask, kwargs: dict[str, Any], options: Options) -> Mask:
-    if type(mask) not in (Mask, PackedMask):
-        refuse(
-            "cu_seq_lens_q is given, beside padding or a static cache",
-            "packed rows without an attention_mask are accepted",
-        )
+def _split_at_offsets(module: Any, mask: Mask, kwargs: dict[str, Any], options: Options) -> Mask:
     for side in "qk":
         if isinstance(longest := kwargs.get(f"max_length_{side}"), int):
             options[f"max_seqlen_{side}"] = longest
     queries, keys = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
     keys = queries if keys is None else keys
-    return PackedMask(**mask.fields(), query_offsets=queries, key_offsets=keys)
+    return _noted(module, split_at_offsets(mask, queries, keys, _is_recurrent(module, kwargs)))
 
 
 def _split_at_positions(module: Any, mask: Mask, kwargs: dict[str, Any]) -> Mask:
+    # A cache does not say where its documents start. Positions show that it has several, but may
+    # lag it for other reasons too, so they are looked at only in a layer that has split a row.
+    if mask.causal and mask.shape[2] < mask.shape[3] and getattr(module, _HAS_SPLIT, False):
+        require_one_cached_document(mask, kwargs["position_ids"])
+    if mask.by_positions is False:
+        return mask
     if not (mask.causal or (reads_text(module) and not may_cross(module))):
         return mask
     if isinstance(mask.by_positions, Mask):
         return mask.by_positions
-    if (positions := kwargs.get("position_ids")) is None:
-        return mask
-    recurrent = kwargs.get("seq_idx") is None and beside_recurrence(module)
-    return split_at_restarts(mask, positions, recurrent)
+    split = split_at_restarts(mask, kwargs["position_ids"], _is_recurrent(module, kwargs))
+    return mask if split is mask else _noted(module, split)
+
+
+def _noted(module: Any, split: Mask) -> Mask:
+    # A layer in training may be checkpointed, and then its compiled code can change nothing.
+    if isinstance(module, torch.nn.Module) and not (module.training and is_compiling()):
+        setattr(module, _HAS_SPLIT, True)
+    return split
+
+
+def _is_recurrent(module: Any, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("seq_idx") is None and beside_recurrence(module)
 
 
 transformers.AttentionInterface.register(NAME, attention_forward)

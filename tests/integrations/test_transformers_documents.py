@@ -1,0 +1,74 @@
+"""Positions and offsets that could join two documents, or cut one in two."""
+
+import pytest
+import torch
+
+import truetile as tt
+from against_eager import batch_of, check_against_eager, generation, model_of, ready
+from programs import ints
+from tiny_models import WORDS
+
+TEXT = torch.randint(3, WORDS, (1, 20), generator=torch.Generator().manual_seed(0))
+TWO_DOCUMENTS = torch.tensor([[*range(8), *range(12)]])
+
+
+def offsets(*values):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), ints("cpu", values))
+
+
+@torch.no_grad()
+def in_two_calls(model, positions, cut, first=None):
+    first = model if first is None else first
+    cache = first(TEXT[:, :cut], position_ids=positions[:, :cut]).past_key_values
+    return model(TEXT[:, cut:], position_ids=positions[:, cut:], past_key_values=cache).logits
+
+
+@pytest.mark.parametrize(("cut", "compiled"), [(12, False), (19, False), (19, True)])
+def test_a_cache_of_several_documents_is_not_continued(cut, compiled):
+    model = ready("llama", "cpu")
+    first = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    with pytest.raises(tt.Unsupported, match="continue a cache that holds several documents"):
+        in_two_calls(model, TWO_DOCUMENTS, cut, first)
+
+
+@pytest.mark.parametrize("padding", ["unpadded", "left", "right"])
+def test_a_model_that_has_packed_rows_still_generates(padding):
+    generate = generation(*batch_of(padding, "cpu"), 4, prefill_chunk_size=10)
+
+    def run(model):
+        model(TEXT, position_ids=TWO_DOCUMENTS)
+        return generate(model)
+
+    check_against_eager(model_of("llama"), "cpu", run)
+
+
+def test_positions_may_pass_through_zero_after_a_cache():
+    def run(model):
+        return {"logits": in_two_calls(model, torch.arange(-11, 9)[None], 8)}
+
+    check_against_eager(model_of("llama"), "cpu", run)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_one_sequence_in_another_order_is_not_split(architecture):
+    middle_last = torch.tensor([[*range(6), *range(14, 20), *range(6, 14)]])
+
+    def run(model):
+        inputs = {"position_ids": middle_last, "attention_mask": torch.ones_like(TEXT)}
+        return {"logits": model(TEXT, **inputs).logits.detach()}
+
+    check_against_eager(model_of(architecture), "cpu", run)
+
+
+def test_offsets_are_refused_where_recurrent_layers_would_join_the_documents():
+    with pytest.raises(tt.Unsupported, match="recurrent layers would join the documents"):
+        ready("lfm2", "cpu")(TEXT, **offsets(0, 8, 20), use_cache=False)
+
+
+def test_offsets_that_leave_out_a_row_or_a_cache_are_refused():
+    model = ready("llama", "cpu")
+    with pytest.raises(tt.Unsupported, match="leave out a row or a cache"):
+        model(TEXT.repeat(2, 1), **offsets(0, 8, 20), use_cache=False)
+    cache = model(TEXT[:, :8]).past_key_values
+    with pytest.raises(tt.Unsupported, match="leave out a row or a cache"):
+        model(TEXT[:, 8:], **offsets(0, 12), past_key_values=cache)
