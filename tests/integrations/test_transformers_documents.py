@@ -25,6 +25,8 @@ def in_two_calls(model, positions, cut, first=None):
 
 @pytest.mark.parametrize(("cut", "compiled"), [(12, False), (19, False), (19, True)])
 def test_a_cache_of_several_documents_is_not_continued(cut, compiled):
+    if compiled and torch.__version__ < "2.6":
+        pytest.skip("this torch cannot compile a whole model of Transformers")
     model = ready("llama", "cpu")
     first = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
     with pytest.raises(tt.Unsupported, match="continue a cache that holds several documents"):
