@@ -22,6 +22,13 @@ struct Visible {
 
   u32 bits[kThreadRows][kWords];
 
+  // Between these two, both rows share one register.
+  TT_DEVICE void fold() {
+    static_assert(Accumulator<kKeys>::kPerRow <= 16);
+    bits[0][0] = (bits[0][0] & 0xffff) | bits[1][0] << 16;
+  }
+  TT_DEVICE void unfold() { bits[1][0] = bits[0][0] >> 16; }
+
   TT_DEVICE void keep(Accumulator<kKeys>& scores, float hidden) const {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {

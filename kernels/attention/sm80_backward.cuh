@@ -121,6 +121,7 @@ class AttentionBackward {
       if (!columns_.empty()) walk();
       if (own().parts.many(params_.schedule.part_steps)) [[unlikely]]
         for_each_gradient([](auto& gradient, auto& carry) { carry.give_back(gradient.values); });
+      __syncwarp();  // or the boost is read before that, and spilled
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         if constexpr (kGivesHead)
@@ -133,6 +134,9 @@ class AttentionBackward {
 
    private:
     static constexpr bool kFused = kConfig.fused && kGivesHead;
+    // With the boost, this one would be a register short.
+    static constexpr bool kFoldsMask =
+        kFused && kShape.head_dim == 192 && kElement == Element::float16;
 
     TT_DEVICE OfWarp& own() const { return shared_.of_warp[warp_]; }
     TT_DEVICE const Band& band() const { return tile_.sequence.band; }
@@ -262,6 +266,7 @@ class AttentionBackward {
         for (int strip = 0; strip < kStrips; ++strip)
           visible[strip] =
               BandMask<kFused>(band(), rows(), row_of(strip)).template visible_in<kColumns>(column);
+        if constexpr (kFoldsMask) visible[0].fold();
       }
       const auto kept = DropoutIf<kConfig.dropout, kRowsAreKeys>(
                             params_.dropout, tile_.sequence.index, own().query_head, row_of(0))
@@ -292,6 +297,7 @@ class AttentionBackward {
       for (int strip = 0; strip < kStrips; ++strip)
         recompute_probs(probs[strip], log_sums_of(strip, stage), params_.scores.to_log2, boost());
       if (at_edge) [[unlikely]] {
+        if constexpr (kFoldsMask) visible[0].unfold();
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) visible[strip].keep(probs[strip], 0);
       }

@@ -447,7 +447,8 @@ struct BackwardMainloop {
     TT_DEVICE void write(Accumulator<kDim>& gradient, const Carry<kDim / 2>& carry, float scale,
                          const Output& output) const {
       const int valid_rows = ptx::uniform(band().queries) - warp_row();
-      const float factor = work->sequence.kind == Sequence::Kind::broken
+      // The vote leaves a predicate, where the kind would take a register past the carry.
+      const float factor = ptx::any_lane(work->sequence.kind == Sequence::Kind::broken)
                                ? ptx::nan()
                                : scale * ptx::power_of_two(-boost());
       if (parts.many(params.schedule.part_steps)) [[unlikely]]
