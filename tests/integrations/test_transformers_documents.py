@@ -33,6 +33,15 @@ def test_a_cache_of_several_documents_is_not_continued(cut, compiled):
         in_two_calls(model, TWO_DOCUMENTS, cut, first)
 
 
+@torch.no_grad()
+def test_nor_is_one_that_ends_in_padding():
+    model, real = ready("llama", "cpu"), torch.tensor([[1] * 16 + [0] * 3 + [1]])
+    inputs = {"position_ids": TWO_DOCUMENTS[:, :19], "attention_mask": real[:, :19]}
+    cache = model(TEXT[:, :19], **inputs).past_key_values
+    with pytest.raises(tt.Unsupported, match="continue a cache that holds several documents"):
+        model(TEXT[:, 19:], real, torch.tensor([[8]]), past_key_values=cache)
+
+
 @pytest.mark.parametrize("padding", ["unpadded", "left", "right"])
 def test_a_model_that_has_packed_rows_still_generates(padding):
     generate = generation(*batch_of(padding, "cpu"), 4, prefill_chunk_size=10)

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import truetile as tt
 from programs import half, ints
 from support import plain_attention, random_qkv, run_python
+from truetile._torch.operation import Operation
 
 
 def count(function, *arguments, **keywords):
@@ -68,6 +69,24 @@ def test_a_cache_counts_the_keys_that_it_holds(packed):
     assert step() == 32
     assert step(new, new, cache_seqlens=4) == step(new, new, cache_seqlens=ints("cpu", 4)) == 14
     assert step(new, new, cache_seqlens=ints("cpu", [4, 1]), cache_leftpad=ints("cpu", [2, 0])) == 9
+
+
+def test_a_write_counts_its_view_of_a_pool(monkeypatch):
+    """Compiled code passes the pool once, in place of the keys and values that lie in it."""
+    q, new, pool = half("cpu", 2, 3, 4, 16), half("cpu", 2, 3, 2, 16), half("cpu", 2, 2, 16, 2, 16)
+    calls, decode = [], Operation.decode
+
+    def spy(operation, flat):
+        calls.append((operation.op, flat))
+        return decode(operation, flat)
+
+    def step(pool):
+        return tt.kvcache_attention(q, pool[0], pool[1], new, new, cache_seqlens=4)
+
+    monkeypatch.setattr(Operation, "decode", spy)
+    torch.compile(step, fullgraph=True, backend="aot_eager")(pool)
+    op, flat = calls[-1]
+    assert count(op, *flat) == count(step, pool) == 14 * 3 * 4 * 4 * 16
 
 
 def test_mla_counts_keys_of_576_and_values_of_512():

@@ -60,7 +60,7 @@ def split_at_restarts(mask: Mask, positions: Any, recurrent: bool) -> Mask:
     return split
 
 
-def require_one_cached_document(mask: Mask, positions: Any) -> None:
+def require_one_cached_document(mask: Mask, positions: Any, even_with_holes: bool) -> None:
     """A row whose position is below its count of cached tokens has other documents among them."""
     if not _fit(mask, positions) or mask.checked is positions:
         return
@@ -73,7 +73,8 @@ def require_one_cached_document(mask: Mask, positions: Any) -> None:
         real = mask.real.gather(1, _own_keys(mask))
         first = positions.gather(1, real.byte().argmax(1, keepdim=True))[:, 0]
         behind = real.any(1) & (first < mask.real.sum(1) - real.sum(1))
-    if mask.real is not None:  # after right padding, generate counts on from the padding's position
+    if mask.real is not None and not even_with_holes:
+        # After right padding, generate counts on from the padding's position.
         gaps = mask.real.cummax(1).values & ~mask.real
         behind = behind & ~(gaps[:, :-1] & mask.real[:, 1:]).any(1)
     _refuse_any(

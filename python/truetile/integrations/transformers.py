@@ -33,7 +33,10 @@ _REFUSED = {
     "sinks": "sinks of a model's own kind",
     "output_attentions": "the weights, which are never formed",
 }
-_HAS_SPLIT = "_truetile_has_split"
+# A cache does not say where its documents start. Positions show that it has several, but may lag
+# it for other reasons too, so they are looked at only in a layer that has split a row. There this
+# attribute says whether it split the latest prompt.
+_SPLIT_LATEST = "_truetile_split_latest"
 
 
 def attention_forward(
@@ -116,14 +119,16 @@ def _split_at_offsets(module: Any, mask: Mask, kwargs: dict[str, Any], options: 
             options[f"max_seqlen_{side}"] = longest
     queries, keys = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
     keys = queries if keys is None else keys
-    return _noted(module, split_at_offsets(mask, queries, keys, _is_recurrent(module, kwargs)))
+    _note(module, True)
+    return split_at_offsets(mask, queries, keys, _is_recurrent(module, kwargs))
 
 
 def _split_at_positions(module: Any, mask: Mask, kwargs: dict[str, Any]) -> Mask:
-    # A cache does not say where its documents start. Positions show that it has several, but may
-    # lag it for other reasons too, so they are looked at only in a layer that has split a row.
-    if mask.causal and mask.shape[2] < mask.shape[3] and getattr(module, _HAS_SPLIT, False):
-        require_one_cached_document(mask, kwargs["position_ids"])
+    split_latest = getattr(module, _SPLIT_LATEST, None)
+    if split_latest is not None and mask.causal and mask.shape[2] < mask.shape[3]:
+        require_one_cached_document(mask, kwargs["position_ids"], even_with_holes=split_latest)
+    if split_latest and mask.shape[2] > 1:
+        _note(module, False)
     if mask.by_positions is False:
         return mask
     if not (mask.causal or (reads_text(module) and not may_cross(module))):
@@ -131,14 +136,15 @@ def _split_at_positions(module: Any, mask: Mask, kwargs: dict[str, Any]) -> Mask
     if isinstance(mask.by_positions, Mask):
         return mask.by_positions
     split = split_at_restarts(mask, kwargs["position_ids"], _is_recurrent(module, kwargs))
-    return mask if split is mask else _noted(module, split)
+    if split is not mask:
+        _note(module, not is_compiling())  # compiled code splits without looking
+    return split
 
 
-def _noted(module: Any, split: Mask) -> Mask:
+def _note(module: Any, split_latest: bool) -> None:
     # A layer in training may be checkpointed, and then its compiled code can change nothing.
     if isinstance(module, torch.nn.Module) and not (module.training and is_compiling()):
-        setattr(module, _HAS_SPLIT, True)
-    return split
+        setattr(module, _SPLIT_LATEST, split_latest)
 
 
 def _is_recurrent(module: Any, kwargs: dict[str, Any]) -> bool:
