@@ -14,11 +14,12 @@ enum class Kernels : std::uint8_t { automatic, portable };
 struct Settings {
   TwoCta two_cta = TwoCta::automatic;
   Kernels kernels = Kernels::automatic;
-  bool check_indices = false;  ///< wait for the GPU, to refuse bad offsets instead of writing NaN
-  int sm_margin = 0;           ///< SMs to leave to other kernels, such as those of a collective
+  bool check_indices = false;    ///< wait for the GPU, to refuse bad offsets instead of writing NaN
+  int sm_margin = 0;             ///< SMs to leave to other kernels, such as those of a collective
+  bool batch_invariant = false;  ///< attention gives a sequence the same bits in any batch
 
-  /// From TRUETILE_2CTA, FA_DISABLE_2CTA, TRUETILE_KERNELS and TRUETILE_CHECK_INDICES, which are
-  /// read once.
+  /// From TRUETILE_2CTA, FA_DISABLE_2CTA, TRUETILE_KERNELS, TRUETILE_CHECK_INDICES and
+  /// TRUETILE_BATCH_INVARIANT, which are read once.
   static Settings from_environment();
 };
 

@@ -3,13 +3,12 @@
 
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
+#include "attention/statistics.cuh"
 #include "core/element.cuh"
 #include "core/long_sum.cuh"
 #include "ptx/grid.cuh"
 
 namespace truetile::kernels {
-
-inline constexpr int kVectorElements = 8;
 
 // One thread's place in a RowGrid.
 struct RowThread {
@@ -40,29 +39,6 @@ struct RowThread {
   }
 };
 
-// Eight 16-bit elements.
-struct alignas(16) Vector {
-  u32 pairs[kVectorElements / 2];
-
-  static TT_DEVICE Vector at(const u16* source) { return *reinterpret_cast<const Vector*>(source); }
-
-  TT_DEVICE float widened(int index, Element element) const {
-    return ptx::widen(pairs[index / 2] >> 16 * (index % 2), element);
-  }
-
-  static TT_DEVICE void write(u16* destination, const float (&values)[kVectorElements],
-                              Element element) {
-    Vector rounded;
-#pragma unroll
-    for (int i = 0; i < kVectorElements; i += 2) {
-      rounded.pairs[i / 2] = element == Element::bfloat16
-                                 ? ptx::pack<Element::bfloat16>(values[i], values[i + 1])
-                                 : ptx::pack<Element::float16>(values[i], values[i + 1]);
-    }
-    *reinterpret_cast<Vector*>(destination) = rounded;
-  }
-};
-
 // Computes each query's statistics, and clears its sums of dQ and the dQ kernel's counter.
 struct BackwardPrepare {
   // The thread's share of dO . O. Few registers, and so many CTAs at once, hide the loads.
@@ -87,9 +63,8 @@ struct BackwardPrepare {
     if (params.residual.data != nullptr) {
       return dot_with([&](int column) {
         const auto bytes = *reinterpret_cast<const uint2*>(at.row_in(params.residual) + column);
-        return [bytes, out = rounded(column)](int i) {
-          const u32 word = __byte_perm(i < 4 ? bytes.x : bytes.y, 0, i % 4 << 12 | 0x444);
-          return with_residual(out(i), word, kElement);
+        return [bytes, out = Vector::at(at.row_in(params.out) + column)](int i) {
+          return out.unrounded(i, bytes, kElement);
         };
       });
     }
@@ -116,12 +91,8 @@ struct BackwardPrepare {
     if (!at.inside) return;
 
     if (at.column == 0) {
-      const bool blind = lse == -ptx::infinity();
       const float dlse = params.dlse.data != nullptr ? *at.row_in(params.dlse) : 0;
-      float log_sum = lse * kLog2E;
-      if (fabsf(log_sum) > kUnresolvedLogSum) log_sum *= 1 - copysignf(kLogSumMargin, log_sum);
-      params.statistics[index] =
-          blind ? Statistic{ptx::infinity(), 0} : Statistic{log_sum, dlse - dot};
+      params.statistics[index] = statistic_of(lse, dlse, dot);
     }
     // The fused kernel never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;

@@ -1,5 +1,4 @@
-// Dropout of P. It has kernels of its own: one tile for each dim, with no clusters and no fused
-// backward, for which no registers are left.
+// Dropout of P. It has kernels of its own: one tile for each dim, with no clusters.
 //
 // The seed is a tensor that torch draws, so activation checkpoints, CUDA graphs and torch.compile
 // need nothing special. Sixteen random words are the bit planes of 32 random numbers, and comparing

@@ -39,7 +39,9 @@ TT_DEVICE void store_residuals(Accumulator<kColumns>& rows, int row, u8* destina
 #pragma unroll
   for (int column = 0; column < kColumns; column += 32) {
     const auto pair = [&](int index) {
-      const auto bits = [&](int i) { return __float_as_uint(rows.at(row, column / 4 + i)); };
+      const auto bits = [&](int i) {
+        return __float_as_uint(rows.at(row, min(column / 4 + i, rows.kPerRow - 1)));
+      };
       return __byte_perm(bits(index), bits(index + 1), kShift < 8 ? 0x5410 : 0x6521) >> kShift % 8;
     };
     const u32 low = __byte_perm(pair(0), pair(2), 0x6420);

@@ -302,7 +302,7 @@ struct BackwardParams {
   RowPair streamed;
   RowPair gradients;          // of the resident rows, of which dO has none
   Strided<float> query_sums;  // of a fused kernel, with adjacent rows
-  RowTable<const Statistic> statistics;
+  RowTable<Statistic> statistics;
   ScoreParams scores;
   float scale;
   Schedule schedule;
@@ -337,7 +337,8 @@ struct ForwardConfig {
 
   constexpr int shared_bytes() const {
     const int elements =
-        cta_queries() * (head_dim + staging_columns) + stages * block_keys * (head_dim + value_dim);
+        cta_queries() * (stored_columns(head_dim) + staging_columns) +
+        stages * block_keys * (stored_columns(head_dim) + stored_columns(value_dim));
     return bytes_of(element, elements) + kControlBytes;
   }
 };
@@ -395,6 +396,9 @@ struct BackwardConfig {
     return cta_rows() == block_columns && held_head_dim == head_dim && held_value_dim == value_dim;
   }
 
+  // Softcap and ALiBi leave no registers for it.
+  constexpr bool can_make_statistics() const { return pass == Pass::dq && !modifies_scores; }
+
   // What the warpgroups pass on: P in float32, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {
     if (pass == Pass::fused) return 4 * block_columns * (cta_rows() + head_dim);
@@ -411,6 +415,15 @@ struct BackwardConfig {
   }
 };
 
+// For a dQ kernel that makes the statistics itself.
+struct StatisticSources {
+  StridedRows out;  // null if they have been made
+  Strided<u8> residual;
+  StridedRows dout;
+  Strided<float> dlse;  // null if none arrives
+  RowTable<const float> lse;
+};
+
 struct BackwardParams {
   TensorMap resident_head;
   TensorMap resident_value;
@@ -420,7 +433,8 @@ struct BackwardParams {
   Output head_gradient;  // dQ or dK
   Output value_gradient;
 
-  RowTable<const Statistic> statistics;
+  StatisticSources sources;
+  RowTable<Statistic> statistics;
   ScoreParams scores;
   float scale;
   Schedule schedule;

@@ -57,8 +57,8 @@ class SchedulePacked {
   // Visits those that have rows, between two barriers.
   template <class Visitor>
   static TT_DEVICE void for_each_sequence(const SchedulePackedParams& params, Visitor visit) {
-    Offsets row_side = {params.row_offsets, params.count, params.total_rows};
-    Offsets column_side = {params.column_offsets, params.count, params.total_columns};
+    Offsets<> row_side = {params.row_offsets, params.count, params.total_rows};
+    Offsets<> column_side = {params.column_offsets, params.count, params.total_columns};
     for (int first = -1; first <= params.count; first += kScheduleThreads) {
       const int index = first + static_cast<int>(threadIdx.x);
       const auto [rows, rows_intact] = row_side.extent_of(index);

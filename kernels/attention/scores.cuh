@@ -105,10 +105,12 @@ struct alignas(16) ColumnValues {
 };
 
 // The log sums that a thread needs for a block, in registers. They are read well ahead: while MMAs
-// saturate shared memory, a load from it takes up to 500 cycles.
-template <int kColumns>
+// saturate shared memory, a load from it takes up to 500 cycles. A kernel that is short of
+// registers holds only the first `kHeld`.
+template <int kColumns, int kHeld = kColumns / 4>
 struct ColumnLogSums {
-  float values[kColumns / 4];
+  const ColumnValues<kColumns>* all;
+  float values[kHeld];
   bool huge;
 
   TT_DEVICE void read(const ColumnValues<kColumns>& source) {
@@ -119,11 +121,14 @@ struct ColumnLogSums {
       largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     }
 #pragma unroll
-    for (int index = 0; index < kColumns / 4; ++index) values[index] = source.at(index);
+    for (int index = 0; index < kHeld; ++index) values[index] = source.at(index);
+    all = &source;
     huge = ptx::any_lane(largest > kHugeLogSum);
   }
 
-  TT_DEVICE float at(int /*row*/, int index) const { return values[index]; }
+  TT_DEVICE float at(int /*row*/, int index) const {
+    return index < kHeld ? values[index] : all->at(index);
+  }
 };
 
 // The same where the rows are queries.

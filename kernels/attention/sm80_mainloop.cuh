@@ -48,11 +48,12 @@ class ForwardMainloop {
   };
 
   struct Sums {
-    OnlineSoftmax softmax[2];
+    OnlineSoftmax<kConfig.element> softmax[2];
     Accumulator<kShape.value_dim> output[kStrips] = {};
 
     explicit TT_DEVICE Sums(float to_log2)
-        : softmax{OnlineSoftmax(to_log2), OnlineSoftmax(to_log2)} {}
+        : softmax{OnlineSoftmax<kConfig.element>(to_log2),
+                  OnlineSoftmax<kConfig.element>(to_log2)} {}
   };
 
   // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,

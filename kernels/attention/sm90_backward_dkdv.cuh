@@ -32,6 +32,8 @@ class KeyTile {
  public:
   static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.block_columns;
+  static constexpr int kHeldLogSums =
+      kConfig.pass == Pass::fused && kConfig.dropout && kConfig.head_dim > 64 ? 8 : kQueries / 4;
 
   struct Carries {
     Carry<kConfig.head_dim / 2> dk;
@@ -51,7 +53,7 @@ class KeyTile {
     Accumulator<kQueries> gradients;
     Operand<kQueries> p;
     Operand<kQueries> ds;
-    ColumnLogSums<kQueries> log_sums;
+    ColumnLogSums<kQueries, kHeldLogSums> log_sums;
     consumer_.count_block([&](bool first) {
       carries_.dk.take(dk_.values, first);
       carries_.dv.take(dv_.values, first);

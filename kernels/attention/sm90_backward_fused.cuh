@@ -5,10 +5,10 @@
 // dim 128 a tile could hold fewer than 100 keys, and those additions would grow in proportion, so
 // such dims have no fused kernel.
 //
-// It serves dims 64 and 128 from 768 and 1536 keys a query, unless the call is deterministic or has
-// softcap, ALiBi or dropout.
+// It serves dims 64 and 128 from 768 and 1536 keys a query, or 384 with dropout, unless the call is
+// deterministic or has softcap or ALiBi.
 //
-// Each consumer leaves its dS^T in shared memory, and computes one 64 x 64 half of dQ a block
+// Each consumer leaves its dS^T in shared memory, and computes one half of dQ a block
 // later, so that it never waits for the other's dS. It leaves that half in shared memory too. A
 // spare thread, the adder, starts the TMA additions, which would cost a consumer 9% of its time on
 // an H100.
@@ -28,19 +28,20 @@ struct BackwardFused {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kQueries = kConfig.block_columns;
   static constexpr int kConsumers = 2;
-  static constexpr int kHalf = 64;
-  static constexpr int kSumPanels = kHalf / kSumPanelColumns;
+  static constexpr int kHalfRows = kWarpgroupRows;
+  static constexpr int kHalfColumns = kQueries * kConfig.head_dim / kConsumers / kHalfRows;
+  static constexpr int kSumPanels = kHalfColumns / kSumPanelColumns;
   static constexpr int kSumRowBytes = kSumPanelColumns * sizeof(float);
-  static constexpr bool kHalvesAreColumns = kConfig.head_dim == 2 * kHalf;
+  static constexpr bool kHalvesAreColumns = kQueries == kHalfRows;
   static_assert(kConfig.warpgroups == kConsumers);
-  static_assert(kQueries * kConfig.head_dim == kConsumers * kHalf * kHalf);
+  static_assert(kHalvesAreColumns || kQueries == kConsumers * kHalfRows);
 
   static constexpr int query_half(int consumer) { return kHalvesAreColumns ? 0 : consumer; }
   static constexpr int column_half(int consumer) { return kHalvesAreColumns ? consumer : 0; }
 
   struct Exchange {
     SmemTile<kElement, kWarpgroupRows, kQueries> ds[2][kConsumers];
-    float sums[kConsumers][kSumPanels][kHalf * kSumPanelColumns];  // swizzled like a tile
+    float sums[kConsumers][kSumPanels][kHalfRows * kSumPanelColumns];  // swizzled like a tile
   };
 
   // Where a block's dQ belongs.
@@ -76,8 +77,8 @@ struct BackwardFused {
           shared.signals.destinations[consumer][count / kConsumers % kDestinations];
       if (column < 0) return;
       ptx::BoxCorner corner =
-          shared.scheduler[tile].column_corner(column + query_half(consumer) * kHalf, head);
-      corner.column = column_half(consumer) * kHalf;
+          shared.scheduler[tile].column_corner(column + query_half(consumer) * kHalfRows, head);
+      corner.column = column_half(consumer) * kHalfColumns;
       ptx::fence_async_proxy();
 #pragma unroll
       for (const auto& panel : shared.exchange.sums[consumer]) {
@@ -109,7 +110,7 @@ struct BackwardFused {
     }
 
     // With no block to work on it multiplies what is there: a branch would serialise the MMAs.
-    TT_DEVICE void start(Accumulator<kHalf>& dq, bool has_block) const {
+    TT_DEVICE void start(Accumulator<kHalfColumns>& dq, bool has_block) const {
       if (has_block) signals().ds_pipeline.full[count_ % 2].wait(count_ / 2 % 2);
       ptx::fence_async_proxy();
       ptx::wgmma_fence();
@@ -118,11 +119,11 @@ struct BackwardFused {
         const auto& ds = buffer(count_)[key / kWarpgroupRows];
         const auto& k = consumer_.shared.resident_head[key / kWarpgroupRows];
         const int row = key % kWarpgroupRows;
-        ptx::Wgmma<kHalf, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
+        ptx::Wgmma<kHalfColumns, kElement>::template run<ptx::Major::mn, ptx::Major::mn>(
             dq.values,
             descriptor_of(ds) + query_half(consumer_.warpgroup()) * ds.kPanelBytes +
                 ds.offset(row, 0),
-            descriptor_of(k) + column_half(consumer_.warpgroup()) * k.kPanelBytes +
+            descriptor_of(k) + column_half(consumer_.warpgroup()) * k.offset(0, kHalfColumns) +
                 k.offset(row, 0),
             key > 0);
       }
@@ -132,7 +133,7 @@ struct BackwardFused {
     TT_DEVICE void wait_for_adder() const { pipeline().empty[0].wait(~count_ & 1); }
 
     template <int kLater>
-    TT_DEVICE void finish(Accumulator<kHalf>& dq, bool has_block) {
+    TT_DEVICE void finish(Accumulator<kHalfColumns>& dq, bool has_block) {
       if (has_block) wait_for_adder();
       wait_mma<kLater>(dq);
       if (has_block) hand_over(dq);
@@ -150,7 +151,7 @@ struct BackwardFused {
         signals().destinations[consumer_.warpgroup()][count % kDestinations] = destination;
     }
 
-    TT_DEVICE void hand_over(Accumulator<kHalf>& dq) {
+    TT_DEVICE void hand_over(Accumulator<kHalfColumns>& dq) {
       arrive_as_warp(signals().ds_pipeline.empty[count_ % 2]);
       if (consumer_.boost() != 0) [[unlikely]]
         dq.scale_rows(
@@ -194,7 +195,7 @@ struct BackwardFused {
 
     QueryHalf& half;
     Step step;
-    Accumulator<kHalf>& dq;
+    Accumulator<kHalfColumns>& dq;
 
     TT_DEVICE void reserve() { half.reserve(!step.first); }
     TT_DEVICE void share(const Operand<kQueries>& ds) { half.share(ds, !step.first, step); }
@@ -207,7 +208,7 @@ struct BackwardFused {
     KeyTile<kConfig, Mainloop> tile(consumer, carries);
     const int first_key = ptx::uniform(consumer.work->row);
     consumer.walk({first_key, first_key + kConfig.cta_rows()}, [&](Step step) {
-      Accumulator<kHalf> dq;
+      Accumulator<kHalfColumns> dq;
       tile.absorb(step, QueryGradient{half, step, dq});
       if (!step.last()) return;
       half.start(dq, true);

@@ -2,7 +2,7 @@
 // rows of two tensors resident, and streams blocks of the other two past it:
 //
 //   kernel         keeps               gives        GEMMs  serves
-//   dQ             128 or 192 queries  dQ           3      after either dKdV kernel
+//   dQ             128 or 192 queries  dQ           3      beside either dKdV kernel
 //   dKdV           128 keys            dK, dV       4      dims up to 128
 //   dKdV by role   64 keys             dK, dV       4      dims above 128
 //   fused          128 keys            dQ, dK, dV   5      long rows at dims 64 and 128
@@ -18,13 +18,14 @@
 // Roles
 // - The producer is one thread. It fetches work tiles and loads by TMA. In a cluster of two it
 //   loads half of each streamed block for both CTAs.
-// - Two warps copy the statistics of streamed queries, which TMA cannot address.
+// - Two warps copy the statistics of streamed queries, which TMA cannot address. In a dQ kernel
+//   that makes the statistics, they prefetch its sources.
 // - The consumers are two warpgroups with 240 registers a thread, or three with 160.
 //
 // Barriers
 // - resident_pipeline[r] has one stage. It carries the resident rows, and announces a work tile.
 //   Each consumer has its own, unless they read each other's rows.
-// - statistics_pipeline announces a work tile to the two warps that copy statistics.
+// - statistics_pipeline announces a work tile to those two warps.
 // - head_pipeline and value_pipeline carry the streamed blocks. Log sums travel with Q, and shifts
 //   with dO. Where streams_residents() holds, a tile's first stages carry its resident rows.
 // - Two consumers ping-pong, which gains up to 7% on an H100. Three do not: they would lose up to
@@ -79,6 +80,10 @@ struct BackwardMainloop {
   using ValueState = PipelineState<kConfig.value_stages, kClusterSize>;
   using ResidentHead = Resident<kElement, kHeadDim, kConfig.held_head_dim>;
   using ResidentValue = Resident<kElement, kValueDim, kConfig.held_value_dim>;
+
+  static TT_DEVICE bool makes_statistics(const BackwardParams& params) {
+    return kConfig.can_make_statistics() && params.sources.out.data != nullptr;
+  }
 
   // One streamed block. `head` is its head in the streamed tensors.
   struct Step {
@@ -175,7 +180,7 @@ struct BackwardMainloop {
         work().walk = Walk::of(params_, work());
         work().boost =
             boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
-        if constexpr (kRowsAreKeys) {
+        if (kRowsAreKeys || makes_statistics(params_)) {
           shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
           shared_.statistics_pipeline.full[0].arrive();
         }
@@ -265,6 +270,23 @@ struct BackwardMainloop {
         state.full().arrive_after_copies();
         state.advance();
       });
+    }
+  }
+
+  // Brings a tile's rows of `tensor` to L2, from which the dQ kernel makes its statistics.
+  template <class T>
+  static TT_DEVICE void prefetch_rows(const Strided<T>& tensor, Shared& shared) {
+    for (PipelineState<1> tiles(shared.statistics_pipeline);; tiles.advance()) {
+      tiles.wait_until_full();
+      const BackwardWorkTile& work = shared.scheduler[tiles.count()];
+      if (!work.exists()) return;
+      const Range rows = work.sequence.band.existing({work.row, work.row + kConfig.cta_rows()});
+#pragma unroll 1
+      for (int row = rows.begin + ptx::lane(); row < rows.end; row += kWarpThreads)
+        ptx::prefetch_to_l2(tensor.of(work.sequence.rows, row, work.head),
+                            tensor.columns * sizeof(T));
+      __syncwarp();
+      shared.statistics_pipeline.empty[0].arrive(ptx::elect_one());
     }
   }
 
@@ -497,6 +519,9 @@ struct BackwardMainloop {
             if (warp == 2)
               load_statistics(&Statistic::shift, shared.shifts, shared.value_pipeline, params,
                               shared);
+          } else if (makes_statistics(params)) {
+            if (warp == 1) prefetch_rows(params.sources.out, shared);
+            if (warp == 2) prefetch_rows(params.sources.residual, shared);
           }
           if (sizeof...(assist) > 0 && warp == 3 && ptx::elect_one()) (assist(shared), ...);
         },

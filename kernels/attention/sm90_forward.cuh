@@ -9,7 +9,7 @@
 // Roles
 // - The producer is one thread of warpgroup 0. It fetches work tiles from the tile scheduler, and
 //   loads Q, K and V by TMA. In a cluster of two it loads half of each K and V block for both CTAs.
-// - The consumers are two or three warpgroups with 64 queries each. They share K and V but nothing
+// - The consumers are two to four warpgroups with 64 queries each. They share K and V but nothing
 //   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
 //   tiles would.
 //
@@ -23,10 +23,11 @@
 // Budgets
 // - Shared memory holds Q and the stages of K and V, and stages O in what is left.
 // - Registers hold S (keys / 2), P (keys / 4), O (value_dim / 2), and Q (head_dim / 4) where it
-//   fits. That is at most 200 of 232 with two consumers, and 132 of 160 with three.
+//   fits. That is at most 200 of 232 with two consumers, 132 of 160 with three, and 80 of 112
+//   with four.
 //
 // Choices, measured on an H100
-// - Clusters serve only long sequences, and never dims 64 and 96. Multicast gains 1 to 2% on long
+// - Clusters serve only long sequences, and never dims up to 96. Multicast gains 1 to 2% on long
 //   sequences by saving power; elsewhere, coupling two CTAs loses 3 to 5%.
 // - There is no L2 prefetch, because it gains nothing.
 #pragma once
@@ -87,22 +88,19 @@ struct AttentionForward {
     // Loads are issued in the order in which their buffers come free.
     TT_DEVICE void load_tile() {
       const int steps = work().steps;
-      if (steps == 0) {
-        fetched_ = shared_.scheduler.fetch(params_.schedule);
-        publish_tile();
-        return;
-      }
+      // Fetching late keeps the CTAs level; this is just early enough to hide the round trip.
+      constexpr int kFetchAt = 2;
+      if (steps <= kFetchAt) fetched_ = shared_.scheduler.fetch(params_.schedule);
+      if (steps == 0) return publish_tile();
       ptx::BoxCorner corner =
           work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
       load_next(shared_.k, keys_, params_.k, corner);
       publish_tile();
-      // Fetching late keeps the CTAs level; this is just early enough to hide the round trip.
-      const int fetch_at = min(steps, 2);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
         const ptx::BoxCorner previous = corner;
         corner.row -= kKeys;
-        if (left == fetch_at) fetched_ = shared_.scheduler.fetch(params_.schedule);
+        if (left == kFetchAt && left < steps) fetched_ = shared_.scheduler.fetch(params_.schedule);
         if (left > 1) load_next(shared_.k, keys_, params_.k, corner);
         load_next(shared_.v, values_, params_.v, previous);
       }
@@ -147,7 +145,7 @@ struct AttentionForward {
         const WorkTile& work = shared_.scheduler[queries_.count()];
         if (!work.exists()) break;
         const Range own = work.steps_seen_by<kKeys>(rows_of(work));
-        OnlineSoftmax softmax(params_.scores.to_log2);
+        OnlineSoftmax<kElement> softmax(params_.scores.to_log2);
         Accumulator<kValueDim> output = {};
         mainloop_.skip(own.begin);
         if (own.empty()) {
@@ -172,7 +170,7 @@ struct AttentionForward {
       return {first, first + kWarpgroupRows};
     }
 
-    TT_DEVICE void attend(const WorkTile& work, Range blocks, OnlineSoftmax& softmax,
+    TT_DEVICE void attend(const WorkTile& work, Range blocks, OnlineSoftmax<kElement>& softmax,
                           Accumulator<kValueDim>& output) {
       const Band& band = work.sequence.band;
       const Range rows = rows_of(work);

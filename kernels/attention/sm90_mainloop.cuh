@@ -52,7 +52,7 @@ class ForwardMainloop {
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.
   TT_DEVICE void attend(const SmemTile<kConfig.element, kWarpgroupRows, kConfig.head_dim>& q_tile,
-                        int key, int blocks, OnlineSoftmax& softmax,
+                        int key, int blocks, OnlineSoftmax<kConfig.element>& softmax,
                         Accumulator<kConfig.value_dim>& output, auto modify, const auto& dropout,
                         auto release_q, auto wind_up) {
     const int last_key = key - (blocks - 1) * kKeys;
@@ -71,7 +71,7 @@ class ForwardMainloop {
       if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
       modify(scores, key);
-      softmax.template absorb<kFirstBlock>(scores, carry);
+      softmax.template absorb<kFirstBlock, true>(scores, carry);
       kept.keep(scores);
     };
     const auto start_output = [&] {

@@ -32,42 +32,66 @@ struct SoftmaxCarry {
   static constexpr float kDrop = kElement == Element::float16 ? 16 : 0;
 
   float4 sums;     // of the two rows, and the maxima to which those are relative
-  float4 highest;  // the two rows' real maxima
+  float4 highest;  // the two rows' highest references
 };
 
+// Scores are taken relative to a reference, which is a maximum from some earlier block. It moves
+// only when P would leave a wide window, so hardly any block needs an exchange between lanes or
+// a rescaling, however peaked the logits are.
+//
+// A dominant P is then no power of two, and is rounded to `kElement` like the others. So the output
+// is normalised by a sum in which each thread's share of a block counts as rounded in the way that
+// its largest element is. That cancels the error where one key or equal keys dominate.
+template <Element kElement>
 class OnlineSoftmax {
  public:
   // A product of scales that underflows to 0 would make NaN of a masked score.
   explicit TT_DEVICE OnlineSoftmax(float to_log2)
       : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
-  // Replaces S by P = exp2(S - max). The running maximum stays behind unless an element of P would
-  // exceed both 1 and the thread's sum so far. Most blocks then need no exchange between lanes and
-  // no rescaling, which gains 3 to 9% on an H100 up to dim 192/128. An element that dominates its
-  // row is still exactly 1, and loses nothing when it is rounded.
-  template <bool kFirstBlock = false, int kKeys, Element kElement>
+  // Replaces S by P. `kByIntegers` finds maxima in half the instructions while they are positive,
+  // which gains 2% where power bounds an H100.
+  template <bool kFirstBlock = false, bool kByIntegers = false, int kKeys>
   TT_DEVICE void absorb(Accumulator<kKeys>& scores, const SoftmaxCarry<kElement>& carry) {
+    float top[kThreadRows];
     float shift[kThreadRows];
-    bool moves = false;
+    const auto find_tops = [&] {
+      for (int row = 0; row < kThreadRows; ++row) top[row] = own_max(scores, row);
+    };
+    if (kFirstBlock || !kByIntegers || was_negative_) {
+      find_tops();
+    } else {
+      for (int row = 0; row < kThreadRows; ++row) top[row] = own_max_if_positive(scores, row);
+    }
+    const bool negative = kByIntegers && (__float_as_int(top[0]) | __float_as_int(top[1])) < 0;
+    bool moves = negative && !was_negative_;
+    if (kByIntegers) was_negative_ = ptx::any_lane(negative);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      shift[row] = max_[row] * to_log2_;
-      const float headroom = ptx::log2(fminf(fmaxf(sum_[row], 1), kLargestProb));
-      moves |= fmaf(own_ceiling(scores, row), to_log2_, -shift[row]) > headroom;
+      shift[row] = shift_of(max_[row]);
+      moves |= fmaf(top[row], to_log2_, -shift[row]) > kCeiling;
       moves |= fabsf(shift[row]) > kLargestFusedShift;
     }
     moved_ = kFirstBlock || ptx::any_lane(moves);
     if (moved_) [[unlikely]] {
+      if (kByIntegers && !kFirstBlock) find_tops();
       float least[] = {max_[0], max_[1]};
       if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity()))
           [[unlikely]]
         start_part(carry, least);
-      move_max(scores, least, shift);
+      move_max(scores, least, top, shift);
     }
+    // The block's share is the growth of the sum, which spares the registers for a sum of its own.
+    const auto error = [&](int row) {
+      return rounding_error(fmaf(top[row], to_log2_, -shift[row]));
+    };
+    const u32 errors = ptx::pack<Element::bfloat16>(error(0), error(1));
+    add_excess(errors, -1);
     scores.for_each([&](float& score, int row, int) {
       score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
       sum_[row] += score;
     });
+    add_excess(errors, 1);
   }
 
   // Brings what was accumulated before the last absorb() to the new maximum.
@@ -84,7 +108,6 @@ class OnlineSoftmax {
 
   // Moves the sums to the carry, or back after the `last` part. Returns the factors that the
   // output's carry needs.
-  template <Element kElement>
   TT_DEVICE float2 end_part(SoftmaxCarry<kElement>& carry, bool first, bool last) {
     const float4 earlier = first ? float4{0, 0, max_[0], max_[1]} : ptx::load_local(carry.sums);
     const float2 factors = {ptx::exp2((earlier.z - max_[0]) * to_log2_),
@@ -109,11 +132,12 @@ class OnlineSoftmax {
     RowTotals totals;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      float sum = sum_[row];
-      sum = ptx::sum_lanes<4>(sum);
-      totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
-      totals.lse[row] = fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum) * kLn2);
-      totals.denominator[row] = {sum == 0 ? -ptx::infinity() : max_[row] * to_log2_, sum};
+      const float sum = ptx::sum_lanes<4>(sum_[row]);
+      const float rounded_sum = sum + ptx::sum_lanes<4>(excess_[row]);
+      totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(rounded_sum);
+      totals.lse[row] =
+          fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum * ptx::power_of_two(-kFloor)) * kLn2);
+      totals.denominator[row] = {sum == 0 ? -ptx::infinity() : shift_of(max_[row]), sum};
     }
     return totals;
   }
@@ -121,7 +145,10 @@ class OnlineSoftmax {
  private:
   static constexpr float kLeastNormal = 0x1p-126F;
 
-  static constexpr float kLargestProb = 256;
+  // The window, in base 2: the P of the reference, and the largest P. In bfloat16 it lies around 1,
+  // so that P V stays inside float32 for values from 1e-30 to 1e30.
+  static constexpr int kFloor = kElement == Element::float16 ? 0 : -24;
+  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 24;
 
   // Finite, so that a row with every score masked needs no special case.
   static constexpr float kNoMaximum = -3.402823466e38F;
@@ -130,27 +157,40 @@ class OnlineSoftmax {
   // huge logit would overflow. Past this size the maximum is subtracted first, which is exact.
   static constexpr float kLargestFusedShift = 2048;
 
+  TT_DEVICE float shift_of(float reference) const { return fmaf(reference, to_log2_, -kFloor); }
+
   template <int kKeys>
-  static TT_DEVICE float own_max(Accumulator<kKeys>& scores, int row, float previous) {
-    float chains[2] = {previous, scores.at(row, 0)};
+  static TT_DEVICE float own_max(Accumulator<kKeys>& scores, int row) {
+    float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
 #pragma unroll
-    for (int index = 1; index < Accumulator<kKeys>::kPerRow; ++index) {
+    for (int index = 2; index < Accumulator<kKeys>::kPerRow; ++index)
       chains[index % 2] = fmaxf(chains[index % 2], scores.at(row, index));
-    }
     return fmaxf(chains[0], chains[1]);
   }
 
-  // The larger of 0 and the thread's scores. Positive floats compare as integers do, of which one
+  // The same, unless the result is negative. Positive floats compare as integers do, of which one
   // instruction takes three.
   template <int kKeys>
-  static TT_DEVICE float own_ceiling(Accumulator<kKeys>& scores, int row) {
-    int chains[2] = {};
+  static TT_DEVICE float own_max_if_positive(Accumulator<kKeys>& scores, int row) {
+    int chains[2] = {__float_as_int(scores.at(row, 0)), __float_as_int(scores.at(row, 1))};
 #pragma unroll
-    for (int index = 0; index < Accumulator<kKeys>::kPerRow; ++index) {
+    for (int index = 2; index < Accumulator<kKeys>::kPerRow; ++index) {
       int& chain = chains[index / 2 % 2];
       chain = ::max(chain, __float_as_int(scores.at(row, index)));
     }
     return __int_as_float(::max(chains[0], chains[1]));
+  }
+
+  // Relative, of the P that is 2^power.
+  static TT_DEVICE float rounding_error(float power) {
+    const float prob = ptx::exp2(fmaxf(power, -120));
+    return fmaf(ptx::widen(ptx::pack<kElement>(prob, 0), kElement), ptx::reciprocal(prob), -1);
+  }
+
+  TT_DEVICE void add_excess(u32 errors, float sign) {
+    ptx::pin(errors);
+    excess_[0] = fmaf(__uint_as_float(errors << 16), sign * sum_[0], excess_[0]);
+    excess_[1] = fmaf(__uint_as_float(errors), sign * sum_[1], excess_[1]);
   }
 
   // Finds the `least` that the next maximum may be.
@@ -164,26 +204,30 @@ class OnlineSoftmax {
 
   template <int kKeys>
   TT_DEVICE void move_max(Accumulator<kKeys>& scores, const float (&least)[kThreadRows],
-                          float (&shift)[kThreadRows]) {
+                          float (&top)[kThreadRows], float (&shift)[kThreadRows]) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float previous = max_[row];
-      max_[row] = ptx::max_lanes<4>(own_max(scores, row, least[row]));
+      max_[row] = ptx::max_lanes<4>(fmaxf(top[row], least[row]));
       correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
       sum_[row] *= correction_[row];
-      shift[row] = max_[row] * to_log2_;
+      excess_[row] *= correction_[row];
+      shift[row] = shift_of(max_[row]);
     }
     if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
       scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
-      shift[0] = shift[1] = 0;
+      for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
+      shift[0] = shift[1] = -kFloor;
     }
   }
 
   float to_log2_;
   float max_[kThreadRows] = {kNoMaximum, kNoMaximum};
-  float sum_[kThreadRows] = {};  // this thread's share; lanes are added up once, in finish()
+  float sum_[kThreadRows] = {};     // this thread's share; lanes are added up once, in finish()
+  float excess_[kThreadRows] = {};  // of the rounded P over that
   float correction_[kThreadRows];
   bool moved_;
+  bool was_negative_ = true;  // some lane's top, in the last block
 };
 
 }  // namespace truetile::kernels

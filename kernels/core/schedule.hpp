@@ -211,7 +211,7 @@ enum class Anchor { first_row, last_row };
 constexpr int first_row_of(Anchor anchor, const Band& band, int rank, int tile_rows) {
   return anchor == Anchor::first_row
              ? rank * tile_rows
-             : round_up(band.queries, kWarpgroupRows) - (rank + 1) * tile_rows;
+             : round_up(band.queries, min(tile_rows, kWarpgroupRows)) - (rank + 1) * tile_rows;
 }
 
 // Finds tiles by their indices, which must not fall.

@@ -40,7 +40,8 @@ class TileCopy {
       const auto [data, present] = source_of(row);
       const u8* const source = static_cast<const u8*>(data) + column * kBytes;
 #pragma unroll
-      for (int skipped = 0; skipped < tile.kPanels * kPanelColumns; skipped += kPanelColumns)
+      for (int skipped = 0; skipped < tile.kPanels * tile.kPanelColumns;
+           skipped += tile.kPanelColumns)
         ptx::copy_chunk(place.further(skipped), source + skipped * kBytes,
                         present && column + skipped < columns);
     });
@@ -51,14 +52,15 @@ class TileCopy {
   static TT_DEVICE void start(Tile& tile, const HeadRows rows, int first, u32 end) {
     const i64 row_bytes = rows.stride * kBytes;
     const u32 thread = ptx::fresh_thread();
-    const u8* source = reinterpret_cast<const u8*>(rows.data) + thread % kRowThreads * 16 +
-                       static_cast<int>(first + thread / kRowThreads) * row_bytes;
+    const u8* source = reinterpret_cast<const u8*>(rows.data) + thread % kRowThreads<Tile> * 16 +
+                       static_cast<int>(first + thread / kRowThreads<Tile>) * row_bytes;
     for_each_row(tile, [&](int row, int column, auto place) {
 #pragma unroll
-      for (int skipped = 0; skipped < tile.kPanels * kPanelColumns; skipped += kPanelColumns)
+      for (int skipped = 0; skipped < tile.kPanels * tile.kPanelColumns;
+           skipped += tile.kPanelColumns)
         ptx::copy_chunk(place.further(skipped), source + skipped * kBytes,
                         first + row < end && column + skipped < rows.columns);
-      source += kRoundRows * row_bytes;
+      source += kRoundRows<Tile> * row_bytes;
     });
   }
 
@@ -87,23 +89,27 @@ class TileCopy {
   }
 
  private:
-  static constexpr int kPanelColumns = 64;
   static constexpr int kBytes = kFp8 ? 1 : 2;
-  static constexpr int kRowThreads = kPanelColumns * kBytes / 16;
-  static constexpr int kRoundRows = kThreads / kRowThreads;
+  template <class Tile>
+  static constexpr int kRowThreads = Tile::kPanelColumns * kBytes / 16;
+  template <class Tile>
+  static constexpr int kRoundRows = kThreads / kRowThreads<Tile>;
 
   template <class Tile>
   static TT_DEVICE void for_each_row(Tile& tile, auto visit) {
-    static_assert(Tile::kPanelColumns == kPanelColumns &&
-                  (Tile::kRows % kRoundRows == 0 || Tile::kRows < kRoundRows));
+    static_assert(Tile::kRows % kRoundRows<Tile> == 0 || Tile::kRows < kRoundRows<Tile>);
     const u32 thread = ptx::fresh_thread();
-    const int row = thread / kRowThreads;
-    const int column = thread % kRowThreads * (16 / kBytes);
-    if (Tile::kRows < kRoundRows && row >= Tile::kRows) return;
+    const int row = thread / kRowThreads<Tile>;
+    const int column = thread % kRowThreads<Tile> * (16 / kBytes);
+    if (Tile::kRows < kRoundRows<Tile> && row >= Tile::kRows) return;
     const auto start = tile.place(row, column);
 #pragma unroll
-    for (int first = 0; first < Tile::kRows; first += kRoundRows)
-      visit(first + row, column, typename Tile::Place{start.address + Tile::row_offset(first)});
+    for (int first = 0; first < Tile::kRows; first += kRoundRows<Tile>) {
+      // One warp's round is shorter than the period of the swizzle.
+      const u32 offset = Tile::row_offset(first);
+      visit(first + row, column,
+            typename Tile::Place{(start.address ^ Tile::swizzled(offset) ^ offset) + offset});
+    }
   }
 };
 

@@ -77,9 +77,9 @@ TT_DEVICE void load_next(Tile (&stages)[kStages], PipelineState<kStages, kCluste
   state.advance();
 }
 
-// Named barriers of the consumer warpgroups. Barrier 0 belongs to __syncthreads, and the next three
+// Named barriers of the consumer warpgroups. Barrier 0 belongs to __syncthreads, and the next four
 // each to a consumer.
-inline constexpr int kFirstSharedBarrier = 4;
+inline constexpr int kFirstSharedBarrier = 5;
 
 TT_DEVICE void sync_warpgroup(int consumer) {
   ptx::named_barrier_sync(1 + consumer, kWarpgroupThreads);

@@ -111,9 +111,10 @@ template <Element kElement, int kColumns, int kPanelColumns, int kBuffers>
 TT_DEVICE void store_staged(const Operand<kColumns>& rows,
                             SmemTile<kElement, kWarpRows, kPanelColumns> (&staging)[kBuffers],
                             const TensorMap& map, ptx::BoxCorner corner) {
+  constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   const int lane = ptx::fresh_lane();
 #pragma unroll
-  for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
+  for (int panel = 0; panel < kPanels; ++panel) {
     if (panel == 0) ptx::wait_for_store_reads<0>();
     if (panel >= kBuffers) ptx::wait_for_store_reads<kBuffers - 1>();
     __syncwarp();
@@ -121,13 +122,13 @@ TT_DEVICE void store_staged(const Operand<kColumns>& rows,
     corner.column = panel * kPanelColumns;
 #pragma unroll
     for (int column = 0; column < kPanelColumns; column += kMmaDepth) {
+      if (corner.column + column == kColumns) break;
       ptx::store_matrices(buffer.slice_address(0, column, lane),
                           rows.slices[(corner.column + column) / kMmaDepth]);
     }
     ptx::fence_async_proxy();
     __syncwarp();
     // Committing is slow, so it is left to the end unless buffers are reused.
-    constexpr int kPanels = kColumns / kPanelColumns;
     if (ptx::elect_one()) {
       ptx::tma_store(map, corner, buffer.address());
       if (kPanels > kBuffers || panel == kPanels - 1) ptx::commit_stores();

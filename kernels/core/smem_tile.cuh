@@ -28,11 +28,11 @@ struct alignas(1024) SmemTile {
   static constexpr bool kByAtoms = kAtomsApart;
   static constexpr u32 kRowBytes = swizzle_bytes(bytes_of(kElement, kColumns));  // within a panel
   static constexpr int kPanelColumns = kRowBytes * 8 / bits_of(kElement);
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr u32 kPanelBytes = (kByAtoms ? 8 : kRows) * kRowBytes;
   static constexpr u32 kAtomBytes = (kByAtoms ? kPanels : 1) * 8 * kRowBytes;
-  static constexpr u32 kBytes = bytes_of(kElement, kRows* kColumns);
-  static_assert(kRows % 16 == 0 && kColumns % kPanelColumns == 0);
+  static constexpr u32 kBytes = kRows * kPanels * kRowBytes;
+  static_assert(kRows % 16 == 0);
 
   u8 storage[kBytes];
 

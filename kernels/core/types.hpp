@@ -125,8 +125,10 @@ struct FastDivmod {
   }
 };
 
-// A tile in shared memory is stored as panels, whose rows are one swizzle span.
-constexpr int swizzle_bytes(int row_bytes) { return row_bytes % 128 == 0 ? 128 : 64; }
+// A tile in shared memory is stored as panels, whose rows are one swizzle span. The last panel may
+// be partly unused.
+constexpr int swizzle_bytes(int row_bytes) { return row_bytes % 128 == 64 ? 64 : 128; }
 constexpr int panel_columns(int columns) { return swizzle_bytes(2 * columns) / 2; }  // of 16 bits
+constexpr int stored_columns(int columns) { return round_up(columns, panel_columns(columns)); }
 
 }  // namespace truetile::kernels

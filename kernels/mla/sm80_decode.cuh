@@ -27,7 +27,7 @@ class MlaDecode {
       const int row = work.row + warp / kQuarters * kWarpRows;
       const PackedRows rows(work, row, params.schedule.heads.group);
       const float scale = params.scale * value_of(params.cache.scale, 0, 0);
-      OnlineSoftmax softmax(params.scales_first ? kLog2E : scale * kLog2E);
+      OnlineSoftmax<kConfig.element> softmax(params.scales_first ? kLog2E : scale * kLog2E);
       Accumulator<kColumns> output[1] = {};
       const int steps = ptx::uniform(work.steps);
       const int top_key = ptx::uniform(work.top_key);

@@ -116,7 +116,7 @@ class MlaScorer {
 
   TT_DEVICE void run() {
     WorkTileReader(shared_.scheduler).for_each([&](const PagedWorkTile& work) {
-      OnlineSoftmax softmax(1);
+      OnlineSoftmax<kElement> softmax(1);
       if (ptx::uniform(work.steps) > 0) softmax = score(work);
       end_rows(work, softmax.finish());
     });
@@ -171,10 +171,10 @@ class MlaScorer {
     return factor;
   }
 
-  TT_DEVICE OnlineSoftmax score(const PagedWorkTile& work) {
+  TT_DEVICE OnlineSoftmax<kElement> score(const PagedWorkTile& work) {
     Queries q;
     const float scale = params_.scale * value_of(params_.cache.scale, 0, 0) * take_queries(q);
-    OnlineSoftmax softmax(params_.scales_first ? kLog2E : scale * kLog2E);
+    OnlineSoftmax<kElement> softmax(params_.scales_first ? kLog2E : scale * kLog2E);
     const Band& band = work.request.band;
     int key = ptx::uniform(work.top_key);
     const int last_key = key - (ptx::uniform(work.steps) - 1) * kMlaKeys;
@@ -412,8 +412,8 @@ class MlaDecode {
           }
         },
         [&] {
-          prefetch_first_keys_to_l2<kConfig.tile(), 2 * kMlaKeys>(params, shared.scheduler.guess,
-                                                                  params.cache);
+          guess_first_work_tile<kConfig.tile(), 2 * kMlaKeys>(params, shared.scheduler,
+                                                              params.cache);
         });
   }
 

@@ -25,7 +25,7 @@ TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTi
   const PagedResults& results = params.results;
   const int split = work.split;
   const int lane = ptx::fresh_lane();
-  const bool whole = ptx::uniform(request.splits) == 1;
+  const bool whole = ptx::uniform(request.splits) == 1 && !params.schedule.merges_all;
   const bool real = request.kind == Sequence::Kind::real;
   const float scale = real ? value_of(value_scale, request.index, work.kv_head) : 1;
 #pragma unroll
@@ -49,9 +49,8 @@ TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTi
       if (writes) results.partial_denominators[partial] = totals.denominator[i];
       if (writes && split == 0) {
         results.merged[request.first_merged + index] = {
-            out_offset,     params.lse_strides.of(request, token, head),
-            partial,        stride,
-            request.splits, static_cast<int>(head)};
+            out_offset,     params.lse_strides.of(request, token, head), partial, stride,
+            request.splits, real ? static_cast<int>(head) : -1};
       }
     }
     ends[i] = {destination, totals.normalizer[i] * scale, exists, !whole};

@@ -1,7 +1,8 @@
 // Combines the partial results of split-KV. A warp takes some columns of one row.
 //
 // The cost is round trips to L2, so a warp loads all its splits before it uses any. With many
-// splits it reads four abreast, which lets 66 take one round trip and saves 5 us on an H100.
+// splits it reads four or eight abreast, so that up to 136 take one round trip. That saves 5 us on
+// an H100.
 // Partial results carry a power and a sum in place of an LSE, which would lose the count of keys
 // beside a huge score.
 #pragma once
@@ -27,12 +28,14 @@ class MergeSplits {
       const int part = index - warps_per_row.divide(index) * warps_per_row.value;
       index += gridDim.x * kWarps;
       if (index < end) next = params.merged[warps_per_row.divide(index)];
-      if (params.narrow) {
-        merge<true, kLoads>(params, row, part);
+      if (params.abreast == 8) {
+        merge<8, kLoads>(params, row, part);
+      } else if (params.abreast == 4) {
+        merge<4, kLoads>(params, row, part);
       } else if (ptx::uniform(row.splits) <= kFewLoads) {
-        merge<false, kFewLoads>(params, row, part);
+        merge<1, kFewLoads>(params, row, part);
       } else {
-        merge<false, kLoads>(params, row, part);
+        merge<1, kLoads>(params, row, part);
       }
     }
   }
@@ -43,18 +46,18 @@ class MergeSplits {
   static constexpr int kFewLoads = 3;
   static constexpr float kNoMaximum = -3.402823466e38F;
 
-  template <bool kNarrow, int kInFlight>
+  template <int kAbreast, int kInFlight>
   static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int part) {
-    constexpr int kAbreast = splits_abreast(kNarrow);
     constexpr int kRowLanes = kWarpThreads / kAbreast;
     constexpr int kOwnWeights = ceil_div(kInFlight, kRowLanes);
     const int lane = ptx::lane() % kRowLanes;
     // Lanes past the last columns take those again, and write the same values.
-    const int chunk = min(part * merged_columns(kNarrow) / kPartialChunk + lane / 4,
+    const int chunk = min(part * merged_columns(kAbreast) / kPartialChunk + lane / 4,
                           (results.value_dim - 1) / kPartialChunk);
     const float* const columns = results.partial_out + chunk * 2 * kPartialChunk + lane % 4 * 4;
-    const float sink = results.sinks.data != nullptr ? lookup(results.sinks, 0, row.head) * kLog2E
-                                                     : -ptx::infinity();
+    const float sink = results.sinks.data != nullptr && row.head >= 0
+                           ? lookup(results.sinks, 0, row.head) * kLog2E
+                           : -ptx::infinity();
     float largest = fmaxf(sink, kNoMaximum);
     float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
     float4 out = {};
@@ -118,6 +121,16 @@ class MergeSplits {
     };
     const auto write = [&](int column, float low, float high) {
       if (column >= results.value_dim) return;
+      if (results.element == Element::float32) {
+        float* const floats = reinterpret_cast<float*>(results.out) + row.out_offset;
+        *reinterpret_cast<float2*>(floats + column) = {low, high};
+        return;
+      }
+      if (results.residual != nullptr) {
+        *reinterpret_cast<uchar2*>(results.residual + row.lse_offset * results.value_dim +
+                                   column) = {residual_of(low, results.element),
+                                              residual_of(high, results.element)};
+      }
       *reinterpret_cast<u32*>(results.out + row.out_offset + column) =
           results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
                                                : ptx::pack<Element::float16>(low, high);

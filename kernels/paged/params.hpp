@@ -14,6 +14,8 @@
 namespace truetile::kernels {
 
 // Where a request's keys lie in a paged cache. Neither the ids nor the lengths have been checked.
+// Without ids, a request's only page is its number times `request_stride`. Without lengths, each
+// request has `most_keys`.
 struct PageTable {
   IndexTable ids;          // of the first request
   i64 request_stride = 0;  // in entries
@@ -43,6 +45,7 @@ struct alignas(16) PagedRequest {
   Sequence::Kind kind;
   int index;
   int first_token;  // 0 unless the queries are ragged
+  int first_slot;   // of its keys in their page; 0 unless they are packed
   int splits;
   u32 first_work_tile;  // with stream-K, the team of its first split
   u32 first_partial;    // these two count rows, of which a request has queries * heads
@@ -75,6 +78,7 @@ struct PagedHeads {
 
 struct SchedulePagedParams {
   IndexTable query_offsets;  // absent unless the queries are ragged
+  IndexTable key_offsets;    // of keys that are packed into one page, in place of the lengths
   IndexTable lengths;
   int requests;
   int queries;  // of all requests if they are ragged, and else of each
@@ -85,10 +89,12 @@ struct SchedulePagedParams {
   FastDivmod tile_rows;
   int workers;
   int overhead;               // what starting a work tile costs, in blocks
-  FastDivmod shortest_split;  // of the automatic ones
+  FastDivmod shortest_split;  // in blocks
   PagedTotals* totals;
+  bool merges_all;  // even requests with one split, since only the merge writes unrounded results
 
   bool stream_k;
+  bool never_splits;
   FastDivmod teams;
   FastDivmod team_size;
   FastDivmod teams_per_request;  // if all were alike; one of these two is 1
@@ -98,6 +104,13 @@ struct SchedulePagedParams {
   int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
   PagedRequest* unsorted;  // each has room for requests + kGapSequences
   PagedRequest* sorted;    // by falling cost, with room for a warp to read past the last
+
+  constexpr bool ragged() const { return query_offsets.data != nullptr; }
+  // Requests -1 and `requests` are the gaps around ragged queries.
+  constexpr bool is_gap(int request) const { return request < 0 || request >= requests; }
+  constexpr bool merges(const PagedRequest& request) const {
+    return request.splits > 1 || merges_all;
+  }
 };
 
 // Where the rows of q or of a result lie, in elements.
@@ -125,12 +138,13 @@ struct alignas(16) MergedRow {
   u32 first_partial;
   u32 partial_stride;
   int splits;
-  int head;
+  int head;  // negative if the row has no sink
 };
 
 struct PagedResults {
-  u16* out;
-  float* lse;  // null if not wanted
+  u16* out;      // or floats, where `element` says so
+  float* lse;    // null if not wanted
+  u8* residual;  // the same; it has a row for each LSE
   Element element;
   int value_dim;
   HeadTable sinks;
@@ -150,13 +164,17 @@ constexpr i64 partial_offset(u32 row, int value_dim) {
 }
 
 struct MergeSplitsParams : PagedResults {
-  bool narrow;  // for a few rows with many splits
+  int abreast;  // 1, or 4 or 8 for a few rows with many splits
   FastDivmod warps_per_row;
 };
 
-// A warp of the merge reads this many splits side by side, and so takes fewer columns.
-constexpr int splits_abreast(bool narrow) { return narrow ? 4 : 1; }
-constexpr int merged_columns(bool narrow) { return 4 * kWarpThreads / splits_abreast(narrow); }
+// A warp of the merge that reads several splits side by side takes fewer columns.
+constexpr int merged_columns(int abreast) { return 4 * kWarpThreads / abreast; }
+
+// That let a warp read so many splits in the fewest round trips.
+constexpr int abreast_for(i64 splits) {
+  return splits <= kSplitsMergedAtOnce ? 1 : splits <= 4 * (kSplitsMergedAtOnce + 1) ? 4 : 8;
+}
 
 // Pieces of pages with fewer rows are copied a row at a time.
 inline constexpr int kFewestTmaRows = 8;
@@ -180,8 +198,8 @@ struct CacheSide {
 };
 
 struct PagedBaseParams {
-  const u8* entries;     // of the page table
-  i64 entry_strides[2];  // in bytes
+  const u8* entries;     // of the page table, if there is one
+  i64 entry_strides[2];  // in bytes; without a table, an entry's offset is the id
   bool wide_entries;
   u32 pages;
   FastDivmod page_size;

@@ -30,13 +30,14 @@ class SchedulePaged {
     ptx::wait_for_previous_grid();
 
     // A thread keeps its first request, so that a batch of ordinary size never leaves registers.
-    const bool ragged = params.query_offsets.data != nullptr;
+    const bool ragged = params.ragged();
     const int count = params.requests + (ragged ? kGapSequences : 0);
-    Offsets offsets = {params.query_offsets, params.requests, params.queries};
+    Offsets<> queries = {params.query_offsets, params.requests, params.queries};
+    Offsets<> keys = {params.key_offsets, params.requests, params.most_keys};
     PagedRequest kept = {};
     for (int first = 0; first < count; first += kScheduleThreads) {
       const int place = first + threadIdx.x;
-      const PagedRequest request = read_request(params, offsets, place - ragged);
+      const PagedRequest request = read_request(params, queries, keys, place - ragged);
       if (first == 0) kept = request;
       if (first > 0 && place < count) params.unsorted[place] = request;
       claim(shared.blocks,
@@ -85,19 +86,19 @@ class SchedulePaged {
     u32 merged_rows;
   };
 
-  // Requests -1 and `requests` are the gaps around ragged queries.
-  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, Offsets& offsets,
-                                             int index) {
-    const bool gap = index < 0 || index >= params.requests;
-    const i64 length = gap ? 0 : params.lengths[index];
-    const auto [rows, intact] = params.query_offsets.data != nullptr
-                                    ? offsets.extent_of(index)
-                                    : Offsets::Extent{{0, params.queries}, true};
-    using Kind = Sequence::Kind;
-    return request_of(params, index, rows, length,
-                      !intact ? Kind::broken
-                      : gap   ? Kind::gap
-                              : Kind::real);
+  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, Offsets<>& queries,
+                                             Offsets<>& keys, int index) {
+    int length = length_of(params, index);
+    const Extent rows =
+        params.ragged() ? queries.extent_of(index) : Extent{{0, params.queries}, true};
+    Extent slots = {};
+    if (params.key_offsets.data != nullptr) {
+      slots = keys.extent_of(index);
+      length = params.is_gap(index) ? 0 : slots.intact ? slots.rows.size() : -1;
+    }
+    PagedRequest request = request_of(params, index, rows, length);
+    request.first_slot = slots.rows.begin;
+    return request;
   }
 
   // An atomic addition for each lane, made once for the warp: 64-bit ones are loops.
@@ -118,7 +119,8 @@ class SchedulePaged {
                                  int blocks, float all_blocks) {
     if (params.fixed_splits > 0) {
       const int rows = request.band.queries * params.heads.group.value;
-      return rows <= params.most_split_rows ? clamp(blocks, 1, params.fixed_splits) : 1;
+      if (rows > params.most_split_rows) return 1;
+      return clamp(params.shortest_split.divide(blocks), 1, params.fixed_splits);
     }
     // More waves level the CTAs, but only up to the splits that merge in one round trip.
     const int waves = clamp(
@@ -138,7 +140,7 @@ class SchedulePaged {
     request.splits = splits_of(params, request, blocks, shared.blocks);
     const bool decodes = request.band.queries * params.heads.group.value <= kWarpgroupRows;
     request.size_class = class_of(blocks * ptx::reciprocal(request.splits)) + decodes * kClasses;
-    if (exists && request.splits > 1) {
+    if (exists && params.merges(request)) {
       const u32 rows = request.band.queries * params.heads.all();
       request.first_partial = atomicAdd(&shared.partial_rows, rows * request.splits);
       request.first_merged = atomicAdd(&shared.merged_rows, rows);

@@ -41,7 +41,8 @@ template <class Copy>
 TT_DEVICE void copy_paged(auto& tile, const PagedBaseParams& params, const CacheSide& side,
                           int columns, PagedWorkTile& work, int first_key) {
   const u8* const entries = params.entries + work.request.index * params.entry_strides[0];
-  const u8* const head = side.data + work.kv_head * side.head_bytes;
+  const u8* const head =
+      side.data + work.kv_head * side.head_bytes + work.request.first_slot * side.slot_bytes;
   const int last_key = work.keys.end - 1;
   bool in_pool = true;
   Copy::start(tile, columns, [&](int row) {
@@ -49,7 +50,7 @@ TT_DEVICE void copy_paged(auto& tile, const PagedBaseParams& params, const Cache
     const u32 page = params.page_size.divide(key);
     const auto* const entry =
         reinterpret_cast<const u32*>(entries + page * params.entry_strides[1]);
-    const u32 id = __ldg(entry);
+    const u32 id = page_id<true>(params, entry);
     in_pool &= id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0);
     return SourceRow{
         head + id * side.page_bytes + (key - page * params.page_size.value) * side.slot_bytes,

@@ -78,7 +78,8 @@ class PagedConsumer {
           own.empty()
               ? 1
               : value_of(params_.k.scale, work.request.index, work.kv_head) * finish_loading_q();
-      OnlineSoftmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
+      OnlineSoftmax<kMmaConfig.element> softmax(params_.scores.to_log2 *
+                                                (kConfig.alibi ? 1 : key_scale));
       Accumulator<kValueDim> output = {};
       RowEnd ends[kThreadRows];
       const auto end_rows = [&] {
@@ -161,7 +162,8 @@ class PagedConsumer {
   }
 
   TT_DEVICE void attend(const PagedWorkTile& work, Range steps, float key_scale,
-                        OnlineSoftmax& softmax, Accumulator<kValueDim>& output, auto wind_up) {
+                        OnlineSoftmax<kMmaConfig.element>& softmax, Accumulator<kValueDim>& output,
+                        auto wind_up) {
     const Band& band = work.request.band;
     const BandMask mask(band, work.of_warpgroup[warp_ / 4].tokens, warp_row(work),
                         params_.schedule.heads.group.value);
@@ -224,8 +226,8 @@ class PagedAttention {
         set_up, produce,
         [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
         [&] {
-          prefetch_first_keys_to_l2<kConfig.tile(), kKeys>(params, shared.scheduler.guess, params.k,
-                                                           params.v);
+          guess_first_work_tile<kConfig.tile(), kKeys>(params, shared.scheduler, params.k,
+                                                       params.v);
         });
   }
 

@@ -23,13 +23,26 @@ struct PagedTileScheduler {
   static constexpr int kSlots = 4;
 
   PagedWorkTile slots[kSlots];
-  PagedWorkTile guess;  // see prefetch_first_keys_to_l2()
+  PagedWorkTile guess;  // see guess_first_work_tile()
   Pipeline<kSlots> pipeline;
   ptx::Mbarrier wanted;  // fetching a work tile late keeps the CTAs level
+  u32 first_is_taken;
 
   TT_DEVICE void init(int reading_warps) {
     pipeline.init(reading_warps);
     wanted.init(1);
+    first_is_taken = 0;
+  }
+
+  // Two warps may find the first work tile. The quicker one hands it out.
+  TT_DEVICE void offer_first(const PagedWorkTile& work) {
+    static_assert(sizeof(work) == kWarpThreads * sizeof(u32));
+    __syncwarp();
+    if (ptx::any_lane(ptx::lane() == 0 && atomicExch(&first_is_taken, 1) == 0)) {
+      reinterpret_cast<u32*>(slots)[ptx::lane()] = reinterpret_cast<const u32*>(&work)[ptx::lane()];
+      __syncwarp();
+      pipeline.full[0].arrive(ptx::lane() == 0);
+    }
   }
 };
 
@@ -73,28 +86,18 @@ TT_DEVICE void schedule_work_tiles(const PagedBaseParams& params, PagedTileSched
 #pragma unroll 1
   for (bool found = true; found; state.advance()) {
     state.wait_until_empty();
-    found = finder.next(params, scheduler.slots[state.stage()],
-                        [&] { scheduler.wanted.wait((state.count() - 1) % 2); });
-    state.full().arrive(ptx::lane() == 0);
+    const bool first = state.count() == 0;
+    PagedWorkTile& work = scheduler.slots[first ? 1 : state.stage()];
+    found = finder.next(params, work, [&] { scheduler.wanted.wait((state.count() - 1) % 2); });
+    first ? scheduler.offer_first(work) : state.full().arrive(ptx::lane() == 0);
     __syncwarp();
   }
 }
 
-// L2 prefetch. A short call spends a quarter of its time getting started, and memory idles as the
-// kernel before it winds down. So while that may still be running, a warp guesses the CTA's first
-// keys from the lengths and the table as they are, and has them fetched into L2. A wrong guess
-// costs only time.
-TT_DEVICE void prefetch_row(const u8* row, int bytes) {
-  constexpr int kLineBytes = 128;
-  for (int byte = 0; byte < bytes; byte += kLineBytes) ptx::prefetch_to_l2(row + byte);
-}
-
-// By a whole warp. `guess` is shared memory of its own.
+// Of a work tile, by a whole warp.
 template <PagedTile kTile, int kKeys>
-TT_DEVICE void prefetch_first_keys_to_l2(const PagedBaseParams& params, PagedWorkTile& guess,
-                                         const auto&... sides) {
-  if (!params.schedule.stream_k || !WorkTileFinder<kTile>::first_stream_k(params, guess)) return;
-  __syncwarp();
+TT_DEVICE void prefetch_first_keys(const PagedBaseParams& params, const PagedWorkTile& guess,
+                                   const auto&... sides) {
   const int end = guess.top_key + kTile.block_keys;
   const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
                       min(guess.keys.end, end)};
@@ -107,19 +110,37 @@ TT_DEVICE void prefetch_first_keys_to_l2(const PagedBaseParams& params, PagedWor
     const int key = keys.end - 1 - first - i * kStride - ptx::lane();
     const auto* const entry =
         entries + params.page_size.divide(max(key, 0)) * params.entry_strides[1];
-    ids[i] = key >= keys.begin ? *reinterpret_cast<const u32*>(entry) : params.pages;
+    ids[i] =
+        key >= keys.begin ? page_id(params, reinterpret_cast<const u32*>(entry)) : params.pages;
   }
 #pragma unroll
   for (int i = 0; i < kKeys / kStride; ++i) {
     const int key = keys.end - 1 - first - i * kStride - ptx::lane();
     if (ids[i] >= params.pages) continue;
     const u32 slot = key - params.page_size.divide(key) * params.page_size.value;
-    (prefetch_row(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
-                      guess.kv_head * sides.head_bytes,
-                  sides.row_bytes),
+    (ptx::prefetch_to_l2(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
+                             guess.kv_head * sides.head_bytes,
+                         sides.row_bytes),
      ...);
   }
   __syncwarp();
+}
+
+// A short call spends a quarter of its time getting started, and memory idles as the kernel before
+// it winds down. So while that may still be running, a warp guesses the CTA's first work tile from
+// the lengths as they are, and has its first keys fetched into L2. A wrong guess costs only time.
+template <PagedTile kTile, int kKeys>
+TT_DEVICE void guess_first_work_tile(const PagedBaseParams& params, PagedTileScheduler& scheduler,
+                                     const auto&... sides) {
+  PagedRequest own;
+  if (!params.schedule.stream_k ||
+      !WorkTileFinder<kTile>::guess_first(params, scheduler.guess, own))
+    return;
+  __syncwarp();
+  if (ptx::uniform(scheduler.guess.steps) > 0)
+    prefetch_first_keys<kTile, kKeys>(params, scheduler.guess, sides...);
+  ptx::wait_for_previous_grid();
+  if (StreamK::confirms(params.schedule, own)) scheduler.offer_first(scheduler.guess);
 }
 
 // Where the rows of a block lie in the cache.
@@ -144,6 +165,7 @@ class PageLoader {
         addresses_(addresses),
         entries_(params.entries + work.request.index * params.entry_strides[0]),
         kv_head_(ptx::uniform(work.kv_head)),
+        first_slot_(kByRows ? 0 : ptx::uniform(work.request.first_slot)),
         // What only one tile reads should not push the tables and partial results out of the cache.
         policy_(ptx::any_lane(work.request.band.queries * params.schedule.heads.group.value <=
                               kTile.rows)),
@@ -165,9 +187,9 @@ class PageLoader {
       const u32 page = params_.page_size.divide(nearest);
       const auto* const entry =
           reinterpret_cast<const u32*>(entries_ + page * params_.entry_strides[1]);
-      places_[i] = {.id = entry[0],
+      places_[i] = {.id = page_id(params_, entry),
                     .id_high = params_.wide_entries ? entry[1] : 0,
-                    .slot = nearest - page * params_.page_size.value};
+                    .slot = first_slot_ + nearest - page * params_.page_size.value};
       needed_ = nearest == key && row_ < kKeys;
     }
   }
@@ -276,6 +298,7 @@ class PageLoader {
   RowAddresses<kKeys>& addresses_;
   const u8* entries_;  // of the request
   int kv_head_;
+  int first_slot_;  // packed keys always come by TMA
   ptx::EvictionPolicy policy_;
   int row_;           // the first of the lane's piece
   int first_needed_;  // where the pieces start that hold the work tile's first and last key

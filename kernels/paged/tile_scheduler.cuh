@@ -3,10 +3,10 @@
 //
 // - The dynamic scheduler serves any batch. A launch of one CTA sorts the requests (schedule.cuh),
 //   and whichever worker is free takes the longest work tile that is left.
-// - Stream-K serves small batches of decodes, and MLA up to 256 requests, where all requests have
-//   the same tiles and KV heads. A team has one worker for each of those. The keys of all requests
-//   are laid end to end, and cut into one even share for each team, which leaves at most two
-//   partial results a worker.
+// - Stream-K serves small or short batches whose requests all have the same tiles, or most likely
+//   one each. A team has one worker for each tile and KV head. The keys of all requests are laid
+//   end to end, and cut into one even share for each team, which leaves at most two partial results
+//   a worker.
 //
 // Stream-K is used wherever it applies. It saves a launch, and the workers' loads differ by about
 // one block of keys. On an H100, MLA with 128 heads and random lengths takes 23% less time with it.
@@ -15,6 +15,7 @@
 #include "attention/mask.cuh"
 #include "attention/scores.cuh"
 #include "core/element.cuh"
+#include "core/offsets.cuh"
 #include "core/schedule.hpp"
 #include "paged/params.hpp"
 #include "ptx/copy.cuh"
@@ -90,14 +91,29 @@ TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float
   return modifier;
 }
 
-// A request, as both schedulers start from it. Its length is 0 unless the request is real.
-TT_DEVICE PagedRequest request_of(const SchedulePagedParams& params, int index, Range rows,
-                                  i64 length, Sequence::Kind kind) {
-  if (length < 0 || length > params.most_keys) kind = Sequence::Kind::broken;
-  return {.band = Band::of(rows.size(), kind == Sequence::Kind::real ? length : 0, params.reach),
+// As stated, and 0 for a gap.
+TT_DEVICE int length_of(const SchedulePagedParams& params, int index) {
+  if (params.is_gap(index)) return 0;
+  return params.lengths.data != nullptr ? entry_of(params.lengths, index) : params.most_keys;
+}
+
+// A request, as both schedulers start from it. It has no keys unless it is real.
+TT_DEVICE PagedRequest request_of(const SchedulePagedParams& params, int index, Extent queries,
+                                  int length) {
+  using Kind = Sequence::Kind;
+  const bool intact = queries.intact && length >= 0 && length <= params.most_keys;
+  const Kind kind = !intact ? Kind::broken : params.is_gap(index) ? Kind::gap : Kind::real;
+  return {.band = Band::of(queries.rows.size(), kind == Kind::real ? length : 0, params.reach),
           .kind = kind,
           .index = index,
-          .first_token = rows.begin};
+          .first_token = queries.rows.begin};
+}
+
+// The low word of the id that an entry of the page table holds.
+template <bool kReadOnly = false>
+TT_DEVICE u32 page_id(const PagedBaseParams& params, const u32* entry) {
+  if (params.entries == nullptr) return reinterpret_cast<u64>(entry);
+  return kReadOnly ? __ldg(entry) : *entry;
 }
 
 // Of the last tile, which is about the longest.
@@ -108,82 +124,146 @@ TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& r
   return params.block_keys.divide(keys + params.block_keys.value - 1);
 }
 
-// Stream-K, for a call whose requests all have the same number of queries. A warp of every worker
-// cuts the shares anew, which is quicker than waiting for a kernel that does it once. Lane l deals
-// with requests l, l + 32 and so on. It starts as zeros.
+// Stream-K. A warp of every worker cuts the shares anew, which is quicker than waiting for a kernel
+// that does it once. Lane l deals with places l, l + 32 and so on, in the list of the requests and
+// of the gaps around ragged ones. It starts as zeros.
+//
+// A short call waits for every instruction here, most of which miss the cache. So there are few,
+// and no loop is unrolled.
 class StreamK {
  public:
-  TT_DEVICE void cut(const SchedulePagedParams& params) {
+  static TT_DEVICE u32 places(const SchedulePagedParams& params) {
+    return params.requests + (params.ragged() ? kGapSequences : 0);
+  }
+
+  // The 32 requests from place `first` on, which must not fall between calls, with their splits.
+  // Those without queries have none. A guess does not repair bad offsets.
+  template <bool kGuess>
+  TT_DEVICE PagedRequest next(const SchedulePagedParams& params, int first) {
+    // The first call reads all requests to cut the shares, and ends on those that it needs.
+    const bool reads_all = share_ == 0 && !params.never_splits;
+    if (share_ == 0) {
+      prefetch(params);
+      disorderly_ = !kGuess && params.ragged() && !offsets_of(params).all_rise();
+    }
     u32 cost = 0;
     u32 longest = 0;
-#pragma unroll 4
-    for (int first = 0; first < params.requests; first += kWarpThreads) {
-      const u32 blocks = blocks_of(params, read_request(params, first));
-      cost += blocks;
+    u32 blocks;
+    PagedRequest request;
+#pragma unroll 1
+    for (int place = reads_all ? (places(params) - 1) / kWarpThreads * kWarpThreads : first;
+         place >= first; place -= kWarpThreads) {
+      request = read_request<kGuess>(params, place);
+      blocks = blocks_of(params, request);
+      cost += cost_of(params, request, blocks);
       longest = ::max(longest, blocks);
     }
-    cost = ptx::warp_sum(cost) + params.requests * params.overhead;
+    if (reads_all) cut(params, ptx::warp_sum(cost), ptx::warp_max(longest));
+    if (params.never_splits) share_ = kNoSplit;
+    share_out(params, request, blocks);
+    return request;
+  }
+
+  // Whether a guess, which gave these requests, would be the same now and is right.
+  static TT_DEVICE bool confirms(const SchedulePagedParams& params, const PagedRequest& guessed) {
+    if (places(params) > kWarpThreads) return params.lengths.data == nullptr && !params.ragged();
+    const PagedRequest now = StreamK{}.read_request<true>(params, 0);
+    return !ptx::any_lane(now.kind == Sequence::Kind::broken || now.kind != guessed.kind ||
+                          now.first_token != guessed.first_token ||
+                          now.band.queries != guessed.band.queries ||
+                          now.band.keys != guessed.band.keys);
+  }
+
+  // For a copy that is to give the same requests again.
+  TT_DEVICE void keep_shares_of(const StreamK& later) {
+    end_to_end_ = later.end_to_end_;
+    disorderly_ = later.disorderly_;
+    share_ = later.share_;
+  }
+
+  // Of the requests so far.
+  TT_DEVICE u32 merged_rows() const { return merged_rows_; }
+
+ private:
+  static constexpr u32 kTolerance = 16;  // one part in so many
+  static constexpr u32 kNoSplit = 1 << 30;
+
+  // Where requests are alike, each gets the same number of whole teams, or each team of whole
+  // requests. A few teams then idle, but fewer results come in parts.
+  TT_DEVICE void cut(const SchedulePagedParams& params, u32 cost, u32 longest) {
     const auto share_of = [&](u32 blocks, const FastDivmod& teams) {
       return ::max(teams.divide(blocks + teams.value - 1), params.shortest_split.value);
     };
-    // Where requests are alike, each gets the same number of whole teams, or each team of whole
-    // requests. A few teams then idle, but fewer results come in parts.
     const u32 even = share_of(cost, params.teams);
-    const u32 whole = share_of(ptx::warp_max(longest), params.teams_per_request);
-    alike_ = params.requests_per_team.value * (whole + params.overhead) <=
-             even + even / kTolerance + 2 * params.overhead;
-    share_ = alike_ ? whole : even;
+    const u32 whole = share_of(longest, params.teams_per_request);
+    end_to_end_ = params.requests_per_team.value * (whole + params.overhead) >
+                  even + even / kTolerance + 2 * params.overhead;
+    share_ = end_to_end_ ? even : whole;
   }
 
-  // The next 32 requests, from `first` on. Those past the last start in no team.
-  TT_DEVICE PagedRequest next(const SchedulePagedParams& params, int first) {
-    PagedRequest request = read_request(params, first);
-    const u32 blocks = blocks_of(params, request);
-    request.first_work_tile =
-        params.requests_per_team.divide(request.index * params.teams_per_request.value);
+  TT_DEVICE void share_out(const SchedulePagedParams& params, PagedRequest& request, u32 blocks) {
+    request.first_work_tile = params.requests_per_team.divide(
+        clamp(request.index, 0, params.requests - 1) * params.teams_per_request.value);
     request.first_split_blocks = request.split_blocks = share_;
-    if (!alike_) {
-      const u32 end = cost_before_ + ptx::sum_so_far(blocks + params.overhead);
-      const u32 start = end - blocks - params.overhead;
+    request.splits = request.band.queries > 0;
+    if (params.never_splits) return;
+    if (end_to_end_) {
+      const u32 end = cost_before_ + ptx::sum_so_far(cost_of(params, request, blocks));
+      const u32 start = end - cost_of(params, request, blocks);
       cost_before_ = ptx::from_lane(end, kWarpThreads - 1);
       request.first_work_tile = start / share_;
       request.first_split_blocks = share_ - start % share_;
     }
-    if (request.index >= params.requests) request.first_work_tile = params.teams.value;
-    request.splits = 1 + ceil_div<u32>(max(blocks - request.first_split_blocks, 0), share_);
+    request.splits += ceil_div<u32>(max(blocks - request.first_split_blocks, 0), share_);
 
-    // Neighbours have at most one team in common, so these places are their own.
-    const u32 split = ptx::lanes_where(request.splits > 1);
-    const u32 split_before = split_requests_ + __popc(split & ptx::low_bits(ptx::lane()));
-    split_requests_ += __popc(split);
-    request.first_partial = (request.first_work_tile + split_before) * rows(params);
-    request.first_merged = split_before * rows(params);
-    return request;
+    const u32 rows = params.merges(request) ? request.band.queries * params.heads.all() : 0;
+    const u32 end = merged_rows_ + ptx::sum_so_far(rows);
+    merged_rows_ = ptx::from_lane(end, kWarpThreads - 1);
+    request.first_merged = end - rows;
+    // Neighbours have at most one team in common, so these places are their own. A ragged request's
+    // rows have room for all teams.
+    request.first_partial = params.ragged() ? request.first_merged * params.teams.value
+                                            : request.first_merged + request.first_work_tile * rows;
   }
 
-  // Of the requests so far.
-  TT_DEVICE u32 merged_rows(const SchedulePagedParams& params) const {
-    return split_requests_ * rows(params);
+  static TT_DEVICE Offsets<kWarpThreads> offsets_of(const SchedulePagedParams& params) {
+    return {params.query_offsets, params.requests, params.queries};
   }
 
- private:
-  static constexpr u32 kTolerance = 16;  // one part in so many
-
-  static TT_DEVICE u32 rows(const SchedulePagedParams& params) {
-    return params.queries * params.heads.all();
+  // Brings the tables to L1 in one round trip, where the loops would take one for each turn.
+  static TT_DEVICE void prefetch(const SchedulePagedParams& params) {
+    const int index = min(ptx::lane() * 16, params.requests - 1);
+    if (params.lengths.data != nullptr) ptx::prefetch_line(address_of(params.lengths, index));
+    if (params.ragged()) ptx::prefetch_line(address_of(params.query_offsets, index));
   }
 
-  static TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) {
-    const int index = first + ptx::lane();
-    const i64 length = params.lengths[min(index, params.requests - 1)];
-    return request_of(params, index, {0, params.queries}, index < params.requests ? length : 0,
-                      Sequence::Kind::real);
+  template <bool kGuess>
+  TT_DEVICE PagedRequest read_request(const SchedulePagedParams& params, int first) const {
+    const int index = first + ptx::lane() - params.ragged();
+    const int length = length_of(params, index);
+    Extent queries = {{0, index < params.requests ? params.queries : 0}, true};
+    if (params.ragged()) queries.rows = offsets_of(params).stated(index);
+    const auto [begin, end] = queries.rows;
+    if (kGuess && (begin < 0 || end < begin || end > params.queries)) queries = {};
+    if (!kGuess && disorderly_) [[unlikely]] {
+      Offsets<kWarpThreads> offsets = offsets_of(params);
+#pragma unroll 1
+      for (int earlier = 0; earlier <= first; earlier += kWarpThreads)
+        queries = offsets.extent_of(index - first + earlier);
+    }
+    return request_of(params, index, queries, length);
   }
 
-  bool alike_;
+  static TT_DEVICE u32 cost_of(const SchedulePagedParams& params, const PagedRequest& request,
+                               u32 blocks) {
+    return request.band.queries > 0 ? blocks + params.overhead : 0;
+  }
+
+  bool end_to_end_;
+  bool disorderly_;  // some offset is bad
   u32 share_;
   u32 cost_before_;
-  u32 split_requests_;
+  u32 merged_rows_;
 };
 
 // Finds a worker's work tiles, by stream-K or from the dynamic scheduler. Used by a whole warp. It
@@ -194,19 +274,22 @@ class WorkTileFinder {
   // Describes the next work tile in shared memory, or says there and here that none is left.
   // `before_fetch()` may hold back a fetch from the dynamic scheduler.
   TT_DEVICE bool next(const PagedBaseParams& params, PagedWorkTile& work, auto before_fetch) {
-    const bool found = params.schedule.stream_k ? next_stream_k(params, work)
+    PagedRequest own;
+    const bool found = params.schedule.stream_k ? next_stream_k(params, work, own)
                                                 : next_dynamic(params, work, before_fetch);
     if (!found) work.steps = -1;
-    if (!found && params.schedule.stream_k && blockIdx.x == 0)
-      params.schedule.totals->merged_rows = stream_k_.merged_rows(params.schedule);
+    if (!found && params.schedule.stream_k && !params.schedule.never_splits && blockIdx.x == 0)
+      params.schedule.totals->merged_rows = stream_k_.merged_rows();
     started_ = true;
     __syncwarp();
     return found;
   }
 
-  // The first work tile of a stream-K call. It writes nothing but `work`.
-  static TT_DEVICE bool first_stream_k(const PagedBaseParams& params, PagedWorkTile& work) {
-    return WorkTileFinder{}.next_stream_k(params, work);
+  // A guess at the first work tile of a stream-K call. It writes nothing but `work`, and the lane's
+  // `own` request.
+  static TT_DEVICE bool guess_first(const PagedBaseParams& params, PagedWorkTile& work,
+                                    PagedRequest& own) {
+    return WorkTileFinder{}.template next_stream_k<true>(params, work, own);
   }
 
  private:
@@ -215,30 +298,38 @@ class WorkTileFinder {
   static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
   static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
 
-  TT_DEVICE bool next_stream_k(const PagedBaseParams& params, PagedWorkTile& work) {
+  template <bool kGuess = false>
+  TT_DEVICE bool next_stream_k(const PagedBaseParams& params, PagedWorkTile& work,
+                               PagedRequest& own) {
     const SchedulePagedParams& schedule = params.schedule;
     const u32 team = schedule.team_size.divide(worker());
     const u32 member = worker() - team * schedule.team_size.value;
     const u32 tile = schedule.heads.kv_heads.divide(member);
-    if (!started_) stream_k_.cut(schedule);
+    if (!started_ && schedule.never_splits && schedule.teams_per_request.value == 1)
+      place_ = team * schedule.requests_per_team.value / kWarpThreads * kWarpThreads;
 #pragma unroll 1
-    for (; place_ < schedule.requests; place_ += kWarpThreads, taken_ = 0) {
+    for (; place_ < StreamK::places(schedule); place_ += kWarpThreads, taken_ = 0) {
       StreamK after = stream_k_;
-      const PagedRequest own = after.next(schedule, place_);
+      own = after.template next<kGuess>(schedule, place_);
       const u32 lanes = ptx::lanes_where(team - own.first_work_tile < own.splits) & ~taken_;
       if (lanes == 0) {
         stream_k_ = after;
         continue;
       }
-      taken_ |= lanes & -lanes;
+      stream_k_.keep_shares_of(after);
       if (ptx::lane() == __ffs(lanes) - 1) work.request = own;
       __syncwarp();
       const PagedRequest& request = work.request;
-      describe(params, work, member - tile * schedule.heads.kv_heads.value, tile,
+      describe(params, work, member - tile * schedule.heads.kv_heads.value, tile + round_,
                team - request.first_work_tile, [&](u32 split, u32 blocks) {
                  const u32 start = request.first_split_blocks + (split - 1) * request.split_blocks;
                  return split == 0 ? 0 : split == request.splits ? blocks : ::min(start, blocks);
                });
+      // A team of a ragged call has workers for one tile, which take any further ones in turn.
+      const bool done =
+          !schedule.ragged() || (round_ + 1) * kTile.rows >= ptx::uniform(rows_of(params, request));
+      round_ = done ? 0 : round_ + 1;
+      if (done) taken_ |= lanes & -lanes;
       return true;
     }
     return false;
@@ -345,6 +436,7 @@ class WorkTileFinder {
   u32 place_;  // of the last work tile's request, or with stream-K of the 32 requests that it is
                // among
   u32 decode_place_;
+  u32 round_;
   u32 taken_;  // the last work tile's index, or with stream-K a bit for each of those that is done
   StreamK stream_k_;
 };

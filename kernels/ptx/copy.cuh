@@ -23,8 +23,11 @@ TT_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-TT_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+TT_DEVICE void prefetch_to_l2(const void* address, int bytes) {
+  constexpr int kLineBytes = 128;
+#pragma unroll 1
+  for (int byte = 0; byte < bytes; byte += kLineBytes)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(address) + byte));
 }
 
 TT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -24,13 +24,14 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 Settings change_settings(nb::handle base, nb::handle two_cta, nb::handle kernels,
-                         std::optional<int> sm_margin) {
+                         std::optional<int> sm_margin, std::optional<bool> batch_invariant) {
   Settings settings = to_settings(base);
   if (const auto value = to_text("two_cta", two_cta))
     settings.two_cta = parse_two_cta(*value, "two_cta");
   if (const auto value = to_text("kernels", kernels))
     settings.kernels = parse_kernels(*value, "kernels");
   settings.sm_margin = sm_margin.value_or(settings.sm_margin);
+  settings.batch_invariant = batch_invariant.value_or(settings.batch_invariant);
   return settings;
 }
 
@@ -45,7 +46,7 @@ void bind_planning(nb::module_& module) {
   using namespace nb::literals;
   const nb::class_<Settings> opaque(module, "Settings");
   module.def("change_settings", change_settings, "base"_a.none(), "two_cta"_a.none(),
-             "kernels"_a.none(), "sm_margin"_a.none());
+             "kernels"_a.none(), "sm_margin"_a.none(), "batch_invariant"_a.none());
 
   nb::class_<Plan>(module, "Plan", "What would serve a call, and why.")
       .def_ro("problem", &Plan::problem)

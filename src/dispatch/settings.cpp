@@ -4,6 +4,12 @@
 namespace truetile {
 namespace {
 
+bool is_switched_on(const char* variable) {
+  const std::string value = environment(variable).value_or("0");
+  if (value != "0" && value != "1") fail(variable, " is '", value, "'; '0' and '1' are accepted");
+  return value == "1";
+}
+
 Settings read_settings() {
   Settings settings;
   if (const auto value = environment("TRUETILE_2CTA")) {
@@ -15,11 +21,8 @@ Settings read_settings() {
   if (const auto value = environment("TRUETILE_KERNELS")) {
     settings.kernels = parse_kernels(*value, "TRUETILE_KERNELS");
   }
-  const std::string check = environment("TRUETILE_CHECK_INDICES").value_or("0");
-  if (check != "0" && check != "1") {
-    fail("TRUETILE_CHECK_INDICES is '", check, "'; '0' and '1' are accepted");
-  }
-  settings.check_indices = check == "1";
+  settings.check_indices = is_switched_on("TRUETILE_CHECK_INDICES");
+  settings.batch_invariant = is_switched_on("TRUETILE_BATCH_INVARIANT");
   return settings;
 }
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -191,3 +192,20 @@ def test_only_calls_with_dropout_get_its_kernels(operation):
     assert kernel(dropout_p=0.1).startswith("sm90_")
     assert kernel(dropout_p=0.1).endswith("_dropout")
     assert kernel(dropout_p=0.1, softcap=5.0).startswith("sm80_")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (521, 6)}], ids=str)
+def test_the_fused_backward_agrees_with_the_deterministic_one(options, dim):
+    tensors = random_qkv("cuda", 907, 1100, dims=(dim, dim), dtype=torch.float16)
+    dout = torch.randn_like(tensors[0])
+
+    def gradients(deterministic):
+        torch.manual_seed(3)
+        attend = partial(tt.attention, dropout_p=0.2, deterministic=deterministic, **options)
+        return with_gradients(attend, tensors, dout)
+
+    repeatable = gradients(True)
+    assert all(map(torch.equal, repeatable, gradients(True)))
+    torch.testing.assert_close(gradients(False), repeatable, atol=1e-3, rtol=2e-3)

@@ -20,6 +20,13 @@ VALUE = 1.2998
 PERIOD = 16
 
 
+@pytest.fixture(params=["auto", "on"])
+def split_or_not(request):
+    """With so few queries, only forcing clusters keeps a call on the dense kernel."""
+    with tt.config(two_cta=request.param):
+        yield
+
+
 def assert_rounded(found, exact, dtype, places=1):
     error = (found.double() - exact).abs().max().item()
     assert error <= places * torch.finfo(dtype).eps * exact.abs().max().item()
@@ -37,6 +44,7 @@ def repeated(rows, length):
 @pytest.mark.parametrize(
     ("keys", "dims"), [(2**26, (8, 8)), *((2**21 + 77, dims) for dims in TUNED_DIMS)], ids=str
 )
+@pytest.mark.usefixtures("split_or_not")
 def test_the_mean_of_equal_values_is_that_value(keys, dims, dtype):
     k, v = (full(1, keys, 1, dim, value=VALUE, dtype=dtype) for dim in dims)
     out, lse = tt.attention(torch.zeros_like(k[:, :130]), k, v, return_lse=True)
@@ -63,6 +71,7 @@ def test_so_it_is_in_a_cache(num_splits, fp8, dtype):
 
 @in_each_dtype
 @pytest.mark.parametrize("heavy", [0, 2**20 + 5, 2**22 - 1])
+@pytest.mark.usefixtures("split_or_not")
 def test_many_light_keys_count_beside_a_heavy_one(heavy, dtype):
     keys, logit = 2**22, 18.0
     k, v = (

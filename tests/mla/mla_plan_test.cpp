@@ -97,13 +97,17 @@ TEST(MlaDivision, TakesTheDynamicSchedulerWhereStreamKDoesNotSuit) {
   EXPECT_EQ(division_of({.requests = 256, .table_width = 1 << 22}).teams, 0);  // too many blocks
 }
 
+TEST(MlaDivision, ShortRequestsNeedNoMerge) {
+  EXPECT_EQ(division_of({.requests = 7, .table_width = 4}).merged_rows, 0);
+}
+
 TEST(MlaDivision, ScratchIsIndependentOfTheWidthOfTheTable) {
   for (Call call : {Call{.requests = 1, .heads = 16}, Call{.requests = 256}, Call{.requests = 257},
                     Call{.heads = 192}, Call{.num_splits = 4}}) {
     const PagedDivision usual = division_of(call);
     EXPECT_GT(usual.merged_rows, 0);
     EXPECT_GE(usual.partial_rows, 2 * usual.merged_rows);
-    for (const int64_t width : {4, 1 << 14}) {
+    for (const int64_t width : {8, 1 << 14}) {
       call.table_width = width;
       EXPECT_EQ(division_of(call).partial_rows, usual.partial_rows) << width;
       EXPECT_EQ(division_of(call).merged_rows, usual.merged_rows) << width;

@@ -16,7 +16,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 CALL = """
     import json, warnings, torch, truetile as tt
     from concurrent.futures import ThreadPoolExecutor
-    q = torch.randn(1, 300, 2, 64).half()
+    q = torch.randn(1, 190, 70, 64).half()
     expected, q = tt.attention(q, q, q), q.cuda()
     report = {}
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
@@ -92,7 +92,7 @@ def test_the_portable_kernel_stands_in_when_hoppers_are_wrong(tmp_path):
     report = call(**environment, TRUETILE_2CTA="off")
     assert report["right"]
     assert report["kernel"].startswith("sm80_")
-    assert len(report["warnings"]) == 1
+    assert len(report["warnings"]) == 3
 
 
 def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
@@ -116,7 +116,7 @@ def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
 def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
     off_by_one = ("keys.end - first_key", "keys.end - first_key + 1")
     report = call(**sabotage(tmp_path, "attention/mask.cuh", *off_by_one))
-    assert report["error"].count("failed its self-check") == 3
+    assert report["error"].count("failed its self-check") == 5
     assert report["kernel"] is None
 
 

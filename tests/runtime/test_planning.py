@@ -118,7 +118,7 @@ def test_bad_planning_arguments():
 
 
 def test_all_lengths_share_a_few_kernels():
-    assert len({plan(length, 128).kernel for length in range(1, 16385, 7)}) == 2
+    assert len({plan(length, 128).kernel for length in range(1, 16385, 7)}) == 4
 
 
 def product_plan(a, b, **options):

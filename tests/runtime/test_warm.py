@@ -91,7 +91,7 @@ def test_other_sources_neither_use_nor_spoil_a_folder(server, folder, tmp_path):
 
 
 def test_a_change_to_the_gemm_sources_recompiles_no_attention_kernel(fake_gpu, tmp_path):
-    attention, gemm = "sm80_attention_forward_fp16_d64_v64_128x128", "sm80_gemm_mxfp8_m16"
+    attention, gemm = "sm80_attention_forward_fp16_d64_v64_128x112", "sm80_gemm_mxfp8_m16"
     warm = ("warm", "--arch", "sm_80", "--only", "attention_forward", "scaled_mm", "--match")
     fake_gpu.command(*warm, attention, gemm)
     before = set(fake_gpu.cache.glob("*.cubin"))
@@ -113,7 +113,8 @@ def test_no_compiler_and_no_warmed_folder(fake_gpu, tmp_path):
 def test_by_default_the_cache_is_warmed_with_the_matching_kernels_and_their_helpers(fake_gpu):
     kernel = "sm90_attention_forward_fp16_d64_v64_192x128_alibi_2cta"
     fake_gpu.command("warm", "--arch", "sm_90", "--only", "attention_forward", "--match", kernel)
-    assert kernels_in(fake_gpu.cache) == ["gather", "merge", "schedule_packed", kernel]
+    helpers = ["gather", "merge", "merge_splits", "schedule_packed", "schedule_paged"]
+    assert kernels_in(fake_gpu.cache) == [*helpers, kernel]
 
 
 @pytest.mark.parametrize(

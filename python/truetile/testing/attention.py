@@ -21,6 +21,8 @@ from truetile.testing.timing import Bench, Cost, Result, Work, require_agreement
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 TUNED_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 FUSED_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256))
+SMALL_DIMS = ((32, 32), (64, 64), (80, 80), (96, 96))
+SHORT_DIMS = ((64, 64), (128, 128))
 PADDED_DIMS = ((8, 8), (40, 56), (72, 64), (104, 120), (136, 128), (64, 160), (200, 248))
 
 Run = tuple[tt.Plan, dict[str, Any], bool]  # with the results, and whether they repeat
@@ -264,10 +266,23 @@ def _forward_cases() -> Iterator[Case]:
     yield replace(_BASE, causal=True, softcap=3.0)
     yield replace(_BASE, window=(200, None), alibi=True)
     yield replace(_BASE, causal=True, softcap=20.0, alibi=True, sinks=True)
-    # Long enough for the widest tiles.
-    yield replace(_BASE, queries=141, keys=6401, heads=2, kv_heads=1, causal=True)
     yield _MANY_TILES
     yield replace(_PACKED, causal=True, sinks=True)
+
+
+def _few_query_cases() -> Iterator[Case]:
+    """On a GPU, these run on the paged kernels."""
+    few = replace(_BASE, batch=2, queries=3, keys=1901, heads=6, causal=True, sinks=True)
+    yield few
+    yield replace(few, queries=70, softcap=20.0, alibi=True, backward=True)
+    yield replace(few, backward=True).pack((1, 0, 5, 2, 1), (2300, 7, 1500, 0, 3000), margin=3)
+
+
+def _short_cases() -> Iterator[Case]:
+    short = replace(_BASE, batch=9, queries=13, keys=16)
+    yield replace(short, causal=True, sinks=True)
+    yield replace(short, queries=29, keys=23, softcap=20.0, alibi=True, dlse=True)
+    yield replace(short, window=(20, 3)).pack((1, 0, 47, 17, 32, 8, 50), margin=3)
 
 
 def _backward_cases() -> Iterator[Case]:
@@ -286,6 +301,7 @@ def _long_backward_cases() -> Iterator[Case]:
     long = replace(_BASE, queries=200, keys=4300, heads=2, kv_heads=1, causal=True, backward=True)
     yield long
     yield replace(long, deterministic=True, sinks=True)
+    yield replace(long, keys=700, window=(500, None), dropout=0.2)
     yield replace(long, heads=1, causal=False, dlse=True).pack((131, 70), (4300, 2900), margin=3)
 
 
@@ -298,7 +314,7 @@ def _dropout_cases() -> Iterator[Case]:
 
 
 def _at(
-    bases: Iterator[Case], dtypes: tuple[str, ...], dims: tuple[tuple[int, int], ...]
+    bases: Iterable[Case], dtypes: tuple[str, ...], dims: tuple[tuple[int, int], ...]
 ) -> Iterator[Case]:
     # Neighbours need different kernels, so that threads do not wait for each other's compilation.
     for case, dtype, (head_dim, value_dim) in product(bases, dtypes, dims):
@@ -314,6 +330,17 @@ def cases(machine: Machine) -> Iterator[Case]:
     dtypes = machine.dtypes
     backward = (replace(case, backward=True) for case in _backward_cases())
     yield from _at(chain(_forward_cases(), backward, _dropout_cases()), dtypes, TUNED_DIMS)
+    yield from _at(_few_query_cases(), dtypes, TUNED_DIMS)
+    decodes = replace(_MANY_TILES, batch=130, queries=1, keys=40, heads=20, kv_heads=10)
+    four_consumers = replace(_MANY_TILES, queries=197, keys=60, causal=False)
+    yield from _at([decodes, four_consumers], dtypes, ((64, 64),))
+    yield from _at(_both_ways(*_short_cases()), dtypes, SHORT_DIMS)
+    # With few tiles two consumers serve, and with many three.
+    waves = _BASE, replace(_MANY_TILES, queries=190, keys=223, causal=False, window=(300, 200))
+    yield from _at(waves, dtypes, SMALL_DIMS)
+    if machine.on_gpu:  # long enough for the widest tiles
+        widest = replace(_BASE, queries=841, keys=6901, heads=1, kv_heads=1, causal=True)
+        yield from _at([widest], dtypes, TUNED_DIMS)
     yield from _at(_long_backward_cases(), dtypes, FUSED_DIMS)
     yield from _at(_both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)), dtypes, PADDED_DIMS)
     scaled = (Case(1, 129, 300, 2, 2, 8, 8, causal=True, scale=scale) for scale in (0.0, -0.2))

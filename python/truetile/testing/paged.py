@@ -318,6 +318,10 @@ def _every_kernel(dtypes: tuple[str, ...]) -> Iterator[PagedCase]:
             softcap=20.0 if modified else None,
             alibi=modified,
         )
+    windowed = PagedCase(1, 0, 0, 40, 40, 64, 64, window=(127, None), sinks=True)
+    for dtype, fp8 in product(dtypes, (False, True)):  # the tile for many short decodes
+        scaled = replace(windowed, dtype=dtype, fp8_scales="heads" if fp8 else None)
+        yield scaled.serve([(2, 5 * request) for request in range(40)])
     for dtype, fp8 in product(dtypes, (False, True)):  # the portable family's tile for decodes
         yield replace(_SPECULATIVE, dtype=dtype, fp8_scales="heads" if fp8 else None, sinks=True)
 
@@ -353,6 +357,10 @@ def _split_cases() -> Iterator[PagedCase]:
         yield replace(case, num_splits=num_splits, sinks=case is _SPECULATIVE)
     yield replace(_SPECULATIVE, num_splits=4, window=(600, None), softcap=20.0, alibi=True)
     yield _DENSE_Q.serve([(1, 20_000)])
+    # Stream-K on ragged queries: decodes, a request of two tiles, and a window that splits none.
+    yield _BASE.serve([(1, 2100), (1, 1), (0, 0), (1, 515)], margin=1)
+    yield _BASE.serve([(37, 900), *[(1, 700)] * 5])
+    yield replace(_BASE, window=(127, None), sinks=True).serve([(2, 7 * n) for n in range(50)])
     # More tiles than multiprocessors.
     many = [(1 + request % 3, 37 * request % 300) for request in range(20)]
     yield replace(_BASE, kv_heads=8).serve(many)

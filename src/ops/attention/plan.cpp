@@ -6,6 +6,7 @@
 #include "base/integers.hpp"
 #include "dispatch/copies.hpp"
 #include "ops/merge/problem.hpp"
+#include "ops/paged/plan.hpp"
 
 namespace truetile::gpu {
 namespace {
@@ -70,24 +71,32 @@ class Backward {
       key_grid =
           schedule(problem_, dkdv->role.tile, problem_.shape.kv_heads * split_.parts, launches_);
     }
-    if (dq != nullptr)
-      query_grid = schedule(problem_, dq->role.tile, problem_.shape.heads, launches_, dq_counter_);
-    if (statistics_ != nullptr) prepare();
+    const bool dq_first = dq != nullptr && should_make_statistics(*dq);
+    if (dq != nullptr) {
+      query_grid = schedule(problem_, dq->role.tile, problem_.shape.heads, launches_,
+                            dq_first ? nullptr : dq_counter_);
+    }
 
     const Pair queries = {tensors_.inputs.q, tensors_.dout};
     const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
+    const Pair query_results = {gradients.dq};
+    const auto launch_dq = [&](Start start) {
+      dq->launch({problem_, queries, keys, query_results, query_sums_, statistics_, split_,
+                  query_grid, start, dq_first ? &tensors_ : nullptr},
+                 launches_);
+    };
+    if (dq_first) {
+      launch_dq(Start::after_previous);
+    } else if (statistics_ != nullptr) {
+      prepare();
+    }
     if (dkdv != nullptr) {
       dkdv->launch({problem_, keys, queries, key_results, query_sums_, statistics_, split_,
                     key_grid, Start::early},
                    launches_);
     }
-    if (dq != nullptr) {
-      const Start start = dkdv != nullptr ? Start::early : Start::after_previous;
-      const Pair query_results = {gradients.dq};
-      dq->launch({problem_, queries, keys, query_results, query_sums_, statistics_, split_,
-                  query_grid, start},
-                 launches_);
-    }
+    if (dq != nullptr && !dq_first)
+      launch_dq(dkdv != nullptr ? Start::early : Start::after_previous);
 
     if (dkdv != nullptr && query_sums_) round_sums(*query_sums_, dkdv->role.sums_in_quads);
     if (split_.parts > 1) {
@@ -98,6 +107,18 @@ class Backward {
   }
 
  private:
+  // That spares a pass over memory, but the two kernels no longer overlap. So their last tiles must
+  // be short, as they are under a causal mask.
+  bool should_make_statistics(const BackwardKernel& dq) const {
+    constexpr int64_t kShortTile = 512;  // in keys that the average query sees
+    constexpr int64_t kMostKeys = 3072;
+    const kernels::Band band = typical_band(problem_);
+    const int64_t width = mean_width(band);
+    const bool tapers = 2 * band.keys_of(band.queries - 1).size() >= 3 * width;
+    return dq.role.can_make_statistics && tensors_.residual &&
+           width <= (tapers ? kMostKeys : kShortTile);
+  }
+
   // A KV head's query heads are shared out among CTAs if its key tiles alone cannot fill the GPU.
   void split_heads(TileShape tile) {
     constexpr int64_t kWaves = 2;
@@ -271,14 +292,17 @@ std::string BackwardKernel::check(Launches& launches, const Kernel* beside) cons
 void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
                        const AttentionOutputs& outputs, Launches& launches) {
   require_16_bits(problem);
-  const auto ranking =
-      launches.rank<ForwardKernel>(problem, sm90::rank_forward, sm80::rank_forward);
-  if (outputs.out.size() == 0) return launches.skip(ranking);
+  const auto rank = [&] {
+    return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm90::rank_forward,
+                                        sm80::rank_forward);
+  };
+  if (outputs.out.size() == 0) return launches.skip(rank());
   require_writable("out", outputs.out);
   require_aligned("residual", outputs.residual);
-  const ForwardKernel& kernel = launches.choose(ranking);
   make_addressable({&inputs.q, &inputs.k, &inputs.v}, launches);
-  kernel.launch(problem, inputs, outputs, launches);
+  if (suits_paged(problem, outputs, launches))
+    return paged_attention(as_paged(problem, inputs, outputs), outputs, launches);
+  launches.choose(rank()).launch(problem, inputs, outputs, launches);
 }
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
@@ -290,7 +314,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   require_writable("dv", gradients.dv);
   require_aligned("residual", tensors.residual);
 
-  const auto ranking = launches.rank<BackwardKernel>(problem, sm90::rank_dkdv, sm80::rank_dkdv);
+  const auto ranking = launches.rank<BackwardKernel>(problem, sm80::rank_short_dkdv,
+                                                     sm90::rank_dkdv, sm80::rank_dkdv);
   const BackwardKernel* dkdv = nullptr;
   const BackwardKernel* dq = nullptr;
   if (gradients.dk.size() > 0) {
@@ -299,8 +324,9 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
     launches.skip(ranking);
   }
   if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq))
-    dq = &launches.choose(launches.rank<BackwardKernel>(problem, sm90::rank_dq, sm80::rank_dq),
-                          dkdv);
+    dq = &launches.choose(
+        launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, sm90::rank_dq, sm80::rank_dq),
+        dkdv);
   Backward(problem, tensors, launches).run(dkdv, dq);
 }
 
@@ -308,6 +334,7 @@ void list_attention_forward(KernelList& list) {
   sm90::list_forward(list);
   sm80::list_forward(list);
   list.add(kGather, kSchedulePacked);
+  list_paged(list, false);
   list_merge(list);
 }
 

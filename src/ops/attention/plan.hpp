@@ -147,10 +147,11 @@ struct BackwardCall {
   Pair streamed;
   Pair gradients;
   const std::optional<TensorView>& query_sums;  // of a fused kernel, in float32
-  const kernels::Statistic* statistics;
+  kernels::Statistic* statistics;
   kernels::HeadSplit heads;
   ScheduledGrid grid;
   Start start;
+  const AttentionBackward* makes_statistics_from = nullptr;
 };
 
 struct Gradients {
@@ -164,6 +165,7 @@ class BackwardKernel : public Kernel {
     Gradients gives;
     TileShape tile;
     bool overlaps_dkdv = false;  // a dQ kernel that does not wait for it
+    bool can_make_statistics = false;
     bool sums_in_quads = false;  // see kernels::place_in_quads()
   };
 
@@ -200,6 +202,11 @@ void list_backward(KernelList& list);
 }  // namespace sm90
 
 namespace sm80 {
+// These three stand ahead of all other families.
+void rank_short_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_short_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_short_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);

@@ -29,7 +29,7 @@ struct Tiles {
 // that spill on no architecture. The forward tile at 192/128 is just the widest that does not.
 // clang-format off
 constexpr std::array<Tiles, 5> kTiles = {{
-    {.forward = {64, 64, 4, 2, 128, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
+    {.forward = {64, 64, 4, 2, 112, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
     {.forward = {128, 128, 4, 2, 48, 1}, .dq = {128, 128, 4, 2, 32, 2}, .dkdv = {{128, 128, 4, 1, 64, 2}},
      .fused = {{{128, 128, 4, 1, 64, 1}}}, .fused_from_keys = 1536},
@@ -40,6 +40,24 @@ constexpr std::array<Tiles, 5> kTiles = {{
      .fused = {{{256, 256, 8, 1, 64, 1}, true}}, .fused_from_keys = 384},
 }};
 // clang-format on
+
+// For sequences that would leave most of a usual tile empty. Many CTAs of one or two warps share an
+// SM, and memory bounds them, so they serve on Hopper too.
+struct ShortTiles {
+  Shape forward;
+  Shape backward;
+  int most_forward_rows;  // of a typical sequence, on either side
+  int most_backward_rows;
+};
+
+constexpr std::array<ShortTiles, 4> kShortTiles = {{
+    {{64, 64, 1, 1, 16, 1}, {64, 64, 1, 1, 16, 1}, 16, 16},
+    {{64, 64, 2, 1, 16, 2}, {64, 64, 2, 1, 32, 1}, 64, 48},
+    {{128, 128, 1, 1, 16, 1}, {128, 128, 1, 1, 16, 1}, 16, 16},
+    {{128, 128, 2, 1, 16, 2}, {128, 128, 2, 1, 32, 1}, 48, 32},
+}};
+
+constexpr std::string_view kShortReason = "a small tile, for such short sequences";
 
 AttentionVariant attention_variant(const auto& config) {
   return {.element = config.element,
@@ -151,7 +169,47 @@ const Tiles& tiles_of(const AttentionProblem& problem) {
   });
 }
 
+// Null unless the sequences are short.
+const ShortTiles* short_tiles(const AttentionProblem& problem, const Settings& settings,
+                              int ShortTiles::* most_rows) {
+  if (problem.dropout || settings.two_cta == TwoCta::on) return nullptr;
+  if (problem.packed && settings.batch_invariant) return nullptr;
+  const kernels::Band band = typical_band(problem);
+  const auto* const found = std::ranges::find_if(kShortTiles, [&](const ShortTiles& tiles) {
+    return std::max(problem.shape.head_dim, problem.shape.value_dim) <= tiles.forward.head_dim &&
+           std::max(band.queries, band.keys) <= tiles.*most_rows;
+  });
+  return found != kShortTiles.end() ? found : nullptr;
+}
+
+const Forward& short_forward(const ShortTiles& tiles, Element element) {
+  return variant_of<Forward>(ForwardConfig{element, tiles.forward});
+}
+
+const Backward& short_backward(const ShortTiles& tiles, Element element, bool rows_are_keys) {
+  return variant_of<Backward>(BackwardConfig{element, tiles.backward, rows_are_keys});
+}
+
+void rank_short_backward(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem,
+                         bool rows_are_keys) {
+  if (const auto* tiles = short_tiles(problem, ranking.settings, &ShortTiles::most_backward_rows))
+    ranking.add(short_backward(*tiles, element_of(problem.dtype), rows_are_keys), kShortReason);
+}
+
 }  // namespace
+
+void rank_short_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  if (const auto* tiles = short_tiles(problem, ranking.settings, &ShortTiles::most_forward_rows))
+    ranking.add(short_forward(*tiles, element_of(problem.dtype)), kShortReason);
+}
+
+void rank_short_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_short_backward(ranking, problem, true);
+}
+
+void rank_short_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_short_backward(ranking, problem, false);
+}
 
 std::string name_of(const Shape& shape) {
   return text("_d", shape.head_dim, "_v", shape.value_dim, "_", shape.rows(), "x",
@@ -184,6 +242,9 @@ void list_forward(KernelList& list) {
     for (const Element element : kHalves)
       list.add(forward(tiles, element, false), forward(tiles, element, true));
   }
+  for (const ShortTiles& tiles : kShortTiles) {
+    for (const Element element : kHalves) list.add(short_forward(tiles, element));
+  }
 }
 
 void list_backward(KernelList& list) {
@@ -194,6 +255,10 @@ void list_backward(KernelList& list) {
       if (const Backward* const kernel = fused(tiles, element, list.target))
         list.add(*kernel, kRoundSums);
     }
+  }
+  for (const ShortTiles& tiles : kShortTiles) {
+    for (const Element element : kHalves)
+      list.add(short_backward(tiles, element, false), short_backward(tiles, element, true));
   }
 }
 

@@ -1,6 +1,7 @@
 // Hopper's attention kernels: their tuned tiles, which of them suits a problem, and their launches.
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "dispatch/config_source.hpp"
 #include "ops/attention/plan.hpp"
@@ -23,12 +24,19 @@ constexpr int kNever = std::numeric_limits<int>::max();
 // With fewer, the idle half of a head's last pair costs more than multicast gains.
 constexpr int kFewestRowsForPairs = 2048;
 
+// Which kernels a tile has. Each takes time to compile, so few tiles have all.
+enum class Variants : std::uint8_t { plain, with_clusters, all };
+
 // A tuned shape of the forward kernel. Both thresholds are in keys seen by the average query.
 struct ForwardTile {
   ForwardConfig config;
+  Variants variants;
   int best_from_keys = 0;
-  int two_cta_from_keys = 0;
+  int two_cta_from_keys = kNever;
 };
+
+// The fused kernel draws dropout's mask once, where two kernels draw it twice.
+constexpr int kFusedDropoutKeys = 384;
 
 // A tuned shape of one backward kernel. The threshold is in columns seen by the average row.
 struct BackwardTile {
@@ -47,18 +55,24 @@ struct BackwardTiles {
 // of the mask. Multicast saves power, which buys clock speed once tiles are long enough to hide the
 // coupling of the two CTAs.
 // clang-format off
-constexpr std::array<ForwardTile, 10> kForwardTiles = {{
-    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, 0, kNever},
-    {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, 0, kNever},
-    {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, kMedium, kNever},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, 0, kLong},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .staging_columns = 64}, kLong, kLong},
-    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, 0, kLong},
-    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .staging_columns = 128}, 0, kLong},
-    {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, kMedium, kLong},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, 0, kMedium},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, kMedium, kMedium},
-}};
+constexpr auto kForwardTiles = std::to_array<ForwardTile>({
+    {{.head_dim =  32, .value_dim =  32, .block_keys = 128, .q_in_registers = true, .staging_columns = 32}, Variants::plain},
+    {{.head_dim =  32, .value_dim =  32, .warpgroups = 3, .block_keys = 128, .staging_columns = 32}, Variants::plain},
+    {{.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64}, Variants::plain},
+    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, Variants::all},
+    {{.head_dim =  64, .value_dim =  64, .warpgroups = 4, .block_keys = 64, .stages = 4, .staging_columns = 64}, Variants::plain},
+    {{.head_dim =  80, .value_dim =  80, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, Variants::plain},
+    {{.head_dim =  80, .value_dim =  80, .warpgroups = 3, .block_keys = 112, .staging_columns = 128}, Variants::plain},
+    {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, Variants::all},
+    {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, Variants::with_clusters},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, Variants::all, 0, kLong},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .staging_columns = 64}, Variants::with_clusters, kLong, kLong},
+    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, Variants::all, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .staging_columns = 128}, Variants::all, 0, kLong},
+    {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, Variants::with_clusters, kMedium, kLong},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, Variants::all, 0, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, Variants::with_clusters, kMedium, kMedium},
+});
 // clang-format on
 
 // Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
@@ -155,7 +169,8 @@ class Backward final : public BackwardKernel {
             {.gives = {config.pass == Pass::dq || config.pass == Pass::fused,
                        config.pass != Pass::dq},
              .tile = {config.pass != Pass::dq, config.cluster_rows(), config.cluster_size},
-             .overlaps_dkdv = config.pass == Pass::dq}),
+             .overlaps_dkdv = config.pass == Pass::dq,
+             .can_make_statistics = config.can_make_statistics()}),
         config(config) {}
 
   KernelSpec spec() const override {
@@ -196,6 +211,16 @@ class Backward final : public BackwardKernel {
     if (role.gives.dk_and_dv)
       params.value_gradient =
           maps.output(call.gradients.value, config.value_dim, config.staging_columns);
+    if (const AttentionBackward* const tensors = call.makes_statistics_from) {
+      const AttentionProblem& problem = call.problem;
+      params.sources = {
+          .out = rows_of(problem, tensors->out),
+          .residual = rows_of<kernels::u8>(problem, swap_rows_and_heads(*tensors->residual)),
+          .dout = rows_of(problem, tensors->dout),
+          .lse = row_table(problem, static_cast<const float*>(tensors->lse.data))};
+      if (tensors->dlse)
+        params.sources.dlse = rows_of<float>(problem, swap_rows_and_heads(*tensors->dlse));
+    }
     launch_with(params, call, launches);
   }
 
@@ -230,6 +255,7 @@ const Backward& backward(const BackwardTile& tile, Element element, int cluster_
   config.dropout = dropout;
   // Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.
   if (modifies_scores || dropout) config.held_head_dim = config.held_value_dim = 0;
+  if (dropout && config.pass == Pass::fused) config.block_columns = kWarpgroupRows;
   while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
     --(config.head_stages > config.value_stages ? config.head_stages : config.value_stages);
   return variant_of<Backward>(config);
@@ -239,14 +265,26 @@ bool holds(const auto& config, const AttentionShape& shape) {
   return config.head_dim >= shape.head_dim && config.value_dim >= shape.value_dim;
 }
 
-// The tiles of the smallest tuned dims that hold the problem's, by rising `best_from_keys`.
-std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, bool modifies_scores) {
-  const auto* const first = std::ranges::find_if(
-      kForwardTiles, [&](const ForwardTile& tile) { return holds(tile.config, shape); });
-  // Only the narrowest tile leaves registers for softcap and ALiBi.
-  if (modifies_scores) return {first, 1};
-  return {first, std::find_if(first + 1, kForwardTiles.end(),
-                              [](const ForwardTile& tile) { return tile.best_from_keys == 0; })};
+// The tiles of the smallest dims that hold the problem's, and at which some tile has `wanted`.
+std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, Variants wanted) {
+  const ForwardTile& found = *std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
+    return holds(tile.config, shape) && tile.variants >= wanted;
+  });
+  const auto dims = [](const ForwardTile& tile) {
+    return std::pair(tile.config.head_dim, tile.config.value_dim);
+  };
+  return std::ranges::equal_range(kForwardTiles, dims(found), {}, dims);
+}
+
+// Fitted on an H100, in the time that two consumers take for one key.
+double forward_time(const ForwardConfig& config, const kernels::Band& band, int64_t heads,
+                    int sms) {
+  constexpr std::array kByConsumers = {1.0, 1.27, 1.84};  // from two on
+  constexpr int64_t kKeysToStart = 150;
+  const int64_t tiles = heads * ceil_div(band.queries, config.cta_queries());
+  const int64_t keys = round_up<int64_t>(mean_width(band), config.block_keys) + kKeysToStart;
+  return static_cast<double>(ceil_div<int64_t>(tiles, sms)) * static_cast<double>(keys) *
+         kByConsumers[config.warpgroups - 2];
 }
 
 const BackwardTiles& backward_tiles(const AttentionShape& shape) {
@@ -278,11 +316,11 @@ void rank_backward(Ranking<BackwardKernel>& ranking, const AttentionProblem& pro
 std::string_view why_two_kernels(const AttentionProblem& problem, const BackwardTiles& tiles) {
   if (!tiles.fused) return "dK and dV; these dims have no fused pass";
   if (problem.deterministic) return "dK and dV; a separate pass for dQ is deterministic";
-  if (caps_or_biases(problem) || problem.dropout)
-    return "dK and dV; the fused pass has neither softcap nor ALiBi, and no dropout";
+  if (caps_or_biases(problem)) return "dK and dV; the fused pass has neither softcap nor ALiBi";
   if (problem.shape.keys > kMostFusedKeys)
     return "dK and dV; so many additions to the fused pass's dQ would lose its last bits";
-  if (mean_width(typical_band(problem)) < tiles.fused_from_keys)
+  const int from_keys = problem.dropout ? kFusedDropoutKeys : tiles.fused_from_keys;
+  if (mean_width(typical_band(problem)) < from_keys)
     return "dK and dV; at this length a separate pass for dQ is fastest";
   return {};
 }
@@ -294,22 +332,32 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
   // Only the ALiBi kernels scale before taking the maximum, as a scale of 0 or less needs.
   const bool alibi = problem.slopes.data != nullptr ||
                      (!softcap && problem.scale < std::numeric_limits<float>::min());
-  const auto tiles = forward_tiles(problem.shape, softcap || alibi);
   const Element element = element_of(problem.dtype);
+  const bool forced = ranking.settings.two_cta == TwoCta::on;
+  // One tile must then serve every length.
+  const bool blind = ranking.settings.batch_invariant && problem.packed;
+  const Variants wanted = softcap || alibi || problem.dropout || blind ? Variants::all
+                          : forced                                     ? Variants::with_clusters
+                                                                       : Variants::plain;
+  const auto tiles = forward_tiles(problem.shape, wanted);
+  const kernels::Band band = typical_band(problem);
+  const int64_t width = blind ? 0 : mean_width(band);
+  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
+  const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
+  const ForwardTile& best = *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
+    return std::tuple(tile.variants < wanted || tile.best_from_keys > width, -tile.best_from_keys,
+                      forward_time(tile.config, band, sequences * problem.shape.heads, sms));
+  });
   if (problem.dropout) {
-    return ranking.add(forward_with_dropout(tiles.front(), element), "the tile that has dropout",
+    return ranking.add(forward_with_dropout(best, element), "the tile that has dropout",
                        softcap || alibi ? kNoDropoutWithModifiers : "");
   }
   const auto add = [&](const ForwardTile& tile, int cluster_size, std::string_view reason) {
-    ranking.add(forward(tile, element, cluster_size, softcap, alibi), reason);
+    if (tile.variants >= wanted && (cluster_size == 1 || tile.variants >= Variants::with_clusters))
+      ranking.add(forward(tile, element, cluster_size, softcap, alibi), reason);
   };
 
-  const kernels::Band band = typical_band(problem);
-  const int64_t width = mean_width(band);
-  const ForwardTile& best = *std::find_if(
-      tiles.rbegin(), tiles.rend(), [&](const auto& tile) { return tile.best_from_keys <= width; });
   const bool pays = width >= best.two_cta_from_keys && band.queries >= kFewestRowsForPairs;
-  const bool forced = ranking.settings.two_cta == TwoCta::on;
   std::string_view reason =
       pays ? "the fastest tile, and sharing K and V pays at this length"
            : "the fastest tile, and sharing K and V does not pay at this length";
@@ -341,14 +389,14 @@ void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) 
 
 void list_forward(KernelList& list) {
   for (const ForwardTile& tile : kForwardTiles) {
-    const bool is_narrowest = tile.best_from_keys == 0;
     for (const Element element : kHalves) {
-      for (const int cluster_size : {1, 2}) {
-        for (int modifiers = 0; modifiers < (is_narrowest ? 4 : 1); ++modifiers)
+      for (int cluster_size = 1; cluster_size <= (tile.variants == Variants::plain ? 1 : 2);
+           ++cluster_size) {
+        for (int modifiers = 0; modifiers < (tile.variants == Variants::all ? 4 : 1); ++modifiers)
           list.add(
               forward(tile, element, cluster_size, (modifiers & 1) != 0, (modifiers & 2) != 0));
       }
-      if (is_narrowest) list.add(forward_with_dropout(tile, element));
+      if (tile.variants == Variants::all) list.add(forward_with_dropout(tile, element));
     }
   }
 }
@@ -364,7 +412,7 @@ void list_backward(KernelList& list) {
       }
       if (const auto& fused = tiles.fused; fused && list.allows({dispatch::kSm90}))
         list.add(backward(*fused, element, 1, false), backward(*fused, element, 2, false),
-                 kRoundSums);
+                 backward(*fused, element, 1, false, true), kRoundSums);
     }
   }
 }

@@ -73,6 +73,8 @@ class StepValidator {
     if (op.rotary_cos) add_rotary(cos, sin, starts);
     find_common_length();
     lay_out_pages();
+    problem.needs_step = op.k || inputs.cache_batch_idx || inputs.cache_leftpad;
+    problem.paged.has_lengths = problem.needs_step || is_given(lengths_of(inputs));
   }
 
   KvCacheProblem problem;

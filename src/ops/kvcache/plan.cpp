@@ -117,6 +117,14 @@ void step_cache(const KvCacheProblem& problem, KvCacheProblem::Scratch scratch,
                   "appends the new tokens, and finds the pages");
 }
 
+PagedProblem without_step(const KvCacheProblem& problem) {
+  PagedProblem paged = problem.paged;
+  paged.table = problem.requests.table;
+  if (paged.table.ids.data == nullptr) paged.table.request_stride = 1;
+  if (!paged.has_lengths) paged.table.most_keys = problem.requests.common_length;
+  return paged;
+}
+
 }  // namespace
 
 std::string check_cache_step(const Placement& place, const CacheStepBackend& backend) {
@@ -124,8 +132,10 @@ std::string check_cache_step(const Placement& place, const CacheStepBackend& bac
                      [&](bool paged) { return check_step_in_layout(place, backend, paged); });
 }
 
-void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
+void kvcache_attention(KvCacheProblem problem, const AttentionOutputs& outputs,
                        Launches& launches) {
+  if (!problem.needs_step) return paged_attention(without_step(problem), outputs, launches);
+  fix_splits(problem.paged, launches.settings());
   // Whatever may refuse the call comes before the step, which writes.
   const PagedKernel* const kernel = choose_paged(problem.paged, outputs, launches);
   const PagedDivision division =

@@ -22,6 +22,7 @@ struct KvCacheProblem {
   kernels::Rotation rotation = {};
   AppendedRows k = {};  // the rows are (requests or 1, tokens, kv_heads, dim), or else absent
   AppendedRows v = {};
+  bool needs_step = true;  // otherwise a GPU can attend to the cache as it is
 
   bool rotates() const { return rotation.pairs > 0; }
   int64_t scratch_indices() const { return paged.requests * (seen.width + 1); }
@@ -59,8 +60,7 @@ void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& ou
 
 namespace truetile::gpu {
 
-void kvcache_attention(const KvCacheProblem& problem, const AttentionOutputs& outputs,
-                       Launches& launches);
+void kvcache_attention(KvCacheProblem problem, const AttentionOutputs& outputs, Launches& launches);
 void list_kvcache_attention(KernelList& list);
 
 // Says how a back end's results differ from those of the CPU; empty if no bit does.

@@ -64,7 +64,8 @@ std::string MlaKernel::check(Launches& launches, const Kernel* /*beside*/) const
                    });
 }
 
-void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs, Launches& launches) {
+void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches) {
+  fix_splits(problem, launches.settings());
   require_16_bits(problem.attention);
   const auto ranking = launches.rank<MlaKernel>(problem, sm90::rank_mla, sm80::rank_mla);
   if (outputs.out.size() == 0) return launches.skip(ranking);

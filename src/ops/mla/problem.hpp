@@ -21,7 +21,7 @@ void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs);
 
 namespace truetile::gpu {
 
-void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs, Launches& launches);
+void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches);
 void list_mla_decode(KernelList& list);
 
 }  // namespace truetile::gpu

@@ -134,7 +134,10 @@ std::string check_paged(const Placement& place, const PagedVariant& variant,
       {{}, {700, 130, 1}, 4, 256, 16, {.left = 500, .right = 0}, 3},
       // Stream-K: many splits of one request, and uneven ones.
       {{}, {1500}, 1, 24, 0, {}, 0, 2, 1, 72},
-      {{}, {90, 0, 1300, 300, 7}, 3, 16, 0, {.right = 0}, 0, 1, 1, 16}};
+      {{}, {90, 0, 1300, 300, 7}, 3, 16, 0, {.right = 0}, 0, 1, 1, 16},
+      // Stream-K on ragged queries, of which one request has more than a tile, and under a window.
+      {{2, 3, 3, 37, 37, 38}, {400, 9, 700, 0, 130}, 4, 16, 0, {.right = 0}, 0, 1, 1, 16},
+      {{0, 1, 2, 3, 3, 4}, {200, 9, 77, 0, 130}, 4, 16, 0, {.left = 40, .right = 0}, 0}};
   const auto on_cpu = [](const PagedProblem& problem, const AttentionOutputs& outputs,
                          int /*sms*/) { cpu::paged_attention(problem, outputs); };
   return first_fault(cases, [&](const PagedCase& each) {

@@ -14,6 +14,10 @@ using kernels::PagedRequest;
 constexpr int kOverheadKeys = 128;             // that take as long as starting a work tile
 constexpr int64_t kMostStreamKRequests = 256;  // beyond, the scheduler is level and starts sooner
 constexpr int64_t kMostStreamKBlocks = 1 << 30;
+constexpr int64_t kMostKeysOfLevelTeams = 8192;  // beyond, slow SMs cost more than the scheduler
+constexpr int64_t kMostRaggedPartialFloats = 1 << 24;
+constexpr int64_t kMostShortKeys = 320;        // in a request that is not worth splitting
+constexpr int64_t kMostDecodeQueries = 8;      // as in speculation
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
@@ -34,6 +38,7 @@ struct Workspace {
   kernels::Denominator* partial_denominators = nullptr;
 
   Workspace(const PagedProblem& problem, const PagedDivision& division, Launches& launches) {
+    if (division.never_splits) return;
     const int64_t requests = problem.requests + kernels::kGapSequences;
     const auto for_each_part = [&](auto visit) {
       // First, so that its lines are aligned.
@@ -61,48 +66,126 @@ kernels::RowStrides row_strides(const PagedProblem& problem, int64_t request, in
   return {problem.query_offsets ? 0 : request, token, head};
 }
 
+// Of one request for one KV head, or of all if they are ragged.
+int64_t packed_rows(const PagedProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  return shape.queries * shape.heads / shape.kv_heads;
+}
+
+int64_t tile_rows(const PagedProblem& problem, kernels::PagedTile tile) {
+  return std::min<int64_t>(tile.rows, packed_rows(problem));
+}
+
+int shortest_split(const PagedProblem& problem, kernels::PagedTile tile) {
+  if (problem.num_splits > 0) return std::max(problem.split_keys / tile.block_keys, 1);
+  return std::max(ceil_div(kOverheadKeys, tile.block_keys), 2);
+}
+
+void bound_fixed_splits(const PagedProblem& problem, PagedDivision& division) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t blocks = ceil_div<int64_t>(shape.keys, division.tile.block_keys);
+  const int64_t splits =
+      std::min<int64_t>(problem.num_splits, blocks / shortest_split(problem, division.tile));
+  if (problem.split_keys > 0) {
+    division.most_split_rows = static_cast<int>(std::min<int64_t>(
+        division.most_split_rows, kMostDecodeQueries * shape.heads / shape.kv_heads));
+    division.abreast = kernels::abreast_for(problem.num_splits);
+  }
+  const int64_t split = problem.requests * shape.kv_heads *
+                        std::min<int64_t>(division.most_split_rows, packed_rows(problem));
+  division.merged_rows =
+      splits <= 1 ? 0 : std::min(shape.batch * shape.queries * shape.heads, split);
+  division.partial_rows = division.merged_rows * splits;
+  if (division.partial_rows > kMostPartialRows) {
+    fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
+         " partial rows; up to 2^30 are accepted");
+  }
+}
+
+// Sets the division up for stream-K, if that suits the problem.
+bool form_teams(const PagedProblem& problem, bool bound_by_memory, PagedDivision& division) {
+  const AttentionShape& shape = problem.attention.shape;
+  const kernels::PagedTile tile = division.tile;
+  const bool ragged = problem.query_offsets.has_value();
+  const int64_t requests = problem.requests;
+  if (problem.key_offsets || requests == 0 || requests > kMostStreamKRequests) return false;
+  if (ragged && !likely_one_tile_each(problem, tile)) return false;
+  if (requests * (shape.keys + 2 * kOverheadKeys) / tile.block_keys >= kMostStreamKBlocks)
+    return false;
+
+  const int64_t tiles = ragged ? 1 : ceil_div<int64_t>(packed_rows(problem), tile.rows);
+  const int64_t team_size = std::max<int64_t>(tiles * shape.kv_heads, 1);
+  const int64_t teams = division.workers / team_size;
+  if (teams == 0 || division.workers % team_size > division.workers / 16) return false;
+  const int64_t keys = most_seen_keys(problem);
+  if (bound_by_memory && requests > teams && requests * keys > teams * kMostKeysOfLevelTeams)
+    return false;
+
+  const bool level = !problem.has_lengths && round_up(requests, teams) <= requests + requests / 16;
+  const bool never_splits = !problem.unrounded && (keys <= kMostShortKeys || level);
+  const int64_t all_rows = shape.batch * shape.queries * shape.heads;
+  if (ragged && !never_splits && all_rows * teams * shape.value_dim > kMostRaggedPartialFloats)
+    return false;
+  division.teams = static_cast<int>(teams);
+  division.team_size = static_cast<int>(team_size);
+  division.workers = division.teams * division.team_size;
+  division.never_splits = never_splits;
+  division.abreast = kernels::abreast_for(ceil_div(teams, requests));
+  if (never_splits) return true;
+  division.partial_rows =
+      ragged ? all_rows * teams : tile_rows(problem, tile) * 2 * division.workers;
+  division.merged_rows = ragged ? all_rows : std::min(all_rows, division.partial_rows / 2);
+  return true;
+}
+
 }  // namespace
+
+int64_t most_seen_keys(const PagedProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t queries = shape.queries / (problem.query_offsets ? problem.requests : 1);
+  return std::min(shape.keys, problem.attention.reach.left + queries);
+}
+
+bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile) {
+  const int64_t queries = problem.attention.shape.queries;
+  return packed_rows(problem) <= tile.rows ||
+         (problem.query_offsets && queries % problem.requests == 0 &&
+          queries <= problem.requests * kMostDecodeQueries &&
+          packed_rows(problem) <= problem.requests * tile.rows);
+}
+
+void fix_splits(PagedProblem& problem, const Settings& settings) {
+  if (!settings.batch_invariant || problem.num_splits > 0) return;
+  constexpr int64_t kCtas = 128;  // that one long decode should keep busy
+  constexpr int64_t kMost = 64;
+  constexpr int kKeys = 512;
+  // More heads make larger partial results, so their splits are longer and fewer.
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t weight =
+      std::min<int64_t>(ceil_div<int64_t>(shape.heads / shape.kv_heads, 32), kMost);
+  problem.num_splits = static_cast<int>(std::min(ceil_div(kCtas, shape.kv_heads), kMost / weight));
+  problem.split_keys = static_cast<int>(kKeys * weight);
+}
 
 PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
                            bool bound_by_memory, int ctas) {
   const AttentionShape& shape = problem.attention.shape;
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
-  const int64_t rows = shape.queries * shape.heads / shape.kv_heads;
-  const int64_t tile_rows = std::min<int64_t>(tile.rows, rows);
-  const int workers = std::max(ctas / tile.cluster_size, 1);
-  PagedDivision division = {
-      .tile = tile, .most_split_rows = decode_rows, .workers = workers, .team_size = 1};
-
+  PagedDivision division = {.tile = tile,
+                            .most_split_rows = decode_rows,
+                            .workers = std::max(ctas / tile.cluster_size, 1),
+                            .team_size = 1};
   if (problem.num_splits > 0) {
-    const int64_t split = problem.requests * shape.kv_heads * std::min<int64_t>(decode_rows, rows);
-    const int64_t blocks = ceil_div<int64_t>(shape.keys, tile.block_keys);
-    const int64_t splits = std::min<int64_t>(problem.num_splits, blocks);
-    division.merged_rows = splits <= 1 ? 0 : std::min(all_rows, split);
-    division.partial_rows = division.merged_rows * splits;
-    if (division.partial_rows > kMostPartialRows) {
-      fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
-           " partial rows; up to 2^30 are accepted");
-    }
-    return division;
+    bound_fixed_splits(problem, division);
+  } else if (!form_teams(problem, bound_by_memory, division)) {
+    division.partial_rows =
+        tile_rows(problem, tile) * kernels::kMostWavesOfSplits * division.workers;
+    division.merged_rows = std::min(all_rows, division.partial_rows / 2);
   }
-
-  const int64_t team_size =
-      std::max<int64_t>(ceil_div<int64_t>(rows, tile.rows) * shape.kv_heads, 1);
-  const int64_t teams = workers / team_size;
-  const bool few_idle = workers % team_size <= workers / 16;
-  const bool countable =
-      problem.requests * (shape.keys + 2 * kOverheadKeys) / tile.block_keys < kMostStreamKBlocks;
-  int waves = kernels::kMostWavesOfSplits;
-  if (!problem.query_offsets && rows <= decode_rows && few_idle && countable &&
-      problem.requests <= (bound_by_memory ? teams : kMostStreamKRequests)) {
-    division.teams = static_cast<int>(teams);
-    division.has_many_splits = teams > problem.requests * kernels::kSplitsMergedAtOnce;
-    division.team_size = static_cast<int>(team_size);
-    division.workers = division.teams * division.team_size;
-    waves = 2;
+  if (problem.unrounded) {
+    division.partial_rows += all_rows;
+    division.merged_rows = all_rows;
   }
-  division.partial_rows = tile_rows * waves * division.workers;
-  division.merged_rows = std::min(all_rows, division.partial_rows / 2);
   return division;
 }
 
@@ -129,7 +212,6 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
                                         Launches& launches) {
   const AttentionShape& shape = problem.attention.shape;
   const Workspace workspace(problem, division, launches);
-  const int overhead = ceil_div(kOverheadKeys, division.tile.block_keys);
   const int64_t requests = std::max<int64_t>(problem.requests, 1);
   const int teams = std::max(division.teams, 1);
   const kernels::PageTable& table = problem.table;
@@ -137,6 +219,7 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
                                      FastDivmod(shape.heads / shape.kv_heads)};
   const kernels::SchedulePagedParams schedule = {
       .query_offsets = problem.query_offsets.value_or(kernels::IndexTable{}),
+      .key_offsets = problem.key_offsets.value_or(kernels::IndexTable{}),
       .lengths = table.lengths,
       .requests = static_cast<int>(problem.requests),
       .queries = static_cast<int>(shape.queries),
@@ -146,10 +229,12 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
       .block_keys = FastDivmod(division.tile.block_keys),
       .tile_rows = FastDivmod(division.tile.rows),
       .workers = division.workers,
-      .overhead = overhead,
-      .shortest_split = FastDivmod(std::max(overhead, 2)),
+      .overhead = ceil_div(kOverheadKeys, division.tile.block_keys),
+      .shortest_split = FastDivmod(shortest_split(problem, division.tile)),
       .totals = workspace.totals,
+      .merges_all = problem.unrounded,
       .stream_k = division.teams > 0,
+      .never_splits = division.never_splits,
       .teams = FastDivmod(teams),
       .team_size = FastDivmod(division.team_size),
       .teams_per_request = FastDivmod(std::max<int64_t>(teams / requests, 1)),
@@ -162,26 +247,30 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
     launches.launch(kSchedulePaged, {}, schedule, "divides the work, from the lengths");
 
   const TensorView& out = outputs.out;
-  const int entry_bytes = size_of(table.ids.wide ? DType::int64 : DType::int32);
-  return {.entries = static_cast<const kernels::u8*>(table.ids.data),
-          .entry_strides = {table.request_stride * entry_bytes, table.ids.stride * entry_bytes},
-          .wide_entries = table.ids.wide,
-          .pages = static_cast<kernels::u32>(table.pages),
-          .page_size = FastDivmod(table.page_size),
-          .piece_rows = piece_rows,
-          .part_steps = launches.part_steps(),
-          .out_strides = row_strides(problem, out.strides[0], out.strides[1], out.strides[2]),
-          .lse_strides = row_strides(problem, shape.heads * shape.queries, 1, shape.queries),
-          .results = {.out = static_cast<kernels::u16*>(out.data),
-                      .lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr,
-                      .element = element_of(out.dtype),
-                      .value_dim = static_cast<int>(shape.value_dim),
-                      .sinks = problem.attention.sinks,
-                      .totals = workspace.totals,
-                      .partial_out = workspace.partial_out,
-                      .partial_denominators = workspace.partial_denominators,
-                      .merged = workspace.merged},
-          .schedule = schedule};
+  const int entry_bytes =
+      table.ids.data == nullptr ? 1 : size_of(table.ids.wide ? DType::int64 : DType::int32);
+  return {
+      .entries = static_cast<const kernels::u8*>(table.ids.data),
+      .entry_strides = {table.request_stride * entry_bytes, table.ids.stride * entry_bytes},
+      .wide_entries = table.ids.wide,
+      .pages = static_cast<kernels::u32>(table.pages),
+      .page_size = FastDivmod(table.page_size),
+      .piece_rows = piece_rows,
+      .part_steps = launches.part_steps(),
+      .out_strides = row_strides(problem, out.strides[0], out.strides[1], out.strides[2]),
+      .lse_strides = row_strides(problem, shape.heads * shape.queries, 1, shape.queries),
+      .results = {.out = static_cast<kernels::u16*>(out.data),
+                  .lse = outputs.lse ? static_cast<float*>(outputs.lse->data) : nullptr,
+                  .residual = outputs.residual ? static_cast<kernels::u8*>(outputs.residual->data)
+                                               : nullptr,
+                  .element = element_of(out.dtype),
+                  .value_dim = static_cast<int>(shape.value_dim),
+                  .sinks = problem.attention.sinks,
+                  .totals = workspace.totals,
+                  .partial_out = workspace.partial_out,
+                  .partial_denominators = workspace.partial_denominators,
+                  .merged = workspace.merged},
+      .schedule = schedule};
 }
 
 kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOutputs& outputs,
@@ -201,9 +290,9 @@ void merge_splits(const kernels::PagedResults& results, const PagedDivision& div
   if (division.merged_rows == 0) return;
   constexpr int64_t kCtasPerSm = 4;
   const int64_t most_ctas = kCtasPerSm * division.workers * division.tile.cluster_size;
-  const bool narrow = division.has_many_splits;
+  const int abreast = division.abreast;
   const kernels::MergeSplitsParams params = {
-      results, narrow, FastDivmod(ceil_div(results.value_dim, kernels::merged_columns(narrow)))};
+      results, abreast, FastDivmod(ceil_div(results.value_dim, kernels::merged_columns(abreast)))};
   const auto ctas =
       ceil_div<int64_t>(division.merged_rows * params.warps_per_row.value, kMergeWarps);
   launches.launch(kMergeSplits, {std::min(ctas, most_ctas)}, params,
@@ -227,24 +316,32 @@ kernels::AppendedSide appended_side(const AppendedRows& part) {
 }
 
 std::string PagedKernel::check_as(const PagedVariant& variant, Launches& launches) const {
-  return check_paged(on_gpu(launches), variant,
-                     [&](const PagedProblem& problem, const AttentionOutputs& outputs, int sms) {
-                       launch(problem, outputs, divide(problem, sms), launches);
-                     });
+  const auto attend = [&](const PagedProblem& problem, const AttentionOutputs& outputs, int sms) {
+    launch(problem, outputs, divide(problem, sms), launches);
+  };
+  std::string fault = check_paged(on_gpu(launches), variant, attend);
+  if (!fault.empty() || variant.fp8_cache) return fault;
+  return check_forward(on_gpu(launches),
+                       {element_of(variant.dtype), variant.head_dim, variant.value_dim, false,
+                        variant.modifies_scores, variant.modifies_scores},
+                       [&](const auto& problem, const auto& inputs, const auto& outputs) {
+                         attend(as_paged(problem, inputs, outputs), outputs, 32);
+                       });
 }
 
 const PagedKernel* choose_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
                                 Launches& launches) {
   require_16_bits(problem.attention);
-  const auto ranking = launches.rank<PagedKernel>(problem, sm90::rank_paged, sm80::rank_paged);
+  const auto ranking = launches.rank<PagedKernel>(problem, sm80::rank_short_paged, sm90::rank_paged,
+                                                  sm80::rank_paged);
   require_writable("out", outputs.out);
   if (outputs.out.size() > 0) return &launches.choose(ranking);
   launches.skip(ranking);
   return nullptr;
 }
 
-void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs,
-                     Launches& launches) {
+void paged_attention(PagedProblem problem, const AttentionOutputs& outputs, Launches& launches) {
+  fix_splits(problem, launches.settings());
   if (const PagedKernel* const kernel = choose_paged(problem, outputs, launches))
     kernel->launch(problem, outputs, kernel->divide(problem, launches.sms()), launches);
 }
@@ -272,10 +369,14 @@ void append_kv(const AppendProblem& problem, Launches& launches) {
 
 void list_paged_auxiliary(KernelList& list) { list.add(kGather, kSchedulePaged, kMergeSplits); }
 
-void list_paged_attention(KernelList& list) {
-  sm90::list_paged(list);
-  sm80::list_paged(list);
+void list_paged(KernelList& list, bool fp8) {
+  sm90::list_paged(list, fp8);
+  sm80::list_paged(list, fp8);
   list_paged_auxiliary(list);
+}
+
+void list_paged_attention(KernelList& list) {
+  for (const bool fp8 : {false, true}) list_paged(list, fp8);
 }
 
 void list_append_kv(KernelList& list) { list.add(kAppendKv); }

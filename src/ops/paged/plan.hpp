@@ -14,16 +14,24 @@ struct PagedDivision {
   int workers;
   int teams;  // 0 for the dynamic scheduler
   int team_size;
-  bool has_many_splits;  // more than merge in one round trip, unless keys are few
+  bool never_splits;  // with stream-K
+  int abreast = 1;    // in the merge
 
   // The most rows that split requests can have, whatever the lengths.
   int64_t merged_rows;
   int64_t partial_rows;
 };
 
-// Requests of up to `decode_rows` rows for a KV head are decodes: their tiles are about equally
-// long, and fixed splits apply to them. A batch of decodes takes stream-K, unless it is large, or
-// `bound_by_memory` with more requests than teams: SMs then differ in speed. `ctas` run at once.
+// Offsets are on the GPU, so these two go by the number of queries. A wrong guess costs only time.
+int64_t most_seen_keys(const PagedProblem& problem);
+bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile);
+
+// Where bits must not depend on the batch, chooses splits from the heads alone.
+void fix_splits(PagedProblem& problem, const Settings& settings);
+
+// Fixed splits apply to requests of up to `decode_rows` rows for a KV head. A batch takes stream-K
+// unless it is large, or `bound_by_memory` and long with more requests than teams: SMs then differ
+// in speed. `ctas` run at once.
 PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
                            bool bound_by_memory, int ctas);
 
@@ -50,16 +58,26 @@ class PagedKernel : public Kernel {
 
 namespace sm90 {
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
-void list_paged(KernelList& list);
+void list_paged(KernelList& list, bool fp8);
 }  // namespace sm90
 
 namespace sm80 {
+// This one stands ahead of all other families.
+void rank_short_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
+
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
-void list_paged(KernelList& list);
+void list_paged(KernelList& list, bool fp8);
 
 // Of four warps, where an SM has the shared memory. Elsewhere they run one after the other.
 inline constexpr int kCtasAtOnce = 2;
 }  // namespace sm80
+
+// Whether a dense or packed call is better served by these kernels, and how they see it. The inputs
+// must be addressable.
+bool suits_paged(const AttentionProblem& problem, const AttentionOutputs& outputs,
+                 const Launches& launches);
+PagedProblem as_paged(const AttentionProblem& problem, const AttentionInputs& inputs,
+                      const AttentionOutputs& outputs);
 
 // Refuses what cannot be served, and launches nothing. Null if there is nothing to compute.
 const PagedKernel* choose_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
@@ -92,6 +110,9 @@ void launch_and_merge(const Kernel& kernel, const Params& params, const PagedDiv
   launches.launch(kernel, {int64_t{division.workers} * division.tile.cluster_size}, params);
   merge_splits(params.results, division, launches);
 }
+
+// Those for a cache of one width, and what they launch around them.
+void list_paged(KernelList& list, bool fp8);
 
 // What any kernel on a paged cache may launch around itself.
 void list_paged_auxiliary(KernelList& list);

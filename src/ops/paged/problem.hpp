@@ -27,6 +27,12 @@ struct PagedProblem {
   kernels::CacheFactor k_scale = {};
   kernels::CacheFactor v_scale = {};
   int num_splits = 0;  // up to kMostSplits; 0 leaves it to the back end
+
+  // The rest is for the GPU's planner.
+  int split_keys = 0;                                   // the fewest in a fixed split
+  std::optional<kernels::IndexTable> key_offsets = {};  // into the only page; not checked
+  bool has_lengths = true;
+  bool unrounded = false;  // the output is float32, or has a residual
 };
 
 // The keys or the values. `dim` is a multiple of 8, and tokens and kv_heads * dim are at most 2^29.
@@ -72,8 +78,7 @@ void append_kv(const AppendProblem& problem);
 namespace truetile::gpu {
 
 // Every row of the caches starts on a multiple of 16 bytes and is one long, or the pool is empty.
-void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs,
-                     Launches& launches);
+void paged_attention(PagedProblem problem, const AttentionOutputs& outputs, Launches& launches);
 void append_kv(const AppendProblem& problem, Launches& launches);
 
 void list_paged_attention(KernelList& list);

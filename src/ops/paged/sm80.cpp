@@ -26,6 +26,11 @@ constexpr std::array<PagedTiles, 5> kPagedTiles = {{
     {{256, 256, 4, 1, 64, 1}},
 }};
 
+// For many decodes under a short window. A work tile is then all latency, which many CTAs on each
+// SM hide, so this one serves on Hopper too. At dim 128 it would lose there.
+constexpr Shape kShortPagedTile = {64, 64, 2, 1, 32, 2};
+constexpr int kShortCtasAtOnce = 8;
+
 class Paged final : public PagedKernel {
  public:
   explicit Paged(const PagedConfig& config) : PagedKernel({dispatch::kPortable}), config(config) {}
@@ -42,7 +47,8 @@ class Paged final : public PagedKernel {
   }
 
   PagedDivision divide(const PagedProblem& problem, int sms) const override {
-    return divide_paged(problem, config.tile(), config.tile().rows, true, kCtasAtOnce * sms);
+    const int ctas = config.forward.shape == kShortPagedTile ? kShortCtasAtOnce : kCtasAtOnce;
+    return divide_paged(problem, config.tile(), config.tile().rows, true, ctas * sms);
   }
 
   void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
@@ -70,6 +76,21 @@ const Paged& paged(const Shape& shape, Element element, bool fp8) {
 
 }  // namespace
 
+void rank_short_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
+  const AttentionShape& shape = problem.attention.shape;
+  constexpr int64_t kMostKeys = 160;
+  constexpr int64_t kFewestTilesPerSm = 5;
+  if (problem.num_splits > 0 ||
+      std::max(shape.head_dim, shape.value_dim) > kShortPagedTile.head_dim ||
+      problem.requests * shape.kv_heads < kFewestTilesPerSm * ranking.target.sms ||
+      most_seen_keys(problem) > kMostKeys ||
+      !likely_one_tile_each(problem, {kShortPagedTile.rows(), kShortPagedTile.block_columns}))
+    return;
+  ranking.add(paged(kShortPagedTile, element_of(problem.attention.dtype),
+                    problem.k.dtype == DType::float8_e4m3fn),
+              "a small tile, for many decodes that see few keys");
+}
+
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
   const PagedTiles& tiles = *std::ranges::find_if(kPagedTiles, [&](const PagedTiles& each) {
@@ -84,13 +105,12 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
               dispatch::kPortableReason);
 }
 
-void list_paged(KernelList& list) {
+void list_paged(KernelList& list, bool fp8) {
   for (const auto& [usual, decode] : kPagedTiles) {
-    for (const Element element : kHalves) {
-      for (const bool fp8 : {false, true})
-        list.add(paged(usual, element, fp8), paged(decode.value_or(usual), element, fp8));
-    }
+    for (const Element element : kHalves)
+      list.add(paged(usual, element, fp8), paged(decode.value_or(usual), element, fp8));
   }
+  for (const Element element : kHalves) list.add(paged(kShortPagedTile, element, fp8));
 }
 
 }  // namespace truetile::gpu::sm80

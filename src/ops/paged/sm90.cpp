@@ -121,12 +121,10 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   }
 }
 
-void list_paged(KernelList& list) {
+void list_paged(KernelList& list, bool fp8) {
   for (const PagedTile& tile : kPagedTiles) {
-    for (const Element element : kHalves) {
-      for (const bool fp8 : {false, true})
-        list.add(paged(tile, fp8, element, false), paged(tile, fp8, element, true));
-    }
+    for (const Element element : kHalves)
+      list.add(paged(tile, fp8, element, false), paged(tile, fp8, element, true));
   }
 }
 
