@@ -396,8 +396,10 @@ struct BackwardConfig {
     return cta_rows() == block_columns && held_head_dim == head_dim && held_value_dim == value_dim;
   }
 
-  // Softcap and ALiBi leave no registers for it.
-  constexpr bool can_make_statistics() const { return pass == Pass::dq && !modifies_scores; }
+  // Softcap, ALiBi and dropout leave no registers for it.
+  constexpr bool can_make_statistics() const {
+    return pass == Pass::dq && !modifies_scores && !dropout;
+  }
 
   // What the warpgroups pass on: P in float32, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {

@@ -107,8 +107,7 @@ class ForwardMainloop {
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        sums.softmax[strip].absorb(scores[strip], carries[strip]);
-        sums.softmax[strip].rescale(sums.output[strip]);
+        sums.softmax[strip].absorb(scores[strip], carries[strip], sums.output[strip]);
         if constexpr (kConfig.dropout)
           dropout_of(tile.row + first_row_of_warp() + strip * kWarpRows)
               .template draw<kKeys>(key)

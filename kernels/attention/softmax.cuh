@@ -50,9 +50,11 @@ class OnlineSoftmax {
       : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
 
   // Replaces S by P. `kByIntegers` finds maxima in half the instructions while they are positive,
-  // which gains 2% where power bounds an H100.
+  // which gains 2% where power bounds an H100. An `output` that no MMA is using is rescaled at
+  // once.
   template <bool kFirstBlock = false, bool kByIntegers = false, int kKeys>
-  TT_DEVICE void absorb(Accumulator<kKeys>& scores, const SoftmaxCarry<kElement>& carry) {
+  TT_DEVICE void absorb(Accumulator<kKeys>& scores, const SoftmaxCarry<kElement>& carry,
+                        auto&... output) {
     float top[kThreadRows];
     float shift[kThreadRows];
     const auto find_tops = [&] {
@@ -80,6 +82,7 @@ class OnlineSoftmax {
           [[unlikely]]
         start_part(carry, least);
       move_max(scores, least, top, shift);
+      (output.scale_rows(correction_), ...);
     }
     // The block's share is the growth of the sum, which spares the registers for a sum of its own.
     const auto error = [&](int row) {

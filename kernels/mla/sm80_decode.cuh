@@ -54,8 +54,7 @@ class MlaDecode {
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
-        softmax.absorb(scores[0], carry);
-        softmax.rescale(output[0]);
+        softmax.absorb(scores[0], carry, output[0]);
         multiply(output, rounded<kConfig.element>(scores), block,
                  static_cast<u32>(warp) % kQuarters * kColumns);
       };

@@ -74,3 +74,28 @@ def test_mla(where, heads):
     problem = mla_problem(where, [4500, 1, 700], heads=heads)
     alone = [tt.mla_decode(**only(problem, [index])) for index in range(3)]
     assert torch.equal(torch.cat(alone), tt.mla_decode(**problem))
+
+
+@everywhere
+def test_the_width_of_the_page_table_has_no_say(where):
+    problem = paged_problem(where, [(1, 160), (1, 300)], page_size=160, window=(119, None))
+    own = {"page_table": problem["page_table"][:1, :1], "kv_lens": problem["kv_lens"][:1]}
+    alone = attend(problem, q=problem["q"][None, :1], cu_seqlens_q=None, **own)
+    assert same_bits(alone, [result[:1] for result in attend(problem)])
+
+
+def packed_plan(sequences, length):
+    q = torch.empty(128, dtype=torch.float16).expand(sequences * length, 32, 128)
+    offsets = offsets_of([length] * sequences, "cpu")
+    return tt.explain(tt.varlen_attention, q, q[:, :8], q[:, :8], offsets, offsets, arch="sm_90")
+
+
+def test_short_sequences_take_no_scratch_for_splits_that_they_cannot_have():
+    out_bytes = 4096 * 8 * 32 * 128 * 2
+    assert packed_plan(4096, 8).scratch_bytes < out_bytes / 8
+
+
+def test_a_large_batch_keeps_its_kernel_or_is_refused():
+    assert packed_plan(600, 1000).kernel == packed_plan(1, 1000).kernel
+    with pytest.raises(tt.Unsupported, match="batch_invariant"):
+        packed_plan(20_000, 1000)

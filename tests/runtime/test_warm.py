@@ -91,7 +91,7 @@ def test_other_sources_neither_use_nor_spoil_a_folder(server, folder, tmp_path):
 
 
 def test_a_change_to_the_gemm_sources_recompiles_no_attention_kernel(fake_gpu, tmp_path):
-    attention, gemm = "sm80_attention_forward_fp16_d64_v64_128x112", "sm80_gemm_mxfp8_m16"
+    attention, gemm = "sm80_attention_forward_fp16_d64_v64_128x128", "sm80_gemm_mxfp8_m16"
     warm = ("warm", "--arch", "sm_80", "--only", "attention_forward", "scaled_mm", "--match")
     fake_gpu.command(*warm, attention, gemm)
     before = set(fake_gpu.cache.glob("*.cubin"))

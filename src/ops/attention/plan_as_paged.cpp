@@ -3,6 +3,7 @@
 // a page.
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "ops/paged/plan.hpp"
 
 namespace truetile::gpu {
@@ -30,23 +31,32 @@ bool has_unrounded(const AttentionOutputs& outputs) {
   return outputs.residual || outputs.out.dtype == DType::float32;
 }
 
+bool prefers_paged(const AttentionProblem& problem, bool unrounded, const Launches& launches) {
+  constexpr int64_t kKeysPerQuery = 8;  // from which queries count as few
+  const bool invariant = launches.settings().batch_invariant;
+  // A packed batch's lengths say nothing about one sequence's.
+  if (invariant && problem.packed) return !unrounded;
+  const kernels::Band band = typical_band(problem);
+  return kKeysPerQuery * band.queries <= mean_width(band) &&
+         (invariant || paged_is_faster(problem, launches.sms()));
+}
+
 }  // namespace
 
 bool suits_paged(const AttentionProblem& problem, const AttentionOutputs& outputs,
                  const Launches& launches) {
-  constexpr int64_t kKeysPerQuery = 8;  // from which queries count as few
-  constexpr int64_t kMostRows = 1 << 24;
   const AttentionShape& shape = problem.shape;
   const Settings& settings = launches.settings();
   if (problem.dropout || shape.keys == 0 || settings.two_cta == TwoCta::on) return false;
   if (problem.packed && problem.packed->count == 0) return false;
-  const bool countable = outputs.out.size() / shape.value_dim <= kMostRows &&
-                         (!problem.packed || problem.packed->count <= kMostRows);
-  // A packed batch's lengths say nothing about one sequence's.
-  if (settings.batch_invariant && problem.packed) return countable && !has_unrounded(outputs);
-  const kernels::Band band = typical_band(problem);
-  return countable && kKeysPerQuery * band.queries <= mean_width(band) &&
-         (settings.batch_invariant || paged_is_faster(problem, launches.sms()));
+  if (!prefers_paged(problem, has_unrounded(outputs), launches)) return false;
+  const int limit = has_unrounded(outputs) ? 26 : 29;  // in base 2, of the rows that they count
+  const bool countable = outputs.out.size() / shape.value_dim <= int64_t{1} << limit;
+  if (!countable && settings.batch_invariant) {
+    fail<Unsupported>("q has more than 2^", limit,
+                      " queries times heads; with batch_invariant, no more are accepted");
+  }
+  return countable;
 }
 
 PagedProblem as_paged(const AttentionProblem& problem, const AttentionInputs& inputs,
@@ -61,6 +71,7 @@ PagedProblem as_paged(const AttentionProblem& problem, const AttentionInputs& in
                                   .page_size = keys,
                                   .pages = static_cast<int>(problem.shape.batch),
                                   .most_keys = keys},
+                        .has_table = false,
                         .has_lengths = problem.packed.has_value(),
                         .unrounded = has_unrounded(outputs)};
   if (const auto& packed = problem.packed) {

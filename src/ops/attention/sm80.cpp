@@ -26,14 +26,15 @@ struct Tiles {
 };
 
 // As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
-// that spill on no architecture. The forward tile at 192/128 is just the widest that does not.
+// that spill on no architecture. The forward tile at 192/128 is that of 192, since two strips
+// spill.
 // clang-format off
 constexpr std::array<Tiles, 5> kTiles = {{
-    {.forward = {64, 64, 4, 2, 112, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
+    {.forward = {64, 64, 4, 2, 128, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
     {.forward = {128, 128, 4, 2, 48, 1}, .dq = {128, 128, 4, 2, 32, 2}, .dkdv = {{128, 128, 4, 1, 64, 2}},
      .fused = {{{128, 128, 4, 1, 64, 1}}}, .fused_from_keys = 1536},
-    {.forward = {192, 128, 4, 2, 32, 1}, .dq = {192, 128, 4, 1, 80, 1}, .dkdv = {{192, 128, 4, 1, 32, 2}}},
+    {.forward = {192, 128, 4, 1, 96, 1}, .dq = {192, 128, 4, 1, 80, 1}, .dkdv = {{192, 128, 4, 1, 32, 2}}},
     {.forward = {192, 192, 4, 1, 96, 1}, .dq = {192, 192, 4, 1, 64, 1}, .dkdv = {{192, 192, 4, 1, 32, 2}},
      .fused = {{{192, 192, 8, 1, 32, 2}}}, .fused_from_keys = 384},
     {.forward = {256, 256, 4, 1, 64, 1}, .dq = {256, 256, 4, 1, 32, 1}, .dkdv = {{256, 256, 4, 1, 32, 1}, true},

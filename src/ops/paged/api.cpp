@@ -195,7 +195,8 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
                                     .most_keys = static_cast<int>(shape.keys)},
                           .k_scale = head_factors("k_scale", cache.k_scale, k, requests),
                           .v_scale = head_factors("v_scale", cache.v_scale, v, requests),
-                          .num_splits = splits_of(options.num_splits)};
+                          .num_splits = splits_of(options.num_splits),
+                          .has_table = page_ids != nullptr};
   if (cu_seqlens_q) {
     problem.query_offsets = index_table({"cu_seqlens_q", *cu_seqlens_q}, first);
   }

@@ -96,6 +96,12 @@ void bound_fixed_splits(const PagedProblem& problem, PagedDivision& division) {
   division.merged_rows =
       splits <= 1 ? 0 : std::min(shape.batch * shape.queries * shape.heads, split);
   division.partial_rows = division.merged_rows * splits;
+  if (problem.key_offsets) {
+    // Packed requests share the blocks, and rounding up at most doubles those of a split one.
+    const int64_t all_splits = 2 * blocks / shortest_split(problem, division.tile);
+    division.partial_rows = std::min(division.partial_rows, split / problem.requests * all_splits);
+    division.merged_rows = std::min(division.merged_rows, division.partial_rows / 2);
+  }
   if (division.partial_rows > kMostPartialRows) {
     fail("num_splits is ", problem.num_splits, ", which makes ", division.partial_rows,
          " partial rows; up to 2^30 are accepted");

@@ -31,6 +31,7 @@ struct PagedProblem {
   // The rest is for the GPU's planner.
   int split_keys = 0;                                   // the fewest in a fixed split
   std::optional<kernels::IndexTable> key_offsets = {};  // into the only page; not checked
+  bool has_table = true;  // these two are about what the caller passed
   bool has_lengths = true;
   bool unrounded = false;  // the output is float32, or has a residual
 };

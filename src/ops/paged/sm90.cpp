@@ -37,9 +37,12 @@ constexpr int kMostPieceRows = 64;
 int piece_rows_of(const PagedProblem& problem, int block_keys) {
   const bool mappable = problem.table.pages > 0 && runtime::tma_can_address(problem.k) &&
                         runtime::tma_can_address(problem.v);
-  // TMA clips at a page's end, so a request's only page need not be made of whole pieces.
+  // TMA clips at a page's end, so a request's only page need not be made of whole pieces. Blocks
+  // start on a piece, so with fixed splits a table's width must have no say.
   const kernels::PageTable& table = problem.table;
-  const int page_rows = table.most_keys <= table.page_size ? block_keys : table.page_size;
+  const bool one_page =
+      table.most_keys <= table.page_size && (problem.num_splits == 0 || !problem.has_table);
+  const int page_rows = one_page ? block_keys : table.page_size;
   return mappable ? std::gcd(std::gcd(block_keys, kMostPieceRows), page_rows) : 1;
 }
 
