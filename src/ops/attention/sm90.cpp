@@ -211,7 +211,8 @@ class Backward final : public BackwardKernel {
     if (role.gives.dk_and_dv)
       params.value_gradient =
           maps.output(call.gradients.value, config.value_dim, config.staging_columns);
-    if (const AttentionBackward* const tensors = call.makes_statistics_from) {
+    if (const AttentionBackward* const tensors = call.makes_statistics_from;
+        tensors != nullptr && tensors->residual) {
       const AttentionProblem& problem = call.problem;
       params.sources = {
           .out = rows_of(problem, tensors->out),
