@@ -42,7 +42,8 @@ TT_DEVICE void store_residuals(Accumulator<kColumns>& rows, int row, u8* destina
       const auto bits = [&](int i) {
         return __float_as_uint(rows.at(row, min(column / 4 + i, rows.kPerRow - 1)));
       };
-      return __byte_perm(bits(index), bits(index + 1), kShift < 8 ? 0x5410 : 0x6521) >> kShift % 8;
+      const u32 both = __byte_perm(bits(index), bits(index + 1), kShift < 8 ? 0x5410 : 0x6521);
+      return (both + (0x10001 << kShift % 8) / 2) >> kShift % 8;  // a carry between them is noise
     };
     const u32 low = __byte_perm(pair(0), pair(2), 0x6420);
     const u32 high = __byte_perm(pair(4), pair(6), 0x6420);

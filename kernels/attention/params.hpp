@@ -116,14 +116,15 @@ static_assert(sizeof(MergeBackwardParams) <= 4096);
 // Backward needs dO . O more exactly than a 16-bit O gives it: where a few keys share a row, dS is
 // a small difference from it. So forward keeps one more byte of each element, its residual.
 //
-// That byte is the eight bits of the float32 from the 16-bit type's last one down. The bit that the
-// two have in common tells which way the element was rounded, even at a tie.
+// That byte is the eight bits of the float32 from the 16-bit type's last one down, rounded to the
+// nearest. The bit that the two have in common tells which way the element was rounded.
 
 // The place in a float32 of the residual's last bit.
 constexpr int residual_shift(Element element) { return element == Element::bfloat16 ? 9 : 6; }
 
 constexpr u8 residual_of(float value, Element element) {
-  return static_cast<u8>(__builtin_bit_cast(u32, value) >> residual_shift(element));
+  const u32 halves = __builtin_bit_cast(u32, value) >> (residual_shift(element) - 1);
+  return static_cast<u8>((halves + 1) / 2);
 }
 
 // The residual is the top byte of `word`, whose other bytes are 0.

@@ -36,8 +36,8 @@ struct SoftmaxCarry {
 };
 
 // Scores are taken relative to a reference, which is a maximum from some earlier block. It moves
-// only when P would leave a wide window, so hardly any block needs an exchange between lanes or
-// a rescaling, however peaked the logits are.
+// only when P would grow by more than 2^15 or 2^16, so with a trained model's logits hardly any
+// block needs an exchange between lanes or a rescaling.
 //
 // A dominant P is then no power of two, and is rounded to `kElement` like the others. So the output
 // is normalised by a sum in which each thread's share of a block counts as rounded in the way that
@@ -60,14 +60,16 @@ class OnlineSoftmax {
     const auto find_tops = [&] {
       for (int row = 0; row < kThreadRows; ++row) top[row] = own_max(scores, row);
     };
-    if (kFirstBlock || !kByIntegers || was_negative_) {
+    const bool by_integers = kByIntegers && !kFirstBlock && !was_negative_;
+    if (!by_integers) {
       find_tops();
     } else {
       for (int row = 0; row < kThreadRows; ++row) top[row] = own_max_if_positive(scores, row);
     }
-    const bool negative = kByIntegers && (__float_as_int(top[0]) | __float_as_int(top[1])) < 0;
-    bool moves = negative && !was_negative_;
-    if (kByIntegers) was_negative_ = ptx::any_lane(negative);
+    if constexpr (kByIntegers)
+      was_negative_ = ptx::any_lane((__float_as_int(top[0]) | __float_as_int(top[1])) < 0);
+    const bool misled = by_integers && was_negative_;
+    bool moves = misled;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       shift[row] = shift_of(max_[row]);
@@ -76,7 +78,7 @@ class OnlineSoftmax {
     }
     moved_ = kFirstBlock || ptx::any_lane(moves);
     if (moved_) [[unlikely]] {
-      if (kByIntegers && !kFirstBlock) find_tops();
+      if (misled) find_tops();
       float least[] = {max_[0], max_[1]};
       if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity()))
           [[unlikely]]
@@ -148,10 +150,10 @@ class OnlineSoftmax {
  private:
   static constexpr float kLeastNormal = 0x1p-126F;
 
-  // The window, in base 2: the P of the reference, and the largest P. In bfloat16 it lies around 1,
-  // so that P V stays inside float32 for values from 1e-30 to 1e30.
-  static constexpr int kFloor = kElement == Element::float16 ? 0 : -24;
-  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 24;
+  // The window, in base 2: the P of the reference, and the largest P. bfloat16 has the range of
+  // float32, so P V has room only in float32's longer subnormals, and below the largest values.
+  static constexpr int kFloor = kElement == Element::float16 ? 0 : -8;
+  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 8;
 
   // Finite, so that a row with every score masked needs no special case.
   static constexpr float kNoMaximum = -3.402823466e38F;

@@ -47,23 +47,39 @@ def test_logits_that_turn_negative_and_back(device, dtype):
     check_attention(*with_logits(device, logits + torch.randn(1024), dtype), scale=1.0)
 
 
-@pytest.mark.parametrize("size", [2.0**-99, 2.0**99])
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("size", [2.0**-126, 2.0**-99, 2.0**109])
 @pytest.mark.parametrize("gain", [1, 16])
-def test_values_from_1e_minus_30_to_1e30(device, gain, size):
-    q, k, v = random_qkv(device, 200, 700)
-    expected = tt.attention(gain * q, k, v)
-    torch.testing.assert_close(tt.attention(gain * q, k, v * size) / size, expected)
+def test_the_smallest_and_huge_values(device, gain, size, queries):
+    q, k, v = random_qkv(device, queries, 700)
+    v = 1 + v.abs() / 4
+    expected = tt.attention(gain * q, k, v).double()
+    found = tt.attention(gain * q, k, (v.double() * size).to(v.dtype)).double() / size
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=0)
+
+
+def dq_from_16_bit_ds(q, k, v, dout):
+    """Exact, but for the one rounding that tensor cores need."""
+    q, k, v, dout = (each.transpose(1, 2) for each in (q, k, v, dout))
+    p, dp = (q @ k.mT / 8).softmax(-1), dout @ v.mT
+    ds = p * (dp - (p * dp).sum(-1, keepdim=True))
+    return (ds.bfloat16().double() @ k / 8).transpose(1, 2)
 
 
 @pytest.mark.parametrize("tied", [[0, 1], [0, 300], [5, 130, 131, 500]], ids=str)
 @pytest.mark.parametrize("offset", [0, -30])
-def test_dq_is_accurate_wherever_maxima_tie(device, offset, tied):
+@pytest.mark.parametrize("height", [1.2, 1.5])
+def test_dq_is_accurate_wherever_maxima_tie(device, height, offset, tied):
     q, k, v, dout = torch.randn(4, 1, 640, 2, 64)
-    k[:, tied] = 1.2
+    k[:, tied] = height
     q, v = q + 1, 0.3 * v - 2.4
     q[..., 0], k[..., 0] = offset, 8
     problem = {"q": q, "k": k, "v": v, "dout": dout}
     problem = {name: each.to(device, torch.bfloat16) for name, each in problem.items()}
     wide = {name: each.double() for name, each in problem.items()}
     exact = differentiate(reference_attention, **wide)["dq"][..., 1:]
-    assert (differentiate(**problem)["dq"][..., 1:] - exact).norm() < 0.03 * exact.norm()
+    limit = 0.03 * exact.norm()
+    # The higher the tied keys, the more their terms cancel, until only their rounding is left.
+    if height > 1.2 and problem["q"].is_cuda:
+        limit = max(limit, 1.2 * (dq_from_16_bit_ds(**wide)[..., 1:] - exact).norm())
+    assert (differentiate(**problem)["dq"][..., 1:] - exact).norm() < limit
