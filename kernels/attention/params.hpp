@@ -164,6 +164,32 @@ constexpr int place_in_quads(int column) {
   return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
 }
 
+// The dS of some heads, between the dKdV kernel and a dQ kernel that reads it. It is cut into
+// squares of 64 keys by 64 queries, of which only the visible ones are kept. Those of the same keys
+// make a strip. Within it, each 8 queries are eight core matrices of [key][query], as wgmma reads
+// them.
+struct StoredDs {
+  static constexpr int kSide = 64;
+  static constexpr int kCoreSide = 8;
+  static constexpr int kCoreBytes = 2 * kCoreSide * kCoreSide;
+  static constexpr int kQueryBytes = 2 * kSide;
+  static constexpr int kSquareBytes = kSide * kQueryBytes;
+
+  u8* data = nullptr;  // null if dS is not stored
+  int heads = 0;       // of a sequence
+  int first_head = 0;  // counted through the batch
+  int head_squares = 0;
+  int pitch = 0;        // in squares, from a strip's query 0 to that of the next
+  bool tapers = false;  // each strip is one square shorter than the one before
+
+  // The square at which a strip would have query 0.
+  constexpr int strip(int batch, int head, u32 first_key) const {
+    const int index = static_cast<int>(first_key / kSide);
+    return (batch * heads + head - first_head) * head_squares + index * pitch -
+           (tapers ? index * (index + 1) / 2 : 0);
+  }
+};
+
 inline constexpr int kRowLanes = 8;  // threads that share a row, 16 bytes each at a time
 inline constexpr int kRowsPerCta = 32;
 inline constexpr int kRowCtaThreads = kRowLanes * kRowsPerCta;
@@ -364,7 +390,8 @@ enum class Pass : int {
   dq,            // keeps Q and dO; gives dQ
   dkdv,          // keeps K and V; gives dK and dV
   dkdv_by_role,  // the same for dims at which dK and dV do not fit one warpgroup's registers
-  fused,         // keys, and adds dQ to a float32 tensor as well
+  fused,         // the same as dkdv, and adds dQ to a float32 tensor as well
+  dq_from_ds,    // keeps nothing; streams K and the dS that a dKdV kernel stored, and gives dQ
 };
 
 struct BackwardConfig {
@@ -389,7 +416,17 @@ struct BackwardConfig {
   constexpr int row_groups() const { return pass == Pass::dkdv_by_role ? 1 : warpgroups; }
   constexpr int cta_rows() const { return row_groups() * kWarpgroupRows; }
   constexpr int cluster_rows() const { return cluster_size * cta_rows(); }
-  constexpr int producer_registers() const { return warpgroups == 2 ? 24 : 32; }
+  constexpr bool rows_are_keys() const { return pass != Pass::dq && pass != Pass::dq_from_ds; }
+  constexpr int producer_registers() const {
+    return warpgroups == 2 && pass != Pass::dq_from_ds ? 24 : 32;
+  }
+
+  // Up to dim 128, an H100 recomputes dS as fast as it reads it. Dropout leaves no registers.
+  constexpr bool can_store_ds() const { return pass == Pass::dkdv_by_role && !dropout; }
+
+  constexpr int resident_rows() const {
+    return streams_residents() || pass == Pass::dq_from_ds ? 0 : cta_rows();
+  }
 
   // Resident rows that go wholly to registers, and are shaped like a streamed block, arrive as one.
   // That leaves their room to more stages.
@@ -409,7 +446,7 @@ struct BackwardConfig {
   }
 
   constexpr int shared_bytes() const {
-    const int elements = (streams_residents() ? 0 : cta_rows()) * (head_dim + value_dim) +
+    const int elements = resident_rows() * (head_dim + value_dim) +
                          block_columns * (head_stages * head_dim + value_stages * value_dim) +
                          warpgroups * kWarpgroupRows * staging_columns;
     const int statistics = 4 * block_columns * (head_stages + value_stages);
@@ -437,6 +474,7 @@ struct BackwardParams {
   Output value_gradient;
 
   StatisticSources sources;
+  StoredDs stored_ds;
   RowTable<Statistic> statistics;
   ScoreParams scores;
   float scale;

@@ -5,6 +5,7 @@
 //   dQ             128 or 192 queries  dQ           3      beside either dKdV kernel
 //   dKdV           128 keys            dK, dV       4      dims up to 128
 //   dKdV by role   64 keys             dK, dV       4      dims above 128
+//   dQ from dS     nothing             dQ           1      after the kernel by role has stored dS
 //   fused          128 keys            dQ, dK, dV   5      long rows at dims 64 and 128
 //
 // dKdV and dQ together take seven GEMMs where the fused kernel takes five. But each of their sums
@@ -41,6 +42,7 @@
 #include "attention/mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
+#include "attention/sm90_stored_ds.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
 #include "core/tile_scheduler.cuh"
@@ -68,7 +70,8 @@ struct BackwardMainloop {
   static constexpr int kColumns = kConfig.block_columns;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
-  static constexpr bool kRowsAreKeys = kConfig.pass != Pass::dq;
+  static constexpr bool kRowsAreKeys = kConfig.rows_are_keys();
+  static constexpr bool kReadsDs = kConfig.pass == Pass::dq_from_ds;
   static constexpr bool kStreamsResidents = kConfig.streams_residents();
   static constexpr int kResidentPipelines = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerPipeline = kConfig.row_groups() / kResidentPipelines;
@@ -141,7 +144,7 @@ struct BackwardMainloop {
   };
 
   struct Shared
-      : ResidentTiles<kElement, kStreamsResidents ? 0 : kConfig.row_groups(), kHeadDim, kValueDim> {
+      : ResidentTiles<kElement, kConfig.resident_rows() / kWarpgroupRows, kHeadDim, kValueDim> {
     SmemTile<kElement, kColumns, kHeadDim> head[kConfig.head_stages];
     SmemTile<kElement, kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
@@ -153,7 +156,7 @@ struct BackwardMainloop {
     Pipeline<kConfig.value_stages, kClusterSize> value_pipeline;
     Signals signals;
     TileScheduler<BackwardWorkTile, kClusterSize, kConfig.cta_rows(), kColumns,
-                  kRowsAreKeys ? Anchor::first_row : Anchor::last_row>
+                  kRowsAreKeys ? Anchor::first_row : Anchor::last_row, kReadsDs ? kColumns : 1>
         scheduler;
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
@@ -202,7 +205,31 @@ struct BackwardMainloop {
     TT_DEVICE void load_block(Step step) {
       const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
       load_next(shared_.head, heads_, params_.streamed_head, corner);
-      load_next(shared_.value, values_, params_.streamed_value, corner);
+      if constexpr (kReadsDs) {
+        load_ds(step.column);
+      } else {
+        load_next(shared_.value, values_, params_.streamed_value, corner);
+      }
+    }
+
+    // Each consumer's square, if it is visible.
+    TT_DEVICE void load_ds(int key) {
+      const StoredDs& stored = params_.stored_ds;
+      const int strip = stored.strip(work().sequence.index, work().head, key);
+      const Range seen = work().sequence.band.transposed().keys_seen_by_any({key, key + kColumns});
+      const int row = work().row;
+      const int begin = max(row, seen.begin & -StoredDs::kSide);
+      const int end = min(row + kConfig.cta_rows(), round_up<u32>(seen.end, StoredDs::kSide));
+      const u32 bytes = Range{begin, end}.size() * StoredDs::kQueryBytes;
+      values_.wait_until_empty();
+      values_.full().arrive_expecting(bytes);
+      if (bytes > 0) {
+        ptx::bulk_load(
+            shared_.value[values_.stage()].address() + (begin - row) * StoredDs::kQueryBytes,
+            stored.data + i64{strip * StoredDs::kSide + begin} * StoredDs::kQueryBytes, bytes,
+            values_.full(), ptx::EvictionPolicy(true));
+      }
+      values_.advance();
     }
 
     TT_DEVICE ptx::BoxCorner resident_corner(int row) const {
@@ -223,12 +250,12 @@ struct BackwardMainloop {
       for (int index = 0; index < kResidentPipelines; ++index) {
         Pipeline<1>& pipeline = shared_.resident_pipeline[index];
         const int row = work().row + index * kWarpgroupRows;
-        const bool needed = !kStreamsResidents && work().steps > 0 && row >= 0;
+        const bool needed = kConfig.resident_rows() > 0 && work().steps > 0 && row >= 0;
         ptx::BoxCorner corner = resident_corner(row);
         pipeline.empty[0].wait(~tile_ & 1);
         pipeline.full[0].arrive_expecting(needed ? kBytes : 0);
         if (!needed) continue;
-        if constexpr (!kStreamsResidents) {
+        if constexpr (kConfig.resident_rows() > 0) {
 #pragma unroll
           for (int group = index; group < index + kGroupsPerPipeline; ++group) {
             shared_.resident_head[group].copy(params_.resident_head, corner, pipeline.full[0]);
@@ -296,7 +323,7 @@ struct BackwardMainloop {
     const BackwardParams& params;
     Shared& shared;
     int warp;  // counted from the first consumer
-    PingPongBarrier<kConfig.warpgroups, kConfig.warpgroups == 2> ping_pong;
+    PingPongBarrier<kConfig.warpgroups, kConfig.warpgroups == 2 && !kReadsDs> ping_pong;
     PipelineState<1> residents;
     HeadState heads;
     ValueState values;
@@ -340,6 +367,10 @@ struct BackwardMainloop {
     TT_DEVICE const auto& streamed_value() const { return shared.value[values.stage()]; }
     TT_DEVICE const auto& log_sums() const { return shared.log_sums[heads.stage()]; }
     TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
+
+    TT_DEVICE DsWriter<kConfig.can_store_ds()> ds_writer() const {
+      return {params.stored_ds, *work, work->walk.uniform().heads, rows};
+    }
 
     TT_DEVICE bool residents_are_in_stages() const {
       return kStreamsResidents && ptx::uniform(work->steps) > 0;
@@ -495,12 +526,14 @@ struct BackwardMainloop {
   static TT_DEVICE void run(const BackwardParams& params, auto pass, auto... assist) {
     Shared& shared = shared_memory<Shared>();
     // The dQ kernel needs nothing from the dKdV kernel before it, and fills the SMs that it leaves.
-    run_roles<kConfig, kRowsAreKeys>(
+    run_roles<kConfig, kConfig.pass != Pass::dq>(
         [&] {
           ptx::prefetch_map(params.streamed_head);
-          ptx::prefetch_map(params.streamed_value);
-          ptx::prefetch_map(params.resident_head);
-          ptx::prefetch_map(params.resident_value);
+          if constexpr (!kReadsDs) {
+            ptx::prefetch_map(params.streamed_value);
+            ptx::prefetch_map(params.resident_head);
+            ptx::prefetch_map(params.resident_value);
+          }
           for (auto& pipeline : shared.resident_pipeline)
             pipeline.init(kConfig.warpgroups / kResidentPipelines);
           constexpr int kLoaders = kRowsAreKeys ? 1 + kWarpThreads : 1;

@@ -156,7 +156,7 @@ class OnlineSoftmax {
   static constexpr int kCeiling = kElement == Element::float16 ? 15 : 8;
 
   // Finite, so that a row with every score masked needs no special case.
-  static constexpr float kNoMaximum = -3.402823466e38F;
+  static constexpr float kNoMaximum = -kLargestFloat;
 
   // The fused multiply-add leaves the rounding error of `shift` in the exponent, where that of a
   // huge logit would overflow. Past this size the maximum is subtracted first, which is exact.

@@ -26,6 +26,12 @@ TT_DEVICE auto narrowed(float value) {
 template <Element kElement>
 using Stored = decltype(narrowed<kElement>(0));
 
+TT_DEVICE const void* address_of(const HeadTable& table, int batch, int head) {
+  const i64 index = batch * table.batch_stride + head * table.head_stride;
+  return static_cast<const u16*>(table.data) +
+         (table.element == Element::float32 ? 2 * index : index);
+}
+
 TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
   const i64 index = batch * table.batch_stride + head * table.head_stride;
   if (table.element == Element::float32) return static_cast<const float*>(table.data)[index];

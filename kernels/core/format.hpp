@@ -119,7 +119,6 @@ constexpr u32 mx_multiplier_bits(u32 scale) {
 }
 
 // NVFP4 has two levels. The global scale gives the tensor's largest block the largest E4M3 scale.
-inline constexpr float kLargestFloat = 0x1.fffffep127F;
 inline constexpr float kLargestE2M1 = 6;
 inline constexpr float kLargestE4M3 = 448;
 inline constexpr float kSmallestNvfp4Scale = 0x1p-6F;

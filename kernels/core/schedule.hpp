@@ -79,6 +79,7 @@ struct TileOrder {
   u32 tiles_per_head = 1;
   u32 group_heads = 1;
   u32 tiles = 0;
+  u32 first_head = 0;  // counted through the batch, for a launch that takes only some
 
   constexpr TileIndex at(u32 index) const {
     const u32 group_start = tiles - group_heads * tiles_per_head;
@@ -88,6 +89,7 @@ struct TileOrder {
       flat_head += rank % group_heads;
       rank /= group_heads;
     }
+    flat_head += first_head;
     return {.batch = static_cast<int>(flat_head / heads),
             .head = static_cast<int>(flat_head % heads),
             .rank = static_cast<int>(rank)};
@@ -105,7 +107,11 @@ struct Tiling {
   // Equal tiles need no grouping. Unequal ones level out over two waves, and better over three if
   // what they stream still fits the cache.
   constexpr TileOrder order(int batch, int tiles_per_head, int columns) const {
-    const int all_heads = batch * heads;
+    return order({0, batch * heads}, tiles_per_head, columns);
+  }
+
+  constexpr TileOrder order(Range flat_heads, int tiles_per_head, int columns) const {
+    const int all_heads = flat_heads.size();
     const int wanted =
         clamp(cached_columns / max(columns, 1), ceil_div(2 * clusters, tiles_per_head),
               ceil_div(3 * clusters, tiles_per_head));
@@ -113,7 +119,8 @@ struct Tiling {
     return {.heads = static_cast<u32>(heads),
             .tiles_per_head = static_cast<u32>(tiles_per_head),
             .group_heads = static_cast<u32>(group_heads),
-            .tiles = static_cast<u32>(all_heads * tiles_per_head)};
+            .tiles = static_cast<u32>(all_heads * tiles_per_head),
+            .first_head = static_cast<u32>(flat_heads.begin)};
   }
 };
 

@@ -27,6 +27,12 @@ struct HeadRows {
   }
 };
 
+template <Element kElement>
+TT_DEVICE u32 e4m3x2_to_pair(u16 codes) {
+  const u32 halves = ptx::e4m3x2_to_f16x2(codes);
+  return kElement == Element::float16 ? halves : truncate_to_pair(halves_to_floats(halves));
+}
+
 // A thread copies 16 bytes of each panel of its rows. If those are e4m3 codes, they land in the
 // first half of the place of their values, so that widening needs neither more memory nor a
 // barrier.
@@ -77,11 +83,8 @@ class TileCopy {
         for (int half = 0; half < 2; ++half) {
           u32 pairs[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            pairs[i] = ptx::e4m3x2_to_f16x2(ptx::half_of(codes[2 * half + i / 2], i % 2));
-            if (Tile::kElement == Element::bfloat16)
-              pairs[i] = truncate_to_pair(halves_to_floats(pairs[i]));
-          }
+          for (int i = 0; i < 4; ++i)
+            pairs[i] = e4m3x2_to_pair<Tile::kElement>(ptx::half_of(codes[2 * half + i / 2], i % 2));
           ptx::store_four_words(place.further(8 * half), pairs);
         }
       }

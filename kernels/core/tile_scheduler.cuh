@@ -136,7 +136,8 @@ struct WorkTile {
 // Lives in shared memory. One thread describes work tiles in it, and consumers read a description
 // for as long as they work on the tile. The producer cannot hand out a tile until all have started
 // on the one before, so it never comes round to a slot in use.
-template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnchor>
+template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnchor,
+          int kAlignment = 1>
 class TileScheduler {
  public:
   TT_DEVICE void init() {
@@ -158,7 +159,7 @@ class TileScheduler {
   static constexpr u32 kSlots = 4;
   static constexpr int kTileRows = kClusterSize * kCtaRows;
 
-  // Column blocks start at the first visible column, so none is wasted on alignment.
+  // Column blocks start at the first visible column, unless they must be aligned.
   TT_DEVICE void describe(const Schedule& schedule, u32 index, WorkTile& work) {
     if (index >= dynamic_.tiles()) {
       work.steps = -1;
@@ -167,7 +168,8 @@ class TileScheduler {
     const TileIndex tile = finder_.find(schedule, index, work.sequence);
     const Band& band = work.sequence.band;
     const int first_row = first_row_of(kAnchor, band, tile.rank, kTileRows);
-    const Range columns = band.keys_seen_by_any({first_row, first_row + kTileRows});
+    Range columns = band.keys_seen_by_any({first_row, first_row + kTileRows});
+    if (kAlignment > 1 && !columns.empty()) columns.begin &= -kAlignment;
     work.head = tile.head;
     work.row = first_row + (kClusterSize == 1 ? 0 : ptx::cluster_rank()) * kCtaRows;
     work.steps = ceil_div<u32>(columns.size(), kColumns);

@@ -103,10 +103,20 @@ constexpr int min(Integer32 auto a, Integer32 auto b) { return int(a) < int(b) ?
 constexpr int max(Integer32 auto a, Integer32 auto b) { return int(a) > int(b) ? a : b; }
 constexpr int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
+
 // The denominator of a softmax, sum * 2^power. An LSE would lose the sum beside a huge power.
 struct alignas(8) Denominator {
   float power;
   float sum;
+
+  // Powers that have overflowed then tie.
+  constexpr Denominator finite() const {
+    return {power > kLargestFloat    ? kLargestFloat
+            : power > -kLargestFloat ? power
+                                     : -kLargestFloat,
+            sum};
+  }
 };
 
 // Divides numbers below 2^31 by a multiplication.

@@ -44,7 +44,6 @@ class MergeSplits {
   // One more, so that four abreast cover a split for each of an H100's 66 pairs of CTAs.
   static constexpr int kLoads = kSplitsMergedAtOnce + 1;
   static constexpr int kFewLoads = 3;
-  static constexpr float kNoMaximum = -3.402823466e38F;
 
   template <int kAbreast, int kInFlight>
   static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int part) {
@@ -58,7 +57,7 @@ class MergeSplits {
     const float sink = results.sinks.data != nullptr && row.head >= 0
                            ? lookup(results.sinks, 0, row.head) * kLog2E
                            : -ptx::infinity();
-    float largest = fmaxf(sink, kNoMaximum);
+    float largest = fmaxf(sink, -kLargestFloat);
     float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
     float4 out = {};
 #pragma unroll 1
@@ -94,7 +93,7 @@ class MergeSplits {
       const float before = largest;
 #pragma unroll
       for (Denominator& weight : own) {
-        weight.power = fminf(fmaxf(weight.power, kNoMaximum), -kNoMaximum);  // overflows tie
+        weight = weight.finite();
         largest = fmaxf(largest, weight.power);
       }
       largest = ptx::max_lanes<kWarpThreads>(largest);

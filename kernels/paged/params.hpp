@@ -93,12 +93,15 @@ struct SchedulePagedParams {
   PagedTotals* totals;
   bool merges_all;  // even requests with one split, since only the merge writes unrounded results
 
-  bool stream_k;
+  bool stream_k;  // also set with the static schedule, which needs no launch either
   bool never_splits;
   FastDivmod teams;
   FastDivmod team_size;
   FastDivmod teams_per_request;  // if all were alike; one of these two is 1
   FastDivmod requests_per_team;
+
+  bool is_static;
+  FastDivmod static_splits;
 
   int fixed_splits;        // 0 for automatic ones
   int most_split_rows;     // requests with more rows for a KV head are exempt from fixed splits
@@ -184,6 +187,7 @@ struct PagedTile {
   int rows;
   int block_keys;
   int cluster_size = 1;
+  bool may_be_static = false;  // see tile_scheduler.cuh
 };
 
 // The keys or the values.
@@ -402,6 +406,25 @@ struct PagedConfig {
 
   constexpr bool operator==(const PagedConfig&) const = default;
   constexpr PagedTile tile() const { return {forward.shape.rows(), forward.shape.block_columns}; }
+};
+
+struct DecodeConfig {
+  Element element = Element::bfloat16;
+  bool fp8 = false;
+  int dim = 0;
+  int strips = 1;
+  int warps = 4;
+  int stages = 3;
+  int ctas_per_sm = 0;
+
+  constexpr bool operator==(const DecodeConfig&) const = default;
+
+  // Of each block. A warp copies at least 4 KiB at a time.
+  constexpr int warp_keys() const { return fp8 && dim == 64 ? 32 : 16; }
+  constexpr PagedTile tile() const { return {strips * kWarpRows, warps * warp_keys(), 1, true}; }
+  constexpr int shared_bytes() const {
+    return stages * tile().block_keys * 2 * dim * (fp8 ? 1 : 2) + 1024;
+  }
 };
 
 }  // namespace truetile::kernels::sm80

@@ -35,6 +35,22 @@ class PagedTileScheduler {
   WorkTileFinder<kTile> finder_;
 };
 
+// Where a key lies in the cache.
+struct PageSlot {
+  u32 id;
+  u32 slot;
+  bool in_pool;
+};
+
+// `entries` are those of the key's request.
+TT_DEVICE PageSlot look_up(const PagedBaseParams& params, const u8* entries, u32 key) {
+  const u32 page = params.page_size.divide(key);
+  const auto* const entry = reinterpret_cast<const u32*>(entries + page * params.entry_strides[1]);
+  const u32 id = page_id<true>(params, entry);
+  return {id, key - page * params.page_size.value,
+          id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0)};
+}
+
 // Starts to copy the block at `first_key`. A page id outside the pool marks the work tile as
 // broken.
 template <class Copy>
@@ -46,15 +62,10 @@ TT_DEVICE void copy_paged(auto& tile, const PagedBaseParams& params, const Cache
   const int last_key = work.keys.end - 1;
   bool in_pool = true;
   Copy::start(tile, columns, [&](int row) {
-    const u32 key = min(first_key + row, last_key);
-    const u32 page = params.page_size.divide(key);
-    const auto* const entry =
-        reinterpret_cast<const u32*>(entries + page * params.entry_strides[1]);
-    const u32 id = page_id<true>(params, entry);
-    in_pool &= id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0);
-    return SourceRow{
-        head + id * side.page_bytes + (key - page * params.page_size.value) * side.slot_bytes,
-        in_pool && first_key + row <= last_key};
+    const PageSlot at = look_up(params, entries, min(first_key + row, last_key));
+    in_pool &= at.in_pool;
+    return SourceRow{head + at.id * side.page_bytes + at.slot * side.slot_bytes,
+                     in_pool && first_key + row <= last_key};
   });
   if (!in_pool) work.request.kind = Sequence::Kind::broken;
 }

@@ -1,5 +1,5 @@
 // The work tiles of a call on a paged cache. They are made on the device from the real lengths, and
-// reach the workers in one of two ways.
+// reach the workers in one of three ways.
 //
 // - The dynamic scheduler serves any batch. A launch of one CTA sorts the requests (schedule.cuh),
 //   and whichever worker is free takes the longest work tile that is left.
@@ -7,9 +7,12 @@
 //   one each. A team has one worker for each tile and KV head. The keys of all requests are laid
 //   end to end, and cut into one even share for each team, which leaves at most two partial results
 //   a worker.
+// - The static schedule serves decodes whose lengths cannot differ much. Each worker has one split
+//   of one request, and reads only what describes that. Only sm80_decode.cuh has it.
 //
-// Stream-K is used wherever it applies. It saves a launch, and the workers' loads differ by about
-// one block of keys. On an H100, MLA with 128 heads and random lengths takes 23% less time with it.
+// Otherwise stream-K is used wherever it applies. It saves a launch, and the workers' loads differ
+// by about one block of keys. On an H100, MLA with 128 heads and random lengths takes 23% less time
+// with it.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -174,6 +177,14 @@ class StreamK {
                           now.band.keys != guessed.band.keys);
   }
 
+  // For the static schedule: the 32 requests that include the one at `place`, without splits.
+  static TT_DEVICE PagedRequest request_at(const SchedulePagedParams& params, u32 place) {
+    StreamK reader = {};
+    prefetch(params);
+    reader.disorderly_ = params.ragged() && !offsets_of(params).all_rise();
+    return reader.read_request<false>(params, place - place % kWarpThreads);
+  }
+
   // For a copy that is to give the same requests again.
   TT_DEVICE void keep_shares_of(const StreamK& later) {
     end_to_end_ = later.end_to_end_;
@@ -274,6 +285,7 @@ class WorkTileFinder {
   // Describes the next work tile in shared memory, or says there and here that none is left.
   // `before_fetch()` may hold back a fetch from the dynamic scheduler.
   TT_DEVICE bool next(const PagedBaseParams& params, PagedWorkTile& work, auto before_fetch) {
+    if (kTile.may_be_static && params.schedule.is_static) return next_static(params, work);
     PagedRequest own;
     const bool found = params.schedule.stream_k ? next_stream_k(params, work, own)
                                                 : next_dynamic(params, work, before_fetch);
@@ -297,6 +309,40 @@ class WorkTileFinder {
 
   static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
   static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
+
+  // A request that has more than one tile after all keeps its workers for all of them.
+  TT_DEVICE bool next_static(const PagedBaseParams& params, PagedWorkTile& work) {
+    const SchedulePagedParams& schedule = params.schedule;
+    const u32 share = schedule.heads.kv_heads.divide(worker());
+    const u32 place = schedule.static_splits.divide(share);
+    const u32 splits = schedule.static_splits.value;
+    if (!started_) {
+      PagedRequest request = StreamK::request_at(schedule, place);
+      const u32 first_token = schedule.ragged() ? request.first_token : place * schedule.queries;
+      request.splits = splits;
+      request.first_merged = first_token * schedule.heads.all();
+      request.first_partial = request.first_merged * splits;
+      if (ptx::lane() == place % kWarpThreads) work.request = request;
+      __syncwarp();
+      if (blockIdx.x == 0 && !schedule.never_splits) {
+        schedule.totals->merged_rows =
+            (schedule.ragged() ? 1 : schedule.requests) * schedule.queries * schedule.heads.all();
+      }
+    }
+    started_ = true;
+    const bool found = round_ * kTile.rows < rows_of(params, work.request);
+    if (found) {
+      describe(params, work, worker() - share * schedule.heads.kv_heads.value, round_++,
+               share - place * splits, [&](u32 split, u32 blocks) {
+                 const u32 each = schedule.static_splits.divide(blocks);
+                 return split * each + ::min(split, blocks - each * splits);
+               });
+    } else {
+      work.steps = -1;
+    }
+    __syncwarp();
+    return found;
+  }
 
   template <bool kGuess = false>
   TT_DEVICE bool next_stream_k(const PagedBaseParams& params, PagedWorkTile& work,

@@ -89,6 +89,15 @@ TT_DEVICE void tma_store(const TensorMap& map, BoxCorner at, u32 source) {
       : "memory");
 }
 
+TT_DEVICE void bulk_load(u32 destination, const void* source, u32 bytes, Mbarrier& loaded,
+                         EvictionPolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(loaded.address()), "l"(policy.bits)
+      : "memory");
+}
+
 TT_DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
                "r"(source), "r"(bytes)

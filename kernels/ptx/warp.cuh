@@ -200,6 +200,13 @@ TT_DEVICE void add_floats(float* sums, float4 values) {
                "f"(values.y), "f"(values.z), "f"(values.w));
 }
 
+// To global memory that the caches need not keep.
+TT_DEVICE void store_once(void* destination, u32 word, bool condition) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.cs.b32 [%0], %1; }" ::"l"(destination),
+      "r"(word), "r"(int{condition}));
+}
+
 TT_DEVICE void store_pair(u32 address, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
                : "memory");

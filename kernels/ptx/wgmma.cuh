@@ -9,7 +9,7 @@ namespace truetile::kernels::ptx {
 // Which axis of an operand is contiguous in shared memory: the one summed over, or the other.
 enum class Major : int { k = 0, mn = 1 };
 
-// Where a swizzled operand lies in shared memory.
+// Where an operand lies in shared memory.
 struct Descriptor {
   u32 low;
   u32 high;
@@ -19,6 +19,11 @@ struct Descriptor {
     const u32 swizzle = row_bytes == 128 ? 1 : 2;
     return {((address & 0x3ffff) >> 4) + (panel_bytes >> 4 << 16),
             (atom_bytes >> 4) | swizzle << 30};
+  }
+
+  // For Major::mn, in core matrices of 8 x 8 that lie so many bytes apart along each axis.
+  static TT_DEVICE Descriptor unswizzled(u32 address, u32 mn_bytes, u32 k_bytes) {
+    return {((address & 0x3ffff) >> 4) + (k_bytes >> 4 << 16), mn_bytes >> 4};
   }
 
   TT_DEVICE Descriptor operator+(u32 bytes) const { return {low + (bytes >> 4), high}; }

@@ -94,10 +94,11 @@ runtime::Program Kernel::program(const Target& target) const {
   const std::string cluster =
       entry.cluster_size > 1 ? text("__cluster_dims__(", entry.cluster_size, ", 1, 1) ") : "";
   runtime::Program program = {
-      .source = text("#include \"", entry.header, "\"\nusing namespace truetile::kernels;\n",
-                     gpu::kFieldSource, "extern \"C\" __global__ void __launch_bounds__(",
-                     entry.threads, ", 1) ", cluster, entry.name, "(const __grid_constant__ ",
-                     entry.params, " params) {\n  ", entry.type, "::run(params);\n}\n"),
+      .source =
+          text("#include \"", entry.header, "\"\nusing namespace truetile::kernels;\n",
+               gpu::kFieldSource, "extern \"C\" __global__ void __launch_bounds__(", entry.threads,
+               ", ", entry.ctas_per_sm, ") ", cluster, entry.name, "(const __grid_constant__ ",
+               entry.params, " params) {\n  ", entry.type, "::run(params);\n}\n"),
       .flags = {"--gpu-architecture=" + arch, "--std=c++20", "--device-as-default-execution-space",
                 "--ptxas-options=--verbose"},
       .ptx = ptx};

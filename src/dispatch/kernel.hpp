@@ -26,6 +26,7 @@ struct KernelSpec {
   int threads = 0;
   int shared_bytes = 0;
   int cluster_size = 1;
+  int ctas_per_sm = 1;  // for which registers must be left
 };
 
 // One variant of a kernel. Each lives as long as the process. An operation derives an interface

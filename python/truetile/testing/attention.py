@@ -274,6 +274,7 @@ def _few_query_cases() -> Iterator[Case]:
     """On a GPU, these run on the paged kernels."""
     few = replace(_BASE, batch=2, queries=3, keys=1901, heads=6, causal=True, sinks=True)
     yield few
+    yield replace(few, queries=14, heads=2, window=(1500, None))
     yield replace(few, queries=70, softcap=20.0, alibi=True, backward=True)
     yield replace(few, backward=True).pack((1, 0, 5, 2, 1), (2300, 7, 1500, 0, 3000), margin=3)
 
@@ -303,6 +304,13 @@ def _long_backward_cases() -> Iterator[Case]:
     yield replace(long, deterministic=True, sinks=True)
     yield replace(long, keys=700, window=(500, None), dropout=0.2)
     yield replace(long, heads=1, causal=False, dlse=True).pack((131, 70), (4300, 2900), margin=3)
+
+
+def _stored_ds_cases() -> Iterator[Case]:
+    """Enough tiles that Hopper stores dS between its two kernels."""
+    many = replace(_BASE, batch=6, queries=139, keys=139, heads=32, kv_heads=32, backward=True)
+    yield replace(many, causal=True, sinks=True, deterministic=True)
+    yield replace(many, queries=75, softcap=20.0, alibi=True, dlse=True)
 
 
 def _dropout_cases() -> Iterator[Case]:
@@ -341,6 +349,7 @@ def cases(machine: Machine) -> Iterator[Case]:
     if machine.on_gpu:  # long enough for the widest tiles
         widest = replace(_BASE, queries=841, keys=6901, heads=1, kv_heads=1, causal=True)
         yield from _at([widest], dtypes, TUNED_DIMS)
+        yield from _at(_stored_ds_cases(), dtypes, TUNED_DIMS[3:])
     yield from _at(_long_backward_cases(), dtypes, FUSED_DIMS)
     yield from _at(_both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)), dtypes, PADDED_DIMS)
     scaled = (Case(1, 129, 300, 2, 2, 8, 8, causal=True, scale=scale) for scale in (0.0, -0.2))

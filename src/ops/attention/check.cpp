@@ -53,6 +53,20 @@ std::vector<AttentionCase> attention_cases(int dim, int value_dim) {
   };
 }
 
+// Each layout of stored dS, in several rounds.
+std::vector<AttentionCase> stored_ds_cases(int dim, int value_dim) {
+  return {
+      {.shape = {1, 139, 1101, 3, 3, dim, value_dim}},
+      {.shape = {2, 397, 397, 3, 3, dim - 8, value_dim - 8},
+       .window = {150, 24},
+       .sinks = true,
+       .residual = true,
+       .modified = true},
+      // The first queries see nothing.
+      {.shape = {3, 411, 331, 2, 1, dim, value_dim}, .causal = true},
+  };
+}
+
 AttentionProblem problem_of(const AttentionCase& each, const AttentionVariant& variant) {
   const bool softcap = variant.softcap || (variant.chooses_scores && each.modified);
   return {.shape = each.shape,
@@ -199,10 +213,10 @@ std::string check_forward(const Placement& place, const AttentionVariant& varian
 
 std::string check_backward(const Placement& place, const AttentionVariant& variant,
                            Gradients compared, const BackwardBackend& backend) {
-  return first_fault(attention_cases(variant.head_dim, variant.value_dim),
-                     [&](const AttentionCase& each) {
-                       return AttentionCheck(each, variant).backward(place, compared, backend);
-                     });
+  const auto cases = variant.reads_ds ? stored_ds_cases : attention_cases;
+  return first_fault(cases(variant.head_dim, variant.value_dim), [&](const AttentionCase& each) {
+    return AttentionCheck(each, variant).backward(place, compared, backend);
+  });
 }
 
 }  // namespace truetile::gpu

@@ -60,6 +60,7 @@ class Backward {
   // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
   // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
   void run(const BackwardKernel* dkdv, const BackwardKernel* dq) {
+    if (dq != nullptr && dq->variant.reads_ds) return run_in_rounds(*dkdv, *dq);
     const AttentionGradients& gradients = tensors_.gradients;
     Pair key_results = {gradients.dk, gradients.dv};
     ScheduledGrid key_grid;
@@ -77,12 +78,17 @@ class Backward {
                             dq_first ? nullptr : dq_counter_);
     }
 
-    const Pair queries = {tensors_.inputs.q, tensors_.dout};
-    const Pair keys = {tensors_.inputs.k, tensors_.inputs.v};
-    const Pair query_results = {gradients.dq};
     const auto launch_dq = [&](Start start) {
-      dq->launch({problem_, queries, keys, query_results, query_sums_, statistics_, split_,
-                  query_grid, start, dq_first ? &tensors_ : nullptr},
+      dq->launch({problem_,
+                  queries(),
+                  keys(),
+                  {gradients.dq},
+                  query_sums_,
+                  statistics_,
+                  split_,
+                  query_grid,
+                  start,
+                  dq_first ? &tensors_ : nullptr},
                  launches_);
     };
     if (dq_first) {
@@ -91,7 +97,7 @@ class Backward {
       prepare();
     }
     if (dkdv != nullptr) {
-      dkdv->launch({problem_, keys, queries, key_results, query_sums_, statistics_, split_,
+      dkdv->launch({problem_, keys(), queries(), key_results, query_sums_, statistics_, split_,
                     key_grid, Start::early},
                    launches_);
     }
@@ -107,16 +113,62 @@ class Backward {
   }
 
  private:
+  Pair queries() const { return {tensors_.inputs.q, tensors_.dout}; }
+  Pair keys() const { return {tensors_.inputs.k, tensors_.inputs.v}; }
+
+  // Every kernel waits for the one before it, so all rounds use the same scratch.
+  void run_in_rounds(const BackwardKernel& dkdv, const BackwardKernel& dq) {
+    const AttentionShape& shape = problem_.shape;
+    const AttentionGradients& gradients = tensors_.gradients;
+    const int group = static_cast<int>(split_.group);
+    auto [ds, per_round] = ds_rounds(problem_, dkdv, launches_).value();
+    ds.data = static_cast<kernels::u8*>(launches_.scratch(
+        int64_t{per_round} * group * ds.head_squares * kernels::StoredDs::kSquareBytes));
+    prepare();
+    const auto kv_heads = static_cast<int>(shape.batch * shape.kv_heads);
+    for (int first = 0; first < kv_heads; first += per_round) {
+      const int end = std::min(first + per_round, kv_heads);
+      const ScheduledGrid key_grid =
+          schedule(problem_, dkdv.role.tile, shape.kv_heads, launches_, nullptr, {first, end});
+      const ScheduledGrid query_grid = schedule(problem_, dq.role.tile, shape.heads, launches_,
+                                                nullptr, {first * group, end * group});
+      ds.first_head = first * group;
+      dkdv.launch({problem_,
+                   keys(),
+                   queries(),
+                   {gradients.dk, gradients.dv},
+                   query_sums_,
+                   statistics_,
+                   split_,
+                   key_grid,
+                   Start::early,
+                   nullptr,
+                   ds},
+                  launches_);
+      dq.launch({problem_,
+                 queries(),
+                 keys(),
+                 {gradients.dq},
+                 query_sums_,
+                 statistics_,
+                 split_,
+                 query_grid,
+                 Start::early,
+                 nullptr,
+                 ds},
+                launches_);
+    }
+    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
+  }
+
   // That spares a pass over memory, but the two kernels no longer overlap. So their last tiles must
   // be short, as they are under a causal mask.
   bool should_make_statistics(const BackwardKernel& dq) const {
     constexpr int64_t kShortTile = 512;  // in keys that the average query sees
     constexpr int64_t kMostKeys = 3072;
     const kernels::Band band = typical_band(problem_);
-    const int64_t width = mean_width(band);
-    const bool tapers = 2 * band.keys_of(band.queries - 1).size() >= 3 * width;
     return dq.role.can_make_statistics && tensors_.residual &&
-           width <= (tapers ? kMostKeys : kShortTile);
+           mean_width(band) <= (tapers(band) ? kMostKeys : kShortTile);
   }
 
   // A KV head's query heads are shared out among CTAs if its key tiles alone cannot fill the GPU.
@@ -219,7 +271,7 @@ const AuxiliaryKernel kRoundSums({"round_sums", kBackwardAuxiliary, "RoundSums",
                                   kernels::kRowCtaThreads});
 
 ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t heads,
-                       Launches& launches, kernels::u32* counter) {
+                       Launches& launches, kernels::u32* counter, kernels::Range only) {
   constexpr int64_t kMostTiles = std::numeric_limits<int>::max();
   const AttentionShape& shape = problem.shape;
   const kernels::Band band = tile.rows_are_keys ? problem.band.transposed() : problem.band;
@@ -245,11 +297,11 @@ ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t 
       .clusters = launches.sms() / tile.cluster_size,
       .cached_columns = static_cast<int>(std::min(cached_columns, kMostTiles)),
       .uneven = visible_pairs(typical) != int64_t{typical.queries} * typical.keys};
-  tiles *= heads;
+  if (only.empty()) only = {0, static_cast<int>(shape.batch * heads)};
+  tiles = problem.packed ? tiles * heads : int64_t{tiles_per_head} * only.size();
   const int64_t clusters = tile.persistent ? std::min<int64_t>(tiles, tiling.clusters) : tiles;
-  ScheduledGrid grid = {
-      {tiling.order(static_cast<int>(shape.batch), tiles_per_head, band.keys), band},
-      clusters * tile.cluster_size};
+  ScheduledGrid grid = {{tiling.order(only, tiles_per_head, band.keys), band},
+                        clusters * tile.cluster_size};
   if (tiles > clusters) grid.schedule.counter = counter != nullptr ? counter : launches.counters();
   grid.schedule.part_steps = launches.part_steps();
   if (!problem.packed) return grid;
@@ -284,8 +336,11 @@ std::string ForwardKernel::check(Launches& launches, const Kernel* /*beside*/) c
 std::string BackwardKernel::check(Launches& launches, const Kernel* beside) const {
   const BackwardKernel* const dq = role.gives.dk_and_dv ? nullptr : this;
   const auto* dkdv = role.gives.dk_and_dv ? this : nullptr;
-  if (role.overlaps_dkdv) dkdv = static_cast<const BackwardKernel*>(beside);
-  return check_backward(on_gpu(launches), variant, {role.gives.dq, dkdv != nullptr},
+  if (role.overlaps_dkdv || variant.reads_ds) dkdv = static_cast<const BackwardKernel*>(beside);
+  // dS comes with the dims, the scores and the dropout of the kernel that stores it.
+  AttentionVariant checked = variant.reads_ds ? dkdv->variant : variant;
+  checked.reads_ds = variant.reads_ds;
+  return check_backward(on_gpu(launches), checked, {role.gives.dq, dkdv != nullptr},
                         [&](const auto&... call) { Backward(call..., launches).run(dkdv, dq); });
 }
 
@@ -323,10 +378,16 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   } else {
     launches.skip(ranking);
   }
-  if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq))
+  const auto rank_dq_from_ds = [&](auto& ranking, const AttentionProblem& /*problem*/) {
+    if (dkdv != nullptr && ds_rounds(problem, *dkdv, launches))
+      sm90::rank_dq_from_ds(ranking, problem);
+  };
+  if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq)) {
     dq = &launches.choose(
-        launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, sm90::rank_dq, sm80::rank_dq),
+        launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, rank_dq_from_ds, sm90::rank_dq,
+                                      sm80::rank_dq),
         dkdv);
+  }
   Backward(problem, tensors, launches).run(dkdv, dq);
 }
 

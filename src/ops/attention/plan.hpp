@@ -17,6 +17,7 @@ struct AttentionVariant {
   bool softcap = false;
   bool alibi = false;
   bool chooses_scores = false;  // it takes softcap and ALiBi at run time
+  bool reads_ds = false;
 };
 
 struct TileShape {
@@ -48,6 +49,11 @@ inline int64_t mean_width(const kernels::Band& band) {
   return visible_pairs(band) / std::max(band.queries, 1);
 }
 
+// Whether the last query sees far more than the average one, as under a causal mask.
+inline bool tapers(const kernels::Band& band) {
+  return 2 * int64_t{band.keys_of(band.queries - 1).size()} >= 3 * mean_width(band);
+}
+
 // `biased` says whether the kernel takes the ALiBi step.
 inline kernels::ScoreParams score_params(const AttentionProblem& problem, bool biased) {
   const bool softcap = problem.softcap > 0;
@@ -70,8 +76,10 @@ inline bool modifies_scores(const AttentionProblem& problem, float key_scale = 1
 
 // Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes
 // the schedule. The tile scheduler counts on the stream's counter, unless there is another.
+// A dense launch may take `only` some heads, counted through the batch.
 ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t heads,
-                       Launches& launches, kernels::u32* counter = nullptr);
+                       Launches& launches, kernels::u32* counter = nullptr,
+                       kernels::Range only = {});
 
 // Where the sliding view of a packed tensor starts. That lies outside every allocation, so it is no
 // pointer's arithmetic.
@@ -152,6 +160,7 @@ struct BackwardCall {
   ScheduledGrid grid;
   Start start;
   const AttentionBackward* makes_statistics_from = nullptr;
+  kernels::StoredDs stored_ds = {};
 };
 
 struct Gradients {
@@ -166,6 +175,7 @@ class BackwardKernel : public Kernel {
     TileShape tile;
     bool overlaps_dkdv = false;  // a dQ kernel that does not wait for it
     bool can_make_statistics = false;
+    bool can_store_ds = false;
     bool sums_in_quads = false;  // see kernels::place_in_quads()
   };
 
@@ -192,10 +202,21 @@ class BackwardKernel : public Kernel {
   }
 };
 
+// With stored dS, the two backward kernels take turns on so many KV heads at a time.
+struct DsRounds {
+  kernels::StoredDs layout;
+  int kv_heads;
+};
+
+// None if dS cannot be stored, or that does not pay.
+std::optional<DsRounds> ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
+                                  const Launches& launches);
+
 // Each family adds its kernels. Those for dK and dV may give dQ too; if not, a dQ kernel follows.
 namespace sm90 {
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_forward(KernelList& list);
 void list_backward(KernelList& list);

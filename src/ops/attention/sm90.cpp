@@ -97,6 +97,13 @@ constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
     {.dq = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
      .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLong}},
 }};
+
+// The value pipeline carries dS, so `value_dim` is the tile's queries. A third consumer, or a
+// cluster that shares K, changes a call's time by 2% at most.
+constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
+    {.pass = Pass::dq_from_ds, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 192},
+    {.pass = Pass::dq_from_ds, .head_dim = 256, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 128},
+});
 // clang-format on
 
 constexpr std::string_view kNoDropoutWithModifiers =
@@ -165,23 +172,27 @@ class Backward final : public BackwardKernel {
       : BackwardKernel(
             {dispatch::kSm90, config.cluster_size == 2},
             {config.element, config.head_dim, config.value_dim, config.dropout,
-             config.modifies_scores, config.modifies_scores},
-            {.gives = {config.pass == Pass::dq || config.pass == Pass::fused,
-                       config.pass != Pass::dq},
-             .tile = {config.pass != Pass::dq, config.cluster_rows(), config.cluster_size},
+             config.modifies_scores, config.modifies_scores, false,
+             config.pass == Pass::dq_from_ds},
+            {.gives = {!config.rows_are_keys() || config.pass == Pass::fused,
+                       config.rows_are_keys()},
+             .tile = {config.rows_are_keys(), config.cluster_rows(), config.cluster_size},
              .overlaps_dkdv = config.pass == Pass::dq,
-             .can_make_statistics = config.can_make_statistics()}),
+             .can_make_statistics = config.can_make_statistics(),
+             .can_store_ds = config.can_store_ds()}),
         config(config) {}
 
   KernelSpec spec() const override {
     using Names = std::array<const char*, 3>;
     constexpr std::array kNamesOfPass = {Names{"dq", "dq", "Dq"}, Names{"dkdv", "dkdv", "Dkdv"},
                                          Names{"dkdv", "dkdv_by_role", "DkdvByRole"},
-                                         Names{"fused", "fused", "Fused"}};
+                                         Names{"fused", "fused", "Fused"},
+                                         Names{"dq_from_ds", "dq_from_ds", "DqFromDs"}};
     const auto [kernel, file, type] = kNamesOfPass[static_cast<int>(config.pass)];
     return {.name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
-                         config.head_dim, "_v", config.value_dim, "_", config.cta_rows(), "x",
-                         config.block_columns, config.modifies_scores ? "_softcap_alibi" : "",
+                         config.head_dim, variant.reads_ds ? "" : text("_v", config.value_dim), "_",
+                         config.cta_rows(), "x", config.block_columns,
+                         config.modifies_scores ? "_softcap_alibi" : "",
                          config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
             .header = text("attention/sm90_backward_", file, ".cuh"),
             .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
@@ -204,6 +215,7 @@ class Backward final : public BackwardKernel {
     params.resident_value = maps.input(call.resident.value, kWarpgroupRows, value_box);
     params.streamed_head = maps.input(streamed.head, streamed_rows, head_box);
     params.streamed_value = maps.input(streamed.value, streamed_rows, value_box);
+    params.stored_ds = call.stored_ds;
     if (call.query_sums)
       params.query_sums = maps.input(*call.query_sums, kWarpgroupRows, kernels::kSumPanelColumns);
     params.head_gradient =
@@ -384,6 +396,14 @@ void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem
   rank_backward(ranking, problem, tiles.dkdv, band, reason);
 }
 
+void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  const int head_dim = backward_tiles(problem.shape).dkdv.config.head_dim;
+  const BackwardConfig& config =
+      *std::ranges::find(kDqFromDsTiles, head_dim, &BackwardConfig::head_dim);
+  ranking.add(backward({config}, element_of(problem.dtype), 1, false),
+              "dQ from stored dS, which spares two GEMMs");
+}
+
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
   rank_backward(ranking, problem, backward_tiles(problem.shape).dq, typical_band(problem), "dQ");
 }
@@ -403,6 +423,9 @@ void list_forward(KernelList& list) {
 }
 
 void list_backward(KernelList& list) {
+  for (const BackwardConfig& config : kDqFromDsTiles) {
+    for (const Element element : kHalves) list.add(backward({config}, element, 1, false));
+  }
   for (const BackwardTiles& tiles : kBackwardTiles) {
     for (const Element element : kHalves) {
       for (const BackwardTile& tile : {tiles.dq, tiles.dkdv}) {

@@ -137,7 +137,9 @@ std::string check_paged(const Placement& place, const PagedVariant& variant,
       {{}, {90, 0, 1300, 300, 7}, 3, 16, 0, {.right = 0}, 0, 1, 1, 16},
       // Stream-K on ragged queries, of which one request has more than a tile, and under a window.
       {{2, 3, 3, 37, 37, 38}, {400, 9, 700, 0, 130}, 4, 16, 0, {.right = 0}, 0, 1, 1, 16},
-      {{0, 1, 2, 3, 3, 4}, {200, 9, 77, 0, 130}, 4, 16, 0, {.left = 40, .right = 0}, 0}};
+      {{0, 1, 2, 3, 3, 4}, {200, 9, 77, 0, 130}, 4, 16, 0, {.left = 40, .right = 0}, 0},
+      // The static schedule on ragged queries, whose first request has more than it expects.
+      {{1, 10, 10, 11, 12, 13}, {250, 9, 77, 0, 130}, 4, 16, 0, {.left = 140, .right = 0}, 0}};
   const auto on_cpu = [](const PagedProblem& problem, const AttentionOutputs& outputs,
                          int /*sms*/) { cpu::paged_attention(problem, outputs); };
   return first_fault(cases, [&](const PagedCase& each) {

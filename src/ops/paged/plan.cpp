@@ -19,6 +19,9 @@ constexpr int64_t kMostRaggedPartialFloats = 1 << 24;
 constexpr int64_t kMostShortKeys = 320;        // in a request that is not worth splitting
 constexpr int64_t kMostDecodeQueries = 8;      // as in speculation
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
+constexpr int64_t kMostStaticTiles = 1 << 20;
+constexpr int64_t kMostStaticRequests = 1024;  // that are ragged: each worker checks all offsets
+constexpr int64_t kMostStaticSplits = 128;     // which the merge reads in one round trip
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 const AuxiliaryKernel kSchedulePaged({"schedule_paged", "paged/schedule.cuh", "SchedulePaged",
@@ -144,6 +147,27 @@ bool form_teams(const PagedProblem& problem, bool bound_by_memory, PagedDivision
   return true;
 }
 
+void split_statically(const PagedProblem& problem, PagedDivision& division) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t tiles = problem.requests * shape.kv_heads;
+  const int64_t keys = most_seen_keys(problem);
+  // With a 16-bit cache, so few CTAs already keep memory busy.
+  const bool enough = size_of(problem.k.dtype) == 2 && 8 * tiles >= 3 * int64_t{division.workers};
+  const int64_t splits =
+      enough || keys <= kMostShortKeys
+          ? 1
+          : std::clamp<int64_t>(std::min(division.workers / tiles, keys / kOverheadKeys), 1,
+                                kMostStaticSplits);
+  const int64_t places = problem.requests + (problem.query_offsets ? kernels::kGapSequences : 0);
+  division.static_splits = static_cast<int>(splits);
+  division.workers = static_cast<int>(places * splits * shape.kv_heads);
+  division.never_splits = splits == 1 && !problem.unrounded;
+  division.abreast = kernels::abreast_for(splits);
+  if (division.never_splits) return;
+  division.merged_rows = shape.batch * shape.queries * shape.heads;
+  division.partial_rows = division.merged_rows * splits;
+}
+
 }  // namespace
 
 int64_t most_seen_keys(const PagedProblem& problem) {
@@ -158,6 +182,16 @@ bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile) 
          (problem.query_offsets && queries % problem.requests == 0 &&
           queries <= problem.requests * kMostDecodeQueries &&
           packed_rows(problem) <= problem.requests * tile.rows);
+}
+
+bool suits_static_schedule(const PagedProblem& problem, kernels::PagedTile tile, int workers) {
+  const int64_t tiles = problem.requests * problem.attention.shape.kv_heads;
+  if (!tile.may_be_static || problem.key_offsets || tiles == 0 || tiles > kMostStaticTiles ||
+      (problem.query_offsets && problem.requests > kMostStaticRequests) ||
+      !likely_one_tile_each(problem, tile))
+    return false;
+  const bool alike = !problem.has_lengths || problem.requests == 1;
+  return most_seen_keys(problem) <= kMostShortKeys || (alike && tiles <= workers);
 }
 
 void fix_splits(PagedProblem& problem, const Settings& settings) {
@@ -183,6 +217,9 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
                             .team_size = 1};
   if (problem.num_splits > 0) {
     bound_fixed_splits(problem, division);
+  } else if (suits_static_schedule(problem, tile, division.workers)) {
+    split_statically(problem, division);
+    return division;
   } else if (!form_teams(problem, bound_by_memory, division)) {
     division.partial_rows =
         tile_rows(problem, tile) * kernels::kMostWavesOfSplits * division.workers;
@@ -239,12 +276,14 @@ kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
       .shortest_split = FastDivmod(shortest_split(problem, division.tile)),
       .totals = workspace.totals,
       .merges_all = problem.unrounded,
-      .stream_k = division.teams > 0,
+      .stream_k = division.teams > 0 || division.static_splits > 0,
       .never_splits = division.never_splits,
       .teams = FastDivmod(teams),
       .team_size = FastDivmod(division.team_size),
       .teams_per_request = FastDivmod(std::max<int64_t>(teams / requests, 1)),
       .requests_per_team = FastDivmod(ceil_div<int64_t>(requests, teams)),
+      .is_static = division.static_splits > 0,
+      .static_splits = FastDivmod(std::max(division.static_splits, 1)),
       .fixed_splits = problem.num_splits,
       .most_split_rows = division.most_split_rows,
       .unsorted = workspace.unsorted,
@@ -338,8 +377,8 @@ std::string PagedKernel::check_as(const PagedVariant& variant, Launches& launche
 const PagedKernel* choose_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
                                 Launches& launches) {
   require_16_bits(problem.attention);
-  const auto ranking = launches.rank<PagedKernel>(problem, sm80::rank_short_paged, sm90::rank_paged,
-                                                  sm80::rank_paged);
+  const auto ranking =
+      launches.rank<PagedKernel>(problem, sm80::rank_decode, sm90::rank_paged, sm80::rank_paged);
   require_writable("out", outputs.out);
   if (outputs.out.size() > 0) return &launches.choose(ranking);
   launches.skip(ranking);

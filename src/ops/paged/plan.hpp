@@ -14,8 +14,9 @@ struct PagedDivision {
   int workers;
   int teams;  // 0 for the dynamic scheduler
   int team_size;
-  bool never_splits;  // with stream-K
-  int abreast = 1;    // in the merge
+  bool never_splits;      // with stream-K
+  int static_splits = 0;  // of each request; 0 unless the schedule is static
+  int abreast = 1;        // in the merge
 
   // The most rows that split requests can have, whatever the lengths.
   int64_t merged_rows;
@@ -25,6 +26,9 @@ struct PagedDivision {
 // Offsets are on the GPU, so these two go by the number of queries. A wrong guess costs only time.
 int64_t most_seen_keys(const PagedProblem& problem);
 bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile);
+
+// Whether the requests are short, or equally long and few enough for all to run at once.
+bool suits_static_schedule(const PagedProblem& problem, kernels::PagedTile tile, int workers);
 
 // Where bits must not depend on the batch, chooses splits from the heads alone.
 void fix_splits(PagedProblem& problem, const Settings& settings);
@@ -63,7 +67,7 @@ void list_paged(KernelList& list, bool fp8);
 
 namespace sm80 {
 // This one stands ahead of all other families.
-void rank_short_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
+void rank_decode(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
 
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
 void list_paged(KernelList& list, bool fp8);

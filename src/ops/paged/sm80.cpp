@@ -8,6 +8,7 @@ namespace truetile::gpu::sm80 {
 namespace {
 
 using kernels::Element;
+using kernels::sm80::DecodeConfig;
 using kernels::sm80::PagedConfig;
 using kernels::sm80::Shape;
 
@@ -26,14 +27,80 @@ constexpr std::array<PagedTiles, 5> kPagedTiles = {{
     {{256, 256, 4, 1, 64, 1}},
 }};
 
-// For many decodes under a short window. A work tile is then all latency, which many CTAs on each
-// SM hide, so this one serves on Hopper too. At dim 128 it would lose there.
-constexpr Shape kShortPagedTile = {64, 64, 2, 1, 32, 2};
-constexpr int kShortCtasAtOnce = 8;
+// As {element, fp8, dim, strips, warps, stages, ctas_per_sm}. Measured on an H200. The first that
+// fits a call serves it, or the next of its kind if that lets more work tiles run at once. Where a
+// thread needs over 128 registers, three warps still let four CTAs share an SM.
+constexpr auto kDecodeTiles = std::to_array<DecodeConfig>({
+    {{}, false, 64, 1, 4, 3, 4},
+    {{}, false, 64, 1, 2, 3, 8},
+    {{}, false, 64, 2, 3, 3, 4},
+    {{}, false, 128, 1, 4, 3, 2},
+    {{}, false, 128, 1, 2, 3, 4},
+    {{}, true, 64, 1, 4, 3, 4},
+    {{}, true, 128, 1, 3, 3, 4},
+});
 
-class Paged final : public PagedKernel {
+// What the two kinds of kernel share.
+class PortablePaged : public PagedKernel {
  public:
-  explicit Paged(const PagedConfig& config) : PagedKernel({dispatch::kPortable}), config(config) {}
+  explicit PortablePaged(const PagedVariant& variant)
+      : PagedKernel({dispatch::kPortable}), variant_(variant) {}
+
+  void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
+              const PagedDivision& division, Launches& launches) const final {
+    const bool biased = modifies_scores(problem.attention, problem.k_scale.constant);
+    launch_and_merge(*this, paged_params(problem, outputs, division, 1, biased, launches), division,
+                     launches);
+  }
+
+  std::string check(Launches& launches, const Kernel* /*beside*/) const final {
+    return first_fault(std::array{false, true}, [&](bool modifies_scores) {
+      PagedVariant variant = variant_;
+      variant.modifies_scores = modifies_scores;
+      return check_as(variant, launches);
+    });
+  }
+
+ private:
+  PagedVariant variant_;
+};
+
+class Decode final : public PortablePaged {
+ public:
+  explicit Decode(const DecodeConfig& config)
+      : PortablePaged({dtype_of(config.element), config.fp8, config.dim, config.dim}),
+        config(config) {}
+
+  KernelSpec spec() const override {
+    return {
+        .name = text("sm80_paged_decode_", short_name(config.element), config.fp8 ? "_e4m3" : "",
+                     "_d", config.dim, "_", config.tile().rows, "x", config.tile().block_keys),
+        .header = "paged/sm80_decode.cuh",
+        .type = text("sm80::PagedDecode<sm80::DecodeConfig", source_of(config), ">"),
+        .params = "PagedParams",
+        .threads = config.warps * kernels::kWarpThreads,
+        .shared_bytes = config.shared_bytes(),
+        .ctas_per_sm = config.ctas_per_sm};
+  }
+
+  PagedDivision divide(const PagedProblem& problem, int sms) const override {
+    return divide_paged(problem, config.tile(), config.tile().rows, true, config.ctas_per_sm * sms);
+  }
+
+  const DecodeConfig config;
+};
+
+const Decode& decode(DecodeConfig config, Element element) {
+  config.element = element;
+  return variant_of<Decode>(config);
+}
+
+class Paged final : public PortablePaged {
+ public:
+  explicit Paged(const PagedConfig& config)
+      : PortablePaged({dtype_of(config.forward.element), config.fp8, config.forward.shape.head_dim,
+                       config.forward.shape.value_dim}),
+        config(config) {}
 
   KernelSpec spec() const override {
     const auto& forward = config.forward;
@@ -47,24 +114,7 @@ class Paged final : public PagedKernel {
   }
 
   PagedDivision divide(const PagedProblem& problem, int sms) const override {
-    const int ctas = config.forward.shape == kShortPagedTile ? kShortCtasAtOnce : kCtasAtOnce;
-    return divide_paged(problem, config.tile(), config.tile().rows, true, ctas * sms);
-  }
-
-  void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
-              const PagedDivision& division, Launches& launches) const override {
-    const bool biased = modifies_scores(problem.attention, problem.k_scale.constant);
-    launch_and_merge(*this, paged_params(problem, outputs, division, 1, biased, launches), division,
-                     launches);
-  }
-
-  std::string check(Launches& launches, const Kernel* /*beside*/) const override {
-    const Shape& shape = config.forward.shape;
-    return first_fault(std::array{false, true}, [&](bool modifies_scores) {
-      return check_as({dtype_of(config.forward.element), config.fp8, shape.head_dim,
-                       shape.value_dim, modifies_scores},
-                      launches);
-    });
+    return divide_paged(problem, config.tile(), config.tile().rows, true, kCtasAtOnce * sms);
   }
 
   const PagedConfig config;
@@ -76,19 +126,29 @@ const Paged& paged(const Shape& shape, Element element, bool fp8) {
 
 }  // namespace
 
-void rank_short_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
+void rank_decode(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
-  constexpr int64_t kMostKeys = 160;
-  constexpr int64_t kFewestTilesPerSm = 5;
-  if (problem.num_splits > 0 ||
-      std::max(shape.head_dim, shape.value_dim) > kShortPagedTile.head_dim ||
-      problem.requests * shape.kv_heads < kFewestTilesPerSm * ranking.target.sms ||
-      most_seen_keys(problem) > kMostKeys ||
-      !likely_one_tile_each(problem, {kShortPagedTile.rows(), kShortPagedTile.block_columns}))
-    return;
-  ranking.add(paged(kShortPagedTile, element_of(problem.attention.dtype),
-                    problem.k.dtype == DType::float8_e4m3fn),
-              "a small tile, for many decodes that see few keys");
+  const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
+  const int64_t tiles = problem.requests * shape.kv_heads;
+  const auto workers = [&](const DecodeConfig* config) {
+    return config->ctas_per_sm * ranking.target.sms;
+  };
+  const auto* best = std::ranges::find_if(kDecodeTiles, [&](const DecodeConfig& config) {
+    return config.fp8 == fp8 && config.dim >= std::max(shape.head_dim, shape.value_dim) &&
+           likely_one_tile_each(problem, config.tile());
+  });
+  if (problem.num_splits > 0 || best == kDecodeTiles.end()) return;
+  if (const auto* const next = best + 1; tiles > workers(best) && next != kDecodeTiles.end() &&
+                                         next->dim == best->dim && next->strips == best->strips)
+    best = next;
+
+  // Widening bounds the other kernels at dim 64, and with many requests. A long prefill among the
+  // decodes would take far longer here, so there must be no room for one.
+  const bool only_decodes = !problem.query_offsets || shape.queries <= problem.requests;
+  const bool widens_faster = fp8 && only_decodes && (best->dim == 64 || tiles > workers(best));
+  if (widens_faster || suits_static_schedule(problem, best->tile(), workers(best)))
+    ranking.add(decode(*best, element_of(problem.attention.dtype)),
+                "decodes, whose keys its warps divide");
 }
 
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
@@ -110,7 +170,10 @@ void list_paged(KernelList& list, bool fp8) {
     for (const Element element : kHalves)
       list.add(paged(usual, element, fp8), paged(decode.value_or(usual), element, fp8));
   }
-  for (const Element element : kHalves) list.add(paged(kShortPagedTile, element, fp8));
+  for (const DecodeConfig& config : kDecodeTiles) {
+    if (config.fp8 == fp8)
+      list.add(decode(config, Element::bfloat16), decode(config, Element::float16));
+  }
 }
 
 }  // namespace truetile::gpu::sm80
