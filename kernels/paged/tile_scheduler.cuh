@@ -310,13 +310,16 @@ class WorkTileFinder {
   static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
   static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
 
-  // A request that has more than one tile after all keeps its workers for all of them.
+  // A request that has more than one tile after all keeps its workers for all of them. It is read
+  // anew for each, since a bad page id marks it as broken.
   TT_DEVICE bool next_static(const PagedBaseParams& params, PagedWorkTile& work) {
     const SchedulePagedParams& schedule = params.schedule;
     const u32 share = schedule.heads.kv_heads.divide(worker());
-    const u32 place = schedule.static_splits.divide(share);
+    const u32 turn = schedule.static_splits.divide(share);
+    // Both gaps come last, so that the requests' workers spread evenly over the SMs.
+    const u32 place = turn > schedule.requests ? 0 : turn + schedule.ragged();
     const u32 splits = schedule.static_splits.value;
-    if (!started_) {
+    if (round_ == 0 || round_ * kTile.rows < rows_of(params, work.request)) {
       PagedRequest request = StreamK::request_at(schedule, place);
       const u32 first_token = schedule.ragged() ? request.first_token : place * schedule.queries;
       request.splits = splits;
@@ -324,16 +327,15 @@ class WorkTileFinder {
       request.first_partial = request.first_merged * splits;
       if (ptx::lane() == place % kWarpThreads) work.request = request;
       __syncwarp();
-      if (blockIdx.x == 0 && !schedule.never_splits) {
-        schedule.totals->merged_rows =
-            (schedule.ragged() ? 1 : schedule.requests) * schedule.queries * schedule.heads.all();
-      }
     }
-    started_ = true;
+    if (blockIdx.x == 0 && !schedule.never_splits) {
+      schedule.totals->merged_rows =
+          (schedule.ragged() ? 1 : schedule.requests) * schedule.queries * schedule.heads.all();
+    }
     const bool found = round_ * kTile.rows < rows_of(params, work.request);
     if (found) {
       describe(params, work, worker() - share * schedule.heads.kv_heads.value, round_++,
-               share - place * splits, [&](u32 split, u32 blocks) {
+               share - turn * splits, [&](u32 split, u32 blocks) {
                  const u32 each = schedule.static_splits.divide(blocks);
                  return split * each + ::min(split, blocks - each * splits);
                });

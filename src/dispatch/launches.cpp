@@ -65,7 +65,8 @@ void Launches::note(const Kernel& kernel, const char* job) {
     plan_->kernel = choice.kernel;
     plan_->reason = choice.reason;
     plan_->two_cta = kernel.traits.two_cta;
-  } else if (std::ranges::count(plan_->helpers, choice.kernel, &KernelChoice::kernel) == 0) {
+  } else if (plan_->kernel != choice.kernel &&
+             std::ranges::count(plan_->helpers, choice.kernel, &KernelChoice::kernel) == 0) {
     plan_->helpers.push_back(std::move(choice));
   }
 }

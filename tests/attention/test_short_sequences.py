@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("dirty_memory")
     [
         (4096, 16, 64, "d64_v64_16x16"),
         (1024, 32, 64, "d64_v64_32x16"),
+        (512, 77, 64, "d64_v64_128x96"),
         (256, 197, 64, "d64_v64_256x64"),
         (1, 700, 64, "d64_v64_128x128"),
         (256, 128, 32, "d32_v32_128x128"),
@@ -50,7 +51,7 @@ def test_packed_with_one_sequence_that_may_be_long(longest):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("dims", [(32, 32), (16, 24), (64, 64), (72, 72), (80, 40)], ids=str)
-@pytest.mark.parametrize("length", [128, 190, 250])
+@pytest.mark.parametrize("length", [77, 128, 190, 250])
 @pytest.mark.parametrize("mask", MASKS)
 def test_many_tiles_of_small_dims(mask, length, dims, dtype):
     qkv = random_qkv("cuda", length, length, batch=33, heads=(8, 4), dims=dims, dtype=dtype)

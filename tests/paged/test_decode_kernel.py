@@ -45,6 +45,20 @@ def test_calls_that_may_be_uneven_or_have_fixed_splits_take_the_general_kernel(r
     assert "decode" not in kernel_of(paged_problem("cpu", requests, **fields))
 
 
+def test_long_decodes_keep_to_a_margin():
+    problem = paged_problem("cpu", [(1, 400)] * 9, **FP8)
+    with tt.config(sm_margin=8):
+        assert "decode" not in kernel_of(problem)
+
+
+def test_rows_without_any_request(device):
+    problem = paged_problem(device, [(1, 400)], heads=(8, 1), margin=2)
+    problem |= {name: problem[name][:0] for name in ("page_table", "kv_lens")}
+    problem["cu_seqlens_q"] = problem["cu_seqlens_q"][:1]
+    assert kernel_of(problem)
+    assert not attend(problem)[0].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [{}, FP8], ids=["16-bit", "e4m3"])
 @pytest.mark.parametrize("dims", [(16, 48), (64, 64), (96, 112), (128, 128)], ids=str)
@@ -73,7 +87,11 @@ def test_a_prefill_that_hides_among_decodes():
     problem["q"] = torch.cat([problem["q"], problem["q"][:3]])
     assert "decode" in kernel_of(problem)
     assert not attend(problem)[0][-3:].any()
-    check_paged(problem)
+    out, _ = check_paged(problem)
+    problem["page_table"][40, 20] = -1  # which only its last 13 queries need
+    spoiled, _ = attend(problem)
+    assert spoiled[107:120].isnan().all()
+    assert torch.equal(spoiled[:100], out[:100])
 
 
 @pytest.mark.gpu

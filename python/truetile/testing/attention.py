@@ -340,7 +340,7 @@ def cases(machine: Machine) -> Iterator[Case]:
     yield from _at(chain(_forward_cases(), backward, _dropout_cases()), dtypes, TUNED_DIMS)
     yield from _at(_few_query_cases(), dtypes, TUNED_DIMS)
     decodes = replace(_MANY_TILES, batch=130, queries=1, keys=40, heads=20, kv_heads=10)
-    four_consumers = replace(_MANY_TILES, queries=197, keys=60, causal=False)
+    four_consumers = replace(_MANY_TILES, batch=9, queries=197, keys=60, causal=False)
     yield from _at([decodes, four_consumers], dtypes, ((64, 64),))
     yield from _at(_both_ways(*_short_cases()), dtypes, SHORT_DIMS)
     # With few tiles two consumers serve, and with many three.

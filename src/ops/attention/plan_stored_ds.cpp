@@ -11,7 +11,7 @@ using kernels::StoredDs;
 
 // dS grows with the square of the length, so these bound what is stored at once.
 constexpr int64_t kMostDsBytesPerQueryByte = 6;
-constexpr int64_t kMostDsBytes = int64_t{1} << 30;
+constexpr int64_t kMostDsBytes = int64_t{1} << 29;
 
 // The dKdV kernel's blocks must start on a core matrix. The dQ kernel reads whole squares, so no
 // key may lie before the band, where a cache may hold anything.

@@ -27,12 +27,13 @@ constexpr int kFewestRowsForPairs = 2048;
 // Which kernels a tile has. Each takes time to compile, so few tiles have all.
 enum class Variants : std::uint8_t { plain, with_clusters, all };
 
-// A tuned shape of the forward kernel. Both thresholds are in keys seen by the average query.
+// A tuned shape of the forward kernel. The thresholds are in keys seen by the average query.
 struct ForwardTile {
   ForwardConfig config;
   Variants variants;
   int best_from_keys = 0;
   int two_cta_from_keys = kNever;
+  int best_up_to_keys = kNever;
 };
 
 // The fused kernel draws dropout's mask once, where two kernels draw it twice.
@@ -59,6 +60,7 @@ constexpr auto kForwardTiles = std::to_array<ForwardTile>({
     {{.head_dim =  32, .value_dim =  32, .block_keys = 128, .q_in_registers = true, .staging_columns = 32}, Variants::plain},
     {{.head_dim =  32, .value_dim =  32, .warpgroups = 3, .block_keys = 128, .staging_columns = 32}, Variants::plain},
     {{.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64}, Variants::plain},
+    {{.head_dim =  64, .value_dim =  64, .block_keys =  96, .q_in_registers = true, .staging_columns = 64}, Variants::plain, 0, kNever, 96},
     {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, Variants::all},
     {{.head_dim =  64, .value_dim =  64, .warpgroups = 4, .block_keys = 64, .stages = 4, .staging_columns = 64}, Variants::plain},
     {{.head_dim =  80, .value_dim =  80, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, Variants::plain},
@@ -358,8 +360,10 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
   const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
   const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
   const ForwardTile& best = *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
-    return std::tuple(tile.variants < wanted || tile.best_from_keys > width, -tile.best_from_keys,
-                      forward_time(tile.config, band, sequences * problem.shape.heads, sms));
+    return std::tuple(
+        tile.variants < wanted || tile.best_from_keys > width || tile.best_up_to_keys < width,
+        -tile.best_from_keys,
+        forward_time(tile.config, band, sequences * problem.shape.heads, sms));
   });
   if (problem.dropout) {
     return ranking.add(forward_with_dropout(best, element), "the tile that has dropout",

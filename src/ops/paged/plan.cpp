@@ -16,12 +16,8 @@ constexpr int64_t kMostStreamKRequests = 256;  // beyond, the scheduler is level
 constexpr int64_t kMostStreamKBlocks = 1 << 30;
 constexpr int64_t kMostKeysOfLevelTeams = 8192;  // beyond, slow SMs cost more than the scheduler
 constexpr int64_t kMostRaggedPartialFloats = 1 << 24;
-constexpr int64_t kMostShortKeys = 320;        // in a request that is not worth splitting
 constexpr int64_t kMostDecodeQueries = 8;      // as in speculation
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
-constexpr int64_t kMostStaticTiles = 1 << 20;
-constexpr int64_t kMostStaticRequests = 1024;  // that are ragged: each worker checks all offsets
-constexpr int64_t kMostStaticSplits = 128;     // which the merge reads in one round trip
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 const AuxiliaryKernel kSchedulePaged({"schedule_paged", "paged/schedule.cuh", "SchedulePaged",
@@ -147,27 +143,6 @@ bool form_teams(const PagedProblem& problem, bool bound_by_memory, PagedDivision
   return true;
 }
 
-void split_statically(const PagedProblem& problem, PagedDivision& division) {
-  const AttentionShape& shape = problem.attention.shape;
-  const int64_t tiles = problem.requests * shape.kv_heads;
-  const int64_t keys = most_seen_keys(problem);
-  // With a 16-bit cache, so few CTAs already keep memory busy.
-  const bool enough = size_of(problem.k.dtype) == 2 && 8 * tiles >= 3 * int64_t{division.workers};
-  const int64_t splits =
-      enough || keys <= kMostShortKeys
-          ? 1
-          : std::clamp<int64_t>(std::min(division.workers / tiles, keys / kOverheadKeys), 1,
-                                kMostStaticSplits);
-  const int64_t places = problem.requests + (problem.query_offsets ? kernels::kGapSequences : 0);
-  division.static_splits = static_cast<int>(splits);
-  division.workers = static_cast<int>(places * splits * shape.kv_heads);
-  division.never_splits = splits == 1 && !problem.unrounded;
-  division.abreast = kernels::abreast_for(splits);
-  if (division.never_splits) return;
-  division.merged_rows = shape.batch * shape.queries * shape.heads;
-  division.partial_rows = division.merged_rows * splits;
-}
-
 }  // namespace
 
 int64_t most_seen_keys(const PagedProblem& problem) {
@@ -179,19 +154,24 @@ int64_t most_seen_keys(const PagedProblem& problem) {
 bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile) {
   const int64_t queries = problem.attention.shape.queries;
   return packed_rows(problem) <= tile.rows ||
-         (problem.query_offsets && queries % problem.requests == 0 &&
+         (problem.query_offsets && problem.requests > 0 && queries % problem.requests == 0 &&
           queries <= problem.requests * kMostDecodeQueries &&
           packed_rows(problem) <= problem.requests * tile.rows);
 }
 
-bool suits_static_schedule(const PagedProblem& problem, kernels::PagedTile tile, int workers) {
-  const int64_t tiles = problem.requests * problem.attention.shape.kv_heads;
-  if (!tile.may_be_static || problem.key_offsets || tiles == 0 || tiles > kMostStaticTiles ||
-      (problem.query_offsets && problem.requests > kMostStaticRequests) ||
-      !likely_one_tile_each(problem, tile))
-    return false;
-  const bool alike = !problem.has_lengths || problem.requests == 1;
-  return most_seen_keys(problem) <= kMostShortKeys || (alike && tiles <= workers);
+PagedDivision divide_statically(const PagedProblem& problem, kernels::PagedTile tile, int splits) {
+  const AttentionShape& shape = problem.attention.shape;
+  const int64_t places = problem.requests + (problem.query_offsets ? kernels::kGapSequences : 0);
+  const bool never_splits = splits == 1 && !problem.unrounded;
+  const int64_t merged_rows = never_splits ? 0 : shape.batch * shape.queries * shape.heads;
+  return {.tile = tile,
+          .workers = static_cast<int>(places * splits * shape.kv_heads),
+          .team_size = 1,
+          .never_splits = never_splits,
+          .static_splits = splits,
+          .abreast = kernels::abreast_for(splits),
+          .merged_rows = merged_rows,
+          .partial_rows = merged_rows * splits};
 }
 
 void fix_splits(PagedProblem& problem, const Settings& settings) {
@@ -217,9 +197,6 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
                             .team_size = 1};
   if (problem.num_splits > 0) {
     bound_fixed_splits(problem, division);
-  } else if (suits_static_schedule(problem, tile, division.workers)) {
-    split_statically(problem, division);
-    return division;
   } else if (!form_teams(problem, bound_by_memory, division)) {
     division.partial_rows =
         tile_rows(problem, tile) * kernels::kMostWavesOfSplits * division.workers;

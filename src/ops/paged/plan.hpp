@@ -23,12 +23,11 @@ struct PagedDivision {
   int64_t partial_rows;
 };
 
+inline constexpr int64_t kMostShortKeys = 320;  // in a request that is not worth splitting
+
 // Offsets are on the GPU, so these two go by the number of queries. A wrong guess costs only time.
 int64_t most_seen_keys(const PagedProblem& problem);
 bool likely_one_tile_each(const PagedProblem& problem, kernels::PagedTile tile);
-
-// Whether the requests are short, or equally long and few enough for all to run at once.
-bool suits_static_schedule(const PagedProblem& problem, kernels::PagedTile tile, int workers);
 
 // Where bits must not depend on the batch, chooses splits from the heads alone.
 void fix_splits(PagedProblem& problem, const Settings& settings);
@@ -38,6 +37,9 @@ void fix_splits(PagedProblem& problem, const Settings& settings);
 // in speed. `ctas` run at once.
 PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile, int decode_rows,
                            bool bound_by_memory, int ctas);
+
+// The same for the static schedule, with so many splits of each request.
+PagedDivision divide_statically(const PagedProblem& problem, kernels::PagedTile tile, int splits);
 
 // What decides a kernel's self-check cases.
 struct PagedVariant {

@@ -34,11 +34,37 @@ constexpr auto kDecodeTiles = std::to_array<DecodeConfig>({
     {{}, false, 64, 1, 4, 3, 4},
     {{}, false, 64, 1, 2, 3, 8},
     {{}, false, 64, 2, 3, 3, 4},
-    {{}, false, 128, 1, 4, 3, 2},
+    {{}, false, 128, 1, 4, 2, 3},
     {{}, false, 128, 1, 2, 3, 4},
     {{}, true, 64, 1, 4, 3, 4},
     {{}, true, 128, 1, 3, 3, 4},
 });
+
+// The splits of each request under the static schedule, or 0 if that does not suit the problem. It
+// suits requests that are short or equally long. An SM's cp.async moves at most 36 GB/s on an H200,
+// so all SMs need about the same load, and enough warps.
+int static_splits(const PagedProblem& problem, const DecodeConfig& config, int sms) {
+  constexpr int64_t kMostTiles = 1 << 20;
+  constexpr int64_t kMostRaggedRequests = 1024;  // each worker checks all their offsets
+  constexpr int64_t kMostSplits = 128;           // which the merge reads in one round trip
+  constexpr int64_t kFewestSplitKeys = 128;
+  const int64_t tiles = problem.requests * problem.attention.shape.kv_heads;
+  const int64_t keys = most_seen_keys(problem);
+  if (problem.num_splits > 0 || problem.key_offsets || tiles == 0 || tiles > kMostTiles ||
+      (problem.query_offsets && problem.requests > kMostRaggedRequests) ||
+      !likely_one_tile_each(problem, config.tile()))
+    return 0;
+  if (keys <= kMostShortKeys) return 1;
+  if (problem.has_lengths && problem.requests > 1) return 0;
+
+  const int64_t ctas_per_sm = config.fp8 ? config.ctas_per_sm : ceil_div(8, config.warps);
+  const int64_t most = std::min(keys / kFewestSplitKeys, kMostSplits);
+  if (tiles * most <= ctas_per_sm * sms) return static_cast<int>(most);
+  const int64_t splits = std::max<int64_t>(ctas_per_sm * sms / tiles, 1);
+  const bool level = 10 * tiles * splits >=
+                     9 * std::max(round_up<int64_t>(tiles * splits, sms), ctas_per_sm * sms);
+  return level ? static_cast<int>(splits) : 0;
+}
 
 // What the two kinds of kernel share.
 class PortablePaged : public PagedKernel {
@@ -84,6 +110,8 @@ class Decode final : public PortablePaged {
   }
 
   PagedDivision divide(const PagedProblem& problem, int sms) const override {
+    if (const int splits = static_splits(problem, config, sms); splits > 0)
+      return divide_statically(problem, config.tile(), splits);
     return divide_paged(problem, config.tile(), config.tile().rows, true, config.ctas_per_sm * sms);
   }
 
@@ -138,6 +166,8 @@ void rank_decode(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
            likely_one_tile_each(problem, config.tile());
   });
   if (problem.num_splits > 0 || best == kDecodeTiles.end()) return;
+  // Its CTAs spread over all SMs, and long ones would hold those that are to stay free.
+  if (ranking.settings.sm_margin > 0 && most_seen_keys(problem) > kMostShortKeys) return;
   if (const auto* const next = best + 1; tiles > workers(best) && next != kDecodeTiles.end() &&
                                          next->dim == best->dim && next->strips == best->strips)
     best = next;
@@ -146,7 +176,7 @@ void rank_decode(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   // decodes would take far longer here, so there must be no room for one.
   const bool only_decodes = !problem.query_offsets || shape.queries <= problem.requests;
   const bool widens_faster = fp8 && only_decodes && (best->dim == 64 || tiles > workers(best));
-  if (widens_faster || suits_static_schedule(problem, best->tile(), workers(best)))
+  if (widens_faster || static_splits(problem, *best, ranking.target.sms) > 0)
     ranking.add(decode(*best, element_of(problem.attention.dtype)),
                 "decodes, whose keys its warps divide");
 }
