@@ -92,7 +92,7 @@ def test_the_portable_kernel_stands_in_when_hoppers_are_wrong(tmp_path):
     report = call(**environment, TRUETILE_2CTA="off")
     assert report["right"]
     assert report["kernel"].startswith("sm80_")
-    assert len(report["warnings"]) == 3
+    assert len(report["warnings"]) == 4  # one for each tile
 
 
 def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
@@ -116,7 +116,7 @@ def test_a_fault_in_earlier_work_disables_no_kernel(tmp_path):
 def test_the_call_raises_when_every_kernel_is_wrong(tmp_path):
     off_by_one = ("keys.end - first_key", "keys.end - first_key + 1")
     report = call(**sabotage(tmp_path, "attention/mask.cuh", *off_by_one))
-    assert report["error"].count("failed its self-check") == 5
+    assert report["error"].count("failed its self-check") == 6
     assert report["kernel"] is None
 
 

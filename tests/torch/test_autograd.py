@@ -1,5 +1,7 @@
 """Backward as a citizen of torch's autograd, and without it."""
 
+import contextvars
+
 import numpy as np
 import pytest
 import torch
@@ -41,14 +43,14 @@ def test_a_second_derivative_is_refused(problem):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(problem, reentrant):
-    expected = differentiate(**problem)
+    # On a GPU the layer is run again on autograd's thread, which plans without our tt.config.
+    expected = contextvars.Context().run(differentiate, **problem)
     dout, qkv = problem.pop("dout"), [problem.pop(name).requires_grad_() for name in "qkv"]
 
     def layer(q, k, v):
         return truetile_attention(q=q, k=k, v=v, **problem)[0]
 
     checkpoint(layer, *qkv, use_reentrant=reentrant).backward(dout)
-    # On a GPU the layer is run again on autograd's thread, which plans without our tt.config.
     for name, leaf in zip("qkv", qkv, strict=True):
         torch.testing.assert_close(leaf.grad, expected[f"d{name}"])
 
