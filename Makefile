@@ -27,7 +27,7 @@ TORCH_TESTS := autograd dtensor flop_counter function_transforms scalars torch_c
 	unusual_tensors writes
 VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
 	$(TORCH_TESTS:%=tests/torch/test_%.py) tests/compat/test_flash_attn_interfaces.py \
-	$(addprefix tests/integrations/test_transformers_,documents.py masks.py) \
+	tests/nn $(addprefix tests/integrations/test_transformers_,documents.py masks.py) \
 	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test check test-core test-python test-sweep test-kernels test-packaging \

@@ -1,5 +1,8 @@
 """Attention and block-scaled GEMM kernels that prove themselves before they serve."""
 
+import importlib
+from types import ModuleType
+
 from truetile import _core
 from truetile._block_scaled import BlockScaled
 from truetile._config import config
@@ -36,3 +39,10 @@ __all__ = [
     "scaled_mm",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`nn` needs torch, which NumPy's users should not have to import."""
+    if name != "nn":
+        raise AttributeError(f"module 'truetile' has no attribute {name!r}")
+    return importlib.import_module("truetile.nn")

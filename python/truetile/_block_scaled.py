@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from truetile import _state_dict
+from truetile import _checkpoints, _state_dict
 from truetile._arrays import Library
 from truetile._dependencies import when_torch_is_imported
 from truetile._dispatch import backend_of
@@ -150,6 +150,11 @@ class BlockScaled:
     def from_state_dict(cls, tensors: Mapping[str, Any], prefix: str = "") -> BlockScaled:
         """Wrap what `state_dict(prefix)` gave in this or an earlier release."""
         return cls(*_state_dict.load(tensors, prefix))
+
+    @classmethod
+    def from_checkpoint(cls, tensors: Mapping[str, Any], prefix: str) -> BlockScaled:
+        """Wrap a weight that ModelOpt, compressed-tensors or gpt-oss stored under `prefix`."""
+        return _checkpoints.load(tensors, prefix, cls)
 
     # Unlike the arrays themselves, whose narrow dtypes torch cannot always pickle or clone.
     def __getstate__(self) -> dict[str, Any]:

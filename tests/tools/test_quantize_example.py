@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import truetile as tt
-from tiny_models import WORDS, save_tiny_model, tiny_model
+from tiny_models import WORDS, save_tiny_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples/quantize_language_model.py"
 BITS = {"16-bit": 16, "mxfp8": 8.25, "mxfp8_e5m2": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
@@ -56,63 +55,8 @@ def test_the_gpu_scores_a_model_as_the_cpu_does(architecture, tmp_path, capsys):
         assert gpu_score == pytest.approx(score, rel=0.1 if inputs == format else 0.01)
 
 
-@pytest.fixture
-def example():
+def test_a_text_that_is_not_utf_8_is_refused(tmp_path):
     pytest.importorskip("transformers")
-    return runpy.run_path(str(EXAMPLE))
-
-
-def small_model(architecture):
-    sizes = {"intermediate_size": 96} if architecture == "llama" else {}
-    return tiny_model(architecture, num_attention_heads=2, **sizes)
-
-
-def weights_of(model, example):
-    return [each.weight for each in model.modules() if isinstance(each, example["QuantizedLinear"])]
-
-
-@torch.no_grad()
-def logits_of(model):
-    return model(torch.arange(20, device=model.device)[None]).logits
-
-
-@pytest.mark.parametrize(
-    ("architecture", "format", "dtype"),
-    [("llama", "nvfp4", torch.bfloat16), ("gpt2", "mxfp8_e5m2", torch.float32)],
-)
-def test_a_quantised_model_is_saved_and_loaded(architecture, format, dtype, example, tmp_path):
-    model, _ = example["quantize_model"](small_model(architecture).to(dtype), format, True)
-    model.generation_config.max_new_tokens = 7
-    model.save_pretrained(tmp_path)
-    loaded = example["load_quantized"](tmp_path)
-    assert (loaded.dtype, loaded.generation_config.max_new_tokens) == (dtype, 7)
-    for ours, theirs in zip(model.buffers(), loaded.buffers(), strict=True):
-        theirs.data = ours  # rotary frequencies, which are not saved, and which `to` has rounded
-    assert torch.equal(logits_of(loaded), logits_of(model))
-    with pytest.raises(RuntimeError, match="mismatch"):
-        example["AutoModelForCausalLM"].from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_quantised_weights_travel_with_the_model_and_leave_the_original(where, example):
-    original = small_model("gpt2")
-    model, _ = example["quantize_model"](original, "nvfp4", False)
-    expected = logits_of(model)
-    assert {weight.device.type for weight in weights_of(model.to(where), example)} == {where}
-    assert {parameter.device.type for parameter in original.parameters()} == {"cpu"}
-    if where == "cuda":
-        assert (logits_of(model).cpu() - expected).norm() < 0.02 * expected.norm()
-
-
-def test_a_change_of_dtype_leaves_quantised_weights_as_they_are(example):
-    model, _ = example["quantize_model"](small_model("gpt2"), "nvfp4", False)
-    before = [tt.dequantize(weight, "float32") for weight in weights_of(model, example)]
-    after = [tt.dequantize(weight, "float32") for weight in weights_of(model.half(), example)]
-    assert len(after) == 8
-    assert all(map(torch.equal, before, after))
-
-
-def test_a_text_that_is_not_utf_8_is_refused(example, tmp_path):
     (tmp_path / "text").write_text("caf\xe9", encoding="latin-1")
     with pytest.raises(SystemExit, match="not UTF-8"):
-        example["read_text"](tmp_path / "text")
+        runpy.run_path(str(EXAMPLE))["read_text"](tmp_path / "text")

@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch.compiler import is_compiling
 
+from truetile.integrations import quantizer  # noqa: F401  (which registers itself too)
 from truetile.integrations._documents import (
     require_one_cached_document,
     split_at_offsets,

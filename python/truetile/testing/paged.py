@@ -320,8 +320,8 @@ def _every_kernel(dtypes: tuple[str, ...]) -> Iterator[PagedCase]:
         )
     windowed = PagedCase(1, 0, 0, 40, 40, 64, 64, window=(127, None), sinks=True)
     for dtype, fp8, dim in product(dtypes, (False, True), (64, 128)):  # the kernel for decodes
-        scales = "heads" if fp8 else None
-        scaled = replace(windowed, dtype=dtype, head_dim=dim, value_dim=dim, fp8_scales=scales)
+        sized = replace(windowed, dtype=dtype, head_dim=dim, value_dim=dim)
+        scaled = replace(sized, fp8_scales="heads" if fp8 else None)
         yield scaled.serve([(2, 5 * request) for request in range(40)])
         yield replace(scaled, kv_heads=5, window=(None, None), alibi=True).serve([(2, 3001)])
         yield replace(scaled, kv_heads=5).serve([(4, 300), (4, 3), (4, 131)])
