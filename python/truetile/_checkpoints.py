@@ -57,9 +57,9 @@ def _parts(found: dict[str, Any]) -> Parts:
     data, scales, *global_scale = found.values()
     if global_scale and _dtype(data) in _FP4 and _dtype(scales) == "float8_e4m3fn":
         return Parts(data, scales, "nvfp4", False, _multiplier(keys[-1], global_scale[0]))
-    if not global_scale and _dtype(scales) in _E8M0:
-        if format := "mxfp4" if _dtype(data) in _FP4 else _MXFP8.get(_dtype(data)):
-            return Parts(data, scales, format, False, None)
+    mx_format = "mxfp4" if _dtype(data) in _FP4 else _MXFP8.get(_dtype(data))
+    if mx_format and not global_scale and _dtype(scales) in _E8M0:
+        return Parts(data, scales, mx_format, False, None)
     if _dtype(data) in _MXFP8 and _dtype(scales) in _FLOATS:
         raise Unsupported("that is FP8 with floating-point scales, which truetile does not have")
     raise InvalidArgument("the dtypes of MXFP8, MXFP4 and NVFP4 are accepted")

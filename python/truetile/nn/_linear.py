@@ -109,7 +109,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             raise InvalidArgument(
                 f"bias is {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}; float16, "
                 f"bfloat16 or float32 of shape ({self.out_features},) on {self.codes.device} "
- "is accepted"
+                "is accepted"
             )
 
     def _global_scale(self) -> Tensor | None:
