@@ -53,6 +53,11 @@ def test_any_leading_axes(device, shape):
     assert_near(layer(x), x.float() @ values_of(layer).T + layer.bias)
 
 
+def test_vmap(device):
+    layer, x = layer_of(device), inputs(device, 3, 2)
+    assert_near(torch.vmap(layer)(x), layer(x).float())
+
+
 def test_autocast_chooses_the_dtype(device):
     with torch.autocast(device, torch.float16):
         assert layer_of(device)(inputs(device, 2, dtype=torch.float32)).dtype == torch.float16
@@ -92,7 +97,7 @@ def test_it_compiles_to_one_graph(device, activations):
 @in_each_format
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_dict_goes_through_safetensors(device, assign, format):
-    source, x = layer_of(device, format), inputs(device, 4)
+    source, x = layer_of(device, format, activation_format=format), inputs(device, 4)
     target = layer_of(device, format)
     address = target.weight.data.data_ptr()
     state = load(save(source.state_dict()))

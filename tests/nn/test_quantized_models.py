@@ -37,7 +37,8 @@ def test_a_lone_layer_keeps_its_hooks_its_mode_and_its_bias():
         layer.bias,
         tt.dequantize(tt.quantize(layer.weight.detach(), "mxfp4"), "float32"),
     )
-    layer.register_forward_hook(lambda *_: calls.append(1))
+    layer.register_buffer("note", torch.tensor(1))
+    layer.register_forward_hook(lambda module, *_: calls.append(module.note.item()))
     tt.nn.quantize_(layer, "mxfp4")
     torch.testing.assert_close(layer(torch.eye(64)), expected.T + bias)
     assert (calls, layer.training, layer.weight.dtype) == ([1], False, torch.float32)
@@ -51,7 +52,7 @@ def test_a_lone_layer_keeps_its_hooks_its_mode_and_its_bias():
         ({"activation_format": "nvfp4"}, "activation_format"),
         ({"skip": ["0", "typo"]}, "skip"),
         ({"skip": "*"}, "model"),
-        ({}, "model's layer '1'"),
+        ({}, "model's 1.weight"),
     ],
 )
 def test_a_refusal_changes_nothing(arguments, name):
@@ -88,12 +89,62 @@ def test_a_checkpoint_that_does_not_say_it_is_quantised_is_not_misread(tmp_path)
         type(model).from_pretrained(tmp_path)
 
 
-def test_formats_may_be_mixed_but_not_options(tmp_path):
+def test_each_layer_keeps_its_format_and_options(tmp_path):
     model = tt.nn.quantize_(language_model(), "mxfp8", skip="*.mlp")
-    with pytest.raises(tt.InvalidArgument, match="same activation_format"):
-        tt.nn.quantize_(model, "mxfp4", activation_format="mxfp8")
-    tt.nn.quantize_(model, "mxfp4").save_pretrained(tmp_path)
+    tt.nn.quantize_(model, "mxfp4", activation_format="mxfp4").save_pretrained(tmp_path)
     assert torch.equal(logits_of(type(model).from_pretrained(tmp_path)), logits_of(model))
+
+
+def test_a_model_whose_checkpoints_have_former_names(tmp_path):
+    sizes = {"num_attention_heads": 2, "intermediate_size": 96, "image_size": 32}
+    model = tt.nn.quantize_(tiny_model("vit", "AutoModel", **sizes), "nvfp4")
+    model.save_pretrained(tmp_path)
+    image = torch.randn(1, 3, 32, 32)
+    assert torch.equal(type(model).from_pretrained(tmp_path)(image)[0], model(image)[0])
+
+
+def test_a_model_that_shares_its_config_still_opens(tmp_path):
+    model = language_model()
+    plain = type(model)(model.config).eval()
+    tt.nn.quantize_(model, "nvfp4")
+    plain.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(type(plain).from_pretrained(tmp_path)), logits_of(plain))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "task", "settings", "left"),
+    [
+        ("bert", "SequenceClassification", {"num_attention_heads": 2}, ("classifier", "pooler")),
+        ("t5", "Seq2SeqLM", {}, (".wo", "lm_head")),
+        ("mamba", "CausalLM", {"time_step_rank": 32}, ("dt_proj",)),
+    ],
+)
+def test_delicate_layers_stay(architecture, task, settings, left):
+    model = tt.nn.quantize_(tiny_model(architecture, f"AutoModelFor{task}", **settings), "mxfp8")
+    assert not [name for name in quantized_names(model) if any(part in name for part in left)]
+
+
+def test_adapters_stay_trainable():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(language_model(), peft.LoraConfig(r=32, target_modules=["q_proj"]))
+    trainable, _ = model.get_nb_trainable_parameters()
+    assert len(quantized_names(tt.nn.quantize_(model, "nvfp4"))) == 14
+    assert model.get_nb_trainable_parameters()[0] == trainable
+
+
+def test_code_that_takes_the_weight_for_a_tensor_is_told_what_to_do():
+    weight, x = tt.nn.quantize_(nn.Linear(32, 32), "mxfp8").weight, torch.ones(32)
+    for use in (lambda: weight @ x, lambda: nn.functional.linear(x, weight), lambda: weight.T):
+        with pytest.raises((tt.Unsupported, AttributeError), match="`skip`"):
+            use()
+
+
+def test_torchs_encoder_layer_goes_without_its_fast_path():
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval()
+    x = torch.randn(2, 5, 64)
+    with torch.no_grad():
+        expected = layer(x)
+        assert (tt.nn.quantize_(layer, "mxfp8")(x) - expected).norm() < 0.02 * expected.norm()
 
 
 def test_lora_trains_on_it(device):

@@ -17,7 +17,7 @@ from truetile._block_scaled import BlockScaled
 from truetile._checkpoints import WEIGHT_KEYS
 from truetile.errors import InvalidArgument, Unsupported
 from truetile.integrations._models import NAME
-from truetile.nn._linear import STORED, Linear, turn_into_linear
+from truetile.nn._linear import STORED, Linear, stored_options, turn_into_linear
 
 OTHER_METHODS = ("compressed-tensors", "modelopt")
 
@@ -28,7 +28,7 @@ _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @auto.register_quantization_config(NAME)
 class TruetileConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """The options of every layer, as in truetile.nn.Linear. The checkpoint tells their formats."""
+    """Options for the layers of another library's checkpoint, as in truetile.nn.Linear."""
 
     def __init__(self, activation_format: str | None = None, fast: bool = False) -> None:
         self.quant_method, self.activation_format, self.fast = NAME, activation_format, fast
@@ -48,7 +48,7 @@ class _Landing(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, layer: Any, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__()
         self.like = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        self.bias = layer.bias
+        self.register_parameter("bias", layer.bias)
         self.quantized = torch.nn.Module()
         for key, tensor in tensors.items():
             owner = self.quantized if key.startswith(STORED) else self
@@ -58,17 +58,19 @@ class _Landing(torch.nn.Module):  # type: ignore[misc]
         tensors = {f"{name}.{key}": tensor for key, tensor in self.named_buffers()}
         if f"{name}.{STORED}version" in tensors:
             weight = BlockScaled.from_state_dict(tensors, f"{name}.{STORED}")
+            options = stored_options(tensors, f"{name}.")
         else:
+            options = {"activation_format": config.activation_format, "fast": config.fast}
             weight = BlockScaled.from_checkpoint(tensors, f"{name}.")
         if weight.shape != self.like.shape:
             raise InvalidArgument(
                 f"the checkpoint has {weight!r} for {name!r}, where the model needs the shape "
                 f"{tuple(self.like.shape)}"
             )
-        layer = Linear(
-            weight, self.bias, activation_format=config.activation_format, fast=config.fast
-        )
-        turn_into_linear(self, layer, self.like.dtype)
+        dtype = self.like.dtype
+        self._buffers.clear()
+        del self.quantized, self.like
+        turn_into_linear(self, Linear(weight, self.bias, **options), dtype)
 
 
 def _quantized_layers(files: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
@@ -103,7 +105,7 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
     ) -> None:
         layers = _quantized_layers(checkpoint_files or ())
-        if not layers:
+        if not layers and not self.pre_quantized:
             raise InvalidArgument(
                 "the checkpoint's files have no quantised weight; load it without a "
                 "quantization_config, and call truetile.nn.quantize_"
@@ -115,7 +117,8 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
             if type(modules[own]) not in (torch.nn.Linear, Conv1D):
                 raise Unsupported(
                     f"the checkpoint quantises {name!r}, and {type(model).__name__} has no plain "
-                    "linear layer of that name; experts and embeddings are not accepted"
+                    "linear layer of that name; experts, embeddings, and layers that the model "
+                    "renames or lacks are not accepted"
                 )
             known = (*WEIGHT_KEYS, *_UNUSED)
             if unknown := [
@@ -134,6 +137,7 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
                         f"device_map offloads {name!r}; quantised layers must stay on their device"
                     )
                 module.become_linear(name, self.quantization_config)
+        mark_as_quantized(model)
         return model
 
 
@@ -147,17 +151,9 @@ def open_checkpoints_of(*methods: str) -> None:
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = TruetileConfig
 
 
-def mark_as_quantized(models: Sequence[Any], activation_format: str | None, fast: bool) -> None:
-    """So that `save_pretrained` records how to open them."""
-    config = TruetileConfig(activation_format, fast)
-    for model in models:
-        earlier = getattr(model.config, "quantization_config", None) or config
-        if dict(earlier) != dict(config):
-            raise InvalidArgument(
-                f"model has the quantization_config {dict(earlier)}; a checkpoint records only "
-                "one, so the same activation_format and fast are accepted"
-            )
-    for model in models:
-        model.config.quantization_config = config
-        model.hf_quantizer, model.is_quantized = TruetileQuantizer(config), True
-        model.quantization_method = NAME
+def mark_as_quantized(model: Any) -> None:
+    """So that `save_pretrained` records how to open it."""
+    model.config.quantization_config = config = TruetileConfig()
+    model.hf_quantizer, model.is_quantized = TruetileQuantizer(config), True
+    model.quantization_method = NAME
+    model._weight_conversions = []  # or its layers would be saved under their former names

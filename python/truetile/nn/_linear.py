@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import json
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from truetile._formats import PACKING, Parts
 from truetile._ops.gemm import scaled_mm
 from truetile._ops.quantize import dequantize, quantize
 from truetile._values import to_flag
-from truetile.errors import InvalidArgument
+from truetile.errors import InvalidArgument, Unsupported
 
 STORED = "quantized."  # the prefix of the weight's stored form in a layer's state dict
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -33,12 +35,37 @@ def check_formats(format: object, activation_format: object) -> None:
         )
 
 
+def stored_options(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Any]:
+    """A layer's activation_format and fast, which its state dict holds as JSON."""
+    key = f"{prefix}{STORED}options"
+    try:
+        options = json.loads(bytes(tensors[key].tolist()))
+        return {name: options[name] for name in ("activation_format", "fast")}
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"{key!r} is missing or damaged ({error!r})") from None
+
+
+_NO_TENSOR = (
+    "the weight of a truetile.nn.Linear is a BlockScaled, not a tensor; if a module uses its "
+    "layer's weight directly, name that layer in the `skip` of quantize_"
+)
+
+
 class Weight(BlockScaled):
     """Model code and LoRA libraries ask a layer's weight for the dtype of the layer's inputs."""
 
     __slots__ = ("dtype",)
     dtype: torch.dtype
     requires_grad = False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name}: {_NO_TENSOR}")
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(_NO_TENSOR)
+
+    __matmul__ = __torch_function__
 
     def __reduce__(self) -> tuple[Any, ...]:
         *parts, scale = self._parts  # torch cannot save the layer's bits and a float view of them
@@ -137,10 +164,11 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             x = x.to(torch.get_autocast_dtype(x.device.type))
         rows, bias = x.reshape(math.prod(x.shape[:-1]), self.in_features), self.bias
         trains = rows.requires_grad or (bias is not None and bias.requires_grad)
-        out = (_Product.apply if trains and torch.is_grad_enabled() else _Product.forward)(
-            *(rows, bias, self.codes, self.scale_codes, self._global_scale()),
-            *(self.format, self.activation_format, self.fast),
-        )
+        weight = self.codes, self.scale_codes, self._global_scale(), self.format
+        if trains and torch.is_grad_enabled():
+            out = _Product.apply(rows, bias, *weight, self.activation_format, self.fast)
+        else:
+            out = _multiply(rows, bias, *weight, self.activation_format, self.fast)
         return out.reshape(*x.shape[:-1], self.out_features)
 
     def shard(self, rank: int, ranks: int, *, along: str) -> Linear:
@@ -183,6 +211,10 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         state.update(self.weight.state_dict(prefix + STORED))
+        options = json.dumps({"activation_format": self.activation_format, "fast": self.fast})
+        state[f"{prefix}{STORED}options"] = torch.tensor(
+            [*options.encode()], dtype=torch.uint8, device="cpu"
+        )
         # Loaders refuse a weight of the wrong shape, but some make up one that is missing.
         state[prefix + "weight"] = torch.tensor(math.nan, dtype=self.like_inputs.dtype)
 
@@ -201,7 +233,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         if stored:
             try:
                 weight = BlockScaled.from_state_dict(stored, prefix + STORED)
-                self._load(weight, metadata.get("assign_to_params_buffers", False))
+                loaded = Linear(weight, **stored_options(stored, prefix))
+                self._load(loaded, metadata.get("assign_to_params_buffers", False))
             except InvalidArgument as error:
                 errors.append(f"{prefix}weight: {error}")
         elif unquantized is not None:
@@ -210,52 +243,60 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             missing.append(prefix + "weight")
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
-    def _load(self, weight: BlockScaled, assign: bool) -> None:
-        own, weight = self.weight, weight.to_linear()
+    def _load(self, loaded: Linear, assign: bool) -> None:
+        own, weight = self.weight, loaded.weight
         if (weight.shape, weight.format) != (own.shape, own.format):
             raise InvalidArgument(f"it is {weight!r}, where the layer has {own!r}")
+        self.activation_format, self.fast = loaded.activation_format, loaded.fast
         if assign:
             self._hold(weight)
             self.like_inputs = self.codes.new_empty(0, dtype=own.dtype)
             return
         # In place, as CUDA graphs expect.
-        self.codes.copy_(weight.data.view(torch.uint8).flatten(1))
-        self.scale_codes.copy_(weight.scales.view(torch.uint8))
-        scale = weight.global_scale
+        self.codes.copy_(loaded.codes)
+        self.scale_codes.copy_(loaded.scale_codes)
         if own.global_scale is not None:
-            own.global_scale[...] = 1 if scale is None else scale
-        elif scale is not None:
-            self.global_scale_bits = scale.to(own.device, copy=True).view(torch.int32)
+            own.global_scale[...] = 1 if weight.global_scale is None else weight.global_scale
+        elif loaded.global_scale_bits is not None:
+            self.global_scale_bits = loaded.global_scale_bits.to(own.device)
 
 
 def turn_into_linear(layer: torch.nn.Module, quantized: Linear, dtype: torch.dtype) -> None:
     """In place, so that the layer keeps its hooks, and all modules that share it see the change."""
-    kept = ("training", *(name for name in vars(layer) if "hook" in name))
-    state = vars(quantized) | {name: getattr(layer, name) for name in kept}
+    layer._parameters.pop("weight", None)
+    layer.__class__ = Linear
+    for name in ("in_features", "out_features", "format", "activation_format", "fast"):
+        setattr(layer, name, getattr(quantized, name))
+    for name, buffer in quantized._buffers.items():
+        layer.register_buffer(name, buffer, persistent=False)
+    layer.like_inputs = layer.like_inputs.to(dtype)
     if hasattr(layer, "_old_forward"):  # Accelerate's wrapper, which moves inputs between devices
-        state |= {"forward": layer.forward, "_old_forward": Linear.forward.__get__(layer)}
-    layer.__class__, layer.__dict__ = Linear, state
-    layer.like_inputs = quantized.like_inputs.to(dtype)
+        layer._old_forward = Linear.forward.__get__(layer)
+
+
+def _multiply(
+    x: Tensor,
+    bias: Tensor | None,
+    codes: Tensor,
+    scale_codes: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    activation_format: str | None,
+    fast: bool,
+) -> Tensor:
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():  # as torch 2.5 leaves it
+        x, bias = x.detach(), None if bias is None else bias.detach()
+    weight = unchecked(Parts(codes, scale_codes, format, False, global_scale), True)
+    if activation_format is not None:
+        a = quantize(x, activation_format)
+    else:
+        a = x.bfloat16() if x.dtype == torch.float32 else x
+    return scaled_mm(a, weight, bias=bias, out_dtype=x.dtype, fast=fast)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(
-        x: Tensor,
-        bias: Tensor | None,
-        codes: Tensor,
-        scale_codes: Tensor,
-        global_scale: Tensor | None,
-        format: str,
-        activation_format: str | None,
-        fast: bool,
-    ) -> Tensor:
-        weight = unchecked(Parts(codes, scale_codes, format, False, global_scale), True)
-        if activation_format is not None:
-            a = quantize(x, activation_format)
-        else:
-            a = x.bfloat16() if x.dtype == torch.float32 else x
-        return scaled_mm(a, weight, bias=bias, out_dtype=x.dtype, fast=fast)
+    generate_vmap_rule = True
+    forward = staticmethod(_multiply)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

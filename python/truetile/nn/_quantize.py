@@ -22,8 +22,8 @@ def quantize_(
 ) -> torch.nn.Module:
     """Turn the model's linear layers into truetile.nn.Linear, in place, and return the model.
 
-    These stay as they are: subclasses of torch.nn.Linear, layers that share their weight, those
-    whose K scaled_mm does not take, and the output layer of a Transformers model.
+    Subclasses of torch.nn.Linear stay as they are. So do layers that share their weight, those
+    whose K scaled_mm does not take, PEFT's adapters, and a Transformers model's heads and routers.
 
     Args:
         format: Of the weights, as in `quantize`.
@@ -40,26 +40,34 @@ def quantize_(
         "fast": to_flag("fast", fast),
     }
     left = _skipped(model, [skip] if isinstance(skip, str) else skip)
-    layers = dict(_convertible(model, left, depth_unit(format, activation_format)))
+    unit = depth_unit(format, activation_format)
+    layers = dict(_convertible(model, left | set(_delicate(model)), unit))
     if not layers:
-        raise InvalidArgument("model has no linear layer that can be quantised")
+        raise InvalidArgument(
+            f"model has no layer to quantise; plain torch.nn.Linear layers are accepted, whose "
+            f"in_features are a multiple of {unit}"
+        )
     for name, layer in layers.items():
-        _check_weight(name, layer.weight)
+        for part in ("weight", "bias"):
+            _check_parameter(f"{name}.{part}", getattr(layer, part))
     if pretrained := _transformers_models(model):
         from truetile.integrations.quantizer import mark_as_quantized
 
-        mark_as_quantized(pretrained, **options)
+        for each in pretrained:
+            mark_as_quantized(each)
     for layer in layers.values():
         quantized = Linear(quantize(_weight_of(layer), format), layer.bias, **options)
         turn_into_linear(layer, quantized, layer.weight.dtype)
     return model
 
 
-def _check_weight(name: str, weight: torch.Tensor) -> None:
-    if type(weight) is not torch.nn.Parameter or weight.dtype not in FLOATS or weight.is_meta:
+def _check_parameter(name: str, tensor: torch.Tensor | None) -> None:
+    if tensor is None:
+        return
+    if type(tensor) is not torch.nn.Parameter or tensor.dtype not in FLOATS or tensor.is_meta:
         raise InvalidArgument(
-            f"model's layer {name!r} has a {type(weight).__name__} of {weight.dtype} on "
-            f"{weight.device}; a plain float16, bfloat16 or float32 weight in memory is accepted"
+            f"model's {name} is a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}; "
+            "plain float16, bfloat16 and float32 parameters in memory are accepted"
         )
 
 
@@ -78,7 +86,7 @@ def _weight_of(layer: torch.nn.Module) -> torch.Tensor:
 
 
 def _skipped(model: torch.nn.Module, patterns: Iterable[str]) -> set[torch.nn.Module]:
-    left = {each.get_output_embeddings() for each in _transformers_models(model)}
+    left: set[torch.nn.Module] = set()
     named = [*model.named_modules(remove_duplicate=False)]
     for pattern in patterns:
         found = [
@@ -90,6 +98,25 @@ def _skipped(model: torch.nn.Module, patterns: Iterable[str]) -> set[torch.nn.Mo
             )
         left.update(inner for module in found for inner in module.modules())
     return left
+
+
+def _delicate(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """What is still to be trained, needs its precision, or has its weight read by its owner."""
+    for module in model.modules():
+        for name in (*getattr(module, "adapter_layer_names", ()), "modules_to_save"):
+            if isinstance(adapters := getattr(module, name, None), torch.nn.Module):
+                yield from adapters.modules()
+    for pretrained in _transformers_models(model):
+        yield pretrained.get_output_embeddings()
+        yield from set(pretrained.modules()) - set(pretrained.base_model.modules())
+        names = [
+            *("gate", "router", "pooler", "dt_proj"),
+            *(pretrained._keep_in_fp32_modules or ()),
+            *(pretrained._keep_in_fp32_modules_strict or ()),
+        ]
+        for path, module in pretrained.named_modules():
+            if any(f".{name}." in f".{path}." for name in names):
+                yield module
 
 
 def _convertible(
