@@ -136,6 +136,7 @@ def test_the_portable_kernel_serves_on_hopper_when_no_other_is_left(fake_gpu):
     assert (report["errors"], report["launch"][0]) == ([], portable)
     assert [warning.split()[1] for warning in report["warnings"]] == [
         KERNEL.replace("192x128", "128x128"),
+        KERNEL.replace("192x128", "128x96"),
         KERNEL,
         KERNEL.replace("192x128", "256x64"),
     ]
