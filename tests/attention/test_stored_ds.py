@@ -30,7 +30,7 @@ def test_scratch_is_bounded_by_the_queries(batch, length, options):
     plan, query_bytes = plan_of(batch, length, length, **options)
     statistics = 8 * (batch * length * 16 + 1)
     assert stores(plan)
-    assert plan.scratch_bytes <= min(6 * query_bytes, 2**29) + statistics
+    assert plan.scratch_bytes <= min(6 * query_bytes, 520 * 2**20) + statistics
     assert plan.kernel not in plan.helpers
 
 

@@ -121,7 +121,7 @@ class Backward {
     const AttentionShape& shape = problem_.shape;
     const AttentionGradients& gradients = tensors_.gradients;
     const int group = static_cast<int>(split_.group);
-    auto [ds, per_round] = ds_rounds(problem_, dkdv, launches_).value();
+    auto [ds, per_round] = ds_rounds(problem_, dkdv, launches_);
     ds.data = static_cast<kernels::u8*>(launches_.scratch(
         int64_t{per_round} * group * ds.head_squares * kernels::StoredDs::kSquareBytes));
     prepare();
@@ -379,7 +379,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
     launches.skip(ranking);
   }
   const auto rank_dq_from_ds = [&](auto& ranking, const AttentionProblem& /*problem*/) {
-    if (dkdv != nullptr && ds_rounds(problem, *dkdv, launches))
+    if (dkdv != nullptr && ds_rounds(problem, *dkdv, launches).kv_heads > 0)
       sm90::rank_dq_from_ds(ranking, problem);
   };
   if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq)) {

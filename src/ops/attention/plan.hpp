@@ -205,12 +205,11 @@ class BackwardKernel : public Kernel {
 // With stored dS, the two backward kernels take turns on so many KV heads at a time.
 struct DsRounds {
   kernels::StoredDs layout;
-  int kv_heads;
+  int kv_heads = 0;  // 0 if dS cannot be stored, or that does not pay
 };
 
-// None if dS cannot be stored, or that does not pay.
-std::optional<DsRounds> ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
-                                  const Launches& launches);
+DsRounds ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
+                   const Launches& launches);
 
 // Each family adds its kernels. Those for dK and dV may give dQ too; if not, a dQ kernel follows.
 namespace sm90 {

@@ -11,7 +11,7 @@ using kernels::StoredDs;
 
 // dS grows with the square of the length, so these bound what is stored at once.
 constexpr int64_t kMostDsBytesPerQueryByte = 6;
-constexpr int64_t kMostDsBytes = int64_t{1} << 29;
+constexpr int64_t kMostDsBytes = 520 << 20;  // two causal heads of 16384, which level out
 
 // The dKdV kernel's blocks must start on a core matrix. The dQ kernel reads whole squares, so no
 // key may lie before the band, where a cache may hold anything.
@@ -39,8 +39,8 @@ std::pair<StoredDs, int64_t> tightest_layout(const kernels::Band& by_keys) {
 
 }  // namespace
 
-std::optional<DsRounds> ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
-                                  const Launches& launches) {
+DsRounds ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
+                   const Launches& launches) {
   if (!dkdv.role.can_store_ds || problem.packed || !fits_squares(problem.band)) return {};
   const AttentionShape& shape = problem.shape;
   auto [layout, head_squares] = tightest_layout(problem.band.transposed());
@@ -74,7 +74,7 @@ std::optional<DsRounds> ds_rounds(const AttentionProblem& problem, const Backwar
   };
   double least = std::max(dkdv_time(kv_heads),
                           (1 + kOrdinaryDq) * static_cast<double>(kv_heads) * waves_per_head);
-  std::optional<DsRounds> best;
+  DsRounds best;
   constexpr int64_t kTries = 8;
   for (int64_t heads = most; heads > std::max<int64_t>(most - kTries, 0); --heads) {
     const int64_t whole_rounds = kv_heads / heads;
