@@ -25,10 +25,10 @@ _FP4 = ("uint8", "float4_e2m1fn_x2")
 _E8M0 = ("uint8", "float8_e8m0fnu")
 _MXFP8 = {"float8_e4m3fn": "mxfp8", "float8_e5m2": "mxfp8_e5m2"}
 _FLOATS = ("float32", "bfloat16", "float16")
+_FLOAT_SCALES = "that is FP8 with floating-point scales, which truetile does not have"
 
 _MX_LAYOUTS = {
     ("weight", "weight_scale"),
-    ("weight", "weight_scale_inv"),
     ("weight_packed", "weight_scale"),
     ("blocks", "scales"),
 }
@@ -50,6 +50,8 @@ def load(tensors: Mapping[str, Any], prefix: str, make: Callable[..., Made]) -> 
 
 def _parts(found: dict[str, Any]) -> Parts:
     keys = tuple(found)
+    if keys == ("weight", "weight_scale_inv"):
+        raise Unsupported(_FLOAT_SCALES)
     if keys not in _MX_LAYOUTS | _NVFP4_LAYOUTS:
         raise InvalidArgument(
             "the layouts of ModelOpt, compressed-tensors and gpt-oss are accepted"
@@ -61,7 +63,7 @@ def _parts(found: dict[str, Any]) -> Parts:
     if mx_format and not global_scale and _dtype(scales) in _E8M0:
         return Parts(data, scales, mx_format, False, None)
     if _dtype(data) in _MXFP8 and _dtype(scales) in _FLOATS:
-        raise Unsupported("that is FP8 with floating-point scales, which truetile does not have")
+        raise Unsupported(_FLOAT_SCALES)
     raise InvalidArgument("the dtypes of MXFP8, MXFP4 and NVFP4 are accepted")
 
 

@@ -111,10 +111,18 @@ def test_other_layouts_are_refused_with_their_keys(tensors, complaint):
         tt.BlockScaled.from_checkpoint(under("up.", tensors) | {"other.weight": 0}, "up.")
 
 
-def test_fp8_with_float_scales_is_not_taken_for_mxfp8():
+@pytest.mark.parametrize(
+    ("key", "dtype"),
+    [
+        ("weight_scale", torch.float32),
+        ("weight_scale_inv", torch.float32),
+        ("weight_scale_inv", torch.uint8),
+    ],
+)
+def test_fp8_with_float_scales_is_not_taken_for_mxfp8(key, dtype):
     tensors = {
         "weight": zeros(1, 32, dtype=torch.float8_e4m3fn),
-        "weight_scale_inv": torch.ones(1, 1),
+        key: torch.ones(1, 1, dtype=dtype),
     }
     with pytest.raises(tt.Unsupported, match="floating-point scales"):
         tt.BlockScaled.from_checkpoint(tensors, "")

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from transformers.modeling_utils import load_state_dict
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -17,7 +16,14 @@ from truetile._block_scaled import BlockScaled
 from truetile._checkpoints import WEIGHT_KEYS
 from truetile.errors import InvalidArgument, Unsupported
 from truetile.integrations._models import NAME
-from truetile.nn._linear import STORED, Linear, stored_options, turn_into_linear
+from truetile.nn._linear import (
+    STORED,
+    Linear,
+    is_plain,
+    stored_options,
+    turn_into_linear,
+    weight_of,
+)
 
 OTHER_METHODS = ("compressed-tensors", "modelopt")
 
@@ -47,7 +53,7 @@ class _Landing(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, layer: Any, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__()
-        self.like = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
+        self.like = weight_of(layer)
         self.register_parameter("bias", layer.bias)
         self.quantized = torch.nn.Module()
         for key, tensor in tensors.items():
@@ -114,7 +120,7 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
         for name, tensors in layers.items():
             names = (name, f"{base}.{name}", name.removeprefix(f"{base}."))
             own = next((each for each in names if each in modules), "")
-            if type(modules[own]) not in (torch.nn.Linear, Conv1D):
+            if not is_plain(modules[own]):
                 raise Unsupported(
                     f"the checkpoint quantises {name!r}, and {type(model).__name__} has no plain "
                     "linear layer of that name; experts, embeddings, and layers that the model "

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -259,6 +260,17 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             own.global_scale[...] = 1 if weight.global_scale is None else weight.global_scale
         elif loaded.global_scale_bits is not None:
             self.global_scale_bits = loaded.global_scale_bits.to(own.device)
+
+
+def is_plain(layer: torch.nn.Module) -> bool:
+    """Whether it is a torch.nn.Linear or GPT-2's Conv1D, and no subclass."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return type(layer) in (torch.nn.Linear, conv1d)
+
+
+def weight_of(plain: torch.nn.Module) -> Tensor:
+    """As (N, K), which Conv1D stores the other way round."""
+    return plain.weight.detach() if type(plain) is torch.nn.Linear else plain.weight.detach().T
 
 
 def turn_into_linear(layer: torch.nn.Module, quantized: Linear, dtype: torch.dtype) -> None:

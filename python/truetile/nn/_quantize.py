@@ -9,7 +9,15 @@ import torch
 from truetile._ops.quantize import quantize
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
-from truetile.nn._linear import FLOATS, Linear, check_formats, depth_unit, turn_into_linear
+from truetile.nn._linear import (
+    FLOATS,
+    Linear,
+    check_formats,
+    depth_unit,
+    is_plain,
+    turn_into_linear,
+    weight_of,
+)
 
 
 def quantize_(
@@ -56,7 +64,7 @@ def quantize_(
         for each in pretrained:
             mark_as_quantized(each)
     for layer in layers.values():
-        quantized = Linear(quantize(_weight_of(layer), format), layer.bias, **options)
+        quantized = Linear(quantize(weight_of(layer), format), layer.bias, **options)
         turn_into_linear(layer, quantized, layer.weight.dtype)
     return model
 
@@ -74,15 +82,6 @@ def _check_parameter(name: str, tensor: torch.Tensor | None) -> None:
 def _transformers_models(model: torch.nn.Module) -> list[Any]:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, base)]
-
-
-def _is_conv1d(layer: torch.nn.Module) -> bool:
-    return type(layer) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def _weight_of(layer: torch.nn.Module) -> torch.Tensor:
-    """As (N, K), which GPT-2's Conv1D stores the other way round."""
-    return layer.weight.detach().T if _is_conv1d(layer) else layer.weight.detach()
 
 
 def _skipped(model: torch.nn.Module, patterns: Iterable[str]) -> set[torch.nn.Module]:
@@ -127,13 +126,12 @@ def _convertible(
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)] += 1
     for name, layer in model.named_modules():
-        is_plain = type(layer) is torch.nn.Linear or _is_conv1d(layer)
         is_patched = "forward" in vars(layer) and not hasattr(layer, "_old_forward")
         if (
-            is_plain
+            is_plain(layer)
             and not is_patched
             and layer not in left
             and owners[id(layer.weight)] == 1
-            and _weight_of(layer).shape[1] % unit == 0
+            and weight_of(layer).shape[1] % unit == 0
         ):
             yield name, layer
