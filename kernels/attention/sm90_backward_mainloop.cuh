@@ -544,8 +544,13 @@ struct BackwardMainloop {
           shared.scheduler.init();
         },
         [&](int warp) {
-          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
-          if constexpr (kRowsAreKeys) {
+          if (warp == 0) {
+            ptx::keep_one_lane();
+            Producer(params, shared).run();
+          } else if (sizeof...(assist) > 0 && warp == 3) {
+            ptx::keep_one_lane();
+            (assist(shared), ...);
+          } else if constexpr (kRowsAreKeys) {
             if (warp == 1)
               load_statistics(&Statistic::log_sum, shared.log_sums, shared.head_pipeline, params,
                               shared);
@@ -556,7 +561,6 @@ struct BackwardMainloop {
             if (warp == 1) prefetch_rows(params.sources.out, shared);
             if (warp == 2) prefetch_rows(params.sources.residual, shared);
           }
-          if (sizeof...(assist) > 0 && warp == 3 && ptx::elect_one()) (assist(shared), ...);
         },
         [&](int warp) {
           Consumer consumer(params, shared, warp);

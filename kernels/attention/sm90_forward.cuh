@@ -225,7 +225,9 @@ struct AttentionForward {
           shared.scheduler.init();
         },
         [&](int warp) {
-          if (warp == 0 && ptx::elect_one()) Producer(params, shared).run();
+          if (warp != 0) return;
+          ptx::keep_one_lane();
+          Producer(params, shared).run();
         },
         [&](int warp) { Consumer(params, shared, warp).run(); });
   }

@@ -81,7 +81,8 @@ class Fp8Gemm {
     const auto produce = [&](int warp) {
       if (kFolded && !early_rows_fold_well(params.folding)) return;
       if (warp == 0) {
-        if (ptx::elect_one()) load(params, shared, scheduler);
+        ptx::keep_one_lane();
+        load(params, shared, scheduler);
       } else if constexpr (kFolded) {
         fold_late_rows(params.fold);
       } else if (warp >= 2) {

@@ -47,7 +47,8 @@ class WideGemm {
     const auto produce = [&](int warp) {
       if (warp >= 2) {
         if constexpr (!kConfig.repacked) gather_scales(params, shared, scheduler);
-      } else if (ptx::elect_one()) {
+      } else {
+        ptx::keep_one_lane();
         warp == 0 ? load_weights(params, shared, scheduler)
                   : load_activations(params, shared, scheduler);
       }

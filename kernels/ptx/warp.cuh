@@ -89,7 +89,7 @@ TT_DEVICE u32 lanes_where(bool predicate) { return __ballot_sync(kAllLanes, pred
 
 TT_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
 
-// True in one lane of a converged warp, the same one every time.
+// True in one lane of a converged warp, the same one every time. That lane must not wait alone.
 TT_DEVICE bool elect_one() {
 #if __CUDA_ARCH__ >= 900
   u32 elected;
@@ -99,6 +99,12 @@ TT_DEVICE bool elect_one() {
 #else
   return lane() == 0;
 #endif
+}
+
+// Ends all lanes but one, for a role that waits. Lanes that only skipped the role would run on
+// when it first waits, and could overwrite the uniform registers that a TMA copy has yet to read.
+TT_DEVICE void keep_one_lane() {
+  if (!elect_one()) asm volatile("exit;");
 }
 
 TT_DEVICE u32 shared_address(const void* pointer) {

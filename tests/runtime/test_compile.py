@@ -4,6 +4,7 @@ With --all-kernels that is every kernel for each: over a thousand, at 1 to 3 s o
 The logs are kept in the kernel cache, so a later run compiles only the kernels that have changed.
 """
 
+import importlib.resources
 import os
 import re
 import shutil
@@ -65,6 +66,34 @@ def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):
         TRUETILE_CACHE_DIR=tmp_path / "cache",
     )
     assert complaints(log)
+
+
+def lone_waits(cache_entry):
+    """The labels to which a warp's other lanes skip while the elected one waits."""
+    stored, cubin = cache_entry.read_bytes(), cache_entry.with_suffix(".elf")
+    cubin.write_bytes(stored[stored.index(b"\x7fELF") :])
+    nvdisasm = importlib.resources.files("triton") / "backends/nvidia/bin/nvdisasm"
+    sass = subprocess.run([nvdisasm, "-c", cubin], capture_output=True, text=True, check=True)
+    assert "ELECT" in sass.stdout
+    elected = r"ELECT (P\d),(?:(?!BRA|EXIT).)*?@!\1 BRA `\((\S+)\)(?=(.*?)\2:)"
+    branches = re.findall(elected, sass.stdout, re.DOTALL)
+    return [label for _, label, skipped in branches if "TRYWAIT" in skipped]
+
+
+@pytest.mark.sweep
+def test_no_lane_waits_while_the_others_of_its_warp_run_on(tmp_path):
+    names = [
+        "sm90_attention_forward_bf16_d256_v256_128x80_2cta",
+        "sm90_attention_backward_dq_bf16_d96_v96_192x64",
+        "sm90_attention_backward_fused_bf16_d128_v128_128x64_2cta",
+        "sm90_paged_attention_bf16_e4m3_d256_v256_softcap_alibi",
+        "sm90_gemm_fp8_by_block_n256_2cta",
+        "sm90_gemm_wide_mxfp8_m256_2cta",
+    ]
+    _core.warm(["sm_90"], str(tmp_path), [], names, "auto", False, 0, lambda *_: None)
+    for name in names:
+        (entry,) = tmp_path.glob(f"*-{name}.cubin")
+        assert not lone_waits(entry), name
 
 
 def test_sass_digests_tell_moved_code_from_changed_code(tmp_path):
