@@ -139,15 +139,40 @@ struct Octet {
   }
 };
 
+// Of a power of two from 2^-126 to 2^126.
+TT_DEVICE float inverse_of_power(float power) {
+  return __uint_as_float((254 << 23) - __float_as_uint(power));
+}
+
+// A float32 scale does not fit into bfloat16. Its power of two goes into the elements, whose sums
+// then overflow only where the true ones do. The rest multiplies those sums.
+struct FloatScale {
+  float value;
+
+  // Within these limits every product with an E4M3 code is a normal bfloat16.
+  TT_DEVICE float power() const {
+    return fminf(fmaxf(__uint_as_float(__float_as_uint(value) & kInfinityBits), 0x1p-117F),
+                 0x1p119F);
+  }
+
+  TT_DEVICE float rest() const { return value * inverse_of_power(power()); }
+};
+
 template <Format kFormat>
 struct Decoder {
   static constexpr bool kInterleaves = is_fp4(kFormat);          // the order that costs it least
   static constexpr int kWords = 2 / elements_per_byte(kFormat);  // the codes of an octet
 
-  // The scale in both halves.
-  static TT_DEVICE u32 scale(u32 byte) {
-    if constexpr (info_of(kFormat).scale == Element::float8_e4m3) {
-      return in_both_halves(from_e4m3(byte));
+  // NVFP4 values may come out times a `gain`, which is a power of two from 2^-108 on. This is the
+  // largest that leaves their scale room for kTinyFactor.
+  static constexpr float kMostGain = kFormat == Format::nvfp4 ? 0x1p-8F : 1;
+
+  // The scale in both halves. A float32 scale is given by its bits, and only its power() is taken.
+  static TT_DEVICE u32 scale(u32 byte, float gain = 1) {
+    if constexpr (has_float_scales(kFormat)) {
+      return in_both_halves(FloatScale{__uint_as_float(byte)}.power());
+    } else if constexpr (kFormat == Format::nvfp4) {
+      return in_both_halves(from_e4m3(byte) * gain);
     } else {
       // The byte is the exponent field, but 0 is the subnormal 2^-127, and 255 is NaN: Inf * 0.
       const u32 powers = ::max(byte * kExponentOnes, kExponentOnes / 2);
@@ -163,11 +188,15 @@ struct Decoder {
 
   static TT_DEVICE u32 unscaled_pair(u32 codes) { return truncate_to_pair(floats_of(codes, 0)); }
 
-  // A float32 scale is left out.
   template <bool kInterleaved = kInterleaves>
   static TT_DEVICE Octet octet(const u32* codes, u32 scale) {
+    return unscaled_octet<kInterleaved>(codes).times(scale);
+  }
+
+  template <bool kInterleaved = kInterleaves>
+  static TT_DEVICE Octet unscaled_octet(const u32* codes) {
     if constexpr (is_fp4(kFormat)) {
-      const Octet values = tiny_octet(codes[0]).times(kTinyFactor).times(scale);
+      const Octet values = tiny_octet(codes[0]).times(kTinyFactor);
       return kInterleaved ? values : values.deinterleaved();
     } else {
       float values[8];
@@ -183,7 +212,7 @@ struct Decoder {
         unscaled.pairs[i] = kInterleaved ? truncate_to_pair({values[i], values[i + 4]})
                                          : truncate_to_pair({values[2 * i], values[2 * i + 1]});
       }
-      return has_float_scales(kFormat) ? unscaled : unscaled.times(scale);
+      return unscaled;
     }
   }
 
@@ -193,19 +222,17 @@ struct Decoder {
   static constexpr u32 kTinyFactor = (127 + kTinyPower) * kExponentOnes;
 
   // A scale may have room for that factor, which saves a multiplication. An MX scale whose byte is
-  // at most 128 does, and any NVFP4 scale if the values may come out kShortfall too small.
-  static constexpr float kShortfall = kFormat == Format::nvfp4 ? 256 : 1;
-
-  static TT_DEVICE u32 quick_scale(u32 byte) {
-    return kFormat == Format::nvfp4 ? in_both_halves(from_e4m3(byte) * 0x1p118F)
+  // at most 128 does, and any NVFP4 scale.
+  static TT_DEVICE u32 quick_scale(u32 byte, float gain) {
+    return kFormat == Format::nvfp4 ? scale(byte, gain * 0x1p126F)
                                     : (byte + kTinyPower) * kExponentOnes;
   }
 
-  static TT_DEVICE u32 quick_scales(u32 bytes) {
+  static TT_DEVICE u32 quick_scales(u32 bytes, float gain) {
     if (kFormat != Format::nvfp4) return (bytes << 7) + kTinyPower * kExponentOnes;
     const u32 halves = ptx::e4m3x2_to_f16x2(ptx::pick_bytes(bytes, 0, 0x20));
     return ptx::multiply_bf16x2(truncate_to_pair(halves_to_floats(halves)),
-                                (127 + 118) * kExponentOnes);
+                                in_both_halves(gain * 0x1p126F));
   }
 
   // Eight FP4 values, interleaved. A magnitude goes six bits further from its sign, and the two

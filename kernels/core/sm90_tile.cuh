@@ -53,23 +53,31 @@ TT_DEVICE void start_mma_transposed(Accumulator<kN>& d, const Resident<kElement,
   ptx::wgmma_commit();
 }
 
-// Starts d += a * b, or with Major::k d += a * b^T, as one wgmma group. Unless it `adds`, it
-// overwrites d.
-template <ptx::Major kMajor = ptx::Major::mn, int kN, int kDepth, class Tile>
-TT_DEVICE void start_mma_accumulate(Accumulator<kN>& d, Operand<kDepth>& a, const Tile& b,
-                                    bool adds = true) {
+// Starts d += a * b, or with Major::k d += a * b^T, over some `columns` of a. It leaves the wgmma
+// group open. Unless it `adds`, it overwrites d.
+template <ptx::Major kMajor, int kN, int kDepth, class Tile>
+TT_DEVICE void start_mma_on_columns(Accumulator<kN>& d, Operand<kDepth>& a, const Tile& b,
+                                    Range columns, bool adds = true) {
   constexpr Element kElement = Tile::kElement;
   constexpr bool kTransposed = kMajor == ptx::Major::k;
   const SmemTile<kElement, kTransposed ? kN : kDepth, kTransposed ? kDepth : kN>& tile = b;
   ptx::pin(d.values);
-  ptx::pin(a.slices);
+#pragma unroll
+  for (int k = columns.begin; k < columns.end; k += kMmaDepth) ptx::pin(a.slices[k / kMmaDepth]);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kDepth; k += kMmaDepth) {
+  for (int k = columns.begin; k < columns.end; k += kMmaDepth) {
     const u32 offset = kTransposed ? tile.offset(0, k) : tile.offset(k, 0);
     ptx::Wgmma<kN, kElement>::template run<kMajor>(d.values, a.slices[k / kMmaDepth],
                                                    descriptor_of(tile) + offset, adds || k > 0);
   }
+}
+
+// The same over all columns, as one wgmma group.
+template <ptx::Major kMajor = ptx::Major::mn, int kN, int kDepth, class Tile>
+TT_DEVICE void start_mma_accumulate(Accumulator<kN>& d, Operand<kDepth>& a, const Tile& b,
+                                    bool adds = true) {
+  start_mma_on_columns<kMajor>(d, a, b, {0, kDepth}, adds);
   ptx::wgmma_commit();
 }
 

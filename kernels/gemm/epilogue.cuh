@@ -3,6 +3,7 @@
 // are, and a sum of one part never touches the carry.
 #pragma once
 
+#include "core/decode.cuh"
 #include "core/element.cuh"
 #include "core/long_sum.cuh"
 #include "gemm/params.hpp"
@@ -25,18 +26,40 @@ TT_DEVICE void sum_in_parts(Sums& sums, int steps, int part, auto add) {
   if (steps > part) carry.give_back(values);
 }
 
-// alpha times the factors, as two floats, since their product may lie outside float32's range where
-// the result does not.
+// Making these starts their loads, and waits for none.
+class GivenFactors {
+ public:
+  explicit TT_DEVICE GivenFactors(const GemmResult& result) : alpha_(result.alpha) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) factors_[i] = result.factors[i] != nullptr ? *result.factors[i] : 1;
+  }
+
+  TT_DEVICE double whole() const {
+    return double{alpha_} * factors_[0] * factors_[1] * factors_[2];
+  }
+
+  // The gain with which a kernel widens its weights. NVFP4's follows a small global scale, so that
+  // sums overflow only where the result does.
+  template <Format kFormat>
+  TT_DEVICE float gain() const {
+    constexpr float kMost = Decoder<kFormat>::kMostGain;
+    if (kFormat != Format::nvfp4) return kMost;
+    return fminf(fmaxf(FloatScale{static_cast<float>(whole())}.power(), 0x1p-108F), kMost);
+  }
+
+ private:
+  float alpha_;
+  float factors_[3];
+};
+
+// The whole factor over the `gain` of the sums. It comes as two floats, since it may lie outside
+// float32's range where the result does not.
 struct Factor {
   float first;  // 1, unless the whole is extreme
   float second;
 
-  explicit TT_DEVICE Factor(const GemmResult& result) {
-    double whole = result.alpha;
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      if (result.factors[i] != nullptr) whole *= *result.factors[i];
-    }
+  explicit TT_DEVICE Factor(const GemmResult& result, float gain = 1) {
+    const double whole = GivenFactors(result).whole() * inverse_of_power(gain);
     const double rest = fabs(whole) > 0x1p60 ? 0x1p-64 : fabs(whole) < 0x1p-60 ? 0x1p64 : 1;
     first = rest < 1 ? 0x1p64F : rest > 1 ? 0x1p-64F : 1;
     second = static_cast<float>(whole * rest);

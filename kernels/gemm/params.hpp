@@ -171,6 +171,7 @@ inline constexpr int kPanelDepth = 64;   // the K of 128 bytes of widened activa
 inline constexpr int kMostSplits = 8;    // the largest portable cluster
 inline constexpr int kFoldingWarps = 3;  // in a CTA of the FP8 kernel
 inline constexpr int kScaleThreads = 2 * kWarpThreads;
+inline constexpr int kMostScaleSteps = 4;
 
 inline constexpr int kSkinnyTokens = 16;
 inline constexpr int kSkinnyFeatures = 64;  // the most in one pass
@@ -196,6 +197,7 @@ struct GemmConfig {
   int warpgroups = 2;
   int row_stages = 0;
   int column_stages = 0;  // of 128 bytes a column; 0 if they are part of the rows' stages
+  bool by_runs = false;   // the MMAs start while a step is still being widened
 
   constexpr bool operator==(const GemmConfig&) const = default;
 
@@ -208,7 +210,9 @@ struct GemmConfig {
   constexpr int producer_registers() const { return kernel == Gemm::folded ? 72 : 40; }
 
   // Of the result in shared memory at once, and of a transposed result in one TMA store.
-  constexpr int staged_columns() const { return columns > 192 ? 128 : min(columns, 64); }
+  constexpr int staged_columns() const {
+    return columns > 192 && kernel != Gemm::by_block ? 128 : min(columns, 64);
+  }
   constexpr int stored_tokens() const {
     return columns % 64 == 0 ? 64 : columns % 32 == 0 ? 32 : 16;
   }
@@ -217,6 +221,7 @@ struct GemmConfig {
   constexpr int scale_tiles() const { return ceil_div(rows(), kSwizzleRows); }
   constexpr int stage_scale_bytes() const {
     if (repacked) return scale_tiles() * kSwizzleRows * kStepDepth / block_size(format);
+    if (kernel == Gemm::by_block) return rows() * 4 * kMostScaleSteps;
     return kernel == Gemm::folded ? 0 : rows() * 4 * scale_words(format);
   }
 
@@ -280,6 +285,7 @@ struct GemmParams {
 
   // The FP8 kernel's.
   BlockMatrix activations;
+  int scale_steps;  // whose scales a token brings at once, by_block: 1 or kMostScaleSteps
   FoldParams fold;
 };
 

@@ -104,9 +104,11 @@ class GemmWeights {
   using Decode = Decoder<kFormat>;
 
   static constexpr int kRowBytes = step_bytes(kFormat);
-  static constexpr int kOctets = 4;                                  // of a row, in one lane
-  static constexpr int kScales = 8 * kOctets / block_size(kFormat);  // likewise
-  static constexpr int kCopies = kRowBytes / 16;                     // by each lane in a step
+  static constexpr int kOctets = 4;  // of a row, in one lane
+  static constexpr int kScales = ceil_div(8 * kOctets, block_size(kFormat));  // likewise
+  static constexpr int kStepBlocks = kStepDepth / block_size(kFormat);
+  static constexpr int kCopies = kRowBytes / 16;  // by each lane in a step
+  static constexpr bool kFloats = has_float_scales(kFormat);
 
  public:
   struct alignas(128) Buffer {
@@ -128,9 +130,9 @@ class GemmWeights {
     columns_ = params.columns - chunk * 16 * elements_per_byte(kFormat);
 
     const int read_row = lane / 8 * 8 + lane / 4 % 2;
-    const int block = (4 * first_step + lane % 4) * kScales;
+    const int block = (4 * first_step + lane % 4) * kStepBlocks / 4;
     read_address_ = start + offset(read_row, lane % 4 * Decode::kWords);
-    scale_source_ = matrix.scales + matrix.layout.offset(first_feature + read_row, block);
+    scale_source_ = matrix.scales + scale_offset(first_feature + read_row, block);
     scale_rows_ = features - read_row;
     blocks_ = params.scale_blocks - block;
   }
@@ -148,11 +150,11 @@ class GemmWeights {
     }
     source_ += kStride * kRowBytes;
     columns_ -= kStride * kStepDepth;
-    if constexpr (kScales > 0) start_scales();
+    start_scales();
   }
 
   // Moves the step that has landed into registers.
-  TT_DEVICE void take() {
+  TT_DEVICE void take(float gain) {
 #pragma unroll
     for (int tile = 0; tile < kFeatureTiles; ++tile) {
 #pragma unroll
@@ -160,7 +162,8 @@ class GemmWeights {
         ptx::load_four_words(codes_[tile] + 4 * i, (read_address_ ^ 16 * i) + 2 * tile * kRowBytes);
       }
 #pragma unroll
-      for (int i = 0; i < kScales; ++i) scales_[tile][i] = Decode::scale(next_scales_[tile][i]);
+      for (int i = 0; i < kScales; ++i)
+        scales_[tile][i] = Decode::scale(next_scales_[tile][i], gain);
     }
   }
 
@@ -172,18 +175,24 @@ class GemmWeights {
  private:
   // Scales outside the matrix, such as the swizzled layout's padding, are not read.
   TT_DEVICE void start_scales() {
-    const ScaleLayout& layout = params_.weights.layout;
+    using Scale = conditional_t<kFloats, u32, u8>;
     // NVFP4 has an even number of blocks, so a lane has both of its own or neither.
     const int rows = blocks_ > 0 ? scale_rows_ : 0;
     const u8* source = scale_source_;
 #pragma unroll
-    for (int tile = 0; tile < kFeatureTiles; ++tile, source += layout.row_offset(2)) {
+    for (int tile = 0; tile < kFeatureTiles; ++tile, source += scale_offset(2, 0)) {
       ptx::pin(source);
 #pragma unroll
-      for (int i = 0; i < kScales; ++i) next_scales_[tile][i] = 2 * tile < rows ? source[i] : 0;
+      for (int i = 0; i < kScales; ++i)
+        next_scales_[tile][i] = 2 * tile < rows ? reinterpret_cast<const Scale*>(source)[i] : 0;
     }
-    scale_source_ += kStride * kScales * layout.group_bytes();
-    blocks_ -= kStride * kScales * 4;
+    scale_source_ += scale_offset(0, kStride * kStepBlocks);
+    blocks_ -= kStride * kStepBlocks;
+  }
+
+  TT_DEVICE i64 scale_offset(int row, int block) const {
+    const BlockMatrix& matrix = params_.weights;
+    return kFloats ? 4 * matrix.float_layout.offset(row, block) : matrix.layout.offset(row, block);
   }
 
   // Eight lanes read every other chunk of two FP8 rows, so odd rows swap theirs.
@@ -205,8 +214,8 @@ class GemmWeights {
   int blocks_;
 
   u32 codes_[kFeatureTiles][kOctets * Decode::kWords];
-  u32 scales_[kFeatureTiles][max(kScales, 1)] = {};
-  u32 next_scales_[kFeatureTiles][max(kScales, 1)];
+  u32 scales_[kFeatureTiles][kScales] = {};
+  u32 next_scales_[kFeatureTiles][kScales];
 };
 
 // From a warp's sums to the result of the portable GEMM, straight from registers.
@@ -217,8 +226,10 @@ inline constexpr int kRun = 2 * kFeatureTiles;
 
 class GemmWriter {
  public:
-  TT_DEVICE GemmWriter(const GemmParams& params, int first_feature)
-      : params_(params), factor_(params.result), feature_(first_feature + ptx::lane() % 4 * kRun) {
+  TT_DEVICE GemmWriter(const GemmParams& params, int first_feature, float gain)
+      : params_(params),
+        factor_(params.result, gain),
+        feature_(first_feature + ptx::lane() % 4 * kRun) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) biases_[i] = bias_of(params.result, feature_ + i);
   }
@@ -274,14 +285,17 @@ class GemmWriter {
   float biases_[kRun];
 };
 
-// The float32 scales of a lane's sums in one step. Rows past the last get the last one's.
+// The rest() of the float32 scales of a lane's sums in one step. Rows past the last get the last
+// one's.
 template <int kTiles>
 class StepScales {
  public:
   TT_DEVICE StepScales(const GemmParams& params, int first_token, int first_feature, int step) {
     const GemmResult& result = params.result;
     const auto scale = [&](const BlockMatrix& matrix, int row, int rows) {
-      return matrix.scales == nullptr ? 1 : *matrix.float_scale(min(row, rows - 1), step);
+      return matrix.scales == nullptr
+                 ? 1
+                 : FloatScale{*matrix.float_scale(min(row, rows - 1), step)}.rest();
     };
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
@@ -324,7 +338,9 @@ class Gemm {
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
 
+    const GivenFactors factors(params.result);
     start_loads(weights, activations, 0, warp_k);
+    const float gain = factors.gain<kConfig.format>();
     Sums sums = {};
     int stage = 0;
     const auto add = [&](int first, int end) {
@@ -332,7 +348,7 @@ class Gemm {
       for (int step = first + warp_k; step - warp_k < end; step += kWarpsK, stage ^= 1) {
         ptx::wait_for_copies();
         __syncwarp();
-        weights.take();
+        weights.take(gain);
         // The activations are then whole, and nobody still reads what the next copies replace.
         kFeatureWarps == 1 ? __syncwarp() : __syncthreads();
         if (kWarpsK > 1 && step >= params.steps) continue;
@@ -351,7 +367,7 @@ class Gemm {
     ptx::wait_for_copies();
 
     if constexpr (kWarpsK > 1) reduce_warps_k(shared, warp_k, sums);
-    if (warp_k == 0) GemmWriter(params, feature).write(sums, corner.token);
+    if (warp_k == 0) GemmWriter(params, feature, gain).write(sums, corner.token);
   }
 
  private:

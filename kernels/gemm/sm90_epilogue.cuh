@@ -19,20 +19,20 @@ class TransposingEpilogue {
   using Staging = SmemTile<Element::bfloat16, kStagedTokens, kWarpgroupRows>[kConfig.warpgroups];
   using Sums = Accumulator<kTokens>;
 
-  // `warp` counts the CTA's consumer warps. The sums will be `shortfall` times too small.
+  // `warp` counts the CTA's consumer warps. The sums will have this `gain`.
   TT_DEVICE TransposingEpilogue(const GemmParams& params, TileCorner corner, int warp,
-                                float shortfall = 1)
+                                float gain = 1)
       : params_(params),
         result_(params.result),
         corner_(corner),
         tokens_(min(params.tiling.tile_columns, result_.tokens - corner.column)),
         warp_(warp) {
-    const Factor whole(result_);
+    const Factor whole(result_, gain);
     first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int feature = min(first_feature() + 8 * row, result_.features - 1);
-      factors_[row] = whole.second * shortfall;
+      factors_[row] = whole.second;
       if (kConfig.kernel == Gemm::folded) factors_[row] *= params.fold.operands[1].factors[feature];
       biases_[row] = bias_of(result_, feature);
     }
@@ -247,7 +247,17 @@ class RowEpilogue {
   using Terms = float2[kFeatures];  // a factor and a bias for each feature
 
   TT_DEVICE RowEpilogue(const GemmParams& params, TileCorner corner, int warp)
-      : params_(params), result_(params.result), corner_(corner), warp_(warp), factor_(result_) {}
+      : params_(params), result_(params.result), corner_(corner), warp_(warp), factor_(result_) {
+    if (params.weights.format != Format::fp8_rowwise) return;
+    u32 largest = 0;
+#pragma unroll
+    for (int first = 0; first < kFeatures; first += kWarpThreads)
+      largest = ::max(largest, __float_as_uint(fabsf(scale_of(first + ptx::fresh_lane()))));
+    gain_ = fminf(FloatScale{__uint_as_float(ptx::warp_max(largest))}.power(), 1);
+  }
+
+  // What the sums of such weights must have instead, so as to overflow only with the tile's result.
+  TT_DEVICE float gain() const { return gain_; }
 
   // `terms` is the warpgroup's own.
   TT_DEVICE void write(Sums& sums, Staging& staging, Terms& terms) const {
@@ -267,16 +277,19 @@ class RowEpilogue {
   }
 
  private:
+  TT_DEVICE float scale_of(int column) const {
+    return *params_.weights.float_scale(min(corner_.column + column, result_.features - 1), 0);
+  }
+
   TT_DEVICE void apply_terms(Sums& sums, Terms& terms) const {
-    const BlockMatrix& weights = params_.weights;
     sync_warpgroup(warp_ / 4);  // the last tile has done with them
 #pragma unroll
     for (int first = 0; first < kFeatures; first += kWarpgroupThreads) {
       const int column = first + threadIdx.x % kWarpgroupThreads;
-      const int feature = min(corner_.column + column, result_.features - 1);
-      const float scale =
-          weights.format == Format::fp8_rowwise ? *weights.float_scale(feature, 0) : 1;
-      if (column < kFeatures) terms[column] = {scale, bias_of(result_, feature)};
+      const float scale = params_.weights.format == Format::fp8_rowwise ? scale_of(column) : 1;
+      if (column < kFeatures)
+        terms[column] = {scale * inverse_of_power(gain_),
+                         bias_of(result_, corner_.column + column)};
     }
     sync_warpgroup(warp_ / 4);
     const float2* const own = terms + fragment_column(ptx::fresh_lane());
@@ -316,6 +329,7 @@ class RowEpilogue {
   TileCorner corner_;
   int warp_;
   Factor factor_;
+  float gain_ = 1;
 };
 
 }  // namespace truetile::kernels::sm90

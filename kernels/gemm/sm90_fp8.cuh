@@ -15,7 +15,9 @@
 //
 // Roles
 // - Warp 0 draws the tiles, and loads both operands into one pipeline.
-// - Warps 2 and 3 copy float32 scales into the same pipeline.
+// - Warps 2 and 3 copy float32 scales into the same pipeline. A copy takes shared memory's time
+//   from the MMAs for each cache line that it reads. So where tokens' scales lie row by row, four
+//   steps' come at once, which gains 4%.
 // - Or warps 1 to 3 fold the rows of later tiles, and before a tile warp 0 waits for a count in
 //   global memory, of the rows left to fold in each of the tile's panels. That gains 4% at 8192^3,
 //   where a quarter of the rows are left to the first pass.
@@ -115,8 +117,8 @@ class Fp8Gemm {
     SmemTile<kElement, kPartColumns, kStepDepth> columns[kParts];
   };
 
-  struct alignas(8) StageScales {
-    float rows[kFolded ? 2 : kRows];
+  struct alignas(16) StageScales {
+    conditional_t<kByBlock, float4, float> rows[kFolded ? 2 : kRows];
     float columns[kConfig.column_scales()];
   };
 
@@ -135,44 +137,48 @@ class Fp8Gemm {
   // What a thread multiplies a step's sums by.
   class StepScales {
    public:
-    TT_DEVICE StepScales(const GemmParams& params, const StageScales& stage, int warp) {
-      if constexpr (!kFolded) read(params, stage, warp);
-    }
+    // `gain` stands in for the scales of weights that have one a row.
+    explicit TT_DEVICE StepScales(float gain) : gain_(gain) {}
 
-    TT_DEVICE void promote(Accumulator<kColumns>& sums, int part,
-                           Accumulator<kPartColumns>& step) const {
-      step.for_each([&](float value, int row, int index) {
-        float& sum = sums.at(row, part * step.kPerRow + index);
-        if constexpr (kFolded) {
-          sum += value;
-        } else if constexpr (kByBlock) {
-          sum = fmaf(value, rows_[row] * columns_[part], sum);
-        } else {
-          sum = fmaf(value * columns_[index], rows_[row], sum);
-        }
-      });
-      ptx::pin(sums.values);
-    }
-
-   private:
-    static constexpr int kCount = kFolded || kByBlock ? kParts : kColumns / 4;
-
-    TT_DEVICE void read(const GemmParams& params, const StageScales& stage, int warp) {
+    // Of each step in turn.
+    TT_DEVICE void read(const GemmParams& params, const StageScales& stage, int warp, int step) {
 #pragma unroll
-      for (int row = 0; row < kThreadRows; ++row)
-        rows_[row] = stage.rows[warp * kWarpRows + fragment_row(row)];
+      for (int row = 0; row < kThreadRows; ++row) {
+        const auto& stored = stage.rows[warp * kWarpRows + fragment_row(row)];
+        if constexpr (kByBlock) {
+          float4& ahead = rows_[row];
+          ahead = {ahead.y, ahead.z, ahead.w};
+          if ((step & (params.scale_steps - 1)) == 0) ahead = stored;
+        } else if constexpr (!kFolded) {
+          rows_[row].x = stored;
+        }
+      }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if constexpr (kByBlock) {
-          columns_[i] = params.weights.format == Format::fp8_rowwise ? 1 : stage.columns[i];
-        } else if (i % 2 == 0) {
+          columns_[i] = params.weights.format == Format::fp8_rowwise ? gain_ : stage.columns[i];
+        } else if (!kFolded && i % 2 == 0) {
           reinterpret_cast<float2&>(columns_[i]) =
               reinterpret_cast<const float2*>(stage.columns)[2 * i + ptx::lane() % 4];
         }
       }
     }
 
-    float rows_[kThreadRows];
+    TT_DEVICE void promote(Accumulator<kColumns>& sums, int part,
+                           Accumulator<kPartColumns>& step) const {
+      step.for_each([&](float value, int row, int index) {
+        float& sum = sums.at(row, part * step.kPerRow + index);
+        sum = kFolded ? sum + value
+                      : fmaf(value, rows_[row].x * columns_[kByBlock ? part : index], sum);
+      });
+      ptx::pin(sums.values);
+    }
+
+   private:
+    static constexpr int kCount = kByBlock ? kParts : kColumns / 4;
+
+    float gain_;
+    float4 rows_[kThreadRows] = {};  // this step's, and by_block those of the next
     alignas(8) float columns_[kCount];
   };
 
@@ -219,7 +225,11 @@ class Fp8Gemm {
         StageScales& stage = shared.scales[state.stage()];
         state.wait_until_empty();
         for_each_scale<kRows>(thread, [&](int i, int place) {
-          rows[i].start_copy(&stage.rows[place], row_operand, step);
+          if (!kByBlock || params.scale_steps == 1) {
+            rows[i].start_copy(&stage.rows[place], row_operand, step);
+          } else if constexpr (kByBlock) {
+            if (step % kMostScaleSteps == 0) rows[i].start_copies(stage.rows[place], step);
+          }
         });
         for_each_scale<kColumnScales>(thread, [&](int i, int place) {
           columns[i].start_copy(&stage.columns[place], column_operand, step);
@@ -241,30 +251,35 @@ class Fp8Gemm {
 
   // The first stage is full already.
   static TT_DEVICE void multiply(const GemmParams& params, Shared& shared, int steps, int warp,
-                                 State& state, State& used, Accumulator<kColumns>& sums) {
-    for (int step = 1; step <= steps; ++step) {
+                                 float gain, State& state, State& used,
+                                 Accumulator<kColumns>& sums) {
+    StepScales scales(gain);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[state.stage()];
-      const StepScales scales(params, shared.scales[state.stage()], warp);
+      const StageScales& stage_scales = shared.scales[state.stage()];
       const Resident<kElement, kStepDepth, 0> rows(stage.rows[warp / 4], 0);
+      if (!kByBlock) scales.read(params, stage_scales, warp, step);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         Accumulator<kPartColumns> step_sums;
         start_mma_transposed(step_sums, rows, stage.columns[part]);
-        // Waiting for the next stage here keeps it out of the time between two MMAs.
+        // All else happens here, out of the time between two MMAs. A stage is free once an MMA
+        // is complete that follows the first use of its scales.
+        if (part == 0 && kByBlock) scales.read(params, stage_scales, warp, step);
+        if (part == 0 && kParts > 1 && step > 0) used.release_and_advance();
         if (part == kParts - 1) {
           state.advance();
-          if (step < steps) state.wait_until_full();
+          if (step + 1 < steps) state.wait_until_full();
         }
         wait_mma<0>(step_sums);
-        // Every warp has read a stage's scales once it has started the MMA after their first use.
-        if (kParts == 1 ? step > 1 : part == 1) used.release_and_advance();
+        if (kParts == 1 && step > 0) used.release_and_advance();
         scales.promote(sums, part, step_sums);
       }
     }
-    if (kParts == 1 && steps > 0) {
-      sync_warpgroup(warp / 4);
-      used.release_and_advance();
-    }
+    if (steps == 0) return;
+    if (kParts == 1) sync_warpgroup(warp / 4);
+    used.release_and_advance();
   }
 
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared,
@@ -291,7 +306,9 @@ class Fp8Gemm {
       }
 
       Accumulator<kColumns> sums = {};
-      multiply(params, shared, steps, warp, state, used, sums);
+      float gain = 1;
+      if constexpr (kByBlock) gain = epilogue.gain();
+      multiply(params, shared, steps, warp, gain, state, used, sums);
       if constexpr (kFolded) {
         ptx::wait_for_copies();
         sync_warpgroup(warp / 4);

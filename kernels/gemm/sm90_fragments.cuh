@@ -19,7 +19,7 @@ class FragmentReader {
   static constexpr bool kRepacked = kConfig.repacked;
   static constexpr int kRows = kConfig.rows();
   static constexpr int kLaneBlocks = kStepDepth / block_size(kFormat) / 4;
-  static constexpr int kRun = 32;  // the columns that give a lane an octet
+  static constexpr bool kFloats = has_float_scales(kFormat);
 
   // Codes that are only shifted into place come out tiny, and a scale makes up for that. An MX
   // scale from 2 up has no room to, and takes a second multiplication. Repacked weights have none.
@@ -29,6 +29,9 @@ class FragmentReader {
   using Decode = Decoder<kFormat>;
 
  public:
+  static constexpr int kRun = 32;  // the columns that give a lane an octet
+  static constexpr int kPanelRuns = kPanelDepth / kRun;
+
   using Tile = BlockReader<kFormat, kRows>::Tile;
 
   struct alignas(16) Scales {
@@ -36,14 +39,16 @@ class FragmentReader {
         words;
   };
 
-  // Each lane of a quad has a quarter of its two rows' scales, as pairs.
+  // Each lane of a quad has a quarter of its two rows' scales, as pairs, or the whole of floats.
   struct StepScales {
     u32 factors[max(kLaneBlocks, 1)] = {};
+    float rests[kThreadRows] = {};
     u32 bytes = 0;
     bool lack_room = false;  // anywhere in the warp
   };
 
-  TT_DEVICE FragmentReader(const BlockMatrix& matrix, int first_feature, int warp) {
+  TT_DEVICE FragmentReader(const BlockMatrix& matrix, int first_feature, int warp, float gain)
+      : gain_(gain) {
     const int lane = ptx::fresh_lane();
     const int row = warp * kWarpRows + fragment_row(0, lane);
     if constexpr (kRepacked) {
@@ -63,6 +68,7 @@ class FragmentReader {
                              : scale_place<kRows>(matrix, row, block);
       ptx::pin(scales_[i]);
     }
+    if (kFloats) scales_[0] = row;
   }
 
   TT_DEVICE StepScales read(const Scales& stage) const {
@@ -73,7 +79,12 @@ class FragmentReader {
       const u8* const bytes = reinterpret_cast<const u8*>(&stage) + scales_[i];
       scales.bytes = bytes[kEightRows] * 0x10000 + bytes[0];
       scales.factors[i] =
-          kTiny ? Decode::quick_scales(scales.bytes) : Decode::two_scales(scales.bytes);
+          kTiny ? Decode::quick_scales(scales.bytes, gain_) : Decode::two_scales(scales.bytes);
+    }
+    if constexpr (kFloats) {
+      const FloatScale upper = {__uint_as_float(stage.words[0][scales_[0]])};
+      const FloatScale lower = {__uint_as_float(stage.words[0][scales_[0] + 8])};
+      scales = {{truncate_to_pair({upper.power(), lower.power()})}, {upper.rest(), lower.rest()}};
     }
     if constexpr (kMayLackRoom) {
       scales.lack_room = ptx::any_lane((scales.bytes & 0x00800080) != 0);
@@ -82,34 +93,39 @@ class FragmentReader {
     return scales;
   }
 
-  static TT_DEVICE float float_scale(const Scales& stage, int warp, int row) {
-    return __uint_as_float(stage.words[0][warp * kWarpRows + fragment_row(row)]);
-  }
-
-  // Without a float32 scale.
+  // `before(run)` is called when all of the panel's earlier runs are ready, and that one untouched.
   TT_DEVICE void widen(const Tile& tile, const StepScales& scales, int panel,
-                       Operand<kPanelDepth>& operand) const {
-    const int first = panel * kPanelDepth;
-    u32 words[4];
+                       Operand<kPanelDepth>& operand, auto... before) const {
+    auto& runs = reinterpret_cast<Operand<kRun>(&)[kPanelRuns]>(operand);
+    const auto column = [&](int run) { return panel * kPanelDepth + run * kRun; };
+    const auto address = [&](int run) {
+      return tile.address() + codes_ ^ column(run) / elements_per_byte(kFormat);
+    };
+    u32 words[kPanelRuns][4];
 #pragma unroll
-    for (int run = 0; run < kPanelDepth / kRun; ++run) {
-      const u32 address =
-          tile.address() + codes_ ^ (first + run * kRun) / elements_per_byte(kFormat);
-      if (kRepacked && run % elements_per_byte(kFormat) == 0) ptx::load_matrices(words, address);
+    for (int run = 0; run < kPanelRuns; run += elements_per_byte(kFormat)) {
+      if (kRepacked) ptx::load_matrices(words[run], address(run));
+    }
+#pragma unroll
+    for (int run = 0; run < kPanelRuns; ++run) {
+      (before(run), ...);
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
-        const Octet octet = !kRepacked        ? pick(address, 8 * row * Tile::kRowBytes)
-                            : is_fp4(kFormat) ? Decode::tiny_octet(words[run % 2 * 2 + row])
-                                              : Decode::tiny_octet(words[row], words[2 + row]);
+        const Octet octet = !kRepacked ? pick(address(run), 8 * row * Tile::kRowBytes)
+                            : is_fp4(kFormat)
+                                ? Decode::tiny_octet(words[0][2 * run + row])
+                                : Decode::tiny_octet(words[run][row], words[run][2 + row]);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          operand.slices[2 * run + i / 2][i % 2 * 2 + row] = octet.pairs[i];
+        for (int i = 0; i < 4; ++i) runs[run].slices[i / 2][i % 2 * 2 + row] = octet.pairs[i];
       }
-    }
-    if constexpr (kLaneBlocks > 0) scale(operand, first, scales.factors);
-    if constexpr (kMayLackRoom) {
-      if (scales.lack_room) [[unlikely]]
-        scale(operand, first, {Decode::two_scales(scales.bytes)});
+      scale(runs[run], column(run), scales.factors);
+      // One branch serves all the runs that nothing has used yet.
+      constexpr bool kByRuns = sizeof...(before) > 0;
+      if (kMayLackRoom && (kByRuns || run == kPanelRuns - 1) && scales.lack_room) [[unlikely]] {
+#pragma unroll
+        for (int each = kByRuns ? run : 0; each <= run; ++each)
+          scale(runs[each], column(each), {Decode::two_scales(scales.bytes)});
+      }
     }
     ptx::pin(operand.slices);
   }
@@ -133,14 +149,16 @@ class FragmentReader {
     }
   }
 
-  static TT_DEVICE void scale(Operand<kPanelDepth>& operand, int first,
+  static TT_DEVICE void scale(Operand<kRun>& operand, int first,
                               const u32 (&factors)[max(kLaneBlocks, 1)]) {
-    u32 both;
+    u32 both = factors[0];
 #pragma unroll
-    for (int slice = 0; slice < kPanelDepth / kMmaDepth; ++slice) {
-      const int block = (first + slice * kMmaDepth) / block_size(kFormat);
-      if (slice * kMmaDepth % block_size(kFormat) == 0)
-        both = ptx::from_quad_lane(factors[block % kLaneBlocks], block / kLaneBlocks);
+    for (int slice = 0; slice < kRun / kMmaDepth; ++slice) {
+      if constexpr (!kFloats) {
+        const int block = (first + slice * kMmaDepth) / block_size(kFormat);
+        if (slice * kMmaDepth % block_size(kFormat) == 0)
+          both = ptx::from_quad_lane(factors[block % kLaneBlocks], block / kLaneBlocks);
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u16 factor = ptx::half_of(both, i % 2);
@@ -150,6 +168,7 @@ class FragmentReader {
     }
   }
 
+  float gain_;
   u32 codes_;  // offsets within a stage
   u32 scales_[max(kLaneBlocks, 1)];
   u32 picks_;  // the lane's byte from each of two words

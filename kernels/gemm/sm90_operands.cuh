@@ -66,6 +66,11 @@ class FloatScaleRow {
     ptx::copy_word(destination, first_ + step * matrix.float_layout.block_stride, bytes_);
   }
 
+  // Of four steps, which are contiguous and aligned.
+  TT_DEVICE void start_copies(float4& destination, int step) const {
+    ptx::copy_chunk(ptx::shared_address(&destination), first_ + step, bytes_ > 0);
+  }
+
  private:
   const float* first_;
   int bytes_;
@@ -136,8 +141,10 @@ struct PackedBlock {
                                                 Decode::scale(scale(index)));
   }
 
-  TT_DEVICE Octet quick_octet(int index) const {
-    return tiny_octet(index).times(Decode::quick_scale(scale(index)));
+  // It leaves out the whole of a float32 scale.
+  TT_DEVICE Octet quick_octet(int index, float gain = Decode::kMostGain) const {
+    if (has_float_scales(kFormat)) return Decode::unscaled_octet(codes + index * Decode::kWords);
+    return tiny_octet(index).times(Decode::quick_scale(scale(index), gain));
   }
 
  private:
@@ -171,6 +178,7 @@ class BlockReader {
       scales_[i] = scale_place<kRows>(matrix, row, quarter * Block::kScales + i);
       ptx::pin(scales_[i]);
     }
+    if (has_float_scales(kFormat)) scales_[0] = row;
     ptx::pin(codes_);
   }
 
@@ -186,6 +194,7 @@ class BlockReader {
     for (int i = 0; i < Block::kScales; ++i) {
       block.scales[i] = reinterpret_cast<const u8*>(scales)[scales_[i] + further * sizeof(u32)];
     }
+    if (has_float_scales(kFormat)) block.scales[0] = scales[0][scales_[0] + further];
     return block;
   }
 

@@ -103,7 +103,7 @@ class SkinnyWeights {
   // Whether the part's scales suit quick_octet().
   TT_DEVICE bool decode_quickly() const {
     if constexpr (kFormat != Format::mxfp4 || kRepacked) {
-      return kFormat == Format::nvfp4 || kRepacked;
+      return kFormat == Format::nvfp4 || has_float_scales(kFormat) || kRepacked;
     } else {
       const auto* const words =
           reinterpret_cast<const uint2*>(control_.scales[stage()]) + ptx::fresh_lane();
@@ -165,9 +165,25 @@ class SkinnyActivations {
     ptx::Mbarrier full;
   };
 
-  // The factor by which the octets are too small.
-  static TT_DEVICE float shortfall(const SkinnyParams& params) {
-    return params.activations.scales == nullptr ? 1 : Decoder<kWeights>::kShortfall;
+  static TT_DEVICE float gain(const SkinnyParams& params) {
+    return params.activations.scales == nullptr ? 1 : Decoder<kWeights>::kMostGain;
+  }
+
+  // Whether their sums with FP8 codes could overflow, before the weights' scales shrink them.
+  TT_DEVICE bool are_huge(const Octets& octets, float2 scales) const {
+    if (source_.scales != nullptr)
+      return ptx::any_lane(fmaxf(fabsf(scales.x), fabsf(scales.y)) > 0x1p100F);
+    u32 largest = 0;
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      if (fragment_row(row) >= params_.result.tokens) break;
+#pragma unroll
+      for (int i = 0; i < 4 * kOctets; ++i)
+        largest =
+            ptx::larger_magnitude<Element::bfloat16>(largest, octets[row][i / 4].pairs[i % 4]);
+    }
+    const float2 both = pair_to_floats(largest);
+    return ptx::any_lane(!(fabsf(both.x) + fabsf(both.y) < 0x1p110F));
   }
 
   TT_DEVICE SkinnyActivations(const SkinnyParams& params, Buffer& buffer, Control& control)
@@ -275,6 +291,8 @@ class SkinnyActivations {
         if constexpr (kFormat == Format::nvfp4) {
           octets[row][i] =
               kInterleaved ? block.quick_octet(i) : block.quick_octet(i).deinterleaved();
+        } else if constexpr (has_float_scales(kFormat)) {
+          octets[row][i] = block.quick_octet(i);
         } else {
           octets[row][i] = block.template octet<kInterleaved>(i);
         }
@@ -307,10 +325,12 @@ class SkinnyGemm {
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
 
+    const GivenFactors factors(params.result);  // ahead of the queue that the weights make
     activations.start_load(warp);
     weights.fill(0);
     __syncthreads();  // so that no warp's first part queues behind another's second
     weights.fill(1);
+    const float gain = factors.gain<kFormat>();
     for (int first = first_pass(params);;) {
       Sums sums = {};
       const auto add = [&](int start, int end) {
@@ -318,11 +338,12 @@ class SkinnyGemm {
           typename Activations::Octets octets;
           const float2 token_scales = activations.finish_load(octets);
           activations.start_load(step + kSkinnyWarps);
-          multiply_round(weights, octets, token_scales, params.pass_features, sums);
+          const bool huge = has_float_scales(kFormat) && activations.are_huge(octets, token_scales);
+          multiply_round(weights, gain, octets, token_scales, huge, params.pass_features, sums);
         }
       };
       sum_in_parts(sums, params.steps, params.part_steps * kSkinnyWarps, add);
-      add_warps_and_write(params, shared, first, warp, sums);
+      add_warps_and_write(params, shared, first, warp, sums, gain);
       first += pass_step(params);
       if (first >= params.result.features) break;
       ptx::fence_async_proxy();
@@ -348,10 +369,11 @@ class SkinnyGemm {
   static_assert(sizeof(Shared) <= kConfig.shared_bytes() &&
                 kConfig.shared_bytes() <= kMaxSharedBytes);
 
-  static TT_DEVICE void multiply_round(Weights& weights, const Activations::Octets& activations,
-                                       float2 token_scales, int features, Sums& sums) {
+  static TT_DEVICE void multiply_round(Weights& weights, float gain,
+                                       const Activations::Octets& activations, float2 token_scales,
+                                       bool huge, int features, Sums& sums) {
     constexpr int kPartTiles = Weights::kPartFeatures / 8;
-    const auto multiply_part = [&](int first_tile, auto decode) {
+    const auto multiply_part = [&]<bool kQuickly>(int first_tile) {
 #pragma unroll
       for (int tile = first_tile; tile < first_tile + kPartTiles; ++tile) {
         // Tiles between two of these tests overlap, and at worst two are multiplied in vain.
@@ -361,7 +383,7 @@ class SkinnyGemm {
         float step_sums[4] = {};
 #pragma unroll
         for (int i = 0; i < Activations::kOctets; ++i) {
-          const Octet right = decode(block, i);
+          const Octet right = kQuickly ? block.quick_octet(i, gain) : block.octet(i);
           const auto& upper = activations[0][i].pairs;
           const auto& lower = activations[1][i].pairs;
 #pragma unroll
@@ -372,7 +394,8 @@ class SkinnyGemm {
           }
         }
         if constexpr (has_float_scales(kFormat)) {
-          const float2 scales = weights.float_scales(tile - first_tile);
+          float2 scales = weights.float_scales(tile - first_tile);
+          if (!kQuickly) scales = {FloatScale{scales.x}.rest(), FloatScale{scales.y}.rest()};
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             sums[tile][i] = fmaf(step_sums[i] * (i < 2 ? token_scales.x : token_scales.y),
@@ -385,10 +408,10 @@ class SkinnyGemm {
     for (int tile = 0; tile < kTiles; tile += kPartTiles) {
       if (tile > 0 && 8 * tile >= features) break;
       weights.wait();
-      if (weights.decode_quickly()) {
-        multiply_part(tile, [](const auto& block, int i) { return block.quick_octet(i); });
+      if (weights.decode_quickly() && !huge) {
+        multiply_part.template operator()<true>(tile);
       } else {
-        multiply_part(tile, [](const auto& block, int i) { return block.octet(i); });
+        multiply_part.template operator()<false>(tile);
       }
       weights.refill_and_advance();
     }
@@ -396,7 +419,7 @@ class SkinnyGemm {
 
   // Warp w writes token w.
   static TT_DEVICE void add_warps_and_write(const SkinnyParams& params, Shared& shared, int first,
-                                            int warp, const Sums& sums) {
+                                            int warp, const Sums& sums, float gain) {
     static_assert(kSkinnyWarps == kSkinnyTokens);
     const auto part = [&](int source, int token, int pair) -> float2& {
       auto& buffer =
@@ -406,8 +429,7 @@ class SkinnyGemm {
     const GemmResult& result = params.result;
     const int lane = ptx::fresh_lane();
     const int feature = first + 2 * lane;
-    const Factor factor(result);
-    const float shortfall = Decoder<kFormat>::kShortfall * Activations::shortfall(params);
+    const Factor factor(result, gain * Activations::gain(params));
     const float biases[] = {bias_of(result, feature), bias_of(result, feature + 1)};
     const bool two_terms = params.element == Element::float16;
 #pragma unroll
@@ -432,8 +454,8 @@ class SkinnyGemm {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (feature + i >= end) break;
-        row_of<kElement>(result, warp)[feature + i] = narrowed<kElement>(
-            fmaf(totals[i] * shortfall * factor.first, factor.second, biases[i]));
+        row_of<kElement>(result, warp)[feature + i] =
+            narrowed<kElement>(fmaf(totals[i] * factor.first, factor.second, biases[i]));
       }
     });
     __syncwarp();

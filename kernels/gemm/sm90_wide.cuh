@@ -9,8 +9,11 @@
 // tiles are few, K is split over a cluster and summed through its shared memory, with no scratch,
 // no atomics and a fixed order.
 //
-// A float32 scale does not fit into bfloat16. Such weights are multiplied without it, and each
-// step's sums are scaled as they are added to a second accumulator.
+// Widening does not hide under the MMAs, however the two are interleaved. On an H100 it is about a
+// fifth of a step at 96 or 128 tokens. Sharing such a tile's activations in a pair gains nothing.
+//
+// Of a float32 scale the weights take only the power of two. Each step's sums get the rest as they
+// are added to a second accumulator.
 //
 // Roles
 // - Warp 0 draws the tiles, and loads the weights into `pipeline`. It copies repacked weights'
@@ -69,6 +72,7 @@ class WideGemm {
   static constexpr int kTurnPanels = kJoint ? 2 : 1;
   static constexpr bool kPromotes = has_float_scales(kFormat);
   static_assert(!kJoint || kPair == 1);
+  static_assert(!kConfig.by_runs || (kJoint && !kPromotes));
 
   using Scheduler = GemmTileScheduler<kConfig>;
   using Epilogue = TransposingEpilogue<kConfig>;
@@ -178,8 +182,8 @@ class WideGemm {
 
   // Adds some steps to the sums, a turn at a time. A stage is released once the MMA that used it is
   // complete: only then have its loads finished.
-  static TT_DEVICE void multiply(Shared& shared, const Reader& reader, int steps, int warp,
-                                 State& state, TokenState& tokens, Accumulator<kTokens>& sums) {
+  static TT_DEVICE void multiply(Shared& shared, const Reader& reader, int steps, State& state,
+                                 TokenState& tokens, Accumulator<kTokens>& sums) {
     Operand<kPanelDepth> operands[2][kTurnPanels] = {};
     Accumulator<kPromotes ? kTokens : 2> step_sums = {};
     float step_scales[kThreadRows] = {};
@@ -210,8 +214,7 @@ class WideGemm {
       finish_turn(1 - turn, first_panel == 0);
       if constexpr (kPromotes) {
 #pragma unroll
-        for (int row = 0; row < kThreadRows; ++row)
-          step_scales[row] = Reader::float_scale(shared.scales[stage], warp, row);
+        for (int row = 0; row < kThreadRows; ++row) step_scales[row] = scales.rests[row];
       }
 #pragma unroll
       for (int i = 0; i < kTurnPanels; ++i) {
@@ -243,17 +246,61 @@ class WideGemm {
     if (!kJoint) TokenState::release(*used_tokens, steps > 0);
   }
 
+  // The same, but each run's MMAs start as soon as it is widened. A warpgroup then holds a stage
+  // for half as long, which gains up to 8% from 64 tokens on.
+  static TT_DEVICE void multiply_by_runs(Shared& shared, const Reader& reader, int steps,
+                                         State& state, Accumulator<kTokens>& sums) {
+    Operand<kPanelDepth> operands[2] = {};
+    ptx::Mbarrier* used = &state.empty();
+    const auto finish_step = [&](bool exists) {
+      wait_mma<0>(sums);
+      for (auto& operand : operands) ptx::pin(operand.slices);
+      State::release(*used, exists);
+    };
+    ptx::pin(sums.values);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int stage = state.stage();
+      state.wait_until_full();
+      const auto scales = reader.read(shared.scales[stage]);
+#pragma unroll
+      for (int panel = 0; panel < 2; ++panel) {
+        const auto start = [&](int run) {
+          start_mma_on_columns<ptx::Major::k>(sums, operands[panel],
+                                              shared.stages.tokens[2 * stage + panel],
+                                              {run * Reader::kRun, (run + 1) * Reader::kRun});
+        };
+        reader.widen(shared.stages.weights[stage], scales, panel, operands[panel], [&](int run) {
+          if (run > 0) return start(run - 1);
+          if (panel > 0) return;
+          if (is_fp4(kFormat) && kConfig.repacked) state.wait_until_full();  // as in multiply()
+          finish_step(step > 0);
+        });
+        start(Reader::kPanelRuns - 1);
+      }
+      ptx::wgmma_commit();
+      used = &state.empty();
+      state.advance();
+    }
+    finish_step(steps > 0);
+  }
+
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared,
                                 const Scheduler& scheduler, int warp) {
     const int steps = scheduler.end_step() - scheduler.first_step();
     State state(shared.pipeline);
     TokenState tokens(shared.token_pipeline);
+    const float gain = GivenFactors(params.result).gain<kFormat>();
     scheduler.follow([&](TileCorner corner) {
-      const Reader reader(params.weights, corner.row, warp);
-      const Epilogue epilogue(params, corner, warp, Decoder<kFormat>::kShortfall);
+      const Reader reader(params.weights, corner.row, warp, gain);
+      const Epilogue epilogue(params, corner, warp, gain);
       Accumulator<kTokens> sums = {};
       sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
-        multiply(shared, reader, end - first, warp, state, tokens, sums);
+        if constexpr (kConfig.by_runs) {
+          multiply_by_runs(shared, reader, end - first, state, sums);
+        } else {
+          multiply(shared, reader, end - first, state, tokens, sums);
+        }
       });
       if (params.tiling.tile_columns < kTokens) {
 #pragma unroll

@@ -1,5 +1,5 @@
 // The first pass of the exact route. It writes the activations as bfloat16, and float16 ones as two
-// terms, one after the other. Float32 scales are left to the GEMM. Memory bounds it.
+// terms, one after the other. The rest() of a float32 scale is left to the GEMM. Memory bounds it.
 //
 // For the portable kernel it also reorders K, which does not change a GEMM. There, lane t of a quad
 // then decodes 32 consecutive weights, run t of each 128, with one 16- or 32-byte load and one MX
@@ -76,9 +76,10 @@ class Widen {
     };
     const BlockMatrix& source = params.source;
     const auto load = [&](i64 row, u32 column) {
-      return Loaded{
-          Codes<kFormat, 1>::streamed(source.data + row * source.row_bytes, column),
-          has_float_scales(kFormat) ? 0U : source.scale(row, column / block_size(kFormat))};
+      const u32 block = column / block_size(kFormat);
+      return Loaded{Codes<kFormat, 1>::streamed(source.data + row * source.row_bytes, column),
+                    has_float_scales(kFormat) ? __float_as_uint(*source.float_scale(row, block))
+                                              : source.scale(row, block)};
     };
     for_each_octet(params, load, [&](const Loaded& loaded, auto store) {
       store(0, loaded.codes.decode(0, Decoder<kFormat>::scale(loaded.scale),

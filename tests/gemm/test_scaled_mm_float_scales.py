@@ -62,12 +62,17 @@ def test_alpha_and_bias(device, m, a, out_dtype):
 
 
 @every_weight
-@pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.parametrize("m", [5, 300, 2100])
 def test_the_strides_of_scales_do_not_matter(device, m, b):
     """DeepGEMM's callers keep the scales of activations column by column."""
-    operands = operand(device, m, 640, "fp8_1x128"), operand(device, 260, 640, b)
+    operands = operand(device, m, 1024, "fp8_1x128"), operand(device, 520, 1024, b)
     expected = check(*operands)
-    for arrange in (lambda s: s.T.contiguous().T, lambda s: s.repeat_interleave(3, 1)[:, 1::3]):
+    for arrange in (
+        lambda s: s.T.contiguous().T,
+        lambda s: s.repeat_interleave(3, 1)[:, 1::3],
+        lambda s: torch.nn.functional.pad(s, (0, 2))[:, :-2],
+        lambda s: torch.nn.functional.pad(s, (1, 3))[:, 1:-3],
+    ):
         moved = [with_parts(each, scales=arrange(each.scales)) for each in operands]
         assert torch.equal(tt.scaled_mm(*moved, out_dtype=torch.float32), expected)
 

@@ -16,6 +16,7 @@ from products import (
     with_changed_bytes,
 )
 from truetile.testing.formats import (
+    FLOAT_SCALED_FORMATS,
     FORMATS,
     MX_FORMATS,
     SPECIFICATIONS,
@@ -23,6 +24,7 @@ from truetile.testing.formats import (
     nearest_codes,
     swizzle,
 )
+from truetile.testing.gemm import FAST_TOLERANCE
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -150,19 +152,44 @@ def test_factors_whose_product_is_outside_float32(device, m):
     assert ((tiny - a @ b.T).norm() / (a @ b.T).norm()).item() < 1e-5
 
 
+def worst_row_error(out, a, b, alpha=1):
+    exact = decode(a) @ decode(b).T * alpha
+    return ((out - exact).norm(dim=1) / exact.norm(dim=1)).max()
+
+
+@pytest.mark.parametrize("m", [5, 13, 70, 300])
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", *FLOAT_SCALED_FORMATS])
+def test_huge_activations_on_small_weights_do_not_overflow(device, format, kernels, m):
+    """Every other row is tiny, and must not suffer for it."""
+    sizes = torch.tensor([2.0**124, 2.0**-100], device=device).repeat(m)[:m, None]
+    x = (torch.randn(m, 2080, device=device) * sizes).bfloat16()
+    w = tt.quantize(torch.randn(300, 2080, device=device) * 2.0**-10, format)
+    with tt.config(kernels=kernels):
+        for weights in (w, w.prepare()):
+            assert worst_row_error(tt.scaled_mm(x, weights, out_dtype=torch.float32), x, w) < 1e-5
+
+
+@pytest.mark.parametrize("m", [5, 13, 70, 1100])
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("format", FLOAT_SCALED_FORMATS)
+@pytest.mark.parametrize("powers", [(124, -110), (-110, 124), (60, 58), (-60, -58)])
+def test_two_float_scales_serve_the_whole_range(device, powers, format, kernels, m):
+    a = tt.quantize(torch.randn(m, 1056, device=device) * 2.0 ** powers[0], "fp8_1x128")
+    b = tt.quantize(torch.randn(1000, 1056, device=device) * 2.0 ** powers[1], format)
+    with tt.config(kernels=kernels):
+        assert worst_row_error(tt.scaled_mm(a, b, out_dtype=torch.float32), a, b) < FAST_TOLERANCE
+
+
 @pytest.mark.parametrize("k", [256, 16384 + 32])
-@pytest.mark.parametrize(
-    ("format", "size", "alpha"),
-    [("nvfp4", 2.0**-10, 1), ("mxfp4", 2.0**20, 2.0**-30), ("fp8_128x128", 2.0**20, -(2.0**-30))],
-)
-def test_on_the_cpu_a_small_factor_brings_a_huge_sum_back_into_range(format, size, alpha, k):
+@pytest.mark.parametrize(("format", "alpha"), [("mxfp4", 2.0**-30), ("fp8_128x128", -(2.0**-30))])
+def test_on_the_cpu_a_small_factor_brings_a_huge_sum_back_into_range(format, alpha, k):
     """Every other row is too small to survive having that factor applied first."""
     sizes = torch.tensor([2.0**124, 2.0**-115]).repeat(35)[:, None]
     x = (torch.randn(70, k) * sizes).bfloat16()
-    w = tt.quantize(torch.randn(300, k) * size, format)
+    w = tt.quantize(torch.randn(300, k) * 2.0**20, format)
     out = tt.scaled_mm(x, w, alpha=alpha, out_dtype=torch.float32)
-    exact = x.double() @ tt.dequantize(w, torch.float32).double().T * alpha
-    assert ((out - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1e-5
+    assert worst_row_error(out, x, w, alpha) < 1e-5
     assert torch.equal(out[1::2], tt.scaled_mm(x[1::2], w, alpha=alpha, out_dtype=torch.float32))
 
 

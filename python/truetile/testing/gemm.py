@@ -254,7 +254,7 @@ def _weight_cases(on_gpu: bool) -> Iterator[GemmCase]:
     if on_gpu:
         # A tile is chosen for certain where it makes exactly one wave.
         sms = _core.gpus()[0].multiprocessors
-        shapes += [(tokens - 3, 128 * sms - 40, 1184) for tokens in (16, *range(32, 257, 32))]
+        shapes += [(tokens - 3, 128 * sms - 40, 1184) for tokens in (16, 80, *range(32, 257, 32))]
         shapes += [(125, features * sms - 40, 672) for features in (64, 192, 256)]
         shapes += [(50, 2500, 288), (4100, 4090, 416)]
     scaled = cycle(FLOAT_SCALED_FORMATS)

@@ -26,6 +26,16 @@ TensorView codes_of(const GemmCall& call, const BlockMatrix& matrix, int64_t row
                         call.problem.k / elements_per_byte(matrix.format), matrix.row_bytes);
 }
 
+int scale_steps_of(const GemmCall& call) {
+  constexpr int kMost = kernels::sm90::kMostScaleSteps;
+  const kernels::FloatScaleLayout& layout = call.a.float_layout;
+  const bool in_vectors =
+      layout.block_stride == 1 && layout.row_stride % kMost == 0 &&
+      call.scale_blocks() % kMost == 0 &&
+      reinterpret_cast<std::uintptr_t>(call.a.scales) % (kMost * sizeof(float)) == 0;
+  return in_vectors ? kMost : 1;
+}
+
 class HopperGemm final : public GemmKernel {
  public:
   explicit HopperGemm(const GemmConfig& config)
@@ -122,7 +132,8 @@ class HopperGemm final : public GemmKernel {
   }
 
   GemmParams take_codes(const GemmCall& call) const {
-    GemmParams params = {.weights = call.b, .activations = call.a};
+    GemmParams params = {
+        .weights = call.b, .activations = call.a, .scale_steps = scale_steps_of(call)};
     if (call.problem.k == 0) return params;
     map_operands(call, codes_of(call, call.b, call.problem.n),
                  codes_of(call, call.a, call.problem.m), params);

@@ -31,10 +31,11 @@ struct WideTile {
 
 inline constexpr auto kWideTiles = std::to_array<WideTile>({
     {16, 2, 0.33, 0, 0},
-    {32, 2, 0.37, 0.55, 0.50},
-    {64, 2, 0.48, 0.61, 0.60},
-    {96, 2, 0.56, 0, 0.70},
-    {128, 2, 0.64, 0.78, 0.82},
+    {32, 2, 0.37, 0.55, 0.54},
+    {64, 2, 0.45, 0.61, 0.64},
+    {80, 2, 0.50, 0, 0},
+    {96, 2, 0.55, 0, 0.75},
+    {128, 2, 0.63, 0.78, 0.87},
     {128, 3, 0.94, 0, 0},
     {160, 2, 0.79, 0.92, 0},
     {192, 2, 0.90, 1.00, 0},
@@ -53,8 +54,8 @@ inline constexpr auto kFp8Tiles = std::to_array<Fp8Tile>({
     {Gemm::by_column, 64, 0.37},
     {Gemm::by_column, 128, 0.55},
     {Gemm::by_block, 64, 0.29},
-    {Gemm::by_block, 128, 0.40},
-    {Gemm::by_block, 256, 0.68},
+    {Gemm::by_block, 128, 0.37},
+    {Gemm::by_block, 256, 0.63},
 });
 inline constexpr Fp8Tile kFoldedTile = {Gemm::folded, 256, 0.63};
 
@@ -98,13 +99,21 @@ inline GemmConfig skinny_gemm(Format weights, bool repacked) {
   return {Gemm::skinny, kernel_format(weights), repacked, kernels::sm90::kSkinnyTokens};
 }
 
+inline bool gains_by_runs(Format weights, bool repacked, int tokens) {
+  if (!repacked) return weights == Format::mxfp4 && tokens == 128;
+  return tokens >= 64 && tokens <= (is_fp4(weights) ? 96 : 128);
+}
+
 // Activations that get stages of their own take about half of the shared memory.
 inline GemmConfig wide_gemm(Format weights, bool repacked, int tokens, int warpgroups = 2) {
   GemmConfig config = with_most_stages({.format = kernel_format(weights),
                                         .repacked = repacked,
                                         .columns = tokens,
                                         .warpgroups = warpgroups});
-  if (config.row_stages >= 4 && warpgroups == 2) return config;
+  if (config.row_stages >= 4 && warpgroups == 2) {
+    config.by_runs = gains_by_runs(weights, repacked, tokens);
+    return config;
+  }
   config.column_stages = std::max((is_fp4(weights) ? 1024 : 896) / tokens, 4);
   return with_most_stages(config);
 }
