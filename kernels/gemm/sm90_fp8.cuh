@@ -137,18 +137,22 @@ class Fp8Gemm {
   // What a thread multiplies a step's sums by.
   class StepScales {
    public:
-    // `gain` stands in for the scales of weights that have one a row.
-    explicit TT_DEVICE StepScales(float gain) : gain_(gain) {}
+    // `gain` stands in for the scales of weights that have one a row. The shuffles keep ptxas from
+    // reading parameters anew between two MMAs.
+    TT_DEVICE StepScales(const GemmParams& params, float gain)
+        : gain_(gain),
+          by_row_(ptx::uniform(params.weights.format == Format::fp8_rowwise)),
+          later_steps_(ptx::uniform(params.scale_steps - 1)) {}
 
     // Of each step in turn.
-    TT_DEVICE void read(const GemmParams& params, const StageScales& stage, int warp, int step) {
+    TT_DEVICE void read(const StageScales& stage, int warp, int step) {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row) {
         const auto& stored = stage.rows[warp * kWarpRows + fragment_row(row)];
         if constexpr (kByBlock) {
           float4& ahead = rows_[row];
           ahead = {ahead.y, ahead.z, ahead.w};
-          if ((step & (params.scale_steps - 1)) == 0) ahead = stored;
+          if ((step & later_steps_) == 0) ahead = stored;
         } else if constexpr (!kFolded) {
           rows_[row].x = stored;
         }
@@ -156,7 +160,7 @@ class Fp8Gemm {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if constexpr (kByBlock) {
-          columns_[i] = params.weights.format == Format::fp8_rowwise ? gain_ : stage.columns[i];
+          columns_[i] = by_row_ ? gain_ : stage.columns[i];
         } else if (!kFolded && i % 2 == 0) {
           reinterpret_cast<float2&>(columns_[i]) =
               reinterpret_cast<const float2*>(stage.columns)[2 * i + ptx::lane() % 4];
@@ -178,6 +182,8 @@ class Fp8Gemm {
     static constexpr int kCount = kByBlock ? kParts : kColumns / 4;
 
     float gain_;
+    bool by_row_;
+    int later_steps_;  // whose scales come with those of a step before
     float4 rows_[kThreadRows] = {};  // this step's, and by_block those of the next
     alignas(8) float columns_[kCount];
   };
@@ -253,21 +259,22 @@ class Fp8Gemm {
   static TT_DEVICE void multiply(const GemmParams& params, Shared& shared, int steps, int warp,
                                  float gain, State& state, State& used,
                                  Accumulator<kColumns>& sums) {
-    StepScales scales(gain);
+    StepScales scales(params, gain);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[state.stage()];
       const StageScales& stage_scales = shared.scales[state.stage()];
       const Resident<kElement, kStepDepth, 0> rows(stage.rows[warp / 4], 0);
-      if (!kByBlock) scales.read(params, stage_scales, warp, step);
+      if (!kByBlock) scales.read(stage_scales, warp, step);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         Accumulator<kPartColumns> step_sums;
         start_mma_transposed(step_sums, rows, stage.columns[part]);
         // All else happens here, out of the time between two MMAs. A stage is free once an MMA
         // is complete that follows the first use of its scales.
-        if (part == 0 && kByBlock) scales.read(params, stage_scales, warp, step);
         if (part == 0 && kParts > 1 && step > 0) used.release_and_advance();
+        // Before that branch, ptxas would wait for the scales ahead of the last wgmma.
+        if (part == 0 && kByBlock) scales.read(stage_scales, warp, step);
         if (part == kParts - 1) {
           state.advance();
           if (step + 1 < steps) state.wait_until_full();
@@ -285,7 +292,7 @@ class Fp8Gemm {
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared,
                                 const Scheduler& scheduler, int warp) {
     if (kFolded && !early_rows_fold_well(params.folding)) return;
-    const int steps = scheduler.end_step() - scheduler.first_step();
+    const int steps = ptx::uniform(scheduler.end_step() - scheduler.first_step());
     auto& terms = shared.column_terms[warp / 4];
     State state(shared.pipeline);
     State used(shared.pipeline);

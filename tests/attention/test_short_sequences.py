@@ -17,6 +17,8 @@ pytestmark = pytest.mark.usefixtures("dirty_memory")
     [
         (4096, 16, 64, "d64_v64_16x16"),
         (1024, 32, 64, "d64_v64_32x16"),
+        (4096, 49, 32, "d32_v32_32x32"),
+        (512, 50, 64, "d64_v64_32x32"),
         (512, 77, 64, "d64_v64_128x96"),
         (256, 197, 64, "d64_v64_256x64"),
         (1, 700, 64, "d64_v64_128x128"),
@@ -34,8 +36,8 @@ def test_so_does_that_of_backward():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dims", [(24, 64), (128, 128)], ids=str)
-@pytest.mark.parametrize("lengths", [(1, 1), (16, 16), (7, 15), (17, 3), (31, 32), (45, 48)])
+@pytest.mark.parametrize("dims", [(32, 16), (24, 64), (128, 128)], ids=str)
+@pytest.mark.parametrize("lengths", [(1, 1), (16, 16), (7, 15), (17, 3), (31, 32), (45, 48), (64, 49)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_dense(causal, lengths, dims):
     check_gradients(dense_problem("cuda", *lengths, batch=70, dims=dims), causal=causal)

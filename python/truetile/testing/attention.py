@@ -22,7 +22,7 @@ GRADIENTS = ("dq", "dk", "dv", "dsinks")
 TUNED_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 FUSED_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256))
 SMALL_DIMS = ((32, 32), (64, 64), (80, 80), (96, 96))
-SHORT_DIMS = ((64, 64), (128, 128))
+SHORT_DIMS = ((32, 32), (64, 64), (128, 128))
 PADDED_DIMS = ((8, 8), (40, 56), (72, 64), (104, 120), (136, 128), (64, 160), (200, 248))
 
 Run = tuple[tt.Plan, dict[str, Any], bool]  # with the results, and whether they repeat
@@ -285,6 +285,7 @@ def _short_cases() -> Iterator[Case]:
     short = replace(_BASE, batch=9, queries=13, keys=16)
     yield replace(short, causal=True, sinks=True)
     yield replace(short, queries=29, keys=23, softcap=20.0, alibi=True, dlse=True)
+    yield replace(short, queries=50, keys=61, causal=True)
     yield replace(short, window=(20, 3)).pack((1, 0, 47, 17, 32, 8, 50), margin=3)
 
 
