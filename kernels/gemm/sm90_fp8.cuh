@@ -183,7 +183,7 @@ class Fp8Gemm {
 
     float gain_;
     bool by_row_;
-    int later_steps_;  // whose scales come with those of a step before
+    int later_steps_;                // whose scales come with those of a step before
     float4 rows_[kThreadRows] = {};  // this step's, and by_block those of the next
     alignas(8) float columns_[kCount];
   };

@@ -37,7 +37,9 @@ def test_so_does_that_of_backward():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dims", [(32, 16), (24, 64), (128, 128)], ids=str)
-@pytest.mark.parametrize("lengths", [(1, 1), (16, 16), (7, 15), (17, 3), (31, 32), (45, 48), (64, 49)])
+@pytest.mark.parametrize(
+    "lengths", [(1, 1), (16, 16), (7, 15), (17, 3), (31, 32), (45, 48), (64, 49)]
+)
 @pytest.mark.parametrize("causal", [False, True])
 def test_dense(causal, lengths, dims):
     check_gradients(dense_problem("cuda", *lengths, batch=70, dims=dims), causal=causal)

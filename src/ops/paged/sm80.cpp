@@ -58,7 +58,8 @@ int static_splits(const PagedProblem& problem, const DecodeConfig& config, int s
   if (problem.has_lengths && problem.requests > 1) return 0;
 
   const int warps_per_sm = config.dim == 64 ? 12 : 8;
-  const int64_t ctas_per_sm = config.fp8 ? config.ctas_per_sm : ceil_div(warps_per_sm, config.warps);
+  const int64_t ctas_per_sm =
+      config.fp8 ? config.ctas_per_sm : ceil_div(warps_per_sm, config.warps);
   const int64_t most = std::min(keys / kFewestSplitKeys, kMostSplits);
   if (tiles * most <= ctas_per_sm * sms) return static_cast<int>(most);
   const int64_t splits = std::max<int64_t>(ctas_per_sm * sms / tiles, 1);
