@@ -151,7 +151,6 @@ def test_packed_rows_in_a_static_cache(device, backend, architecture, padding, c
     [
         ("llama", [0, 1, 2, *[3] * 10, *range(40, 51)]),  # an image's tokens, and a jump ahead
         ("bert", [0] * TOKENS),  # a set
-        ("gpt_bigcode", [*range(10), *range(14)]),  # its layers are not given the positions
     ],
 )
 def test_positions_that_split_nothing(device, architecture, positions):

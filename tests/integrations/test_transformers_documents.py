@@ -83,3 +83,12 @@ def test_offsets_that_leave_out_a_row_or_a_cache_are_refused():
     cache = model(TEXT[:, :8]).past_key_values
     with pytest.raises(tt.Unsupported, match="leave out a row or a cache"):
         model(TEXT[:, 8:], **offsets(0, 12), past_key_values=cache)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("inputs", [{}, {"attention_mask": torch.ones_like(TEXT)}])
+@pytest.mark.parametrize("architecture", ["gpt_bigcode", "modernbert"])
+def test_documents_are_apart_in_a_model_that_keeps_positions_from_its_layers(architecture, inputs):
+    model = ready(architecture, "cpu")
+    packed = model(TEXT, position_ids=TWO_DOCUMENTS, **inputs).logits
+    torch.testing.assert_close(packed[:, 8:], model(TEXT[:, 8:]).logits)

@@ -1,6 +1,7 @@
 """Which versions of Transformers and which models can be served, and what their layers ask for."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from truetile.errors import Unsupported
 from truetile.integrations import OLDEST_TRANSFORMERS
 
 NAME = "truetile"
+POSITIONS = "truetile_position_ids"  # a keyword that reaches every attention layer
 
 if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
     raise Unsupported(
@@ -32,9 +34,27 @@ def check_models_at_load() -> None:
         if chosen == NAME:
             for table in _layer_tables(type(model)):
                 table.setdefault(NAME, functools.partial(_refuse_layer, table["eager"]))
+            _hand_down_positions(model)
         return chosen
 
     transformers.PreTrainedModel.get_correct_attn_implementation = checked
+
+
+def _hand_down_positions(model: Any) -> None:
+    """Some text models keep position_ids from their layers, which would then join documents."""
+    config = model.config
+    takes_keywords = inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw
+    is_text = hasattr(config, "vocab_size") and not (
+        config.sub_configs or config.is_encoder_decoder
+    )
+    if takes_keywords and is_text and _add_positions not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_add_positions, with_kwargs=True)
+
+
+def _add_positions(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    if keywords.get("position_ids") is None or model.config._attn_implementation != NAME:
+        return None
+    return arguments, keywords | {POSITIONS: keywords["position_ids"]}
 
 
 def _layer_tables(model_class: type) -> Iterator[dict[str, Any]]:

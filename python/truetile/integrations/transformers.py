@@ -16,6 +16,7 @@ from truetile.integrations._make_mask import make_mask, refuse_tensor
 from truetile.integrations._masks import Mask, Options, PackedMask, Shape
 from truetile.integrations._models import (
     NAME,
+    POSITIONS,
     beside_recurrence,
     check_models_at_load,
     in_one_dtype,
@@ -74,6 +75,8 @@ def attention_forward(
         mask = _mask_from_keywords(module, shape, q.device, kwargs)
     else:
         mask = _checked(attention_mask, shape)
+    if POSITIONS in kwargs:
+        kwargs.setdefault("position_ids", kwargs[POSITIONS])
     if kwargs.get("cu_seq_lens_q") is not None:
         if not mask.causal and may_cross(module):
             refuse(
