@@ -90,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for format in options.formats:
         for activations in (None, format):
             changed, weights = quantized(format, activations)
-            size = sum(weight.data.nbytes + weight.scales.nbytes for weight in weights)
+            size = sum(weight[:].data.nbytes + weight.scales.nbytes for weight in weights)
             report(format, activations or "bfloat16", changed, size)
 
 

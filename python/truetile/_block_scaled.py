@@ -67,6 +67,10 @@ class BlockScaled:
     @property
     def data(self) -> Any:
         """Of a prepared tensor, a copy in the plain order."""
+        return self._codes
+
+    @property
+    def _codes(self) -> Any:
         return self._typed(self._reordered() if self.prepared else self._parts.data, 0)
 
     @property
@@ -76,7 +80,7 @@ class BlockScaled:
 
     @property
     def _held_data(self) -> Any:
-        return self._parts.data if self.prepared else self.data
+        return self._parts.data if self.prepared else self._codes
 
     @property
     def _held_scales(self) -> Any:

@@ -1,7 +1,7 @@
 """Block-scaled weights, as other libraries store them. A layout is told by its keys and dtypes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from truetile._dispatch import backend_of
@@ -102,6 +102,8 @@ def _float_scaled(data: Any, scales: Any, scales_dtypes: tuple[str, ...]) -> Par
     formats = ("fp8_128x128", "fp8_rowwise", "fp8_1x128")
     shapes = {format: scales_shape(data.shape, format, False) for format in formats}
     fitting = [format for format in formats if shapes[format] == scales.shape]
+    if fitting:
+        _refuse_other_blocks(data.shape, scales.shape, fitting[0])
     if fitting and _dtype(scales) == "float32":
         return Parts(data, scales, fitting[0], False, None)
     if not fitting and math.prod(scales.shape) != 1:
@@ -113,6 +115,16 @@ def _float_scaled(data: Any, scales: Any, scales_dtypes: tuple[str, ...]) -> Par
     widened = backend_of("weight", data).library.empty(data, shapes[format], "float32")
     widened[...] = scales if fitting else scales.reshape(())
     return Parts(data, widened, format, False, None)
+
+
+def _refuse_other_blocks(shape: Sequence[int], scales: Sequence[int], format: str) -> None:
+    """Whole blocks of 96 can give as many scales as blocks of 128 whose last is partial."""
+    axes = {"fp8_128x128": (-2, -1), "fp8_1x128": (-1,)}.get(format, ())
+    if axes and all(shape[axis] == 96 * scales[axis] > 96 for axis in axes):
+        raise InvalidArgument(
+            f"blocks of 96 fit as well as those of 128; if it has 128, wrap the weight with "
+            f"BlockScaled(data, scales, {format!r})"
+        )
 
 
 def _multiplier(key: str, scale: Any) -> float:

@@ -528,3 +528,10 @@ def test_transformers_own_e8m0_scales(block, as_bytes, format, quantizer, tmp_pa
     ours, theirs = (each.model.layers[1].mlp.up_proj.weight for each in (loaded, plain))
     assert ours.format == format
     assert torch.equal(tt.dequantize(ours, "float32"), theirs)
+
+
+@pytest.mark.parametrize(("shape", "scales"), [((192, 288), (2, 3)), ((40, 192), (40, 2))])
+def test_blocks_that_may_be_of_96_are_refused(shape, scales):
+    weight = torch.ones(shape).to(torch.float8_e4m3fn)
+    with pytest.raises(tt.InvalidArgument, match="blocks of 96 fit as well"):
+        tt.BlockScaled.from_checkpoint({"weight": weight, "weight_scale": torch.ones(scales)}, "")

@@ -66,7 +66,7 @@ def test_autocast_chooses_the_dtype(device):
 
 def test_swizzled_and_split_weights_give_the_same_bits(device):
     layer, x = layer_of(device, "mxfp4"), inputs(device, 5)
-    codes = layer.weight.data.view(torch.uint8).unflatten(1, (4, 16))
+    codes = layer.weight[:].data.view(torch.uint8).unflatten(1, (4, 16))
     for weight in (layer.weight.to_swizzled(), tt.BlockScaled(codes, layer.weight.scales, "mxfp4")):
         assert torch.equal(tt.nn.Linear(weight, layer.bias)(x), layer(x))
 
@@ -143,7 +143,9 @@ def test_a_calibrated_input_scale_stays_with_the_layer(device, assign):
 
 def test_a_weight_with_one_scale_can_be_loaded_over():
     source, x = layer_of("cpu", "fp8_rowwise"), inputs("cpu", 4)
-    weight = tt.BlockScaled(source.weight.data.clone(), torch.ones(()).expand(48, 1), "fp8_rowwise")
+    weight = tt.BlockScaled(
+        source.weight[:].data.clone(), torch.ones(()).expand(48, 1), "fp8_rowwise"
+    )
     target = tt.nn.Linear(weight, torch.zeros(48))
     target.load_state_dict(source.state_dict())
     assert torch.equal(target(x), source(x))
@@ -180,7 +182,9 @@ def test_shards_make_up_the_whole(device, format):
     terms = [layer.shard(rank, 4, along="K")(part) for rank, part in enumerate(x.chunk(4, 1))]
     for whole in (torch.cat(columns, 1), sum(terms)):
         torch.testing.assert_close(whole, layer(x), rtol=0, atol=1e-4)
-    assert layer.shard(1, 3, along="N").weight.data.untyped_storage().nbytes() < layer.codes.nbytes
+    assert (
+        layer.shard(1, 3, along="N").weight[:].data.untyped_storage().nbytes() < layer.codes.nbytes
+    )
 
 
 @pytest.mark.parametrize(
@@ -247,3 +251,32 @@ def test_loading_a_layer_leaves_one_alone_that_was_made_with_the_same_scales(for
     second.load_state_dict(source.state_dict())
     assert torch.equal(values_of(first), before)
     assert torch.equal(values_of(second), values_of(source))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_a_layer_changes_nothing_that_it_was_made_from(device, format, assign):
+    weight, other = (tt.quantize(torch.randn(48, 64, device=device), format) for _ in range(2))
+    weight, values = weight.prepare(), tt.dequantize(weight, torch.float32)
+    first, second = tt.nn.Linear(weight), tt.nn.Linear(weight)
+    first.load_state_dict(second.state_dict(), assign=assign)
+    first.load_state_dict(tt.nn.Linear(other).state_dict())
+    for unchanged in (weight, second.weight):
+        assert torch.equal(tt.dequantize(unchanged, torch.float32), values)
+
+
+def test_the_data_of_a_weight_is_not_taken_for_its_values():
+    values = torch.randn(48, 64)
+    layer = tt.nn.Linear(tt.quantize(values, "fp8_128x128"))
+    for use in (lambda data: data.copy_(values), lambda data: data.float()):
+        with pytest.raises(AttributeError, match="is a BlockScaled, not a tensor"):
+            use(layer.weight.data)
+
+
+def test_a_lost_calibration_is_noticed():
+    weight = tt.quantize(torch.randn(48, 64), "nvfp4")
+    layer = tt.nn.Linear(weight, activation_format="nvfp4", input_scale=0.01)
+    state = layer.state_dict()
+    del state["quantized.input_scale"]
+    with pytest.raises(RuntimeError, match="input_scale' is missing"):
+        layer.load_state_dict(state)

@@ -47,12 +47,15 @@ def check_formats(format: object, activation_format: object) -> None:
 
 
 def stored_options(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Any]:
-    """A layer's keywords. Its state dict holds activation_format and fast as JSON."""
+    """A layer's keywords. Its state dict holds all but the input's scale as JSON."""
     key = f"{prefix}{STORED}options"
     try:
         options = json.loads(bytes(tensors[key].tolist()))
-        scale = {"input_scale": tensors.get(f"{prefix}{STORED}input_scale")}
-        return {name: options[name] for name in ("activation_format", "fast")} | scale
+        keywords = {name: options[name] for name in ("activation_format", "fast")}
+        if options["calibrated"]:
+            key = f"{prefix}{STORED}input_scale"
+            keywords["input_scale"] = tensors[key]
+        return keywords
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{key!r} is missing or damaged ({error!r})") from None
 
@@ -69,6 +72,11 @@ class Weight(BlockScaled):
     __slots__ = ("dtype",)
     dtype: torch.dtype
     requires_grad = False
+
+    @property
+    def data(self) -> Weight:
+        """As in torch, the same values. Code that expects those must not get the bare codes."""
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{name}: {_NO_TENSOR}")
@@ -93,8 +101,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     Gradients reach `x` and the bias. They pass through the rounding of `x` unchanged.
 
     Args:
-        weight: (out_features, in_features). On a GPU where `prepare` helps, the layer holds its
-            result. Elsewhere the data is shared, not copied.
+        weight: (out_features, in_features). The layer holds a copy, prepared where that helps.
         bias: (out_features,), float16, bfloat16 or float32.
         activation_format: Quantise `x` to this format. By default `x` is multiplied as it is, or
             rounded to bfloat16 if it is float32.
@@ -163,8 +170,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             )
         self.format, scale = weight.format, weight.global_scale
         self.out_features, self.in_features = weight.shape
-        self.codes, self.scale_codes = _buffers_of(weight)
-        # A copy, since the experts of one tensor share it.
+        # Copies, since loading into the layer would change all that share these.
+        self.codes, self.scale_codes = _buffers_of(weight, own=True)
         self.global_scale_bits = None if scale is None else scale.detach().clone().view(torch.int32)
         self._settled_on = None
         self._settle()
@@ -352,7 +359,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             floats["global_scale"] = weight.global_scale.reshape(())
         for key, tensor in (weight.state_dict() | floats).items():
             state[prefix + STORED + key] = tensor
-        options = json.dumps({"activation_format": self.activation_format, "fast": self.fast})
+        keywords = {"activation_format": self.activation_format, "fast": self.fast}
+        options = json.dumps(keywords | {"calibrated": self.input_scale is not None})
         state[f"{prefix}{STORED}options"] = torch.tensor(
             [*options.encode()], dtype=torch.uint8, device="cpu"
         )
@@ -435,16 +443,20 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         self.scale_codes.copy_(scale_codes)
 
 
-def _buffers_of(weight: BlockScaled) -> tuple[Tensor, Tensor]:
+def _buffers_of(weight: BlockScaled, own: bool = False) -> tuple[Tensor, Tensor]:
     """A layer's codes and scale_codes."""
     if weight.prepared:
-        return weight._parts.data, weight._parts.scales.view(torch.uint8)
-    weight = weight.to_linear()
-    # Rows, slices and experts may share scales, which loading one of them would overwrite.
-    with torch.inference_mode(False):
-        scales = weight.scales.detach().clone(memory_format=torch.contiguous_format)
+        codes, scales = weight._parts.data, weight._parts.scales
+    else:
+        weight = weight.to_linear()
+        codes, scales = weight._codes.view(torch.uint8).flatten(1), weight.scales.detach()
     bits = torch.int32 if has_float_scales(weight.format) else torch.uint8
-    return weight.data.view(torch.uint8).flatten(1), scales.view(bits)
+    buffers = codes, scales.view(bits)
+    if not own:
+        return buffers
+    with torch.inference_mode(False):  # whose tensors could be neither trained on nor loaded
+        codes, scales = (part.clone(memory_format=torch.contiguous_format) for part in buffers)
+    return codes, scales
 
 
 def _weight_parts(codes: Tensor, scales: Tensor, global_scale: Tensor | None, format: str) -> Parts:
