@@ -88,7 +88,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_tables_of_speed_are_those_of_the_stored_results():
-    tables = as_markdown(Report.load(ROOT / "docs/h200-results.json"))
+    tables = as_markdown(Report.load(ROOT / "docs/h100-results.json"))
     rows = {line for line in tables.splitlines() if line.startswith("|")}
     assert rows
     assert rows <= set((ROOT / "docs/performance.md").read_text().splitlines())
