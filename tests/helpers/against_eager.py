@@ -72,9 +72,14 @@ def batch_of(padding, device):
 
 
 def variant(model, implementation, device, dtype=torch.float32):
-    model = copy.deepcopy(model).to(device, dtype)
+    model = copy.deepcopy(model)
     model.set_attn_implementation(implementation)
-    return model
+    if model.config._attn_implementation != implementation:  # 5.4 will not switch ModernBERT
+        loaded = type(model)._from_config(model.config, attn_implementation=implementation)
+        loaded.load_state_dict(model.state_dict())
+        model = loaded.train(model.training)
+    assert model.config._attn_implementation == implementation
+    return model.to(device, dtype)
 
 
 def ready(architecture, device, **settings):
