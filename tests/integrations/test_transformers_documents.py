@@ -1,10 +1,13 @@
 """Positions and offsets that could join two documents, or cut one in two."""
 
+import inspect
+from types import MethodType
+
 import pytest
 import torch
 
 import truetile as tt
-from against_eager import batch_of, check_against_eager, generation, model_of, ready
+from against_eager import batch_of, check_against_eager, generation, model_of, ready, variant
 from programs import ints
 from tiny_models import WORDS
 
@@ -92,3 +95,20 @@ def test_documents_are_apart_in_a_model_that_keeps_positions_from_its_layers(arc
     model = ready(architecture, "cpu")
     packed = model(TEXT, position_ids=TWO_DOCUMENTS, **inputs).logits
     torch.testing.assert_close(packed[:, 8:], model(TEXT[:, 8:]).logits)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("route", ["keyword", "position", "forward", "replaced forward"])
+def test_and_however_such_a_model_is_called(route):
+    whole = model_of("modernbert")
+    if route == "replaced forward":
+        inner = whole.base_model
+        inner.forward = MethodType(inspect.unwrap(type(inner).forward), inner)
+    model = variant(whole, "truetile", "cpu").base_model
+    if route == "position":
+        place = list(inspect.signature(model.forward).parameters).index("position_ids")
+        packed = model(TEXT, *[None] * (place - 1), TWO_DOCUMENTS)
+    else:
+        packed = (model.forward if route == "forward" else model)(TEXT, position_ids=TWO_DOCUMENTS)
+    alone = model(TEXT[:, 8:])
+    torch.testing.assert_close(packed.last_hidden_state[:, 8:], alone.last_hidden_state)

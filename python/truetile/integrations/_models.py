@@ -34,7 +34,9 @@ def check_models_at_load() -> None:
         if chosen == NAME:
             for table in _layer_tables(type(model)):
                 table.setdefault(NAME, functools.partial(_refuse_layer, table["eager"]))
-            _hand_down_positions(model)
+            for part in model.modules():  # a switch does not ask the model within
+                if isinstance(part, transformers.PreTrainedModel):
+                    _hand_down_positions(part)
         return chosen
 
     transformers.PreTrainedModel.get_correct_attn_implementation = checked
@@ -42,19 +44,35 @@ def check_models_at_load() -> None:
 
 def _hand_down_positions(model: Any) -> None:
     """Some text models keep position_ids from their layers, which would then join documents."""
-    config = model.config
-    takes_keywords = inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw
-    is_text = hasattr(config, "vocab_size") and not (
-        config.sub_configs or config.is_encoder_decoder
-    )
-    if takes_keywords and is_text and _add_positions not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_add_positions, with_kwargs=True)
+    config, forward = model.config, type(model).forward
+    signature = inspect.getfullargspec(inspect.unwrap(forward))
+    if not signature.varkw or not hasattr(config, "vocab_size"):
+        return
+    if config.sub_configs or config.is_encoder_decoder:
+        return
+    add = functools.partial(_add_positions, signature.args[1:])
+    # A hook survives pickling, and serves a model whose forward Accelerate has replaced.
+    if not hasattr(model, POSITIONS):
+        setattr(model, POSITIONS, True)
+        model.register_forward_pre_hook(add, with_kwargs=True)
+    if hasattr(forward, POSITIONS):
+        return
+
+    # But a call of forward() itself skips hooks.
+    @functools.wraps(forward)
+    def with_positions(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = add(self, arguments, keywords)
+        return forward(self, *arguments, **keywords)
+
+    setattr(with_positions, POSITIONS, True)
+    type(model).forward = with_positions
 
 
-def _add_positions(model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    if keywords.get("position_ids") is None or model.config._attn_implementation != NAME:
-        return None
-    return arguments, keywords | {POSITIONS: keywords["position_ids"]}
+def _add_positions(names: list[str], model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    positions = (dict(zip(names, arguments, strict=False)) | keywords).get("position_ids")
+    if positions is not None and model.config._attn_implementation == NAME:
+        keywords = keywords | {POSITIONS: positions}
+    return arguments, keywords
 
 
 def _layer_tables(model_class: type) -> Iterator[dict[str, Any]]:
