@@ -439,6 +439,11 @@ struct BackwardConfig {
     return pass == Pass::dq && !modifies_scores && !dropout;
   }
 
+  // Whether the tensor cores add the streamed statistics: see sm90_column_terms.cuh.
+  constexpr bool adds_statistics() const {
+    return (pass == Pass::fused || pass == Pass::dkdv) && !modifies_scores && !dropout;
+  }
+
   // What the warpgroups pass on: P in float32, or two buffers of 16-bit dS and a float32 dQ.
   constexpr int exchange_bytes() const {
     if (pass == Pass::fused) return 4 * block_columns * (cta_rows() + head_dim);
@@ -449,7 +454,8 @@ struct BackwardConfig {
     const int elements = resident_rows() * (head_dim + value_dim) +
                          block_columns * (head_stages * head_dim + value_stages * value_dim) +
                          warpgroups * kWarpgroupRows * staging_columns;
-    const int statistics = 4 * block_columns * (head_stages + value_stages);
+    const int statistics =
+        (adds_statistics() ? 16 : 4) * block_columns * (head_stages + value_stages);
     return bytes_of(element, elements) + exchange_bytes() + round_up(statistics, 1024) +
            kControlBytes;
   }

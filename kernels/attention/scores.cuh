@@ -111,7 +111,7 @@ template <int kColumns, int kHeld = kColumns / 4>
 struct ColumnLogSums {
   const ColumnValues<kColumns>* all;
   float values[kHeld];
-  bool huge;
+  bool any_huge;
 
   TT_DEVICE void read(const ColumnValues<kColumns>& source) {
     float largest = 0;  // between them, the lanes see every column
@@ -123,8 +123,10 @@ struct ColumnLogSums {
 #pragma unroll
     for (int index = 0; index < kHeld; ++index) values[index] = source.at(index);
     all = &source;
-    huge = ptx::any_lane(largest > kHugeLogSum);
+    any_huge = ptx::any_lane(largest > kHugeLogSum);
   }
+
+  TT_DEVICE bool huge() const { return any_huge; }
 
   TT_DEVICE float at(int /*row*/, int index) const {
     return index < kHeld ? values[index] : all->at(index);
@@ -134,12 +136,13 @@ struct ColumnLogSums {
 // The same where the rows are queries.
 struct RowLogSums {
   float values[kThreadRows];
-  bool huge;
+  bool any_huge;
 
   TT_DEVICE RowLogSums(float upper, float lower)
       : values{upper, lower},
-        huge(ptx::any_lane(fmaxf(fabsf(upper), fabsf(lower)) > kHugeLogSum)) {}
+        any_huge(ptx::any_lane(fmaxf(fabsf(upper), fabsf(lower)) > kHugeLogSum)) {}
 
+  TT_DEVICE bool huge() const { return any_huge; }
   TT_DEVICE float at(int row, int /*index*/) const { return values[row]; }
 };
 
@@ -176,7 +179,7 @@ TT_DEVICE void recompute_probs(Accumulator<kColumns>& scores, const LogSums& log
   scores.for_each([&](float& score, int row, int index) {
     score = ptx::exp2(fmaf(score, to_log2, -log_sums.at(row, index)));
   });
-  if (log_sums.huge || boost != 0) [[unlikely]] {
+  if (log_sums.huge() || boost != 0) [[unlikely]] {
     scores.for_each(
         [&](float& prob, int, int) { prob = (prob > 1 ? 1 : prob) * ptx::power_of_two(boost); });
   }
@@ -190,7 +193,7 @@ TT_DEVICE void recompute_log_probs(Accumulator<kColumns>& scores,
   scores.for_each([&](float& score, int row, int index) {
     score = fmaf(score, to_log2, -log_sums.at(row, index));
   });
-  if (log_sums.huge || boost != 0) [[unlikely]] {
+  if (log_sums.huge() || boost != 0) [[unlikely]] {
     scores.for_each([&](float& exponent, int, int) {
       exponent = exponent > 0 ? 0 : exponent;
       if (boost != 0) exponent += static_cast<float>(boost);

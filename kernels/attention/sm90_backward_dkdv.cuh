@@ -8,8 +8,8 @@
 // (HeadSplit), since MQA would otherwise leave most of the GPU idle. Each part is written as two
 // 16-bit terms, so that their sum, in a fixed order, is rounded only once.
 //
-// Registers hold dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), the log sums
-// (block_columns / 4), and a quarter of the held columns.
+// Registers hold dK and dV (head_dim / 2 + value_dim / 2), S and dP (block_columns), a quarter of
+// the held columns, and the log sums (block_columns / 4) unless the tensor cores add those.
 #pragma once
 
 #include "attention/sm90_backward_mainloop.cuh"
@@ -20,6 +20,7 @@ namespace truetile::kernels::sm90 {
 struct NoQueryGradient {
   static constexpr int kMmas = 0;
 
+  TT_DEVICE void before_scores() {}
   TT_DEVICE void reserve() {}
   TT_DEVICE void share(const auto& /*ds*/) {}
   TT_DEVICE void start() {}
@@ -53,7 +54,6 @@ class KeyTile {
     Accumulator<kQueries> gradients;
     Operand<kQueries> p;
     Operand<kQueries> ds;
-    ColumnLogSums<kQueries, kHeldLogSums> log_sums;
     consumer_.count_block([&](bool first) {
       carries_.dk.take(dk_.values, first);
       carries_.dv.take(dv_.values, first);
@@ -61,18 +61,13 @@ class KeyTile {
     const auto kept = consumer_.draw(step);
     consumer_.heads.wait_until_full();
     consumer_.values.wait_until_full();
-    consumer_.before_dp(gradients);
-    log_sums.read(consumer_.log_sums());
-    if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
-    consumer_.ping_pong.wait();
-    start_mma_transposed(probs, k_, consumer_.streamed_head());
-    start_mma_transposed<!kConfig.dropout>(gradients, v_, consumer_.streamed_value());
-    consumer_.ping_pong.signal();
+    dq.before_scores();
+    const auto log_sums = start_scores(probs, gradients);
     consumer_.differentiate(step, probs, gradients, log_sums, mask_, [&] {
       dq.reserve();
       wait_mma<0>(gradients);
       if (kConfig.pass != Pass::fused) consumer_.release_residents_after(step);
-      consumer_.after_dp(gradients, kept);
+      if constexpr (kConfig.dropout) consumer_.after_dp(gradients, kept);
     });
     gradients.template round_into<kElement>(ds);
     dq.share(ds);
@@ -107,6 +102,32 @@ class KeyTile {
   }
 
  private:
+  // Starts S and dP in one turn, and returns the log sums that S has yet to get.
+  TT_DEVICE auto start_scores(Accumulator<kQueries>& scores, Accumulator<kQueries>& gradients) {
+    if constexpr (kConfig.adds_statistics()) {
+      const AddedLogSums log_sums = {consumer_.shared.has_huge_log_sums[consumer_.heads.stage()]};
+      typename ColumnTerms<kQueries>::Halves halves;
+      consumer_.ping_pong.wait();
+      ptx::pin(halves.pairs);
+      start_mma_transposed(scores, k_, consumer_.streamed_head(),
+                           [&] { consumer_.log_sums().start_adding_to(scores, halves); });
+      start_mma_transposed(gradients, v_, consumer_.streamed_value(),
+                           [&] { consumer_.shifts().start_adding_to(gradients, halves); });
+      consumer_.ping_pong.signal();
+      return log_sums;
+    } else {
+      ColumnLogSums<kQueries, kHeldLogSums> log_sums;
+      consumer_.before_dp(gradients);
+      log_sums.read(consumer_.log_sums());
+      if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
+      consumer_.ping_pong.wait();
+      start_mma_transposed(scores, k_, consumer_.streamed_head());
+      start_mma_transposed<!kConfig.dropout>(gradients, v_, consumer_.streamed_value());
+      consumer_.ping_pong.signal();
+      return log_sums;
+    }
+  }
+
   typename Mainloop::Consumer& consumer_;
   Carries& carries_;
   BandMask<kConfig.pass == Pass::fused> mask_;

@@ -6,12 +6,19 @@
 // such dims have no fused kernel.
 //
 // It serves dims 64 and 128 from 768 and 1536 keys a query, or 384 with dropout, unless the call is
-// deterministic or has softcap or ALiBi.
+// deterministic, or has softcap, ALiBi or a scale under 2^-60.
 //
 // Each consumer leaves its dS^T in shared memory, and computes one half of dQ a block
 // later, so that it never waits for the other's dS. It leaves that half in shared memory too. A
 // spare thread, the adder, starts the TMA additions, which would cost a consumer 9% of its time on
 // an H100.
+//
+// What does not pay on an H100
+// - Starting the next block's S and dP behind this block's dK, in one turn, is up to 17% slower.
+// - A cluster of two that shares Q and dO is 1% slower at dim 64.
+// - Half as many additions gain 3%. That is the most that a pair could gain by summing its dQ
+// first,
+//   before it pays for the exchange.
 //
 // Barriers, beside those of sm90_backward_mainloop.cuh
 // - ds_pipeline has two stages, which both consumers write and both read.
@@ -109,10 +116,13 @@ struct BackwardFused {
       announce(count, {consumer_.residents.count(), step.column, step.head});
     }
 
-    // With no block to work on it multiplies what is there: a branch would serialise the MMAs.
-    TT_DEVICE void start(Accumulator<kHalfColumns>& dq, bool has_block) const {
+    TT_DEVICE void wait_for_ds(bool has_block) const {
       if (has_block) signals().ds_pipeline.full[count_ % 2].wait(count_ / 2 % 2);
       ptx::fence_async_proxy();
+    }
+
+    // With no block to work on it multiplies what is there: a branch would serialise the MMAs.
+    TT_DEVICE void start(Accumulator<kHalfColumns>& dq) const {
       ptx::wgmma_fence();
 #pragma unroll
       for (int key = 0; key < kConsumers * kWarpgroupRows; key += kMmaDepth) {
@@ -192,14 +202,23 @@ struct BackwardFused {
   // What a block does: it shares its own dS, and works out dQ for the block before.
   struct QueryGradient {
     static constexpr int kMmas = 1;
+    // The proxy fence waits for the warp's own stores, so it is best made before those of dS. On an
+    // H100 that gains 3% or more at dim 128, and loses 2% at dim 64.
+    static constexpr bool kWaitsEarly = kConfig.adds_statistics() && kConfig.head_dim > 64;
 
     QueryHalf& half;
     Step step;
     Accumulator<kHalfColumns>& dq;
 
+    TT_DEVICE void before_scores() {
+      if (kWaitsEarly) half.wait_for_ds(!step.first);
+    }
     TT_DEVICE void reserve() { half.reserve(!step.first); }
     TT_DEVICE void share(const Operand<kQueries>& ds) { half.share(ds, !step.first, step); }
-    TT_DEVICE void start() { half.start(dq, !step.first); }
+    TT_DEVICE void start() {
+      if (!kWaitsEarly) half.wait_for_ds(!step.first);
+      half.start(dq);
+    }
     TT_DEVICE void finish() { half.template finish<1>(dq, !step.first); }
   };
 
@@ -211,7 +230,8 @@ struct BackwardFused {
       Accumulator<kHalfColumns> dq;
       tile.absorb(step, QueryGradient{half, step, dq});
       if (!step.last()) return;
-      half.start(dq, true);
+      half.wait_for_ds(true);
+      half.start(dq);
       half.template finish<0>(dq, true);
       consumer.residents.release_and_advance();
     });

@@ -13,8 +13,9 @@
 // to and round. That makes them faster for short rows.
 //
 // The bottleneck is the bandwidth of shared memory, so resident rows are held in registers where
-// they fit. While MMAs saturate it, a load takes some 500 cycles. The statistics of each query are
-// therefore read long before their use, and the accumulator of dP starts from its shift.
+// they fit. While MMAs saturate it, a load takes some 500 cycles. So where they can, the tensor
+// cores add the statistics of each query. Else those are read long before their use, and the
+// accumulator of dP starts from its shift.
 //
 // Roles
 // - The producer is one thread. It fetches work tiles and loads by TMA. In a cluster of two it
@@ -42,6 +43,7 @@
 #include "attention/mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
+#include "attention/sm90_column_terms.cuh"
 #include "attention/sm90_stored_ds.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
@@ -72,6 +74,7 @@ struct BackwardMainloop {
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr bool kRowsAreKeys = kConfig.rows_are_keys();
   static constexpr bool kReadsDs = kConfig.pass == Pass::dq_from_ds;
+  static constexpr bool kAddsStatistics = kConfig.adds_statistics();
   static constexpr bool kStreamsResidents = kConfig.streams_residents();
   static constexpr int kResidentPipelines = kConfig.exchange_bytes() > 0 ? 1 : kConfig.warpgroups;
   static constexpr int kGroupsPerPipeline = kConfig.row_groups() / kResidentPipelines;
@@ -79,6 +82,7 @@ struct BackwardMainloop {
   static constexpr bool kSharesWalk = kClusterSize * kResidentPipelines > 1;
 
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
+  using Statistics = conditional_t<kAddsStatistics, ColumnTerms<kColumns>, ColumnValues<kColumns>>;
   using HeadState = PipelineState<kConfig.head_stages, kClusterSize>;
   using ValueState = PipelineState<kConfig.value_stages, kClusterSize>;
   using ResidentHead = Resident<kElement, kHeadDim, kConfig.held_head_dim>;
@@ -148,8 +152,9 @@ struct BackwardMainloop {
     SmemTile<kElement, kColumns, kHeadDim> head[kConfig.head_stages];
     SmemTile<kElement, kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
-    ColumnValues<kColumns> log_sums[kConfig.head_stages];
-    ColumnValues<kColumns> shifts[kConfig.value_stages];
+    Statistics log_sums[kConfig.head_stages];
+    Statistics shifts[kConfig.value_stages];
+    u32 has_huge_log_sums[kConfig.head_stages];  // where those are added
     Pipeline<1> resident_pipeline[kResidentPipelines];
     Pipeline<1> statistics_pipeline;
     Pipeline<kConfig.head_stages, kClusterSize> head_pipeline;
@@ -274,8 +279,7 @@ struct BackwardMainloop {
   };
 
   template <int kStages>
-  static TT_DEVICE void load_statistics(float Statistic::* member,
-                                        ColumnValues<kColumns> (&stages)[kStages],
+  static TT_DEVICE void load_statistics(float Statistic::* member, Statistics (&stages)[kStages],
                                         Pipeline<kStages, kClusterSize>& pipeline,
                                         const BackwardParams& params, Shared& shared) {
     PipelineState<kStages, kClusterSize> state(pipeline);
@@ -290,11 +294,22 @@ struct BackwardMainloop {
         state.advance();
       }
       work.walk.for_each([&](Step step) {
-        state.wait_until_empty();
-        stages[state.stage()].start_copy(
-            params.statistics.of(work.sequence.columns, step.head) + step.column, member,
-            work.sequence.band.keys - step.column);
-        state.full().arrive_after_copies();
+        const auto source = [&] {
+          return params.statistics.of(work.sequence.columns, step.head) + step.column;
+        };
+        if constexpr (kAddsStatistics) {
+          const bool are_log_sums = member == &Statistic::log_sum;
+          LaneStatistics<kColumns> own(source(), member, work.sequence.band.keys - step.column);
+          const bool huge = are_log_sums && own.to_score_offsets(params.scores.to_log2);
+          state.wait_until_empty();
+          if (are_log_sums) shared.has_huge_log_sums[state.stage()] = huge;
+          stages[state.stage()].write(own);
+          state.full().arrive();
+        } else {
+          state.wait_until_empty();
+          stages[state.stage()].start_copy(source(), member, work.sequence.band.keys - step.column);
+          state.full().arrive_after_copies();
+        }
         state.advance();
       });
     }

@@ -32,10 +32,10 @@ struct Resident {
   }
 };
 
-// Starts d = a * b^T, or d += a * b^T, as one wgmma group.
+// Starts d = a * b^T, or d += a * b^T, as one wgmma group, to which `last()` may add.
 template <bool kAdds = false, Element kElement, int kN, int kDepth, int kHeld>
 TT_DEVICE void start_mma_transposed(Accumulator<kN>& d, const Resident<kElement, kDepth, kHeld>& a,
-                                    const SmemTile<kElement, kN, kDepth>& b) {
+                                    const SmemTile<kElement, kN, kDepth>& b, auto... last) {
   const auto multiply = [&](const auto& slice, int k) {
     ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(
         d.values, slice, descriptor_of(b) + b.offset(0, k), kAdds || k > 0);
@@ -50,6 +50,7 @@ TT_DEVICE void start_mma_transposed(Accumulator<kN>& d, const Resident<kElement,
   for (int k = kHeld; k < kDepth; k += kMmaDepth * 16 / bits_of(kElement)) {
     multiply(descriptor_of(a.tile) + a.tile.offset(0, k), k);
   }
+  (last(), ...);
   ptx::wgmma_commit();
 }
 

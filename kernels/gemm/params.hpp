@@ -207,7 +207,15 @@ struct GemmConfig {
     return kernel == Gemm::skinny ? kSkinnyWarps * kWarpThreads
                                   : (1 + warpgroups) * kWarpgroupThreads;
   }
-  constexpr int producer_registers() const { return kernel == Gemm::folded ? 72 : 40; }
+  constexpr int producer_registers() const {
+    return kernel == Gemm::folded ? 72 : warpgroups == 2 ? 40 : 32;
+  }
+
+  // The widest tile's stages have no room for the other splits' sums.
+  constexpr bool splits_k() const {
+    return (kernel == Gemm::wide || kernel == Gemm::by_column) && cluster_size == 1 &&
+           rows() * columns <= 128 * 256;
+  }
 
   // Of the result in shared memory at once, and of a transposed result in one TMA store.
   constexpr int staged_columns() const {

@@ -59,9 +59,9 @@ class TransposingEpilogue {
   template <class Stages>
   TT_DEVICE void add_splits_and_write(Sums& sums, Staging& staging, Stages& stages,
                                       ptx::Mbarrier& delivered) const {
-    static_assert(sizeof(Stages) >= (kTokens / 8 + kMostSplits - 1) * kGroupBytes);
-    if (kConfig.cluster_size > 1 || params_.tiling.splits == 1)
-      return write(sums, staging, unadjusted);
+    static_assert(!kConfig.splits_k() ||
+                  sizeof(Stages) >= (kTokens / 8 + kMostSplits - 1) * kGroupBytes);
+    if (!kConfig.splits_k() || params_.tiling.splits == 1) return write(sums, staging, unadjusted);
     add_splits(sums, reinterpret_cast<float4*>(&stages), delivered);
   }
 

@@ -7,7 +7,8 @@
 // many. A step is 128 of K, in two panels. A warpgroup widens a turn's weights while the tensor
 // cores multiply those of the turn before. A turn is a step, or in the widest tiles a panel. Where
 // tiles are few, K is split over a cluster and summed through its shared memory, with no scratch,
-// no atomics and a fixed order.
+// no atomics and a fixed order. Stream-K through global memory is 10 to 30% slower than the best
+// tile on an H100, on the shapes that leave most of a wave empty.
 //
 // Widening does not hide under the MMAs, however the two are interleaved. On an H100 it is about a
 // fifth of a step at 96 or 128 tokens. Sharing such a tile's activations in a pair gains nothing.
@@ -290,8 +291,10 @@ class WideGemm {
     const int steps = scheduler.end_step() - scheduler.first_step();
     State state(shared.pipeline);
     TokenState tokens(shared.token_pipeline);
-    const float gain = GivenFactors(params.result).gain<kFormat>();
+    float gain = GivenFactors(params.result).gain<kFormat>();
     scheduler.follow([&](TileCorner corner) {
+      if (kConfig.warpgroups > 2)
+        ptx::pin(gain);  // or what is made of it outlives the tile, and spills
       const Reader reader(params.weights, corner.row, warp, gain);
       const Epilogue epilogue(params, corner, warp, gain);
       Accumulator<kTokens> sums = {};

@@ -2,7 +2,7 @@
 //
 // The cost is round trips to L2, so a warp loads all its splits before it uses any. With many
 // splits it reads four or eight abreast, so that up to 136 take one round trip. That saves 5 us on
-// an H100.
+// an H100. With many rows of MLA's width, most of which have few splits, it takes a whole row.
 // Partial results carry a power and a sum in place of an LSE, which would lose the count of keys
 // beside a huge score.
 #pragma once
@@ -23,7 +23,10 @@ class MergeSplits {
     ptx::wait_for_previous_grid();
     // There is room for a row for every warp, so the first can be fetched beside the count.
     MergedRow next = params.merged[warps_per_row.divide(index)];
-    for (const u32 end = params.totals->merged_rows * warps_per_row.value; index < end;) {
+    const u32 rows = params.totals->merged_rows;
+    if (rows >= 2 * gridDim.x * kWarps && warps_per_row.value == kWholeRow && params.abreast == 1)
+      return merge_whole_rows(params, index, gridDim.x * kWarps, rows);
+    for (const u32 end = rows * warps_per_row.value; index < end;) {
       const MergedRow row = next;
       const int part = index - warps_per_row.divide(index) * warps_per_row.value;
       index += gridDim.x * kWarps;
@@ -44,22 +47,42 @@ class MergeSplits {
   // One more, so that four abreast cover a split for each of an H100's 66 pairs of CTAs.
   static constexpr int kLoads = kSplitsMergedAtOnce + 1;
   static constexpr int kFewLoads = 3;
+  static constexpr int kWholeRow = 4;  // in parts
 
-  template <int kAbreast, int kInFlight>
-  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int part) {
+  // The bits are those that a warp for each part would give.
+  static TT_DEVICE void merge_whole_rows(const PagedResults& results, u32 index, u32 warps,
+                                         u32 rows) {
+    for (MergedRow next = results.merged[index]; index < rows;) {
+      const MergedRow row = next;
+      index += warps;
+      if (index < rows) next = results.merged[index];
+      if (ptx::uniform(row.splits) <= kFewLoads) {
+        merge<1, kFewLoads, kWholeRow>(results, row, 0);
+      } else {
+#pragma unroll 1
+        for (int part = 0; part < kWholeRow; ++part) merge<1, kLoads>(results, row, part);
+      }
+    }
+  }
+
+  template <int kAbreast, int kInFlight, int kParts = 1>
+  static TT_DEVICE void merge(const PagedResults& results, const MergedRow& row, int first_part) {
     constexpr int kRowLanes = kWarpThreads / kAbreast;
     constexpr int kOwnWeights = ceil_div(kInFlight, kRowLanes);
     const int lane = ptx::lane() % kRowLanes;
     // Lanes past the last columns take those again, and write the same values.
-    const int chunk = min(part * merged_columns(kAbreast) / kPartialChunk + lane / 4,
-                          (results.value_dim - 1) / kPartialChunk);
-    const float* const columns = results.partial_out + chunk * 2 * kPartialChunk + lane % 4 * 4;
+    const auto chunk_of = [&](int part) {
+      return min((first_part + part) * merged_columns(kAbreast) / kPartialChunk + lane / 4,
+                 (results.value_dim - 1) / kPartialChunk);
+    };
+    const float* const columns =
+        results.partial_out + chunk_of(0) * 2 * kPartialChunk + lane % 4 * 4;
     const float sink = results.sinks.data != nullptr && row.head >= 0
                            ? lookup(results.sinks, 0, row.head) * kLog2E
                            : -ptx::infinity();
     float largest = fmaxf(sink, -kLargestFloat);
     float sum = sink == -ptx::infinity() ? 0 : isnan(sink) ? sink : 1;
-    float4 out = {};
+    float4 outs[kParts] = {};
 #pragma unroll 1
     for (int first = 0; first < row.splits; first += kInFlight * kAbreast) {
       const auto split_of = [&](int load) {
@@ -72,10 +95,15 @@ class MergeSplits {
       const float* next[] = {columns + partial_offset(partial_of(0), results.value_dim),
                              columns + partial_offset(partial_of(1), results.value_dim)};
       const i64 step = partial_offset(2 * kAbreast * row.partial_stride, results.value_dim);
-      float4 parts[kInFlight] = {};
+      float4 loaded[kParts][kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; next[i++ % 2] += step) {
-        if (split_of(i) < row.splits) parts[i] = ptx::load_in_order<float4>(next[i % 2]);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          const int further = (chunk_of(part) - chunk_of(0)) * 2 * kPartialChunk;
+          if (split_of(i) < row.splits)
+            loaded[part][i] = ptx::load_in_order<float4>(next[i % 2] + further);
+        }
       }
       // These are needed first and loaded last, or ptxas holds back some of the others.
       Denominator own[kOwnWeights];
@@ -102,12 +130,18 @@ class MergeSplits {
 #pragma unroll
       for (Denominator& weight : own) added += weight.sum *= ptx::exp2(weight.power - largest);
       sum = fmaf(sum, correction, ptx::sum_lanes<kWarpThreads>(added));
-      out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
+      for (float4& out : outs)
+        out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const float w = ptx::from_lane(own[i / kRowLanes].sum, ptx::lane() - lane + i % kRowLanes);
-        out = {fmaf(w, parts[i].x, out.x), fmaf(w, parts[i].y, out.y), fmaf(w, parts[i].z, out.z),
-               fmaf(w, parts[i].w, out.w)};
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          const float4 in = loaded[part][i];
+          float4& out = outs[part];
+          out = {fmaf(w, in.x, out.x), fmaf(w, in.y, out.y), fmaf(w, in.z, out.z),
+                 fmaf(w, in.w, out.w)};
+        }
       }
     }
 
@@ -134,10 +168,14 @@ class MergeSplits {
           results.element == Element::bfloat16 ? ptx::pack<Element::bfloat16>(low, high)
                                                : ptx::pack<Element::float16>(low, high);
     };
-    out = {finished(out.x), finished(out.y), finished(out.z), finished(out.w)};
-    const int column = chunk * kPartialChunk + lane % 4 * 2;
-    write(column, out.x, out.y);
-    write(column + kPartialChunk / 2, out.z, out.w);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float4& out = outs[part];
+      out = {finished(out.x), finished(out.y), finished(out.z), finished(out.w)};
+      const int column = chunk_of(part) * kPartialChunk + lane % 4 * 2;
+      write(column, out.x, out.y);
+      write(column + kPartialChunk / 2, out.z, out.w);
+    }
     if (results.lse != nullptr && ptx::lane() == 0)
       results.lse[row.lse_offset] = (largest + ptx::log2(sum)) * kLn2;
     __syncwarp();

@@ -21,7 +21,7 @@ struct Descriptor {
             (atom_bytes >> 4) | swizzle << 30};
   }
 
-  // For Major::mn, in core matrices of 8 x 8 that lie so many bytes apart along each axis.
+  // In core matrices of 8 x 8 that lie so many bytes apart along each axis.
   static TT_DEVICE Descriptor unswizzled(u32 address, u32 mn_bytes, u32 k_bytes) {
     return {((address & 0x3ffff) >> 4) + (k_bytes >> 4 << 16), mn_bytes >> 4};
   }

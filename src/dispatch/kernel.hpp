@@ -101,13 +101,15 @@ class AuxiliaryKernel final : public Kernel {
     int threads;
     std::string (*check)(Launches&) = nullptr;
     const Family& family = kPortable;
+    int ctas_per_sm = 1;
   };
 
   explicit AuxiliaryKernel(const Source& source) noexcept
       : Kernel({source.family}), source_(source) {}
 
   KernelSpec spec() const override {
-    return {source_.name, source_.header, source_.type, source_.params, source_.threads};
+    return {source_.name,       source_.header, source_.type, source_.params, source_.threads, 0, 1,
+            source_.ctas_per_sm};
   }
   std::string check(Launches& launches, const Kernel* /*beside*/) const override {
     return source_.check != nullptr ? source_.check(launches) : "";

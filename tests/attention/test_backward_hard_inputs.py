@@ -119,6 +119,17 @@ def test_unusual_scales_under_a_mask(device, scale):
     check_gradients(dense_problem(device, 210, 150), scale=scale, causal=True)
 
 
+@pytest.mark.parametrize("keys", [150, 2500])
+@pytest.mark.parametrize("power", [-110, -58, -56, 40])
+def test_a_scale_that_makes_up_for_the_size_of_the_queries(device, keys, power):
+    """Some of Hopper's kernels divide the LSE by the scale."""
+    problem = dense_problem(device, 90, keys, batch=1, dims=(64, 64), dtype=torch.bfloat16)
+    expected = differentiate(**problem, scale=0.125)["dv"]
+    problem["q"] *= 2.0**-power
+    found = differentiate(**problem, scale=0.125 * 2.0**power)["dv"]
+    assert (found - expected).float().norm() < 2e-3 * expected.float().norm()
+
+
 def test_long_sums(device):
     problem = dense_problem(device, 131072, 2, batch=1, heads=(1, 1), dims=(8, 8))
     problem["q"].zero_()

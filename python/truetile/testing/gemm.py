@@ -257,6 +257,8 @@ def _weight_cases(on_gpu: bool) -> Iterator[GemmCase]:
         shapes += [(tokens - 3, 128 * sms - 40, 1184) for tokens in (16, 80, *range(32, 257, 32))]
         shapes += [(125, features * sms - 40, 672) for features in (64, 192, 256)]
         shapes += [(50, 2500, 288), (4100, 4090, 416)]
+        for tokens, format in product((96, 160, 192), REPACKED_FORMATS):
+            yield GemmCase(tokens - 3, 192 * sms - 40, 1184, "bfloat16", format, prepared=True)
     scaled = cycle(FLOAT_SCALED_FORMATS)
     for shape in shapes:
         case = GemmCase(*shape, "bfloat16")

@@ -39,6 +39,9 @@ struct ForwardTile {
 // The fused kernel draws dropout's mask once, where two kernels draw it twice.
 constexpr int kFusedDropoutKeys = 384;
 
+// Of a block, where a dKdV kernel holds their log sums in registers.
+constexpr int kMostQueriesWithLogSums = 112;
+
 // A tuned shape of one backward kernel. The threshold is in columns seen by the average row.
 struct BackwardTile {
   BackwardConfig config;
@@ -83,14 +86,14 @@ constexpr auto kForwardTiles = std::to_array<ForwardTile>({
 // clang-format off
 constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
     {.dq = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
-     .dkdv = {{.pass = Pass::dkdv, .head_dim = 64, .value_dim = 64, .block_columns = 112, .staging_columns = 64}, kNever},
+     .dkdv = {{.pass = Pass::dkdv, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever},
      .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
      .fused_from_keys = 768},
     {.dq = {{.head_dim = 96, .value_dim = 96, .warpgroups = 3, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 96}, kNever},
      .dkdv = {{.pass = Pass::dkdv, .head_dim = 96, .value_dim = 96, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 96, .staging_columns = 96}, kNever}},
     {.dq = {{.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 128}, kNever},
      .dkdv = {{.pass = Pass::dkdv, .head_dim = 128, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .staging_columns = 128}, kNever},
-     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 128}, kLong}},
+     .fused = {{{.pass = Pass::fused, .head_dim = 128, .value_dim = 128, .block_columns = 64, .staging_columns = 64}, kLong}},
      .fused_from_keys = 1536},
     {.dq = {{.head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 3, .value_stages = 3, .held_head_dim = 192, .staging_columns = 64}, kNever},
      .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 128, .staging_columns = 64}, kLong}},
@@ -269,8 +272,15 @@ const Backward& backward(const BackwardTile& tile, Element element, int cluster_
   config.modifies_scores = modifies_scores;
   config.dropout = dropout;
   // Softcap, ALiBi and dropout need the registers. Streamed residents then need room again.
-  if (modifies_scores || dropout) config.held_head_dim = config.held_value_dim = 0;
-  if (dropout && config.pass == Pass::fused) config.block_columns = kWarpgroupRows;
+  if (modifies_scores || dropout) {
+    config.held_head_dim = config.held_value_dim = 0;
+    if (config.pass == Pass::dkdv)
+      config.block_columns = std::min(config.block_columns, kMostQueriesWithLogSums);
+  }
+  if (dropout && config.pass == Pass::fused) {
+    config.block_columns = kWarpgroupRows;
+    config.staging_columns = config.head_dim;
+  }
   while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
     --(config.head_stages > config.value_stages ? config.head_stages : config.value_stages);
   return variant_of<Backward>(config);
@@ -315,10 +325,10 @@ bool caps_or_biases(const AttentionProblem& problem) {
 void rank_backward(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem,
                    const BackwardTile& tile, const kernels::Band& band, std::string_view reason) {
   const Element element = element_of(problem.dtype);
-  const bool modifies = caps_or_biases(problem);
+  const bool modifies = modifies_scores(problem);  // other kernels divide by the scale
   if (problem.dropout)
     return ranking.add(backward(tile, element, 1, false, true), reason,
-                       modifies ? kNoDropoutWithModifiers : "");
+                       caps_or_biases(problem) ? kNoDropoutWithModifiers : "");
   const bool pays =
       mean_width(band) >= tile.two_cta_from_width && band.queries >= kFewestRowsForPairs;
   const int cluster_size = ranking.settings.two_cta == TwoCta::on || pays ? 2 : 1;
@@ -332,6 +342,8 @@ std::string_view why_two_kernels(const AttentionProblem& problem, const Backward
   if (!tiles.fused) return "dK and dV; these dims have no fused pass";
   if (problem.deterministic) return "dK and dV; a separate pass for dQ is deterministic";
   if (caps_or_biases(problem)) return "dK and dV; the fused pass has neither softcap nor ALiBi";
+  if (!problem.dropout && modifies_scores(problem))
+    return "dK and dV; the fused pass needs a scale of 2^-60 or more";
   if (problem.shape.keys > kMostFusedKeys)
     return "dK and dV; so many additions to the fused pass's dQ would lose its last bits";
   const int from_keys = problem.dropout ? kFusedDropoutKeys : tiles.fused_from_keys;

@@ -20,7 +20,7 @@ inline std::vector<GemmCase> wide_cases(const GemmConfig& config) {
   const int64_t m = config.columns + 13;
   std::vector<GemmCase> cases = {
       {m, 392, 672, DType::bfloat16, b, true, DType::bfloat16},
-      {m / 2, 131, 928, DType::float16, b, false, DType::float32, splits_k(config) ? 3 : 1},
+      {m / 2, 131, 928, DType::float16, b, false, DType::float32, config.splits_k() ? 3 : 1},
       {m, 8, is_fp4(b) ? 96 : 80, DType::float16, b, false, DType::float16}};
   if (has_float_scales(b)) return cases;
   for (const Format a : {Format::mxfp8, Format::mxfp4, Format::mxfp8_e5m2})
@@ -48,7 +48,7 @@ inline std::vector<GemmCase> float_scaled_cases(const GemmConfig& config) {
   const int64_t m = by_block ? 300 : config.columns + 13;
   std::vector<GemmCase> cases = {
       {m, 520, 1424, fp8_1x128, fp8_128x128, false, DType::bfloat16},
-      {m / 2, 131, 928, fp8_rowwise, fp8_rowwise, false, DType::float32, splits_k(config) ? 3 : 1},
+      {m / 2, 131, 928, fp8_rowwise, fp8_rowwise, false, DType::float32, config.splits_k() ? 3 : 1},
       {m, 264, 80, fp8_128x128, by_block ? fp8_128x128 : fp8_1x128, false, DType::float16}};
   cases.front().bias.reset();
   return cases;

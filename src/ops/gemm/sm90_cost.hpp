@@ -35,10 +35,13 @@ inline constexpr auto kWideTiles = std::to_array<WideTile>({
     {64, 2, 0.45, 0.61, 0.64},
     {80, 2, 0.50, 0, 0},
     {96, 2, 0.55, 0, 0.75},
+    {96, 3, 0.77, 0, 0},
     {128, 2, 0.63, 0.78, 0.87},
-    {128, 3, 0.94, 0, 0},
+    {128, 3, 0.92, 0, 0},
     {160, 2, 0.79, 0.92, 0},
+    {160, 3, 1.09, 0, 0},
     {192, 2, 0.90, 1.00, 0},
+    {192, 3, 1.29, 0, 0},
     {224, 2, 1.02, 0, 0},
     {256, 2, 1.14, 1.17, 0},
 });
@@ -110,8 +113,8 @@ inline GemmConfig wide_gemm(Format weights, bool repacked, int tokens, int warpg
                                         .repacked = repacked,
                                         .columns = tokens,
                                         .warpgroups = warpgroups});
-  if (config.row_stages >= 4 && warpgroups == 2) {
-    config.by_runs = gains_by_runs(weights, repacked, tokens);
+  if (warpgroups == 2 ? config.row_stages >= 4 : tokens <= 128) {
+    config.by_runs = warpgroups == 3 || gains_by_runs(weights, repacked, tokens);
     return config;
   }
   config.column_stages = std::max((is_fp4(weights) ? 1024 : 896) / tokens, 4);
@@ -209,11 +212,6 @@ inline double time_of(const ScaledMmProblem& problem, const GemmConfig& config, 
          kSplitPerColumn * tokens * config.warpgroups / 2 * (splits - 1) / splits;
 }
 
-inline bool splits_k(const GemmConfig& config) {
-  return (config.kernel == Gemm::wide || config.kernel == Gemm::by_column) &&
-         config.cluster_size == 1;
-}
-
 // The fastest of the configs that it has tried.
 struct TimedGemm {
   GemmConfig config = {};
@@ -223,7 +221,7 @@ struct TimedGemm {
   // With each split of K that fits in one wave.
   TimedGemm& try_out(const ScaledMmProblem& problem, const GemmConfig& other, int sms) {
     const int64_t tiles = tile_count(gemm_tiling_of(problem, other, 1));
-    for (int count = 1; count <= (splits_k(other) ? kernels::sm90::kMostSplits : 1); ++count) {
+    for (int count = 1; count <= (other.splits_k() ? kernels::sm90::kMostSplits : 1); ++count) {
       if (count > 1 && tiles > clusters_at_once(count, sms)) break;
       if (const double taken = time_of(problem, other, count, sms); taken < time)
         *this = {other, count, taken};

@@ -18,12 +18,14 @@ constexpr int64_t kMostKeysOfLevelTeams = 8192;  // beyond, slow SMs cost more t
 constexpr int64_t kMostRaggedPartialFloats = 1 << 24;
 constexpr int64_t kMostDecodeQueries = 8;      // as in speculation
 constexpr int64_t kMostPartialRows = 1 << 30;  // so that the merge can count its warps
+constexpr int kMergeCtasPerSm = 4;  // which must all fit at once: a second wave doubles its time
 constexpr int kMergeWarps = kernels::kMergeSplitsThreads / kernels::kWarpThreads;
 
 const AuxiliaryKernel kSchedulePaged({"schedule_paged", "paged/schedule.cuh", "SchedulePaged",
                                       "SchedulePagedParams", kernels::kScheduleThreads});
 const AuxiliaryKernel kMergeSplits({"merge_splits", "paged/merge_splits.cuh", "MergeSplits",
-                                    "MergeSplitsParams", kernels::kMergeSplitsThreads});
+                                    "MergeSplitsParams", kernels::kMergeSplitsThreads, nullptr,
+                                    dispatch::kPortable, kMergeCtasPerSm});
 const AuxiliaryKernel kAppendKv({"append_kv", "paged/cache_write.cuh", "AppendKv", "AppendParams",
                                  kernels::kAppendThreads, check_on_gpu<check_append, append_kv>});
 
@@ -321,8 +323,8 @@ kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOu
 void merge_splits(const kernels::PagedResults& results, const PagedDivision& division,
                   Launches& launches) {
   if (division.merged_rows == 0) return;
-  constexpr int64_t kCtasPerSm = 4;
-  const int64_t most_ctas = kCtasPerSm * division.workers * division.tile.cluster_size;
+  const int64_t most_ctas =
+      int64_t{kMergeCtasPerSm} * division.workers * division.tile.cluster_size;
   const int abreast = division.abreast;
   const kernels::MergeSplitsParams params = {
       results, abreast, FastDivmod(ceil_div(results.value_dim, kernels::merged_columns(abreast)))};
