@@ -16,8 +16,7 @@
 // What does not pay on an H100
 // - Starting the next block's S and dP behind this block's dK, in one turn, is up to 17% slower.
 // - A cluster of two that shares Q and dO is 1% slower at dim 64.
-// - Half as many additions gain 3%. That is the most that a pair could gain by summing its dQ
-// first,
+// - Half as many additions gain 3%. That is the most that a pair could gain by summing its dQ,
 //   before it pays for the exchange.
 //
 // Barriers, beside those of sm90_backward_mainloop.cuh

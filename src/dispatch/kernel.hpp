@@ -108,8 +108,12 @@ class AuxiliaryKernel final : public Kernel {
       : Kernel({source.family}), source_(source) {}
 
   KernelSpec spec() const override {
-    return {source_.name,       source_.header, source_.type, source_.params, source_.threads, 0, 1,
-            source_.ctas_per_sm};
+    return {.name = source_.name,
+            .header = source_.header,
+            .type = source_.type,
+            .params = source_.params,
+            .threads = source_.threads,
+            .ctas_per_sm = source_.ctas_per_sm};
   }
   std::string check(Launches& launches, const Kernel* /*beside*/) const override {
     return source_.check != nullptr ? source_.check(launches) : "";
