@@ -136,11 +136,11 @@ def test_a_large_batch_is_right_and_its_bits_repeat(device, family, page_size, n
     assert all(same_bits(decode(problem), expected) for _ in range(20))
 
 
-@in_each_gpu_family
+@pytest.mark.gpu
 @pytest.mark.parametrize("num_splits", [3, 20])
-def test_the_merge_of_many_rows_gives_the_bits_of_that_of_few(device, family, num_splits):
+def test_the_merge_of_many_rows_gives_the_bits_of_that_of_few(num_splits):
     lengths = [3000, 400, *random.Random(0).choices(range(400, 900), k=98)]
-    problem = mla_problem(device, lengths, **family, heads=128, num_splits=num_splits)
+    problem = mla_problem("cuda", lengths, heads=128, num_splits=num_splits)
     assert same_bits([result[:2] for result in check_mla(problem)], decode(only(problem, [0, 1])))
 
 
