@@ -23,6 +23,8 @@ endif
 OLDEST_PYTHON ?= $(if $(shell python3.10 -V 2>/dev/null),python3.10,$(PYTHON))
 VERSIONS := build/versions
 OLDEST_NVRTC := $(VERSIONS)/nvrtc-12.3.52
+CUTLASS := $(VERSIONS)/cutlass-4.2.0.0
+USES_CUTLASS := tests/tcgen05/cutlass_descriptors.cpp
 TORCH_TESTS := autograd dtensor flop_counter function_transforms scalars torch_compile torch_ops \
 	unusual_tensors writes
 VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
@@ -31,7 +33,7 @@ VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
 	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test check test-core test-python test-sweep test-kernels test-packaging \
-	test-versions test-oldest test-newest lint format clean
+	test-emulator test-versions test-oldest test-newest lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
@@ -47,7 +49,7 @@ test:
 
 check: test
 	$(MAKE) --no-print-directory --jobs test-sweep test-packaging
-	$(MAKE) --no-print-directory --jobs=2 lint test-versions
+	$(MAKE) --no-print-directory --jobs=2 lint test-versions test-emulator
 
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
@@ -66,6 +68,9 @@ test-sweep test-kernels: $(VENV)/.package $(VENV)/.tools
 test-packaging: $(VENV)/.package $(VENV)/.tools
 	$(CCACHE) pytest --quiet -p no:cacheprovider tests/packaging
 
+test-emulator: $(VENV)/.package $(VENV)/.tools $(VERSIONS)/triton-3.9.0 $(CUTLASS)
+	OMP_NUM_THREADS=1 $(PYTEST) -p no:cacheprovider tests/tcgen05
+
 test-versions: test-oldest test-newest
 
 test-oldest: $(VERSIONS)/oldest/.tools $(OLDEST_NVRTC) $(VERSIONS)/nvrtc-12.2.140
@@ -79,7 +84,7 @@ test-newest: $(VERSIONS)/newest/.tools build/wheel/.built
 	$(<D)/bin/pip install --quiet --no-compile build/wheel/*.whl
 	OMP_NUM_THREADS=1 $(<D)/bin/pytest $(VERSION_TESTS)
 
-lint: $(VENV)/.package $(VENV)/.tools
+lint: $(VENV)/.package $(VENV)/.tools $(CUTLASS)
 	ruff format --check .
 	ruff check .
 	mypy
@@ -87,8 +92,10 @@ lint: $(VENV)/.package $(VENV)/.tools
 	cmake -S . -B build/lint -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DTRUETILE_TESTS=ON \
 		-DTRUETILE_EXAMPLES=ON -DTRUETILE_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python \
 		-DCMAKE_UNITY_BUILD=OFF
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+	printf '%s\n' $(filter-out $(USES_CUTLASS),$(filter %.cpp,$(CXX_FILES))) | \
 		nice -n 19 xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
+	clang-tidy --quiet $(USES_CUTLASS) -- -std=c++17 $(addprefix -isystem $(CUTLASS)/, \
+		cutlass_library/source/include nvidia/cu13/include nvidia/cu13/include/cccl)
 
 format: $(VENV)/.tools
 	ruff check --fix --quiet .
@@ -127,3 +134,11 @@ $(VERSIONS)/%/.tools: tests/versions/%.txt
 # Each has a folder of its own, since torch pins another release.
 $(VERSIONS)/nvrtc-%: | $(VENV)/.builders
 	$(INSTALL) --target $@ nvidia-cuda-nvrtc-cu12==$*
+
+$(VERSIONS)/triton-%: | $(VENV)/.builders
+	$(INSTALL) --no-deps --target $@ triton==$*
+
+# Headers alone, with those of CUDA that they include.
+$(CUTLASS): | $(VENV)/.builders
+	$(INSTALL) --no-deps --target $@ nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85 \
+		nvidia-cuda-crt==13.0.88 nvidia-cuda-runtime==13.0.96
