@@ -94,7 +94,7 @@ lint: $(VENV)/.package $(VENV)/.tools $(CUTLASS)
 		-DCMAKE_UNITY_BUILD=OFF
 	printf '%s\n' $(filter-out $(USES_CUTLASS),$(filter %.cpp,$(CXX_FILES))) | \
 		nice -n 19 xargs -P $$(nproc) -n 4 clang-tidy --quiet -p build/lint
-	clang-tidy --quiet $(USES_CUTLASS) -- -std=c++17 $(addprefix -isystem $(CUTLASS)/, \
+	clang-tidy --quiet $(USES_CUTLASS) -- -std=c++20 -Ikernels $(addprefix -isystem $(CUTLASS)/, \
 		cutlass_library/source/include nvidia/cu13/include nvidia/cu13/include/cccl)
 
 format: $(VENV)/.tools

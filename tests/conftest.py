@@ -19,21 +19,23 @@ def pytest_addoption(parser):
     parser.addoption("--all-kernels", action="store_true", help="compile all, and not a sample")
 
 
-def needs_sm90(item):
-    """Only that family has clusters, so elsewhere forcing them on would repeat another test."""
+def forces_clusters(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    clusters = parameters.get("device") == "cuda-2cta" or parameters.get("two_cta") == "on"
-    return clusters or item.get_closest_marker("sm90")
+    return parameters.get("device") == "cuda-2cta" or parameters.get("two_cta") == "on"
 
 
 def pytest_collection_modifyitems(items):
-    reason = why_no_gpu()
-    has_sm90 = not reason and "sm90" in Machine("cuda").families
+    no_gpu = why_no_gpu()
+    families = [] if no_gpu else Machine("cuda").families
     for item in items:
         if not item.get_closest_marker("gpu"):
             continue
-        if reason or (needs_sm90(item) and not has_sm90):
-            item.add_marker(pytest.mark.skip(reason=reason or "the sm90 family is not in use"))
+        if no_gpu:
+            item.add_marker(pytest.mark.skip(reason=no_gpu))
+        elif item.get_closest_marker("sm90") and "sm90" not in families:
+            item.add_marker(pytest.mark.skip(reason="the sm90 family is not in use"))
+        elif forces_clusters(item) and families == ["portable"]:
+            item.add_marker(pytest.mark.skip(reason="the portable family has no clusters"))
 
 
 @pytest.fixture(

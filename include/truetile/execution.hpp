@@ -8,7 +8,10 @@
 namespace truetile {
 
 enum class TwoCta : std::uint8_t { automatic, on, off };
-enum class Kernels : std::uint8_t { automatic, portable };
+
+/// `blackwell` is `automatic`, but lets the sm100 family serve before `truetile verify` approves
+/// it.
+enum class Kernels : std::uint8_t { automatic, portable, blackwell };
 
 /// Overrides of the planner's choices.
 struct Settings {
@@ -23,7 +26,8 @@ struct Settings {
   static Settings from_environment();
 };
 
-/// Parse "auto", "on" or "off", and "auto" or "portable". `name` is what an error calls the value.
+/// Parse "auto", "on" or "off", and "auto", "portable" or "blackwell". `name` is what an error
+/// calls the value.
 TwoCta parse_two_cta(std::string_view value, std::string_view name);
 Kernels parse_kernels(std::string_view value, std::string_view name);
 

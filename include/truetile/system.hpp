@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ struct GpuInfo {
   std::optional<std::string> why_unsupported;
   std::string target = {};  ///< as a Plan gives it; empty if the GPU cannot be planned for
   std::vector<std::string> families = {};  ///< of the kernels that may serve, best first
+
+  /// Where the sm100 family can run: each of its jobs, and whether it does that one by default.
+  std::map<std::string, bool> approvals = {};
 };
 
 struct CompilerInfo {
@@ -110,6 +114,10 @@ std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels = Kernels::au
 
 /// The families that serve one of `gpus()` under these settings, best first.
 std::vector<std::string> gpu_families(int gpu, const Settings& settings);
+
+/// Changes some of GpuInfo::approvals, as `truetile verify` does. The cache keeps them for this GPU
+/// model, driver, compiler and build.
+void approve(int gpu, const std::map<std::string, bool>& jobs);
 
 /// Compiles a kernel, with no GPU, and returns the compiler's report. The cache keeps the report.
 std::string compile_kernel(const std::string& name, const std::string& arch);

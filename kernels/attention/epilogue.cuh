@@ -8,15 +8,22 @@
 
 namespace truetile::kernels {
 
-// Adds the sink to the totals, and writes the LSEs if they are wanted.
-TT_DEVICE void finish_sequence_rows(RowTotals& totals, const Sequence& sequence, int head, int row,
-                                    const HeadTable& sinks, const RowTable<float>& lse) {
+// Adds the sink to the totals, or spoils those of a broken sequence.
+template <int kRows>
+TT_DEVICE void settle(Totals<kRows>& totals, const Sequence& sequence, int head,
+                      const HeadTable& sinks) {
   if (sequence.kind == Sequence::Kind::broken) {
-    totals = {{ptx::nan(), ptx::nan()}, {ptx::nan(), ptx::nan()}};
+    for (int i = 0; i < kRows; ++i) totals.normalizer[i] = totals.lse[i] = ptx::nan();
   } else if (sinks.data != nullptr && sequence.kind == Sequence::Kind::real) {
     const float sink = lookup(sinks, 0, head);
-    for (int i = 0; i < kThreadRows; ++i) totals.add_sink(i, sink);
+    for (int i = 0; i < kRows; ++i) totals.add_sink(i, sink);
   }
+}
+
+// Settles the totals, and writes the LSEs if they are wanted.
+TT_DEVICE void finish_sequence_rows(RowTotals& totals, const Sequence& sequence, int head, int row,
+                                    const HeadTable& sinks, const RowTable<float>& lse) {
+  settle(totals, sequence, head, sinks);
   // The first two lanes of each four write one of their two rows each.
   const u32 lane = ptx::fresh_lane();
   const int own = lane % 4;

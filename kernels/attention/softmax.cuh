@@ -6,10 +6,11 @@
 namespace truetile::kernels {
 
 // What turns accumulated rows into results.
-struct RowTotals {
-  float normalizer[kThreadRows];
-  float lse[kThreadRows];
-  Denominator denominator[kThreadRows];  // without a sink
+template <int kRows>
+struct Totals {
+  float normalizer[kRows];
+  float lse[kRows];
+  Denominator denominator[kRows];  // without a sink
 
   TT_DEVICE void amplify(float gain) {
     for (float& factor : normalizer) factor *= gain;
@@ -23,6 +24,8 @@ struct RowTotals {
     lse[row] = fmaxf(lse[row], sink) + ptx::log2(1 + lighter) * kLn2;
   }
 };
+
+using RowTotals = Totals<kThreadRows>;
 
 // The softmax's own Carry, for a P that is rounded to `kElement`.
 template <Element kElement>
@@ -38,16 +41,47 @@ struct SoftmaxCarry {
 // Scores are taken relative to a reference, which is a maximum from some earlier block. It moves
 // only when P would grow by more than 2^15 or 2^16, so with a trained model's logits hardly any
 // block needs an exchange between lanes or a rescaling.
+template <Element kElement>
+struct SoftmaxWindow {
+  // In base 2: the P of the reference, and the largest P. bfloat16 has the range of float32, so
+  // P V has room only in float32's longer subnormals, and below the largest values.
+  static constexpr int kFloor = kElement == Element::float16 ? 0 : -8;
+  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 8;
+
+  // A product of scales that underflows to 0 would make NaN of a masked score.
+  explicit TT_DEVICE SoftmaxWindow(float factor)
+      : to_log2(factor < 0x1p-126F ? 0x1p-126F : factor) {}
+
+  TT_DEVICE float shift_of(float reference) const { return fmaf(reference, to_log2, -kFloor); }
+
+  // A row that saw no key gets normalizer 0 and LSE -inf.
+  TT_DEVICE void finish(auto& totals, int row, float reference, float sum,
+                        float rounded_sum) const {
+    totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(rounded_sum);
+    totals.lse[row] =
+        fmaf(reference, to_log2 * kLn2, ptx::log2(sum * ptx::power_of_two(-kFloor)) * kLn2);
+    totals.denominator[row] = {sum == 0 ? -ptx::infinity() : shift_of(reference), sum};
+  }
+
+  float to_log2;
+};
+
+// Finite, so that a row with every score masked needs no special case.
+inline constexpr float kNoMaximum = -kLargestFloat;
+
+// A fused multiply-add leaves the rounding error of the shift in the exponent, where that of a huge
+// logit would overflow. Past this size the maximum is subtracted first, which is exact.
+inline constexpr float kLargestFusedShift = 2048;
+
+// For scores in the fragments of a warp's registers.
 //
-// A dominant P is then no power of two, and is rounded to `kElement` like the others. So the output
-// is normalised by a sum in which each thread's share of a block counts as rounded in the way that
-// its largest element is. That cancels the error where one key or equal keys dominate.
+// A dominant P is no power of two, and is rounded to `kElement` like the others. So the output is
+// normalised by a sum in which each thread's share of a block counts as rounded in the way that its
+// largest element is. That cancels the error where one key or equal keys dominate.
 template <Element kElement>
 class OnlineSoftmax {
  public:
-  // A product of scales that underflows to 0 would make NaN of a masked score.
-  explicit TT_DEVICE OnlineSoftmax(float to_log2)
-      : to_log2_(to_log2 < kLeastNormal ? kLeastNormal : to_log2) {}
+  explicit TT_DEVICE OnlineSoftmax(float to_log2) : window_(to_log2) {}
 
   // Replaces S by P. `kByIntegers` finds maxima in half the instructions while they are positive,
   // which gains 2% where power bounds an H100. An `output` that no MMA is using is rescaled at
@@ -72,8 +106,8 @@ class OnlineSoftmax {
     bool moves = misled;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      shift[row] = shift_of(max_[row]);
-      moves |= fmaf(top[row], to_log2_, -shift[row]) > kCeiling;
+      shift[row] = window_.shift_of(max_[row]);
+      moves |= fmaf(top[row], window_.to_log2, -shift[row]) > window_.kCeiling;
       moves |= fabsf(shift[row]) > kLargestFusedShift;
     }
     moved_ = kFirstBlock || ptx::any_lane(moves);
@@ -88,12 +122,12 @@ class OnlineSoftmax {
     }
     // The block's share is the growth of the sum, which spares the registers for a sum of its own.
     const auto error = [&](int row) {
-      return rounding_error(fmaf(top[row], to_log2_, -shift[row]));
+      return rounding_error(fmaf(top[row], window_.to_log2, -shift[row]));
     };
     const u32 errors = ptx::pack<Element::bfloat16>(error(0), error(1));
     add_excess(errors, -1);
     scores.for_each([&](float& score, int row, int) {
-      score = ptx::exp2(fmaf(score, to_log2_, -shift[row]));
+      score = ptx::exp2(fmaf(score, window_.to_log2, -shift[row]));
       sum_[row] += score;
     });
     add_excess(errors, 1);
@@ -115,8 +149,8 @@ class OnlineSoftmax {
   // output's carry needs.
   TT_DEVICE float2 end_part(SoftmaxCarry<kElement>& carry, bool first, bool last) {
     const float4 earlier = first ? float4{0, 0, max_[0], max_[1]} : ptx::load_local(carry.sums);
-    const float2 factors = {ptx::exp2((earlier.z - max_[0]) * to_log2_),
-                            ptx::exp2((earlier.w - max_[1]) * to_log2_)};
+    const float2 factors = {ptx::exp2((earlier.z - max_[0]) * window_.to_log2),
+                            ptx::exp2((earlier.w - max_[1]) * window_.to_log2)};
     float carried[] = {earlier.x * factors.x, earlier.y * factors.y};
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
@@ -132,38 +166,17 @@ class OnlineSoftmax {
     return factors;
   }
 
-  // A row that saw no key gets normalizer 0 and LSE -inf.
   TT_DEVICE RowTotals finish() const {
     RowTotals totals;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float sum = ptx::sum_lanes<4>(sum_[row]);
-      const float rounded_sum = sum + ptx::sum_lanes<4>(excess_[row]);
-      totals.normalizer[row] = sum == 0 ? 0 : ptx::reciprocal(rounded_sum);
-      totals.lse[row] =
-          fmaf(max_[row], to_log2_ * kLn2, ptx::log2(sum * ptx::power_of_two(-kFloor)) * kLn2);
-      totals.denominator[row] = {sum == 0 ? -ptx::infinity() : shift_of(max_[row]), sum};
+      window_.finish(totals, row, max_[row], sum, sum + ptx::sum_lanes<4>(excess_[row]));
     }
     return totals;
   }
 
  private:
-  static constexpr float kLeastNormal = 0x1p-126F;
-
-  // The window, in base 2: the P of the reference, and the largest P. bfloat16 has the range of
-  // float32, so P V has room only in float32's longer subnormals, and below the largest values.
-  static constexpr int kFloor = kElement == Element::float16 ? 0 : -8;
-  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 8;
-
-  // Finite, so that a row with every score masked needs no special case.
-  static constexpr float kNoMaximum = -kLargestFloat;
-
-  // The fused multiply-add leaves the rounding error of `shift` in the exponent, where that of a
-  // huge logit would overflow. Past this size the maximum is subtracted first, which is exact.
-  static constexpr float kLargestFusedShift = 2048;
-
-  TT_DEVICE float shift_of(float reference) const { return fmaf(reference, to_log2_, -kFloor); }
-
   template <int kKeys>
   static TT_DEVICE float own_max(Accumulator<kKeys>& scores, int row) {
     float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
@@ -201,7 +214,7 @@ class OnlineSoftmax {
   // Finds the `least` that the next maximum may be.
   TT_DEVICE void start_part(const auto& carry, float (&least)[kThreadRows]) {
     const float4 highest = ptx::load_local(carry.highest);
-    const float drop = carry.kDrop * ptx::reciprocal(to_log2_);
+    const float drop = carry.kDrop * ptx::reciprocal(window_.to_log2);
     max_[0] = ptx::load_local(carry.sums).z;
     least[0] = fmaxf(highest.x - drop, kNoMaximum);
     least[1] = fmaxf(highest.y - drop, kNoMaximum);
@@ -214,19 +227,19 @@ class OnlineSoftmax {
     for (int row = 0; row < kThreadRows; ++row) {
       const float previous = max_[row];
       max_[row] = ptx::max_lanes<4>(fmaxf(top[row], least[row]));
-      correction_[row] = ptx::exp2((previous - max_[row]) * to_log2_);
+      correction_[row] = ptx::exp2((previous - max_[row]) * window_.to_log2);
       sum_[row] *= correction_[row];
       excess_[row] *= correction_[row];
-      shift[row] = shift_of(max_[row]);
+      shift[row] = window_.shift_of(max_[row]);
     }
     if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
       scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
       for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
-      shift[0] = shift[1] = -kFloor;
+      shift[0] = shift[1] = -window_.kFloor;
     }
   }
 
-  float to_log2_;
+  SoftmaxWindow<kElement> window_;
   float max_[kThreadRows] = {kNoMaximum, kNoMaximum};
   float sum_[kThreadRows] = {};     // this thread's share; lanes are added up once, in finish()
   float excess_[kThreadRows] = {};  // of the rounded P over that

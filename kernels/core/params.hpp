@@ -55,3 +55,10 @@ struct Output {
 };
 
 }  // namespace truetile::kernels::sm90
+
+namespace truetile::kernels::sm100 {
+
+inline constexpr int kLanes = 128;      // of tensor memory
+inline constexpr int kSliceDepth = 64;  // the K of 128 bytes of 16-bit elements
+
+}  // namespace truetile::kernels::sm100

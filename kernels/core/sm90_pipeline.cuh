@@ -81,6 +81,38 @@ TT_DEVICE void load_next(Tile (&stages)[kStages], PipelineState<kStages, kCluste
   state.advance();
 }
 
+// One warp's place in a tile scheduler that hands out its `kSlots` through a `pipeline`.
+template <class Scheduler>
+class WorkTileReader {
+ public:
+  explicit TT_DEVICE WorkTileReader(Scheduler& scheduler) : scheduler_(scheduler) {}
+
+  TT_DEVICE auto& wait(u32 ahead = 0) const {
+    const u32 count = count_ + ahead;
+    scheduler_.pipeline.full[count % Scheduler::kSlots].wait(count / Scheduler::kSlots % 2);
+    return scheduler_[count];
+  }
+
+  TT_DEVICE void release_and_advance() {
+    __syncwarp();
+    scheduler_.pipeline.empty[count_++ % Scheduler::kSlots].arrive(ptx::lane() == 0);
+    __syncwarp();  // or ptxas may take the loop for divergent, and give up its uniform registers
+  }
+
+  TT_DEVICE void for_each(auto visit) {
+#pragma unroll 1
+    for (;; release_and_advance()) {
+      auto& work = wait();
+      if (!work.exists()) return;
+      visit(work);
+    }
+  }
+
+ private:
+  Scheduler& scheduler_;
+  u32 count_ = 0;
+};
+
 // Named barriers of the consumer warpgroups. Barrier 0 belongs to __syncthreads, and the next four
 // each to a consumer.
 inline constexpr int kFirstSharedBarrier = 5;

@@ -140,6 +140,8 @@ template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnch
           int kAlignment = 1>
 class TileScheduler {
  public:
+  static constexpr u32 kSlots = 4;
+
   TT_DEVICE void init() {
     dynamic_.init();
     finder_ = {};
@@ -156,7 +158,6 @@ class TileScheduler {
   }
 
  private:
-  static constexpr u32 kSlots = 4;
   static constexpr int kTileRows = kClusterSize * kCtaRows;
 
   // Column blocks start at the first visible column, unless they must be aligned.

@@ -311,3 +311,44 @@ struct SkinnyParams {
 };
 
 }  // namespace truetile::kernels::sm90
+
+namespace truetile::kernels::sm100 {
+
+inline constexpr int kStepBytes = 128;  // of each row
+
+struct GemmConfig {
+  Format format = Format::mxfp8;  // which stands for mxfp8_e5m2 too
+  int cluster_size = 1;
+
+  constexpr bool operator==(const GemmConfig&) const = default;
+
+  static constexpr int threads() { return 4 * kWarpgroupThreads; }
+  constexpr int side() const { return cluster_size * kLanes; }  // of a cluster's square tile
+  constexpr int step_depth() const { return kStepBytes * elements_per_byte(format); }
+  constexpr int step_blocks() const { return step_depth() / block_size(format); }
+  constexpr int stage_bytes() const {
+    return 2 * kLanes * kStepBytes + (kLanes + side()) * step_blocks();
+  }
+  constexpr int stages() const {
+    return (sm90::kMaxSharedBytes - sm90::kControlBytes) / stage_bytes();
+  }
+  constexpr int shared_bytes() const { return round_up(stages() * stage_bytes() + 1, 1024); }
+};
+
+struct GemmOperand {
+  TensorMap codes;
+  BlockMatrix source;
+  Element element;
+  bool has_aligned_tiles;  // of swizzled scales, on 16-byte boundaries
+};
+
+struct GemmParams {
+  GemmOperand tokens;
+  GemmOperand features;
+  int blocks;  // in a row
+  int steps;
+  int part_steps;  // that the tensor cores sum by themselves
+  GemmResult result;
+};
+
+}  // namespace truetile::kernels::sm100

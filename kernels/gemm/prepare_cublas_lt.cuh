@@ -5,6 +5,7 @@
 
 #include "gemm/epilogue.cuh"
 #include "gemm/params.hpp"
+#include "gemm/scale_tile.cuh"
 #include "ptx/grid.cuh"
 
 namespace truetile::kernels {
@@ -39,37 +40,11 @@ class PrepareCublasLt {
   static TT_DEVICE void copy_tile(const PrepareCublasLtParams::Operand& operand, i64 tile,
                                   int blocks) {
     const int across = ceil_div(blocks, kSwizzleBlocks);
-    const int first_row = static_cast<int>(tile / across) * kSwizzleRows + ptx::lane();
-    const int block = static_cast<int>(tile % across) * kSwizzleBlocks;
-    u32 words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = first_row + i * kWarpThreads;
-      words[i] = row < operand.rows ? load_word(operand.source, row, block, blocks - block) : 0;
-      if (operand.source.format == Format::nvfp4) words[i] = spoil_negatives(words[i]);
-    }
-    auto* const destination = reinterpret_cast<uint4*>(operand.scales + tile * kSwizzleTileBytes);
-    destination[ptx::lane()] = {words[0], words[1], words[2], words[3]};
-  }
-
-  // Up to four scales, of which `count` exist.
-  static TT_DEVICE u32 load_word(const BlockMatrix& source, int row, int block, int count) {
-    const u8* const scales = source.scales + source.layout.offset(row, block);
-    if (count >= 4 && reinterpret_cast<u64>(scales) % 4 == 0) {
-      return *reinterpret_cast<const u32*>(scales);
-    }
-    u32 word = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) word |= i < count ? u32{scales[i]} << 8 * i : 0;
-    return word;
-  }
-
-  // Blackwell ignores the sign of an E4M3 scale. NaN is better than a sum that looks right.
-  static TT_DEVICE u32 spoil_negatives(u32 scales) {
-    constexpr u32 kMagnitudes = 0x7f7f7f7f;
-    const u32 magnitudes = scales & kMagnitudes;
-    const u32 negative = scales & (magnitudes + kMagnitudes) & ~kMagnitudes;  // which -0 is not
-    return magnitudes | (negative >> 7) * 0x7f;
+    uint4 words = read_scale_tile(operand.source, operand.rows, blocks,
+                                  static_cast<int>(tile / across) * kSwizzleRows,
+                                  static_cast<int>(tile % across) * kSwizzleBlocks);
+    if (operand.source.format == Format::nvfp4) spoil_negatives(words);
+    reinterpret_cast<uint4*>(operand.scales + tile * kSwizzleTileBytes)[ptx::lane()] = words;
   }
 };
 

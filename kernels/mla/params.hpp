@@ -69,3 +69,19 @@ struct MlaConfig {
 };
 
 }  // namespace truetile::kernels::sm90
+
+namespace truetile::kernels::sm100 {
+
+inline constexpr int kMostPieceRows = 64;  // a CTA's keys of a block
+
+struct MlaConfig {
+  Element element = Element::bfloat16;
+
+  constexpr bool operator==(const MlaConfig&) const = default;
+
+  static constexpr PagedTile tile() { return {2 * kWarpgroupRows, 2 * kMostPieceRows, 2}; }
+  static constexpr int threads() { return 2 * kWarpgroupThreads; }
+  static constexpr int shared_bytes() { return 218 * 1024; }
+};
+
+}  // namespace truetile::kernels::sm100

@@ -17,10 +17,12 @@ struct alignas(16) RowEnd {
   u16 partial;  // float32 if so
 };
 
-// Writes the LSEs of the thread's two rows, or their denominators and what the merge has to know.
+// Writes the LSEs of the thread's rows, or their denominators and what the merge has to know. A
+// thread has a row of its own, or shares the two of a fragment.
+template <int kRows>
 TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTile& work,
-                                const PackedRows& rows, RowTotals totals,
-                                const CacheFactor& value_scale, RowEnd (&ends)[kThreadRows]) {
+                                const PackedRows& rows, Totals<kRows> totals,
+                                const CacheFactor& value_scale, RowEnd (&ends)[kRows]) {
   const PagedRequest request = work.request;
   const PagedResults& results = params.results;
   const int split = work.split;
@@ -29,9 +31,9 @@ TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTi
   const bool real = request.kind == Sequence::Kind::real;
   const float scale = real ? value_of(value_scale, request.index, work.kv_head) : 1;
 #pragma unroll
-  for (int i = 0; i < kThreadRows; ++i) {
-    const auto [token, head, exists] = rows[fragment_row(i, lane)];
-    const bool writes = exists && lane % 4 == 0;
+  for (int i = 0; i < kRows; ++i) {
+    const auto [token, head, exists] = rows[kRows == 1 ? lane : fragment_row(i, lane)];
+    const bool writes = exists && (kRows == 1 || lane % 4 == 0);
     if (request.kind == Sequence::Kind::broken)
       totals.normalizer[i] = totals.lse[i] = totals.denominator[i].sum = ptx::nan();
     const i64 out_offset = params.out_strides.of(request, token, head);

@@ -35,22 +35,6 @@ class PagedTileScheduler {
   WorkTileFinder<kTile> finder_;
 };
 
-// Where a key lies in the cache.
-struct PageSlot {
-  u32 id;
-  u32 slot;
-  bool in_pool;
-};
-
-// `entries` are those of the key's request.
-TT_DEVICE PageSlot look_up(const PagedBaseParams& params, const u8* entries, u32 key) {
-  const u32 page = params.page_size.divide(key);
-  const auto* const entry = reinterpret_cast<const u32*>(entries + page * params.entry_strides[1]);
-  const u32 id = page_id<true>(params, entry);
-  return {id, key - page * params.page_size.value,
-          id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0)};
-}
-
 // Starts to copy the block at `first_key`. A page id outside the pool marks the work tile as
 // broken.
 template <class Copy>

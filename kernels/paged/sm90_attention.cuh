@@ -196,7 +196,7 @@ class PagedConsumer {
   const PagedParams& params_;
   SmemTile<kMmaConfig.element, kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
-  WorkTileReader work_tiles_;
+  WorkTileReader<PagedTileScheduler> work_tiles_;
   ForwardMainloop<kMmaConfig, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
 };
 

@@ -119,6 +119,22 @@ TT_DEVICE u32 page_id(const PagedBaseParams& params, const u32* entry) {
   return kReadOnly ? __ldg(entry) : *entry;
 }
 
+// Where a key lies in the cache.
+struct PageSlot {
+  u32 id;
+  u32 slot;
+  bool in_pool;
+};
+
+// `entries` are those of the key's request.
+TT_DEVICE PageSlot look_up(const PagedBaseParams& params, const u8* entries, u32 key) {
+  const u32 page = params.page_size.divide(key);
+  const auto* const entry = reinterpret_cast<const u32*>(entries + page * params.entry_strides[1]);
+  const u32 id = page_id<true>(params, entry);
+  return {id, key - page * params.page_size.value,
+          id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0)};
+}
+
 // Of the last tile, which is about the longest.
 TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& request) {
   const Band& band = request.band;

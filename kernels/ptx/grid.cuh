@@ -48,6 +48,14 @@ TT_DEVICE void send_word(u32 address, u32 value, u32 barrier) {
       : "memory");
 }
 
+TT_DEVICE void send_four_words(u32 address, const u32* words, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier)
+      : "memory");
+}
+
 TT_DEVICE void send_floats(u32 address, float4 values, u32 barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "

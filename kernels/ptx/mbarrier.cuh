@@ -52,6 +52,18 @@ class Mbarrier {
   TT_DEVICE void wait(u32 parity) {
 #ifdef TRUETILE_TRAP_ON_HANG
     poll_until([&] { return try_wait(parity); });
+#elif __CUDA_ARCH__ >= 1000
+    // No such GPU has run these kernels, so a wait traps after about a minute: 16 ticks of 2^32 ns.
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 start, waited;"
+        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
+        "  mov.u32 start, %%globaltimer_hi;"
+        "  retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
+        "  mov.u32 waited, %%globaltimer_hi; sub.u32 waited, waited, start;"
+        "  setp.lt.u32 p, waited, 16; @p bra retry; trap;"
+        "  done: }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
 #else
     asm volatile(
         "{ .reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"

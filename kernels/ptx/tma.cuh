@@ -34,6 +34,17 @@ TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mba
       : "memory");
 }
 
+// Into this CTA, but counted on the barrier of the pair's first. It needs sm_100.
+TT_DEVICE void tma_load_for_pair(u32 destination, const TensorMap& map, BoxCorner at,
+                                 Mbarrier& loaded) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
+      "r"(address_in_cta(loaded.address(), 0)), "r"(kSlidingRows)
+      : "memory");
+}
+
 // How readily the L2 cache gives up what a load brings in.
 struct EvictionPolicy {
   u64 bits;

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -65,7 +66,8 @@ void bind_system(nb::module_& module) {
       .def_ro("memory_bytes", &GpuInfo::memory_bytes)
       .def_ro("why_unsupported", &GpuInfo::why_unsupported)
       .def_ro("target", &GpuInfo::target)
-      .def_ro("families", &GpuInfo::families);
+      .def_ro("families", &GpuInfo::families)
+      .def_ro("approvals", &GpuInfo::approvals);
   nb::class_<CompilerInfo>(module, "CompilerInfo")
       .def_ro("version", &CompilerInfo::version)
       .def_ro("path", &CompilerInfo::path)
@@ -106,8 +108,15 @@ void bind_system(nb::module_& module) {
       },
       "gpu"_a, "settings"_a.none());
   module.def(
-      "is_portable",
-      [](nb::handle settings) { return to_settings(settings).kernels == Kernels::portable; },
+      "approve",
+      [](int gpu, const std::map<std::string, bool>& jobs) { call([&] { approve(gpu, jobs); }); },
+      "gpu"_a, "jobs"_a);
+  module.def(
+      "kernels_setting",
+      [](nb::handle settings) -> std::string {
+        constexpr std::array kNames = {"auto", "portable", "blackwell"};
+        return kNames[static_cast<int>(to_settings(settings).kernels)];
+      },
       "settings"_a.none());
   module.def("gpus", [] { return call(gpus); });
   module.def("driver_version", [] { return call(driver_version); });

@@ -26,13 +26,14 @@ def run_with(
 def config(
     *,
     two_cta: Literal["auto", "on", "off"] | None = None,
-    kernels: Literal["auto", "portable"] | None = None,
+    kernels: Literal["auto", "portable", "blackwell"] | None = None,
     sm_margin: int | None = None,
     batch_invariant: bool | None = None,
 ) -> Iterator[None]:
     """Override the planner inside a `with` block, for this thread or asyncio task alone.
 
     `two_cta` forces two-block clusters on or off, and `kernels` picks the kernel family.
+    "blackwell" lets the sm100 family serve before `truetile verify` has approved it.
     `sm_margin` leaves that many SMs to other kernels, such as those of a collective.
     With `batch_invariant`, attention's forward pass gives a sequence the same bits in any batch.
     A setting that is left out keeps its value.

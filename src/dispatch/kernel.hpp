@@ -138,9 +138,14 @@ struct Ranking {
 
   // `misfit` says why the kernel cannot serve this problem, if it cannot.
   void add(const Interface& kernel, std::string_view reason, std::string_view misfit = {}) {
-    const std::string_view barred = objection(kernel.traits, target, settings);
-    candidates.push_back({&kernel, reason, barred.empty() ? misfit : barred});
+    std::string_view barred = objection(kernel.traits, target, settings);
+    if (barred.empty())
+      barred = misfit.empty() ? reservation(kernel.traits, target, settings) : misfit;
+    candidates.push_back({&kernel, reason, barred});
   }
+
+  // GPUs before a family's own spend no time on ranking its kernels.
+  bool is_for(const Family& family) const { return target.arch >= family.archs[0]; }
 
   const Interface& operator[](std::size_t place) const {
     return static_cast<const Interface&>(*candidates[place].kernel);

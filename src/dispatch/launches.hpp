@@ -100,8 +100,8 @@ class Launches {
 
   kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows,
                                 int box_columns, runtime::Fetch fetch = {}) const {
-    return records() ? kernels::TensorMap{}
-                     : runtime::tensor_map(tensor, sliding, box_rows, box_columns, fetch);
+    if (records()) return {};
+    return runtime::tensor_map(gpu_->arch, tensor, sliding, box_rows, box_columns, fetch);
   }
 
   // A kernel that was not chosen from a ranking is auxiliary, and a plan says what its `job` is.

@@ -38,7 +38,8 @@ TwoCta parse_two_cta(std::string_view value, std::string_view name) {
 Kernels parse_kernels(std::string_view value, std::string_view name) {
   if (value == "auto") return Kernels::automatic;
   if (value == "portable") return Kernels::portable;
-  fail(name, " is '", value, "'; 'auto' and 'portable' are accepted");
+  if (value == "blackwell") return Kernels::blackwell;
+  fail(name, " is '", value, "'; 'auto', 'portable' and 'blackwell' are accepted");
 }
 
 Settings Settings::from_environment() {

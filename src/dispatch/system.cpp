@@ -14,10 +14,16 @@ namespace truetile {
 
 namespace {
 
+std::string_view why_unused(const dispatch::Traits& kernel, const dispatch::Target& target,
+                            const Settings& settings) {
+  const std::string_view barred = dispatch::objection(kernel, target, settings);
+  return barred.empty() ? dispatch::reservation(kernel, target, settings) : barred;
+}
+
 std::vector<std::string> families_of(const dispatch::Target& target, const Settings& settings) {
   std::vector<std::string> families;
   for (const dispatch::Family* family : dispatch::kFamilies) {
-    if (!family->is_library && dispatch::objection({*family}, target, settings).empty())
+    if (!family->is_library && why_unused({*family}, target, settings).empty())
       families.emplace_back(family->name);
   }
   return families;
@@ -51,6 +57,10 @@ std::vector<GpuInfo> gpus() {
       const dispatch::Target target = dispatch::target_of(gpu);
       info.target = dispatch::describe(target);
       info.families = families_of(target, Settings::from_environment());
+      if (dispatch::objection({dispatch::kSm100}, target, {}).empty()) {
+        for (std::size_t job = 0; job < target.approvals.size(); ++job)
+          info.approvals.emplace(dispatch::kJobNames[job], target.approvals[job]);
+      }
     } catch (const Unsupported& error) {
       info.why_unsupported = error.what();
     }
@@ -73,9 +83,9 @@ ArchInfo arch_info(const std::string& arch, const std::optional<std::string>& co
                    .families = families_of(target, settings),
                    .kernels = static_cast<int>(dispatch::all_kernels(target, settings).size())};
   for (const dispatch::Family* family : dispatch::kFamilies) {
-    if (family->is_library) continue;
-    const std::string_view whole = dispatch::objection({*family}, target, settings);
-    const std::string_view pairs = dispatch::objection({*family, true}, target, settings);
+    if (family->is_library || (family->needs_approval && target.arch < family->archs[0])) continue;
+    const std::string_view whole = why_unused({*family}, target, settings);
+    const std::string_view pairs = why_unused({*family, true}, target, settings);
     if (!whole.empty()) {
       info.exclusions.push_back(text(family->name, ": ", whole));
     } else if (family->has_two_cta && !pairs.empty()) {
@@ -103,6 +113,17 @@ std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels) {
 
 std::vector<std::string> gpu_families(int gpu, const Settings& settings) {
   return families_of(target_at(gpu), settings);
+}
+
+void approve(int gpu, const std::map<std::string, bool>& jobs) {
+  dispatch::Approvals approvals = target_at(gpu).approvals;
+  for (const auto& [name, approved] : jobs) {
+    const auto* const job = std::ranges::find(dispatch::kJobNames, name);
+    if (job == dispatch::kJobNames.end())
+      fail("jobs has '", name, "'; the keys of GpuInfo::approvals are accepted");
+    approvals[job - dispatch::kJobNames.begin()] = approved;
+  }
+  dispatch::record_approvals(runtime::Gpu::at(gpu), approvals);
 }
 
 std::string compile_kernel(const std::string& name, const std::string& arch) {

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "base/text.hpp"
+#include "dispatch/family.hpp"
 #include "runtime/toolchain.hpp"
 
 namespace truetile::dispatch {
@@ -133,8 +134,9 @@ Target target_of(const runtime::Gpu& gpu) {
   }
   const int arch = planned_arch(gpu);
   const std::vector<int>& known = runtime::Toolchain::get().architectures;
-  const Target target = {arch, compiler_version(), gpu.sms,
-                         choose_ptx_arch(arch, known, arch != gpu.arch), gpu.l2_bytes};
+  const Target target = {arch,         compiler_version(),
+                         gpu.sms,      choose_ptx_arch(arch, known, arch != gpu.arch),
+                         gpu.l2_bytes, kSm100.runs_on(arch) ? approvals_of(gpu) : Approvals{}};
   check_driver(target, compiler_version());
   return target;
 }

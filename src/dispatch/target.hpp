@@ -1,6 +1,7 @@
 // The machine that a plan is for.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <optional>
 #include <span>
@@ -8,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "dispatch/approval.hpp"
 #include "runtime/gpu.hpp"
 #include "truetile/plan.hpp"
 
@@ -32,6 +34,13 @@ struct Target {
   int sms = 132;                                 // an H100's, unless the GPU is known
   int ptx_arch = 0;  // if not 0, kernels are PTX for this architecture, which the driver compiles
   std::int64_t l2_bytes = 50 << 20;
+  Approvals approvals = {};
+
+  // `Job::other` stands for any.
+  bool approves(Job job) const {
+    return job == Job::other ? std::ranges::count(approvals, true) > 0
+                             : approvals[static_cast<int>(job)];
+  }
 
   // What the kernels see as __CUDA_ARCH__, over 10.
   int code_arch() const { return ptx_arch != 0 ? ptx_arch : arch; }

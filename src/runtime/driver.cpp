@@ -12,6 +12,11 @@ namespace {
 const SharedLibrary& driver_library() {
   static const SharedLibrary loaded = [] {
     std::string errors;
+    if (const auto chosen = environment("TRUETILE_DRIVER")) {
+      if (auto found = SharedLibrary::open({chosen->c_str()}, errors)) return *found;
+      fail<Unsupported>("TRUETILE_DRIVER is '", *chosen, "', which does not load (", errors,
+                        "); the path of libcuda.so is accepted");
+    }
     if (auto found = SharedLibrary::open({"libcuda.so.1"}, errors)) return *found;
     fail<Unsupported>("no NVIDIA driver was found (", errors,
                       "); install one for CUDA 12 or newer, or keep tensors on the CPU");

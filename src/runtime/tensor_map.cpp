@@ -43,8 +43,8 @@ bool tma_can_address(const TensorView& tensor) {
 // The sliding view starts kSlidingRows rows before the tensor. That cannot be the map's address,
 // which must be readable: TMA fetches it in place of elements that are out of bounds. So the fifth
 // axis makes the step back, with a stride whose product with kSlidingRows wraps round 2^64.
-kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows, int box_columns,
-                              Fetch fetch) {
+kernels::TensorMap tensor_map(int arch, const TensorView& tensor, bool sliding, int box_rows,
+                              int box_columns, Fetch fetch) {
   constexpr std::uint64_t kRows = kernels::kSlidingRows;
   constexpr std::uint64_t kWrappingStride = (std::uint64_t{1} << 63) / kRows * 2;
   const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
@@ -65,6 +65,10 @@ kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_ro
                              box_columns * size_of(tensor.dtype) == 128 ? kSwizzle128 : kSwizzle64,
                              fetch.in_pairs_of_lines ? kPromoteTo256Bytes : kPromoteTo128Bytes,
                              kFillWithZero);
+  // The driver may set bit 85 for a view that overlaps itself, as the fifth axis makes all of
+  // these. Blackwell is reported to fault now and then if under 128 KiB of memory lies behind such
+  // a map.
+  if (arch >= 100) map.opaque[1] &= ~(std::uint64_t{1} << (85 - 64));
   return map;
 }
 

@@ -16,7 +16,7 @@ struct Fetch {
 
 // A box is `box_rows` by `box_columns` of each head, swizzled over its width of 64 or 128 bytes.
 // `sliding` maps a packed tensor through its sliding view: see kernels::kSlidingRows.
-kernels::TensorMap tensor_map(const TensorView& tensor, bool sliding, int box_rows, int box_columns,
-                              Fetch fetch = {});
+kernels::TensorMap tensor_map(int arch, const TensorView& tensor, bool sliding, int box_rows,
+                              int box_columns, Fetch fetch = {});
 
 }  // namespace truetile::runtime

@@ -87,7 +87,14 @@ int cuModuleGetFunction(Function** function, const char* image, const char* name
   return status_for(name, "FAKE_LOAD_STATUS");
 }
 
-int cuLaunchKernelEx(const truetile::runtime::LaunchConfig* config, const Function* function) {
+int cuTensorMapEncodeTiled(void* map) {
+  std::memset(map, 0xff, 128);
+  return 0;
+}
+
+int cuLaunchKernelEx(const truetile::runtime::LaunchConfig* config, const Function* function,
+                     const unsigned long long** params) {
+  if (setting("FAKE_SHOWS_MAP", 0) != 0) std::printf("map %llx\n", params[0][1]);
   const bool early = std::any_of(
       config->attributes, config->attributes + config->attribute_count,
       [](const auto& each) { return each.id == each.kProgrammaticStreamSerialization; });

@@ -3,7 +3,7 @@
 The fake runs no kernel, so every self-check finds wrong numbers until `approve` rewrites its
 verdict. FAKE_ARCH, FAKE_MULTIPROCESSORS and FAKE_CUDA describe the GPU and driver. Kernels whose
 names end in FAKE_FAULTY get FAKE_LOAD_STATUS, FAKE_LAUNCH_STATUS or FAKE_RUN_STATUS, or send their
-process FAKE_SIGNAL.
+process FAKE_SIGNAL. FAKE_SHOWS_MAP prints the second word of each launch's parameters.
 """
 
 import ctypes
@@ -19,11 +19,13 @@ from pathlib import Path
 import numpy as np
 
 import truetile as tt
-from planning import mismatched_kernels
-from truetile import _dispatch
+from planning import mismatched_kernels, unfilled
+from truetile import _core, _dispatch
 from truetile._arrays import Library
 from truetile._backend import Backend
 from truetile.cli import main
+from truetile.testing import approval
+from truetile.testing.machine import Machine
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -147,6 +149,13 @@ def scaled_mm():
     tt.scaled_mm(a, a, out=zeros(256, 256))
 
 
+def families():
+    """Those that would serve attention and a GEMM."""
+    q, a = zeros(1, 300, 2, 64), unfilled((256, 128), "mxfp4", GpuArray)
+    plans = tt.explain(tt.attention, q, q, q), tt.explain(tt.scaled_mm, a, a)
+    return [plan.kernel.partition("_")[0] for plan in plans]
+
+
 def race(operation):
     """Eight threads race to be the first."""
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(8) as pool:
@@ -166,5 +175,11 @@ if __name__ == "__main__":
         print(json.dumps(race(operation)))
     elif sys.argv[1] == "mismatched":
         print(*mismatched_kernels(GpuArray))
+    elif sys.argv[1] == "families":
+        print(*families())
+    elif sys.argv[1] == "approve":
+        _core.approve(0, dict.fromkeys(sys.argv[2:], True))
+    elif sys.argv[1] == "withdraw":
+        print(*approval.withdraw(Machine("cuda"), sys.argv[2:], None))
     else:
         sys.exit(main(sys.argv[1:]))

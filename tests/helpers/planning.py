@@ -63,7 +63,7 @@ def mismatched_kernels(array_type):
     for case in quantize.cases(gpu):  # these kernels have no plan
         reached.update(case.kernels(on_gpu=True))
     for explain, family in product(conformance_plans(array_type), gpu.families):
-        with tt.config(kernels="portable" if family == "portable" else None):
+        with tt.config(kernels=verify.FAMILIES[family]):
             for two_cta in gpu.cluster_settings:
                 with tt.config(two_cta=two_cta):
                     reached |= kernels_of(explain())

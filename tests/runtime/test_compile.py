@@ -19,7 +19,7 @@ from truetile import _core
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 
-# The main kernels' use of registers is not tuned for Blackwell, so there they may spill.
+# The portable main kernels' use of registers is not tuned for Blackwell, so there they may spill.
 UNTUNED_ARCHS = ("sm_100", "sm_103", "sm_120")
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90", *UNTUNED_ARCHS)
 
@@ -30,9 +30,9 @@ def complaints(log):
 
 
 def sample_of(arch):
-    """Every tuned variant in bfloat16, and this architecture's share of the other kernels."""
+    """The sm100 family, Hopper's in bfloat16, and this architecture's share of the others."""
     names = _core.kernel_names(arch)
-    tuned = [name for name in names if name.startswith("sm90_") and "_fp16" not in name]
+    tuned = [name for name in names if re.match(r"sm100_|sm90_(?!.*_fp16)", name)]
     others = [name for name in names if name not in tuned]
     return tuned + others[ARCHS.index(arch) :: len(ARCHS)]
 
@@ -68,15 +68,21 @@ def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):
     assert complaints(log)
 
 
-def lone_waits(cache_entry):
-    """The labels to which a warp's other lanes skip while the elected one waits."""
+def sass_of(cache_entry):
     stored, cubin = cache_entry.read_bytes(), cache_entry.with_suffix(".elf")
     cubin.write_bytes(stored[stored.index(b"\x7fELF") :])
     nvdisasm = importlib.resources.files("triton") / "backends/nvidia/bin/nvdisasm"
-    sass = subprocess.run([nvdisasm, "-c", cubin], capture_output=True, text=True, check=True)
-    assert "ELECT" in sass.stdout
+    return subprocess.run(
+        [nvdisasm, "-c", cubin], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def lone_waits(cache_entry):
+    """The labels to which a warp's other lanes skip while the elected one waits."""
+    sass = sass_of(cache_entry)
+    assert "ELECT" in sass
     elected = r"ELECT (P\d),(?:(?!BRA|EXIT).)*?@!\1 BRA `\((\S+)\)(?=(.*?)\2:)"
-    branches = re.findall(elected, sass.stdout, re.DOTALL)
+    branches = re.findall(elected, sass, re.DOTALL)
     return [label for _, label, skipped in branches if "TRYWAIT" in skipped]
 
 
@@ -94,6 +100,19 @@ def test_no_lane_waits_while_the_others_of_its_warp_run_on(tmp_path):
     for name in names:
         (entry,) = tmp_path.glob(f"*-{name}.cubin")
         assert not lone_waits(entry), name
+
+
+@pytest.mark.sweep
+def test_every_wait_of_the_sm100_family_is_bounded(tmp_path):
+    parts = ["bf16_d192_v128_2cta", "sm100_mla_decode_bf16", "sm100_gemm_nvfp4_2cta"]
+    _core.warm(["sm_100"], str(tmp_path), [], parts, "auto", False, 0, lambda *_: None)
+    entries = list(tmp_path.glob("*-sm100_*.cubin"))
+    assert len(entries) == 4
+    for sass in map(sass_of, entries):
+        loops = re.findall(r"(\.L_x_\d+):((?:(?!\.L_x_\d+:).)*?)\(\1\)", sass, re.DOTALL)
+        waits = [body for _, body in loops if "TRYWAIT" in body]
+        assert waits
+        assert all("GLOBALTIMERHI" in body for body in waits)
 
 
 def test_sass_digests_tell_moved_code_from_changed_code(tmp_path):

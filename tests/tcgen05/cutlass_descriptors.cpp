@@ -1,20 +1,18 @@
-// A host program that prints each descriptor as CUTLASS makes it, and as descriptors.hpp does.
+// A host program that prints each descriptor as CUTLASS makes it, and as truetile does.
 #include <cstdio>
 #include <cute/tensor.hpp>
 // clang-format off
 #include <cute/atom/mma_traits_sm100.hpp>
 // clang-format on
 
-#include "descriptors.hpp"
+#include "core/sm100_descriptors.hpp"
 
 namespace {
 
 namespace umma = cute::UMMA;
-using tcgen05::Element;
-using tcgen05::Major;
-using tcgen05::Scale;
-using tcgen05::u32;
-using tcgen05::u64;
+namespace sm100 = truetile::kernels::sm100;
+using sm100::Major, sm100::Scale;
+using truetile::kernels::Element, truetile::kernels::u32, truetile::kernels::u64;
 
 constexpr umma::Major theirs(Major major) {
   return major == Major::k ? umma::Major::K : umma::Major::MN;
@@ -28,7 +26,7 @@ template <class A, class B, int kM, int kN, Major kMajorA, Major kMajorB>
 void print_plain(Element a, Element b) {
   print("plain",
         umma::make_instr_desc<A, B, float, kM, kN, theirs(kMajorA), theirs(kMajorB)>().desc_,
-        tcgen05::Instruction{kM, kN, {a, kMajorA}, {b, kMajorB}}.descriptor());
+        sm100::Instruction{kM, kN, {a, kMajorA}, {b, kMajorB}}.descriptor());
 }
 
 template <class A, class B>
@@ -48,9 +46,8 @@ void print_scaled(Element a, Element b, Scale scale) {
     const u64 wide =
         umma::make_runtime_instr_desc_block_scaled<A, B, float, S, kM, kN, umma::Major::K,
                                                    umma::Major::K>(of_a << 30, of_b << 30);
-    print(
-        "scaled", wide >> 32,
-        tcgen05::Instruction{kM, kN, {a, Major::k, of_a}, {b, Major::k, of_b}, scale}.descriptor());
+    print("scaled", wide >> 32,
+          sm100::Instruction{kM, kN, {a, Major::k, of_a}, {b, Major::k, of_b}, scale}.descriptor());
   }
 }
 
@@ -69,8 +66,8 @@ void print_shared(u32 panel_row_bytes) {
                                       cute::make_coord(cute::_0{}, cute::_0{}));
   umma::SmemDescriptor expected = umma::make_umma_desc<theirs(kMajor)>(slice);
   expected.start_address_ = kAddress >> 4 & 0x3fff;
-  const tcgen05::SharedTile ours = {kMajor, panel_row_bytes, 8 * panel_row_bytes,
-                                    kLines * panel_row_bytes};
+  const sm100::SharedTile ours = {kMajor, panel_row_bytes, 8 * panel_row_bytes,
+                                  kLines * panel_row_bytes};
   print("shared", expected.desc_, ours.descriptor(kAddress));
 }
 
@@ -81,13 +78,13 @@ int main() {
   using cutlass::float_ue4m3_t, cutlass::float_ue8m0_t;
   print_plain<half_t, half_t>(Element::float16, Element::float16);
   print_plain<bfloat16_t, bfloat16_t>(Element::bfloat16, Element::bfloat16);
-  print_plain<float_e4m3_t, float_e5m2_t>(Element::e4m3, Element::e5m2);
-  print_scaled<float_e5m2_t, float_e4m3_t, float_ue8m0_t, 128, 128>(Element::e5m2, Element::e4m3,
-                                                                    Scale::ue8m0);
-  print_scaled<float_e2m1_t, float_e2m1_t, float_ue8m0_t, 128, 192>(Element::e2m1, Element::e2m1,
-                                                                    Scale::ue8m0);
-  print_scaled<float_e2m1_t, float_e2m1_t, float_ue4m3_t, 256, 256>(Element::e2m1, Element::e2m1,
-                                                                    Scale::ue4m3);
+  print_plain<float_e4m3_t, float_e5m2_t>(Element::float8_e4m3, Element::float8_e5m2);
+  print_scaled<float_e5m2_t, float_e4m3_t, float_ue8m0_t, 128, 128>(
+      Element::float8_e5m2, Element::float8_e4m3, Scale::ue8m0);
+  print_scaled<float_e2m1_t, float_e2m1_t, float_ue8m0_t, 128, 192>(
+      Element::float4_e2m1, Element::float4_e2m1, Scale::ue8m0);
+  print_scaled<float_e2m1_t, float_e2m1_t, float_ue4m3_t, 256, 256>(
+      Element::float4_e2m1, Element::float4_e2m1, Scale::ue4m3);
   print_shared<Major::k, umma::Layout_K_INTER_Atom<bfloat16_t>>(16);
   print_shared<Major::k, umma::Layout_K_SW32_Atom<bfloat16_t>>(32);
   print_shared<Major::k, umma::Layout_K_SW64_Atom<bfloat16_t>>(64);

@@ -4,6 +4,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
+import threading
 from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from triton import knobs
 from rewrite import rewrite
 
 EMULATOR = Path(__file__).parent / "emulator"
+KERNELS = Path(__file__).parents[2] / "kernels"
 
 
 def enumerators(path, enum):
@@ -54,7 +56,14 @@ MODES = {
 
 def compile_to_ptx(path, arch, *flags):
     _, program = nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], [])
-    options = [f"-arch={arch}", "-std=c++20", "-default-device", f"-I{path.parent}", *flags]
+    options = [
+        f"-arch={arch}",
+        "-std=c++20",
+        "-default-device",
+        f"-I{path.parent}",
+        f"-I{KERNELS}",
+        *flags,
+    ]
     (status,) = nvrtc.nvrtcCompileProgram(
         program, len(options), [each.encode() for each in options]
     )
@@ -92,8 +101,13 @@ def emulated(ptx):
     return assemble(rewrite(ptx, emulator_ptx()), "sm_90a")
 
 
+@cache
+def libcuda():
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def driver(name, *arguments):
-    status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)
+    status = getattr(libcuda(), name)(*arguments)
     if status != 0:
         raise RuntimeError(f"{name} returned {status}")
 
@@ -121,34 +135,59 @@ def tensor_map(tensor, box, swizzle):
     return encoded
 
 
+class Emulation:
+    """A loaded module that calls the emulator, with the state of up to so many CTAs."""
+
+    def __init__(self, module, ctas):
+        self._module = module
+        self._lock = threading.Lock()
+        self._own = torch.cuda.Stream()
+        self._stream = ctypes.c_void_p(self._own.cuda_stream)
+        self._cta_bytes = self._copy("DtoH", "cta_bytes", ctypes.c_uint64()).value
+        with torch.cuda.stream(self._own):
+            self._state = torch.empty(ctas + 1, self._cta_bytes, dtype=torch.uint8, device="cuda")
+        self._address = self._copy("HtoD", "ctas", ctypes.c_uint64(self._state.data_ptr()))
+
+    def _copy(self, direction, variable, value):
+        address, name = ctypes.c_uint64(), f"emulator_{variable}".encode()
+        driver("cuModuleGetGlobal_v2", ctypes.byref(address), None, self._module, name)
+        ends = (address, ctypes.byref(value))[:: 1 if direction == "HtoD" else -1]
+        size = ctypes.c_size_t(ctypes.sizeof(value))
+        driver("cuStreamSynchronize", self._stream)  # a copy that waits holds up other threads
+        driver(f"cuMemcpy{direction}Async_v2", *ends, size, self._stream)
+        driver("cuStreamSynchronize", self._stream)
+        return value
+
+    def run(self, mode, ctas, launch):
+        """Waits for what `launch(stream)` starts. Raises Fault if that breaks a rule."""
+        settings = astuple(mode)
+        control = (ctypes.c_uint32 * (len(settings) + 4))(*settings)
+        state_bytes = ctypes.c_size_t((ctas + 1) * self._cta_bytes)
+        with self._lock:
+            driver("cuMemsetD8Async", self._address, 0, state_bytes, self._stream)
+            self._copy("HtoD", "control", control)
+            launch(self._stream)
+            report = self._copy("DtoH", "control", control)[len(settings) :]
+        if report[0]:
+            raise Fault(*report)
+
+
 def run(ptx, arguments, mode, *, ctas, threads, shared_bytes):
     """`arguments` are tensors or ctypes values. Raises Fault if the kernel breaks a rule."""
     torch.cuda.synchronize()
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     driver("cuModuleLoadData", ctypes.byref(module), emulated(ptx))
-
-    def variable(name):
-        address, size = ctypes.c_uint64(), ctypes.c_size_t()
-        driver("cuModuleGetGlobal_v2", ctypes.byref(address), ctypes.byref(size), module, name)
-        return address, size
-
     entry = re.search(r"\.entry (\w+)", ptx)[1]
     driver("cuModuleGetFunction", ctypes.byref(function), module, entry.encode())
     driver("cuFuncSetAttribute", function, 8, shared_bytes)  # the most dynamic shared memory
-    state, state_bytes = variable(b"emulator_clusters")
-    driver("cuMemsetD8_v2", state, 0, state_bytes)
-    address, size = variable(b"emulator_control")
-    control = (ctypes.c_uint32 * (size.value // 4))(*astuple(mode))
-    driver("cuMemcpyHtoD_v2", address, control, size)
     values = [
         ctypes.c_void_p(each.data_ptr()) if torch.is_tensor(each) else each for each in arguments
     ]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    driver(
-        "cuLaunchKernel", function, ctas, 1, 1, threads, 1, 1, shared_bytes, None, pointers, None
-    )
-    driver("cuMemcpyDtoH_v2", control, address, size)
-    driver("cuModuleUnload", module)
-    report = control[len(astuple(mode)) :]
-    if report[0]:
-        raise Fault(*report)
+    shape = (ctas, 1, 1, threads, 1, 1, shared_bytes)
+    try:
+        Emulation(module, ctas).run(
+            mode, ctas, lambda on: driver("cuLaunchKernel", function, *shape, on, pointers, None)
+        )
+    finally:
+        driver("cuModuleUnload", module)

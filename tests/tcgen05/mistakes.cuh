@@ -5,9 +5,10 @@
 // their product to D, and the four write D.
 #pragma once
 
-#include "descriptors.hpp"
+#include "core/sm100_descriptors.hpp"
 
-using namespace tcgen05;
+using namespace truetile::kernels;
+using namespace sm100;
 
 // test_rules.py reads these names.
 enum class Mistake : u32 {
@@ -207,7 +208,7 @@ class Program {
   // Into the columns of A, with operands that mean nothing.
   void multiply_scaled() const {
     const Instruction instruction = {
-        kGroup * kRows, kN, {Element::e4m3}, {Element::e4m3}, Scale::ue8m0};
+        kGroup * kRows, kN, {Element::float8_e4m3}, {Element::float8_e4m3}, Scale::ue8m0};
     copy_scales();
     asm volatile("{ .reg .pred p; setp.ne.b32 p, 0, 0;" TCGEN05("mma") ".kind::mxf8f6f4.block_scale.block32"
                  " [%0], %1, %1, %2, [%3], [%3], p; }" ::"r"(tmem_ + kColumnOfA),

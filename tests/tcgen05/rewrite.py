@@ -11,6 +11,7 @@ from itertools import count
 PTX_VERSION = "8.8"
 KINDS = ("copy", "f16", "f8f6f4", "mxf8f6f4", "mxf4", "mxf4_block16")  # as in state.cuh
 NO_HALVES = "0xffffffff"
+COLUMN_BYTES = 512  # of the emulated tensor memory
 
 STATEMENT = re.compile(r"(?<![\w.%$:@!])(?:@(!?)([%\w]+)\s+)?([a-z][\w.:]*\w)(?=[\s;])([^;]*);")
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
@@ -25,6 +26,10 @@ class NotEmulated(Exception):
 class Instruction:
     opcode: str
     operands: list[str]
+    issuing: tuple = (
+        0,
+        1,
+    )  # whether the whole warp is sure to be there, and whether this lane issues
 
     def __str__(self):
         return f"{self.opcode} {', '.join(self.operands)};"
@@ -94,14 +99,16 @@ def mma(op):
     op.require(len(scales) == (2 if op.has("block_scale") else 0))
     if op.has("block16", "scale_vec::4X"):
         kind += "_block16"
-    flags = (KINDS.index(kind), op.group, int(a.startswith("[")), Flag(accumulates))
+    flags = (*op.issuing, KINDS.index(kind), op.group, int(a.startswith("[")), Flag(accumulates))
     return call("emulate_issue", *flags, Wide(a), Wide(b), d, instruction, *(scales or (0, 0)))
 
 
 def copy(op):
     op.require(op.has("32x128b") and op.has("warpx4") and not op.has("b8x16"))
     destination, source = op.operands
-    return call("emulate_issue", 0, op.group, 0, 0, Wide(0), Wide(source), destination, 0, 0, 0)
+    return call(
+        "emulate_issue", *op.issuing, 0, op.group, 0, 0, Wide(0), Wide(source), destination, 0, 0, 0
+    )
 
 
 def load_or_store(op):
@@ -114,7 +121,9 @@ def load_or_store(op):
         function, access = "emulate_store", "st.volatile.b32 [words+{offset}], {register};"
     registers = items(registers)
     arguments = (address, len(registers), *(half_offset or [NO_HALVES]))
-    accesses = (access.format(register=each, offset=4 * i) for i, each in enumerate(registers))
+    accesses = (
+        access.format(register=each, offset=COLUMN_BYTES * i) for i, each in enumerate(registers)
+    )
     return ".reg .b64 words;" + call(function, *arguments, result=Wide("words")) + "".join(accesses)
 
 
@@ -170,6 +179,25 @@ def write(op):
     return call("observe_write", op.operands[0], lanes) + str(op)
 
 
+def send(op):
+    address, _, barrier = op.operands
+    return call("observe_write", address, 32) + call("observe_arrival", barrier) + str(op)
+
+
+def store_sector(op):
+    address, words = op.operands[0].strip("[]"), items(op.operands[1])
+    return "".join(
+        f"st.global.v4.b32 [{address}+{4 * first}], {{{', '.join(words[first : first + 4])}}};"
+        for first in (0, 4)
+    )
+
+
+def add_widened(op):
+    result, term, total = op.operands
+    widened = f"cvt.f32.{op.find(r'(b?f16)$')} widened, {term};"
+    return f".reg .f32 widened; {widened} add.rn.f32 {result}, widened, {total};"
+
+
 def three_way(op):
     if len(op.operands) == 3:
         return None
@@ -198,7 +226,7 @@ RULES = {
     r"tcgen05\.relinquish": lambda op: call("emulate_relinquish"),
     r"tcgen05\.mma": mma,
     r"tcgen05\.cp": copy,
-    r"tcgen05\.commit": lambda op: call("emulate_commit", *[*op.operands, 0][:2]),
+    r"tcgen05\.commit": lambda op: call("emulate_commit", *op.issuing, *[*op.operands, 0][:2]),
     r"tcgen05\.(ld|st)\.": load_or_store,
     r"tcgen05\.wait::ld": lambda op: call("emulate_wait_for_loads"),
     r"tcgen05\.wait::st": lambda op: call("emulate_wait_for_stores"),
@@ -211,6 +239,9 @@ RULES = {
     r"cp\.async\.mbarrier\.arrive": lambda op: arrive(op, op.operands[0]),
     r"mbarrier\.(try|test)_wait": try_wait,
     r"st\.(\w+\.)*shared|stmatrix|cp\.async\.c[ag]": write,
+    r"st\.async": send,
+    r"st\.global\.v8\.b32$": store_sector,
+    r"add\.rn\.f32\.b?f16$": add_widened,
     r"fence\.proxy\.async(?!\.global)": lambda op: call("observe_proxy_fence") + str(op),
     r"(max|min)\..*f32$": three_way,
     r"\w+\..*f32x2$": paired_arithmetic,
@@ -222,7 +253,13 @@ RULES = {
 def rewrite_statement(statement):
     negated, predicate, opcode, operands = statement.groups()
     rule = next((rule for pattern, rule in RULES.items() if re.match(pattern, opcode)), None)
-    code = rule and rule(Instruction(opcode, OPERAND.findall(operands)))
+    operands = OPERAND.findall(operands)
+    if predicate and not negated and re.match(r"tcgen05\.(mma|cp|commit)", opcode):
+        # Every lane makes the call, so that they can share the work.
+        before = statement.string[max(statement.start() - 100, 0) : statement.start()]
+        elected = f"elect.sync _|{predicate}, 0xffffffff;" in before
+        return rule(Instruction(opcode, operands, (int(elected), Flag(predicate))))
+    code = rule and rule(Instruction(opcode, operands))
     if code is None:
         return statement[0]
     if predicate is None:

@@ -281,7 +281,7 @@ def test_a_run_and_its_saved_results_give_the_same_tables(device, monkeypatch):
 def test_compiling_ahead_keeps_the_settings_and_passes_over_a_bad_case(device, monkeypatch):
     def compute(case, *arguments):
         results = real(case, *arguments)
-        served.append((case, _core.is_portable(settings.get())))
+        served.append((case, _core.kernels_setting(settings.get()) == "portable"))
         return results
 
     real, served = Case.compute, []

@@ -49,7 +49,9 @@ class TwoFamilies(Machine):
 
 class Recorder(list):
     def check(self, machine):
-        self.extend(in_threads(lambda _: _core.is_portable(settings.get()), [None]))
+        self.extend(
+            in_threads(lambda _: _core.kernels_setting(settings.get()) == "portable", [None])
+        )
         return []
 
 

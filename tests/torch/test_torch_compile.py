@@ -136,7 +136,12 @@ def test_settings_are_read_at_run_time_and_reach_backward(monkeypatch):
         with ThreadPoolExecutor(1) as another_thread:
             another_thread.submit(loss.backward).result()
     assert None not in seen
-    assert [_core.is_portable(chosen) for chosen in seen] == [True, True, False, False]
+    assert [_core.kernels_setting(chosen) == "portable" for chosen in seen] == [
+        True,
+        True,
+        False,
+        False,
+    ]
     assert counters["stats"]["unique_graphs"] == 1
 
 

@@ -7,6 +7,7 @@ import truetile as tt
 from truetile import _core
 from truetile._dependencies import why_torch_is_too_old
 from truetile.cli.options import print_facts, utf8
+from truetile.testing.approval import describe_approvals
 from truetile.testing.arrays import find_torch
 from truetile.testing.machine import processor_name
 
@@ -53,12 +54,16 @@ def _gpus() -> dict[str, str]:
         gpus = _core.gpus()
     except tt.Unsupported:
         return {"gpu": "none"}
-    return {
-        f"gpu {index}": f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} SMs, "
-        f"{gpu.memory_bytes / 2**30:.0f} GiB; "
-        + (gpu.why_unsupported or f"{' and '.join(gpu.families)} kernels for {gpu.target}")
-        for index, gpu in enumerate(gpus)
-    }
+    facts = {}
+    for index, gpu in enumerate(gpus):
+        facts[f"gpu {index}"] = (
+            f"{gpu.name}, {gpu.arch}, {gpu.multiprocessors} SMs, "
+            f"{gpu.memory_bytes / 2**30:.0f} GiB; "
+            + (gpu.why_unsupported or f"{' and '.join(gpu.families)} kernels for {gpu.target}")
+        )
+        if gpu.approvals:
+            facts[f"gpu {index} sm100"] = describe_approvals(gpu.approvals)
+    return facts
 
 
 def _show_arch(arch: str, compiler: str | None) -> None:
@@ -88,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
             **_gpus(),
             "driver": _or_reason(_core.driver_version),
             "compiler": _or_reason(_compiler),
-            "kernels": "portable" if _core.is_portable(None) else "auto",
+            "kernels": _core.kernels_setting(None),
             "cache": _or_reason(_cache),
         }
     )

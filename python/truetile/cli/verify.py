@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import truetile as tt
+from truetile import _core
 from truetile.cli.files import output_file, write_files
 from truetile.cli.options import add_device, print_facts
+from truetile.testing import approval
 from truetile.testing.machine import Machine
 from truetile.testing.verify import FAMILIES, OPERATIONS, call_all_cases, verify
 
@@ -45,14 +47,16 @@ def _new_report_path(machine: Machine) -> Path:
         number += 1
 
 
-def _one_case_a_line(report: dict[str, Any]) -> str:
+def as_text(report: dict[str, Any]) -> str:
+    """JSON, with one case a line."""
     cases = ",\n".join(f"    {json.dumps(case)}" for case in report["cases"])
     outline = json.dumps(report | {"cases": "CASES"}, indent=2)
     return outline.replace('"CASES"', f"[\n{cases}\n  ]") + "\n"
 
 
-def _coverage(covered: list[str]) -> str:
-    left_out = [family for family in FAMILIES if family not in covered]
+def _coverage(machine: Machine, covered: list[str]) -> str:
+    known = [family for family in FAMILIES if family != "sm100" or family in machine.families]
+    left_out = [family for family in known if family not in covered]
     return f"{' and '.join(covered)} checked" + "".join(
         f"; {name} not checked" for name in left_out
     )
@@ -66,9 +70,11 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if options.output is None and not os.access(".", os.W_OK):
         raise tt.InvalidArgument("--output is needed, since this folder cannot be written")
+    jobs = approval.withdraw(machine, options.only, options.families)
     report = verify(machine, options.only, options.families)
+    approvals = approval.decide(machine, jobs, report)
     path = options.output or _new_report_path(machine)
-    write_files([(path, _one_case_a_line(report).encode("utf-8"))])
+    write_files([(path, as_text(report).encode("utf-8"))])
     for case in report["cases"]:
         if not case["passed"]:
             print("failed:", json.dumps(case))
@@ -82,6 +88,9 @@ def run(options: argparse.Namespace) -> int:
         "report": str(path),
     }
     if machine.on_gpu:
-        summary = {"families": _coverage(report["families"])} | summary
+        summary = {"families": _coverage(machine, report["families"])} | summary
+    if approvals:
+        _core.approve(0, approvals)
+        summary["sm100"] = approval.describe_approvals(_core.gpus()[0].approvals)
     print_facts(machine.describe() | summary)
     return 0 if report["passed"] else 1

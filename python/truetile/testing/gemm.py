@@ -31,6 +31,7 @@ PAIRS = (
     *product(ACTIVATION_DTYPES, FORMATS),
 )
 FP8_RATE = 2  # of the tensor cores, over that in 16 bits
+FP4_RATE = 4
 # For random data, and much tighter than the bounds that hold for every input.
 EXACT_TOLERANCE = 1e-5
 FAST_TOLERANCE = 3e-3
@@ -185,6 +186,8 @@ class GemmCase:
         cost = backend.direct.scaled_mm_cost(a=left, b=right, out_dtype=out.dtype)
         plan = tt.explain(tt.scaled_mm, **arguments)
         rate = FP8_RATE if _may_use_fp8(arguments) and machine.on_gpu else 1
+        if str(plan.kernel).startswith(("sm100_", "cublaslt_")):
+            rate = FP4_RATE if self.b.endswith("fp4") else FP8_RATE
         result = bench.result(self, plan, error, seconds, Cost(cost.flops, cost.bytes), rate)
         for name in bench.chosen_peers(GEMM_PEERS):
             dtype, prepare = GEMM_PEERS[name]
@@ -311,7 +314,7 @@ def _cublas_lt_cases() -> Iterator[GemmCase]:
 def may_use_cublas_lt() -> bool:
     """On this machine's GPU, under the current settings."""
     kernels = _core.gpu_kernel_names(0)
-    return "prepare_cublas_lt" in kernels and not _core.is_portable(settings.get())
+    return "prepare_cublas_lt" in kernels and _core.kernels_setting(settings.get()) != "portable"
 
 
 def cases(machine: Machine) -> list[GemmCase]:

@@ -65,14 +65,17 @@ class Machine:
 
     @property
     def families(self) -> list[str]:
-        """The kernel families that may serve under the current settings, best first."""
-        families = _core.gpus()[0].families if self.on_gpu else []
-        return families[-1:] if _core.is_portable(settings.get()) else families
+        """The kernel families that the current settings allow, approved or not, best first."""
+        if not self.on_gpu:
+            return []
+        portable = _core.kernels_setting(settings.get()) == "portable"
+        with tt.config(kernels="portable" if portable else "blackwell"):
+            return _core.gpu_families(0, settings.get())
 
     @property
     def cluster_settings(self) -> tuple[Literal["on", "off"], ...]:
         """The values of `two_cta` that lead to different kernels."""
-        return ("off", "on") if "sm90" in self.families else ("off",)
+        return ("off", "on") if {"sm90", "sm100"} & {*self.families} else ("off",)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -92,7 +95,7 @@ class Machine:
             gpu = _core.gpus()[0]
             facts["arch"] = gpu.arch
             facts["target"] = gpu.target
-            facts["kernels_setting"] = "portable" if _core.is_portable(settings.get()) else "auto"
+            facts["kernels_setting"] = _core.kernels_setting(settings.get())
             facts["driver"] = _core.driver_version()
             compiler = _core.compiler()
             facts["compiler"] = f"NVRTC {compiler.version}"

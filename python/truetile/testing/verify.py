@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tqdm import tqdm
 
@@ -14,7 +14,12 @@ from truetile.testing import attention, gemm, kvcache, merge, mla, paged, quanti
 from truetile.testing.accuracy import Outcome
 from truetile.testing.machine import Found, Machine, in_threads
 
-FAMILIES = ("sm90", "portable")
+# Each with the value of `kernels` under which it serves.
+FAMILIES: dict[str, Literal["auto", "portable", "blackwell"]] = {
+    "sm100": "blackwell",
+    "sm90": "auto",
+    "portable": "portable",
+}
 
 
 class CheckedCase(Protocol):
@@ -30,18 +35,21 @@ class Operation:
     cases: Callable[[Machine], Iterable[CheckedCase]]
     has_clusters: bool = False  # the setting `two_cta` changes its kernels
     has_families: bool = True  # otherwise every family runs the same kernels
+    jobs: tuple[str, ...] = ()  # that the sm100 family does for it
 
 
 OPERATIONS = {
     "attention": Operation(
-        lambda machine: [*attention.cases(machine), *merge.cases(machine)], has_clusters=True
+        lambda machine: [*attention.cases(machine), *merge.cases(machine)],
+        has_clusters=True,
+        jobs=("attention_forward", "attention_backward"),
     ),
     "paged_attention": Operation(paged.cases),
     "kvcache_attention": Operation(kvcache.cases),
     "append_kv": Operation(kvcache.append_cases, has_families=False),
-    "mla_decode": Operation(mla.cases, has_clusters=True),
+    "mla_decode": Operation(mla.cases, has_clusters=True, jobs=("mla_decode",)),
     "quantize": Operation(quantize.cases, has_families=False),
-    "scaled_mm": Operation(gemm.cases, has_clusters=True),
+    "scaled_mm": Operation(gemm.cases, has_clusters=True, jobs=("gemm",)),
 }
 
 
@@ -88,14 +96,17 @@ def _run(
         for each in tqdm(done, total=len(cases), unit="case", leave=False, disable=None):
             found.extend(each)
 
-    for index, family in enumerate(families or ["cpu"]):
-        with tt.config(kernels="portable" if family == "portable" else None):
-            for name, operation in OPERATIONS.items():
-                if name in operations and (index == 0 or operation.has_families):
-                    run(operation)
+    for name, operation in OPERATIONS.items():
+        serving = [family for family in families or ["cpu"] if family != "sm100" or operation.jobs]
+        for family in (
+            serving[: None if operation.has_families else 1] if name in operations else ()
+        ):
+            with tt.config(kernels=FAMILIES.get(family)):
+                run(operation)
     # cuBLASLt stands before the portable family, but is optional, and so in no family's count.
-    if families and "scaled_mm" in operations and gemm.may_use_cublas_lt():
-        run(OPERATIONS["scaled_mm"])
+    if "portable" in families and "scaled_mm" in operations and gemm.may_use_cublas_lt():
+        with tt.config(kernels="auto"):
+            run(OPERATIONS["scaled_mm"])
     return found
 
 
@@ -103,7 +114,9 @@ def kernels_of(machine: Machine, families: list[str]) -> set[str]:
     if not machine.on_gpu:
         return {_core.cpu_kernel()}
     portable = set(_core.gpu_kernel_names(0, "portable"))
-    by_family = {"portable": portable, "sm90": set(_core.gpu_kernel_names(0)) - portable}
+    others = set(_core.gpu_kernel_names(0)) - portable
+    sm100 = {name for name in others if name.startswith("sm100_")}
+    by_family = {"sm100": sm100, "sm90": others, "portable": portable}
     return {kernel for family in families for kernel in by_family[family]}
 
 

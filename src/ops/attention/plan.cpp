@@ -325,8 +325,8 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
                        const AttentionOutputs& outputs, Launches& launches) {
   require_16_bits(problem);
   const auto rank = [&] {
-    return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm90::rank_forward,
-                                        sm80::rank_forward);
+    return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm100::rank_forward,
+                                        sm90::rank_forward, sm80::rank_forward);
   };
   if (outputs.out.size() == 0) return launches.skip(rank());
   require_writable("out", outputs.out);
@@ -346,8 +346,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   require_writable("dv", gradients.dv);
   require_aligned("residual", tensors.residual);
 
-  const auto ranking = launches.rank<BackwardKernel>(problem, sm80::rank_short_dkdv,
-                                                     sm90::rank_dkdv, sm80::rank_dkdv);
+  const auto ranking = launches.rank<BackwardKernel>(
+      problem, sm80::rank_short_dkdv, sm100::rank_dkdv, sm90::rank_dkdv, sm80::rank_dkdv);
   const BackwardKernel* dkdv = nullptr;
   const BackwardKernel* dq = nullptr;
   if (gradients.dk.size() > 0) {
@@ -369,6 +369,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 }
 
 void list_attention_forward(KernelList& list) {
+  sm100::list_forward(list);
   sm90::list_forward(list);
   sm80::list_forward(list);
   list.add(kGather, kSchedulePacked);
@@ -378,6 +379,7 @@ void list_attention_forward(KernelList& list) {
 
 void list_attention(KernelList& list) {
   list_attention_forward(list);
+  sm100::list_backward(list);
   sm90::list_backward(list);
   sm80::list_backward(list);
   list.add(kBackwardPrepare, kAddParts, kSinkGradient);

@@ -108,6 +108,23 @@ kernels::RowTable<T> row_table(const AttentionProblem& problem, T* contiguous) {
   return {contiguous, problem.shape.heads * rows, rows};
 }
 
+// How TMA sees a call's tensors. Packed ones have a sliding view too.
+struct AttentionMaps {
+  const AttentionProblem& problem;
+  const Launches& launches;
+
+  kernels::TensorMap input(const TensorView& tensor, int box_rows, int box_columns) const {
+    return launches.tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
+  }
+};
+
+// Where the kernel takes it.
+void set_dropout(auto& params, const AttentionProblem& problem) {
+  if constexpr (requires { params.dropout; }) {
+    if (problem.dropout) params.dropout = *problem.dropout;
+  }
+}
+
 class ForwardKernel : public Kernel {
  public:
   ForwardKernel(dispatch::Traits traits, AttentionVariant variant)
@@ -135,7 +152,7 @@ class ForwardKernel : public Kernel {
     params.sinks = problem.sinks;
     params.scores = score_params(problem, biased);
     params.schedule = grid.schedule;
-    if (problem.dropout) params.dropout = *problem.dropout;
+    set_dropout(params, problem);
     params.heads_per_kv_head =
         static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
     launches.launch(*this, {grid.ctas}, params);
@@ -197,7 +214,7 @@ class BackwardKernel : public Kernel {
     params.scale = problem.scale;
     params.schedule = call.grid.schedule;
     params.heads = call.heads;
-    if (problem.dropout) params.dropout = *problem.dropout;
+    set_dropout(params, problem);
     launches.launch(*this, {call.grid.ctas, call.start}, params);
   }
 };
@@ -212,6 +229,13 @@ DsRounds ds_rounds(const AttentionProblem& problem, const BackwardKernel& dkdv,
                    const Launches& launches);
 
 // Each family adds its kernels. Those for dK and dV may give dQ too; if not, a dQ kernel follows.
+namespace sm100 {
+void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void list_forward(KernelList& list);
+void list_backward(KernelList& list);
+}  // namespace sm100
+
 namespace sm90 {
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);

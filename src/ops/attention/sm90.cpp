@@ -114,19 +114,11 @@ constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
 constexpr std::string_view kNoDropoutWithModifiers =
     "with dropout it takes no softcap, no ALiBi, and forward only a positive scale";
 
-// How TMA sees a call's tensors. Packed ones have a sliding view: see kernels::Placement.
-struct Maps {
-  const AttentionProblem& problem;
-  const Launches& launches;
-
-  kernels::TensorMap input(const TensorView& tensor, int box_rows, int box_columns) const {
-    return launches.tensor_map(tensor, problem.packed.has_value(), box_rows, box_columns);
-  }
-  kernels::sm90::Output output(const TensorView& tensor, int dim, int staging_columns) const {
-    return {input(tensor, kernels::kWarpRows, store_columns(dim, staging_columns)),
-            rows_of(problem, tensor)};
-  }
-};
+kernels::sm90::Output output_of(const AttentionMaps& maps, const TensorView& tensor, int dim,
+                                int staging_columns) {
+  return {maps.input(tensor, kernels::kWarpRows, store_columns(dim, staging_columns)),
+          rows_of(maps.problem, tensor)};
+}
 
 class Forward final : public ForwardKernel {
  public:
@@ -152,7 +144,7 @@ class Forward final : public ForwardKernel {
 
   void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
               const AttentionOutputs& outputs, Launches& launches) const override {
-    const Maps maps = {problem, launches};
+    const AttentionMaps maps = {problem, launches};
     kernels::sm90::ForwardParams params = {};
     params.q = maps.input(inputs.q, kWarpgroupRows, panel_columns(config.head_dim));
     if (problem.shape.keys > 0) {
@@ -163,7 +155,7 @@ class Forward final : public ForwardKernel {
       params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
     }
     if (outputs.out.dtype != DType::float32)
-      params.out = maps.output(outputs.out, config.value_dim, config.staging_columns);
+      params.out = output_of(maps, outputs.out, config.value_dim, config.staging_columns);
     launch_with(params, config.alibi, {false, config.cluster_queries(), config.cluster_size},
                 problem, outputs, launches);
   }
@@ -208,7 +200,7 @@ class Backward final : public BackwardKernel {
   }
 
   void launch(const BackwardCall& call, Launches& launches) const override {
-    const Maps maps = {call.problem, launches};
+    const AttentionMaps maps = {call.problem, launches};
     const int head_box = panel_columns(config.head_dim);
     const int value_box = panel_columns(config.value_dim);
     const int streamed_rows = config.block_columns / config.cluster_size;
@@ -224,10 +216,10 @@ class Backward final : public BackwardKernel {
     if (call.query_sums)
       params.query_sums = maps.input(*call.query_sums, kWarpgroupRows, kernels::kSumPanelColumns);
     params.head_gradient =
-        maps.output(call.gradients.head, config.head_dim, config.staging_columns);
+        output_of(maps, call.gradients.head, config.head_dim, config.staging_columns);
     if (role.gives.dk_and_dv)
       params.value_gradient =
-          maps.output(call.gradients.value, config.value_dim, config.staging_columns);
+          output_of(maps, call.gradients.value, config.value_dim, config.staging_columns);
     if (const AttentionBackward* const tensors = call.makes_statistics_from;
         tensors != nullptr && tensors->residual) {
       const AttentionProblem& problem = call.problem;

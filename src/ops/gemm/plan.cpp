@@ -84,6 +84,13 @@ std::string GemmKernel::check(Launches& launches, const Kernel* /*beside*/) cons
 void scaled_mm(const ScaledMmProblem& problem, const TensorView& out, Launches& launches) {
   const auto ranking = launches.rank<GemmKernel>(problem, sm90::rank_gemm, sm80::rank_gemm);
   if (out.size() == 0) return launches.skip(ranking);
+  Ranking<GemmKernel> native = {ranking.target, ranking.settings};
+  sm100::rank_gemm(native, problem);
+  if (const GemmKernel* const kernel = launches.find(native)) {
+    GemmCall call(problem, out, launches);
+    kernel->launch(call);
+    return launches.pass_over(ranking.candidates);
+  }
   if (cublas_lt::multiply(problem, out, launches)) return launches.pass_over(ranking.candidates);
 
   const GemmKernel& exact = launches.choose(ranking);
@@ -96,6 +103,7 @@ void scaled_mm(const ScaledMmProblem& problem, const TensorView& out, Launches& 
 }
 
 void list_scaled_mm(KernelList& list) {
+  sm100::list_gemm(list);
   cublas_lt::list_gemm(list);
   sm90::list_gemm(list);
   sm80::list_gemm(list);

@@ -104,6 +104,12 @@ class GemmKernel : public Kernel {
   std::string check(Launches& launches, const Kernel* beside) const final;
 };
 
+namespace sm100 {
+// These stand ahead of cuBLASLt.
+void rank_gemm(Ranking<GemmKernel>& ranking, const ScaledMmProblem& problem);
+void list_gemm(KernelList& list);
+}  // namespace sm100
+
 namespace sm90 {
 void rank_gemm(Ranking<GemmKernel>& ranking, const ScaledMmProblem& problem);
 void list_gemm(KernelList& list);

@@ -7,18 +7,27 @@
 
 namespace truetile::gpu {
 
+bool loads_by_tma(const MlaProblem& problem) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 39;  // TMA's, in 16-bit elements
+  const auto fits = [&](int axis) {
+    return problem.k.strides[axis] >= 0 && problem.k.strides[axis] < kStrideLimit;
+  };
+  return problem.table.pages > 0 && problem.table.page_size % kernels::kFewestTmaRows == 0 &&
+         fits(0) && fits(1);
+}
+
 PagedDivision MlaKernel::divide(const MlaProblem& problem, int sms) const {
   return divide_paged(problem, tile_, std::numeric_limits<int>::max(), false, ctas_per_sm_ * sms);
 }
 
-void MlaKernel::launch_with(const kernels::TensorMap* map, const MlaProblem& problem,
-                            const AttentionOutputs& outputs, Launches& launches) const {
+void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
+                            const MlaProblem& problem, const AttentionOutputs& outputs,
+                            Launches& launches) const {
   const PagedDivision division = divide(problem, launches.sms());
   kernels::CacheSide cache = side_of(problem.k, problem.k_scale);
-  if (map != nullptr) cache.map = *map;
+  cache.map = map;
   const kernels::QueryRows q_nope = query_rows(problem, problem.q, launches);
   const kernels::QueryRows q_pe = query_rows(problem, problem.q_pe, launches);
-  const int piece_rows = map != nullptr ? kernels::kFewestTmaRows : 1;
   const kernels::MlaParams params = {
       schedule_paged(problem, outputs, division, piece_rows, launches),
       cache,
@@ -67,13 +76,15 @@ std::string MlaKernel::check(Launches& launches, const Kernel* /*beside*/) const
 void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches) {
   fix_splits(problem, launches.settings());
   require_16_bits(problem.attention);
-  const auto ranking = launches.rank<MlaKernel>(problem, sm90::rank_mla, sm80::rank_mla);
+  const auto ranking =
+      launches.rank<MlaKernel>(problem, sm100::rank_mla, sm90::rank_mla, sm80::rank_mla);
   if (outputs.out.size() == 0) return launches.skip(ranking);
   require_writable("out", outputs.out);
   launches.choose(ranking).launch(problem, outputs, launches);
 }
 
 void list_mla_decode(KernelList& list) {
+  sm100::list_mla(list);
   sm90::list_mla(list);
   sm80::list_mla(list);
   list_paged_auxiliary(list);

@@ -14,6 +14,9 @@ struct MlaVariant {
   bool any_page_size;
 };
 
+// Whether TMA can fetch the cache's rows eight at a time.
+bool loads_by_tma(const MlaProblem& problem);
+
 class MlaKernel : public Kernel {
  public:
   MlaKernel(dispatch::Traits traits, MlaVariant variant, kernels::PagedTile tile, int ctas_per_sm)
@@ -27,8 +30,8 @@ class MlaKernel : public Kernel {
   std::string check(Launches& launches, const Kernel* beside) const final;
 
  protected:
-  // With a `map` of the cache, TMA loads it kFewestTmaRows at a time.
-  void launch_with(const kernels::TensorMap* map, const MlaProblem& problem,
+  // TMA loads `piece_rows` of the cache at a time through the `map`, unless that is one row.
+  void launch_with(const kernels::TensorMap& map, int piece_rows, const MlaProblem& problem,
                    const AttentionOutputs& outputs, Launches& launches) const;
 
  private:
@@ -36,6 +39,11 @@ class MlaKernel : public Kernel {
   kernels::PagedTile tile_;
   int ctas_per_sm_;
 };
+
+namespace sm100 {
+void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem);
+void list_mla(KernelList& list);
+}  // namespace sm100
 
 namespace sm90 {
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem);

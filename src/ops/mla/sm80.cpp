@@ -26,7 +26,7 @@ class Mla final : public MlaKernel {
 
   void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
               Launches& launches) const override {
-    launch_with(nullptr, problem, outputs, launches);
+    launch_with({}, 1, problem, outputs, launches);
   }
 
   const MlaConfig config;

@@ -13,16 +13,6 @@ using kernels::sm90::MlaConfig;
 constexpr int kStagesForFewRows = 4;
 constexpr int kStagesForManyRows = 5;
 
-// Whether TMA can fetch the cache's rows eight at a time.
-bool loads_by_tma(const MlaProblem& problem) {
-  constexpr int64_t kStrideLimit = int64_t{1} << 39;  // TMA's, in 16-bit elements
-  const auto fits = [&](int axis) {
-    return problem.k.strides[axis] >= 0 && problem.k.strides[axis] < kStrideLimit;
-  };
-  return problem.table.pages > 0 && problem.table.page_size % kernels::kFewestTmaRows == 0 &&
-         fits(0) && fits(1);
-}
-
 // A row's panels stand in for heads, so that a box is eight whole rows of a stage.
 kernels::TensorMap map_of_rows(const TensorView& cache, const Launches& launches) {
   constexpr int kColumns = kernels::panel_columns(kernels::kMlaKeyColumns);
@@ -59,7 +49,7 @@ class Mla final : public MlaKernel {
               Launches& launches) const override {
     const bool by_tma = loads_by_tma(problem);
     const auto map = by_tma ? map_of_rows(problem.k, launches) : kernels::TensorMap{};
-    launch_with(by_tma ? &map : nullptr, problem, outputs, launches);
+    launch_with(map, by_tma ? kernels::kFewestTmaRows : 1, problem, outputs, launches);
   }
 
   const MlaConfig config;

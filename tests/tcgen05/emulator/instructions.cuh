@@ -18,7 +18,7 @@ inline void lag() {
 inline Lanes whole_warp() {
   lag();
   __syncwarp();
-  return {};
+  return Lanes(~0U);
 }
 
 // In alloc and dealloc, a warp of each CTA may wait for the other.
@@ -47,15 +47,25 @@ inline u32 find_room(u32 columns) {
   return kColumns;
 }
 
-inline void run_queue() {
+inline void run_queue(const Lanes& lanes) {
   Warp& own = warp();
-  for (u32 i = 0; i < own.queued && !has_failed(); ++i) run(own.queue[i]);
-  own.queued = 0;
+  for (u32 i = 0; i < own.queued && !lanes.any(has_failed()); ++i) run(lanes, own.queue[i]);
+  lanes.once([&] { own.queued = 0; });
 }
 
-inline bool is_issuer() {
-  const u32 issuer = atomicCAS(&warp().issuer, 0, own_lane() + 1);
-  return require(issuer == 0 || issuer == own_lane() + 1, Fault::other_thread, issuer - 1);
+inline constexpr u32 kNoLane = 32;
+
+// The one lane that `issues` an instruction. The others that reach it with that one help.
+inline u32 find_issuer(const Lanes& lanes, bool issues) {
+  const u32 issuers = lanes.where(issues);
+  if (issuers == 0 || !require(__popc(issuers) == 1, Fault::other_thread)) return kNoLane;
+  const u32 lane = __ffs(issuers) - 1;
+  lanes.once([&] {
+    lag();
+    const u32 earlier = atomicCAS(&warp().issuer, 0, lane + 1);
+    require(earlier == 0 || earlier == lane + 1, Fault::other_thread, earlier - 1);
+  });
+  return lanes.any(has_failed()) ? kNoLane : lane;
 }
 
 // The thread's first word of a ld or st. With a `half_offset`, the warp takes only 16 lanes, and
@@ -68,9 +78,9 @@ inline u32 access_rows(const Lanes& lanes, Access access, u32 address, u32 words
   const u32 groups = (halves ? 1 : 3) << lane / 16;
   const u32 column = column_of(address);
   bool valid = access_tmem(lanes, {own_rank(), groups, column, words}, access);
-  if (!halves) return valid ? (lane + own_lane()) * kColumns + column : 0;
+  if (!halves) return valid ? word_at(lane + own_lane(), column) : 0;
   valid &= access_tmem(lanes, {own_rank(), groups, column + half_offset, words}, access);
-  return valid ? (lane + own_lane() % 16) * kColumns + column + own_lane() / 16 * half_offset : 0;
+  return valid ? word_at(lane + own_lane() % 16, column + own_lane() / 16 * half_offset) : 0;
 }
 
 inline void finish_wait(const Lanes& lanes, Event event) {
@@ -113,7 +123,7 @@ EMULATED void emulate_alloc(u32 group, u32 destination, u32 columns) {
     const Stamp allocation = next_stamp(writes);
     region.for_each_cell(lanes, [&](Cell& cell, u32) { cell = {allocation}; });
     for (u32 i = own_lane(); i < kLanes * columns; i += 32)
-      own.tmem[i / columns * kColumns + first + i % columns] = kPoison;
+      own.tmem[word_at(0, first) + i] = kPoison;
     __threadfence();
     lanes.once([&] {
       learn(warp().seen, count(writes));
@@ -148,40 +158,50 @@ EMULATED void emulate_relinquish() {
   cta().relinquished = 1;
 }
 
-EMULATED void emulate_issue(u32 kind, u32 group, u32 a_in_tmem, u32 accumulates, u64 a, u64 b,
-                            u32 d, u32 instruction, u32 a_scales, u32 b_scales) {
-  const Lanes lanes;
-  const Operation op = {Kind{kind}, group, a_in_tmem,   accumulates, a,
-                        b,          d,     instruction, a_scales,    b_scales};
-  if (!require(lanes.count() == 1, Fault::other_thread) || has_failed()) return;
-  lag();
-  note_progress();
-  if (!is_issuer() || !check(lanes, op)) return;
+EMULATED void emulate_issue(u32 whole, u32 issues, u32 kind, u32 group, u32 a_in_tmem,
+                            u32 accumulates, u64 a, u64 b, u32 d, u32 instruction, u32 a_scales,
+                            u32 b_scales) {
+  const Lanes lanes(whole ? ~0U : __activemask());
+  const u32 issuer = find_issuer(lanes, issues);
+  if (issuer == kNoLane) return;
+  const auto its = [&](auto operand) { return lanes.from(issuer, operand); };
+  const Operation op = {Kind{kind}, group,  a_in_tmem,        its(accumulates), its(a),
+                        its(b),     its(d), its(instruction), its(a_scales),    its(b_scales)};
+  if (!check(lanes, op)) return;
   Warp& own = warp();
-  own.queue[own.queued++] = op;
-  if (!emulator_control.delays || own.queued == sizeof(own.queue) / sizeof(op)) run_queue();
+  lanes.once([&] {
+    note_progress();
+    own.queue[own.queued++] = op;
+  });
+  if (!emulator_control.delays || own.queued == sizeof(own.queue) / sizeof(op)) run_queue(lanes);
 }
 
 // `ranks` is 0 without multicast.
-EMULATED void emulate_commit(u32 barrier, u32 ranks) {
-  const Lanes lanes;
-  if (!require(lanes.count() == 1, Fault::other_thread) || !is_issuer()) return;
-  lag();
-  run_queue();
-  atomicExch(&warp().issuer, 0);
-  publish_waits();
-  const Stamp commit = count(commits);
-  if (ranks == 0) ranks = 1 << rank_of(barrier);
+EMULATED void emulate_commit(u32 whole, u32 issues, u32 barrier, u32 ranks) {
+  const Lanes lanes(whole ? ~0U : __activemask());
+  const u32 issuer = find_issuer(lanes, issues);
+  if (issuer == kNoLane) return;
+  barrier = lanes.from(issuer, barrier);
+  ranks = lanes.from(issuer, ranks == 0 ? 1 << rank_of(barrier) : ranks);
+  run_queue(lanes);
+  lanes.once([] {
+    atomicExch(&warp().issuer, 0);
+    publish_waits();
+    count(commits);
+  });
   if (!require(ranks >> cluster_size() == 0, Fault::peer_missing, ranks)) return;
   for (u32 rank = 0; rank < kCtas; ++rank) {
-    if ((ranks >> rank & 1) == 0 || !require(!has_exited(rank), Fault::peer_missing)) continue;
+    if ((ranks >> rank & 1) == 0) continue;
     const u32 address = rank << kRankShift | offset_of(barrier);
     release(lanes, address);
-    learn(clock_of(address), commit);
-    __threadfence();
-    if (!has_failed())
-      asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(address)
-                   : "memory");
+    lanes.meet();
+    lanes.once([&] {
+      learn(clock_of(address), stamp(commits, fresh(warp().counts[commits])));
+      __threadfence();
+      if (require(!has_exited(rank), Fault::peer_missing) && !has_failed())
+        asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(address)
+                     : "memory");
+    });
   }
 }
 
@@ -209,7 +229,10 @@ EMULATED void emulate_wait_for_stores() {
   DelayedStores& delayed = own.delayed_stores[warp_index() * 32 + own_lane()];
   for (; delayed.count > 0; --delayed.count) {
     const auto [first, words] = delayed.spans[delayed.count - 1];
-    for (u32 i = first; i < first + words; ++i) own.tmem[i] = own.delayed_tmem[i];
+
+#pragma unroll 8
+    for (u32 i = first; i < first + word_at(0, words); i += kLanes)
+      own.tmem[i] = own.delayed_tmem[i];
   }
   __threadfence();
   finish_wait(lanes, stores);
@@ -258,7 +281,7 @@ EMULATED void observe_copy(u32 destination, u32 barrier, u32 bytes, u64 tensor_m
   if (tensor_map != 0) bytes = box_bytes(tensor_map);
   const Stamp copy = count(copies);
   const auto lands = [&](u32 first, u32 its_barrier) {
-    for (u32 offset = 0; offset < bytes; offset += kChunkBytes) write_shared(first + offset, copy);
+    write_shared(first, bytes / kChunkBytes, copy);
     learn(clock_of(its_barrier), copy);
   };
   if (ranks == 0) lands(destination, barrier);
@@ -272,7 +295,7 @@ EMULATED void observe_copy(u32 destination, u32 barrier, u32 bytes, u64 tensor_m
 EMULATED void observe_write(u32 address, u32 writing_lanes) {
   const Lanes lanes;
   if (own_lane() < writing_lanes)
-    write_shared(address, stamp(fenced_writes, next_stamp(writes).number()));
+    write_shared(address, 1, stamp(fenced_writes, next_stamp(writes).number()));
 }
 
 EMULATED void observe_proxy_fence() { fence_proxy(Lanes()); }
@@ -297,16 +320,14 @@ EMULATED u32 observe_wait(u32 barrier, u32 complete) {
     acquire(Lanes(), barrier);
     return 1;
   }
-  const Lanes lanes;
   require(!is_stuck(), Fault::hang, barrier);
-  return lanes.any(has_failed());
+  return __any_sync(__activemask(), has_failed());
 }
 
 // The last thread stays for the peer, so that a mistake reaches no shared memory that is gone.
 EMULATED void observe_exit() {
-  const bool fits = gridDim.x <= kClusters * cluster_size() && gridDim.y * gridDim.z == 1 &&
-                    cluster_size() <= kCtas && blockDim.x <= 32 * kWarps &&
-                    blockDim.y * blockDim.z == 1;
+  const bool fits = gridDim.y * gridDim.z == 1 && cluster_size() <= kCtas &&
+                    blockDim.x <= 32 * kWarps && blockDim.y * blockDim.z == 1;
   if (!fits) emulator_control.fault = Fault::unsupported;  // in place of what that has caused
   __threadfence();
   if (atomicAdd(&cta().exited_threads, 1) + 1 < blockDim.x) return;

@@ -174,10 +174,22 @@ inline Chunk& chunk_at(u32 address) {
   return cta(rank_of(address)).chunks[offset_of(address) % kSharedBytes / kChunkBytes];
 }
 
-inline void write_shared(u32 address, Stamp write) {
-  Chunk& chunk = chunk_at(address);
-  require(knows(warp().seen, chunk.multiplied), Fault::operand_overwritten, address);
-  chunk.written = write;
+// Chunks are read several at a time, since one thread goes through a whole TMA box.
+inline void write_shared(u32 address, u32 count, Stamp write) {
+  constexpr u32 kAtOnce = 16;
+  Chunk* const chunks = &chunk_at(address);
+  Stamp known = {};
+  for (u32 first = 0; first < count; first += kAtOnce) {
+    Stamp reads[kAtOnce];
+#pragma unroll
+    for (u32 i = 0; i < kAtOnce; ++i) reads[i] = chunks[min(first + i, count - 1)].multiplied;
+#pragma unroll
+    for (u32 i = 0; i < kAtOnce; ++i) {
+      if (reads[i].bits != known.bits)
+        require(knows(warp().seen, known = reads[i]), Fault::operand_overwritten, address);
+      chunks[min(first + i, count - 1)].written = write;
+    }
+  }
 }
 
 // By the tensor cores.

@@ -1,4 +1,4 @@
-// What the emulator keeps of a cluster. It lies in global memory, since kernels may take all of the
+// What the emulator keeps of a CTA. It lies in global memory, since kernels may take all of the
 // shared memory. The host clears it before each launch.
 #pragma once
 
@@ -8,7 +8,6 @@ using u8 = unsigned char;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-inline constexpr u32 kClusters = 4;
 inline constexpr u32 kCtas = 2;    // in a cluster
 inline constexpr u32 kWarps = 16;  // in a CTA
 inline constexpr u32 kLanes = 128;
@@ -119,6 +118,9 @@ struct DelayedStores {
   } spans[15];
 };
 
+// Where tensor memory keeps a word. The lanes of a warp then read adjacent ones.
+inline u32 word_at(u32 lane, u32 column) { return column * kLanes + lane; }
+
 struct Cta {
   alignas(16) u32 tmem[kLanes * kColumns];
   u32 delayed_tmem[kLanes * kColumns];
@@ -141,18 +143,15 @@ struct Cta {
   u32 relinquished;
   u32 meetings;  // with the peer, in alloc or dealloc
   u32 exited_threads;
-};
-
-struct Cluster {
-  Cta ctas[kCtas];
-  u64 last_progress;  // in nanoseconds
+  u64 last_progress;  // of the cluster, in nanoseconds
 };
 
 }  // namespace emulator
 
 extern "C" {
 __device__ emulator::Control emulator_control;
-__device__ emulator::Cluster emulator_clusters[emulator::kClusters];
+__device__ unsigned long long emulator_cta_bytes = sizeof(emulator::Cta);
+__constant__ emulator::Cta* emulator_ctas;  // one more than the grid has
 }
 
 namespace emulator {
@@ -177,8 +176,9 @@ T fresh(const T& value) {
 
 inline u32 own_lane() { return threadIdx.x % 32; }
 inline u32 warp_index() { return threadIdx.x / 32 % kWarps; }
-inline Cluster& cluster() { return emulator_clusters[blockIdx.x / cluster_size() % kClusters]; }
-inline Cta& cta(u32 rank = own_rank()) { return cluster().ctas[rank % kCtas]; }
+inline Cta& cta(u32 rank = own_rank()) {
+  return emulator_ctas[blockIdx.x - own_rank() + rank % kCtas];
+}
 inline Warp& warp() { return cta().warps[warp_index()]; }
 inline u32 rank_of(u32 address) { return address >> kRankShift; }
 inline u32 offset_of(u32 address) { return address % (1 << kRankShift); }
@@ -198,12 +198,12 @@ inline bool require(bool holds, Fault fault, u32 detail = 0) {
   return holds;
 }
 
-inline void note_progress() { atomicMax(&cluster().last_progress, now()); }
+inline void note_progress() { atomicMax(&cta(0).last_progress, now()); }
 
 inline bool is_stuck() {
   __nanosleep(1000);
-  if (fresh(cluster().last_progress) == 0) note_progress();
-  const u64 deadline = fresh(cluster().last_progress) + emulator_control.patience_ms * 1000000ULL;
+  if (fresh(cta(0).last_progress) == 0) note_progress();
+  const u64 deadline = fresh(cta(0).last_progress) + emulator_control.patience_ms * 1000000ULL;
   return now() > deadline;
 }
 
@@ -213,9 +213,12 @@ inline bool has_exited(u32 rank) { return fresh(cta(rank).exited_threads) == blo
 // before, and leave together once their own writes can be seen.
 class Lanes {
  public:
-  Lanes() { __threadfence(); }
+  Lanes() : Lanes(__activemask()) {}
+  explicit Lanes(u32 mask) : mask_(mask) { __threadfence(); }
 
-  ~Lanes() {
+  ~Lanes() { meet(); }
+
+  void meet() const {
     __threadfence();
     __syncwarp(mask_);
   }
@@ -223,18 +226,19 @@ class Lanes {
   u32 index() const { return __popc(mask_ & ((1U << own_lane()) - 1)); }
   u32 count() const { return __popc(mask_); }
   bool any(bool condition) const { return __any_sync(mask_, condition); }
+  u32 where(bool condition) const { return __ballot_sync(mask_, condition); }
+  auto from(u32 lane, auto value) const { return __shfl_sync(mask_, value, lane); }
   u32 least(u32 value) const { return __reduce_min_sync(mask_, value); }
 
   // In one lane. The others then see what it wrote.
   void once(auto work) const {
     __syncwarp(mask_);
     if (index() == 0) work();
-    __threadfence();
-    __syncwarp(mask_);
+    meet();
   }
 
  private:
-  u32 mask_ = __activemask();
+  u32 mask_;
 };
 
 }  // namespace emulator

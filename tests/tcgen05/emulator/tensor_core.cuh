@@ -1,6 +1,6 @@
-// tcgen05.mma and tcgen05.cp, decoded from their descriptors and carried out by the one thread that
-// issues them. Sums are float32 and rounded to nearest, where the hardware's rounding is not
-// documented, so only inputs whose sums are exact give the hardware's bits.
+// tcgen05.mma and tcgen05.cp, decoded from their descriptors and carried out by the lanes that
+// reach them together. Sums are float32 and rounded to nearest, where the hardware's rounding is
+// not documented, so only inputs whose sums are exact give the hardware's bits.
 #pragma once
 
 #include "ordering.cuh"
@@ -34,6 +34,7 @@ inline float value_of(Element element, u32 code) {
 
 // An operand in the shared memory of one CTA. Its rows lie along M or N.
 struct SharedMatrix {
+  const Lanes& lanes;  // which share its chunks
   u64 descriptor;
   u32 rank;
   u32 rows;
@@ -48,22 +49,20 @@ struct SharedMatrix {
     const u32 stride = bits(descriptor, 32, 14) * 16;
     const u32 mode = bits(descriptor, 61, 3);
     const u32 width = mode == 0 ? 16 : 256 >> mode / 2;
-    const u32 per_chunk = 128 / element_bits;
-    for (u32 row = 0; row < rows; row += mn_major ? per_chunk : 1) {
-      for (u32 k = 0; k < row_bytes * 8 / element_bits; k += mn_major ? 1 : per_chunk) {
-        const u32 bytes = (mn_major ? row : k) * element_bits / 8;
-        const u32 line = mn_major ? k : row;
-        u32 offset = start + line % 8 * width;
-        if (mode == 0) {
-          offset += mn_major ? bytes / 16 * stride + line / 8 * leading
-                             : bytes / 16 * leading + line / 8 * stride;
-        } else {
-          offset +=
-              line / 8 * stride + (mn_major ? bytes / width * leading + bytes % width : bytes);
-        }
-        offset ^= (offset >> 7 & (width / 16 - 1)) << 4;
-        visit(rank << kRankShift | offset, row, k);
+    const u32 line_chunks = mn_major ? rows * element_bits / 128 : row_bytes / kChunkBytes;
+    for (u32 i = lanes.index(); i < rows * row_bytes / kChunkBytes; i += lanes.count()) {
+      const u32 line = i / line_chunks;
+      const u32 bytes = i % line_chunks * kChunkBytes;
+      u32 offset = start + line % 8 * width;
+      if (mode == 0) {
+        offset += mn_major ? bytes / 16 * stride + line / 8 * leading
+                           : bytes / 16 * leading + line / 8 * stride;
+      } else {
+        offset += line / 8 * stride + (mn_major ? bytes / width * leading + bytes % width : bytes);
       }
+      offset ^= (offset >> 7 & (width / 16 - 1)) << 4;
+      const u32 along = bytes * 8 / element_bits;
+      visit(rank << kRankShift | offset, mn_major ? along : line, mn_major ? line : along);
     }
   }
 
@@ -102,12 +101,13 @@ struct SharedMatrix {
 
 // One CTA's part of a tcgen05.cp: 32 rows of four columns, repeated in each quarter of the lanes.
 struct Copy {
+  const Lanes& lanes;
   const Operation& op;
   u32 rank;
 
-  SharedMatrix source() const { return {op.b, rank, 32, 16, 32, false}; }
+  SharedMatrix source() const { return {lanes, op.b, rank, 32, 16, 32, false}; }
 
-  bool check(const Lanes& lanes) const {
+  bool check() const {
     return require(lane_of(op.d) == 0, Fault::outside_lanes, op.d) &&
            source().check(next_stamp(commits)) &&
            access_tmem(lanes, {rank, kAllGroups, column_of(op.d), 4}, Access::copy, kCopyWriter);
@@ -116,7 +116,7 @@ struct Copy {
   void run() const {
     source().for_each_code([&](u32 row, u32 column, u32 word) {
       for (u32 lane = row; lane < kLanes; lane += 32)
-        cta(rank).tmem[lane * kColumns + column_of(op.d) + column] = word;
+        cta(rank).tmem[word_at(lane, column_of(op.d) + column)] = word;
     });
   }
 };
@@ -124,9 +124,9 @@ struct Copy {
 // One CTA's part of a tcgen05.mma.
 class Mma {
  public:
-  Mma(const Operation& op, u32 rank) : op_(op), rank_(rank) {}
+  Mma(const Lanes& lanes, const Operation& op, u32 rank) : lanes_(lanes), op_(op), rank_(rank) {}
 
-  bool check(const Lanes& lanes) const {
+  bool check() const {
     if (!require(is_valid(), Fault::descriptor, op_.instruction)) return false;
     if (!require(is_modelled(), Fault::unsupported, op_.instruction)) return false;
     const u32 lane = lane_of(op_.d);
@@ -138,19 +138,20 @@ class Mma {
     const Stamp read = next_stamp(commits);
     const u32 groups = is_interleaved() ? 0x55 << lane / 16 : kAllGroups;
     const auto reads = [&](u32 address, u32 columns) {
-      return access_tmem(lanes, {rank_, groups, column_of(address), columns}, Access::multiply);
+      return access_tmem(lanes_, {rank_, groups, column_of(address), columns}, Access::multiply);
     };
     const u32 writer = m() << 20 | n() << 10 | column_of(op_.d) << 1 | lane / 16;
     return (op_.a_in_tmem ? reads(op_.a, kDepthBytes / 4) : a().check(read)) &&
            b(rank_).check(read) &&
            (!is_scaled() || (reads(op_.a_scales, 4) && reads(op_.b_scales, (n() + 31) / 32))) &&
-           access_tmem(lanes, {rank_, groups, column_of(op_.d), n() / halves()}, Access::accumulate,
-                       writer);
+           access_tmem(lanes_, {rank_, groups, column_of(op_.d), n() / halves()},
+                       Access::accumulate, writer);
   }
 
   void run() const {
     decode_a();
     decode_b();
+    lanes_.meet();
     if (depth() == 16) multiply<16>();
     if (depth() == 32) multiply<32>();
     if (depth() == 64) multiply<64>();
@@ -205,21 +206,22 @@ class Mma {
   }
 
   SharedMatrix a() const {
-    return {op_.a, rank_, rows(), kDepthBytes, bits_of(element(0)), is_mn_major(0)};
+    return {lanes_, op_.a, rank_, rows(), kDepthBytes, bits_of(element(0)), is_mn_major(0)};
   }
   SharedMatrix b(u32 rank) const {
-    return {op_.b, rank, n() / op_.group, kDepthBytes, bits_of(element(1)), is_mn_major(1)};
+    return {lanes_, op_.b, rank, n() / op_.group, kDepthBytes, bits_of(element(1)), is_mn_major(1)};
   }
 
-  u32* tmem(u32 lane, u32 address) const {
-    return cta(rank_).tmem + lane * kColumns + column_of(address);
+  u32& tmem(u32 lane, u32 address, u32 column) const {
+    return cta(rank_).tmem[word_at(lane, column_of(address) + column)];
   }
 
   // A row of A takes its scale from its own quarter of the lanes, and one of B from the first.
   float decode(u32 side, u32 row, u32 k, u32 code) const {
     const float value = sign(side) * value_of(element(side), code);
     if (!is_scaled()) return value;
-    const u32 word = (side == 0 ? tmem(row, op_.a_scales) : tmem(row % 32, op_.b_scales))[row / 32];
+    const u32 word =
+        side == 0 ? tmem(row, op_.a_scales, row / 32) : tmem(row % 32, op_.b_scales, row / 32);
     const u32 scale = bits(word, 8 * (scale_byte(side) + k / block()), 8);
     if (!field(23)) return value * value_of(Element::e4m3, scale & 0x7f);
     return value * __uint_as_float(scale == 0xff ? 0x7fffffff : scale == 0 ? 1 << 22 : scale << 23);
@@ -235,8 +237,9 @@ class Mma {
         continue;
       }
       const u32 width = bits_of(element(0));
-      for (u32 row = 0; row < rows(); ++row) {
-        const u32* const words = tmem(lane(row, half), op_.a);
+      for (u32 row = lanes_.index(); row < rows(); row += lanes_.count()) {
+        u32 words[kDepthBytes / 4];
+        for (u32 i = 0; i < kDepthBytes / 4; ++i) words[i] = tmem(lane(row, half), op_.a, i);
         for (u32 k = 0; k < depth(); ++k)
           keep(row, k, bits(words[k * width / 32], k * width % 32, width));
       }
@@ -259,17 +262,22 @@ class Mma {
     constexpr u32 kAtOnce = 8;
     const Cta& own = cta();
     const u32 columns = n() / halves();
-    for (u32 index = 0; index < halves() * rows(); ++index) {
+    for (u32 index = lanes_.index(); index < halves() * rows(); index += lanes_.count()) {
       const u32 half = index / rows();
       const u32 its_lane = lane(index % rows(), half);
-      float* const sums = reinterpret_cast<float*>(tmem(its_lane, op_.d));
+      float* const sums = reinterpret_cast<float*>(&tmem(its_lane, op_.d, 0));
+      float4 row[kDepth / 4];
+#pragma unroll
+      for (u32 k = 0; k < kDepth; k += 4)
+        row[k / 4] = reinterpret_cast<const float4&>(own.a[its_lane][k]);
       for (u32 first = 0; first < columns; first += kAtOnce) {
         float some[kAtOnce];
 #pragma unroll
-        for (u32 i = 0; i < kAtOnce; ++i) some[i] = op_.accumulates ? sums[first + i] : 0;
-#pragma unroll 4
+        for (u32 i = 0; i < kAtOnce; ++i)
+          some[i] = op_.accumulates ? sums[word_at(0, first + i)] : 0;
+#pragma unroll
         for (u32 k = 0; k < kDepth; k += 4) {
-          const auto left = reinterpret_cast<const float4&>(own.a[its_lane][k]);
+          const float4 left = row[k / 4];
 #pragma unroll
           for (u32 i = 0; i < kAtOnce; ++i) {
             const auto right =
@@ -278,11 +286,12 @@ class Mma {
           }
         }
 #pragma unroll
-        for (u32 i = 0; i < kAtOnce; ++i) sums[first + i] = some[i];
+        for (u32 i = 0; i < kAtOnce; ++i) sums[word_at(0, first + i)] = some[i];
       }
     }
   }
 
+  const Lanes& lanes_;
   const Operation& op_;
   u32 rank_;
 };
@@ -296,20 +305,21 @@ inline bool check(const Lanes& lanes, const Operation& op) {
   bool valid = true;
   for_each_rank(op.group, [&](u32 rank) {
     valid = valid && require(rank < cluster_size() && !has_exited(rank), Fault::peer_missing) &&
-            (op.kind == Kind::copy ? Copy{op, rank}.check(lanes) : Mma(op, rank).check(lanes));
+            (op.kind == Kind::copy ? Copy{lanes, op, rank}.check() : Mma(lanes, op, rank).check());
   });
-  return valid;
+  return !lanes.any(!valid);
 }
 
-__noinline__ inline void run(Operation op) {
-  while (atomicExch(&cta().tensor_core_is_busy, 1) != 0) __nanosleep(1000);
-  __threadfence();
-  for_each_rank(op.group, [&](u32 rank) {
-    op.kind == Kind::copy ? Copy{op, rank}.run() : Mma(op, rank).run();
+__noinline__ inline void run(const Lanes& lanes, Operation op) {
+  lanes.once([] {
+    while (atomicExch(&cta().tensor_core_is_busy, 1) != 0) __nanosleep(1000);
     note_progress();
   });
-  __threadfence();
-  atomicExch(&cta().tensor_core_is_busy, 0);
+  for_each_rank(op.group, [&](u32 rank) {
+    op.kind == Kind::copy ? Copy{lanes, op, rank}.run() : Mma(lanes, op, rank).run();
+    lanes.meet();
+  });
+  lanes.once([] { atomicExch(&cta().tensor_core_is_busy, 0); });
 }
 
 }  // namespace emulator

@@ -1,10 +1,9 @@
 // The descriptors of tcgen05.mma, for host and device.
 #pragma once
 
-namespace tcgen05 {
+#include "core/types.hpp"
 
-using u32 = unsigned;
-using u64 = unsigned long long;
+namespace truetile::kernels::sm100 {
 
 // Which axis of an operand is contiguous: the one summed over, or the other.
 enum class Major : u32 { k, mn };
@@ -17,23 +16,24 @@ struct SharedTile {
   u32 eight_lines_bytes;  // from a line to the eighth after it
   u32 panel_bytes;        // from a panel to the next
 
-  constexpr u64 descriptor(u32 address) const {
+  // Of the part that starts `offset` bytes into the tile. Only the low word depends on those two.
+  constexpr u64 descriptor(u32 address, u32 offset = 0) const {
     const bool swizzled = panel_row_bytes > 16;
     const bool swapped = !swizzled && major == Major::mn;
     // K never leaves a swizzled panel within one instruction.
     const u32 panels = swizzled && major == Major::k ? 16 : panel_bytes;
-    const u64 leading = (swapped ? eight_lines_bytes : panels) / 16;
+    const u32 leading = (swapped ? eight_lines_bytes : panels) / 16;
     const u64 stride = (swapped ? panels : eight_lines_bytes) / 16;
     const u64 mode = !swizzled ? 0 : panel_row_bytes == 128 ? 2 : panel_row_bytes == 64 ? 4 : 6;
     constexpr u64 kVersion = 1;
-    return address % (1 << 18) / 16 | leading << 16 | stride << 32 | kVersion << 46 | mode << 61;
+    const u32 low = address % (1 << 18) / 16 + (offset / 16 + (leading << 16));
+    return low | stride << 32 | kVersion << 46 | mode << 61;
   }
 };
 
-enum class Element : u32 { float16, bfloat16, e4m3, e5m2, e2m1 };
 enum class Scale : u32 { none, ue4m3, ue8m0 };
 
-struct Operand {
+struct OperandFormat {
   Element element;
   Major major = Major::k;
   u32 scale_byte = 0;  // the first of those in a column of tensor memory
@@ -43,8 +43,8 @@ struct Operand {
 struct Instruction {
   u32 m;
   u32 n;
-  Operand a;
-  Operand b;
+  OperandFormat a;
+  OperandFormat b;
   Scale scale = Scale::none;
 
   constexpr u32 descriptor() const {
@@ -58,9 +58,9 @@ struct Instruction {
 
  private:
   // Each kind of instruction numbers its own elements.
-  static constexpr u32 format_of(Operand operand) {
-    return operand.element == Element::e2m1 ? 1 : static_cast<u32>(operand.element) % 2;
+  static constexpr u32 format_of(OperandFormat operand) {
+    return operand.element == Element::float16 || operand.element == Element::float8_e4m3 ? 0 : 1;
   }
 };
 
-}  // namespace tcgen05
+}  // namespace truetile::kernels::sm100
