@@ -115,9 +115,9 @@ std::vector<std::string> gpu_kernel_names(int gpu, Kernels kernels = Kernels::au
 /// The families that serve one of `gpus()` under these settings, best first.
 std::vector<std::string> gpu_families(int gpu, const Settings& settings);
 
-/// Changes some of GpuInfo::approvals, as `truetile verify` does. The cache keeps them for this GPU
+/// Sets one of GpuInfo::approvals, as `truetile verify` does. The cache keeps it for this GPU
 /// model, driver, compiler and build.
-void approve(int gpu, const std::map<std::string, bool>& jobs);
+void approve(int gpu, const std::string& job, bool approved);
 
 /// Compiles a kernel, with no GPU, and returns the compiler's report. The cache keeps the report.
 std::string compile_kernel(const std::string& name, const std::string& arch);

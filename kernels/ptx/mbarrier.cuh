@@ -53,14 +53,15 @@ class Mbarrier {
 #ifdef TRUETILE_TRAP_ON_HANG
     poll_until([&] { return try_wait(parity); });
 #elif __CUDA_ARCH__ >= 1000
-    // No such GPU has run these kernels, so a wait traps after about a minute: 16 ticks of 2^32 ns.
+    // No such GPU has run these kernels, so a wait traps once it has seen 16 ticks of 2^32 ns. That
+    // is about a minute, in which any time that the process was suspended counts as one tick.
     asm volatile(
-        "{ .reg .pred p; .reg .u32 start, waited;"
+        "{ .reg .pred p; .reg .u32 ticks, last, now;"
         "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        "  mov.u32 start, %%globaltimer_hi;"
+        "  mov.u32 ticks, 0; mov.u32 last, 0;"
         "  retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        "  mov.u32 waited, %%globaltimer_hi; sub.u32 waited, waited, start;"
-        "  setp.lt.u32 p, waited, 16; @p bra retry; trap;"
+        "  mov.u32 now, %%globaltimer_hi; setp.ne.u32 p, now, last; @p add.u32 ticks, ticks, 1;"
+        "  mov.u32 last, now; setp.le.u32 p, ticks, 16; @p bra retry; trap;"
         "  done: }" ::"r"(address()),
         "r"(parity)
         : "memory");

@@ -109,8 +109,10 @@ void bind_system(nb::module_& module) {
       "gpu"_a, "settings"_a.none());
   module.def(
       "approve",
-      [](int gpu, const std::map<std::string, bool>& jobs) { call([&] { approve(gpu, jobs); }); },
-      "gpu"_a, "jobs"_a);
+      [](int gpu, const std::string& job, bool approved) {
+        call([&] { approve(gpu, job, approved); });
+      },
+      "gpu"_a, "job"_a, "approved"_a);
   module.def(
       "kernels_setting",
       [](nb::handle settings) -> std::string {

@@ -21,7 +21,7 @@ using Approvals = std::array<bool, kJobNames.size()>;
 // For this very GPU model, driver, compiler and build. A process reads them once.
 Approvals approvals_of(const runtime::Gpu& gpu);
 
-// Replaces them, here and for later processes. Throws if the cache cannot be written.
-void record_approvals(const runtime::Gpu& gpu, const Approvals& approvals);
+// Here and for later processes. Throws if the cache cannot be written.
+void record_approval(const runtime::Gpu& gpu, Job job, bool approved);
 
 }  // namespace truetile::dispatch

@@ -115,15 +115,13 @@ std::vector<std::string> gpu_families(int gpu, const Settings& settings) {
   return families_of(target_at(gpu), settings);
 }
 
-void approve(int gpu, const std::map<std::string, bool>& jobs) {
-  dispatch::Approvals approvals = target_at(gpu).approvals;
-  for (const auto& [name, approved] : jobs) {
-    const auto* const job = std::ranges::find(dispatch::kJobNames, name);
-    if (job == dispatch::kJobNames.end())
-      fail("jobs has '", name, "'; the keys of GpuInfo::approvals are accepted");
-    approvals[job - dispatch::kJobNames.begin()] = approved;
-  }
-  dispatch::record_approvals(runtime::Gpu::at(gpu), approvals);
+void approve(int gpu, const std::string& job, bool approved) {
+  const auto* const found = std::ranges::find(dispatch::kJobNames, job);
+  if (found == dispatch::kJobNames.end() || !dispatch::kSm100.runs_on(target_at(gpu).arch))
+    fail("job is '", job, "'; a key of that GPU's approvals is accepted");
+  dispatch::record_approval(runtime::Gpu::at(gpu),
+                            static_cast<dispatch::Job>(found - dispatch::kJobNames.begin()),
+                            approved);
 }
 
 std::string compile_kernel(const std::string& name, const std::string& arch) {

@@ -180,13 +180,10 @@ TEST(Rules, ApplyToTheirVariantArchitectureAndCompilersAlone) {
 
 TEST(Rules, EachRuleOfTheTableTakesEffect) {
   for (const Rule& rule : kRules) {
-    const int arch = rule.arch == kEveryArch ? 86 : rule.arch;
-    EXPECT_EQ(
-        objection({rule.family != nullptr ? *rule.family : kPortable, true}, {arch, rule.last}, {}),
-        rule.reason);
-    EXPECT_EQ(
-        objection({rule.family != nullptr ? *rule.family : kPortable, true}, {arch, {{13, 0}}}, {}),
-        "");
+    const Family& family = rule.family != nullptr ? *rule.family : kPortable;
+    const int arch = rule.arch == kEveryArch ? std::max(family.archs[0], 86) : rule.arch;
+    EXPECT_EQ(objection({family, true}, {arch, rule.last}, {}), rule.reason);
+    EXPECT_EQ(objection({family, true}, {arch, {{13, 0}}}, {}), "");
   }
 }
 

@@ -27,7 +27,7 @@ GemmGrid grid_of(const ScaledMmProblem& problem) {
 }
 
 TEST(GemmPlan, MoreTokensAreNeverPlannedToTakeLessTime) {
-  for (const auto [n, k] : {std::pair(4096, 4096), {28672, 4096}, {5760, 2880}, {1536, 2048}}) {
+  for (const auto& [n, k] : {std::pair(4096, 4096), {28672, 4096}, {5760, 2880}, {1536, 2048}}) {
     double longest = 0;
     for (int64_t m = 17; m <= 4096; ++m) {
       ScaledMmProblem problem = gemm_problem_of(m, n, k);

@@ -20,7 +20,7 @@ import numpy as np
 
 import truetile as tt
 from planning import mismatched_kernels, unfilled
-from truetile import _core, _dispatch
+from truetile import _dispatch
 from truetile._arrays import Library
 from truetile._backend import Backend
 from truetile.cli import main
@@ -178,7 +178,7 @@ if __name__ == "__main__":
     elif sys.argv[1] == "families":
         print(*families())
     elif sys.argv[1] == "approve":
-        _core.approve(0, dict.fromkeys(sys.argv[2:], True))
+        approval.record(dict.fromkeys(sys.argv[2:], True))
     elif sys.argv[1] == "withdraw":
         print(*approval.withdraw(Machine("cuda"), sys.argv[2:], None))
     else:

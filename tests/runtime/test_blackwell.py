@@ -131,8 +131,14 @@ def test_an_approval_holds_for_its_own_job_gpu_driver_and_flags(fake_gpu):
     assert families() == ["sm80", "sm100"]
     assert "approved for gemm; not approved" in fake_gpu.command("info", FAKE_ARCH=100)
     assert families(TRUETILE_KERNELS="portable") == ["sm80", "sm80"]
-    for other in ({"FAKE_ARCH": 103}, {"FAKE_CUDA": 98000}, {"TRUETILE_NVRTC_FLAGS": "-lineinfo"}):
-        assert families(**other) == ["sm80", "sm80"]
+    others = {
+        "FAKE_ARCH": 103,
+        "FAKE_CUDA": 98000,
+        "TRUETILE_NVRTC_FLAGS": "-lineinfo",
+        "TRUETILE_CUBLASLT": "off",
+    }
+    for name, value in others.items():
+        assert families(**{name: value}) == ["sm80", "sm80"]
     fake_gpu.command("cache", "--clear")
     assert families() == ["sm80", "sm80"]
 
@@ -153,7 +159,7 @@ class Timed:
         self.us, self.kernel = us, kernel
 
     def measure(self, bench):
-        native = attention().kernel.startswith("sm100_")
+        native = backward().kernel.startswith("sm100_")  # which needs the default of two_cta
         if native and self.us is None:
             raise tt.Error("a wrong result")
         return Result(
@@ -177,9 +183,18 @@ class Timed:
 def test_a_job_must_be_right_and_faster_in_every_case(monkeypatch, case, found, approved, passed):
     monkeypatch.setitem(approval.TIMED_CASES, "gemm", [Timed(1), case])
     report = {"passed": True, "kernels_not_run": []} | found
-    assert approval.decide(Machine("cpu"), ["gemm"], report) == {"gemm": approved}
+    with tt.config(two_cta="off"):
+        assert approval.decide(Machine("cpu"), ["gemm"], report) == {"gemm": approved}
     saved = json.loads(json.dumps(report))
     assert (saved["approvals"], saved["passed"]) == ({"gemm": approved}, passed)
+
+
+@pytest.mark.usefixtures("unmeasured_ceilings")
+def test_one_wrong_result_leaves_every_job_off(monkeypatch):
+    cases = {"gemm": [Timed(1)], "mla_decode": [Timed(None)]}
+    monkeypatch.setattr(approval, "TIMED_CASES", cases)
+    report = {"passed": True, "kernels_not_run": []}
+    assert approval.decide(Machine("cpu"), list(cases), report) == dict.fromkeys(cases, False)
 
 
 def test_a_run_of_verify_first_withdraws_what_it_decides(fake_gpu):

@@ -110,7 +110,8 @@ def test_every_wait_of_the_sm100_family_is_bounded(tmp_path):
     assert len(entries) == 4
     for sass in map(sass_of, entries):
         loops = re.findall(r"(\.L_x_\d+):((?:(?!\.L_x_\d+:).)*?)\(\1\)", sass, re.DOTALL)
-        waits = [body for _, body in loops if "TRYWAIT" in body]
+        # Those that sleep are the assembler's own, inside a pair's alloc and dealloc.
+        waits = [body for _, body in loops if "TRYWAIT" in body and "NANOSLEEP" not in body]
         assert waits
         assert all("GLOBALTIMERHI" in body for body in waits)
 

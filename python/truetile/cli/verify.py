@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> int:
     if machine.on_gpu:
         summary = {"families": _coverage(machine, report["families"])} | summary
     if approvals:
-        _core.approve(0, approvals)
+        approval.record(approvals)
         summary["sm100"] = approval.describe_approvals(_core.gpus()[0].approvals)
     print_facts(machine.describe() | summary)
     return 0 if report["passed"] else 1

@@ -31,6 +31,11 @@ TIMED_CASES: dict[str, list[TimedCase]] = {
 Kernels = Literal["auto", "portable", "blackwell"]
 
 
+def record(approvals: dict[str, bool]) -> None:
+    for job, approved in approvals.items():
+        _core.approve(0, job, approved)
+
+
 def withdraw(
     machine: Machine, operations: Collection[str], families: Collection[str] | None
 ) -> list[str]:
@@ -38,7 +43,7 @@ def withdraw(
     if "sm100" not in choose_families(machine, families):
         return []
     jobs = [job for name in operations for job in OPERATIONS[name].jobs]
-    _core.approve(0, dict.fromkeys(jobs, False))
+    record(dict.fromkeys(jobs, False))
     return jobs
 
 
@@ -47,7 +52,7 @@ def compare(bench: Bench, case: TimedCase, before: Kernels, after: Kernels) -> d
     found: dict[str, Any] = {"case": str(case)}
     try:
         for when, kernels in (("before", before), ("after", after)):
-            with tt.config(kernels=kernels):
+            with tt.config(kernels=kernels, two_cta="auto", sm_margin=0, batch_invariant=False):
                 result = case.measure(bench)
             found |= {f"kernel_{when}": result.kernel, f"us_{when}": round(result.us, 2)}
     except tt.Error as error:
@@ -71,6 +76,8 @@ def decide(machine: Machine, jobs: list[str], report: dict[str, Any]) -> dict[st
         )
         report["passed"] &= right
         report.setdefault("timings", {})[job] = timings
+    if not report["passed"]:  # the kernels share so much that one wrong result counts against all
+        approvals = dict.fromkeys(jobs, False)
     if jobs:
         report["approvals"] = approvals
     return approvals
