@@ -56,7 +56,7 @@ def test_verify_passes(device, report):
     assert main(["verify", "--device", device, *BOTH, "--output", str(report)]) == 0
     names = [case["case"] for case in json.loads(report.read_text())["cases"]]
     assert names[1] == "d64 h4/2 b2 s3/9..40 page3 shared(5) fp8(heads) causal"
-    assert names[2].startswith("append")
+    assert names[-1].startswith("append")
 
 
 @pytest.mark.parametrize("swapped", [("k_cache", "v_cache"), ("k_scale", "v_scale")], ids=str)
