@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "truetile/execution.hpp"
+#include "truetile/mask.hpp"
 #include "truetile/plan.hpp"
 #include "truetile/tensor.hpp"
 
@@ -57,11 +58,19 @@ struct Packing {
 /// q is (batch, queries, heads, head_dim), k is (batch, keys, kv_heads, head_dim) and v is
 /// (batch, keys, kv_heads, value_dim), with any strides. With `packing`, every tensor of the call
 /// lacks the batch axis, and queries and keys count the rows of all sequences.
+///
+/// The last three serve a dense batch. A key is visible if the mask and the window both allow it.
+/// The biases are floats with any strides, and are added after softcap. One below -2^23 hides its
+/// key, as -inf does.
 struct AttentionInputs {
   TensorView q;
   TensorView k;
   TensorView v;
   std::optional<Packing> packing = {};
+  std::optional<Mask> mask = {};
+  std::optional<TensorView> bias = {};  ///< broadcastable to (batch, heads, queries, keys)
+  /// (heads or 1, queries + keys - 1), read at key - query + queries - 1.
+  std::optional<TensorView> relative_bias = {};
 };
 
 /// out is (batch, queries, heads, value_dim). lse is (batch, heads, queries), contiguous float32.
@@ -75,12 +84,14 @@ struct AttentionOutputs {
   std::optional<TensorView> residual = {};
 };
 
-/// Each is shaped and typed like its input, but dsinks is contiguous float32.
+/// Each is shaped and typed like its input, but dsinks is float32. The last three are contiguous.
 struct AttentionGradients {
   TensorView dq;
   TensorView dk;
   TensorView dv;
   std::optional<TensorView> dsinks = {};
+  std::optional<TensorView> dbias = {};  ///< these two are computed only if they are given
+  std::optional<TensorView> drelative_bias = {};
 };
 
 /// The tensors of a backward call.

@@ -18,17 +18,19 @@ enum class DType : std::uint8_t {
   float8_e5m2,
   float8_e8m0fnu,
   float4_e2m1fn_x2,  ///< two values in one element
+  boolean,           ///< one byte; all but 0 is true
 };
 
 constexpr int size_of(DType dtype) {
-  constexpr std::array kSizes = {2, 2, 4, 4, 8, 1, 1, 1, 1, 1};
+  constexpr std::array kSizes = {2, 2, 4, 4, 8, 1, 1, 1, 1, 1, 1};
   return kSizes[static_cast<std::size_t>(dtype)];
 }
 
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 10> kNames = {
+  constexpr std::array<std::string_view, 11> kNames = {
       "float16", "bfloat16",      "float32",     "int32",          "int64",
-      "uint8",   "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2"};
+      "uint8",   "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2",
+      "bool"};
   return kNames[static_cast<std::size_t>(dtype)];
 }
 

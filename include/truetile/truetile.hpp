@@ -5,6 +5,7 @@
 #include "truetile/errors.hpp"
 #include "truetile/execution.hpp"
 #include "truetile/kvcache.hpp"
+#include "truetile/mask.hpp"
 #include "truetile/merge.hpp"
 #include "truetile/mla.hpp"
 #include "truetile/paged.hpp"

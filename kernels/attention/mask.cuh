@@ -109,6 +109,12 @@ struct alignas(16) VisibleBlocks {
     __syncwarp();
   }
 
+  // Under a mask, warps take every block that the tile visits.
+  TT_DEVICE void see_all() {
+    seen = {-1, Reach::kUnbounded};
+    __syncwarp();
+  }
+
   TT_DEVICE bool sees(int first, int columns) const {
     return (first < seen.end) & (first + columns > seen.begin);
   }

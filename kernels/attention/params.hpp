@@ -4,6 +4,7 @@
 #include "core/params.hpp"
 #include "core/schedule.hpp"
 #include "core/types.hpp"
+#include "mask/params.hpp"
 
 namespace truetile::kernels {
 
@@ -282,6 +283,7 @@ struct ForwardConfig {
   Element element = Element::bfloat16;
   Shape shape;
   bool dropout = false;
+  bool masked = false;  // it takes a mask and biases
 
   constexpr bool operator==(const ForwardConfig&) const = default;
   constexpr int shared_bytes() const { return shape.shared_bytes(element, shape.head_dim); }
@@ -294,6 +296,7 @@ struct BackwardConfig {
   bool in_two_walks = false;  // one for dV and one for dK, where the two do not fit the registers
   bool fused = false;         // a dKdV kernel that gives dQ too
   bool dropout = false;
+  bool masked = false;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
   constexpr int shared_bytes() const {
@@ -316,6 +319,7 @@ struct ForwardParams {
   Schedule schedule;
   u32 heads_per_kv_head;
   DropoutParams dropout;
+  Masking masking;
 };
 
 // In each pair, one tensor is head_dim wide (Q or K) and the other value_dim wide (dO or V).
@@ -335,6 +339,34 @@ struct BackwardParams {
   Schedule schedule;
   HeadSplit heads;
   DropoutParams dropout;
+  Masking masking;
+};
+
+inline constexpr int kBiasThreads = BiasLines::kSide / kWarpRows * kWarpThreads;
+
+struct BiasGradientConfig {
+  Element element = Element::bfloat16;
+  bool dropout = false;
+
+  constexpr bool operator==(const BiasGradientConfig&) const = default;
+  constexpr int shared_bytes() const {
+    return bytes_of(element, 2 * BiasLines::kSide * BiasLines::kSide);
+  }
+};
+
+struct BiasGradientParams {
+  RowPair queries;
+  RowPair keys;
+  RowTable<Statistic> statistics;
+  ScoreParams scores;
+  Band band;
+  u32 heads_per_kv_head;
+  DropoutParams dropout;
+  Masking masking;
+  BiasLines lines;
+  float* squares;  // the sum of each line, unless its places share nothing
+  void* result;
+  Element element;
 };
 
 }  // namespace truetile::kernels::sm80

@@ -19,7 +19,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/epilogue.cuh"
-#include "attention/mask.cuh"
+#include "attention/general_mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
 #include "core/fragment.cuh"
@@ -61,7 +61,8 @@ class AttentionBackward {
   using Copy = TileCopy<kShape.threads()>;
   using Block = Accumulator<kColumns>[kStrips];
   static_assert(kStages <= 2);
-  static_assert(kStrips == 1 || !kConfig.dropout);
+  static_assert(kStrips == 1 || !(kConfig.dropout || kConfig.masked));
+  static_assert(!kConfig.masked || !kConfig.fused);
 
   // Here it takes no registers.
   struct OfWarp {
@@ -74,6 +75,7 @@ class AttentionBackward {
     int boost;
     Parts<kColumns / kMmaDepth> parts;
     Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
+    conditional_t<kConfig.masked, MaskBlocks<kColumns>, u8> visited;
   };
 
   struct Shared {
@@ -180,25 +182,30 @@ class AttentionBackward {
       for (int head = heads.begin;;) {
         __syncthreads();
         turn_to(head);
-        walk_columns();
+        if constexpr (kConfig.masked) {
+          own().visited.steps > 0 ? walk_columns(MaskWalk(own().visited)) : ptx::wait_for_copies();
+        } else {
+          walk_columns(BandWalk<kColumns>(columns_));
+        }
         head = own().query_head + 1;
         if (!kRowsAreKeys || head == own().end_head) return;
       }
     }
 
-    TT_DEVICE void walk_columns() {
-      int column = columns_.begin;
-      start_copies(column, 0);
+    TT_DEVICE void walk_columns(auto blocks) {
+      start_copies(blocks.column(), 0);
 #pragma unroll 1
-      for (int stage = 0; column < columns_.end; column += kColumns, stage ^= kStages - 1) {
+      for (int stage = 0; blocks.exists(); blocks.advance(), stage ^= kStages - 1) {
+        const int column = blocks.column();
         const auto start_next = [&](int free_stage) {
-          if (column + kColumns < columns_.end) start_copies(column + kColumns, free_stage);
+          if (blocks.has_next()) start_copies(blocks.next_column(), free_stage);
         };
         count_block();
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
-        if (kFused || own().visible_blocks.sees(column, kColumns)) absorb(column, stage);
+        if (kFused || own().visible_blocks.sees(column, kColumns))
+          absorb(column, stage, blocks.partial());
         if (kStages == 1 || kFused) __syncthreads();
         if (kStages == 1) start_next(0);
         if constexpr (kFused) add_to_query_sums(column);
@@ -223,6 +230,11 @@ class AttentionBackward {
       own().head = HeadRows::of(params_.streamed.head, sequence, head);
       own().value = HeadRows::of(params_.streamed.value, sequence, head);
       if (kRowsAreKeys) own().statistics = params_.statistics.of(sequence, head);
+      if constexpr (kConfig.masked) {
+        own().visited = MaskBlocks<kColumns>::of(
+            kRowsAreKeys ? params_.masking.query_runs : params_.masking.key_runs,
+            tile_.sequence.index, query_head, tile_.row, columns_);
+      }
       __syncwarp();
     }
 
@@ -257,9 +269,13 @@ class AttentionBackward {
       };
     }
 
-    TT_DEVICE void absorb(int column, int stage) {
+    TT_DEVICE MaskedScores<kRowsAreKeys> masked_scores() const {
+      return {params_.masking, band(), tile_.sequence.index, own().query_head, row_of(0)};
+    }
+
+    TT_DEVICE void absorb(int column, int stage, bool partial) {
       const int first_row = warp_ * kShape.warp_rows();
-      const bool at_edge = own().visible_blocks.at_edge(column, kColumns);
+      const bool at_edge = own().visible_blocks.at_edge(column, kColumns) || partial;
       Visible<kColumns> visible[kStrips];  // worked out first, while there are registers for it
       if (at_edge) [[unlikely]] {
 #pragma unroll
@@ -267,6 +283,9 @@ class AttentionBackward {
           visible[strip] =
               BandMask<kFused>(band(), rows(), row_of(strip)).template visible_in<kColumns>(column);
         if constexpr (kFoldsMask) visible[0].fold();
+        if constexpr (kConfig.masked) {
+          if (partial) masked_scores().restrict(visible[0], column);
+        }
       }
       const auto kept = DropoutIf<kConfig.dropout, kRowsAreKeys>(
                             params_.dropout, tile_.sequence.index, own().query_head, row_of(0))
@@ -291,6 +310,12 @@ class AttentionBackward {
           ScoreModifier modifier(params_.scores, band().position(row_of(strip)));
           modifier.read_slope(tile_.sequence.index, own().query_head);
           modify_scores(probs[strip], gradients[strip], modifier, params_.scores, column);
+        }
+        if constexpr (kConfig.masked) {
+          // With slopes, modify_scores() has made logits of the scores.
+          if (params_.scores.biased && params_.scores.slopes.data == nullptr)
+            probs[0].scale_rows({params_.scores.before_bias, params_.scores.before_bias});
+          masked_scores().add_biases(probs[0], column);
         }
       }
 #pragma unroll

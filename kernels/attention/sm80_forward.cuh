@@ -21,6 +21,14 @@ class AttentionForward {
     Tile& tile = shared.description;
     if (!tile.find(params.schedule, Anchor::last_row, kShape)) return;
     const Sequence& sequence = tile.sequence;
+    if constexpr (kConfig.masked) {
+      if (threadIdx.x == 0) {
+        tile.visited = MaskBlocks<kKeys>::of(params.masking.key_runs, sequence.index, tile.head,
+                                             tile.row, tile.columns);
+        tile.blocks = tile.visited.steps;
+      }
+      __syncthreads();
+    }
     typename Mainloop::Sums sums(params.scores.to_log2);
 
     if (tile.blocks > 0) {
@@ -38,13 +46,14 @@ class AttentionForward {
         return modifier;
       };
       constexpr FastDivmod kOneHead(1);
-      Mainloop::attend(shared,
-                       {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
-                        params.schedule.part_steps},
-                       params.scores.biased, sums, copy_of(params.k, tile.keys),
-                       copy_of(params.v, tile.values), modifier_of, [&](int row) {
-                         return Dropout<false>(params.dropout, sequence.index, tile.head, row);
-                       });
+      Mainloop::attend(
+          shared,
+          {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
+           params.schedule.part_steps},
+          params.scores.biased, sums, copy_of(params.k, tile.keys), copy_of(params.v, tile.values),
+          modifier_of,
+          [&](int row) { return Dropout<false>(params.dropout, sequence.index, tile.head, row); },
+          steps_of(params, tile));
     }
     const int warp_row = tile.row + Mainloop::first_row_of_warp();
 #pragma unroll
@@ -57,14 +66,28 @@ class AttentionForward {
   using Mainloop = ForwardMainloop<kConfig>;
   using Copy = typename Mainloop::Copy;
   static constexpr Shape kShape = kConfig.shape;
+  static constexpr int kKeys = kShape.block_columns;
 
-  // Every thread writes the same to the last two.
+  // Every thread writes the same to `keys` and `values`.
   struct Tile : DenseTile {
     HeadRows keys;
     HeadRows values;
+    conditional_t<kConfig.masked, MaskBlocks<kKeys>, u8> visited;
   };
   using Shared = typename Mainloop::template Shared<Tile>;
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  static TT_DEVICE auto steps_of(const ForwardParams& params, const Tile& tile) {
+    if constexpr (kConfig.masked) {
+      const auto scores_of = [&](int row) {
+        return MaskedScores<false>(params.masking, tile.sequence.band, tile.sequence.index,
+                                   tile.head, row);
+      };
+      return MaskSteps<kKeys, decltype(scores_of)>{MaskWalk(tile.visited), scores_of};
+    } else {
+      return BandSteps<kKeys>{};
+    }
+  }
 
   static TT_DEVICE void write(const ForwardParams& params, const DenseTile& tile, int row,
                               RowTotals totals, Accumulator<kShape.value_dim>& output) {

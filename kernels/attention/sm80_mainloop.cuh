@@ -12,7 +12,7 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/mask.cuh"
+#include "attention/general_mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
@@ -28,6 +28,30 @@ struct ForwardTile {
   const int& top_key;
   const int& steps;
   const u32& part_steps;
+};
+
+// The blocks of a tile that has only a band, from its last down.
+template <int kKeys>
+struct BandSteps {
+  TT_DEVICE int key(const ForwardTile& tile, int step, bool /*ahead*/) const {
+    return tile.top_key - step * kKeys;
+  }
+  TT_DEVICE bool partial() const { return false; }
+  TT_DEVICE void apply(Accumulator<kKeys>& /*scores*/, int /*row*/) const {}
+  TT_DEVICE void advance() {}
+};
+
+// Those that a mask leaves. `scores_of(row)` gives the MaskedScores of a strip.
+template <int kKeys, class ScoresOf>
+struct MaskSteps : MaskWalk<kKeys> {
+  ScoresOf scores_of;
+
+  TT_DEVICE int key(const ForwardTile& /*tile*/, int /*step*/, bool ahead) const {
+    return ahead ? this->next_column() : this->column();
+  }
+  TT_DEVICE void apply(Accumulator<kKeys>& scores, int row) const {
+    scores_of(row).apply(scores, this->column(), this->partial());
+  }
 };
 
 template <ForwardConfig kConfig, bool kFp8 = false>
@@ -58,17 +82,20 @@ class ForwardMainloop {
 
   // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,
   // and `modifier_of(row)` and `dropout_of(row)` give the policies of the strip that starts there.
+  template <class Steps = BandSteps<kKeys>>
   static TT_DEVICE void attend(auto& tiles, const ForwardTile& tile, bool modifies_scores,
                                Sums& sums, auto copy_keys, auto copy_values, auto modifier_of,
-                               auto dropout_of) {
+                               auto dropout_of, Steps steps = {}) {
     constexpr int kStages = kShape.stages;
+    static_assert(kStages == 1 || !kConfig.masked, "a MaskWalk knows only one block ahead");
     const auto tokens = [&] {
       return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
     };
     VisibleBlocks& visible_blocks = tiles.visible[first_row_of_warp() / kShape.warp_rows()];
     visible_blocks.look(tile.band, tokens(), modifies_scores);
-    const auto start_copies = [&](auto& buffers, auto copy, int step) {
-      if (step < tile.steps) copy(buffers[step % kStages], tile.top_key - step * kKeys);
+    if constexpr (kConfig.masked) visible_blocks.see_all();
+    const auto start_copies = [&](auto& buffers, auto copy, int step, bool ahead = false) {
+      if (step < tile.steps) copy(buffers[step % kStages], steps.key(tile, step, ahead));
       ptx::commit_copies();
     };
     const auto finish_copies = [&](auto& buffer) {
@@ -85,22 +112,23 @@ class ForwardMainloop {
       if (step + 1 < kStages) start_copies(tiles.v, copy_values, step);
     }
 #pragma unroll 1
-    for (u32 step = 0; step < tile.steps; ++step) {
-      const int key = tile.top_key - step * kKeys;
+    for (u32 step = 0; step < tile.steps; ++step, steps.advance()) {
+      const int key = steps.key(tile, step, false);
       const bool sees = visible_blocks.sees(key, kKeys);
       Accumulator<kKeys> scores[kStrips] = {};
       finish_copies(tiles.k[step % kStages]);
       start_copies(tiles.v, copy_values, step + kStages - 1);
       if (sees) multiply_transposed(scores, tiles.q, first_row_of_warp(), tiles.k[step % kStages]);
       finish_copies(tiles.v[step % kStages]);
-      start_copies(tiles.k, copy_keys, step + kStages);
+      start_copies(tiles.k, copy_keys, step + kStages, true);
       if (!sees) continue;
 
-      if (visible_blocks.at_edge(key, kKeys)) [[unlikely]] {
+      if (visible_blocks.at_edge(key, kKeys) || steps.partial()) [[unlikely]] {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           const int row = tile.row + first_row_of_warp() + strip * kWarpRows;
           if (modifies_scores) modifier_of(row).apply(scores[strip], key);
+          steps.apply(scores[strip], row);
           BandMask(tile.band, tokens(), row, tile.group.value)
               .apply(scores[strip], key, -ptx::infinity());
         }

@@ -26,6 +26,15 @@ TT_DEVICE auto narrowed(float value) {
 template <Element kElement>
 using Stored = decltype(narrowed<kElement>(0));
 
+template <Element kElement>
+TT_DEVICE float widened(Stored<kElement> value) {
+  if constexpr (kElement == Element::float32) {
+    return value;
+  } else {
+    return ptx::widen(value, kElement);
+  }
+}
+
 TT_DEVICE const void* address_of(const HeadTable& table, int batch, int head) {
   const i64 index = batch * table.batch_stride + head * table.head_stride;
   return static_cast<const u16*>(table.data) +
@@ -88,11 +97,7 @@ struct Access {
 
  private:
   static TT_DEVICE float load_element(const char* address) {
-    if constexpr (kWide) {
-      return *reinterpret_cast<const float*>(address);
-    } else {
-      return ptx::widen(*reinterpret_cast<const u16*>(address), kElement);
-    }
+    return widened<kElement>(*reinterpret_cast<const Stored<kElement>*>(address));
   }
 };
 

@@ -17,7 +17,7 @@ struct Attributes {
   nb::handle empty_makes_scratch = PyUnicode_InternFromString("empty_makes_scratch");
   nb::handle mark_written = PyUnicode_InternFromString("mark_written");
   nb::handle must_be_deterministic = PyUnicode_InternFromString("must_be_deterministic");
-  std::array<nb::handle, static_cast<std::size_t>(DType::float4_e2m1fn_x2) + 1> dtypes;
+  std::array<nb::handle, static_cast<std::size_t>(DType::boolean) + 1> dtypes;
 
   Attributes() {
     for (std::size_t index = 0; index < dtypes.size(); ++index) {
@@ -81,8 +81,8 @@ DType find_dtype(const char* name, nb::handle array, DTypes accepted, Matches ma
 
 bool holds(const dlpack::Tensor& tensor, DType dtype) {
   using namespace dlpack;
-  constexpr std::array kCodes = {kFloat, kBfloat, kFloat, kInt,  kInt,
-                                 kUint,  kE4m3,   kE5m2,  kE8m0, kE2m1};
+  constexpr std::array kCodes = {kFloat, kBfloat, kFloat, kInt,  kInt, kUint,
+                                 kE4m3,  kE5m2,   kE8m0,  kE2m1, kBool};
   const int lanes = dtype == DType::float4_e2m1fn_x2 ? 2 : 1;
   return tensor.type_code == kCodes[static_cast<std::size_t>(dtype)] &&
          tensor.type_lanes == lanes && tensor.type_bits * lanes == 8 * size_of(dtype);
@@ -111,9 +111,11 @@ TensorView view_dlpack(const char* name, nb::handle array, DType dtype,
 DType numpy_dtype(const char* name, nb::handle array, DTypes accepted) {
   const nb::object dtype = array.attr("dtype");
   const auto scalar = nb::borrow<nb::str>(dtype.attr("type").attr("__name__"));
-  // NumPy has a second 64-bit integer, under the name of its C type.
+  // NumPy has a second 64-bit integer, under the name of its C type. Before 2.0 its bool is bool_.
   const std::string_view spelled = scalar.c_str();
-  const std::string_view wanted = spelled == "longlong" ? name_of(DType::int64) : spelled;
+  const std::string_view wanted = spelled == "longlong" ? name_of(DType::int64)
+                                  : spelled == "bool_"  ? name_of(DType::boolean)
+                                                        : spelled;
   return find_dtype(name, array, accepted, [&](DType known) {
     return name_of(known) == wanted && nb::cast<bool>(dtype.attr("isnative"));
   });

@@ -18,6 +18,7 @@ inline constexpr int kInt = 0;
 inline constexpr int kUint = 1;
 inline constexpr int kFloat = 2;
 inline constexpr int kBfloat = 4;
+inline constexpr int kBool = 6;
 inline constexpr int kE4m3 = 10;
 inline constexpr int kE5m2 = 12;
 inline constexpr int kE8m0 = 14;

@@ -125,6 +125,16 @@ class Reader {
     read(tensor.global_scale, {field.parts->global_scale, ops::kFloat32}, parts[int{kGlobalScale}]);
   }
 
+  // `value` is a truetile._mask_parts.MaskParts, or None.
+  void read(std::optional<Mask>& mask, const Field& field, nb::handle value) {
+    enum : std::uint8_t { kElements, kKeyRuns, kQueryRuns, kKeys };
+    if (value.is_none()) return;
+    const auto parts = nb::cast<nb::tuple>(value);
+    const auto view = [&](int part) { return arrays_.view(field.name, parts[part], field.dtypes); };
+    mask = {view(kElements), view(kKeyRuns), view(kQueryRuns),
+            to_integer("keys", parts[int{kKeys}], "an integer").value_or(0)};
+  }
+
   void read(std::variant<BlockScaled, TensorView>& operand, const Field& field, nb::handle value) {
     if (nb::isinstance<nb::tuple>(value)) {
       read(operand.emplace<BlockScaled>(), field, value);
@@ -235,6 +245,7 @@ template <> inline constexpr const char* kSpelling<std::optional<TensorView>> = 
 template <> inline constexpr const char* kSpelling<ops::TensorList> = "Tensor[]";
 template <> inline constexpr const char* kSpelling<BlockScaled> = "Parts";
 template <> inline constexpr const char* kSpelling<std::variant<BlockScaled, TensorView>> = "Tensor|Parts";
+template <> inline constexpr const char* kSpelling<std::optional<Mask>> = "Mask?";
 template <> inline constexpr const char* kSpelling<CacheScale> = "Tensor|float";
 template <> inline constexpr const char* kSpelling<std::optional<std::variant<float, TensorView>>> = "Tensor|float";
 template <> inline constexpr const char* kSpelling<ops::Multiplier> = "Tensor|float";

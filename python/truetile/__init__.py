@@ -7,6 +7,7 @@ from truetile import _core
 from truetile._block_scaled import BlockScaled
 from truetile._config import config
 from truetile._core import Plan
+from truetile._mask import Mask
 from truetile._ops.attention import attention, varlen_attention
 from truetile._ops.explain import explain
 from truetile._ops.gemm import scaled_mm
@@ -24,6 +25,7 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "KernelWarning",
+    "Mask",
     "Plan",
     "Unsupported",
     "append_kv",

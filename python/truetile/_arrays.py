@@ -33,6 +33,8 @@ class Library:
         """The dtype of this name, or uint8 in place of a narrow one that the library lacks."""
         import ml_dtypes
 
+        if name == "bool":  # which NumPy lacks before 2.0
+            return self.module.bool_
         return getattr(self.module, name, None) or getattr(ml_dtypes, name, self.module.uint8)
 
     def device(self, array: Any) -> Any:

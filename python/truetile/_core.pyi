@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from truetile._formats import Parts
+from truetile._mask_parts import MaskParts
 
 FIELDS: Final[dict[str, dict[str, str]]]
 
@@ -34,6 +35,23 @@ class Operations:
         scale: float | None = ..., softcap: float | None = ..., deterministic: bool = ...,
         dropout_p: float | None = ..., dropout_seed: Any = ..., out: Any = ..., lse: Any = ...,
         dout: Any = ..., dlse: Any = ..., residual: Any = ...) -> Any: ...
+    def masked_attention(self, *, q: Any = ..., k: Any = ..., v: Any = ..., sinks: Any = ...,
+        alibi_slopes: Any = ..., mask: MaskParts | None = ..., bias: Any = ...,
+        relative_bias: Any = ..., causal: bool = ..., window: tuple[int | None, int | None] = ...,
+        scale: float | None = ..., softcap: float | None = ..., deterministic: bool = ...,
+        dropout_p: float | None = ..., dropout_seed: Any = ..., out: Any = ...,
+        return_lse: bool = ..., return_residual: bool = ...) -> Any: ...
+    def masked_attention_backward(self, *, q: Any = ..., k: Any = ..., v: Any = ...,
+        sinks: Any = ..., alibi_slopes: Any = ..., mask: MaskParts | None = ..., bias: Any = ...,
+        relative_bias: Any = ..., causal: bool = ..., window: tuple[int | None, int | None] = ...,
+        scale: float | None = ..., softcap: float | None = ..., deterministic: bool = ...,
+        dropout_p: float | None = ..., dropout_seed: Any = ..., out: Any = ..., lse: Any = ...,
+        dout: Any = ..., dlse: Any = ..., residual: Any = ..., return_dbias: bool = ...,
+        return_drelative_bias: bool = ...) -> Any: ...
+    def pack_mask(self, *, visible: Any = ...) -> Any: ...
+    def pack_intervals(self, *, starts: Any = ..., ends: Any = ...,
+        keys: int | None = ...) -> Any: ...
+    def index_mask(self, *, elements: Any = ..., keys: int | None = ...) -> Any: ...
     def varlen_attention(self, *, q: Any = ..., k: Any = ..., v: Any = ..., sinks: Any = ...,
         alibi_slopes: Any = ..., cu_seqlens_q: Any = ..., cu_seqlens_k: Any = ...,
         max_seqlen_q: int | None = ..., max_seqlen_k: int | None = ..., causal: bool = ...,

@@ -85,6 +85,11 @@ struct Batching {
 void require_floats(const char* name, DType dtype);
 void require_dtype(Argument tensor, DType dtype);
 
+// So that an axis of size 1 serves every index.
+inline int64_t broadcast_stride(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+}
+
 inline kernels::IndexTable last_axis(const TensorView& indices) {
   return {indices.data, indices.strides[indices.rank - 1], indices.dtype == DType::int64};
 }

@@ -58,6 +58,44 @@ void mask(Panel<kBlockRows>& scores, const Band& band, Range lanes, Range block)
   }
 }
 
+kernels::Runs runs_of(const Sequence& sequence, int64_t head, int row) {
+  if (sequence.masking == nullptr) return {};
+  return kernels::Runs::of(
+      sequence.rows_are_keys ? sequence.masking->query_runs : sequence.masking->key_runs,
+      static_cast<int>(sequence.batch), static_cast<int>(head), row);
+}
+
+void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head, Range lanes,
+                   Range block) {
+  using kernels::kWordBits;
+  const kernels::Masking& masking = *sequence.masking;
+  const auto batch = static_cast<int>(sequence.batch);
+  const auto [queries, keys] =
+      sequence.rows_are_keys ? std::pair(block, lanes) : std::pair(lanes, block);
+  const int query_step = sequence.rows_are_keys ? kPanelWidth : 1;
+  const int key_step = sequence.rows_are_keys ? 1 : kPanelWidth;
+  const bool partial =
+      runs_of(sequence, head, lanes.begin).cover_at(block.begin) == kernels::Cover::partial;
+  for (int query = queries.begin; query < queries.end; ++query) {
+    const auto score = [&, first = keys.begin, row = query - queries.begin](int key) -> float& {
+      return scores[row * query_step + (key - first) * key_step];
+    };
+    for (const kernels::BiasTable& table : masking.biases) {
+      for (int key = keys.begin; table.data != nullptr && key < keys.end; ++key) {
+        const float bias =
+            float_at(table.data, table.index(batch, head, query, key), table.element);
+        score(key) = bias < kernels::kHidingBias ? -kInfinity : score(key) + bias;
+      }
+    }
+    kernels::u32 word = 0;
+    for (int key = keys.begin; partial && key < keys.end; ++key) {
+      if (key == keys.begin || key % kWordBits == 0)
+        word = masking.elements.word(batch, head, query, key & -kWordBits);
+      if ((word >> key % kWordBits & 1) == 0) score(key) = -kInfinity;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Sequence> sequences_of(const AttentionProblem& problem) {
@@ -65,7 +103,10 @@ std::vector<Sequence> sequences_of(const AttentionProblem& problem) {
   std::vector<Sequence> sequences;
   if (problem.band.queries == 0 && problem.band.keys == 0) return sequences;
   for (int64_t batch = 0; batch < problem.shape.batch; ++batch) {
-    sequences.push_back({.index = batch, .batch = batch, .band = problem.band});
+    sequences.push_back({.index = batch,
+                         .batch = batch,
+                         .band = problem.band,
+                         .masking = problem.masking ? &*problem.masking : nullptr});
   }
   return sequences;
 }
@@ -98,9 +139,27 @@ double visible_pairs(std::span<const Sequence> sequences) {
   return pairs;
 }
 
-bool any_visible(const Sequence& sequence, Range lanes, Range block) {
+Range next_block(const Sequence& sequence, int64_t head, Range rows, int column) {
+  const Range seen = sequence.band.keys_seen_by_any(rows);
+  const Range left = {std::max(column, seen.begin), seen.end};
+  if (left.empty()) return {};
+  if (sequence.masking == nullptr) return part_of(left, left.begin, kBlockRows);
+  int first = left.end;
+  for (int row = rows.begin; row < rows.end; row += kernels::kMaskSide) {
+    const kernels::Runs runs = runs_of(sequence, head, row);
+    for (int run = runs.run_at(left.begin); runs.first_column(run) < first; ++run) {
+      if (const Range visited = runs.visited(run, left); !visited.empty())
+        first = std::min(first, visited.begin);
+    }
+  }
+  // It must lie within one block of the mask.
+  return part_of(left, first, kBlockRows - first % kBlockRows);
+}
+
+bool any_visible(const Sequence& sequence, int64_t head, Range lanes, Range block) {
   const Range seen = sequence.band.keys_seen_by_any(lanes);
-  return block.begin < seen.end && seen.begin < block.end;
+  return block.begin < seen.end && seen.begin < block.end &&
+         runs_of(sequence, head, lanes.begin).cover_at(block.begin) != kernels::Cover::hidden;
 }
 
 void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, Range lanes, Range block,
@@ -108,6 +167,8 @@ void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, Range la
   if (slopes.data != nullptr) {
     add_alibi(scores, sequence.band, lanes, block, lookup(slopes, sequence.index, head));
   }
+  if (sequence.masking != nullptr)
+    apply_masking(scores, sequence, static_cast<int>(head), lanes, block);
   mask(scores, sequence.band, lanes, block);
 }
 
@@ -193,17 +254,17 @@ class TileWorker {
       return sequence.index == Sequence::kPadding ? 1 : lookup(factor, sequence.index, kv_head);
     };
     const float scale = problem_.scale * value_of(inputs_.k_scale);
-    const Range keys = sequence.band.keys_seen_by_any(rows);
-    for (int first = keys.begin; first < keys.end; first += kBlockRows) {
-      const Range block = part_of(keys, first, kBlockRows);
-      const auto locate = [&](int row) { return inputs_.key(sequence, first + row, kv_head); };
+    Range block = next_block(sequence, head, rows, 0);
+    for (int done = 1; !block.empty();
+         block = next_block(sequence, head, rows, block.end), ++done) {
+      const auto locate = [&](int row) {
+        return inputs_.key(sequence, block.begin + row, kv_head);
+      };
       k_.gather(inputs_.k, block.size(), locate);
       v_.gather(inputs_.v, block.size(), locate);
       for (QueryPanel& panel : panels) {
         attend(panel, block, scale);
-        if ((block.end - keys.begin) % (Carry::kAdditions * kBlockRows) == 0) {
-          panel.carry(problem_.shape.value_dim);
-        }
+        if (done % Carry::kAdditions == 0) panel.carry(problem_.shape.value_dim);
       }
     }
     for (QueryPanel& panel : panels) finish(panel, value_of(inputs_.v_scale));
@@ -223,7 +284,7 @@ class TileWorker {
   }
 
   void attend(QueryPanel& panel, Range block, float scale) {
-    if (!any_visible(sequence_, panel.rows, block)) return;
+    if (!any_visible(sequence_, head_, panel.rows, block)) return;
     const int width = panel.rows.size();
     k_.multiply(scores_, panel.q, width);
     kernels_.scale_scores(scores_.data(), block.size(), width, scale, problem_.softcap);

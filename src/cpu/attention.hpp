@@ -24,12 +24,16 @@ struct Sequence {
   int first_query = 0;
   int first_key = 0;
   kernels::Band band;
+  const kernels::Masking* masking = nullptr;
+  bool rows_are_keys = false;
 
   RowIndex query(int row, int64_t head) const { return {batch, first_query + row, head}; }
   RowIndex key(int row, int64_t head) const { return {batch, first_key + row, head}; }
 
   // With the keys in the role of queries.
-  Sequence transposed() const { return {index, batch, first_key, first_query, band.transposed()}; }
+  Sequence transposed() const {
+    return {index, batch, first_key, first_query, band.transposed(), masking, !rows_are_keys};
+  }
 };
 
 // Every query and every key of the tensors is in exactly one.
@@ -62,11 +66,15 @@ void for_each_tile(std::span<const Sequence> sequences, int64_t heads, double fl
 }
 
 // What depends on positions. `lanes` are queries of the sequence and `block` keys; a transposed
-// sequence swaps them.
+// sequence swaps them. `head` is the query's.
 
-bool any_visible(const Sequence& sequence, kernels::Range lanes, kernels::Range block);
+// The next block from `column` on that any of `rows` may see. It is empty if none is left.
+kernels::Range next_block(const Sequence& sequence, int64_t head, kernels::Range rows, int column);
 
-// Adds ALiBi if there are slopes, and sets hidden scores to -inf.
+bool any_visible(const Sequence& sequence, int64_t head, kernels::Range lanes,
+                 kernels::Range block);
+
+// Adds ALiBi and the biases, and sets hidden scores to -inf.
 void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, kernels::Range lanes,
                    kernels::Range block, const kernels::HeadTable& slopes, int64_t head);
 

@@ -75,12 +75,14 @@ void add_residual(const TensorView& residual, RowIndex index, DType dtype, float
     rounded[i] = kernels::with_residual(rounded[i], kernels::u32{bytes[i]} << 24, element);
 }
 
+float float_at(const void* data, int64_t index, kernels::Element element) {
+  if (element == kernels::Element::float32) return static_cast<const float*>(data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return element == kernels::Element::float16 ? from_float16(bits) : from_bfloat16(bits);
+}
+
 float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
-  const int64_t index = batch * table.batch_stride + head * table.head_stride;
-  if (table.element == kernels::Element::float32)
-    return static_cast<const float*>(table.data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(table.data)[index];
-  return table.element == kernels::Element::float16 ? from_float16(bits) : from_bfloat16(bits);
+  return float_at(table.data, batch * table.batch_stride + head * table.head_stride, table.element);
 }
 
 float lookup(const kernels::CacheFactor& factor, int64_t request, int64_t kv_head) {

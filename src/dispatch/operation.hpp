@@ -25,6 +25,7 @@
 #include "base/floats.hpp"
 #include "dispatch/launches.hpp"
 #include "truetile/block_scaled.hpp"
+#include "truetile/mask.hpp"
 #include "truetile/plan.hpp"
 
 namespace truetile::ops {
@@ -179,6 +180,10 @@ class Tensors {
   }
   void add(const BlockScaled& tensor, const ops::Field& field) {
     for (const ops::Argument part : ops::parts_of(tensor, *field.parts)) read_.push_back(part);
+  }
+  void add(const Mask& mask, const ops::Field& field) {
+    for (const TensorView* part : {&mask.elements, &mask.key_runs, &mask.query_runs})
+      add(*part, field);
   }
   void add(const ops::TensorList& list, const ops::Field&) {
     for (std::size_t index = 0; index < list.size(); ++index) read_.push_back(list[index]);

@@ -4,6 +4,7 @@
 #include "ops/attention/api.hpp"
 #include "ops/gemm/api.hpp"
 #include "ops/kvcache/api.hpp"
+#include "ops/mask/api.hpp"
 #include "ops/merge/api.hpp"
 #include "ops/mla/api.hpp"
 #include "ops/paged/api.hpp"
@@ -18,6 +19,11 @@ struct List {};
 using Operations = List<
     Attention,
     AttentionBackwardPass,
+    MaskedAttention,
+    MaskedAttentionBackwardPass,
+    PackMask,
+    PackIntervals,
+    IndexMask,
     VarlenAttention,
     VarlenAttentionBackwardPass,
     MergeAttention,

@@ -9,6 +9,7 @@ import torch
 import truetile as tt
 from support import check_lse, largest_error, plain_attention, random_qkv
 
+LEARNED = ("sinks", "bias", "relative_bias")
 PER_QUERY = ("q", "out", "dout", "dq")
 
 
@@ -69,7 +70,7 @@ def differentiate(attend=truetile_attention, *, dout, dlse=None, **arguments):
     """out, lse and the gradients, by name."""
     leaves = {
         name: arguments[name].detach().requires_grad_()
-        for name in ("q", "k", "v", "sinks")
+        for name in ("q", "k", "v", *LEARNED)
         if arguments.get(name) is not None
     }
     out, lse = attend(**arguments | leaves)
@@ -93,8 +94,7 @@ def check_gradients(problem, **options):
     ours = differentiate(**problem)
     plain = differentiate(reference_attention, **problem)
     wide = {name: problem[name].double() for name in ("q", "k", "v", "dout")}
-    if problem.get("sinks") is not None:
-        wide["sinks"] = problem["sinks"].double()
+    wide |= {name: problem[name].double() for name in LEARNED if problem.get(name) is not None}
     exact = differentiate(reference_attention, **problem | wide)
 
     check_lse(ours["lse"], exact["lse"], problem)

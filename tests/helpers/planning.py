@@ -8,7 +8,7 @@ import numpy as np
 import truetile as tt
 from truetile._block_scaled import unchecked
 from truetile._formats import Parts, plain_scales_dtype, scales_shape
-from truetile.testing import attention, gemm, kvcache, mla, paged, quantize, verify
+from truetile.testing import attention, gemm, kvcache, masks, mla, paged, quantize, verify
 from truetile.testing.arrays import DTYPES
 from truetile.testing.formats import SPECIFICATIONS
 from truetile.testing.machine import Machine
@@ -43,7 +43,7 @@ def conformance_plans(array_type):
             for name, value in case.arguments(Unfilled("cpu")).items()
         }
 
-    for case in (*attention.cases(gpu), *paged.cases(gpu), *mla.cases(gpu)):
+    for case in (*attention.cases(gpu), *masks.cases(gpu), *paged.cases(gpu), *mla.cases(gpu)):
         yield partial(case.plan, arguments_of(case))
     for case in kvcache.cases(gpu):
         yield partial(tt.explain, tt.kvcache_attention, **arguments_of(case))
@@ -62,6 +62,8 @@ def mismatched_kernels(array_type):
     reached = {"gather", "merge", "merge_backward", kvcache.APPEND_KERNEL, *quantize.CONVERSIONS}
     for case in quantize.cases(gpu):  # these kernels have no plan
         reached.update(case.kernels(on_gpu=True))
+    for case in masks.cases(gpu):
+        reached.update(case.builders())
     for explain, family in product(conformance_plans(array_type), gpu.families):
         with tt.config(kernels=verify.FAMILIES[family]):
             for two_cta in gpu.cluster_settings:

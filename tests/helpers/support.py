@@ -62,6 +62,9 @@ def plain_attention(
     softcap=None,
     sinks=None,
     alibi_slopes=None,
+    mask=None,
+    bias=None,
+    relative_bias=None,
 ):
     """The textbook formula in the dtype of q."""
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
@@ -73,6 +76,12 @@ def plain_attention(
     ahead = torch.arange(keys, device=q.device) - positions
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(q.dtype)
+    if bias is not None:
+        scores = scores + bias.to(q.dtype)
+    if relative_bias is not None:
+        scores = scores + relative_bias.to(q.dtype)[:, ahead + keys - 1]
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
     left, right = (math.inf if bound in (None, -1) else bound for bound in window)
     scores = scores.masked_fill((-ahead > left) | (ahead > (0 if causal else right)), -math.inf)
     if sinks is not None:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from truetile._formats import Parts
+from truetile._mask_parts import MaskParts
 
 FIELDS: Final[dict[str, dict[str, str]]]
 """
@@ -23,6 +24,7 @@ FIELDS: Final[dict[str, dict[str, str]]]
 TYPES = {
     "Tensor[]": "tuple[Any, ...]",
     "Parts": "Parts",
+    "Mask?": "MaskParts | None",
     "bool": "bool",
     "request": "bool",
     "float": "float | None",

@@ -1,15 +1,18 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from truetile._backend import Backend
 from truetile._dispatch import backend_of, explainable
+from truetile._mask import Mask, parts_of
 from truetile._values import to_scalar
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+MASKING = ("mask", "bias", "relative_bias")
 _DEFAULTS = {"causal": False, "window": (None, None), "deterministic": False, "dropout_p": 0.0}
 
 if TYPE_CHECKING:
@@ -28,6 +31,11 @@ if TYPE_CHECKING:
         dropout_p: float
         deterministic: bool
 
+    class DenseOptions(Options[Array], total=False):
+        mask: Mask | Array | None
+        bias: Array | None
+        relative_bias: Array | None
+
     class VarlenOptions(Options[Array], total=False):
         max_seqlen_q: int | None
         max_seqlen_k: int | None
@@ -40,11 +48,16 @@ def attention(
     v: Array,
     *,
     return_lse: Literal[False] = ...,
-    **options: Unpack[Options[Array]],
+    **options: Unpack[DenseOptions[Array]],
 ) -> Array: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Options[Array]]
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[DenseOptions[Array]],
 ) -> tuple[Array, Array]: ...
 @explainable
 def attention(
@@ -54,10 +67,13 @@ def attention(
     *,
     causal: bool = False,
     window: Window = (None, None),
+    mask: Any = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    bias: Any = None,
+    relative_bias: Any = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -66,8 +82,8 @@ def attention(
     """Compute softmax(scale * q k^T) v on torch tensors or NumPy arrays.
 
     Query i sits at position p = i + keys - queries. A query that sees no key gets output 0 and
-    LSE -inf. With torch, both results are differentiable in q, k, v and sinks. Under
-    torch.autocast, q, k and v are cast to its dtype.
+    LSE -inf. With torch, both results are differentiable in q, k, v, sinks and the biases.
+    Under torch.autocast, q, k and v are cast to its dtype.
 
     Args:
         q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
@@ -75,10 +91,16 @@ def attention(
         v: (batch, keys, kv_heads, value_dim). Both dims are multiples of 8 up to 256.
         causal: Hide the keys after p.
         window: (left, right) shows only keys p - left to p + right. None or -1 is unbounded.
+        mask: A `Mask`, or a bool array that broadcasts to (batch, heads, queries, keys). A key is
+            visible if the mask, `causal` and `window` all allow it.
         scale: head_dim ** -0.5 by default.
         softcap: Replace each score s by softcap * tanh(s / softcap).
         sinks: (heads,) logits that join each softmax's denominator.
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * |p - key| from each score.
+        bias: Floats that broadcast to (batch, heads, queries, keys), added after softcap. One below
+            -2^23 hides its key, as -inf does.
+        relative_bias: (heads or 1, queries + keys - 1). Query i and key j add its entry
+            j - i + queries - 1 in the same way.
         dropout_p: Drop each weight with this probability, below 1, and scale the others up. The
             seed comes from the default generator of q's device, or from np.random. The LSE is that
             without dropout.
@@ -90,8 +112,17 @@ def attention(
     backend = backend_of("q", q)
     if backend.may_autocast():
         q, k, v = backend.autocast((q, k, v), out)
-    wants_gradient = backend.wants_gradient((q, k, v, sinks, alibi_slopes, out))
-    return (backend.autograd if wants_gradient else backend.ops).attention(
+    wants_gradient = backend.wants_gradient(
+        (q, k, v, sinks, alibi_slopes, out, bias, relative_bias)
+    )
+    ops = backend.autograd if wants_gradient else backend.ops
+    if mask is None and bias is None and relative_bias is None:
+        run = ops.attention
+    else:
+        run = partial(
+            ops.masked_attention, mask=parts_of(mask), bias=bias, relative_bias=relative_bias
+        )
+    return run(
         q=q,
         k=k,
         v=v,
@@ -231,13 +262,24 @@ def attention_backward(
     With dropout, `dropout_seed` is forward's: an array of one int64 on the device of q.
     dsinks is float32, or None without sinks. Give `residual` or a float32 `out`: with neither, dq
     and dk inherit the rounding of `out`, which is large where values share a common part.
+    A dense call takes the mask and the biases of `attention`. `return_dbias=True` and
+    `return_drelative_bias=True` then each add a result.
     """
     results = {"out": out, "lse": lse, "dout": dout, "dlse": dlse, "residual": residual}
     return _run("attention_backward", q=q, k=k, v=v, **results, **keywords)
+
+
+def with_masking(name: str, call: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The method of _core.Operations for a dense call, and the keywords that it takes."""
+    if any(call.get(key) is not None for key in MASKING):
+        return f"masked_{name}", call | {"mask": parts_of(call.get("mask"))}
+    return name, {key: value for key, value in call.items() if key not in MASKING}
 
 
 def _run(name: str, **call: Any) -> Any:
     packing = {key: call.pop(key, None) for key in _PACKING}
     if packing["cu_seqlens_q"] is not None or packing["cu_seqlens_k"] is not None:
         name, call = f"varlen_{name}", call | packing
+    else:
+        name, call = with_masking(name, call)
     return getattr(backend_of("q", call["q"]).ops, name)(**_DEFAULTS | call)

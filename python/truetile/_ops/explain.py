@@ -4,10 +4,16 @@ from typing import Any
 
 from truetile import _core
 from truetile._dispatch import EXPLAINABLE, backend_of
+from truetile._ops.attention import with_masking
 from truetile._ops.gemm import operands
 from truetile.errors import InvalidArgument
 
-_NAMES = [name.removeprefix("explain_") for name in _core.FIELDS if name.startswith("explain_")]
+_NAMES = [
+    name.removeprefix("explain_")
+    for name in _core.FIELDS
+    if name.startswith("explain_") and "masked" not in name
+]
+_WANTED = ("return_dbias", "return_drelative_bias")
 _AUTOCAST = ("q", "k", "v", "q_nope", "q_pe")
 
 
@@ -21,7 +27,8 @@ def explain(
     """Say which kernel would serve `op(*args, **kwargs)`, and why, without running anything.
 
     `op` is an operation or its name. "attention_backward" and "varlen_attention_backward" take the
-    arguments of the forward call. `arch` ("sm_90") and `compiler` ("12.9") plan for another
+    arguments of the forward call; with `return_dbias=True` or `return_drelative_bias=True`, the
+    first includes that gradient. `arch` ("sm_90") and `compiler` ("12.9") plan for another
     machine; the tensors may then be on the CPU.
     """
     name = getattr(op, "__name__", op) if op in EXPLAINABLE.values() else op
@@ -30,6 +37,9 @@ def explain(
             f"op is {op!r}; {', '.join(map(repr, _NAMES))} and truetile's functions of those "
             "names are accepted"
         )
+    wanted = {
+        key: kwargs.pop(key) for key in _WANTED if key in kwargs and name == "attention_backward"
+    }
     bound = inspect.signature(EXPLAINABLE[name.removesuffix("_backward")]).bind(*args, **kwargs)
     bound.apply_defaults()
     call = bound.arguments
@@ -42,5 +52,7 @@ def explain(
         call.update(zip(cast, backend.autocast([call[key] for key in cast], *models), strict=True))
     if name.endswith("_backward"):
         del call["out"], call["return_lse"]
+    if name in ("attention", "attention_backward"):
+        name, call = with_masking(name, call)
     method: Callable[..., _core.Plan] = getattr(backend.direct, f"explain_{name}")
-    return method(**call, arch=arch, compiler=compiler)
+    return method(**call, **wanted, arch=arch, compiler=compiler)

@@ -26,6 +26,8 @@ Backward = Callable[[Call], Values]
 _IMMUTABLE = {bool, int, float, type(None)}
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 _DENSE_TENSORS = (*_DIFFERENTIABLE, "alibi_slopes", "dropout_seed")
+_BIASES = ("bias", "relative_bias")
+_MASKED_TENSORS = (*_DENSE_TENSORS, *_BIASES)
 _PACKED_TENSORS = (*_DENSE_TENSORS, "cu_seqlens_q", "cu_seqlens_k")
 
 
@@ -39,13 +41,22 @@ class Attention(Node):
     def record(cls, call: Call, forward: Forward, backward: Backward) -> Any:
         """Return `forward()`, which is (out, lse, residual). The node takes `call` over."""
         require_differentiable(call)
-        return cls.apply((call, forward, backward), call["q"], call["k"], call["v"], call["sinks"])
+        biases = (call["bias"], call["relative_bias"]) if "bias" in call else ()
+        return cls.apply(
+            (call, forward, backward), call["q"], call["k"], call["v"], call["sinks"], *biases
+        )
 
     @staticmethod
     def forward(ctx: Any, constants: Values, *_: Any) -> Values:
         call, forward, backward = constants
         results: Values = forward()
-        names = _PACKED_TENSORS if "cu_seqlens_q" in call else _DENSE_TENSORS
+        names = (
+            _PACKED_TENSORS
+            if "cu_seqlens_q" in call
+            else _MASKED_TENSORS
+            if "bias" in call
+            else _DENSE_TENSORS
+        )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results, *map(call.pop, names))
         ctx.constants = backward, names, call
@@ -58,8 +69,12 @@ class Attention(Node):
         call = {name: tensors[index] for index, name in enumerate(names)}
         dout, dlse = arriving(out, dout, dlse)
         results = {"out": out, "lse": lse, "dout": dout, "dlse": dlse, "residual": residual}
-        dq, dk, dv, dsinks = backward({**call, **options, **results})
-        return None, dq, dk, dv, None if call["sinks"] is None else dsinks
+        wanted = ctx.needs_input_grad[5:]
+        if wanted:
+            results["return_dbias"], results["return_drelative_bias"] = wanted
+        dq, dk, dv, dsinks, *given = backward({**call, **options, **results})
+        dbiases = [given.pop(0) if is_wanted else None for is_wanted in wanted]
+        return None, dq, dk, dv, None if call["sinks"] is None else dsinks, *dbiases
 
 
 class Merge(Node):
@@ -112,6 +127,9 @@ class Eager:
     def attention(self, **call: Any) -> Any:
         return self._attend(self._ops.attention, "attention_backward", call)
 
+    def masked_attention(self, **call: Any) -> Any:
+        return self._attend(self._ops.masked_attention, "masked_attention_backward", call)
+
     def varlen_attention(self, **call: Any) -> Any:
         return self._attend(self._ops.varlen_attention, "varlen_attention_backward", call)
 
@@ -152,11 +170,13 @@ def require_differentiable(call: Call) -> None:
     """For a call of attention that wants a gradient."""
     if _requires_grad(call.get("alibi_slopes")):
         raise Unsupported(
-            "alibi_slopes requires grad, and only q, k, v and sinks have gradients; "
+            "alibi_slopes requires grad, and only q, k, v, sinks and biases have gradients; "
             "alibi_slopes.detach() is accepted"
         )
     if call.get("out") is not None:
-        culprit = next(name for name in (*_DIFFERENTIABLE, "out") if _requires_grad(call.get(name)))
+        culprit = next(
+            name for name in (*_DIFFERENTIABLE, *_BIASES, "out") if _requires_grad(call.get(name))
+        )
         raise InvalidArgument(
             f"out is given, and {culprit} requires grad; "
             "out is accepted only when no gradient is wanted, as under torch.no_grad()"

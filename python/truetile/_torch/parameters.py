@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from truetile._formats import OWN_DTYPES, Parts
+from truetile._mask_parts import MaskParts
 from truetile._torch.views import take_view
 from truetile._values import to_bounds, to_flag, to_scalar
 from truetile.errors import InvalidArgument, Unsupported
@@ -150,6 +151,11 @@ def _decode_parts(values: Iterator[Any]) -> Any:
     return parts.data if parts.scales is None else parts
 
 
+def _decode_mask(values: Iterator[Any]) -> Any:
+    parts = MaskParts(*[next(values) for _ in MaskParts._fields])
+    return None if parts.elements is None else parts
+
+
 _LAYOUT = "str {prefix}format, bool {prefix}swizzled, Tensor? {prefix}global_scale"
 
 # The declaration of each type, how a value becomes its places, and how they become the value again.
@@ -171,6 +177,11 @@ TYPES: dict[str, tuple[str, Callable[[str, Any], Values], Callable[[Iterator[Any
     "window": ("SymInt? {0}_left, SymInt? {0}_right", _window, lambda x: (next(x), next(x))),
     "Tensor|float": ("Tensor? {0}, float? {0}_value", _tensor_or_float, _decode_either),
     "Tensor|int": ("Tensor? {0}, SymInt? {0}_value", _tensor_or_integer, _decode_either),
+    "Mask?": (
+        "Tensor? {0}, Tensor? {0}_key_runs, Tensor? {0}_query_runs, SymInt? {0}_keys",
+        lambda _, parts: (None, None, None, None) if parts is None else tuple(parts),
+        _decode_mask,
+    ),
     "Parts": ("Tensor {prefix}data, Tensor {prefix}scales, " + _LAYOUT, _parts, _decode_parts),
     "Tensor|Parts": ("Tensor {0}, Tensor? {0}_scales, " + _LAYOUT, _parts, _decode_parts),
 }

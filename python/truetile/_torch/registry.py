@@ -1,5 +1,6 @@
 """The ops under torch.ops.truetile. Their schemas follow from _core.FIELDS."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from truetile._formats import (
     scales_shape,
     value_shape,
 )
+from truetile._mask_parts import MASK_SIDE, WORD_BITS
 from truetile._torch import flops
 from truetile._torch.autograd import Attention, FirstDerivative, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
@@ -47,7 +49,7 @@ def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
 
 
 class Passes:
-    """The ops of dense or of packed attention.
+    """The ops of dense, packed or masked attention.
 
     When a gradient is wanted, the forward op gives way to the one that also returns the residual.
     """
@@ -75,16 +77,20 @@ class Passes:
             count=flops.attention,
             vmap=vmap,
         )
-        fields = FIELDS[f"{name}_backward"]
         backward = partial(
             Operation,
             differentiate=FirstDerivative.record,
             count=flops.attention_backward,
             vmap=vmap,
         )
+        self._define_backward(name, FIELDS[f"{name}_backward"], backward)
+
+    def _define_backward(
+        self, name: str, fields: Fields, backward: Callable[..., Operation]
+    ) -> None:
         self.backward_with_residual = backward(
             f"{name}_backward_with_residual",
-            fields | {"residual": "Tensor"},
+            {**fields} | {"residual": "Tensor"},
             "(Tensor, Tensor, Tensor, Tensor)",
             self._run_backward,
             self._fake_backward,
@@ -108,8 +114,8 @@ class Passes:
     def _run_backward(self, **call: Any) -> Values:
         """Without sinks, their gradient is an empty tensor that only holds its place."""
         chosen = getattr(call["lse"].untyped_storage(), "truetile_settings", settings.get())
-        dq, dk, dv, dsinks = run_with(chosen, self._backward, call)
-        return dq, dk, dv, call["lse"].new_empty(0) if dsinks is None else dsinks
+        dq, dk, dv, dsinks, *dbiases = run_with(chosen, self._backward, call)
+        return dq, dk, dv, call["lse"].new_empty(0) if dsinks is None else dsinks, *dbiases
 
     def _fake_forward(self, call: Arguments) -> Values:
         return _empty_results(call.q, call.v.shape[-1])
@@ -126,6 +132,51 @@ class Passes:
         return _empty_like(call.q), _empty_like(call.k), _empty_like(call.v), dsinks
 
 
+class MaskedPasses(Passes):
+    """One backward op serves with and without a residual, and adds the wanted biases' gradients."""
+
+    def _define_backward(
+        self, name: str, fields: Fields, backward: Callable[..., Operation]
+    ) -> None:
+        self.backward = self.backward_with_residual = backward(
+            f"{name}_backward",
+            {key: "bool" if type == "request" else type for key, type in fields.items()},
+            "Tensor[]",
+            lambda **call: list(self._run_backward(**call)),
+            lambda call: [
+                *self._fake_backward(call),
+                *([_empty_like(call.bias)] if call.return_dbias else []),
+                *([_empty_like(call.relative_bias)] if call.return_drelative_bias else []),
+            ],
+        )
+
+
+def _fake_bits(call: Arguments) -> Any:
+    *rows, keys = call.visible.shape
+    return call.visible.new_empty((*rows, (keys + WORD_BITS - 1) // WORD_BITS), dtype=torch.int32)
+
+
+def _fake_intervals(call: Arguments) -> Any:
+    batch, heads, queries, intervals = call.starts.shape
+    return call.starts.new_empty((batch, heads, intervals, queries, 2), dtype=torch.int32)
+
+
+def _fake_runs(call: Arguments) -> Values:
+    """With the room that src/ops/mask/api.cpp leaves."""
+    elements = call.elements
+    tiles = [(size + MASK_SIDE - 1) // MASK_SIDE for size in (elements.shape[-2], call.keys)]
+    rooms = [torch.sym_max(blocks, 1) for blocks in reversed(tiles)]
+    if elements.ndim == 5:
+        rooms = [torch.sym_min(room, 8 * elements.shape[2] + 56) for room in rooms]
+    return tuple(
+        elements.new_empty((*elements.shape[:2], *each)) for each in zip(tiles, rooms, strict=True)
+    )
+
+
+pack_mask = _operation("pack_mask", "Tensor", _fake_bits)
+pack_intervals = _operation("pack_intervals", "Tensor", _fake_intervals)
+index_mask = _operation("index_mask", "(Tensor, Tensor)", _fake_runs)
+masked = MaskedPasses("masked_attention", one_by_one)
 dense = Passes("attention", as_one_batch)
 varlen = Passes("varlen_attention", one_by_one)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from truetile._mask_parts import MaskParts
 from truetile._torch.autograd import Call
 from truetile._torch.operation import Attending
 from truetile._torch.parameters import Values
@@ -138,6 +139,8 @@ def attention(ops: Attending, call: Call) -> Values:
         "cu_seqlens_k": Axes(),
     }
     local = {name: split.local(name, call.get(name), where) for name, where in axes.items()}
+    if "bias" in call:
+        local |= _local_masking(split, call)
     if out is not None:
         local["out"] = split.written("out", out, rows)
     if call.get("dropout_seed") is not None:
@@ -146,6 +149,35 @@ def attention(ops: Attending, call: Call) -> Values:
     if out is not None:
         return out, split.whole(lse, lse_axes)
     return split.watched(split.whole(result, rows), split.whole(lse, lse_axes))
+
+
+def _local_masking(split: Split, call: Call) -> Call:
+    """Axes of size 1 are broadcast, so every rank keeps them."""
+    batch, _, heads, _ = call["q"].shape
+
+    def share(name: str, tensor: Any, batch_axis: int, head_axis: int) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        axes: list[int | None] = []
+        for axis, size in ((batch_axis, batch), (head_axis, heads)):
+            if axis >= 0 and tensor.shape[axis] not in (1, size):
+                raise InvalidArgument(
+                    f"{name} has shape {tuple(tensor.shape)}; one that broadcasts to q's {batch} "
+                    f"sequences and {heads} heads is accepted"
+                )
+            axes.append(axis if axis >= 0 and tensor.shape[axis] != 1 else None)
+        return split.local(name, tensor, Axes(*axes))
+
+    mask, bias, relative = call["mask"], call["bias"], call["relative_bias"]
+    if mask is not None:
+        elements, key_runs, query_runs = [share("mask", part, 0, 1) for part in mask[:3]]
+        mask = MaskParts(elements, key_runs, query_runs, mask.keys)
+    rank = getattr(bias, "ndim", 0)
+    return {
+        "mask": mask,
+        "bias": share("bias", bias, rank - 4, rank - 3),
+        "relative_bias": share("relative_bias", relative, -1, getattr(relative, "ndim", 0) - 2),
+    }
 
 
 def merge_attention(outs: Values, lses: Values) -> Values:

@@ -28,6 +28,29 @@ def attention(**call: Any) -> Any:
     return _forward(registry.dense, call, axes=4)
 
 
+def masked_attention(**call: Any) -> Any:
+    return _forward(registry.masked, call, axes=4)
+
+
+def masked_attention_backward(**call: Any) -> Values:
+    return _backward(
+        registry.masked, {"return_dbias": False, "return_drelative_bias": False} | call
+    )
+
+
+def pack_mask(**call: Any) -> Any:
+    return registry.pack_mask.call(call)
+
+
+def pack_intervals(**call: Any) -> Any:
+    _require_axes("starts", call["starts"], 4)
+    return registry.pack_intervals.call(call)
+
+
+def index_mask(**call: Any) -> Any:
+    return registry.index_mask.call(call)
+
+
 def varlen_attention(**call: Any) -> Any:
     return _forward(registry.varlen, call, axes=3)
 
@@ -121,7 +144,10 @@ def scaled_mm(**call: Any) -> Any:
 def _forward(passes: registry.Passes, call: Call, axes: int) -> Any:
     if call.get("return_residual"):
         return passes.with_residual.call(call)
-    tensors = [call.get(name) for name in ("q", "k", "v", "sinks", "alibi_slopes", "out")]
+    tensors = [
+        call.get(name)
+        for name in ("q", "k", "v", "sinks", "alibi_slopes", "bias", "relative_bias", "out")
+    ]
     if BACKEND.wants_gradient(tensors):
         require_differentiable(call)
     for name in "qkv":
@@ -135,8 +161,8 @@ def _forward(passes: registry.Passes, call: Call, axes: int) -> Any:
 
 def _backward(passes: registry.Passes, call: Call) -> Values:
     op = passes.backward if call["residual"] is None else passes.backward_with_residual
-    dq, dk, dv, *dsinks = op.call(call)
-    return dq, dk, dv, None if call.get("sinks") is None else dsinks[0]
+    dq, dk, dv, *others = op.call(call)
+    return dq, dk, dv, None if call.get("sinks") is None else others[0], *others[1:]
 
 
 def _on_cache(ops: Any, call: Call) -> Any:

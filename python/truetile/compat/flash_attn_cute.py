@@ -1,7 +1,8 @@
 """The functions of FlashAttention-4's `flash_attn.cute`, with its signatures and conventions.
 
 Both return (output, LSE). The LSE includes the sink, and is None unless `return_lse` is set or an
-input requires grad. FP8, `qv`, sparsity, and score or mask functions raise `tt.Unsupported`.
+input requires grad. FP8, `qv`, score or mask functions, and block sparsity in a packed batch
+raise `tt.Unsupported`.
 """
 
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor
 import truetile as tt
 from truetile._ops.attention import Window
 from truetile._values import to_bounds
-from truetile.compat._arguments import REFUSALS, flag, require_absent
+from truetile.compat._arguments import REFUSALS, count, flag, require_absent, require_axes
+from truetile.compat._block_lists import mask_of
 from truetile.compat._flash import (
     NAMES,
     check_hints,
@@ -71,8 +73,6 @@ def flash_attn_func(
         mask_mod=mask_mod,
         aux_tensors=aux_tensors,
         aux_scalars=aux_scalars,
-        block_sparse_tensors=block_sparse_tensors,
-        block_sparse_tensors_bwd=block_sparse_tensors_bwd,
         gather_bwd_token_chunk=gather_bwd_token_chunk,
         config=config,
         scales=scales,
@@ -89,6 +89,7 @@ def flash_attn_func(
             v,
             causal=causal,
             window=window,
+            mask=None if block_sparse_tensors is None else _sparse(block_sparse_tensors, q, k),
             scale=softmax_scale,
             softcap=softcap_of(softcap, negative_is_off=False),
             sinks=learnable_sink,
@@ -98,6 +99,23 @@ def flash_attn_func(
     except REFUSALS as error:
         raise hopper_error(error, _NAMES, q, v) from None
     return results if wants_lse else (results, None)
+
+
+def _sparse(blocks: Any, q: Tensor, k: Tensor) -> tt.Mask:
+    """Without a mask function, a partial block hides nothing. Backward's lists follow from these."""
+    name = "block_sparse_tensors"
+    for tensor_name, tensor in (("q", q), ("k", k)):
+        require_axes(tensor_name, tensor, ("batch", "length", "heads", "head_dim"))
+    size = getattr(blocks, "block_size", None)
+    if size is None or len(size) != 2:
+        raise tt.InvalidArgument(
+            f"{name} has block_size {size}; a pair (queries, keys) is accepted, since "
+            "FlashAttention-4's default depends on its own tiles"
+        )
+    size = [count("block_size", side, least=1) for side in size]
+    partial = blocks.mask_block_cnt, blocks.mask_block_idx
+    full = blocks.full_block_cnt, blocks.full_block_idx
+    return mask_of(name, partial, full, size, None, q, k.shape[1])
 
 
 def flash_attn_varlen_func(

@@ -1,7 +1,8 @@
 """The functions of FlashAttention-3's `flash_attn_interface`, with its signatures and conventions.
 
 A negative window bound is unbounded. A query that sees no key has LSE -inf, or +inf if k is empty.
-FP8 queries, `qv` and `attention_chunk` raise `tt.Unsupported`.
+FP8 queries and `qv` raise `tt.Unsupported`, and so does `attention_chunk` on a
+packed batch or a cache.
 """
 
 import math
@@ -71,9 +72,9 @@ def flash_attn_func(
     Returns the output, or with `return_attn_probs` (output, LSE).
     """
     require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    _require_no_chunks(attention_chunk)
     check_hints(num_splits, pack_gqa)
     wants_lse = flag("return_attn_probs", return_attn_probs)
+    chunks = _chunks(count("attention_chunk", attention_chunk), q, k)
     try:
         with _leaving(sm_margin):
             results = tt.attention(
@@ -82,6 +83,7 @@ def flash_attn_func(
                 v,
                 causal=flag("causal", causal),
                 window=window_of(window_size),
+                mask=chunks,
                 scale=softmax_scale,
                 softcap=softcap_of(softcap),
                 deterministic=flag("deterministic", deterministic),
@@ -309,11 +311,23 @@ def _leaving(sm_margin: int) -> AbstractContextManager[None]:
     )
 
 
+def _chunks(size: int, q: Tensor, k: Tensor) -> tt.Mask | None:
+    """Each query sees the chunk of keys in which its position lies."""
+    if size == 0:
+        return None
+    for name, tensor in (("q", q), ("k", k)):
+        require_axes(name, tensor, ("batch", "length", "heads", "head_dim"))
+    keys = k.shape[1]
+    positions = torch.arange(keys - q.shape[1], keys, device=q.device)[None, None, :, None]
+    starts = positions - positions % size
+    return tt.Mask.from_intervals(starts, starts + size, keys)
+
+
 def _require_no_chunks(attention_chunk: int) -> None:
     if attention_chunk != 0:
         raise tt.Unsupported(
-            f"attention_chunk is {attention_chunk!r}, and truetile lacks chunked masks; "
-            "only 0 is accepted"
+            f"attention_chunk is {attention_chunk!r}, on a packed batch or a cache; "
+            "there only 0 is accepted, and flash_attn_func takes chunks"
         )
 
 

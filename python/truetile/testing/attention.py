@@ -14,7 +14,14 @@ import truetile as tt
 from truetile._ops.attention import attention_backward, attention_forward
 from truetile.testing.accuracy import Errors, Outcome, require_right
 from truetile.testing.arrays import as_torch, beside, find_torch, library_of, same
-from truetile.testing.attention_reference import DROPOUT_SEED, Expectation, Problem, sample, whole
+from truetile.testing.attention_reference import (
+    BIASES,
+    DROPOUT_SEED,
+    Expectation,
+    Problem,
+    sample,
+    whole,
+)
 from truetile.testing.machine import Machine
 from truetile.testing.timing import Bench, Cost, Result, Work, require_agreement, try_peer
 
@@ -46,7 +53,8 @@ class Case(Problem):
             arguments = arguments | {"dropout_seed": seed}
         if self.backward:
             out, lse, backward = _training_forward(arguments, arriving)
-            gradients = zip(GRADIENTS, backward(), strict=True)
+            names = [*GRADIENTS, *(key.removeprefix("return_") for key in wanted_biases(arguments))]
+            gradients = zip(names, backward(), strict=True)
             return {"out": out, "lse": lse} | {n: g for n, g in gradients if g is not None}
         if self.dropout:
             out, lse = attention_forward(**arguments)
@@ -62,6 +70,9 @@ class Case(Problem):
         runs = machine.per_cluster_setting(partial(self._run_twice, arguments, arriving))
         return self._judge(machine, runs)
 
+    def reference_inputs(self, machine: Machine) -> dict[str, Any]:
+        return self.arguments(machine) | self.arriving_gradients(machine)
+
     def _run_twice(self, arguments: dict[str, Any], arriving: dict[str, Any]) -> Run:
         results, again = (self.compute(arguments, arriving) for _ in range(2))
         promised = results if self.deterministic else ("out", "lse")
@@ -71,8 +82,7 @@ class Case(Problem):
 
     def _judge(self, machine: Machine, runs: list[Run]) -> Iterator[Outcome]:
         """Lazy, to leave the references to one thread: many would only fight over the GIL."""
-        inputs = self.arguments(machine) | self.arriving_gradients(machine)
-        expectation = Expectation(self, whole(self), inputs)
+        expectation = Expectation(self, whole(self), self.reference_inputs(machine))
         for plan, results, repeatable in runs:
             yield Outcome.of(self, plan, expectation.errors(results), repeatable)
 
@@ -141,13 +151,22 @@ class GatherCase(Case):
         return [Outcome(f"{self} transposed k", "gather", passed)]
 
 
+def wanted_biases(arguments: dict[str, Any]) -> dict[str, bool]:
+    """The keywords that ask backward for the gradients of a call's biases."""
+    return {f"return_d{name}": True for name in BIASES if name in arguments}
+
+
 def _training_forward(
     arguments: dict[str, Any], arriving: dict[str, Any]
 ) -> tuple[Any, Any, Callable[[], tuple[Any, ...]]]:
     """The output and LSE of the forward pass that autograd runs, and its backward pass."""
     out, lse, residual = attention_forward(**arguments, return_residual=True)
     saved = {"out": out, "lse": lse, "residual": residual}
-    return out, lse, partial(attention_backward, **arguments, **saved, **arriving)
+    return (
+        out,
+        lse,
+        partial(attention_backward, **arguments, **saved, **arriving, **wanted_biases(arguments)),
+    )
 
 
 def _as_leaf(array: Any) -> Any:

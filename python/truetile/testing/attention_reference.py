@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from math import inf
+from math import inf, prod
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from truetile.testing.accuracy import (
     lse_limit,
     one_rounding,
 )
-from truetile.testing.arrays import arange, beside, cast, join, largest, library_of, store
+from truetile.testing.arrays import arange, beside, cast, join, largest, library_of, on_host, store
 from truetile.testing.machine import Machine
 from truetile.testing.timing import Cost
 
@@ -37,6 +37,9 @@ SAMPLED_HEADS = 12
 SOFTCAP_LSE_TOLERANCE = 2**-11
 DROPOUT_SEED = -0x123456789ABCDEF  # of every case
 
+BIASES = ("bias", "relative_bias")
+
+_OF_BIASES = ("dbias", "drelative_bias")
 _PER_KEY = ("k", "v", "dk", "dv")
 _PER_ROW = ("lse", "dlse")
 _RANDOM_BITS, _RANDOM_SPAN = 16, 16
@@ -247,6 +250,15 @@ class Part:
         group = 1 if name in _PER_KEY else self.group
         return array.reshape(len(self.batch), len(self.kv_heads), group, *array.shape[2:])
 
+    def pairs(self, array: Any) -> Any:
+        """The same for what broadcasts to a dense case's (batch, heads, queries, keys)."""
+        case = self.case
+        full = library_of(array).broadcast_to(
+            array, (case.batch, case.heads, case.queries, case.keys)
+        )
+        own = full[_as_slice(self.batch), self.heads, self.rows]
+        return own.reshape(len(self.batch), len(self.kv_heads), self.group, *own.shape[2:])
+
     def per_head(self, values: Any) -> Any:
         return values[self.heads].reshape(len(self.kv_heads), self.group, 1, 1)
 
@@ -330,6 +342,24 @@ def _mask(part: Part, like: Any) -> tuple[Any, Any]:
     return visible & (not part.unused), abs(ahead)
 
 
+def _places_in(name: str, bias: Any, case: Problem) -> Any:
+    """The flat index of the element that each score adds."""
+    places = arange(prod(bias.shape), bias).reshape(tuple(bias.shape))
+    if name == "bias":
+        return places
+    return places[
+        :, arange(case.keys, bias) - arange(case.queries, bias)[:, None] + case.queries - 1
+    ]
+
+
+def _sum_by_place(values: Any, places: Any, like: Any) -> Any:
+    """In the precision of the values."""
+    terms = on_host(values.reshape(-1))
+    sums = np.zeros(prod(like.shape), terms.dtype)
+    np.add.at(sums, on_host(places.reshape(-1)), terms)
+    return beside(sums, like)
+
+
 def _dropout_factors(part: Part, like: Any) -> Any:
     sequences = [part.sequence] if part.case.packed else part.batch
     heads, queries = range(part.case.heads)[part.heads], range(len(part.queries))[part.rows]
@@ -368,6 +398,11 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     rounded = partial(store, dtype=dtype)
     q, k, v = (rounded(part.matrices(name, inputs[name])) for name in "qkv")
     visible, apart = _mask(part, q)
+    if "mask" in inputs:
+        visible = visible & part.pairs(inputs["mask"])
+    places = {
+        name: part.pairs(_places_in(name, inputs[name], case)) for name in BIASES if name in inputs
+    }
 
     scale = case.head_dim**-0.5 if case.scale is None else case.scale
     scores = rounded(rounded(_grouped_matmul(q, k.swapaxes(-1, -2))) * scale)
@@ -377,6 +412,8 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     if case.alibi:
         slopes = cast(part.per_head(inputs["alibi_slopes"]), "float64")
         scores = rounded(scores - slopes * apart)
+    for name, where in places.items():
+        scores = rounded(scores + cast(inputs[name], "float64").reshape(-1)[where])
     sink = part.per_head(inputs["sinks"]) if case.sinks and not part.unused else -inf
     weights, sink_weight, lse = softmax(
         library.where(visible, scores, -inf), library.zeros_like(q[..., :1]) + sink
@@ -400,6 +437,10 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     if case.dlse:
         shift = shift + part.matrices("dlse", inputs["dlse"])
     dscores = rounded(weights * (dweights + shift))
+    for name, where in places.items():
+        sums = _sum_by_place(dscores, where, inputs[name])
+        own_dtype = str(inputs[name].dtype).removeprefix("torch.")
+        results[f"d{name}"] = sums if dtype == "float64" else store(rounded(sums), own_dtype)
     if case.softcap:
         dscores = rounded(dscores * (1 - squashed**2))
     dscores = rounded(dscores * scale)
@@ -434,7 +475,9 @@ class Expectation:
         errors = {}
         for name, exact in self._exact.items():
             actual = results[name]
-            if name != "dsinks":
+            if name in _OF_BIASES:  # of which the parts must be the whole case
+                actual = join([actual])
+            elif name != "dsinks":
                 actual = join([part.matrices(name, actual) for part in self._parts])
             errors[name] = Error(distance(actual, exact), self._limits[name])
         return errors

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import truetile as tt
 from truetile import _core
-from truetile.testing import attention, gemm, kvcache, merge, mla, paged, quantize
+from truetile.testing import attention, gemm, kvcache, masks, merge, mla, paged, quantize
 from truetile.testing.accuracy import Outcome
 from truetile.testing.machine import Found, Machine, in_threads
 
@@ -44,6 +44,7 @@ OPERATIONS = {
         has_clusters=True,
         jobs=("attention_forward", "attention_backward"),
     ),
+    "masked_attention": Operation(masks.cases, has_families=False),
     "paged_attention": Operation(paged.cases),
     "kvcache_attention": Operation(kvcache.cases),
     "append_kv": Operation(kvcache.append_cases, has_families=False),

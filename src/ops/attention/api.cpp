@@ -134,6 +134,15 @@ void expect_residual(Result& residual, const AttentionShape& shape, Batching bat
       q);
 }
 
+void expect_bias_gradient(Result& gradient, const char* name,
+                          const std::optional<TensorView>& bias) {
+  if (bias) {
+    gradient.expect({Shape(shape_of(*bias)), "the shape of the bias", {}, true}, {name, *bias});
+  } else if (gradient.view || gradient.wanted) {
+    fail(gradient.field.name, " is asked for without ", name, "; it is accepted only with one");
+  }
+}
+
 // As back ends take them: a packed batch is a batch of one.
 AttentionInputs batched(const AttentionInputs& inputs) {
   const Batching batching = {inputs.packing.has_value()};
@@ -160,7 +169,8 @@ AttentionBackward batched_tensors(const AttentionBackwardPass& op) {
           .lse = of(op.lse),
           .dout = of(op.dout),
           .dlse = op.batching().batched(op.dlse.view),
-          .gradients = {of(op.dq), of(op.dk), of(op.dv), op.dsinks.view},
+          .gradients = {of(op.dq), of(op.dk), of(op.dv), op.dsinks.view, op.dbias.view,
+                        op.drelative_bias.view},
           .residual = batched_residual(op.residual, op.batching())};
 }
 
@@ -281,6 +291,7 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
 
   AttentionProblem problem = validate(shape, q.view.dtype, options);
   problem.dropout = dropout_of(options.dropout, q);
+  problem.masking = masking_of(inputs, shape);
   if (inputs.packing) problem.packed = sequences_of(*inputs.packing, shape, q);
   add_head_tables(problem, options, q, problem.packed ? problem.packed->count : shape.batch,
                   batching.axes({"(heads,) or (batch, heads)", "(heads,) or (sequences, heads)"}));
@@ -350,6 +361,8 @@ AttentionProblem AttentionBackwardPass::validate() {
   } else if (dsinks.view) {
     fail("dsinks is given without sinks; it is accepted only with them");
   }
+  expect_bias_gradient(dbias, "bias", inputs.bias);
+  expect_bias_gradient(drelative_bias, "relative_bias", inputs.relative_bias);
   return problem;
 }
 
@@ -384,6 +397,8 @@ std::string describe(const AttentionProblem& problem) {
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
   description += describe_scores(problem);
+  if (problem.masking && problem.masking->key_runs.data != nullptr) description += ", mask";
+  if (problem.has_bias()) description += ", bias";
   if (problem.dropout) description += ", dropout";
   if (problem.deterministic) description += ", deterministic";
   return description;
@@ -391,14 +406,15 @@ std::string describe(const AttentionProblem& problem) {
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const AttentionOptions& options, const Execution& execution) {
-  ops::Attention op = {{inputs, options}, ops::ForwardResults::of({outputs.out, outputs.lse})};
+  ops::Attention op = {{inputs, options, true},
+                       ops::ForwardResults::of({outputs.out, outputs.lse})};
   op.residual.view = outputs.residual;
   dispatch::run(op, execution);
 }
 
 void attention_backward(const AttentionBackward& tensors, const AttentionOptions& options,
                         const Execution& execution) {
-  ops::AttentionBackwardPass op = {{tensors.inputs, options}};
+  ops::AttentionBackwardPass op = {{tensors.inputs, options, true}};
   op.out.view = tensors.out;
   op.lse.view = tensors.lse;
   op.dout.view = tensors.dout;
@@ -408,6 +424,8 @@ void attention_backward(const AttentionBackward& tensors, const AttentionOptions
   op.dk.view = tensors.gradients.dk;
   op.dv.view = tensors.gradients.dv;
   op.dsinks.view = tensors.gradients.dsinks;
+  op.dbias.view = tensors.gradients.dbias;
+  op.drelative_bias.view = tensors.gradients.drelative_bias;
   dispatch::run(op, execution);
 }
 

@@ -3,6 +3,7 @@
 
 #include "dispatch/operation.hpp"
 #include "ops/attention/problem.hpp"
+#include "ops/mask/api.hpp"
 
 namespace truetile::ops {
 
@@ -33,6 +34,10 @@ void add_head_tables(AttentionProblem& problem, const AttentionOptions& options,
 
 AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
 
+// Checks the mask and the biases, if there are any.
+std::optional<kernels::Masking> masking_of(const AttentionInputs& inputs,
+                                           const AttentionShape& shape);
+
 int64_t count_sequences(Argument offsets);
 
 // The offsets are on the host.
@@ -62,6 +67,7 @@ struct ForwardResults {
 struct AttentionArguments {
   AttentionInputs inputs;
   AttentionOptions options;
+  bool masked = false;  // only a masked operation has these fields in Python and in its schema
 
   void fields(auto& visit) {
     static constexpr std::array kSeed = {DType::int64};
@@ -75,6 +81,11 @@ struct AttentionArguments {
       visit(inputs.packing->cu_seqlens_k, {"cu_seqlens_k", kIndices});
       visit(inputs.packing->max_seqlen_q, {"max_seqlen_q"});
       visit(inputs.packing->max_seqlen_k, {"max_seqlen_k"});
+    }
+    if (masked) {
+      visit(inputs.mask, {"mask", kInt32});
+      visit(inputs.bias, {"bias"});
+      visit(inputs.relative_bias, {"relative_bias"});
     }
     score_fields(visit, options);
     visit(options.deterministic, {"deterministic"});
@@ -122,10 +133,15 @@ struct AttentionBackwardPass : AttentionArguments {
   Result dk = {{.name = "dk", .role = Role::result}};
   Result dv = {{.name = "dv", .role = Role::result}};
   Result dsinks = {{.name = "dsinks", .role = Role::result}};
+  Result dbias = {{.name = "dbias", .role = Role::requested}, false};
+  Result drelative_bias = {{.name = "drelative_bias", .role = Role::requested}, false};
 
   void fields(auto&& visit) {
     AttentionArguments::fields(visit);
     for (Result* each : {&out, &lse, &dout, &dlse, &residual, &dq, &dk, &dv, &dsinks}) visit(*each);
+    if (!masked) return;
+    visit(dbias);
+    visit(drelative_bias);
   }
 
   // For an array library that demands the same bits on every run.
@@ -137,6 +153,17 @@ struct AttentionBackwardPass : AttentionArguments {
   }
   void cpu(const AttentionProblem& problem) const;
   void gpu(const AttentionProblem& problem, gpu::Launches& launches) const;
+};
+
+struct MaskedAttention : Attention {
+  static constexpr const char* kName = "masked_attention";
+  static constexpr auto kList = gpu::list_masked_attention;
+  MaskedAttention() { masked = true; }
+};
+
+struct MaskedAttentionBackwardPass : AttentionBackwardPass {
+  static constexpr const char* kName = "masked_attention_backward";
+  MaskedAttentionBackwardPass() { masked = true; }
 };
 
 struct VarlenAttention : Attention {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/text.hpp"
+#include "ops/attention/api.hpp"
 #include "ops/attention/plan.hpp"
 
 namespace truetile::gpu {
@@ -15,6 +16,7 @@ constexpr float kTolerance = 4e-3F;
 // Relative to a gradient's largest element.
 constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
+constexpr float kBiasBound = 2;
 constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances
 constexpr float kLeastNormalHalf = 0x1p-14F;
 
@@ -27,6 +29,11 @@ struct AttentionCase {
   bool modified = false;  // with softcap and ALiBi, where a kernel takes them at run time
   std::vector<int> query_offsets = {};  // of a packed batch
   std::vector<int> key_offsets = {};
+  std::optional<kernels::MaskSizes> mask = {};
+  bool intervals = false;
+  std::optional<std::array<int64_t, 4>> bias = {};  // its shape
+  DType bias_dtype = DType::float32;
+  bool relative_bias = false;
 };
 
 // Between them the cases use every auxiliary kernel that may be launched beside the main one.
@@ -67,6 +74,40 @@ std::vector<AttentionCase> stored_ds_cases(int dim, int value_dim) {
   };
 }
 
+// Both forms of a mask, and every way in which scores can share a bias.
+std::vector<AttentionCase> masked_cases(int dim, int value_dim) {
+  using Bias = std::array<int64_t, 4>;
+  return {
+      {.shape = {1, 333, 1101, 2, 1, dim, value_dim}, .mask = {{1, 2, 333, 1101}}},
+      {.shape = {2, 397, 729, 4, 2, dim - 8, value_dim - 8},
+       .window = {450, 21},
+       .sinks = true,
+       .residual = true,
+       .modified = true,
+       .mask = {{2, 1, 397, 729}},
+       .intervals = true,
+       .bias = Bias{1, 4, 397, 729},
+       .bias_dtype = DType::bfloat16,
+       .relative_bias = true},
+      {.shape = {1, 200, 190, 5, 1, dim, value_dim},
+       .causal = true,
+       .mask = {{1, 1, 1, 190}},
+       .bias = Bias{1, 1, 1, 190},
+       .bias_dtype = DType::float16},
+      {.shape = {2, 70, 130, 1, 1, dim, value_dim}, .bias = Bias{2, 1, 70, 1}},
+      {.shape = {1, 70, 130, 3, 3, dim, value_dim},
+       .bias = Bias{1, 3, 1, 1},
+       .relative_bias = true},
+  };
+}
+
+std::vector<AttentionCase> cases_of(const AttentionVariant& variant) {
+  const auto cases = variant.masked     ? masked_cases
+                     : variant.reads_ds ? stored_ds_cases
+                                        : attention_cases;
+  return cases(variant.head_dim, variant.value_dim);
+}
+
 AttentionProblem problem_of(const AttentionCase& each, const AttentionVariant& variant) {
   const bool softcap = variant.softcap || (variant.chooses_scores && each.modified);
   return {.shape = each.shape,
@@ -100,6 +141,11 @@ class AttentionCheck {
     seed_ = check_.add(std::vector{0x12345678, static_cast<int>(0x87654321)});
     query_offsets_ = check_.add(each.query_offsets);
     key_offsets_ = check_.add(each.key_offsets);
+    if (each.mask) mask_.emplace(check_, *each.mask, each.intervals);
+    const auto bias = each.bias.value_or(std::array<int64_t, 4>{});
+    bias_ = check_.add_random(each.bias_dtype, {bias[0], bias[1], bias[2], bias[3]}, kBiasBound);
+    relative_bias_ = check_.add_random(
+        DType::float32, {each.relative_bias ? heads : 0, queries + keys - 1}, kBiasBound);
   }
 
   std::string forward(const Placement& place, const ForwardBackend& backend) {
@@ -128,10 +174,21 @@ class AttentionCheck {
     const CheckCase::Tensor dk = gradient("dk", k_, compared.dk_and_dv);
     const CheckCase::Tensor dv = gradient("dv", v_, compared.dk_and_dv);
     const CheckCase::Tensor dsinks = gradient("dsinks", sinks_, true);
+    const auto bias_gradient = [&](const char* name, const CheckCase::Tensor& bias) {
+      const CheckCase::Tensor result = check_.add_like(bias);
+      check_.expect(name, result, {.of_largest = kGradientToleranceFactor * kBfloat16Tolerance});
+      return result;
+    };
+    const CheckCase::Tensor dbias = bias_gradient("dbias", bias_);
+    const CheckCase::Tensor drelative_bias = bias_gradient("drelative_bias", relative_bias_);
     const auto backward_by = [&](const BackwardBackend& pass) {
       return [&, pass](char* base) {
         AttentionGradients gradients = {dq.at(base), dk.at(base), dv.at(base)};
         if (case_.sinks) gradients.dsinks = dsinks.at(base);
+        if (compared.biases) {
+          gradients.dbias = dbias.at(base);
+          gradients.drelative_bias = drelative_bias.at(base);
+        }
         pass(problem_at(base), {inputs_at(base), out_.at(base), lse_.at(base), dout.at(base),
                                 dlse.at(base), gradients, residual_at(base)});
       };
@@ -146,6 +203,11 @@ class AttentionCheck {
     if (case_.sinks) problem.sinks = {.data = sinks_.data(base), .head_stride = 1};
     if (alibi_) problem.slopes = {.data = slopes_.data(base), .head_stride = 1};
     if (problem.dropout) problem.dropout->seed = seed_.data<kernels::u64>(base);
+    AttentionInputs inputs = inputs_at(base);
+    if (mask_) inputs.mask = mask_->at(base);
+    if (case_.bias) inputs.bias = bias_.at(base);
+    if (case_.relative_bias) inputs.relative_bias = relative_bias_.at(base);
+    problem.masking = ops::masking_of(inputs, problem.shape);
     if (const int count = static_cast<int>(case_.query_offsets.size()) - 1; count > 0) {
       problem.packed = {{query_offsets_.data(base)},
                         {key_offsets_.data(base)},
@@ -198,23 +260,22 @@ class AttentionCheck {
   float tolerance_;
   CheckCase check_;
   CheckCase::Tensor q_, k_, v_, out_, lse_, residual_, sinks_, slopes_, seed_, query_offsets_,
-      key_offsets_;
+      key_offsets_, bias_, relative_bias_;
+  std::optional<CheckMask> mask_;
 };
 
 }  // namespace
 
 std::string check_forward(const Placement& place, const AttentionVariant& variant,
                           const ForwardBackend& backend) {
-  return first_fault(attention_cases(variant.head_dim, variant.value_dim),
-                     [&](const AttentionCase& each) {
-                       return AttentionCheck(each, variant).forward(place, backend);
-                     });
+  return first_fault(cases_of(variant), [&](const AttentionCase& each) {
+    return AttentionCheck(each, variant).forward(place, backend);
+  });
 }
 
 std::string check_backward(const Placement& place, const AttentionVariant& variant,
                            Gradients compared, const BackwardBackend& backend) {
-  const auto cases = variant.reads_ds ? stored_ds_cases : attention_cases;
-  return first_fault(cases(variant.head_dim, variant.value_dim), [&](const AttentionCase& each) {
+  return first_fault(cases_of(variant), [&](const AttentionCase& each) {
     return AttentionCheck(each, variant).backward(place, compared, backend);
   });
 }

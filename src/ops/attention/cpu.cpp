@@ -1,5 +1,6 @@
 // One pass over tiles of queries finds dq, and one over tiles of keys finds dk and dv. That
-// computes the scores twice, but each sum then belongs to one thread and has a fixed order.
+// computes the scores twice, but each sum then belongs to one thread and has a fixed order. The
+// gradient of a bias takes one more pass.
 //
 // `out` and `lse` may come from more keys than the call has, so delta is taken from `out` alone.
 #include <algorithm>
@@ -89,7 +90,15 @@ struct GradientPanel {
   int blocks;  // in the gradients
 };
 
-enum class Pass : std::uint8_t { queries, keys };
+enum class Pass : std::uint8_t { queries, keys, bias };
+
+// Where the pass for a bias adds dS.
+struct BiasSums {
+  double* data = nullptr;
+  int64_t origin = 0;
+  int64_t query_stride = 0;
+  int64_t key_stride = 0;
+};
 
 // One thread's buffers, and the work on one tile. The pass over keys takes transposed sequences and
 // KV heads.
@@ -102,22 +111,23 @@ class GradientWorker {
     ones_.fill(1);
   }
 
-  void run(const Sequence& sequence, int64_t head, Range rows) {
+  void run(const Sequence& sequence, int64_t head, Range rows, BiasSums bias_sums = {}) {
     sequence_ = sequence;
+    bias_sums_ = bias_sums;
     const std::span panels(panels_.data(), ceil_div(rows.size(), kPanelWidth));
     for (int first = rows.begin; GradientPanel& panel : panels) {
       start(panel, part_of(rows, first, kPanelWidth), head);
       first += kPanelWidth;
     }
-    const Range seen = sequence.band.keys_seen_by_any(rows);
     const int64_t group = problem_.shape.heads / problem_.shape.kv_heads;
     if constexpr (kOverKeys) {
       for (int64_t member = 0; member < group; ++member) {
-        sweep(panels, seen, head * group + member, head * group + member);
+        sweep(panels, rows, head * group + member, head * group + member);
       }
     } else {
-      sweep(panels, seen, head / group, head);
+      sweep(panels, rows, head / group, head);
     }
+    if constexpr (kPass == Pass::bias) return;
     for (GradientPanel& panel : panels) finish(panel, head);
   }
 
@@ -138,11 +148,12 @@ class GradientWorker {
     if constexpr (kOverKeys) panel.gradients.for_values.clear(problem_.shape.value_dim);
   }
 
-  void sweep(std::span<GradientPanel> panels, Range seen, int64_t block_head, int64_t query_head) {
-    for (int first = seen.begin; first < seen.end; first += kBlockRows) {
-      const Range block = part_of(seen, first, kBlockRows);
-      read(block_, !kOverKeys, sequence_.key(first, block_head), block.size());
-      if constexpr (kOverKeys) clear_blind_queries(sequence_.key(first, block_head), block.size());
+  void sweep(std::span<GradientPanel> panels, Range rows, int64_t block_head, int64_t query_head) {
+    for (Range block = next_block(sequence_, query_head, rows, 0); !block.empty();
+         block = next_block(sequence_, query_head, rows, block.end)) {
+      const RowIndex first = sequence_.key(block.begin, block_head);
+      read(block_, !kOverKeys, first, block.size());
+      if constexpr (kOverKeys) clear_blind_queries(first, block.size());
       for (GradientPanel& panel : panels) accumulate(panel, block, query_head);
     }
   }
@@ -157,7 +168,7 @@ class GradientWorker {
   }
 
   void accumulate(GradientPanel& panel, Range block, int64_t query_head) {
-    if (!any_visible(sequence_, panel.rows, block)) return;
+    if (!any_visible(sequence_, query_head, panel.rows, block)) return;
     const int rows = block.size();
     const int width = panel.rows.size();
     const RowIndex query = kOverKeys ? sequence_.key(block.begin, query_head)
@@ -169,17 +180,30 @@ class GradientWorker {
       dropout_.apply(dscores_);
     }
     kernels_.scale_scores(scores_.data(), rows, width, problem_.scale, problem_.softcap);
-    kernels_.scale_gradients(dscores_.data(), scores_.data(), rows, width,
-                             {terms_.delta(query), !kOverKeys}, problem_.scale, problem_.softcap);
+    // A bias is added after the scale and softcap.
+    kernels_.scale_gradients(
+        dscores_.data(), scores_.data(), rows, width, {terms_.delta(query), !kOverKeys},
+        kPass == Pass::bias ? 1 : problem_.scale, kPass == Pass::bias ? 0 : problem_.softcap);
     bias_and_mask(scores_, sequence_, panel.rows, block, problem_.slopes, query_head);
     kernels_.weigh_gradients(dscores_.data(), scores_.data(), rows, width,
                              {terms_.lse(query), !kOverKeys});
+    if constexpr (kPass == Pass::bias) return add_to_bias(panel.rows, block);
     block_.for_scores.accumulate(panel.gradients.for_scores, dscores_, width, ones_);
     if constexpr (kOverKeys) {
       if (problem_.dropout) dropout_.apply(scores_);
       block_.for_values.accumulate(panel.gradients.for_values, scores_, width, ones_);
     }
     if (++panel.blocks == Carry::kAdditions) carry(panel);
+  }
+
+  void add_to_bias(Range queries, Range keys) const {
+    const auto [data, origin, query_stride, key_stride] = bias_sums_;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int query = queries.begin; query < queries.end; ++query) {
+        data[origin + query * query_stride + key * key_stride] +=
+            dscores_[(key - keys.begin) * kPanelWidth + query - queries.begin];
+      }
+    }
   }
 
   void carry(GradientPanel& panel) const {
@@ -204,6 +228,7 @@ class GradientWorker {
   const AttentionBackward& tensors_;
   QueryTerms& terms_;
   Sequence sequence_;
+  BiasSums bias_sums_;
   Operands<Block> block_;
   std::array<GradientPanel, kTilePanels> panels_;
   Panel<kBlockRows> scores_;
@@ -211,6 +236,45 @@ class GradientWorker {
   DropoutFactors dropout_;
   Panel<1> ones_;
 };
+
+// A task is one matrix of the gradient, or one tile of its rows where queries share no element.
+void bias_gradient(const AttentionProblem& problem, const AttentionBackward& tensors,
+                   QueryTerms& terms, const TensorView& result, const kernels::BiasLines& lines,
+                   double flops) {
+  using enum kernels::BiasLines::Sharing;
+  const bool by_rows = lines.sharing == none || lines.sharing == keys;
+  const int64_t key_stride = lines.sharing == keys || lines.sharing == all ? 0 : 1;
+  const int64_t query_stride = by_rows                      ? lines.elements() / lines.queries
+                               : lines.sharing == diagonals ? -1
+                                                            : 0;
+  const int64_t parts = by_rows ? ceil_div(lines.queries, kTileRows) : 1;
+  const std::vector<Sequence> sequences = sequences_of(problem);
+  run_workers(lines.matrices() * parts, flops, [&](TaskQueue& queue) {
+    const auto worker = std::make_unique<GradientWorker<Pass::bias>>(problem, tensors, terms);
+    while (const auto task = queue.next()) {
+      const int64_t matrix = *task / parts;
+      const Range rows = part_of({0, lines.queries}, static_cast<int>(*task % parts) * kTileRows,
+                                 by_rows ? kTileRows : lines.queries);
+      const int64_t skipped = rows.begin * query_stride;
+      std::vector<double> sums(by_rows ? rows.size() * query_stride : lines.elements());
+      const int64_t origin = lines.sharing == diagonals ? lines.queries - 1 : -skipped;
+      const Range batches = lines.batches_of(matrix);
+      const Range heads = lines.heads_of(matrix);
+      for (int batch = batches.begin; batch < batches.end; ++batch) {
+        for (int head = heads.begin; head < heads.end; ++head) {
+          for (int first = rows.begin; first < rows.end; first += kTileRows)
+            worker->run(sequences[batch], head, part_of(rows, first, kTileRows),
+                        {sums.data(), origin, query_stride, key_stride});
+        }
+      }
+      const std::vector<float> floats(sums.begin(), sums.end());
+      void* const first = static_cast<char*>(result.data) +
+                          (matrix * lines.elements() + skipped) * size_of(result.dtype);
+      write_row(TensorView::contiguous(first, result.dtype, {1, 1, 1, std::ssize(floats)}), {},
+                floats.data(), 1);
+    }
+  });
+}
 
 float sink_gradient(const AttentionProblem& problem, QueryTerms& terms, int64_t head) {
   const double sink = lookup(problem.sinks, 0, head);
@@ -245,6 +309,10 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   for (Sequence& sequence : sequences) sequence = sequence.transposed();
   for_each_tile<GradientWorker<Pass::keys>>(sequences, shape.kv_heads, pass_flops, problem, tensors,
                                             terms);
+  for_each_bias_gradient(shape, tensors.gradients,
+                         [&](const TensorView& result, const auto& lines) {
+                           bias_gradient(problem, tensors, terms, result, lines, pass_flops);
+                         });
   if (const auto& dsinks = tensors.gradients.dsinks) {
     for (int64_t head = 0; head < shape.heads; ++head) {
       static_cast<float*>(dsinks->data)[head] = sink_gradient(problem, terms, head);

@@ -5,6 +5,7 @@
 
 #include "base/integers.hpp"
 #include "dispatch/copies.hpp"
+#include "ops/mask/problem.hpp"
 #include "ops/merge/problem.hpp"
 #include "ops/paged/plan.hpp"
 
@@ -92,6 +93,7 @@ class Backward {
       add_parts(key_results_.value, gradients.dv);
     }
     if (gradients.dsinks) sink_gradient(*gradients.dsinks);
+    BiasGradientKernel::launch(problem_, tensors_, statistics_, launches_);
   }
 
  private:
@@ -321,10 +323,25 @@ std::string BackwardKernel::check(Launches& launches, const Kernel* beside) cons
                         [&](const auto&... call) { Backward(call..., launches).run(dkdv, dq); });
 }
 
+std::string BiasGradientKernel::check(Launches& launches, const Kernel* /*beside*/) const {
+  constexpr int kDim = 2 * kernels::BiasLines::kSide;
+  return check_backward(on_gpu(launches),
+                        {.element = config.element,
+                         .head_dim = kDim,
+                         .value_dim = kDim,
+                         .dropout = config.dropout,
+                         .chooses_scores = true,
+                         .masked = true},
+                        {false, false, true}, [&](const auto&... call) {
+                          Backward(call..., launches).run(nullptr, nullptr);
+                        });
+}
+
 void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
                        const AttentionOutputs& outputs, Launches& launches) {
   require_16_bits(problem);
   const auto rank = [&] {
+    if (problem.masking) return launches.rank<ForwardKernel>(problem, sm80::rank_masked_forward);
     return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm100::rank_forward,
                                         sm90::rank_forward, sm80::rank_forward);
   };
@@ -346,8 +363,11 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   require_writable("dv", gradients.dv);
   require_aligned("residual", tensors.residual);
 
-  const auto ranking = launches.rank<BackwardKernel>(
-      problem, sm80::rank_short_dkdv, sm100::rank_dkdv, sm90::rank_dkdv, sm80::rank_dkdv);
+  const auto ranking =
+      problem.masking
+          ? launches.rank<BackwardKernel>(problem, sm80::rank_masked_dkdv)
+          : launches.rank<BackwardKernel>(problem, sm80::rank_short_dkdv, sm100::rank_dkdv,
+                                          sm90::rank_dkdv, sm80::rank_dkdv);
   const BackwardKernel* dkdv = nullptr;
   const BackwardKernel* dq = nullptr;
   if (gradients.dk.size() > 0) {
@@ -361,8 +381,10 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   };
   if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq)) {
     dq = &launches.choose(
-        launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, rank_dq_from_ds, sm90::rank_dq,
-                                      sm80::rank_dq),
+        problem.masking
+            ? launches.rank<BackwardKernel>(problem, sm80::rank_masked_dq)
+            : launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, rank_dq_from_ds,
+                                            sm90::rank_dq, sm80::rank_dq),
         dkdv);
   }
   Backward(problem, tensors, launches).run(dkdv, dq);
@@ -384,6 +406,13 @@ void list_attention(KernelList& list) {
   sm80::list_backward(list);
   list.add(kBackwardPrepare, kAddParts, kSinkGradient);
   list_merge_backward(list);
+}
+
+void list_masked_attention(KernelList& list) {
+  sm80::list_masked(list);
+  BiasGradientKernel::list(list);
+  list_masks(list);
+  list.add(kGather, kBackwardPrepare, kAddParts, kSinkGradient);
 }
 
 }  // namespace truetile::gpu

@@ -18,6 +18,7 @@ struct AttentionVariant {
   bool alibi = false;
   bool chooses_scores = false;  // it takes softcap and ALiBi at run time
   bool reads_ds = false;
+  bool masked = false;
 };
 
 struct TileShape {
@@ -70,7 +71,7 @@ inline kernels::ScoreParams score_params(const AttentionProblem& problem, bool b
 // That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
 // that a further factor could make it 0.
 inline bool modifies_scores(const AttentionProblem& problem, float key_scale = 1) {
-  return problem.softcap > 0 || problem.slopes.data != nullptr ||
+  return problem.softcap > 0 || problem.slopes.data != nullptr || problem.has_bias() ||
          problem.scale * key_scale < 0x1p-60F;
 }
 
@@ -118,10 +119,13 @@ struct AttentionMaps {
   }
 };
 
-// Where the kernel takes it.
-void set_dropout(auto& params, const AttentionProblem& problem) {
+// Where the kernel takes them.
+void set_dropout_and_masking(auto& params, const AttentionProblem& problem) {
   if constexpr (requires { params.dropout; }) {
     if (problem.dropout) params.dropout = *problem.dropout;
+  }
+  if constexpr (requires { params.masking; }) {
+    if (problem.masking) params.masking = *problem.masking;
   }
 }
 
@@ -152,7 +156,7 @@ class ForwardKernel : public Kernel {
     params.sinks = problem.sinks;
     params.scores = score_params(problem, biased);
     params.schedule = grid.schedule;
-    set_dropout(params, problem);
+    set_dropout_and_masking(params, problem);
     params.heads_per_kv_head =
         static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
     launches.launch(*this, {grid.ctas}, params);
@@ -183,6 +187,7 @@ struct BackwardCall {
 struct Gradients {
   bool dq = true;
   bool dk_and_dv = true;
+  bool biases = false;
 };
 
 class BackwardKernel : public Kernel {
@@ -210,13 +215,29 @@ class BackwardKernel : public Kernel {
   void launch_with(auto params, const BackwardCall& call, Launches& launches) const {
     const AttentionProblem& problem = call.problem;
     params.statistics = row_table(problem, call.statistics);
-    params.scores = score_params(problem, problem.slopes.data != nullptr);
+    params.scores = score_params(problem, problem.slopes.data != nullptr || problem.has_bias());
     params.scale = problem.scale;
     params.schedule = call.grid.schedule;
     params.heads = call.heads;
-    set_dropout(params, problem);
+    set_dropout_and_masking(params, problem);
     launches.launch(*this, {call.grid.ctas, call.start}, params);
   }
+};
+
+// Gives the gradients of the biases that are wanted, once the statistics are there.
+class BiasGradientKernel final : public Kernel {
+ public:
+  explicit BiasGradientKernel(const kernels::sm80::BiasGradientConfig& config)
+      : Kernel({dispatch::kPortable}), config(config) {}
+
+  KernelSpec spec() const override;
+  std::string check(Launches& launches, const Kernel* beside) const override;
+
+  static void launch(const AttentionProblem& problem, const AttentionBackward& tensors,
+                     kernels::Statistic* statistics, Launches& launches);
+  static void list(KernelList& list);
+
+  const kernels::sm80::BiasGradientConfig config;
 };
 
 // With stored dS, the two backward kernels take turns on so many KV heads at a time.
@@ -256,6 +277,12 @@ void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_forward(KernelList& list);
 void list_backward(KernelList& list);
+
+// These four are for a call with a mask or a bias.
+void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void list_masked(KernelList& list);
 
 // As in a kernel's name.
 std::string name_of(const kernels::sm80::Shape& shape);

@@ -47,7 +47,8 @@ bool suits_paged(const AttentionProblem& problem, const AttentionOutputs& output
                  const Launches& launches) {
   const AttentionShape& shape = problem.shape;
   const Settings& settings = launches.settings();
-  if (problem.dropout || shape.keys == 0 || settings.two_cta == TwoCta::on) return false;
+  if (problem.dropout || problem.masking || shape.keys == 0 || settings.two_cta == TwoCta::on)
+    return false;
   if (problem.packed && problem.packed->count == 0) return false;
   if (!prefers_paged(problem, has_unrounded(outputs), launches)) return false;
   const int limit = has_unrounded(outputs) ? 26 : 29;  // in base 2, of the rows that they count

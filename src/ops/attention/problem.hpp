@@ -36,7 +36,23 @@ struct AttentionProblem {
   std::optional<PackedSequences> packed = {};
   bool deterministic = false;
   std::optional<kernels::DropoutParams> dropout = {};
+  std::optional<kernels::Masking> masking = {};  // if there is a mask or a bias
+
+  bool has_bias() const { return masking && masking->has_bias(); }
 };
+
+// For the gradient of the dense bias, or of the relative one. It is shaped like the bias.
+kernels::BiasLines bias_lines(const AttentionShape& shape, const TensorView& gradient,
+                              bool relative);
+
+// Calls `visit(gradient, lines)` for each that is wanted and has elements.
+void for_each_bias_gradient(const AttentionShape& shape, const AttentionGradients& gradients,
+                            auto visit) {
+  for (const bool relative : {false, true}) {
+    const auto& gradient = relative ? gradients.drelative_bias : gradients.dbias;
+    if (gradient && gradient->size() > 0) visit(*gradient, bias_lines(shape, *gradient, relative));
+  }
+}
 
 inline kernels::Reach reach_of(bool causal, Window window) {
   const auto reach = [](int64_t bound) {
@@ -105,5 +121,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 // These include the kernels of merge_attention.
 void list_attention_forward(KernelList& list);
 void list_attention(KernelList& list);
+
+// These include the kernels that build masks.
+void list_masked_attention(KernelList& list);
 
 }  // namespace truetile::gpu

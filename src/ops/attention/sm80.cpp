@@ -60,6 +60,20 @@ constexpr std::array<ShortTiles, 6> kShortTiles = {{
     {{128, 128, 2, 1, 16, 2}, {128, 128, 2, 1, 32, 1}, 48, 32},
 }};
 
+// For a mask or a bias. Rows and columns divide a block of the mask, and a warp keeps one strip.
+constexpr std::array<Tiles, 3> kMaskedTiles = {{
+    {.forward = {64, 64, 4, 1, 128, 1},
+     .dq = {64, 64, 4, 1, 64, 2},
+     .dkdv = {{64, 64, 4, 1, 64, 2}}},
+    {.forward = {128, 128, 4, 1, 64, 1},
+     .dq = {128, 128, 4, 1, 64, 1},
+     .dkdv = {{128, 128, 4, 1, 32, 1}}},
+    {.forward = {256, 256, 4, 1, 32, 1},
+     .dq = {256, 256, 4, 1, 32, 1},
+     .dkdv = {{256, 256, 4, 1, 32, 1}, true}},
+}};
+
+constexpr std::string_view kMaskedReason = "it takes masks and biases";
 constexpr std::string_view kShortReason = "a small tile, for such short sequences";
 
 AttentionVariant attention_variant(const auto& config) {
@@ -67,17 +81,19 @@ AttentionVariant attention_variant(const auto& config) {
           .head_dim = config.shape.head_dim,
           .value_dim = config.shape.value_dim,
           .dropout = config.dropout,
-          .chooses_scores = true};
+          .chooses_scores = true,
+          .masked = config.masked};
 }
 
 KernelSpec spec_of(const auto& config, const char* name, const char* file, const char* pass) {
-  return {.name = text("sm80_attention_", name, "_", short_name(config.element),
-                       name_of(config.shape), config.dropout ? "_dropout" : ""),
-          .header = text("attention/sm80_", file, ".cuh"),
-          .type = text("sm80::Attention", pass, "<sm80::", pass, "Config", source_of(config), ">"),
-          .params = text("sm80::", pass, "Params"),
-          .threads = config.shape.threads(),
-          .shared_bytes = config.shared_bytes()};
+  return {
+      .name = text("sm80_attention_", name, "_", short_name(config.element), name_of(config.shape),
+                   config.masked ? "_masked" : "", config.dropout ? "_dropout" : ""),
+      .header = text("attention/sm80_", file, ".cuh"),
+      .type = text("sm80::Attention", pass, "<sm80::", pass, "Config", source_of(config), ">"),
+      .params = text("sm80::", pass, "Params"),
+      .threads = config.shape.threads(),
+      .shared_bytes = config.shared_bytes()};
 }
 
 class Forward final : public ForwardKernel {
@@ -133,23 +149,27 @@ Shape shape_for(Shape shape, bool dropout) {
   return shape;
 }
 
-const Forward& forward(const Tiles& tiles, Element element, bool dropout) {
-  return variant_of<Forward>(ForwardConfig{element, shape_for(tiles.forward, dropout), dropout});
+const Forward& forward(const Tiles& tiles, Element element, bool dropout, bool masked = false) {
+  return variant_of<Forward>(
+      ForwardConfig{element, shape_for(tiles.forward, dropout), dropout, masked});
 }
 
-const Backward& dq(const Tiles& tiles, Element element, bool dropout) {
-  return variant_of<Backward>(BackwardConfig{
-      .element = element, .shape = shape_for(tiles.dq, dropout), .dropout = dropout});
+const Backward& dq(const Tiles& tiles, Element element, bool dropout, bool masked = false) {
+  return variant_of<Backward>(BackwardConfig{.element = element,
+                                             .shape = shape_for(tiles.dq, dropout),
+                                             .dropout = dropout,
+                                             .masked = masked});
 }
 
-const Backward& dkdv(const Tiles& tiles, Element element, bool dropout) {
+const Backward& dkdv(const Tiles& tiles, Element element, bool dropout, bool masked = false) {
   const auto& [shape, in_two_walks] = tiles.dkdv;
   return variant_of<Backward>(
       BackwardConfig{.element = element,
                      .shape = shape_for(shape, dropout),
                      .rows_are_keys = true,
                      .in_two_walks = in_two_walks || (dropout && shape.value_dim > 128),
-                     .dropout = dropout});
+                     .dropout = dropout,
+                     .masked = masked});
 }
 
 // Before sm_90 a thread adds one float at a time, and only some later GPUs have Hopper's shared
@@ -166,7 +186,8 @@ const Backward* fused(const Tiles& tiles, Element element, const dispatch::Targe
 
 // Those of the smallest dims that hold the problem's.
 const Tiles& tiles_of(const AttentionProblem& problem) {
-  return *std::ranges::find_if(kTiles, [&](const Tiles& tiles) {
+  const auto all = problem.masking ? std::span<const Tiles>(kMaskedTiles) : kTiles;
+  return *std::ranges::find_if(all, [&](const Tiles& tiles) {
     return tiles.forward.head_dim >= problem.shape.head_dim &&
            tiles.forward.value_dim >= problem.shape.value_dim;
   });
@@ -199,7 +220,35 @@ void rank_short_backward(Ranking<BackwardKernel>& ranking, const AttentionProble
     ranking.add(short_backward(*tiles, element_of(problem.dtype), rows_are_keys), kShortReason);
 }
 
+void rank_masked(auto& ranking, const AttentionProblem& problem, auto kernel_of) {
+  ranking.add(
+      kernel_of(tiles_of(problem), element_of(problem.dtype), problem.dropout.has_value(), true),
+      kMaskedReason);
+}
+
 }  // namespace
+
+void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_masked(ranking, problem, forward);
+}
+
+void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_masked(ranking, problem, dkdv);
+}
+
+void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  rank_masked(ranking, problem, dq);
+}
+
+void list_masked(KernelList& list) {
+  for (const Tiles& tiles : kMaskedTiles) {
+    for (const Element element : kHalves) {
+      for (const bool dropout : {false, true})
+        list.add(forward(tiles, element, dropout, true), dq(tiles, element, dropout, true),
+                 dkdv(tiles, element, dropout, true));
+    }
+  }
+}
 
 void rank_short_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   if (const auto* tiles = short_tiles(problem, ranking.settings, &ShortTiles::most_forward_rows))

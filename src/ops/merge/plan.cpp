@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "attention/params.hpp"
+#include "base/checks.hpp"
 #include "dispatch/elements.hpp"
 #include "dispatch/self_check.hpp"
 #include "ops/merge/problem.hpp"
@@ -24,7 +25,7 @@ const AuxiliaryKernel kMergeBackward(
 
 // The stride of an axis of size 1 is never used, and may be anything.
 int64_t stride_bytes(const TensorView& tensor, int axis) {
-  return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
+  return ops::broadcast_stride(tensor, axis) * size_of(tensor.dtype);
 }
 
 kernels::MergePart part_of(const AttentionPart& part) {

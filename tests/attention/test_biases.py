@@ -1,0 +1,102 @@
+"""Dense and relative biases, and their gradients."""
+
+import math
+
+import pytest
+import torch
+
+import truetile as tt
+from gradients import assert_same, check_gradients, dense_problem, differentiate
+from serving import on_each_device
+from support import random_qkv
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "shape", [(2, 4, 300, 210), (4, 300, 210), (2, 1, 300, 210), (2, 1, 1, 210), (300, 1), ()]
+)
+def test_a_bias_broadcasts(device, shape, dtype, dirty_memory):
+    bias = torch.randn(shape).to(device, dtype)
+    found = check_gradients(dense_problem(device, 300, 210, dlse=True), bias=bias, causal=True)
+    assert found["dbias"].dtype == dtype
+
+
+@on_each_device
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(4, 300, 210), (1, 1, 130), (4, 70, 1)])
+def test_a_relative_bias(device, heads, queries, keys, dirty_memory):
+    table = torch.randn(queries + keys - 1, heads, device=device).T
+    check_gradients(dense_problem(device, queries, keys, dlse=True), relative_bias=table)
+
+
+@on_each_device
+def test_biases_come_after_softcap_and_repeat_their_bits(device):
+    problem = dense_problem(device, dtype=torch.float16) | {
+        "bias": torch.randn(210, 150, 4, device=device).permute(2, 1, 0),
+        "relative_bias": torch.randn(4, 359, device=device),
+        "mask": torch.rand(150, 210, device=device) < 0.7,
+        "alibi_slopes": torch.rand(4, device=device) / 16,
+        "softcap": 2.0,
+        "deterministic": True,
+    }
+    assert_same(check_gradients(problem), differentiate(**problem))
+
+
+@on_each_device
+@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min, -1e9])
+def test_a_very_low_bias_hides_its_key(device, lowest):
+    """In a row that has no other, the gradients would otherwise be many times too large."""
+    visible = torch.rand(150, 210, device=device) < 0.5
+    visible[7] = False
+    problem = dense_problem(device) | {"deterministic": True}
+    found = differentiate(**problem, bias=torch.where(visible, 0, lowest))
+    assert not found["dbias"][~visible].any()
+    assert_same(
+        found, differentiate(**problem, bias=torch.zeros(150, 210, device=device), mask=visible)
+    )
+
+
+def test_only_the_wanted_gradient_is_computed():
+    q, k, v = random_qkv("cpu")
+    biases = {"bias": torch.randn(210), "relative_bias": torch.randn(1, 359)}
+    both = differentiate(q=q, k=k, v=v, dout=torch.ones_like(q), **biases)
+    for name, bias in biases.items():
+        leaf = bias.clone().requires_grad_()
+        tt.attention(q, k, v, **biases | {name: leaf}).sum().backward()
+        assert torch.equal(leaf.grad, both[f"d{name}"])
+    plan = tt.explain("attention_backward", q, k, v, **biases, arch="sm_80")
+    assert not any("bias" in kernel for kernel in plan.helpers)
+
+
+def test_function_transforms():
+    q, k, v = random_qkv("cpu", 9, 11, dtype=torch.float32)
+    biases, mask = torch.randn(3, 9, 11), torch.rand(9, 11) < 0.8
+    found = torch.vmap(torch.func.grad(lambda b: tt.attention(q, k, v, bias=b, mask=mask).sum()))(
+        biases
+    )
+    for bias, gradient in zip(biases, found, strict=True):
+        expected = differentiate(q=q, k=k, v=v, dout=torch.ones_like(q), bias=bias, mask=mask)
+        assert torch.equal(gradient, expected["dbias"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("bias", torch.ones(2, 150, 210), r"shape \(2, 150, 210\).*= \(2, 4, 150, 210\)"),
+        ("bias", torch.ones(1, 1, 1, 1, 1), r"shape \(1, 1, 1, 1, 1\)"),
+        ("bias", torch.ones(210, dtype=torch.bool), "dtype torch.bool"),
+        ("bias", torch.ones(210, dtype=torch.float64), "dtype torch.float64"),
+        ("relative_bias", torch.ones(4, 360), r"shape \(4, 360\).*= \(4, 359\)"),
+        ("relative_bias", torch.ones(359), r"shape \(359,\)"),
+    ],
+)
+def test_refusals(name, tensor, message):
+    with pytest.raises(tt.InvalidArgument, match=f"^{name} has {message}"):
+        tt.attention(*random_qkv("cpu"), **{name: tensor})
+
+
+def test_out_may_not_overlap_a_bias():
+    q, k, v = random_qkv("cpu", 8, 8, dims=(8, 8))
+    out = torch.zeros_like(q)
+    with pytest.raises(tt.InvalidArgument, match=r"^out overlaps the memory of bias"):
+        tt.attention(q, k, v, bias=out.transpose(1, 2), out=out)
