@@ -30,6 +30,10 @@ struct PagedInputs {
   TensorView page_table;  ///< (requests, max_pages); entries that no query needs are not followed
   TensorView kv_lens;     ///< (requests), counting the new tokens too
   std::optional<TensorView> cu_seqlens_q = {};
+
+  /// (total_queries, most_new_tokens), boolean: which of its own request's new tokens each query
+  /// sees, in place of the causal rule. Cached keys stay visible, as far as the window reaches.
+  std::optional<TensorView> mask = {};
 };
 
 struct PagedOptions {

@@ -38,12 +38,12 @@ class AttentionForward {
         rows = HeadRows::of(tensor, sequence.columns, tile.head / params.heads_per_kv_head);
         return [&](auto& buffer, int key) { Copy::start(buffer, rows, key, tile.columns.end); };
       };
-      const auto modifier_of = [&](int row) {
+      const auto modify = [&](auto& scores, int row, int key) {
         PackedScoreModifier modifier(params.scores, 1);
         for (int i = 0; i < kThreadRows; ++i)
           modifier.place_row(i, sequence.band.position(row + fragment_row(i)), sequence.index,
                              tile.head);
-        return modifier;
+        modifier.apply(scores, key);
       };
       constexpr FastDivmod kOneHead(1);
       Mainloop::attend(
@@ -51,7 +51,7 @@ class AttentionForward {
           {sequence.band, kOneHead, tile.row, tile.top_column, tile.blocks,
            params.schedule.part_steps},
           params.scores.biased, sums, copy_of(params.k, tile.keys), copy_of(params.v, tile.values),
-          modifier_of,
+          modify,
           [&](int row) { return Dropout<false>(params.dropout, sequence.index, tile.head, row); },
           steps_of(params, tile));
     }

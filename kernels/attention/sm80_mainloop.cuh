@@ -80,11 +80,11 @@ class ForwardMainloop {
                   OnlineSoftmax<kConfig.element>(to_log2)} {}
   };
 
-  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's,
-  // and `modifier_of(row)` and `dropout_of(row)` give the policies of the strip that starts there.
+  // The copies of Q have been started. `copy_keys(tile, key)` and `copy_values` start a block's.
+  // `modify(scores, row, key)` and `dropout_of(row)` are the policies of the strip at that row.
   template <class Steps = BandSteps<kKeys>>
   static TT_DEVICE void attend(auto& tiles, const ForwardTile& tile, bool modifies_scores,
-                               Sums& sums, auto copy_keys, auto copy_values, auto modifier_of,
+                               Sums& sums, auto copy_keys, auto copy_values, auto modify,
                                auto dropout_of, Steps steps = {}) {
     constexpr int kStages = kShape.stages;
     static_assert(kStages == 1 || !kConfig.masked, "a MaskWalk knows only one block ahead");
@@ -127,7 +127,7 @@ class ForwardMainloop {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           const int row = tile.row + first_row_of_warp() + strip * kWarpRows;
-          if (modifies_scores) modifier_of(row).apply(scores[strip], key);
+          if (modifies_scores) modify(scores[strip], row, key);
           steps.apply(scores[strip], row);
           BandMask(tile.band, tokens(), row, tile.group.value)
               .apply(scores[strip], key, -ptx::infinity());

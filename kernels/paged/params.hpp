@@ -223,12 +223,21 @@ struct QueryRows {
   RowStrides strides;
 };
 
+// A byte for each query and each new token of its request, as for a tree of guesses.
+struct NewTokenMask {
+  const u8* data = nullptr;  // null if there is none
+  RowStrides strides = {};
+  i64 column_stride = 0;
+  int columns = 0;
+};
+
 struct PagedParams : PagedBaseParams {
   CacheSide k;
   CacheSide v;
   QueryRows q;
   int head_dim;
   ScoreParams scores;
+  NewTokenMask mask;  // only with the ALiBi step
 };
 
 inline constexpr int kAppendThreads = 128;

@@ -27,15 +27,15 @@ class PagedAttention {
             copy_paged<typename Mainloop::Copy>(buffer, params, side, columns, work, key);
           };
         };
-        const auto modifier_of = [&](int row) {
-          return score_modifier_of(params.scores, key_scale, work, {work, row, group});
+        const auto modify = [&](auto& scores, int row, int key) {
+          score_modifier_of(params.scores, key_scale, work, {work, row, group}).apply(scores, key);
+          mask_new_tokens(scores, params, work, row, key);
         };
         Mainloop::attend(
             shared,
             {work.request.band, group, work.row, work.top_key, work.steps, params.part_steps},
             params.scores.biased, sums, copy_of(params.k, params.head_dim),
-            copy_of(params.v, params.results.value_dim), modifier_of,
-            [](int) { return NoDropout(); });
+            copy_of(params.v, params.results.value_dim), modify, [](int) { return NoDropout(); });
       }
       const int warp_row = work.row + Mainloop::first_row_of_warp();
 #pragma unroll

@@ -234,6 +234,7 @@ class PagedDecode {
           if (params.scores.biased) {
             score_modifier_of(params.scores, key_scale(), work, rows_of(params, work, strip))
                 .apply(scores[strip], key);
+            mask_new_tokens(scores[strip], params, work, work.row + strip * kWarpRows, key);
           }
           BandMask(work.request.band, tokens(), work.row + strip * kWarpRows, group.value)
               .apply(scores[strip], key, -ptx::infinity());

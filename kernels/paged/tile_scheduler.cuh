@@ -82,6 +82,38 @@ class PackedRows {
   const FastDivmod& group_;
 };
 
+// Applies the mask to a warp's rows from `row` on. A request with more tokens than the mask has
+// columns gets NaN.
+template <int kKeys>
+TT_DEVICE void mask_new_tokens(Accumulator<kKeys>& scores, const PagedParams& params,
+                               const PagedWorkTile& work, int row, int first_key) {
+  const NewTokenMask& mask = params.mask;
+  if (mask.data == nullptr) return;
+  const int tokens = work.request.band.queries;
+  const int first = first_key - work.request.band.position(0);
+  if (first + kKeys <= 0) return;
+  const bool fits = tokens <= mask.columns;
+  const u32 lane = ptx::fresh_lane();
+  Visible<kKeys> visible;
+#pragma unroll
+  for (int i = 0; i < kThreadRows * visible.kWords; ++i) {
+    const PackedRow own =
+        PackedRows(work, row, params.schedule.heads.group)[fragment_row(i % kThreadRows, lane)];
+    const u8* const flags = mask.data + mask.strides.of(work.request, own.token, 0);
+    u32 bits = 0;
+#pragma unroll 1
+    for (int bit = 0; fits && bit < min(scores.kPerRow, 32); ++bit) {
+      const int token =
+          first + fragment_column(lane) + scores.column_offset(i / kThreadRows * 32 + bit);
+      const bool is_new = own.exists && token >= 0 && token < tokens;
+      bits |= u32{!is_new || flags[token * mask.column_stride] != 0} << bit;
+    }
+    visible.bits[i % kThreadRows][i / kThreadRows] = bits;
+  }
+  __syncwarp();
+  visible.keep(scores, fits ? -ptx::infinity() : ptx::nan());
+}
+
 // For a warp's rows of a work tile.
 TT_DEVICE PackedScoreModifier score_modifier_of(const ScoreParams& params, float key_scale,
                                                 const PagedWorkTile& work, const PackedRows& rows) {

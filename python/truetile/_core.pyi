@@ -76,6 +76,12 @@ class Operations:
         window: tuple[int | None, int | None] = ..., scale: float | None = ...,
         softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
+    def masked_paged_attention(self, *, q: Any = ..., sinks: Any = ..., alibi_slopes: Any = ...,
+        k_cache: Any = ..., v_cache: Any = ..., k_scale: Any = ..., v_scale: Any = ...,
+        page_table: Any = ..., kv_lens: Any = ..., cu_seqlens_q: Any = ..., mask: Any = ...,
+        causal: bool = ..., window: tuple[int | None, int | None] = ..., scale: float | None = ...,
+        softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
+        return_lse: bool = ...) -> Any: ...
     def append_kv(self, *, k: Any = ..., v: Any = ..., k_cache: Any = ..., v_cache: Any = ...,
         k_scale: Any = ..., v_scale: Any = ..., slots: Any = ...) -> Any: ...
     def kvcache_attention(self, q: Any = ..., k: Any = ..., v: Any = ..., sinks: Any = ...,

@@ -79,9 +79,11 @@ class Mask:
         if sizes[0] * sizes[1] > 1:
             spread = list(_own_matrices(on_grid(mask_mod, b, h, q[:1], k[:1])).shape[:2])
         b, h = b[: spread[0]], h[: spread[1]]
-        rows = max(_CHUNK // (math.prod(spread) * sizes[3]), 1)
+        parts = [q]  # compiled code holds nothing but the result
+        if not torch.compiler.is_compiling():
+            parts = list(q.split(max(_CHUNK // (math.prod(spread) * sizes[3]), 1)))
         pack = backend_of("device", q).ops.pack_mask
-        chunks = [pack(visible=on_grid(mask_mod, b, h, part, k)) for part in q.split(rows)]
+        chunks = [pack(visible=on_grid(mask_mod, b, h, part, k)) for part in parts]
         elements = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 2)
         return _indexed(elements, sizes[3], *sizes[:2])
 

@@ -96,6 +96,21 @@ void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head
   }
 }
 
+void mask_new_tokens(Panel<kBlockRows>& scores, const Sequence& sequence, Range lanes,
+                     Range block) {
+  const kernels::NewTokenMask& mask = *sequence.new_tokens;
+  const int first_new = sequence.band.position(0);
+  for (int lane = 0; lane < lanes.size(); ++lane) {
+    const RowIndex query = sequence.query(lanes.begin + lane, 0);
+    const kernels::u8* const flags =
+        mask.data + query.batch * mask.strides.request + query.row * mask.strides.token;
+    for (int key = std::max(block.begin, first_new); key < block.end; ++key) {
+      if (flags[(key - first_new) * mask.column_stride] == 0)
+        scores[(key - block.begin) * kPanelWidth + lane] = -kInfinity;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Sequence> sequences_of(const AttentionProblem& problem) {
@@ -119,6 +134,7 @@ std::vector<Sequence> sequences_of(const PagedProblem& problem) {
     sequences.push_back(
         {index, offsets ? 0 : index, queries.begin, 0,
          Band::of(queries.size(), static_cast<int>(keys), problem.attention.reach)});
+    if (problem.mask.data != nullptr) sequences.back().new_tokens = &problem.mask;
   };
   for (int64_t index = 0; index < problem.requests; ++index) {
     add(index, offsets ? rows(*offsets, index, index + 1) : all, problem.table.lengths[index]);
@@ -169,6 +185,7 @@ void bias_and_mask(Panel<kBlockRows>& scores, const Sequence& sequence, Range la
   }
   if (sequence.masking != nullptr)
     apply_masking(scores, sequence, static_cast<int>(head), lanes, block);
+  if (sequence.new_tokens != nullptr) mask_new_tokens(scores, sequence, lanes, block);
   mask(scores, sequence.band, lanes, block);
 }
 

@@ -26,6 +26,7 @@ struct Sequence {
   kernels::Band band;
   const kernels::Masking* masking = nullptr;
   bool rows_are_keys = false;
+  const kernels::NewTokenMask* new_tokens = nullptr;
 
   RowIndex query(int row, int64_t head) const { return {batch, first_query + row, head}; }
   RowIndex key(int row, int64_t head) const { return {batch, first_key + row, head}; }

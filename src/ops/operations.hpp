@@ -29,6 +29,7 @@ using Operations = List<
     MergeAttention,
     MergeAttentionBackward,
     PagedAttention,
+    MaskedPagedAttention,
     AppendKv,
     KvCacheAttention,
     MlaDecode,

@@ -83,6 +83,12 @@ def reference(problem, dtype):
         index = places(problem, request, range(problem["kv_lens"][request]))
         if (slopes := problem["alibi_slopes"]) is not None and slopes.ndim == 2:
             options["alibi_slopes"] = slopes[request]
+        if problem.get("mask") is not None:
+            queries, keys = rows.stop - rows.start, len(index[0])
+            visible = torch.nn.functional.pad(
+                problem["mask"][rows, :queries], (keys - queries, 0), value=True
+            )
+            options |= {"causal": False, "mask": visible}
         found = plain_attention(q[None, rows], *(cache[index][None] for cache in caches), **options)
         out[rows], lse[rows] = found[0][0], found[1][0].T
     return out, lse

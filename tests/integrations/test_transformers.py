@@ -282,9 +282,9 @@ def test_each_step_is_one_call_of_the_operation_that_suits_it(device, monkeypatc
     for run, expected in [
         (training(*batch_of("unpadded", device)), {"attention": 1}),
         (training(batch_of("unpadded", device)[0], None, use_cache=True), {"attention": 1}),
-        (training(*batch_of("both", device)), {"varlen_attention": 1}),
+        (training(*batch_of("both", device)), {"attention": 1}),
         (generation(*batch_of("unpadded", device), 3), {"attention": 1, "kvcache_attention": 2}),
-        (generation(*batch_of("left", device), 3), {"varlen_attention": 1, "kvcache_attention": 2}),
+        (generation(*batch_of("left", device), 3), {"attention": 1, "kvcache_attention": 2}),
     ]:
         calls.clear()
         run(model)

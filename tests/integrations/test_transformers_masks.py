@@ -1,6 +1,7 @@
-"""Every mask is served as eager attention would apply it, or refused."""
+"""Every mask is served as eager attention would apply it."""
 
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,12 +12,17 @@ import truetile as tt
 from against_eager import (
     CACHE,
     HAS_BLOCKS,
+    SETTINGS,
     TOKENS,
+    WINDOW,
     batch_of,
+    check_against_eager,
+    generation,
     integration,
     model_of,
     transformers,
     variant,
+    with_gradients,
 )
 from serving import on_each_device
 from tiny_models import tiny_model
@@ -60,7 +66,7 @@ def test_random_masks_show_each_query_its_keys(device, grad):
     dtype = torch.float32 if device == "cpu" else torch.float16
     for _ in range(300):
         arguments = random_mask_arguments(draw, device)
-        queries, keys, real = map(arguments.get, ("q_length", "kv_length", "attention_mask"))
+        queries, keys = arguments["q_length"], arguments["kv_length"]
         expected = masking.sdpa_mask(**arguments, allow_is_causal_skip=False)[:, 0]
         q, k = (torch.ones(3, 2, size, 64, dtype=dtype, device=device) for size in (queries, keys))
         v = torch.eye(keys, 64, dtype=dtype, device=device).repeat(3, 2, 1, 1)
@@ -71,14 +77,9 @@ def test_random_masks_show_each_query_its_keys(device, grad):
             out, _ = integration.attention_forward(None, q.requires_grad_(grad), k, v, mask)
         kinds.add(type(mask).__name__)
         assert out.isfinite().all()
-        owed = torch.ones_like(expected[..., 0])
-        if real is not None and mask.positional:
-            owed = real[:, -queries:].clone()
-            owed[:, -1] |= mask.causal and not grad
         weights = expected / expected.sum(2, keepdim=True).clamp(min=1)
-        found = out[:, :, 1, :keys].float()
-        torch.testing.assert_close(found[owed], weights[owed], rtol=2e-3, atol=0)
-    assert kinds == {"Mask", "SpanMask", "SortedMask", "HoledMask"}
+        torch.testing.assert_close(out[:, :, 1, :keys].float(), weights, rtol=2e-3, atol=0)
+    assert kinds == {"Mask", "SpanMask"}
 
 
 def random_documents(draw, real):
@@ -108,8 +109,6 @@ def test_random_restarts_show_each_query_its_document(device, grad, traced, monk
     for _ in range(400):
         arguments = random_mask_arguments(draw, device)
         queries, keys, real = map(arguments.get, ("q_length", "kv_length", "attention_mask"))
-        if traced and real is not None:  # which cannot have holes
-            real |= real.cummax(1).values & real.flip(1).cummax(1).values.flip(1)
         mask = integration.make_mask(**arguments)
         if queries == 1 or not (mask.causal or queries == keys):
             continue
@@ -130,19 +129,17 @@ def test_random_restarts_show_each_query_its_document(device, grad, traced, monk
             again, _ = integration.attention_forward(*layer, position_ids=positions)
         kinds.add(type(mask.by_positions).__name__)
         assert torch.equal(out, again)
-        owed = owed.clone()
-        owed[:, -1] |= mask.causal and not grad
         weights = expected / expected.sum(2, keepdim=True).clamp(min=1)
-        found = out[:, :, 1, :keys].float()
-        torch.testing.assert_close(found[owed], weights[owed], rtol=2e-3, atol=0)
-    assert kinds >= {"PackedMask", "SpanMask", "SortedMask" if traced else "HoledMask"}
+        torch.testing.assert_close(out[:, :, 1, :keys].float(), weights, rtol=2e-3, atol=0)
+    assert kinds >= {"PackedMask", "SpanMask"}
 
 
 CONFIG = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="truetile")
+EAGER = transformers.LlamaConfig(attention_chunk_size=8, attn_implementation="eager")
 
 
-def mask_from(creator, real=None, tokens=12, **arguments):
-    return creator(CONFIG, torch.empty(1, tokens, 0), real, **{CACHE: None}, **arguments)
+def mask_from(creator, real=None, tokens=12, config=CONFIG, **arguments):
+    return creator(config, torch.empty(1, tokens, 0), real, **{CACHE: None}, **arguments)
 
 
 def skip_if_unknown(arguments):
@@ -153,20 +150,39 @@ def skip_if_unknown(arguments):
 
 
 IMAGE = torch.tensor([[-1, -1, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1]])
-INEXPRESSIBLE = {
-    "chunked attention, with 12 keys in chunks of 8": (masking.create_chunked_causal_mask, {}),
-    "image or prefix": (masking.create_causal_mask, {"block_sequence_ids": IMAGE}),
-    "or_mask_function": (masking.create_causal_mask, {"or_mask_function": lambda *i: i[3] < 2}),
-    "and_mask_function": (masking.create_causal_mask, {"and_mask_function": lambda *i: i[3] > 2}),
+OVERLAYS = {
+    "chunks": (masking.create_chunked_causal_mask, {}),
+    "image": (masking.create_causal_mask, {"block_sequence_ids": IMAGE}),
+    "packed image": (
+        masking.create_causal_mask,
+        {"block_sequence_ids": IMAGE, "position_ids": torch.arange(12)[None] % 7},
+    ),
+    "or": (masking.create_causal_mask, {"or_mask_function": lambda *i: i[3] < 2}),
+    "and": (masking.create_causal_mask, {"and_mask_function": lambda *i: i[3] > 2}),
+    "holes": (masking.create_causal_mask, {"real": IMAGE < 0}),
+    "padded chunks": (masking.create_chunked_causal_mask, {"real": torch.arange(12)[None] > 1}),
 }
 
 
-@pytest.mark.parametrize("message", INEXPRESSIBLE)
-def test_inexpressible_masks_are_refused(message):
-    creator, arguments = INEXPRESSIBLE[message]
+def keys_seen(mask, tokens=12):
+    q = torch.ones(1, 1, tokens, 16)
+    out, _ = integration.attention_forward(None, q, q, torch.eye(tokens, 16)[None, None], mask)
+    return out.transpose(1, 2)[..., :tokens] > 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", OVERLAYS)
+def test_overlays_show_each_query_its_keys(name, compiled, fresh_compiler):
+    creator, arguments = OVERLAYS[name]
     skip_if_unknown(arguments)
-    with pytest.raises(tt.Unsupported, match=message):
-        mask_from(creator, **arguments)
+    if compiled and name != "holes" and torch.__version__ < "2.6":
+        pytest.skip("torch compiles a function mode only from 2.6")
+
+    def seen():
+        return keys_seen(mask_from(creator, **arguments))
+
+    found = torch.compile(seen, fullgraph=True, backend="eager")() if compiled else seen()
+    assert torch.equal(found, mask_from(creator, config=EAGER, **arguments) == 0)
 
 
 def test_a_step_without_padding_computes_one_thing_from_its_mask():
@@ -186,12 +202,12 @@ def test_a_step_without_padding_computes_one_thing_from_its_mask():
     assert len(computed) == 1
 
 
-def test_an_unknown_mask_function_is_refused():
+def test_an_unknown_mask_function_is_evaluated():
     def causal_mask_function(batch, head, query, key):
         return key < query
 
-    with pytest.raises(tt.Unsupported, match="made by test_transformers_masks"):
-        integration.make_mask(1, 4, 4, mask_function=causal_mask_function)
+    mask = integration.make_mask(1, 4, 4, mask_function=causal_mask_function)
+    assert torch.equal(keys_seen(mask, 4)[0, 0], torch.ones(4, 4).tril(-1) > 0)
 
 
 @pytest.mark.parametrize(
@@ -207,19 +223,69 @@ def test_overlays_that_change_nothing_are_served(creator, arguments):
     assert (type(mask).__name__, mask.causal, mask.window) == ("Mask", True, (None, None))
 
 
-@pytest.mark.parametrize(
-    ("message", "arguments"),
-    [("overlay", {"block_sequence_ids": IMAGE}), ("holes", {"real": IMAGE < 0})],
-)
-def test_a_compiled_model_asserts_what_it_cannot_look_at(message, arguments):
-    skip_if_unknown(arguments)
+@on_each_device
+def test_a_ready_made_mask(device):
+    tokens, _ = batch_of("unpadded", device)
+    visible = (torch.rand(3, 1, TOKENS, TOKENS) < 0.5) | torch.eye(TOKENS, dtype=torch.bool)
 
-    @torch.compile(fullgraph=True, backend="eager")
-    def make(**arguments):
-        return mask_from(masking.create_causal_mask, **arguments).shape
+    def run(model, as_floats=True):
+        mask = visible.to(device)
+        if as_floats:
+            mask = torch.where(mask, 0, torch.finfo(model.dtype).min).to(model.dtype)
+        return with_gradients(model, model(tokens, attention_mask=mask).logits)
 
-    with pytest.raises(RuntimeError, match=f"truetile: .*{message}"):
-        make(**arguments)
+    check_against_eager(model_of("gemma2"), device, run)
+    check_against_eager(model_of("llama"), device, partial(run, as_floats=False), run)
+
+
+@on_each_device
+@pytest.mark.parametrize("padding", ["right", "both", "holes"])
+@pytest.mark.parametrize("architecture", ["gemma2", "bert"])
+def test_padding_that_sees_a_key_gets_eagers_result(device, architecture, padding):
+    tokens, real = batch_of(padding, device)
+    # Gemma's window leaves the later padding no key.
+    sees = (
+        torch.nn.functional.max_pool1d(
+            torch.nn.functional.pad(real.float(), (WINDOW - 1, 0)), WINDOW, 1
+        )
+        > 0
+    )
+
+    def run(model):
+        return with_gradients(model, model(tokens, attention_mask=real).logits[sees])
+
+    check_against_eager(model_of(architecture), device, run)
+
+
+@on_each_device
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_llama_4_generates_past_the_end_of_a_chunk(device, cache):
+    settings = SETTINGS["llama"] | {"intermediate_size_mlp": 64, "moe_layers": []}
+    model = tiny_model("llama4_text", **settings, attention_chunk_size=TOKENS + 3)
+    check_against_eager(
+        model, device, generation(*batch_of("left", device), cache_implementation=cache)
+    )
+
+
+@on_each_device
+@pytest.mark.skipif(not HAS_BLOCKS, reason="in this version, T5 has attention code of its own")
+def test_t5_learns_its_position_bias_and_generates(device):
+    model = tiny_model(
+        "t5",
+        "AutoModelForSeq2SeqLM",
+        d_kv=16,
+        d_ff=64,
+        num_heads=4,
+        num_decoder_layers=2,
+        decoder_start_token_id=0,
+    )
+    tokens, real = batch_of("right", device)
+
+    def run(model):
+        return with_gradients(model, model(tokens, real, decoder_input_ids=tokens[:, :9]).logits)
+
+    check_against_eager(model, device, run)
+    check_against_eager(model, device, generation(tokens, real))
 
 
 OFFSETS = torch.tensor([0, 3 * TOKENS], dtype=torch.int32)
@@ -228,10 +294,8 @@ OFFSETS = torch.tensor([0, 3 * TOKENS], dtype=torch.int32)
 @pytest.mark.parametrize(
     ("message", "architecture", "padding", "inputs"),
     [
-        (r"shape \(3, 1, 24, 24\)", "llama", "left", {"attention_mask": torch.ones(3, 1, 24, 24)}),
         ("output_attentions", "llama", "left", {"output_attentions": True}),
         ("cu_seq_lens_q is given, beside padding", "llama", "left", {"cu_seq_lens_q": OFFSETS}),
-        ("holes.*softcap 1.5", "gemma2", "holes", {}),
     ],
 )
 def test_inexpressible_inputs_are_refused(message, architecture, padding, inputs):
@@ -241,10 +305,13 @@ def test_inexpressible_inputs_are_refused(message, architecture, padding, inputs
         model(tokens, **{"attention_mask": real} | inputs)
 
 
-def test_a_position_bias_is_refused():
-    q, bias = torch.ones(1, 2, 4, 8), torch.ones(1, 2, 4, 4)
-    with pytest.raises(tt.Unsupported, match="position_bias"):
-        integration.attention_forward(None, q, q, q, None, position_bias=bias)
+def test_a_position_bias_joins_packed_rows():
+    q, k, v = torch.randn(3, 1, 9, 2, 8)
+    heads_first, bias = (tensor.transpose(1, 2) for tensor in (q, k, v)), torch.randn(1, 2, 9, 9)
+    keywords = {"is_causal": True, "position_ids": torch.tensor([[*range(4), *range(5)]])}
+    out, _ = integration.attention_forward(None, *heads_first, None, position_bias=bias, **keywords)
+    last = tt.attention(q[:, 4:], k[:, 4:], v[:, 4:], causal=True, bias=bias[..., 4:, 4:])
+    torch.testing.assert_close(out[:, 4:], last)
 
 
 def test_a_mask_for_other_keys_is_refused():
@@ -272,8 +339,8 @@ def test_a_mask_moves_with_its_layer():
         3, 1, TOKENS, TOKENS - 1, 0, attention_mask=batch_of("holes", "cpu")[1]
     )
     moved = mask.to("meta", non_blocking=True)
-    assert moved.order.is_meta
-    assert moved.inner.start.is_meta
+    assert moved.real.is_meta
+    assert moved.ready["mask"].device.type == "meta"
     assert mask.to("cpu") is mask
 
 

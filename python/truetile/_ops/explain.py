@@ -54,5 +54,7 @@ def explain(
         del call["out"], call["return_lse"]
     if name in ("attention", "attention_backward"):
         name, call = with_masking(name, call)
+    elif name == "paged_attention":
+        name = "masked_paged_attention"
     method: Callable[..., _core.Plan] = getattr(backend.direct, f"explain_{name}")
     return method(**call, **wanted, arch=arch, compiler=compiler)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from truetile._dispatch import backend_of, explainable
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
     class PagedOptions(ForwardOptions[Array], total=False):
         cu_seqlens_q: Any
+        mask: Any
         k_scale: Any
         v_scale: Any
         num_splits: int | None
@@ -50,6 +52,7 @@ def paged_attention(
     cu_seqlens_q: Any = None,
     causal: bool = True,
     window: Window = (None, None),
+    mask: Any = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Any = None,
@@ -75,6 +78,8 @@ def paged_attention(
         kv_lens: (requests,) int32 or int64: the keys of each request, the new tokens included.
         cu_seqlens_q: (requests + 1,) int32 or int64. Request i has the queries from
             cu_seqlens_q[i] up to cu_seqlens_q[i + 1].
+        mask: (total_queries, most_new_tokens) bool: which of its own request's new tokens each
+            query sees, in place of the causal rule. Cached keys stay visible.
         alibi_slopes: (heads,) or (requests, heads).
         k_scale: The cache holds key / k_scale. A positive float, or an array on the device of q:
             one element, or (kv_heads,). 1 by default.
@@ -90,7 +95,9 @@ def paged_attention(
         (q,) = backend.autocast((q,), k_cache, out)
     tensors = (q, k_cache, v_cache, sinks, alibi_slopes, k_scale, v_scale, out)
     backend.refuse_gradient("paged_attention", tensors)
-    return backend.ops.paged_attention(
+    ops = backend.ops
+    run = ops.paged_attention if mask is None else partial(ops.masked_paged_attention, mask=mask)
+    return run(
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,

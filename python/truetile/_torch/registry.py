@@ -219,6 +219,9 @@ def _fake_decode(call: Arguments) -> Values:
 
 
 paged = _on_cache("paged_attention", "paged_attention", FIELDS["paged_attention"])
+masked_paged = _on_cache(
+    "masked_paged_attention", "masked_paged_attention", FIELDS["masked_paged_attention"]
+)
 # Two, since torch treats a cache that is only read far more lightly.
 kvcache_reading = _kvcache("kvcache_attention", "Tensor")
 kvcache_appending = _kvcache("kvcache_append_attention", "Tensor!")

@@ -80,6 +80,10 @@ def paged_attention(**call: Any) -> Any:
     return _on_cache(registry.paged, call)
 
 
+def masked_paged_attention(**call: Any) -> Any:
+    return _on_cache(registry.masked_paged, call)
+
+
 def kvcache_attention(*in_order: Any, **keywords: Any) -> Any:
     call = keywords or {name: in_order[place] for place, name in enumerate(_KVCACHE_FIELDS)}
     ops = registry.kvcache_reading if call["k"] is None else registry.kvcache_appending

@@ -102,7 +102,7 @@ def flash_attn_func(
 
 
 def _sparse(blocks: Any, q: Tensor, k: Tensor) -> tt.Mask:
-    """Without a mask function, a partial block hides nothing. Backward's lists follow from these."""
+    """Without a mask function, a partial block hides nothing. Backward needs no other lists."""
     name = "block_sparse_tensors"
     for tensor_name, tensor in (("q", q), ("k", k)):
         require_axes(tensor_name, tensor, ("batch", "length", "heads", "head_dim"))

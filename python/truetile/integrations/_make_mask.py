@@ -1,14 +1,22 @@
 """Chooses the Mask for a forward pass, and does the index arithmetic that its layers share."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from truetile.integrations._masks import HoledMask, Mask, PackedMask, SortedMask, SpanMask
-from truetile.integrations._patterns import MaskFunction, infer_pattern, read_pattern, refuse
+from truetile.integrations._masks import FEW_QUERIES, FunctionMask, Mask, PackedMask, SpanMask
+from truetile.integrations._patterns import (
+    MaskFunction,
+    infer_pattern,
+    is_for_causal_layers,
+    read_pattern,
+    refuse,
+)
+
+# These extend it, or route tokens by it, before their attention gets it as a bias.
+_COMPUTE_WITH_THEIR_MASK = ("deepseek_v4", "doge", "nllb-moe", "t5gemma2_decoder")
 
 
 def make_mask(
@@ -22,7 +30,7 @@ def make_mask(
     use_vmap: bool = False,
     device: Any = "cpu",
     **hints: Any,
-) -> Mask:
+) -> Any:
     """An entry of Transformers' AttentionMaskInterface.
 
     The offsets are the positions of the first query and key. A static cache keeps `q_offset` on
@@ -30,55 +38,56 @@ def make_mask(
     """
     if isinstance(attention_mask, Mask):  # generate made it, outside the compiled model
         return attention_mask
-    if use_vmap:
-        refuse("the mask has an and_mask_function or an or_mask_function")
+    if getattr(hints.get("config"), "model_type", None) in _COMPUTE_WITH_THEIR_MASK:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        return masking_utils.eager_mask(
+            *sizes, mask_function, attention_mask, use_vmap=use_vmap, device=device, **hints
+        )
     real = None
     if attention_mask is not None:
         if attention_mask.ndim != 2:
-            refuse_tensor(attention_mask)
+            refuse(
+                f"attention_mask has shape {tuple(attention_mask.shape)}",
+                "(batch, keys) and (batch, heads, queries, keys) are accepted",
+            )
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
 
-    if torch.compiler.is_dynamo_compiling():
+    pattern = None
+    if not use_vmap and torch.compiler.is_dynamo_compiling():
         rows, queries, keys = (
             torch.arange(size, device=device) for size in (batch_size, q_length, kv_length)
         )
         positions = (rows, queries + q_offset, keys + kv_offset)
-        pattern = infer_pattern(mask_function, hints, positions, real)
-    else:
+        pattern = infer_pattern(mask_function, hints, positions, kv_offset + kv_length, real)
+    elif not use_vmap:
         pattern = read_pattern(mask_function, kv_offset + kv_length)
 
     shape = (batch_size, 1, q_length, kv_length)
-    window = _binding(pattern.window, kv_length)
-    whole = Mask(shape=shape, device=torch.device(device), causal=pattern.causal, window=window)
-    if pattern.starts is not None:
+    window = (None, None) if pattern is None else _binding(pattern.window, kv_length)
+    causal = is_for_causal_layers(hints) if pattern is None else pattern.causal
+    whole = Mask(shape=shape, device=torch.device(device), causal=causal, window=window)
+    if pattern is not None and pattern.starts is not None:
         mask = packed(whole, pattern.starts)
         if torch.compiler.is_dynamo_compiling():  # where a mask with no restarts looks the same
             mask.by_positions = None
         return mask
 
     filled = q_offset + (q_length - kv_offset)
-    on_host = not isinstance(filled, torch.Tensor)
-    if not pattern.causal and pattern.window == (None, None):
-        filled = kv_length
-    elif not (on_host and filled == kv_length) and (
-        not pattern.causal or (on_host and filled > kv_length)
-    ):
-        refuse(
-            f"the mask places its {q_length} queries elsewhere than at the last of its "
-            f"{kv_length} keys"
-        )
-    mask = _unpadded(whole, filled) if real is None else _padded(whole, real, filled)
-    if q_length > 1 and (pattern.causal or q_length == kv_length):
+    if pattern is None:
+        first = filled - q_length + kv_offset  # a copy, since q_offset advances
+
+        def shows(row: Any, query: Any, key: Any) -> Any:
+            return mask_function(row, row * 0, query + first, key + kv_offset)
+
+        fields = whole.fields() | {"real": real, "filled": _unless_full(whole, filled)}
+        mask = FunctionMask(**fields, shows=shows).prepared()
+    else:
+        mask = _padded(whole, real, filled if whole.positional else kv_length)
+    ends_in_keys = isinstance(filled, torch.Tensor) or filled <= kv_length
+    if q_length > 1 and ends_in_keys and (causal or q_length == kv_length):
         mask.by_positions = None
     return mask
-
-
-def refuse_tensor(mask: Any) -> None:
-    refuse(
-        f"attention_mask is a ready-made {type(mask).__name__} of shape {tuple(mask.shape)}",
-        "a (batch, keys) padding mask, given to the model, is accepted",
-    )
 
 
 def packed(whole: Mask, starts: Any) -> Mask:
@@ -103,76 +112,37 @@ def _binding(window: tuple[Any, Any], keys: int) -> tuple[Any, Any]:
     return left, right
 
 
-def per_row(whole: Mask, count: Any) -> Any:
-    return torch.zeros(whole.shape[0], dtype=torch.int32, device=whole.device).add_(count)
-
-
-def _span(whole: Mask, start: Any, stop: Any, filled: Any, **fields: Any) -> SpanMask:
-    mask = SpanMask(**whole.fields(), start=start, stop=stop, filled=filled, **fields)
-    queries, keys = whole.shape[2:]
-    # Flattening the keys may copy them, which is too dear for a few queries on a long cache.
-    if torch.is_grad_enabled() or (queries > 1 and (queries == keys or not whole.causal)):
-        mask.offsets = mask.make_offsets(queries)
-    return mask
-
-
-def _unpadded(whole: Mask, filled: Any) -> Mask:
+def _unless_full(whole: Mask, filled: Any) -> Any:
+    """For each row, or None."""
     if not isinstance(filled, torch.Tensor) and filled == whole.shape[3]:
-        return whole
-    filled = per_row(whole, filled)
-    return _span(whole, None, filled, filled)
+        return None
+    return torch.zeros(whole.shape[0], dtype=torch.int32, device=whole.device).add_(filled)
 
 
 def _padded(whole: Mask, real: Any, filled: Any) -> Mask:
-    """`real`, (batch, keys), is false at padding."""
+    """`real`, (batch, keys), is false at padding. `filled` is the key after the last query's."""
     queries, keys = whole.shape[2:]
-    tracing = is_tracing(real)
-    is_full = not (tracing or isinstance(filled, torch.Tensor)) and filled == keys
-    if is_full and real.all():  # the usual step of generate, which this spares a dozen launches
+    mask = SpanMask(**whole.fields(), real=real, filled=_unless_full(whole, filled))
+    known = real is not None and not is_tracing(real)
+    # The usual step of generate, which this spares a dozen launches.
+    if mask.filled is None and (real is None or (known and real.all())):
         return whole
-    slots = torch.arange(keys, device=whole.device)
-    real = real & (slots < filled)
-    sortable = queries == 1 or not whole.positional
-    if tracing and sortable:
-        return _sorted(whole, real, slots, filled)
-
-    so_far = real.cumsum(1, dtype=torch.int32)
-    row_filled = per_row(whole, filled)
-    start = torch.minimum((so_far == 0).sum(1, dtype=torch.int32), row_filled)
-    stop = start + so_far[:, -1]
-    beyond_holes = (real & (slots >= stop[:, None])).any(1)
-    if tracing:
-        message = "truetile: attention_mask has holes; only left and right padding can be traced"
-        torch._assert_async(~beyond_holes.any(), message)
-        left, right, holes = True, True, False
-    else:
-        facts = torch.stack([start > 0, stop < row_filled, beyond_holes])
-        left, right, holes = facts.any(1).tolist()
-
-    if not (left or right):
-        return _unpadded(whole, filled)
-    if sortable and (holes or (right and whole.positional)):
-        return _sorted(whole, real, slots, filled)
-    if holes:
-        hidden, inner = ~real[:, :, None, None], _unpadded(whole, filled)
-        return HoledMask(**whole.fields(), real=real, hidden=hidden, inner=inner)
-    last = None
-    if right and whole.causal and not torch.is_grad_enabled():  # generate continues from it
-        last = last_query(whole, real, filled)
-    return _span(whole, start, stop, row_filled if whole.positional else stop, real=real, last=last)
-
-
-def last_query(whole: Mask, real: Any, filled: Any) -> Mask:
-    batch, keys = real.shape
-    one = replace(Mask(**whole.fields()), shape=(batch, 1, 1, keys))
-    return _sorted(one, real, torch.arange(keys, device=whole.device), filled)
-
-
-def _sorted(whole: Mask, real: Any, slots: Any, filled: Any) -> Mask:
-    if (reach := whole.window[0]) is not None:
-        real = real & (slots >= filled - 1 - reach)
-    stop = per_row(whole, whole.shape[3])
-    unordered = replace(whole, causal=False, window=(None, None))
-    inner = _span(unordered, stop - real.sum(1, dtype=torch.int32), stop, stop)
-    order = real.byte().argsort(dim=1, stable=True)
-    return SortedMask(**whole.fields(), real=real, order=order, inner=inner)
+    is_aligned = mask.filled is None or (
+        whole.causal and (torch.is_tensor(filled) or filled < keys)
+    )
+    mask.on_cache = is_aligned and real is None
+    if known:
+        slots = torch.arange(keys, device=whole.device)
+        reached = real & (slots < filled) if is_aligned else real
+        so_far = reached.cumsum(1, dtype=torch.int32)
+        start = (so_far == 0).sum(1, dtype=torch.int32).clamp(max=filled if is_aligned else keys)
+        stop = start + so_far[:, -1]
+        beyond_holes = (reached & (slots >= stop[:, None])).any(1)
+        left, right, holes = torch.stack([start > 0, stop < filled, beyond_holes]).any(1).tolist()
+        if is_aligned and not (left or right):
+            return _padded(whole, None, filled)
+        if not holes:
+            mask.span = start, stop
+            mask.on_cache = is_aligned and not (right and whole.positional)
+    is_prompt = queries > FEW_QUERIES and (queries == keys or not whole.causal)
+    return mask.prepared() if torch.is_grad_enabled() or is_prompt or not mask.on_cache else mask

@@ -3,25 +3,24 @@
 q, k and v are (batch, tokens, heads, dim) here.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.functional import pad
+from torch.utils._pytree import tree_map
 
 import truetile as tt
 from truetile._ops.attention import Window
 from truetile.errors import Unsupported
 from truetile.integrations._patterns import refuse
 
-# The keywords of tt.attention. They hold dropout_p just if the call needs dropout or a derivative,
-# which tt.kvcache_attention lacks.
+# The keywords of tt.attention. They hold dropout_p just if the call needs dropout, a bias or a
+# derivative, which tt.kvcache_attention lacks.
 Options = dict[str, Any]
 Shape = tuple[int, int, int, int]  # (batch, 1, queries, keys)
 
 FEW_QUERIES = 16  # up to here, dense attention would leave most of a tile's rows empty
-HIDDEN_SCORE = -60000.0  # within float16
-LARGEST_DIM = 256
 _NOT_A_TENSOR = (
     'the model works on the attention mask itself, and with attn_implementation="truetile" that '
     'is no tensor; use "eager" or "sdpa" for this model'
@@ -55,6 +54,11 @@ class Mask:
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("shape", "device", "causal", "window")}
 
+    def own_keys(self) -> Any:
+        """(batch, queries): the key that each query's token made."""
+        batch, _, queries, keys = self.shape
+        return torch.arange(keys - queries, keys, device=self.device).expand(batch, -1)
+
     def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
         if q.shape[1] <= FEW_QUERIES < k.shape[1] and "dropout_p" not in options:
             return self._on_cache(q, k, v, options)
@@ -68,17 +72,11 @@ class Mask:
             k, v = (cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (k, v))
         return tt.kvcache_attention(q, k, v, causal=self.causal, window=self.window, **options)
 
-    def _on_sequences(self, q: Any, k: Any, v: Any, offsets: Any, options: Options) -> Any:
-        hints = {"max_seqlen_q": q.shape[1], "max_seqlen_k": k.shape[1]}
-        flat = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets[0], offsets[1])
-        out = tt.varlen_attention(*flat, causal=self.causal, window=self.window, **hints | options)
-        return out.unflatten(0, q.shape[:2])
-
     def to(self, device: Any = None, *_: Any, **__: Any) -> "Mask":
         """Accelerate calls this where layers are on several devices. A dtype changes nothing."""
         if not isinstance(device, torch.device | str | int) or torch.device(device) == self.device:
             return self
-        moved = {name: part.to(device) for name, part in vars(self).items() if hasattr(part, "to")}
+        moved = tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, vars(self))
         return replace(self, **moved | {"device": torch.device(device)})
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -106,78 +104,112 @@ class PackedMask(Mask):
     starts: Any = None  # (batch, tokens), where the offsets were made from these
 
     def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
-        return self._on_sequences(q, k, v, (self.query_offsets, self.key_offsets), options)
+        if "bias" in options:
+            return self._with_bias(q, k, v, options)
+        hints = {"max_seqlen_q": q.shape[1], "max_seqlen_k": k.shape[1]}
+        flat = (x.flatten(0, 1) for x in (q, k, v))
+        offsets = (self.query_offsets, self.key_offsets)
+        out = tt.varlen_attention(
+            *flat, *offsets, causal=self.causal, window=self.window, **hints | options
+        )
+        if "return_lse" in options:
+            return out[0].unflatten(0, q.shape[:2]), out[1].unflatten(1, q.shape[:2]).transpose(
+                0, 1
+            )
+        return out.unflatten(0, q.shape[:2])
+
+    def _with_bias(self, q: Any, k: Any, v: Any, options: Options) -> Any:
+        if self.starts is None:
+            refuse("cu_seq_lens_q is given, beside a position bias", "position_ids are accepted")
+        return SpanMask(**self.fields()).split(self.starts).attend(q, k, v, options)
 
 
 @dataclass(eq=False, kw_only=True)
 class SpanMask(Mask):
-    """The real keys of a row are those from `start` up to `stop`. Each tensor is (batch,)."""
+    """Some keys are padding, a static cache is not full, or the rows hold documents."""
 
-    start: Any  # None for 0
-    stop: Any
-    filled: Any  # the key after the last query's own; `stop` if the mask is not positional
-    offsets: Any = None  # made ahead where the layers will want them
-    last: Mask | None = None  # for the last query, where that may be padding
+    filled: Any = None  # (batch,), the key after the last query's own; None for the last
+    # (batch,) each: where the real keys start and stop, if they are known to be adjacent.
+    span: tuple[Any, Any] | None = None
+    on_cache: bool = False  # whether tt.kvcache_attention gives every query its keys
+    documents: tuple[Any, Any] | None = None  # (batch, queries): each one's first key, and its end
+    ready: Options | None = None  # keywords(), made ahead for all layers
 
-    def make_offsets(self, queries: int) -> Any:
-        """Three sequences a row: the real one, keys with no queries, and queries with no keys."""
-        start = torch.zeros_like(self.stop) if self.start is None else self.start
-        rows = torch.arange(len(start), device=self.device)[:, None]
-        key_span = torch.stack([start, self.stop], 1)
-        if self.positional:
-            query_span = (key_span - self.filled[:, None] + queries).clamp(min=0)
-        else:
-            query_span = torch.arange(2, device=self.device) * queries
-        query_span, key_span = query_span + rows * queries, key_span + rows * self.shape[3]
-        next_key = torch.cat([key_span[1:, :1], key_span[-1:, 1:]])
-        by_row = [torch.cat([query_span, query_span[:, 1:]], 1), torch.cat([key_span, next_key], 1)]
-        return torch.stack(by_row).flatten(1).int()
+    def own_keys(self) -> Any:
+        own = super().own_keys()
+        return own if self.filled is None else own + (self.filled[:, None] - self.shape[3])
 
-    def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
-        if self.offsets is not None and q.shape[1] == self.shape[2]:
-            out = self._on_sequences(q, k, v, self.offsets, options)
-        elif "dropout_p" in options:
-            out = self._on_sequences(q, k, v, self.make_offsets(q.shape[1]), options)
-        else:
-            # A causal mask hides right padding from every real query.
-            span = {"cache_leftpad": self.start, "cache_seqlens": self.filled}
-            out = self._on_cache(q, k, v, options | span)
-        if self.last is not None:
-            out[:, -1:] = self.last.attend(q[:, -1:], k, v, options)
-        return out
+    def split(self, restarts: Any) -> "SpanMask":
+        documents = documents_of(self, restarts)
+        return replace(self, documents=documents, on_cache=False, by_positions=False).prepared()
 
+    def prepared(self) -> "SpanMask":
+        self.ready = self._keywords()
+        return self
 
-@dataclass(eq=False, kw_only=True)
-class SortedMask(Mask):
-    """All the queries of a row see the same keys, so the hidden ones can be moved to its left."""
-
-    order: Any  # (batch, keys)
-    inner: SpanMask
+    def _keywords(self) -> Options:
+        """Memory is linear in the tokens: holes are a mask's one row, or else a bias's."""
+        if self.documents is None and self.filled is None:
+            mask = tt.Mask.from_tensor(self.real[:, None, None])
+            return {"mask": mask, "causal": self.causal, "window": self.window}
+        own, keys = self.own_keys(), self.shape[3]
+        left, right = self.window[0], 0 if self.causal else self.window[1]
+        first = torch.zeros_like(own) if left is None else own - left
+        end = torch.full_like(own, keys) if right is None else own + right + 1
+        if self.documents is not None:
+            first, end = first.maximum(self.documents[0]), end.minimum(self.documents[1])
+        if self.span is not None:
+            first, end = first.maximum(self.span[0][:, None]), end.minimum(self.span[1][:, None])
+        mask = tt.Mask.from_intervals(first[:, None, :, None], end[:, None, :, None], keys)
+        if self.real is None or self.span is not None:
+            return {"mask": mask}
+        return {"mask": mask, "bias": torch.where(self.real, 0, -torch.inf)[:, None, None].float()}
 
     def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
-        rows = torch.arange(len(k), device=self.device)[:, None]
-        return self.inner.attend(q, k[rows, self.order], v[rows, self.order], options)
-
-
-@dataclass(eq=False, kw_only=True)
-class HoledMask(Mask):
-    """Keys are hidden anywhere. They stay in place, and one more column sinks their scores."""
-
-    hidden: Any  # (batch, keys, 1, 1)
-    inner: Mask
-
-    def attend(self, q: Any, k: Any, v: Any, options: Options) -> Any:
-        dim = q.shape[3]
-        scale = dim**-0.5 if options["scale"] is None else options["scale"]
-        if options["softcap"] or dim >= LARGEST_DIM or not 1 / -HIDDEN_SCORE < scale <= 1:
-            refuse(
-                f"attention_mask has holes, and there are {q.shape[1]} queries with softcap "
-                f"{options['softcap']}, head dim {dim} and scaling {scale:g}",
-                "with holes and several queries, no softcap, a head dim below "
-                f"{LARGEST_DIM} and a scaling between 0 and 1 are accepted",
+        if self.ready is None and self.on_cache and "dropout_p" not in options:
+            start, stop = self.span or (None, self.filled)
+            return self._on_cache(
+                q, k, v, options | {"cache_leftpad": start, "cache_seqlens": stop}
             )
-        # Dims are multiples of 8, so each of eight columns takes its share.
-        column = (self.hidden * (HIDDEN_SCORE / 8)).to(k.dtype).expand(*k.shape[:3], 8)
-        q = pad(q, (0, 8), value=1 / scale)
-        k = torch.cat([k.masked_fill(self.hidden, 0), column], 3)
-        return self.inner.attend(q, k, v.masked_fill(self.hidden, 0), options | {"scale": scale})
+        return attend_with(self.ready or self._keywords(), q, k, v, options)
+
+
+@dataclass(eq=False, kw_only=True)
+class FunctionMask(SpanMask):
+    """Any other mask. `causal` then says only what kind of layer it is for."""
+
+    shows: Callable[[Any, Any, Any], Any]  # of a row, a query and a key, each counted from 0
+
+    @property
+    def positional(self) -> bool:
+        return True
+
+    def _keywords(self) -> Options:
+        def visible(row: Any, _: Any, query: Any, key: Any) -> Any:
+            shown = self.shows(row, query, key)
+            if self.real is not None:
+                shown = shown & self.real[row, key]
+            if self.documents is not None:
+                first, end = self.documents
+                shown = shown & (first[row, query] <= key) & (key < end[row, query])
+            return shown
+
+        batch, _, queries, keys = self.shape
+        return {
+            "mask": tt.Mask.from_function(visible, batch, None, queries, keys, device=self.device)
+        }
+
+
+def documents_of(mask: Mask, restarts: Any) -> tuple[Any, Any]:
+    """Cached keys count as part of the first."""
+    own, keys = mask.own_keys(), mask.shape[3]
+    first = torch.where(restarts, own, 0).cummax(1).values
+    later = torch.nn.functional.pad(torch.where(restarts, own, keys)[:, 1:], (0, 1), value=keys)
+    return first, later.flip(1).cummin(1).values.flip(1)
+
+
+def attend_with(masking: Options, q: Any, k: Any, v: Any, options: Options) -> Any:
+    keywords = options | masking
+    if "bias" in options and "bias" in masking:
+        keywords["bias"] = options["bias"] + masking["bias"]
+    return tt.attention(q, k, v, **keywords)

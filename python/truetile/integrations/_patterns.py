@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
@@ -15,7 +16,6 @@ from truetile._ops.attention import Window
 from truetile.errors import Unsupported
 
 MaskFunction = Callable[..., Any]
-ACCEPTED = "causal and bidirectional masks, sliding windows, padding and packed rows are accepted"
 
 
 @dataclass
@@ -27,12 +27,12 @@ class Pattern:
     starts: Any = None  # (batch, tokens), true where a sequence of a packed row starts
 
 
-def refuse(what: str, accepted: str = ACCEPTED) -> NoReturn:
+def refuse(what: str, accepted: str) -> NoReturn:
     raise Unsupported(f'{what}; {accepted}. Use attn_implementation="eager" for this')
 
 
-def read_pattern(function: MaskFunction, key_stop: int) -> Pattern:
-    """`key_stop` is the position after the last key."""
+def read_pattern(function: MaskFunction, key_stop: int) -> Pattern | None:
+    """None if the function shows more. `key_stop` is the position after the last key."""
     pattern = Pattern()
     pending = [function]
     while pending:
@@ -54,17 +54,15 @@ def read_pattern(function: MaskFunction, key_stop: int) -> Pattern:
             case "remap_positions_for_packed_sequence":  # distances inside a sequence stay
                 pending.append(_captured(part, "mask_function"))
             case "chunked_overlay":
-                if key_stop > (size := _captured(part, "chunk_size")):
-                    refuse(
-                        f"the mask is chunked attention, with {key_stop} keys in chunks of {size}"
-                    )
+                if key_stop > _captured(part, "chunk_size"):
+                    return None
             case "or_masks":
                 base, *overlays = _captured(part, "mask_functions")
                 if not all(map(_shows_nothing, overlays)):
-                    refuse("the mask has an overlay that lets image or prefix tokens see ahead")
+                    return None
                 pending.append(base)
-            case name:
-                refuse(f"the mask is made by {name}")
+            case _:
+                return None
     return pattern
 
 
@@ -85,12 +83,37 @@ def _shows_nothing(overlay: MaskFunction) -> bool:
     return not is_tracing(blocks) and bool((blocks < 0).all())
 
 
+def is_for_causal_layers(hints: dict[str, Any]) -> bool:
+    return "allow_is_bidirectional_skip" not in hints
+
+
+class _Unions(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is torch.Tensor.new_zeros:  # with which or_masks starts
+            self.found = True
+        return function(*arguments, **(keywords or {}))
+
+
+def _has_overlay(function: MaskFunction, row: Any, query: Any, key: Any) -> bool:
+    if not hasattr(masking_utils, "blockwise_overlay"):
+        return False
+    unions = _Unions()
+    with unions:
+        function(row, row, query, key)
+    return unions.found
+
+
 def infer_pattern(
     function: MaskFunction,
     hints: dict[str, Any],
     positions: tuple[Any, Any, Any],
+    key_stop: int,
     real: Any,
-) -> Pattern:
+) -> Pattern | None:
     """For torch.compile, which cannot open a closure: guess, and check the guess on the device.
 
     `hints` are the keywords meant for SDPA's mask. `positions` lists the rows, queries and keys.
@@ -101,8 +124,13 @@ def infer_pattern(
     if function is masking_utils.bidirectional_mask_function:
         return Pattern()
     rows, queries, keys = positions
-    causal, local_size = "allow_is_bidirectional_skip" not in hints, hints.get("local_size")
+    causal, local_size = is_for_causal_layers(hints), hints.get("local_size")
     plain = hints.get("allow_is_causal_skip") or hints.get("allow_is_bidirectional_skip")
+    chunk = getattr(hints.get("config"), "attention_chunk_size", None)
+    if (chunk is not None and local_size == chunk and key_stop > chunk) or (
+        not plain and _has_overlay(function, rows[:1], queries[:1], keys[:1])
+    ):
+        return None
     pattern = Pattern(causal)
     behind = queries[:, None] - keys
     guess = behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool)
@@ -119,6 +147,7 @@ def infer_pattern(
     wrong = guess ^ function(rows[:, None, None], 0, queries[None, :, None], keys[None, None])
     wrong = wrong if real is None else wrong & real[:, None]
     torch._assert_async(
-        ~wrong.any(), f"truetile: the mask is chunked or has an overlay; {ACCEPTED}"
+        ~wrong.any(),
+        "truetile: the model's own mask function can be read only outside torch.compile",
     )
     return pattern

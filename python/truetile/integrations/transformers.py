@@ -6,14 +6,15 @@ import torch
 import transformers
 from torch.compiler import is_compiling
 
+import truetile as tt
 from truetile.integrations import quantizer  # noqa: F401  (which registers itself too)
 from truetile.integrations._documents import (
     require_one_cached_document,
     split_at_offsets,
     split_at_restarts,
 )
-from truetile.integrations._make_mask import make_mask, refuse_tensor
-from truetile.integrations._masks import Mask, Options, PackedMask, Shape
+from truetile.integrations._make_mask import make_mask
+from truetile.integrations._masks import Mask, Options, PackedMask, Shape, attend_with
 from truetile.integrations._models import (
     NAME,
     POSITIONS,
@@ -28,11 +29,9 @@ from truetile.integrations._patterns import refuse
 
 # Keywords that change the result. Models also pass down many that do not concern attention.
 _REFUSED = {
-    "position_bias": "a bias on the scores",
     "head_mask": "a mask on the weights",
     "indices": "a sparse selection of keys",
     "block_indices": "a sparse selection of keys",
-    "sinks": "sinks of a model's own kind",
     "output_attentions": "the weights, which are never formed",
 }
 # A cache does not say where its documents start. Positions show that it has several, but may lag
@@ -63,14 +62,37 @@ def attention_forward(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     q, k, v = in_one_dtype(module, q, k, v)
     options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    if dropout or torch.is_grad_enabled():
+    if (bias := kwargs.get("position_bias")) is not None:
+        options["bias"] = bias
+    if dropout or bias is not None or torch.is_grad_enabled():
         options["dropout_p"] = dropout
         options["deterministic"] = (
             bool(kwargs.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
         )
 
-    batch, _, queries, _ = query.shape
-    shape = (batch, 1, queries, key.shape[2])
+    if (sinks := kwargs.get("sinks")) is None:
+        return _attend(module, q, k, v, attention_mask, options, kwargs), None
+    # A sink for each query is one more part of its keys, whose values are 0.
+    out, lse = _attend(module, q, k, v, attention_mask, options | {"return_lse": True}, kwargs)
+    if sinks.shape != (*lse.shape, 1):
+        refuse(f"sinks has shape {tuple(sinks.shape)}", "(batch, heads, queries, 1) is accepted")
+    return tt.merge_attention([out, torch.zeros_like(out)], [lse, sinks[..., 0].float()])[0], None
+
+
+def _attend(
+    module: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    attention_mask: Any,
+    options: Options,
+    kwargs: dict[str, Any],
+) -> Any:
+    if isinstance(attention_mask, torch.Tensor):  # which says all, as it does to eager attention
+        name = "mask" if attention_mask.dtype == torch.bool else "bias"
+        return attend_with({name: attention_mask[..., : k.shape[1]]}, q, k, v, options)
+
+    shape = (q.shape[0], 1, q.shape[1], k.shape[1])
     if attention_mask is None:
         mask = _mask_from_keywords(module, shape, q.device, kwargs)
     else:
@@ -87,7 +109,7 @@ def attention_forward(
             mask = _split_at_offsets(module, mask, kwargs, options)
     elif kwargs.get("position_ids") is not None and mask.shape[2:] == shape[2:]:
         mask = _split_at_positions(module, mask, kwargs)
-    return mask.attend(q, k, v, options), None
+    return mask.attend(q, k, v, options)
 
 
 def _mask_from_keywords(module: Any, shape: Shape, device: Any, kwargs: dict[str, Any]) -> Mask:
@@ -104,7 +126,7 @@ def _mask_from_keywords(module: Any, shape: Shape, device: Any, kwargs: dict[str
 
 def _checked(mask: Any, found: Shape) -> Mask:
     if not isinstance(mask, Mask):
-        refuse_tensor(mask)
+        refuse(f"attention_mask has type {type(mask).__name__}", "a tensor is accepted")
     if mask.shape != found:
         # Cross-attention masks are often made for one query, and left to broadcast.
         same_keys = (mask.shape[0], mask.shape[3]) == (found[0], found[3])

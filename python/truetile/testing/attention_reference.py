@@ -190,6 +190,10 @@ class Problem:
             gradients["dlse"] = machine.randn(shape, "float32", seed=4)
         return gradients
 
+    def shown(self, part: "Part", mask: Any) -> Any:
+        """The scores of a part that the call's mask leaves."""
+        return part.pairs(mask)
+
     def _mask_and_scores(self, machine: Machine) -> dict[str, Any]:
         sinks = np.linspace(1, 5, self.heads, dtype=np.float32)
         slopes = np.geomspace(2**-4, 2**-8, self.heads, dtype=np.float32)
@@ -399,7 +403,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     q, k, v = (rounded(part.matrices(name, inputs[name])) for name in "qkv")
     visible, apart = _mask(part, q)
     if "mask" in inputs:
-        visible = visible & part.pairs(inputs["mask"])
+        visible = visible & case.shown(part, inputs["mask"])
     places = {
         name: part.pairs(_places_in(name, inputs[name], case)) for name in BIASES if name in inputs
     }

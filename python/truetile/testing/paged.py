@@ -14,9 +14,18 @@ from numpy.typing import NDArray
 
 import truetile as tt
 from truetile.testing.accuracy import Outcome, describe, require_right
-from truetile.testing.arrays import FP8, as_bytes, as_torch, beside, cast, contiguous, library_of
+from truetile.testing.arrays import (
+    FP8,
+    arange,
+    as_bytes,
+    as_torch,
+    beside,
+    cast,
+    contiguous,
+    library_of,
+)
 from truetile.testing.attention import PEERS, Case, flash_options
-from truetile.testing.attention_reference import Expectation, Problem, sample, spread, whole
+from truetile.testing.attention_reference import Expectation, Part, Problem, sample, spread, whole
 from truetile.testing.machine import Machine
 from truetile.testing.timing import Bench, Cost, Result, require_agreement, try_peer
 
@@ -93,6 +102,7 @@ class PagedCase(Case):
     fp8_scales: ScaleKind | None = None  # with these, the cache is e4m3
     num_splits: int | None = None
     index_dtype: str = "int32"
+    masked: bool = False  # at random, among each request's new tokens
     operation = "paged_attention"
     caches: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")  # the names of those arguments
 
@@ -122,6 +132,7 @@ class PagedCase(Case):
             f"fp8({self.fp8_scales})" if self.fp8_scales else "",
             f"splits({self.num_splits})" if self.num_splits else "",
             "" if self.index_dtype == "int32" else self.index_dtype,
+            "masked" if self.masked else "",
         )
 
     def cost(self) -> Cost:
@@ -143,7 +154,11 @@ class PagedCase(Case):
         )
         requests = len(self.requests)
         rows = (self.queries,) if self.ragged else (requests, self.queries // requests)
-        return {
+        mask = {}
+        if self.masked:
+            shape = (self.queries, max(queries for queries, _ in self.requests))
+            mask["mask"] = machine.place(np.random.default_rng(0).random(shape) < 0.5)
+        return mask | {
             "q": machine.randn((*rows, self.heads, self.head_dim), self.dtype, seed=0),
             "k_cache": k_cache,
             "v_cache": v_cache,
@@ -153,6 +168,13 @@ class PagedCase(Case):
             **scales,
             **self._mask_and_scores(machine),
         }
+
+    def shown(self, part: Part, mask: Any) -> Any:
+        if part.unused:
+            return True
+        token = arange(len(part.keys), mask) + len(part.queries) - len(part.keys)
+        rows = mask[part.queries.start : part.queries.stop][part.rows]
+        return rows[:, token.clip(min=0)] | (token < 0)
 
     def unpaged(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments with the packed q, k and v that they stand for."""
@@ -351,6 +373,8 @@ def _option_cases() -> Iterator[PagedCase]:
     yield replace(_MIXED, window=(0, None))
     yield replace(_MIXED, softcap=3.0, sinks=True)
     yield replace(_MIXED, causal=False, window=(200, None), alibi=True)
+    for case in (_MIXED, _SPECULATIVE):
+        yield replace(case, causal=False, masked=True)
     for scale in (0.0, -0.2):
         yield replace(_MIXED, scale=scale)
     for heads, kv_heads in HEAD_RATIOS:

@@ -7,6 +7,7 @@
 
 namespace truetile::ops {
 
+inline constexpr std::array kBoolean = {DType::boolean};
 inline constexpr std::array kInt32 = {DType::int32};
 
 // The back ends take the results' addresses from `params()`, since validate() comes before those.
@@ -27,7 +28,6 @@ struct PackMask : MaskStep<PackMask> {
   Result elements = {{.name = "elements", .role = Role::result}};
 
   void fields(auto&& visit) {
-    static constexpr std::array kBoolean = {DType::boolean};
     visit(visible, {"visible", kBoolean});
     visit(elements);
   }

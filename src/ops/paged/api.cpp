@@ -79,6 +79,21 @@ AppendedRows appended_rows(Argument rows, int64_t tokens, const char* axes, Argu
   return {Batching{.packed = true}.batched(rows.view), cache_in_place(cache), scale};
 }
 
+kernels::NewTokenMask new_token_mask(Argument mask, const PagedProblem& problem, Argument q) {
+  constexpr const char* kAxes = "(total_queries, most_new_tokens)";
+  const AttentionShape& shape = problem.attention.shape;
+  const TensorView& view = mask.view;
+  require_tensor(mask, 2, kAxes);
+  const int64_t least = problem.query_offsets ? std::min<int64_t>(shape.queries, 1) : shape.queries;
+  require_shape(mask, {shape.batch * shape.queries, std::max(view.shape[1], least)}, kAxes);
+  require_dtype(mask, DType::boolean);
+  require_same_device(mask, q);
+  return {static_cast<const kernels::u8*>(view.data),
+          {problem.query_offsets ? 0 : shape.queries * view.strides[0], view.strides[0]},
+          view.strides[1],
+          static_cast<int>(std::min(view.shape[1], kMostRows))};
+}
+
 }  // namespace
 
 void require_cache(Argument cache, Argument first) {
@@ -236,6 +251,10 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
       fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
            " is accepted, which is what a row of page_table has room for");
     }
+    if (problem.mask.data != nullptr && queries > problem.mask.columns) {
+      fail("mask has ", problem.mask.columns, " columns, and request ", request, " has ", queries,
+           " queries; a column for each new token is accepted");
+    }
     const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length),
                                         problem.attention.reach);
     require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
@@ -269,6 +288,10 @@ PagedProblem PagedAttention::validate() {
                                                 &inputs.page_table, options);
   problem.table =
       page_table(inputs.page_table, inputs.kv_lens, problem.requests, inputs.cache.k, q);
+  if (inputs.mask) {
+    problem.mask = new_token_mask({"mask", *inputs.mask}, problem, q);
+    problem.attention.reach = reach_of(false, options.attention.window);
+  }
   results.expect(problem.attention.shape, batching(), q);
   return problem;
 }
@@ -291,6 +314,7 @@ std::string PagedAttention::describe(const PagedProblem& problem) {
   if (right < kUnbounded) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < kUnbounded) description += text(", left bound ", left);
   description += describe_scores(attention);
+  if (problem.mask.data != nullptr) description += ", mask";
   if (problem.num_splits > 0) description += text(", ", problem.num_splits, " splits");
   return description;
 }
@@ -337,7 +361,8 @@ namespace truetile {
 
 void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
                      const PagedOptions& options, const Execution& execution) {
-  dispatch::run(ops::PagedAttention{inputs, options, ops::ForwardResults::of(outputs)}, execution);
+  dispatch::run(ops::PagedAttention{inputs, options, ops::ForwardResults::of(outputs), true},
+                execution);
 }
 
 AttentionShape paged_attention_shape(const PagedInputs& inputs, const PagedOptions& options) {

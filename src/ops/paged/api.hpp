@@ -65,6 +65,7 @@ struct PagedAttention {
   PagedInputs inputs;
   PagedOptions options;
   ForwardResults results = {};
+  bool masked = false;  // as in AttentionArguments
 
   void fields(auto&& visit) {
     visit(inputs.q, {"q"});
@@ -74,6 +75,7 @@ struct PagedAttention {
     visit(inputs.page_table, {"page_table", kIndices});
     visit(inputs.kv_lens, {"kv_lens", kIndices});
     visit(inputs.cu_seqlens_q, {"cu_seqlens_q", kIndices});
+    if (masked) visit(inputs.mask, {"mask", kBoolean});
     score_fields(visit, options.attention);
     visit(options.num_splits, {"num_splits"});
     visit(results.out);
@@ -91,6 +93,11 @@ struct PagedAttention {
   void gpu(const PagedProblem& problem, gpu::Launches& launches) const {
     gpu::paged_attention(problem, results.batched(batching()), launches);
   }
+};
+
+struct MaskedPagedAttention : PagedAttention {
+  static constexpr const char* kName = "masked_paged_attention";
+  MaskedPagedAttention() { masked = true; }
 };
 
 struct AppendKv {

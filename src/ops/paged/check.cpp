@@ -28,6 +28,8 @@ class PagedCheck {
     offsets_ = check_.add(each.offsets);
     lengths_ = check_.add(each.lengths);
     per_head_ = check_.add_ramp(heads, 0.03F);
+    mask_ = check_.add_bytes(DType::boolean, {first_axis, queries, each.masked ? queries : 0});
+    for (char& flag : std::span(mask_.data(check_.base()), mask_.view.size())) flag &= 2;
     out_ = check_.add(variant.dtype, {first_axis, queries, heads, v_.view.shape[3]});
     lse_ = check_.add(DType::float32, {first_axis, heads, queries});
   }
@@ -105,6 +107,13 @@ class PagedCheck {
         .num_splits = case_.num_splits};
     if (latent_) problem.v_scale = problem.k_scale;
     if (!case_.offsets.empty()) problem.query_offsets = {offsets_.data(base)};
+    if (case_.masked && variant_.modifies_scores) {
+      const auto& strides = mask_.view.strides;
+      problem.mask = {mask_.data<kernels::u8>(base),
+                      {case_.offsets.empty() ? strides[0] : 0, strides[1]},
+                      1,
+                      static_cast<int>(q[1])};
+    }
     return problem;
   }
 
@@ -114,7 +123,7 @@ class PagedCheck {
   int64_t kv_heads_;
   CheckCase check_;
   int table_width_ = 0;
-  CheckCase::Tensor q_, k_, v_, ids_, offsets_, lengths_, per_head_, out_, lse_;
+  CheckCase::Tensor q_, k_, v_, ids_, offsets_, lengths_, per_head_, mask_, out_, lse_;
 };
 
 }  // namespace
@@ -130,7 +139,8 @@ std::string check_paged(const Placement& place, const PagedVariant& variant,
   const std::vector<PagedCase> cases = {
       // A chunked prefill, a speculative step, decodes, and requests without queries or keys.
       {{1, 92, 96, 96, 97, 98, 99}, {301, 77, 5, 0, 1, 650}, 3, 16, 0, {.right = 0}, 0},
-      {{0, 50, 51}, {333, 290}, 5, 3, 16, {.left = 150, .right = 2}, 0},
+      {{0, 50, 51}, {333, 290}, 5, 3, 16, {.left = 150, .right = 2}, 0, 2, 1, 4, true},
+      {{}, {260, 9}, 2, 16, 0, {}, 0, 7, 1, 4, true},
       {{}, {700, 130, 1}, 4, 256, 16, {.left = 500, .right = 0}, 3},
       // Stream-K: many splits of one request, and uneven ones.
       {{}, {1500}, 1, 24, 0, {}, 0, 2, 1, 72},

@@ -317,7 +317,8 @@ kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOu
           side_of(problem.v, problem.v_scale),
           q,
           static_cast<int>(problem.attention.shape.head_dim),
-          score_params(problem.attention, biased)};
+          score_params(problem.attention, biased),
+          problem.mask};
 }
 
 void merge_splits(const kernels::PagedResults& results, const PagedDivision& division,

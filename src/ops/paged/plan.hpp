@@ -54,6 +54,12 @@ struct PagedVariant {
   bool modifies_scores;  // with softcap and ALiBi
 };
 
+// Whether the kernel must take the ALiBi step, in which the mask is applied too.
+inline bool modifies_scores(const PagedProblem& problem) {
+  return problem.mask.data != nullptr ||
+         modifies_scores(problem.attention, problem.k_scale.constant);
+}
+
 class PagedKernel : public Kernel {
  public:
   using Kernel::Kernel;
@@ -142,6 +148,7 @@ struct PagedCase {
   int queries = 2;
   float sharpness = 1;  // a factor of the scale
   int sms = 4;          // so few that each takes several work tiles
+  bool masked = false;  // where the kernel modifies scores
 };
 
 // The last argument is the number of SMs to plan for.

@@ -27,6 +27,7 @@ struct PagedProblem {
   kernels::CacheFactor k_scale = {};
   kernels::CacheFactor v_scale = {};
   int num_splits = 0;  // up to kMostSplits; 0 leaves it to the back end
+  kernels::NewTokenMask mask = {};
 
   // The rest is for the GPU's planner.
   int split_keys = 0;                                   // the fewest in a fixed split

@@ -76,7 +76,7 @@ class PortablePaged : public PagedKernel {
 
   void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
               const PagedDivision& division, Launches& launches) const final {
-    const bool biased = modifies_scores(problem.attention, problem.k_scale.constant);
+    const bool biased = modifies_scores(problem);
     launch_and_merge(*this, paged_params(problem, outputs, division, 1, biased, launches), division,
                      launches);
   }

@@ -112,7 +112,7 @@ const Paged& paged(const PagedTile& tile, bool fp8, Element element, bool modifi
 
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   const AttentionProblem& attention = problem.attention;
-  const bool modifies = modifies_scores(attention, problem.k_scale.constant);
+  const bool modifies = modifies_scores(problem);
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
   std::string_view reason = "the smallest tile that holds these dims";
   for (const PagedTile& tile : kPagedTiles) {
