@@ -451,6 +451,10 @@ struct PagedConfig {
 
   constexpr PagedTile tile() const { return {forward.cta_queries(), forward.block_keys}; }
   constexpr bool fp8() const { return fp8_stages > 0; }
+  // The widest FP8 tile has no registers left for a NewTokenMask.
+  constexpr bool takes_mask() const {
+    return forward.alibi && !(fp8() && forward.block_keys == 128 && forward.value_dim == 128);
+  }
   constexpr Element mma_element() const { return fp8() ? Element::float16 : forward.element; }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
   // Copying rows of three panels takes more, and consumers with narrow values can spare it.

@@ -169,10 +169,9 @@ class PagedConsumer {
                         params_.schedule.heads.group.value);
     const auto modifier = score_modifier_of(params_.scores, key_scale, work, rows_of(work));
     const auto modify = [&](Accumulator<kKeys>& scores, int key) {
-      if constexpr (kConfig.alibi) {
-        modifier.apply(scores, key);
+      if constexpr (kConfig.alibi) modifier.apply(scores, key);
+      if constexpr (kPaged.takes_mask())
         mask_new_tokens(scores, params_, work, warp_row(work), key);
-      }
       mask.apply(scores, key, -ptx::infinity());
     };
     mainloop_.attend(

@@ -49,6 +49,22 @@ bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
   return check_backward(on_host, kVariant, {}, backend).empty();
 }
 
+TEST(BackwardSelfCheck, NoticesAMaskOrABiasThatIsLeftOut) {
+  AttentionVariant variant = kVariant;
+  variant.masked = variant.takes_biases = true;
+  const auto passes_with = [&](auto sabotage) {
+    return check_backward(on_host, variant, {.biases = true},
+                          [&](AttentionProblem problem, const AttentionBackward& tensors) {
+                            sabotage(problem.masking.value());
+                            cpu::attention_backward(problem, tensors);
+                          })
+        .empty();
+  };
+  EXPECT_TRUE(passes_with([](auto&) {}));
+  EXPECT_FALSE(passes_with([](auto& masking) { masking.query_runs = {}; }));
+  EXPECT_FALSE(passes_with([](auto& masking) { masking.biases[1] = {}; }));
+}
+
 TEST(BackwardSelfCheck, PassesARightKernel) {
   EXPECT_TRUE(passes_backward([](auto&, auto&) {}));
 }

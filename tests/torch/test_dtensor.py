@@ -74,6 +74,22 @@ def test_results_and_gradients_are_those_of_the_whole(ranks, placements):
     ranks.run(check_placements, placements)
 
 
+def check_masks_and_biases():
+    problem = dense_problem("cpu", 8, 8, batch=4, heads=(8, 4), **SMALL) | {
+        "mask": torch.rand(4, 1, 8, 8) < 0.7,
+        "bias": torch.randn(8, 8, 8),
+        "relative_bias": torch.randn(8, 15),
+    }
+    found = differentiate(on_shards((BATCH, HEADS)), **problem)
+    torch.testing.assert_close(found, differentiate(**problem), rtol=1e-5, atol=1e-4)
+    with pytest.raises(tt.InvalidArgument, match=r"^bias has shape"):
+        differentiate(on_shards((HEADS,)), **problem | {"bias": torch.randn(4, 8, 8)})
+
+
+def test_masks_and_biases_follow_the_shards(ranks):
+    ranks.run(check_masks_and_biases)
+
+
 @pytest.mark.parametrize("placement", [BATCH, HEADS], ids=str)
 @pytest.mark.parametrize(("batch", "heads"), [(3, (8, 4)), (4, (4, 2)), (3, (6, 3)), (1, (4, 1))])
 def test_sizes_need_not_divide(ranks, placement, batch, heads):

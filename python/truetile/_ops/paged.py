@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
     class PagedOptions(ForwardOptions[Array], total=False):
         cu_seqlens_q: Any
-        mask: Any
         k_scale: Any
         v_scale: Any
         num_splits: int | None
@@ -27,6 +26,7 @@ def paged_attention(
     page_table: Any,
     kv_lens: Any,
     *,
+    mask: Any = ...,
     return_lse: Literal[False] = ...,
     **options: Unpack[PagedOptions[Array]],
 ) -> Array: ...
@@ -38,6 +38,7 @@ def paged_attention(
     page_table: Any,
     kv_lens: Any,
     *,
+    mask: Any = ...,
     return_lse: Literal[True],
     **options: Unpack[PagedOptions[Array]],
 ) -> tuple[Array, Array]: ...

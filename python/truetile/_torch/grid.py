@@ -11,7 +11,7 @@ from truetile.errors import InvalidArgument
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
 
 
-class _IndexByTensor(TorchFunctionMode):
+class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
     """torch would read the number in an index of one element, which vmap forbids."""
 
     def __torch_function__(

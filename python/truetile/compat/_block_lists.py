@@ -100,7 +100,7 @@ def _listed(counts: Any, indices: Any, columns: int) -> Any:
     return used.new_zeros(*counts.shape, columns + 1).scatter(3, places.long(), True)
 
 
-class _Sources(TorchDispatchMode):
+class _Sources(TorchDispatchMode):  # type: ignore[misc]
     """All that decides a function's results: the ops that it runs, and what it gives them."""
 
     def __init__(self, tensors: list[Tensor]) -> None:

@@ -107,7 +107,7 @@ class PackedMask(Mask):
         if "bias" in options:
             return self._with_bias(q, k, v, options)
         hints = {"max_seqlen_q": q.shape[1], "max_seqlen_k": k.shape[1]}
-        flat = (x.flatten(0, 1) for x in (q, k, v))
+        flat = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
         offsets = (self.query_offsets, self.key_offsets)
         out = tt.varlen_attention(
             *flat, *offsets, causal=self.causal, window=self.window, **hints | options

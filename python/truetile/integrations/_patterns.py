@@ -87,7 +87,7 @@ def is_for_causal_layers(hints: dict[str, Any]) -> bool:
     return "allow_is_bidirectional_skip" not in hints
 
 
-class _Unions(TorchFunctionMode):
+class _Unions(TorchFunctionMode):  # type: ignore[misc]
     found = False
 
     def __torch_function__(

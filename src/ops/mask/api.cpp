@@ -226,6 +226,15 @@ std::size_t mask_bytes(const MaskSource& source) {
 Mask make_mask(const MaskSource& source, void* memory, const Execution& execution) {
   return ops::with_steps(source, memory, [&](auto& pack, ops::IndexMask& index, int64_t bytes) {
     if (memory == nullptr && bytes > 0) fail("memory is null; ", bytes, " bytes are accepted");
+    // All at once, since the second step could otherwise overwrite the source, or be refused late.
+    const TensorView all =
+        TensorView::contiguous(memory, DType::uint8, {bytes}, index.elements.device);
+    pack.fields(dispatch::Overloaded{
+        [&](const TensorView& input, const ops::Field& field) {
+          ops::require_own_memory(std::array{ops::Argument{"memory", all}},
+                                  std::array{ops::Argument{field.name, input}});
+        },
+        [](const std::optional<int64_t>&, const ops::Field&) {}, [](const ops::Result&) {}});
     dispatch::run(pack, execution);
     dispatch::run(index, execution);
     return Mask{index.elements, index.key_runs.argument().view, index.query_runs.argument().view,

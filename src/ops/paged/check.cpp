@@ -107,7 +107,7 @@ class PagedCheck {
         .num_splits = case_.num_splits};
     if (latent_) problem.v_scale = problem.k_scale;
     if (!case_.offsets.empty()) problem.query_offsets = {offsets_.data(base)};
-    if (case_.masked && variant_.modifies_scores) {
+    if (case_.masked && variant_.takes_mask) {
       const auto& strides = mask_.view.strides;
       problem.mask = {mask_.data<kernels::u8>(base),
                       {case_.offsets.empty() ? strides[0] : 0, strides[1]},

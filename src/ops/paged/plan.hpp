@@ -52,6 +52,7 @@ struct PagedVariant {
   int head_dim;
   int value_dim;
   bool modifies_scores;  // with softcap and ALiBi
+  bool takes_mask = false;
 };
 
 // Whether the kernel must take the ALiBi step, in which the mask is applied too.
@@ -148,7 +149,7 @@ struct PagedCase {
   int queries = 2;
   float sharpness = 1;  // a factor of the scale
   int sms = 4;          // so few that each takes several work tiles
-  bool masked = false;  // where the kernel modifies scores
+  bool masked = false;  // where the kernel takes a mask
 };
 
 // The last argument is the number of SMs to plan for.

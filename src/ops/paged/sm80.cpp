@@ -84,7 +84,7 @@ class PortablePaged : public PagedKernel {
   std::string check(Launches& launches, const Kernel* /*beside*/) const final {
     return first_fault(std::array{false, true}, [&](bool modifies_scores) {
       PagedVariant variant = variant_;
-      variant.modifies_scores = modifies_scores;
+      variant.modifies_scores = variant.takes_mask = modifies_scores;
       return check_as(variant, launches);
     });
   }

@@ -92,9 +92,9 @@ class Paged final : public PagedKernel {
 
   std::string check(Launches& launches, const Kernel* /*beside*/) const override {
     const auto& tile = config.forward;
-    return check_as(
-        {dtype_of(tile.element), config.fp8(), tile.head_dim, tile.value_dim, tile.alibi},
-        launches);
+    return check_as({dtype_of(tile.element), config.fp8(), tile.head_dim, tile.value_dim,
+                     tile.alibi, config.takes_mask()},
+                    launches);
   }
 
   const PagedConfig config;
@@ -119,7 +119,10 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
     const auto& dims = tile.wide_cache.forward;
     if (dims.head_dim < attention.shape.head_dim || dims.value_dim < attention.shape.value_dim)
       continue;
-    ranking.add(paged(tile, fp8, element_of(attention.dtype), modifies), reason);
+    const Paged& kernel = paged(tile, fp8, element_of(attention.dtype), modifies);
+    ranking.add(
+        kernel, reason,
+        problem.mask.data != nullptr && !kernel.config.takes_mask() ? "it takes no mask" : "");
     reason = "a tile for larger dims";
   }
 }
