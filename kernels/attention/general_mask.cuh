@@ -8,6 +8,15 @@
 
 namespace truetile::kernels {
 
+// A block in one word, as a producer tells its consumers of it.
+struct MaskBlock {
+  int word;
+
+  TT_DEVICE int column() const { return word & ~1; }
+  TT_DEVICE bool partial() const { return word & 1; }
+  TT_DEVICE MaskBlock uniform() const { return {ptx::uniform(word)}; }
+};
+
 // The blocks of columns that both the band and the mask leave, from the last down.
 template <int kColumns>
 struct MaskBlocks {
@@ -17,37 +26,45 @@ struct MaskBlocks {
   struct Cursor {
     int run;
     int run_begin;
-    int column;
-    bool partial;
+    MaskBlock block;
   };
 
   Runs runs;
   Range columns;
-  int end_run;
   int steps;
+  Cursor top;  // these two are of the first block on the walk, and the last
+  int bottom;
 
   static TT_DEVICE MaskBlocks of(const Strided<const int>& table, int batch, int head, int row,
                                  Range seen) {
     if (seen.empty()) return {};
     MaskBlocks blocks = {Runs::of(table, batch, head, row), {seen.begin & -kColumns, seen.end}};
-    for (; blocks.runs.first_column(blocks.end_run) < seen.end; ++blocks.end_run)
-      blocks.steps +=
-          ceil_div(blocks.runs.visited(blocks.end_run, blocks.columns).size(), kColumns);
+#pragma unroll 1
+    for (int run = 0; blocks.runs.first_column(run) < seen.end; ++run) {
+      const Range visited = blocks.runs.visited(run, blocks.columns);
+      if (visited.empty()) continue;
+      if (blocks.steps == 0) blocks.bottom = visited.begin;
+      blocks.steps += ceil_div<u32>(visited.size(), kColumns);
+      blocks.top = blocks.top_of(run, visited);
+    }
     return blocks;
   }
 
-  // Before the first block.
-  TT_DEVICE Cursor start() const { return {end_run}; }
-
   // There must be another block.
   TT_DEVICE void advance(Cursor& cursor) const {
-    cursor.column -= kColumns;
-    if (cursor.column >= cursor.run_begin) return;
+    cursor.block.word -= kColumns;
+    if (cursor.block.word >= cursor.run_begin) return;
     Range visited;
+#pragma unroll 1
     while (visited.empty()) visited = runs.visited(--cursor.run, columns);
-    cursor.run_begin = visited.begin;
-    cursor.column = (visited.end - 1) & -kColumns;
-    cursor.partial = runs.cover(cursor.run) == Cover::partial;
+    cursor = top_of(cursor.run, visited);
+  }
+
+ private:
+  TT_DEVICE Cursor top_of(int run, Range visited) const {
+    return {run,
+            visited.begin,
+            {((visited.end - 1) & -kColumns) | (runs.cover(run) == Cover::partial)}};
   }
 };
 
@@ -56,20 +73,19 @@ template <int kColumns>
 class MaskWalk {
  public:
   explicit TT_DEVICE MaskWalk(const MaskBlocks<kColumns>& blocks)
-      : blocks_(blocks), next_(blocks.start()), left_(blocks.steps + 1) {
-    if (has_next()) blocks_.advance(next_);
+      : blocks_(blocks), next_(blocks.top), left_(blocks.steps + 1) {
     advance();
   }
 
   TT_DEVICE bool exists() const { return left_ > 0; }
-  TT_DEVICE int column() const { return column_; }
-  TT_DEVICE bool partial() const { return partial_; }
+  TT_DEVICE int column() const { return block_.column(); }
+  TT_DEVICE bool partial() const { return block_.partial(); }
   TT_DEVICE bool has_next() const { return left_ > 1; }
-  TT_DEVICE int next_column() const { return next_.column; }
+  TT_DEVICE MaskBlock next() const { return next_.block; }
+  TT_DEVICE int next_column() const { return next().column(); }
 
   TT_DEVICE void advance() {
-    column_ = next_.column;
-    partial_ = next_.partial;
+    block_ = next_.block;
     --left_;
     if (has_next()) blocks_.advance(next_);
   }
@@ -78,8 +94,7 @@ class MaskWalk {
   const MaskBlocks<kColumns>& blocks_;
   typename MaskBlocks<kColumns>::Cursor next_;
   int left_;
-  int column_;
-  bool partial_;
+  MaskBlock block_;
 };
 
 // The same where there is only a band, from its first block up.
@@ -143,45 +158,74 @@ class MaskedScores {
     for (int row = 0; row < kThreadRows; ++row) visible.bits[row][0] &= bits[row];
   }
 
+  // The mask alone, for a caller that reads it while the scores are being computed.
+  template <int kColumns>
+  TT_DEVICE Visible<kColumns> visible_in(int first_column, bool partial) const {
+    Visible<kColumns> visible = {{{~0U}, {~0U}}};
+    if (partial) restrict(visible, first_column);
+    return visible;
+  }
+
+  // For a backward pass, after modify_scores(), which makes logits only if there are slopes.
+  template <int kColumns>
+  TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column,
+                            const ScoreParams& params) const {
+    if (params.biased && params.slopes.data == nullptr)
+      scores.scale_rows({params.before_bias, params.before_bias});
+    add_biases(scores, first_column);
+  }
+
   // All of it, for a forward pass.
   template <int kColumns>
   TT_DEVICE void apply(Accumulator<kColumns>& scores, int first_column, bool partial) const {
     add_biases(scores, first_column);
-    if (!partial) return;
-    Visible<kColumns> visible = {{{~0U}, {~0U}}};
-    restrict(visible, first_column);
-    visible.keep(scores, -ptx::infinity());
+    if (partial) visible_in<kColumns>(first_column, true).keep(scores, -ptx::infinity());
   }
 
-  // The scores are logits. Rows and columns that do not exist take the bias of the last that does.
+  // The scores are logits. Blocks in which a row's elements are adjacent need no arithmetic on
+  // addresses: those of a dense bias where rows are queries, and all of a relative one.
   template <int kColumns>
   TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
+    constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
 #pragma unroll 1
     for (const BiasTable& table : masking_.biases) {
       if (table.data == nullptr) continue;
-      const u32 lane = ptx::fresh_lane();
       const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
-      const int column = first_column + fragment_column(lane);
       with_element(table.element, [&]<Element kElement>() {
-#pragma unroll
-        for (int i = 0; i < kThreadRows; ++i) {
-          const int row = min(warp_row_ + fragment_row(i, lane), band_.queries - 1);
-          const auto* const values =
-              static_cast<const Stored<kElement>*>(table.data) +
-              table.index(batch_, head_, kRowsAreKeys ? 0 : row, kRowsAreKeys ? row : 0);
-#pragma unroll
-          for (int index = 0; index < scores.kPerRow; ++index) {
-            const int own = min(column + scores.column_offset(index), band_.keys - 1);
-            const float bias = widened<kElement>(values[own * stride]);
-            float& score = scores.at(i, index);
-            score = bias < kHidingBias ? -ptx::infinity() : score + bias;
-          }
+        if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
+          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
+        } else {
+          add_bias<kElement, false>(scores, table, first_column, stride);
         }
       });
     }
   }
 
  private:
+  // Rows that do not exist take the bias of the last that does, and such columns take none.
+  template <Element kElement, bool kWhole, int kColumns>
+  TT_DEVICE void add_bias(Accumulator<kColumns>& scores, const BiasTable& table, int first_column,
+                          i64 stride) const {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const u32 lane = ptx::fresh_lane();
+      const int row = min(warp_row_ + fragment_row(i, lane), band_.queries - 1);
+      const int column = first_column + fragment_column(lane);
+      const int existing = band_.keys - column;
+      const auto* value =
+          static_cast<const Stored<kElement>*>(table.data) +
+          table.index(batch_, head_, kRowsAreKeys ? column : row, kRowsAreKeys ? row : column);
+#pragma unroll
+      for (int index = 0; index < scores.kPerRow; ++index) {
+        const bool exists = kWhole || scores.column_offset(index) < existing;
+        const float bias = widened<kElement>(exists ? __ldg(value) : 0);
+        float& score = scores.at(i, index);
+        score = bias < kHidingBias ? -ptx::infinity() : score + bias;
+        value += (scores.column_offset(index + 1) - scores.column_offset(index)) * stride;
+      }
+    }
+  }
+
   TT_DEVICE u32 word(int query, int first_key) const {
     const int queries = kRowsAreKeys ? band_.keys : band_.queries;
     return masking_.elements.word(batch_, head_, min(query, queries - 1), first_key);

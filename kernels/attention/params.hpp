@@ -386,6 +386,7 @@ struct ForwardConfig {
   bool softcap = false;
   bool alibi = false;
   bool dropout = false;
+  bool masked = false;  // `alibi` then stands for softcap and the biases too
 
   constexpr bool operator==(const ForwardConfig&) const = default;
 
@@ -414,6 +415,7 @@ struct ForwardParams {
   Schedule schedule;
   u32 heads_per_kv_head;
   DropoutParams dropout;
+  Masking masking;
 };
 
 // Every backward kernel keeps rows of two tensors resident and streams the other two past them. In
@@ -439,8 +441,9 @@ struct BackwardConfig {
   int held_head_dim = 0;  // how much of the resident rows is kept in registers
   int held_value_dim = 0;
   int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
-  bool modifies_scores = false;  // by softcap or ALiBi
+  bool modifies_scores = false;  // by softcap or ALiBi, or with `masked` by a bias
   bool dropout = false;
+  bool masked = false;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
 
@@ -519,6 +522,7 @@ struct BackwardParams {
   Schedule schedule;
   HeadSplit heads;
   DropoutParams dropout;
+  Masking masking;
 };
 
 }  // namespace truetile::kernels::sm90

@@ -311,12 +311,7 @@ class AttentionBackward {
           modifier.read_slope(tile_.sequence.index, own().query_head);
           modify_scores(probs[strip], gradients[strip], modifier, params_.scores, column);
         }
-        if constexpr (kConfig.masked) {
-          // With slopes, modify_scores() has made logits of the scores.
-          if (params_.scores.biased && params_.scores.slopes.data == nullptr)
-            probs[0].scale_rows({params_.scores.before_bias, params_.scores.before_bias});
-          masked_scores().add_biases(probs[0], column);
-        }
+        if constexpr (kConfig.masked) masked_scores().add_biases(probs[0], column, params_.scores);
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)

@@ -22,6 +22,8 @@
 //   loads half of each streamed block for both CTAs.
 // - Two warps copy the statistics of streamed queries, which TMA cannot address. In a dQ kernel
 //   that makes the statistics, they prefetch its sources.
+// - Under a mask, those three walk its runs, and the producer tells the consumers each block, one
+//   block ahead. All heads of a tile must have the same mask.
 // - The consumers are two warpgroups with 240 registers a thread, or three with 160.
 //
 // Barriers
@@ -40,7 +42,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/epilogue.cuh"
-#include "attention/mask.cuh"
+#include "attention/general_mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
 #include "attention/sm90_column_terms.cuh"
@@ -80,6 +82,8 @@ struct BackwardMainloop {
   static constexpr int kGroupsPerPipeline = kConfig.row_groups() / kResidentPipelines;
   // Whether the walk also serves other rows, which may see other blocks.
   static constexpr bool kSharesWalk = kClusterSize * kResidentPipelines > 1;
+  static constexpr bool kMasked = kConfig.masked;
+  static_assert(!kMasked || (kConfig.cluster_rows() == kMaskSide && kConfig.row_groups() == 2));
 
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
   using Statistics = conditional_t<kAddsStatistics, ColumnTerms<kColumns>, ColumnValues<kColumns>>;
@@ -99,8 +103,12 @@ struct BackwardMainloop {
     bool first;
     bool last_head;
     int lowest;  // the first column that the consumer sees
+    bool partial;
+    MaskBlock next_block;  // for the producer
 
-    TT_DEVICE bool last() const { return last_head && column <= lowest; }
+    TT_DEVICE bool last() const {
+      return last_head && (kMasked ? column == lowest : column <= lowest);
+    }
 
     // Moves on to the head's next visible block, if it has one.
     TT_DEVICE bool next() {
@@ -142,10 +150,43 @@ struct BackwardMainloop {
     }
   };
 
-  struct BackwardWorkTile : WorkTile {
+  struct BandTile : WorkTile {
     Walk walk;
     int boost;
+
+    TT_DEVICE void for_each(auto visit) const { walk.for_each(visit); }
   };
+
+  struct MaskedTile : BandTile {
+    MaskBlocks<kMasked ? kColumns : kMaskSide> blocks;
+
+    TT_DEVICE void find_blocks(const BackwardParams& params) {
+      const Masking& masking = params.masking;
+      const int row = this->row;
+      blocks = blocks.of(kRowsAreKeys ? masking.query_runs : masking.key_runs, this->sequence.index,
+                         kRowsAreKeys ? this->walk.heads.begin : this->head, row,
+                         this->sequence.band.keys_seen_by_any({row, row + kMaskSide}));
+      this->steps = blocks.steps;
+      this->walk.bottom = blocks.bottom;
+      if (blocks.steps == 0) this->walk.heads = {};
+    }
+
+    TT_DEVICE void for_each(auto visit) const {
+      auto cursor = blocks.top;
+#pragma unroll 1
+      for (Step step = {this->walk.heads.begin, 0, true}; step.head < this->walk.heads.end;
+           step.first = false) {
+        step.column = cursor.block.column();
+        const bool last_of_head = step.column == blocks.bottom;
+        last_of_head ? void(cursor = blocks.top) : blocks.advance(cursor);
+        step.next_block = cursor.block;
+        visit(step);
+        step.head += last_of_head;
+      }
+    }
+  };
+
+  using BackwardWorkTile = conditional_t<kMasked, MaskedTile, BandTile>;
 
   struct Shared
       : ResidentTiles<kElement, kConfig.resident_rows() / kWarpgroupRows, kHeadDim, kValueDim> {
@@ -155,13 +196,17 @@ struct BackwardMainloop {
     Statistics log_sums[kConfig.head_stages];
     Statistics shifts[kConfig.value_stages];
     u32 has_huge_log_sums[kConfig.head_stages];  // where those are added
+    MaskBlock next_blocks[kMasked ? kConfig.head_stages : 1];
     Pipeline<1> resident_pipeline[kResidentPipelines];
     Pipeline<1> statistics_pipeline;
     Pipeline<kConfig.head_stages, kClusterSize> head_pipeline;
     Pipeline<kConfig.value_stages, kClusterSize> value_pipeline;
     Signals signals;
     TileScheduler<BackwardWorkTile, kClusterSize, kConfig.cta_rows(), kColumns,
-                  kRowsAreKeys ? Anchor::first_row : Anchor::last_row, kReadsDs ? kColumns : 1>
+                  kRowsAreKeys ? Anchor::first_row
+                  : kMasked    ? Anchor::last_tile
+                               : Anchor::last_row,
+                  kReadsDs ? kColumns : 1>
         scheduler;
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
@@ -186,11 +231,23 @@ struct BackwardMainloop {
         shared_.scheduler.describe(params_.schedule, tile_,
                                    tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
         work().walk = Walk::of(params_, work());
+        if constexpr (kMasked) {
+          if (work().steps > 0) work().find_blocks(params_);
+        }
         work().boost =
             boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
         if (kRowsAreKeys || makes_statistics(params_)) {
           shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
           shared_.statistics_pipeline.full[0].arrive();
+        }
+        if (kMasked && work().steps > 0) {
+          work().for_each([&](Step step) {
+            heads_.wait_until_empty();
+            shared_.next_blocks[kMasked ? heads_.stage() : 0] = step.next_block;
+            load_block(step);
+            if (step.first) publish_tile();
+          });
+          continue;
         }
         if (work().steps > 0) {
           if constexpr (kStreamsResidents) stream_residents();
@@ -293,7 +350,7 @@ struct BackwardMainloop {
         state.full().arrive();
         state.advance();
       }
-      work.walk.for_each([&](Step step) {
+      work.for_each([&](Step step) {
         const auto source = [&] {
           return params.statistics.of(work.sequence.columns, step.head) + step.column;
         };
@@ -409,6 +466,7 @@ struct BackwardMainloop {
     // Calls `visit` for each block that `watching` can see, and lets the others go by. `visit` may
     // take more blocks through Step::next().
     TT_DEVICE void walk(Range watching, auto visit) {
+      if constexpr (kMasked) return walk_masked(visit);
       if (residents_are_in_stages()) {
         ptx::fence_async_proxy();
         skip_block();
@@ -437,6 +495,28 @@ struct BackwardMainloop {
           skip_block();
         }
       });
+    }
+
+    TT_DEVICE void walk_masked(auto visit) {
+      const Walk walk = work->walk.uniform();
+      if (walk.heads.empty()) {
+        sync_warpgroup(warpgroup());
+        residents.release_and_advance();
+      }
+      MaskBlock next = work->blocks.top.block;
+#pragma unroll 1
+      for (Step step = {walk.heads.begin, 0, true}; step.head < walk.heads.end;
+           step.first = false) {
+        const MaskBlock block = next.uniform();
+        heads.wait_until_full();
+        next = shared.next_blocks[heads.stage()];
+        step.column = block.column();
+        step.partial = block.partial();
+        step.last_head = step.head == walk.heads.end - 1;
+        step.lowest = walk.bottom;
+        visit(step);
+        step.head += step.column == walk.bottom;
+      }
     }
 
     // PingPongBarrier are passed before waiting, since the producer may be waiting for a stage that
@@ -499,13 +579,20 @@ struct BackwardMainloop {
                                  Accumulator<kColumns>& gradients, const auto& log_sums,
                                  const auto& mask, auto finish_gradients) {
       const ScoreModifier score_modifier = modifier(step);
+      const MaskedScores<kRowsAreKeys> masked(params.masking, band(), work->sequence.index,
+                                              kRowsAreKeys ? step.head : work->head, warp_row());
+      Visible<kColumns> visible;
+      if constexpr (kMasked)
+        visible = masked.template visible_in<kColumns>(step.column, step.partial);
       wait_mma<1>(probs);
       // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
       if constexpr (kConfig.modifies_scores) {
         finish_gradients();
         modify_scores(probs, gradients, score_modifier, params.scores, step.column);
+        if constexpr (kMasked) masked.add_biases(probs, step.column, params.scores);
       }
       recompute_probs(probs, log_sums, params.scores.to_log2, boost());
+      if (kMasked && step.partial) visible.keep(probs, 0);
       mask.apply(probs, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
       gradients.multiply_by(probs);

@@ -12,6 +12,8 @@
 // - The consumers are two to four warpgroups with 64 queries each. They share K and V but nothing
 //   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
 //   tiles would.
+// - Under a mask, the producer walks its runs and tells the consumers each block, one block ahead.
+//   Both consumers then take every block of the tile.
 //
 // Barriers
 // - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.
@@ -33,7 +35,7 @@
 #pragma once
 
 #include "attention/epilogue.cuh"
-#include "attention/mask.cuh"
+#include "attention/general_mask.cuh"
 #include "attention/scores.cuh"
 #include "attention/sm90_mainloop.cuh"
 #include "core/sm90_pipeline.cuh"
@@ -55,6 +57,17 @@ struct AttentionForward {
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
   using KeyValueState = PipelineState<kStages, kClusterSize>;
 
+  static constexpr bool kMasked = kConfig.masked;
+  static_assert(!kMasked || (kClusterSize == 1 && kConfig.cta_queries() == kMaskSide));
+
+  // More than there are stages, since a warp may read one after its warpgroup has freed the stage.
+  static constexpr u32 kToldBlocks = 2 * kStages;
+
+  struct MaskedTile : WorkTile {
+    MaskBlocks<kMasked ? kKeys : kMaskSide> blocks;
+  };
+  using Tile = conditional_t<kMasked, MaskedTile, WorkTile>;
+
   struct Shared {
     SmemTile<kElement, kWarpgroupRows, kHeadDim> q[kWarpgroups];
     SmemTile<kElement, kKeys, kHeadDim> k[kStages];
@@ -62,7 +75,10 @@ struct AttentionForward {
     Pipeline<1> q_pipeline[kWarpgroups];
     Pipeline<kStages, kClusterSize> k_pipeline;
     Pipeline<kStages, kClusterSize> v_pipeline;
-    TileScheduler<WorkTile, kClusterSize, kConfig.cta_queries(), kKeys, Anchor::last_row> scheduler;
+    TileScheduler<Tile, kClusterSize, kConfig.cta_queries(), kKeys,
+                  kMasked ? Anchor::last_tile : Anchor::last_row>
+        scheduler;
+    MaskBlock next_blocks[kToldBlocks];
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
@@ -77,19 +93,24 @@ struct AttentionForward {
       for (;; ++tile_) {
         shared_.scheduler.describe(params_.schedule, tile_, fetched_);
         if (work().steps < 0) break;
-        load_tile();
+        if constexpr (kMasked) {
+          load_masked_tile();
+        } else {
+          load_tile();
+        }
       }
       publish_tile();
     }
 
    private:
-    TT_DEVICE WorkTile& work() const { return shared_.scheduler[tile_]; }
+    // Fetching late keeps the CTAs level; this is just early enough to hide the round trip.
+    static constexpr int kFetchAt = 2;
+
+    TT_DEVICE Tile& work() const { return shared_.scheduler[tile_]; }
 
     // Loads are issued in the order in which their buffers come free.
     TT_DEVICE void load_tile() {
       const int steps = work().steps;
-      // Fetching late keeps the CTAs level; this is just early enough to hide the round trip.
-      constexpr int kFetchAt = 2;
       if (steps <= kFetchAt) fetched_ = shared_.scheduler.fetch(params_.schedule);
       if (steps == 0) return publish_tile();
       ptx::BoxCorner corner =
@@ -103,6 +124,33 @@ struct AttentionForward {
         if (left == kFetchAt && left < steps) fetched_ = shared_.scheduler.fetch(params_.schedule);
         if (left > 1) load_next(shared_.k, keys_, params_.k, corner);
         load_next(shared_.v, values_, params_.v, previous);
+      }
+    }
+
+    TT_DEVICE void load_masked_tile() {
+      Tile& tile = work();
+      tile.blocks = MaskBlocks<kKeys>::of(
+          params_.masking.key_runs, tile.sequence.index, tile.head, tile.row,
+          tile.sequence.band.keys_seen_by_any({tile.row, tile.row + kMaskSide}));
+      const int steps = tile.steps = tile.blocks.steps;
+      if (steps <= kFetchAt) fetched_ = shared_.scheduler.fetch(params_.schedule);
+      if (steps == 0) return publish_tile();
+      const int kv_head = tile.head / params_.heads_per_kv_head;
+      MaskWalk walk(tile.blocks);
+      const auto load_keys = [&] {
+        keys_.wait_until_empty();
+        shared_.next_blocks[told_++ % kToldBlocks] = walk.next();
+        load_next(shared_.k, keys_, params_.k, tile.column_corner(walk.column(), kv_head));
+      };
+      load_keys();
+      publish_tile();
+#pragma unroll 1
+      for (int left = steps; left > 0; --left) {
+        const int previous = walk.column();
+        walk.advance();
+        if (left == kFetchAt && left < steps) fetched_ = shared_.scheduler.fetch(params_.schedule);
+        if (left > 1) load_keys();
+        load_next(shared_.v, values_, params_.v, tile.column_corner(previous, kv_head));
       }
     }
 
@@ -128,6 +176,7 @@ struct AttentionForward {
     KeyValueState values_;
     u32 tile_ = 0;
     u32 fetched_ = 0;
+    u32 told_ = 0;
   };
 
   class Consumer {
@@ -142,9 +191,10 @@ struct AttentionForward {
     TT_DEVICE void run() {
       for (;;) {
         queries_.wait_until_full();
-        const WorkTile& work = shared_.scheduler[queries_.count()];
+        const Tile& work = shared_.scheduler[queries_.count()];
         if (!work.exists()) break;
-        const Range own = work.steps_seen_by<kKeys>(rows_of(work));
+        const Range own = kMasked ? Range{0, ptx::uniform(work.steps)}
+                                  : work.template steps_seen_by<kKeys>(rows_of(work));
         OnlineSoftmax<kElement> softmax(params_.scores.to_log2);
         Accumulator<kValueDim> output = {};
         mainloop_.skip(own.begin);
@@ -152,6 +202,8 @@ struct AttentionForward {
           mainloop_.pass_turn();
           sync_warpgroup(warpgroup());
           queries_.release_and_advance();
+        } else if constexpr (kMasked) {
+          attend_masked(work, own.end, softmax, output);
         } else {
           attend(work, own, softmax, output);
         }
@@ -191,6 +243,53 @@ struct AttentionForward {
           [&] { queries_.release_and_advance(); }, [] {});
     }
 
+    // The mainloop's key only counts the steps here. It draws while S is being computed, which is
+    // when the mask is read too.
+    struct MaskedStep {
+      Consumer& consumer;
+      const MaskedScores<false>& scores;
+      DropoutIf<kConfig.dropout> dropout;
+      mutable MaskBlock next;
+      mutable MaskBlock block;
+      mutable Visible<kKeys> visible;
+
+      template <int>
+      TT_DEVICE auto draw(int /*step*/) const {
+        block = next.uniform();
+        next = consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks];
+        visible = scores.template visible_in<kKeys>(block.column(), block.partial());
+        return dropout.template draw<kKeys>(block.column());
+      }
+    };
+
+    TT_DEVICE void attend_masked(const Tile& work, int steps, OnlineSoftmax<kElement>& softmax,
+                                 Accumulator<kValueDim>& output) {
+      const Sequence& sequence = work.sequence;
+      const Range rows = rows_of(work);
+      const int warp_row = rows.begin + first_row_of_warp();
+      const int batch = ptx::uniform(sequence.index);
+      const int head = ptx::uniform(work.head);
+      const BandMask mask(sequence.band, rows, warp_row);
+      const MaskedScores<false> masked(params_.masking, sequence.band, batch, head, warp_row);
+      const MaskedStep step = {
+          *this, masked, {params_.dropout, batch, head, warp_row}, work.blocks.top.block};
+      ScoreModifier modifier(params_.scores, sequence.band.position(warp_row));
+      if constexpr (kConfig.alibi) modifier.read_slope(batch, head);
+      const auto modify = [&](Accumulator<kKeys>& scores, int /*step*/) {
+        const int key = step.block.column();
+        if constexpr (kConfig.alibi) {
+          if (params_.scores.softcap) modifier.cap(scores);
+          modifier.bias(scores, key);
+          masked.add_biases(scores, key);
+        }
+        if (step.block.partial()) step.visible.keep(scores, -ptx::infinity());
+        mask.apply(scores, key, -ptx::infinity());
+      };
+      mainloop_.attend(
+          shared_.q[warpgroup()], 0, steps, softmax, output, modify, step,
+          [&] { queries_.release_and_advance(); }, [] {});
+    }
+
     TT_DEVICE void write(const WorkTile& work, RowTotals totals, Accumulator<kValueDim>& output) {
       const Sequence& sequence = work.sequence;
       const int row = rows_of(work).begin + first_row_of_warp();
@@ -210,6 +309,7 @@ struct AttentionForward {
     int warp_;  // counted from the first consumer
     ForwardMainloop<kConfig, Shared, true> mainloop_;
     PipelineState<1> queries_;
+    u32 told_ = 0;
   };
 
   static TT_DEVICE void run(const ForwardParams& params) {

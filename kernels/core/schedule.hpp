@@ -213,9 +213,12 @@ struct Schedule {
 
 // The end of a sequence from which tiles are counted. It is where a causal mask leaves the most
 // work, so that the partial tile is the cheapest.
-enum class Anchor { first_row, last_row };
+// `last_tile` keeps tiles aligned to their size, as a mask's are.
+enum class Anchor { first_row, last_row, last_tile };
 
 constexpr int first_row_of(Anchor anchor, const Band& band, int rank, int tile_rows) {
+  if (anchor == Anchor::last_tile)
+    return round_up(band.queries, tile_rows) - (rank + 1) * tile_rows;
   return anchor == Anchor::first_row
              ? rank * tile_rows
              : round_up(band.queries, min(tile_rows, kWarpgroupRows)) - (rank + 1) * tile_rows;

@@ -80,7 +80,10 @@ def make_mask(
         def shows(row: Any, query: Any, key: Any) -> Any:
             return mask_function(row, row * 0, query + first, key + kv_offset)
 
-        fields: dict[str, Any] = whole.fields() | {"real": real, "filled": _unless_full(whole, filled)}
+        fields: dict[str, Any] = whole.fields() | {
+            "real": real,
+            "filled": _unless_full(whole, filled),
+        }
         mask = FunctionMask(**fields, shows=shows).prepared()
     else:
         mask = _padded(whole, real, filled if whole.positional else kv_length)

@@ -86,10 +86,12 @@ _BASE = MaskedCase(2, 331, 523, 4, 2, 64, 64, backward=True, deterministic=True)
 
 def _cases() -> Iterator[MaskedCase]:
     yield replace(_BASE, batch=1, mask=(1, 4, 331), dlse=True)
-    yield replace(_BASE, batch=1, heads=2, mask=(1, 1, 331), backward=False, dropout=0.1)
+    yield replace(_BASE, batch=1, heads=2, mask=(1, 1, 331), dropout=0.1)
+    yield replace(
+        _BASE, batch=1, keys=1700, heads=2, kv_heads=1, mask=(1, 2, 331), deterministic=False
+    )
     yield replace(_BASE, heads=2, mask=(2, 1, 331), intervals=True, causal=True, sinks=True)
     small = replace(_BASE, queries=141, keys=190, heads=2, kv_heads=1)
-    yield replace(small, bias=(190,), backward=False)
     yield replace(small, bias=(2, 141, 190), relative_heads=2, softcap=20.0, alibi=True)
     yield replace(small, mask=(1, 1, 141), window=(75, 9), bias=(2, 1, 1, 190), dropout=0.2)
 

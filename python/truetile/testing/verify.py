@@ -44,7 +44,7 @@ OPERATIONS = {
         has_clusters=True,
         jobs=("attention_forward", "attention_backward"),
     ),
-    "masked_attention": Operation(masks.cases, has_families=False),
+    "masked_attention": Operation(masks.cases),
     "paged_attention": Operation(paged.cases),
     "kvcache_attention": Operation(kvcache.cases),
     "append_kv": Operation(kvcache.append_cases, has_families=False),

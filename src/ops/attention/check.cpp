@@ -105,7 +105,14 @@ std::vector<AttentionCase> cases_of(const AttentionVariant& variant) {
   const auto cases = variant.masked     ? masked_cases
                      : variant.reads_ds ? stored_ds_cases
                                         : attention_cases;
-  return cases(variant.head_dim, variant.value_dim);
+  std::vector<AttentionCase> found = cases(variant.head_dim, variant.value_dim);
+  if (!variant.masked || variant.takes_biases) return found;
+  std::erase_if(found, [](const AttentionCase& each) { return !each.mask; });
+  for (AttentionCase& each : found) {
+    each.bias.reset();
+    each.relative_bias = false;
+  }
+  return found;
 }
 
 AttentionProblem problem_of(const AttentionCase& each, const AttentionVariant& variant) {

@@ -67,6 +67,9 @@ class Backward {
     ScheduledGrid query_grid;
     if (dkdv != nullptr) {
       split_heads(dkdv->role.tile);
+      if (dkdv->role.one_mask_a_tile && problem_.masking &&
+          problem_.masking->query_runs.head_stride != 0)
+        split_.parts = split_.group;
       if (split_.parts > 1) key_results_ = {parts_of(gradients.dk), parts_of(gradients.dv)};
       if (dkdv->role.gives.dq) query_sums_ = sums_of(gradients.dq, dkdv->variant.head_dim);
       key_grid =
@@ -331,7 +334,8 @@ std::string BiasGradientKernel::check(Launches& launches, const Kernel* /*beside
                          .value_dim = kDim,
                          .dropout = config.dropout,
                          .chooses_scores = true,
-                         .masked = true},
+                         .masked = true,
+                         .takes_biases = true},
                         {false, false, true}, [&](const auto&... call) {
                           Backward(call..., launches).run(nullptr, nullptr);
                         });
@@ -341,7 +345,9 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
                        const AttentionOutputs& outputs, Launches& launches) {
   require_16_bits(problem);
   const auto rank = [&] {
-    if (problem.masking) return launches.rank<ForwardKernel>(problem, sm80::rank_masked_forward);
+    if (problem.masking)
+      return launches.rank<ForwardKernel>(problem, sm90::rank_masked_forward,
+                                          sm80::rank_masked_forward);
     return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm100::rank_forward,
                                         sm90::rank_forward, sm80::rank_forward);
   };
@@ -365,7 +371,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 
   const auto ranking =
       problem.masking
-          ? launches.rank<BackwardKernel>(problem, sm80::rank_masked_dkdv)
+          ? launches.rank<BackwardKernel>(problem, sm90::rank_masked_dkdv, sm80::rank_masked_dkdv)
           : launches.rank<BackwardKernel>(problem, sm80::rank_short_dkdv, sm100::rank_dkdv,
                                           sm90::rank_dkdv, sm80::rank_dkdv);
   const BackwardKernel* dkdv = nullptr;
@@ -382,7 +388,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
   if (gradients.dq.size() > 0 && (dkdv == nullptr || !dkdv->role.gives.dq)) {
     dq = &launches.choose(
         problem.masking
-            ? launches.rank<BackwardKernel>(problem, sm80::rank_masked_dq)
+            ? launches.rank<BackwardKernel>(problem, sm90::rank_masked_dq, sm80::rank_masked_dq)
             : launches.rank<BackwardKernel>(problem, sm80::rank_short_dq, rank_dq_from_ds,
                                             sm90::rank_dq, sm80::rank_dq),
         dkdv);
@@ -409,6 +415,7 @@ void list_attention(KernelList& list) {
 }
 
 void list_masked_attention(KernelList& list) {
+  sm90::list_masked(list);
   sm80::list_masked(list);
   BiasGradientKernel::list(list);
   list_masks(list);

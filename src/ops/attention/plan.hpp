@@ -19,6 +19,7 @@ struct AttentionVariant {
   bool chooses_scores = false;  // it takes softcap and ALiBi at run time
   bool reads_ds = false;
   bool masked = false;
+  bool takes_biases = false;
 };
 
 struct TileShape {
@@ -199,6 +200,7 @@ class BackwardKernel : public Kernel {
     bool can_make_statistics = false;
     bool can_store_ds = false;
     bool sums_in_quads = false;  // see kernels::place_in_quads()
+    bool one_mask_a_tile = false;
   };
 
   BackwardKernel(dispatch::Traits traits, AttentionVariant variant, Role role)
@@ -264,6 +266,11 @@ void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& p
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_forward(KernelList& list);
 void list_backward(KernelList& list);
+
+void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
+void list_masked(KernelList& list);
 }  // namespace sm90
 
 namespace sm80 {

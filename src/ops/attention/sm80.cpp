@@ -82,7 +82,8 @@ AttentionVariant attention_variant(const auto& config) {
           .value_dim = config.shape.value_dim,
           .dropout = config.dropout,
           .chooses_scores = true,
-          .masked = config.masked};
+          .masked = config.masked,
+          .takes_biases = config.masked};
 }
 
 KernelSpec spec_of(const auto& config, const char* name, const char* file, const char* pass) {

@@ -109,6 +109,18 @@ constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
     {.pass = Pass::dq_from_ds, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 192},
     {.pass = Pass::dq_from_ds, .head_dim = 256, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 128},
 });
+
+// For a mask or a bias: 128 rows, and blocks that divide 128.
+constexpr auto kMaskedForwardTiles = std::to_array<ForwardConfig>({
+    {.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64},
+    {.head_dim = 128, .value_dim = 128, .block_keys = 128, .staging_columns = 128},
+    {.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64},
+    {.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128},
+});
+constexpr auto kMaskedDqTiles = std::to_array<BackwardConfig>({
+    {.head_dim =  64, .value_dim =  64, .block_columns = 128, .staging_columns = 64},
+    {.head_dim = 128, .value_dim = 128, .block_columns =  64, .head_stages = 3, .value_stages = 3, .staging_columns = 128},
+});
 // clang-format on
 
 constexpr std::string_view kNoDropoutWithModifiers =
@@ -123,23 +135,25 @@ kernels::sm90::Output output_of(const AttentionMaps& maps, const TensorView& ten
 class Forward final : public ForwardKernel {
  public:
   explicit Forward(const ForwardConfig& config)
-      : ForwardKernel({dispatch::kSm90, config.cluster_size == 2},
-                      {config.element, config.head_dim, config.value_dim, config.dropout,
-                       config.softcap, config.alibi}),
+      : ForwardKernel(
+            {dispatch::kSm90, config.cluster_size == 2},
+            {config.element, config.head_dim, config.value_dim, config.dropout, config.softcap,
+             config.alibi && !config.masked, config.masked && config.alibi, false, config.masked,
+             config.masked && config.alibi}),
         config(config) {}
 
   KernelSpec spec() const override {
-    return {
-        .name = text("sm90_attention_forward_", short_name(config.element), "_d", config.head_dim,
-                     "_v", config.value_dim, "_", config.cta_queries(), "x", config.block_keys,
-                     config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
-                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
-        .header = "attention/sm90_forward.cuh",
-        .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
-        .params = "sm90::ForwardParams",
-        .threads = config.threads(),
-        .shared_bytes = config.shared_bytes(),
-        .cluster_size = config.cluster_size};
+    return {.name = text("sm90_attention_forward_", short_name(config.element), "_d",
+                         config.head_dim, "_v", config.value_dim, "_", config.cta_queries(), "x",
+                         config.block_keys, config.masked ? "_masked" : "",
+                         config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
+                         config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
+            .header = "attention/sm90_forward.cuh",
+            .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
+            .params = "sm90::ForwardParams",
+            .threads = config.threads(),
+            .shared_bytes = config.shared_bytes(),
+            .cluster_size = config.cluster_size};
   }
 
   void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
@@ -169,14 +183,16 @@ class Backward final : public BackwardKernel {
       : BackwardKernel(
             {dispatch::kSm90, config.cluster_size == 2},
             {config.element, config.head_dim, config.value_dim, config.dropout,
-             config.modifies_scores, config.modifies_scores, false,
-             config.pass == Pass::dq_from_ds},
+             config.modifies_scores && !config.masked, config.modifies_scores && !config.masked,
+             config.modifies_scores && config.masked, config.pass == Pass::dq_from_ds,
+             config.masked, config.masked && config.modifies_scores},
             {.gives = {!config.rows_are_keys() || config.pass == Pass::fused,
                        config.rows_are_keys()},
              .tile = {config.rows_are_keys(), config.cluster_rows(), config.cluster_size},
              .overlaps_dkdv = config.pass == Pass::dq,
              .can_make_statistics = config.can_make_statistics(),
-             .can_store_ds = config.can_store_ds()}),
+             .can_store_ds = config.can_store_ds(),
+             .one_mask_a_tile = config.masked}),
         config(config) {}
 
   KernelSpec spec() const override {
@@ -186,17 +202,18 @@ class Backward final : public BackwardKernel {
                                          Names{"fused", "fused", "Fused"},
                                          Names{"dq_from_ds", "dq_from_ds", "DqFromDs"}};
     const auto [kernel, file, type] = kNamesOfPass[static_cast<int>(config.pass)];
-    return {.name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
-                         config.head_dim, variant.reads_ds ? "" : text("_v", config.value_dim), "_",
-                         config.cta_rows(), "x", config.block_columns,
-                         config.modifies_scores ? "_softcap_alibi" : "",
-                         config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
-            .header = text("attention/sm90_backward_", file, ".cuh"),
-            .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
-            .params = "sm90::BackwardParams",
-            .threads = config.threads(),
-            .shared_bytes = config.shared_bytes(),
-            .cluster_size = config.cluster_size};
+    return {
+        .name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
+                     config.head_dim, variant.reads_ds ? "" : text("_v", config.value_dim), "_",
+                     config.cta_rows(), "x", config.block_columns, config.masked ? "_masked" : "",
+                     config.modifies_scores ? "_softcap_alibi" : "",
+                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
+        .header = text("attention/sm90_backward_", file, ".cuh"),
+        .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
+        .params = "sm90::BackwardParams",
+        .threads = config.threads(),
+        .shared_bytes = config.shared_bytes(),
+        .cluster_size = config.cluster_size};
   }
 
   void launch(const BackwardCall& call, Launches& launches) const override {
@@ -344,7 +361,93 @@ std::string_view why_two_kernels(const AttentionProblem& problem, const Backward
   return {};
 }
 
+// A masked kernel either modifies scores, or has dropout, or does neither.
+struct MaskedVariant {
+  Element element;
+  bool modifies_scores;
+  bool dropout;
+
+  static MaskedVariant of(const AttentionProblem& problem) {
+    const bool dropout = problem.dropout.has_value();
+    return {element_of(problem.dtype), gpu::modifies_scores(problem) && !dropout, dropout};
+  }
+};
+
+const Forward& masked(ForwardConfig config, MaskedVariant variant) {
+  config.element = variant.element;
+  config.alibi = variant.modifies_scores;
+  config.dropout = variant.dropout;
+  config.masked = true;
+  if (config.alibi && config.value_dim > 64) config.block_keys /= 2;  // biases need the registers
+  return variant_of<Forward>(config);
+}
+
+const Backward& masked(BackwardConfig config, MaskedVariant variant) {
+  config.masked = true;
+  // The warps that load statistics have no registers for wider blocks beside a mask's runs.
+  if (config.rows_are_keys() || variant.modifies_scores || variant.dropout)
+    config.block_columns = kWarpgroupRows;
+  if (config.rows_are_keys() && config.head_dim > 64 &&
+      (variant.modifies_scores || variant.dropout))
+    config.block_columns /= 2;
+  return backward({config}, variant.element, 1, variant.modifies_scores, variant.dropout);
+}
+
+void rank_masked(auto& ranking, const AttentionProblem& problem, const auto& config,
+                 std::string_view reason) {
+  ranking.add(masked(config, MaskedVariant::of(problem)), reason,
+              problem.dropout && modifies_scores(problem)
+                  ? "with dropout it takes no bias, softcap or ALiBi, and no scale under 2^-60"
+                  : "");
+}
+
+// Null above dim 128, where the kernel by role takes no mask.
+const BackwardConfig* masked_dq(const AttentionShape& shape) {
+  const auto* const found = std::ranges::find_if(
+      kMaskedDqTiles, [&](const BackwardConfig& config) { return holds(config, shape); });
+  return found != kMaskedDqTiles.end() ? found : nullptr;
+}
+
+const BackwardTiles& tiles_beside(const BackwardConfig& dq) {
+  return backward_tiles({.head_dim = dq.head_dim, .value_dim = dq.value_dim});
+}
+
 }  // namespace
+
+void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  const ForwardConfig& config = *std::ranges::find_if(
+      kMaskedForwardTiles, [&](const ForwardConfig& each) { return holds(each, problem.shape); });
+  rank_masked(ranking, problem, config, "the tile that takes masks and biases");
+}
+
+void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  const BackwardConfig* const dq = masked_dq(problem.shape);
+  if (dq == nullptr) return;
+  const BackwardTiles& tiles = tiles_beside(*dq);
+  if (tiles.fused && !problem.dropout && why_two_kernels(problem, tiles).empty())
+    rank_masked(ranking, problem, tiles.fused->config, "all gradients in one pass, under a mask");
+  rank_masked(ranking, problem, tiles.dkdv.config, "dK and dV, under a mask or a bias");
+}
+
+void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
+  if (const BackwardConfig* const dq = masked_dq(problem.shape))
+    rank_masked(ranking, problem, *dq, "dQ");
+}
+
+void list_masked(KernelList& list) {
+  for (const Element element : kHalves) {
+    const MaskedVariant plain = {element, false, false};
+    for (const MaskedVariant variant : {plain, {element, true, false}, {element, false, true}}) {
+      for (const ForwardConfig& config : kMaskedForwardTiles) list.add(masked(config, variant));
+      for (const BackwardConfig& dq : kMaskedDqTiles)
+        list.add(masked(dq, variant), masked(tiles_beside(dq).dkdv.config, variant));
+    }
+    for (const BackwardConfig& dq : kMaskedDqTiles) {
+      if (const auto& fused = tiles_beside(dq).fused; fused && list.allows({dispatch::kSm90}))
+        list.add(masked(fused->config, plain), kRoundSums);
+    }
+  }
+}
 
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   const bool softcap = problem.softcap > 0;
