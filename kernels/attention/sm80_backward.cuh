@@ -75,7 +75,6 @@ class AttentionBackward {
     int boost;
     Parts<kColumns / kMmaDepth> parts;
     Statistic of_rows[kRowsAreKeys ? 1 : kShape.warp_rows()];
-    conditional_t<kConfig.masked, MaskBlocks<kColumns>, u8> visited;
   };
 
   struct Shared {
@@ -87,6 +86,7 @@ class AttentionBackward {
     ColumnValues<kColumns> statistics[kStages][2];  // log sums and shifts
     OfWarp of_warp[kShape.warps];
     DenseTile tile;
+    conditional_t<kConfig.masked, MaskBlocks<kColumns>, u8> visited[kShape.warps];
   };
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
   static_assert(kConfig.fused || kConfig.shared_bytes() <= kPortableSharedBytes);
@@ -183,7 +183,8 @@ class AttentionBackward {
         __syncthreads();
         turn_to(head);
         if constexpr (kConfig.masked) {
-          own().visited.steps > 0 ? walk_columns(MaskWalk(own().visited)) : ptx::wait_for_copies();
+          shared_.visited[warp_].steps > 0 ? walk_columns(MaskWalk(shared_.visited[warp_]))
+                                           : ptx::wait_for_copies();
         } else {
           walk_columns(BandWalk<kColumns>(columns_));
         }
@@ -231,7 +232,7 @@ class AttentionBackward {
       own().value = HeadRows::of(params_.streamed.value, sequence, head);
       if (kRowsAreKeys) own().statistics = params_.statistics.of(sequence, head);
       if constexpr (kConfig.masked) {
-        own().visited = MaskBlocks<kColumns>::of(
+        shared_.visited[warp_] = MaskBlocks<kColumns>::of(
             kRowsAreKeys ? params_.masking.query_runs : params_.masking.key_runs,
             tile_.sequence.index, query_head, tile_.row, columns_);
       }

@@ -196,7 +196,6 @@ struct BackwardMainloop {
     Statistics log_sums[kConfig.head_stages];
     Statistics shifts[kConfig.value_stages];
     u32 has_huge_log_sums[kConfig.head_stages];  // where those are added
-    MaskBlock next_blocks[kMasked ? kConfig.head_stages : 1];
     Pipeline<1> resident_pipeline[kResidentPipelines];
     Pipeline<1> statistics_pipeline;
     Pipeline<kConfig.head_stages, kClusterSize> head_pipeline;
@@ -208,6 +207,7 @@ struct BackwardMainloop {
                                : Anchor::last_row,
                   kReadsDs ? kColumns : 1>
         scheduler;
+    MaskBlock next_blocks[kConfig.head_stages];
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
                 kConfig.shared_bytes());
@@ -231,11 +231,13 @@ struct BackwardMainloop {
         shared_.scheduler.describe(params_.schedule, tile_,
                                    tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
         work().walk = Walk::of(params_, work());
+        u32 part_steps = params_.schedule.part_steps;
+        if constexpr (kMasked)
+          ptx::pin(part_steps);  // or what follows from it is kept, and spilled
+        work().boost = boost_of<kElement>(work().sequence.band, kRowsAreKeys, part_steps);
         if constexpr (kMasked) {
           if (work().steps > 0) work().find_blocks(params_);
         }
-        work().boost =
-            boost_of<kElement>(work().sequence.band, kRowsAreKeys, params_.schedule.part_steps);
         if (kRowsAreKeys || makes_statistics(params_)) {
           shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
           shared_.statistics_pipeline.full[0].arrive();
@@ -243,7 +245,7 @@ struct BackwardMainloop {
         if (kMasked && work().steps > 0) {
           work().for_each([&](Step step) {
             heads_.wait_until_empty();
-            shared_.next_blocks[kMasked ? heads_.stage() : 0] = step.next_block;
+            shared_.next_blocks[heads_.stage()] = step.next_block;
             load_block(step);
             if (step.first) publish_tile();
           });
