@@ -60,6 +60,9 @@ class Library:
         """One random int64 beside `like`."""
         return self.module.random.randint(SEEDS, size=1, dtype=self.module.int64)
 
+    def require_memory(self, name: str, array: Any) -> None:
+        """For an array of which a view is taken before _core has checked it."""
+
     def mark_written(self, arrays: list[Any]) -> None:
         """Note that the caller's arrays were changed in place."""
 

@@ -158,6 +158,7 @@ def _from_tensor(name: str, visible: Any) -> Mask:
             f"{name} has shape {tuple(visible.shape)}; one that broadcasts to "
             "(batch, heads, queries, keys) is accepted"
         )
+    backend.library.require_memory(name, visible)
     visible = visible[(None,) * (4 - visible.ndim)]
     batch, heads, _, keys = visible.shape
     return _indexed(backend.ops.pack_mask(visible=_own_matrices(visible)), keys, batch, heads)

@@ -96,9 +96,12 @@ def test_no_argument_is_ignored(function):
     function(**arguments_of(function))
     unread = {"rotary_seqlens"} if function is fa3.flash_attn_with_kvcache else set()
     unread |= {"scheduler_metadata"} if function is fa4.flash_attn_varlen_func else set()
+    unread |= {"block_sparse_tensors_bwd"} if function is fa4.flash_attn_func else set()
+    dense = function in (fa3.flash_attn_func, fa3.flash_attn_qkvpacked_func, fa4.flash_attn_func)
+    masks = ("attention_chunk", "block_sparse_tensors") if dense else ()
     for name in sorted(inspect.signature(function).parameters.keys() - unread):
         value = True if name == "gather_bwd_recompute_p" else "nonsense"
-        error = tt.Unsupported if name in LACKING else tt.InvalidArgument
+        error = tt.Unsupported if name in LACKING and name not in masks else tt.InvalidArgument
         with pytest.raises(error, match=rf"^{name}\b"):
             function(**arguments_of(function, **{name: value}))
 

@@ -37,11 +37,13 @@ class Unfilled(Machine):
 def conformance_plans(array_type):
     gpu = Machine("cuda")
 
+    def moved(value):
+        if isinstance(value, tt.Mask):
+            return tt.Mask(value._parts._make(map(moved, value._parts)))
+        return value.view(array_type) if isinstance(value, np.ndarray) else value
+
     def arguments_of(case):
-        return {
-            name: value.view(array_type) if isinstance(value, np.ndarray) else value
-            for name, value in case.arguments(Unfilled("cpu")).items()
-        }
+        return {name: moved(value) for name, value in case.arguments(Unfilled("cpu")).items()}
 
     for case in (*attention.cases(gpu), *masks.cases(gpu), *paged.cases(gpu), *mla.cases(gpu)):
         yield partial(case.plan, arguments_of(case))

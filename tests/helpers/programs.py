@@ -43,6 +43,31 @@ def train_arguments(device, n):
     return *leaves, torch.rand(6, device=device), ints(device, [0, 4, n]), n - 4
 
 
+def hide(q, visible, ends, bias, table):
+    masks = visible, tt.Mask.from_intervals(ends - 3, ends, q.shape[1])
+    biases = {"bias": bias, "relative_bias": table, "deterministic": True}
+    return [tt.attention(q, q, q, mask=mask, **biases) for mask in masks]
+
+
+def hide_arguments(device, n):
+    visible, ends = torch.rand(n, n).to(device) < 0.7, ints(device, [[[[4]] * n]])
+    q, bias, table = half(device, 2, n, 4, 16), half(device, 4, n, n), half(device, 1, 2 * n - 1)
+    return q.requires_grad_(), visible, ends, bias.requires_grad_(), table.requires_grad_()
+
+
+def speculate(q, cache, table, lengths, tree, outs):
+    tt.attention(q, cache, cache, mask=tree[0, :1], out=outs[0])
+    tt.paged_attention(q, cache, cache, table, lengths, mask=tree, out=outs[1])
+    return tt.paged_attention(q, cache, cache, table, lengths, mask=tree)
+
+
+def speculate_arguments(device, n):
+    requests = torch.arange(n, device=device)[:, None], ints(device, [9] * n)
+    tree = torch.rand(3 * n, 3).to(device) < 0.7
+    q, cache = half(device, n, 3, 4, 32), half(device, n, 16, 2, 32)
+    return q, cache, *requests, tree, half(device, 2, n, 3, 4, 32)
+
+
 def write(q, offsets, outs):
     _, lse = tt.attention(q, q, q, return_lse=True, out=outs[:2])
     return lse, tt.varlen_attention(q[0], q[1], q[1], offsets, offsets, out=outs[2]) + 1
@@ -147,6 +172,8 @@ def stand_in_arguments(device, n):
 
 PROGRAMS = {
     "train": Program(train, train_arguments),
+    "hide": Program(hide, hide_arguments),
+    "speculate": Program(speculate, speculate_arguments),
     "write": Program(write, write_arguments),
     "serve": Program(serve, serve_arguments),
     "generate": Program(generate, generate_arguments),

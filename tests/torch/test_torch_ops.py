@@ -21,6 +21,7 @@ OPS = sorted(
 DIFFERENTIABLE = (
     *("attention", "attention_with_residual", "merge_attention"),
     *("varlen_attention", "varlen_attention_with_residual"),
+    *("masked_attention", "masked_attention_with_residual"),
 )
 
 
@@ -46,6 +47,7 @@ def calls(request):
     for name in ("attention", "varlen_attention"):  # which give way when a gradient is wanted
         calls[name] = calls[f"{name}_with_residual"]
         calls[f"{name}_backward"] = calls[f"{name}_backward_with_residual"][:-1]
+    calls["masked_attention"] = calls["masked_attention_with_residual"]
     return calls
 
 

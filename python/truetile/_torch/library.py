@@ -52,6 +52,9 @@ class TorchLibrary(Library):
         require_storage(name, array)
         return array.detach().view(self.dtype(dtype)).contiguous()
 
+    def require_memory(self, name: str, array: Any) -> None:
+        require_storage(name, array)
+
     def on_cpu(self, values: Any, dtype: str) -> Any:
         return torch.tensor(values, dtype=self.dtype(dtype), device="cpu")
 

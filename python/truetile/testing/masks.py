@@ -107,5 +107,13 @@ def _sharing_cases() -> Iterator[MaskedCase]:
 def cases(machine: Machine) -> Iterator[MaskedCase]:
     """Between them they reach every kernel."""
     for case, dtype, (head_dim, value_dim) in product(_cases(), machine.dtypes, _DIMS):
-        yield replace(case, dtype=dtype, head_dim=head_dim, value_dim=value_dim)
+        for backward in (False, True):
+            yield replace(
+                case,
+                dtype=dtype,
+                backward=backward,
+                dlse=case.dlse and backward,
+                head_dim=head_dim,
+                value_dim=value_dim,
+            )
     yield from _sharing_cases()
