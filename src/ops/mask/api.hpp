@@ -12,7 +12,7 @@ inline constexpr std::array kInt32 = {DType::int32};
 
 // The back ends take the results' addresses from `params()`, since validate() comes before those.
 template <class Op>
-struct MaskStep {
+struct MaskStep {  // NOLINT(bugprone-crtp-constructor-accessibility): operations are aggregates
   void cpu(const kernels::MaskSizes& sizes) const { cpu::build_mask(self().params(sizes)); }
   void gpu(const kernels::MaskSizes& sizes, gpu::Launches& launches) const {
     gpu::build_mask(self().params(sizes), launches);
