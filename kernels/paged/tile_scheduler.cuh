@@ -93,19 +93,19 @@ TT_DEVICE void mask_new_tokens(Accumulator<kKeys>& scores, const PagedParams& pa
   const int first = first_key - work.request.band.position(0);
   if (first + kKeys <= 0) return;
   const bool fits = tokens <= mask.columns;
-  const u32 lane = ptx::fresh_lane();
   Visible<kKeys> visible;
 #pragma unroll
   for (int i = 0; i < kThreadRows * visible.kWords; ++i) {
+    const u32 lane = ptx::fresh_lane();
     const PackedRow own =
         PackedRows(work, row, params.schedule.heads.group)[fragment_row(i % kThreadRows, lane)];
     const u8* const flags = mask.data + mask.strides.of(work.request, own.token, 0);
     u32 bits = 0;
 #pragma unroll 1
     for (int bit = 0; fits && bit < min(scores.kPerRow, 32); ++bit) {
-      const int token =
+      const u32 token =
           first + fragment_column(lane) + scores.column_offset(i / kThreadRows * 32 + bit);
-      const bool is_new = own.exists && token >= 0 && token < tokens;
+      const bool is_new = token < (own.exists ? tokens : 0);
       bits |= u32{!is_new || flags[token * mask.column_stride] != 0} << bit;
     }
     visible.bits[i % kThreadRows][i / kThreadRows] = bits;
