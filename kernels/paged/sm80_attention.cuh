@@ -17,8 +17,11 @@ class PagedAttention {
     const FastDivmod& group = params.schedule.heads.group;
     shared.description.for_each(params, [&](PagedWorkTile& work) {
       const int steps = ptx::uniform(work.steps);
-      const auto key_scale = [&] { return value_of(params.k.scale, work.request.index, work.kv_head); };
-      typename Mainloop::Sums sums(params.scores.to_log2 * (params.scores.biased || steps == 0 ? 1 : key_scale()));
+      const auto key_scale = [&] {
+        return value_of(params.k.scale, work.request.index, work.kv_head);
+      };
+      typename Mainloop::Sums sums(params.scores.to_log2 *
+                                   (params.scores.biased || steps == 0 ? 1 : key_scale()));
       if (steps > 0) {
         copy_queries(params, shared, work);
         const auto copy_of = [&](const CacheSide& side, const int& columns) {
@@ -27,7 +30,8 @@ class PagedAttention {
           };
         };
         const auto modify = [&](auto& scores, int row, int key) {
-          score_modifier_of(params.scores, key_scale(), work, {work, row, group}).apply(scores, key);
+          score_modifier_of(params.scores, key_scale(), work, {work, row, group})
+              .apply(scores, key);
           mask_new_tokens(scores, params, work, row, key);
         };
         Mainloop::attend(

@@ -12,14 +12,14 @@ template <PagedTile kTile>
 class PagedTileScheduler {
  public:
   TT_DEVICE void for_each(const PagedBaseParams& params, auto visit) {
-    const bool finds = ptx::uniform(threadIdx.x / kWarpThreads) == 0;
-    if (finds) finder_ = {};
+    const auto finds = [] { return ptx::uniform(ptx::fresh_thread() / kWarpThreads) == 0; };
+    if (finds()) finder_ = {};
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
 #pragma unroll 1
     for (;;) {
       __syncthreads();
-      if (finds) {
+      if (finds()) {
         WorkTileFinder<kTile> finder = finder_;
         finder.next(params, work_, [] {});
         finder_ = finder;
