@@ -166,7 +166,9 @@ def _from_tensor(name: str, visible: Any) -> Mask:
 
 def _own_matrices(array: Any) -> Any:
     """Without the copies that expanding the first two axes has made."""
-    batch, heads = (array.stride() if hasattr(array, "stride") else array.strides)[:2]
+    batch, heads = (
+        array.stride() if backend_of("mask", array).library.is_torch else array.strides
+    )[:2]
     return array[: 1 if batch == 0 else None, : 1 if heads == 0 else None]
 
 

@@ -235,6 +235,7 @@ def test_no_contents_of_a_mask_touch_other_memory(device):
 
 
 @on_each_device
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it compiles no function mode")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled(device, dynamic, fresh_compiler):
     def attend(q, k, v, ready, visible, **biases):

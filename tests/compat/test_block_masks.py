@@ -14,6 +14,7 @@ from truetile.compat import flash_attn_cute, flash_attn_interface
 from truetile.compat.flex_attention import create_block_mask, flex_attention
 
 QUERIES, KEYS = 260, 300
+on_any_length = pytest.mark.skipif(torch.__version__ < "2.6", reason="it rounds lengths up to 128")
 
 
 def check_flex(qkv, block_mask, visible):
@@ -25,6 +26,7 @@ def check_flex(qkv, block_mask, visible):
 
 @on_each_device
 @pytest.mark.parametrize("size", [128, (64, 32)])
+@on_any_length
 def test_block_masks_of_either_library(device, size):
     document = torch.randint(3, (2, KEYS), device=device).sort().values
 
@@ -70,6 +72,7 @@ def test_the_function_decides_in_partial_blocks_alone(device):
 
 
 @on_each_device
+@on_any_length
 def test_a_block_mask_is_converted_again_only_after_a_change(device, monkeypatch):
     state = SimpleNamespace(shown=torch.rand(KEYS, device=device) < 0.5, step=3)
 
@@ -93,6 +96,7 @@ def test_a_block_mask_is_converted_again_only_after_a_change(device, monkeypatch
         assert len(built) == count
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it compiles no function mode")
 def test_compiled(fresh_compiler):
     q, k, v = (x.transpose(1, 2) for x in random_qkv("cpu", QUERIES, KEYS, heads=(2, 2)))
     blocks = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, QUERIES, KEYS, "cpu")

@@ -209,7 +209,7 @@ def documents_of(mask: Mask, restarts: Any) -> tuple[Any, Any]:
 
 
 def attend_with(masking: Options, q: Any, k: Any, v: Any, options: Options) -> Any:
-    keywords = options | masking
+    keywords = {**options, **masking}
     if "bias" in options and "bias" in masking:
         keywords["bias"] = options["bias"] + masking["bias"]
     return tt.attention(q, k, v, **keywords)
