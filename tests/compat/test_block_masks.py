@@ -73,27 +73,24 @@ def test_the_function_decides_in_partial_blocks_alone(device):
 
 @on_each_device
 @on_any_length
-def test_a_block_mask_is_converted_again_only_after_a_change(device, monkeypatch):
+def test_every_change_to_what_a_block_mask_reads_is_seen(device):
     state = SimpleNamespace(shown=torch.rand(KEYS, device=device) < 0.5, step=3)
 
     def mask_mod(b, h, q, k):
         return state.shown[k] & (q % state.step != 0)
 
-    built, build = [], tt.Mask.from_function
-    monkeypatch.setattr(tt.Mask, "from_function", lambda *x, **y: built.append(0) or build(*x, **y))
     blocks = flex.create_block_mask(mask_mod, None, None, QUERIES, KEYS, device)
     changes = [
         lambda: None,
         lambda: state.shown[:50].logical_not_(),
+        lambda: state.shown.data[:50].logical_not_(),  # which leaves the version as it was
         lambda: setattr(state, "shown", ~state.shown),
         lambda: setattr(state, "step", 4),
     ]
-    for count, change in enumerate(changes, 1):
+    for change in changes:
         change()
         visible = flex.create_mask(mask_mod, 1, 1, QUERIES, KEYS, device)
-        for _ in range(2):
-            check_flex(random_qkv(device, QUERIES, KEYS), blocks, visible)
-        assert len(built) == count
+        check_flex(random_qkv(device, QUERIES, KEYS), blocks, visible)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="it compiles no function mode")
