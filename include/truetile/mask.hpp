@@ -24,8 +24,8 @@ using MaskSource = std::variant<TensorView, Intervals>;
 /// Which keys each query sees, in the form that attention() reads. Only make_mask() fills it in.
 struct Mask {
   TensorView elements;
-  TensorView key_runs;
-  TensorView query_runs;
+  TensorView key_blocks;
+  TensorView query_blocks;
   std::int64_t keys = 0;
 };
 

@@ -3,18 +3,19 @@
 #pragma once
 
 #include "attention/mask.cuh"
+#include "attention/params.hpp"
 #include "core/element.cuh"
-#include "mask/params.hpp"
 
 namespace truetile::kernels {
 
-// A block in one word, as a producer tells its consumers of it.
-struct MaskBlock {
-  int word;
+struct alignas(8) MaskBlock {
+  int column;
+  u32 slot;
 
-  TT_DEVICE int column() const { return word & ~1; }
-  TT_DEVICE bool partial() const { return word & 1; }
-  TT_DEVICE MaskBlock uniform() const { return {ptx::uniform(word)}; }
+  TT_DEVICE bool partial() const { return slot != kFullBlock; }
+  TT_DEVICE MaskBlock uniform() const {
+    return {ptx::uniform(column), static_cast<u32>(ptx::uniform(slot))};
+  }
 };
 
 // The blocks of columns that both the band and the mask leave, from the last down.
@@ -24,49 +25,60 @@ struct MaskBlocks {
 
   // One place on that walk.
   struct Cursor {
+    MaskBlock block;
     int run;
     int run_begin;
-    MaskBlock block;
   };
 
   Runs runs;
-  Range columns;
+  Cursor top;
   int steps;
-  Cursor top;  // these two are of the first block on the walk, and the last
-  int bottom;
 
-  static TT_DEVICE MaskBlocks of(const Strided<const int>& table, int batch, int head, int row,
-                                 Range seen) {
-    if (seen.empty()) return {};
-    MaskBlocks blocks = {Runs::of(table, batch, head, row), {seen.begin & -kColumns, seen.end}};
-#pragma unroll 1
-    for (int run = 0; blocks.runs.first_column(run) < seen.end; ++run) {
-      const Range visited = blocks.runs.visited(run, blocks.columns);
-      if (visited.empty()) continue;
-      if (blocks.steps == 0) blocks.bottom = visited.begin;
-      blocks.steps += ceil_div<u32>(visited.size(), kColumns);
-      blocks.top = blocks.top_of(run, visited);
-    }
-    return blocks;
+  TT_DEVICE void find(const MaskIndex& index, int batch, int head, int row, Range seen) {
+    steps = 0;
+    if (seen.empty()) return;
+    runs = index.runs_of(batch, head, row);
+    const auto visited_before = [&](int column, const Run& run) {
+      return run.before + Range{run.begin, min(run.end, column)}.size();
+    };
+    const int begin = seen.begin & -kColumns;
+    const int end = round_up<u32>(seen.end, kColumns);
+    int last = runs.find(end - 1);
+    int visited = visited_before(end, runs[last]);
+    if (begin > 0) visited -= visited_before(begin, runs[runs.find(begin)]);
+    steps = clamp(visited, 0, end - begin) / kColumns;
+    ptx::pin(last);
+    top = top_of(last, end);
   }
 
   // There must be another block.
   TT_DEVICE void advance(Cursor& cursor) const {
-    cursor.block.word -= kColumns;
-    if (cursor.block.word >= cursor.run_begin) return;
-    Range visited;
-#pragma unroll 1
-    while (visited.empty()) visited = runs.visited(--cursor.run, columns);
-    cursor = top_of(cursor.run, visited);
+    MaskBlock& block = cursor.block;
+    if (block.column <= cursor.run_begin) {
+      cursor = top_of(max(cursor.run - 1, 0), block.column);
+      return;
+    }
+    block.slot -= block.partial() && block.column % kMaskSide == 0 && !runs.broadcast;
+    block.column -= kColumns;
   }
 
  private:
-  TT_DEVICE Cursor top_of(int run, Range visited) const {
-    return {run,
-            visited.begin,
-            {((visited.end - 1) & -kColumns) | (runs.cover(run) == Cover::partial)}};
+  TT_DEVICE Cursor top_of(int index, int end) const {
+    const Run run = runs[index];
+    const int column = max(min(run.end, end) - kColumns, 0);
+    return {{column, runs.slot_at(run, column)}, index, run.begin};
   }
 };
+
+// For a persistent kernel: turns to the tile that the mask puts in this one's place.
+TT_DEVICE void find_blocks(auto& tile, const MaskIndex& index, int query_head) {
+  const int batch = tile.sequence.index;
+  int row = tile.row = index.row_in_turn_of(batch, query_head, tile.row);
+  ptx::pin(row);  // these pins keep a producer from spilling what it has read
+  tile.blocks.find(index, batch, query_head, row,
+                   tile.sequence.band.keys_seen_by_any({row, row + kMaskSide}));
+  tile.steps = tile.blocks.steps;
+}
 
 // A walk through those, which knows one block ahead for the copies.
 template <int kColumns>
@@ -78,11 +90,9 @@ class MaskWalk {
   }
 
   TT_DEVICE bool exists() const { return left_ > 0; }
-  TT_DEVICE int column() const { return block_.column(); }
-  TT_DEVICE bool partial() const { return block_.partial(); }
+  TT_DEVICE MaskBlock block() const { return block_; }
   TT_DEVICE bool has_next() const { return left_ > 1; }
-  TT_DEVICE MaskBlock next() const { return next_.block; }
-  TT_DEVICE int next_column() const { return next().column(); }
+  TT_DEVICE int next_column() const { return next_.block.column; }
 
   TT_DEVICE void advance() {
     block_ = next_.block;
@@ -104,8 +114,7 @@ class BandWalk {
   explicit TT_DEVICE BandWalk(const Range& columns) : columns_(columns), column_(columns.begin) {}
 
   TT_DEVICE bool exists() const { return column_ < columns_.end; }
-  TT_DEVICE int column() const { return column_; }
-  TT_DEVICE bool partial() const { return false; }
+  TT_DEVICE MaskBlock block() const { return {column_, kFullBlock}; }
   TT_DEVICE bool has_next() const { return next_column() < columns_.end; }
   TT_DEVICE int next_column() const { return column_ + kColumns; }
   TT_DEVICE void advance() { column_ += kColumns; }
@@ -123,9 +132,68 @@ class MaskedScores {
                          int warp_row)
       : masking_(masking), band_(band), batch_(batch), head_(head), warp_row_(warp_row) {}
 
-  // Clears the bits of what the mask hides. The lanes read different words, and exchange them.
+  // Of a partial block. Nothing here waits for a slot's bits, so it is best called well ahead.
   template <int kColumns>
-  TT_DEVICE void restrict(Visible<kColumns>& visible, int first_column) const {
+  TT_DEVICE Visible<kColumns> visible_in(MaskBlock block) const {
+    const MaskIndex& index = masking_.index(kRowsAreKeys);
+    if (block.slot >= index.slots()) [[unlikely]]
+      return from_elements<kColumns>(block.column);
+    const int* const own = index.slot_in(index.matrix(batch_, head_), block.slot) +
+                           (warp_row_ & kMaskSide - 1) * 4 + kThreadRows * ptx::fresh_lane();
+    const u32 first_bit = static_cast<u32>(block.column) % kMaskSide / 4;
+    const auto bits_at = [&](const int* word) -> u32 {
+      if constexpr (kColumns == kMaskSide) return __ldg(word);
+      if constexpr (kColumns == kMaskSide / 2)
+        return __ldg(reinterpret_cast<const u16*>(word) + first_bit / 16);
+      return __ldg(word) >> first_bit;
+    };
+    return {{{bits_at(own)}, {bits_at(own + 1)}}};
+  }
+
+  template <int kColumns>
+  TT_DEVICE void restrict(Visible<kColumns>& visible, MaskBlock block) const {
+    if (block.partial()) visible.intersect(visible_in<kColumns>(block));
+  }
+
+  // For a backward pass, after modify_scores(), which makes logits only if there are slopes.
+  template <int kColumns>
+  TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column,
+                            const ScoreParams& params) const {
+    if (params.biased && params.slopes.data == nullptr)
+      scores.scale_rows({params.before_bias, params.before_bias});
+    add_biases(scores, first_column);
+  }
+
+  // All of it, for a forward pass.
+  template <int kColumns>
+  TT_DEVICE void apply(Accumulator<kColumns>& scores, MaskBlock block) const {
+    add_biases(scores, block.column);
+    if (block.partial()) visible_in<kColumns>(block).keep(scores, -ptx::infinity());
+  }
+
+  // The scores are logits. Blocks in which a row's elements are adjacent need no arithmetic on
+  // addresses: those of a dense bias where rows are queries, and all of a relative one.
+  template <int kColumns>
+  TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
+    constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
+#pragma unroll 1
+    for (const BiasTable& table : masking_.biases) {
+      if (table.data == nullptr) continue;
+      const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
+      with_element(table.element, [&]<Element kElement>() {
+        if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
+          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
+        } else {
+          add_bias<kElement, false>(scores, table, first_column, stride);
+        }
+      });
+    }
+  }
+
+ private:
+  // For a block that has no slot. The lanes read different words, and exchange them.
+  template <int kColumns>
+  TT_DEVICE Visible<kColumns> from_elements(int first_column) const {
     const u32 lane = ptx::fresh_lane();
     u32 bits[kThreadRows] = {};
     if constexpr (kRowsAreKeys) {
@@ -155,53 +223,9 @@ class MaskedScores {
         }
       }
     }
-    for (int row = 0; row < kThreadRows; ++row) visible.bits[row][0] &= bits[row];
+    return {{{bits[0]}, {bits[1]}}};
   }
 
-  // The mask alone, for a caller that reads it while the scores are being computed.
-  template <int kColumns>
-  TT_DEVICE Visible<kColumns> visible_in(int first_column, bool partial) const {
-    Visible<kColumns> visible = {{{~0U}, {~0U}}};
-    if (partial) restrict(visible, first_column);
-    return visible;
-  }
-
-  // For a backward pass, after modify_scores(), which makes logits only if there are slopes.
-  template <int kColumns>
-  TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column,
-                            const ScoreParams& params) const {
-    if (params.biased && params.slopes.data == nullptr)
-      scores.scale_rows({params.before_bias, params.before_bias});
-    add_biases(scores, first_column);
-  }
-
-  // All of it, for a forward pass.
-  template <int kColumns>
-  TT_DEVICE void apply(Accumulator<kColumns>& scores, int first_column, bool partial) const {
-    add_biases(scores, first_column);
-    if (partial) visible_in<kColumns>(first_column, true).keep(scores, -ptx::infinity());
-  }
-
-  // The scores are logits. Blocks in which a row's elements are adjacent need no arithmetic on
-  // addresses: those of a dense bias where rows are queries, and all of a relative one.
-  template <int kColumns>
-  TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
-    constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
-#pragma unroll 1
-    for (const BiasTable& table : masking_.biases) {
-      if (table.data == nullptr) continue;
-      const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
-      with_element(table.element, [&]<Element kElement>() {
-        if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
-          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
-        } else {
-          add_bias<kElement, false>(scores, table, first_column, stride);
-        }
-      });
-    }
-  }
-
- private:
   // Rows that do not exist take the bias of the last that does, and such columns take none.
   template <Element kElement, bool kWhole, int kColumns>
   TT_DEVICE void add_bias(Accumulator<kColumns>& scores, const BiasTable& table, int first_column,

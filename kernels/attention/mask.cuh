@@ -29,6 +29,11 @@ struct Visible {
   }
   TT_DEVICE void unfold() { bits[1][0] = bits[0][0] >> 16; }
 
+  TT_DEVICE void intersect(const Visible& other) {
+    static_assert(kWords == 1);
+    for (int row = 0; row < kThreadRows; ++row) bits[row][0] &= other.bits[row][0];
+  }
+
   TT_DEVICE void keep(Accumulator<kKeys>& scores, float hidden) const {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {

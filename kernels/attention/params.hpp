@@ -1,6 +1,7 @@
 // What the host and the attention kernels agree on: each kernel's config and params.
 #pragma once
 
+#include "attention/bias.hpp"
 #include "core/params.hpp"
 #include "core/schedule.hpp"
 #include "core/types.hpp"
@@ -19,6 +20,24 @@ struct ScoreParams {
   float before_tanh = 0;
   float before_bias = 0;
   float to_log2 = 0;  // positive in forward, so that it commutes with taking the maximum
+};
+
+inline constexpr int kDenseBias = 0;
+inline constexpr int kRelativeBias = 1;
+
+// All that a call has beside its band.
+struct Masking {
+  MaskElements elements;
+  MaskIndex key_blocks;    // for each tile of queries
+  MaskIndex query_blocks;  // for each tile of keys
+  BiasTable biases[2];
+
+  constexpr const MaskIndex& index(bool rows_are_keys) const {
+    return rows_are_keys ? query_blocks : key_blocks;
+  }
+  constexpr bool has_mask() const { return key_blocks.data != nullptr; }
+  constexpr bool has_bias(int which) const { return biases[which].data != nullptr; }
+  constexpr bool has_bias() const { return has_bias(kDenseBias) || has_bias(kRelativeBias); }
 };
 
 // Which elements of P dropout keeps, for host and device. That depends on the seed, the sequence,
@@ -342,16 +361,15 @@ struct BackwardParams {
   Masking masking;
 };
 
-inline constexpr int kBiasThreads = BiasLines::kSide / kWarpRows * kWarpThreads;
+inline constexpr int kBiasSide = 64;
+inline constexpr int kBiasThreads = kBiasSide / kWarpRows * kWarpThreads;
 
 struct BiasGradientConfig {
   Element element = Element::bfloat16;
   bool dropout = false;
 
   constexpr bool operator==(const BiasGradientConfig&) const = default;
-  constexpr int shared_bytes() const {
-    return bytes_of(element, 2 * BiasLines::kSide * BiasLines::kSide);
-  }
+  constexpr int shared_bytes() const { return bytes_of(element, 2 * kBiasSide * kBiasSide); }
 };
 
 struct BiasGradientParams {
@@ -363,15 +381,19 @@ struct BiasGradientParams {
   u32 heads_per_kv_head;
   DropoutParams dropout;
   Masking masking;
-  BiasLines lines;
-  float* squares;  // the sum of each line, unless its places share nothing
-  void* result;
-  Element element;
+  BiasGradientOutput output;
 };
 
 }  // namespace truetile::kernels::sm80
 
 namespace truetile::kernels::sm90 {
+
+// The bias from which a kernel's scores start.
+struct BiasSource {
+  TensorMap map;   // of a dense one
+  float to_score;  // the inverse of the scale
+  u32 sharers;     // the batch, if all of it has the same dense bias
+};
 
 struct ForwardConfig {
   Element element = Element::bfloat16;
@@ -386,7 +408,8 @@ struct ForwardConfig {
   bool softcap = false;
   bool alibi = false;
   bool dropout = false;
-  bool masked = false;  // `alibi` then stands for softcap and the biases too
+  bool masked = false;  // `alibi` then stands for softcap too
+  BiasForm bias = BiasForm::none;
 
   constexpr bool operator==(const ForwardConfig&) const = default;
 
@@ -399,7 +422,8 @@ struct ForwardConfig {
     const int elements =
         cta_queries() * (stored_columns(head_dim) + staging_columns) +
         stages * block_keys * (stored_columns(head_dim) + stored_columns(value_dim));
-    return bytes_of(element, elements) + kControlBytes;
+    const int biases = stages * bias_bytes(bias, cta_queries(), block_keys);
+    return bytes_of(element, elements) + round_up(biases, 1024) + kControlBytes;
   }
 };
 
@@ -416,6 +440,7 @@ struct ForwardParams {
   u32 heads_per_kv_head;
   DropoutParams dropout;
   Masking masking;
+  BiasSource bias;
 };
 
 // Every backward kernel keeps rows of two tensors resident and streams the other two past them. In
@@ -441,9 +466,10 @@ struct BackwardConfig {
   int held_head_dim = 0;  // how much of the resident rows is kept in registers
   int held_value_dim = 0;
   int staging_columns = 0;       // of a result in shared memory at once; 0 stores from registers
-  bool modifies_scores = false;  // by softcap or ALiBi, or with `masked` by a bias
+  bool modifies_scores = false;  // by softcap or ALiBi
   bool dropout = false;
   bool masked = false;
+  BiasForm bias = BiasForm::none;
 
   constexpr bool operator==(const BackwardConfig&) const = default;
 
@@ -491,8 +517,9 @@ struct BackwardConfig {
                          warpgroups * kWarpgroupRows * staging_columns;
     const int statistics =
         (adds_statistics() ? 16 : 4) * block_columns * (head_stages + value_stages);
+    const int biases = head_stages * bias_bytes(bias, cta_rows(), block_columns);
     return bytes_of(element, elements) + exchange_bytes() + round_up(statistics, 1024) +
-           kControlBytes;
+           round_up(biases, 1024) + (masked ? 2 : 1) * kControlBytes;
   }
 };
 
@@ -523,6 +550,42 @@ struct BackwardParams {
   HeadSplit heads;
   DropoutParams dropout;
   Masking masking;
+  BiasSource bias;
+};
+
+struct BiasGradientConfig {
+  static constexpr int kChunk = 64;  // of a head's columns, in a stage
+  static constexpr int warpgroups = 2;
+  static constexpr int cluster_size = 1;
+
+  Element element = Element::bfloat16;
+  int dim = 0;
+  BiasForm bias = BiasForm::dense;
+  bool dropout = false;
+
+  constexpr bool operator==(const BiasGradientConfig&) const = default;
+
+  static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
+  static constexpr int producer_registers() { return 40; }
+  constexpr int stages() const { return bias == BiasForm::dense ? 5 : 7; }
+  constexpr int shared_bytes() const {
+    return bytes_of(element, stages() * 2 * kMaskSide * kChunk) +
+           bias_bytes(bias, kMaskSide, kMaskSide) + kControlBytes;
+  }
+};
+
+struct BiasGradientParams {
+  TensorMap queries[2];  // Q and dO
+  TensorMap keys[2];     // K and V
+  BiasSource bias;
+  RowTable<Statistic> statistics;
+  ScoreParams scores;
+  Band band;
+  u32 heads_per_kv_head;
+  DropoutParams dropout;
+  Masking masking;
+  BiasGradientOutput output;
+  u32* counter;  // null if every piece has a CTA
 };
 
 }  // namespace truetile::kernels::sm90

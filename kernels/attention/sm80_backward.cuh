@@ -194,10 +194,10 @@ class AttentionBackward {
     }
 
     TT_DEVICE void walk_columns(auto blocks) {
-      start_copies(blocks.column(), 0);
+      start_copies(blocks.block().column, 0);
 #pragma unroll 1
       for (int stage = 0; blocks.exists(); blocks.advance(), stage ^= kStages - 1) {
-        const int column = blocks.column();
+        const int column = blocks.block().column;
         const auto start_next = [&](int free_stage) {
           if (blocks.has_next()) start_copies(blocks.next_column(), free_stage);
         };
@@ -205,8 +205,7 @@ class AttentionBackward {
         ptx::wait_for_copies();
         __syncthreads();
         if (kStages == 2) start_next(stage ^ 1);
-        if (kFused || own().visible_blocks.sees(column, kColumns))
-          absorb(column, stage, blocks.partial());
+        if (kFused || own().visible_blocks.sees(column, kColumns)) absorb(blocks.block(), stage);
         if (kStages == 1 || kFused) __syncthreads();
         if (kStages == 1) start_next(0);
         if constexpr (kFused) add_to_query_sums(column);
@@ -232,9 +231,10 @@ class AttentionBackward {
       own().value = HeadRows::of(params_.streamed.value, sequence, head);
       if (kRowsAreKeys) own().statistics = params_.statistics.of(sequence, head);
       if constexpr (kConfig.masked) {
-        shared_.visited[warp_] = MaskBlocks<kColumns>::of(
-            kRowsAreKeys ? params_.masking.query_runs : params_.masking.key_runs,
-            tile_.sequence.index, query_head, tile_.row, columns_);
+        MaskBlocks<kColumns> visited = {};
+        visited.find(params_.masking.index(kRowsAreKeys), tile_.sequence.index, query_head,
+                     tile_.row, columns_);
+        shared_.visited[warp_] = visited;
       }
       __syncwarp();
     }
@@ -274,9 +274,10 @@ class AttentionBackward {
       return {params_.masking, band(), tile_.sequence.index, own().query_head, row_of(0)};
     }
 
-    TT_DEVICE void absorb(int column, int stage, bool partial) {
+    TT_DEVICE void absorb(MaskBlock block, int stage) {
+      const int column = block.column;
       const int first_row = warp_ * kShape.warp_rows();
-      const bool at_edge = own().visible_blocks.at_edge(column, kColumns) || partial;
+      const bool at_edge = own().visible_blocks.at_edge(column, kColumns) || block.partial();
       Visible<kColumns> visible[kStrips];  // worked out first, while there are registers for it
       if (at_edge) [[unlikely]] {
 #pragma unroll
@@ -284,9 +285,7 @@ class AttentionBackward {
           visible[strip] =
               BandMask<kFused>(band(), rows(), row_of(strip)).template visible_in<kColumns>(column);
         if constexpr (kFoldsMask) visible[0].fold();
-        if constexpr (kConfig.masked) {
-          if (partial) masked_scores().restrict(visible[0], column);
-        }
+        if constexpr (kConfig.masked) masked_scores().restrict(visible[0], block);
       }
       const auto kept = DropoutIf<kConfig.dropout, kRowsAreKeys>(
                             params_.dropout, tile_.sequence.index, own().query_head, row_of(0))

@@ -23,8 +23,8 @@ class AttentionForward {
     const Sequence& sequence = tile.sequence;
     if constexpr (kConfig.masked) {
       if (threadIdx.x == 0) {
-        tile.visited = MaskBlocks<kKeys>::of(params.masking.key_runs, sequence.index, tile.head,
-                                             tile.row, tile.columns);
+        tile.visited.find(params.masking.key_blocks, sequence.index, tile.head, tile.row,
+                          tile.columns);
         tile.blocks = tile.visited.steps;
       }
       __syncthreads();

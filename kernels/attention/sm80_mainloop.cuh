@@ -47,10 +47,11 @@ struct MaskSteps : MaskWalk<kKeys> {
   ScoresOf scores_of;
 
   TT_DEVICE int key(const ForwardTile& /*tile*/, int /*step*/, bool ahead) const {
-    return ahead ? this->next_column() : this->column();
+    return ahead ? this->next_column() : this->block().column;
   }
+  TT_DEVICE bool partial() const { return this->block().partial(); }
   TT_DEVICE void apply(Accumulator<kKeys>& scores, int row) const {
-    scores_of(row).apply(scores, this->column(), this->partial());
+    scores_of(row).apply(scores, this->block());
   }
 };
 

@@ -62,6 +62,7 @@ class KeyTile {
     consumer_.heads.wait_until_full();
     consumer_.values.wait_until_full();
     dq.before_scores();
+    consumer_.start_from_bias(probs);
     const auto log_sums = start_scores(probs, gradients);
     consumer_.differentiate(step, probs, gradients, log_sums, mask_, [&] {
       dq.reserve();
@@ -78,6 +79,7 @@ class KeyTile {
       start_mma_accumulate(dk_, ds, consumer_.streamed_head());
       start_mma_accumulate(dv_, p, consumer_.streamed_value());
       consumer_.ping_pong.signal();
+      consumer_.look_ahead();
       wait_mma<1>(dk_, ds);
       consumer_.heads.release_and_advance();
       wait_mma<0>(dv_, p);
@@ -88,6 +90,7 @@ class KeyTile {
       dq.start();
       start_mma_accumulate(dk_, ds, consumer_.streamed_head());
       consumer_.ping_pong.signal();
+      consumer_.look_ahead();
       wait_mma<2>(dv_, p);
       consumer_.values.release_and_advance();
       dq.finish();
@@ -109,8 +112,9 @@ class KeyTile {
       typename ColumnTerms<kQueries>::Halves halves;
       consumer_.ping_pong.wait();
       ptx::pin(halves.pairs);
-      start_mma_transposed(scores, k_, consumer_.streamed_head(),
-                           [&] { consumer_.log_sums().start_adding_to(scores, halves); });
+      start_mma_transposed<Mainloop::kBiased>(scores, k_, consumer_.streamed_head(), [&] {
+        consumer_.log_sums().start_adding_to(scores, halves);
+      });
       start_mma_transposed(gradients, v_, consumer_.streamed_value(),
                            [&] { consumer_.shifts().start_adding_to(gradients, halves); });
       consumer_.ping_pong.signal();
@@ -121,7 +125,7 @@ class KeyTile {
       log_sums.read(consumer_.log_sums());
       if constexpr (!kConfig.dropout) ptx::pin(gradients.values);
       consumer_.ping_pong.wait();
-      start_mma_transposed(scores, k_, consumer_.streamed_head());
+      start_mma_transposed<Mainloop::kBiased>(scores, k_, consumer_.streamed_head());
       start_mma_transposed<!kConfig.dropout>(gradients, v_, consumer_.streamed_value());
       consumer_.ping_pong.signal();
       return log_sums;

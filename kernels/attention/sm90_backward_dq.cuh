@@ -105,8 +105,9 @@ struct BackwardDq {
       consumer.count_block([&](bool first) { carry.take(dq.values, first); });
       const auto kept = consumer.draw(step);
       consumer.heads.wait_until_full();
+      consumer.start_from_bias(probs);
       consumer.ping_pong.wait();
-      start_mma_transposed(probs, q, consumer.streamed_head());
+      start_mma_transposed<Mainloop::kBiased>(probs, q, consumer.streamed_head());
       consumer.values.wait_until_full();
       start_mma_transposed(gradients, dout, consumer.streamed_value());
       consumer.ping_pong.signal();
@@ -122,6 +123,7 @@ struct BackwardDq {
       consumer.ping_pong.wait();
       start_mma_accumulate(dq, ds, consumer.streamed_head());
       consumer.ping_pong.signal();
+      consumer.look_ahead();
       wait_mma<0>(dq, ds);
       consumer.heads.release_and_advance();
     });

@@ -22,8 +22,8 @@
 //   loads half of each streamed block for both CTAs.
 // - Two warps copy the statistics of streamed queries, which TMA cannot address. In a dQ kernel
 //   that makes the statistics, they prefetch its sources.
-// - Under a mask, those three walk its runs, and the producer tells the consumers each block, one
-//   block ahead. All heads of a tile must have the same mask.
+// - Under a mask, the producer walks its runs and tells the others each block, one block ahead. All
+//   heads of a tile must have the same mask. A bias travels with Q or K.
 // - The consumers are two warpgroups with 240 registers a thread, or three with 160.
 //
 // Barriers
@@ -45,6 +45,7 @@
 #include "attention/general_mask.cuh"
 #include "attention/params.hpp"
 #include "attention/scores.cuh"
+#include "attention/sm90_bias.cuh"
 #include "attention/sm90_column_terms.cuh"
 #include "attention/sm90_stored_ds.cuh"
 #include "core/sm90_pipeline.cuh"
@@ -83,6 +84,7 @@ struct BackwardMainloop {
   // Whether the walk also serves other rows, which may see other blocks.
   static constexpr bool kSharesWalk = kClusterSize * kResidentPipelines > 1;
   static constexpr bool kMasked = kConfig.masked;
+  static constexpr bool kBiased = kConfig.bias != BiasForm::none;
   static_assert(!kMasked || (kConfig.cluster_rows() == kMaskSide && kConfig.row_groups() == 2));
 
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
@@ -104,11 +106,9 @@ struct BackwardMainloop {
     bool last_head;
     int lowest;  // the first column that the consumer sees
     bool partial;
-    MaskBlock next_block;  // for the producer
 
-    TT_DEVICE bool last() const {
-      return last_head && (kMasked ? column == lowest : column <= lowest);
-    }
+    // Under a mask, `last_head` is set only for its last block.
+    TT_DEVICE bool last() const { return last_head && (kMasked || column <= lowest); }
 
     // Moves on to the head's next visible block, if it has one.
     TT_DEVICE bool next() {
@@ -125,10 +125,13 @@ struct BackwardMainloop {
     int top;
     int bottom;
 
-    static TT_DEVICE Walk of(const BackwardParams& params, const WorkTile& work) {
+    static TT_DEVICE Range heads_of(const BackwardParams& params, const WorkTile& work) {
       const int kv_head = work.head / params.heads.group;
-      const Range heads =
-          kRowsAreKeys ? params.heads.query_heads(work.head) : Range{kv_head, kv_head + 1};
+      return kRowsAreKeys ? params.heads.query_heads(work.head) : Range{kv_head, kv_head + 1};
+    }
+
+    static TT_DEVICE Walk of(const BackwardParams& params, const WorkTile& work) {
+      const Range heads = heads_of(params, work);
       return {work.steps > 0 ? heads : Range{}, work.top_column,
               work.top_column - (work.steps - 1) * kColumns};
     }
@@ -153,43 +156,46 @@ struct BackwardMainloop {
   struct BandTile : WorkTile {
     Walk walk;
     int boost;
+  };
 
-    TT_DEVICE void for_each(auto visit) const { walk.for_each(visit); }
+  // A step under a mask, as the producer tells the others of it.
+  struct alignas(16) ToldStep {
+    MaskBlock block;
+    int head;
+    int left;  // of the tile's steps, after this one
+
+    TT_DEVICE Step step(bool first) const {
+      return {.head = head,
+              .column = block.column,
+              .first = first,
+              .last_head = left == 0,
+              .partial = block.partial()};
+    }
   };
 
   struct MaskedTile : BandTile {
     MaskBlocks<kMasked ? kColumns : kMaskSide> blocks;
-
-    TT_DEVICE void find_blocks(const BackwardParams& params) {
-      const Masking& masking = params.masking;
-      const int row = this->row;
-      blocks = blocks.of(kRowsAreKeys ? masking.query_runs : masking.key_runs, this->sequence.index,
-                         kRowsAreKeys ? this->walk.heads.begin : this->head, row,
-                         this->sequence.band.keys_seen_by_any({row, row + kMaskSide}));
-      this->steps = blocks.steps;
-      this->walk.bottom = blocks.bottom;
-      if (blocks.steps == 0) this->walk.heads = {};
-    }
-
-    TT_DEVICE void for_each(auto visit) const {
-      auto cursor = blocks.top;
-#pragma unroll 1
-      for (Step step = {this->walk.heads.begin, 0, true}; step.head < this->walk.heads.end;
-           step.first = false) {
-        step.column = cursor.block.column();
-        const bool last_of_head = step.column == blocks.bottom;
-        last_of_head ? void(cursor = blocks.top) : blocks.advance(cursor);
-        step.next_block = cursor.block;
-        visit(step);
-        step.head += last_of_head;
-      }
-    }
+    ToldStep first_step;
   };
 
   using BackwardWorkTile = conditional_t<kMasked, MaskedTile, BandTile>;
 
+  // The producer's state, for which it has no registers, and what it has told.
+  struct MaskedWalk {
+    static constexpr u32 kSlots = 8;  // twice the most stages, since some read a step late
+
+    ToldStep slots[kSlots];
+    typename decltype(MaskedTile::blocks)::Cursor cursor;
+    int left_of_head;
+    u32 told;
+
+    TT_DEVICE ToldStep& operator[](u32 count) { return slots[count % kSlots]; }
+  };
+
   struct Shared
-      : ResidentTiles<kElement, kConfig.resident_rows() / kWarpgroupRows, kHeadDim, kValueDim> {
+      : ResidentTiles<kElement, kConfig.resident_rows() / kWarpgroupRows, kHeadDim, kValueDim>,
+        BiasStages<kConfig.bias, kRowsAreKeys ? kColumns : kMaskSide,
+                   kRowsAreKeys ? kMaskSide : kColumns, kConfig.head_stages> {
     SmemTile<kElement, kColumns, kHeadDim> head[kConfig.head_stages];
     SmemTile<kElement, kColumns, kValueDim> value[kConfig.value_stages];
     Exchange exchange;
@@ -207,7 +213,7 @@ struct BackwardMainloop {
                                : Anchor::last_row,
                   kReadsDs ? kColumns : 1>
         scheduler;
-    MaskBlock next_blocks[kConfig.head_stages];
+    conditional_t<kMasked, MaskedWalk, u8> masked;
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
                 kConfig.shared_bytes());
@@ -230,25 +236,22 @@ struct BackwardMainloop {
       for (;; ++tile_) {
         shared_.scheduler.describe(params_.schedule, tile_,
                                    tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
-        work().walk = Walk::of(params_, work());
+        if constexpr (kMasked) {
+          describe_masked_tile();
+        } else {
+          work().walk = Walk::of(params_, work());
+        }
         u32 part_steps = params_.schedule.part_steps;
         if constexpr (kMasked)
           ptx::pin(part_steps);  // or what follows from it is kept, and spilled
         work().boost = boost_of<kElement>(work().sequence.band, kRowsAreKeys, part_steps);
-        if constexpr (kMasked) {
-          if (work().steps > 0) work().find_blocks(params_);
-        }
         if (kRowsAreKeys || makes_statistics(params_)) {
           shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
           shared_.statistics_pipeline.full[0].arrive();
         }
-        if (kMasked && work().steps > 0) {
-          work().for_each([&](Step step) {
-            heads_.wait_until_empty();
-            shared_.next_blocks[heads_.stage()] = step.next_block;
-            load_block(step);
-            if (step.first) publish_tile();
-          });
+        if constexpr (kMasked) {
+          work().steps > 0 ? load_masked_tile() : publish_tile();
+          if (work().steps < 0) return;
           continue;
         }
         if (work().steps > 0) {
@@ -265,6 +268,51 @@ struct BackwardMainloop {
 
    private:
     TT_DEVICE BackwardWorkTile& work() const { return shared_.scheduler[tile_]; }
+
+    TT_DEVICE void describe_masked_tile() {
+      BackwardWorkTile& tile = work();
+      if (tile.steps < 0) return;
+      if (kConfig.bias == BiasForm::dense)
+        put_sharers_together(tile, params_.schedule, params_.bias.sharers);
+      const Range heads = tile.walk.heads = Walk::heads_of(params_, tile);
+      tile.first_step.head = heads.begin;
+      tile.first_step.left = heads.size();
+      find_blocks(tile, params_.masking.index(kRowsAreKeys),
+                  kRowsAreKeys ? heads.begin : tile.head);
+      tile.first_step.block = tile.blocks.top.block;
+      tile.first_step.left = tile.first_step.left * tile.steps - 1;
+    }
+
+    TT_DEVICE void load_masked_tile() {
+      const BackwardWorkTile& tile = work();
+      MaskedWalk& walk = shared_.masked;
+      walk.cursor = tile.blocks.top;
+      walk.left_of_head = tile.steps;
+      ToldStep told = tile.first_step;
+#pragma unroll 1
+      for (bool first = true; told.left >= 0; first = false) {
+        const Step step = told.step(first);
+        if (--walk.left_of_head > 0) {
+          tile.blocks.advance(walk.cursor);
+        } else {
+          walk.cursor = tile.blocks.top;
+          walk.left_of_head = tile.steps;
+          ++told.head;
+        }
+        heads_.wait_until_empty();
+        walk[walk.told++] = {walk.cursor.block, told.head, told.left - 1};
+        if constexpr (kBiased) {
+          shared_.bias[heads_.stage()].load(
+              params_,
+              kRowsAreKeys ? ptx::BoxCorner{tile.row, step.column, step.head, tile.sequence.index}
+                           : ptx::BoxCorner{step.column, tile.row, tile.head, tile.sequence.index},
+              heads_.full());
+        }
+        load_block(step);
+        if (first) publish_tile();
+        told = walk[walk.told - 1];
+      }
+    }
 
     TT_DEVICE void load_block(Step step) {
       const ptx::BoxCorner corner = work().column_corner(step.column, step.head);
@@ -342,6 +390,7 @@ struct BackwardMainloop {
                                         Pipeline<kStages, kClusterSize>& pipeline,
                                         const BackwardParams& params, Shared& shared) {
     PipelineState<kStages, kClusterSize> state(pipeline);
+    u32 told = 0;
     for (PipelineState<1> tiles(shared.statistics_pipeline);; tiles.advance()) {
       tiles.wait_until_full();
       const BackwardWorkTile& work = shared.scheduler[tiles.count()];
@@ -352,7 +401,7 @@ struct BackwardMainloop {
         state.full().arrive();
         state.advance();
       }
-      work.for_each([&](Step step) {
+      const auto load = [&](Step step) {
         const auto source = [&] {
           return params.statistics.of(work.sequence.columns, step.head) + step.column;
         };
@@ -369,8 +418,16 @@ struct BackwardMainloop {
           stages[state.stage()].start_copy(source(), member, work.sequence.band.keys - step.column);
           state.full().arrive_after_copies();
         }
+        if constexpr (kMasked) state.wait_until_full();
         state.advance();
-      });
+      };
+      if constexpr (kMasked) {
+#pragma unroll 1
+        for (ToldStep next = work.first_step; next.left >= 0; next = shared.masked[told++])
+          load(next.step(false));
+      } else {
+        work.walk.for_each(load);
+      }
     }
   }
 
@@ -405,6 +462,9 @@ struct BackwardMainloop {
     Range rows;  // the warpgroup's
     Parts<kColumns / kMmaDepth> parts;
     bool boosted;
+    u32 told = 0;
+    Step next;
+    Visible<kColumns> visible;  // of a partial block
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
         : params(params),
@@ -500,24 +560,33 @@ struct BackwardMainloop {
     }
 
     TT_DEVICE void walk_masked(auto visit) {
-      const Walk walk = work->walk.uniform();
-      if (walk.heads.empty()) {
+      if (ptx::uniform(work->steps) == 0) {
         sync_warpgroup(warpgroup());
-        residents.release_and_advance();
+        return residents.release_and_advance();
       }
-      MaskBlock next = work->blocks.top.block;
+      turn_to(work->first_step, true);
 #pragma unroll 1
-      for (Step step = {walk.heads.begin, 0, true}; step.head < walk.heads.end;
-           step.first = false) {
-        const MaskBlock block = next.uniform();
-        heads.wait_until_full();
-        next = shared.next_blocks[heads.stage()];
-        step.column = block.column();
-        step.partial = block.partial();
-        step.last_head = step.head == walk.heads.end - 1;
-        step.lowest = walk.bottom;
+      for (bool last = false; !last;) {
+        const Step step = next;
         visit(step);
-        step.head += step.column == walk.bottom;
+        last = step.last();
+      }
+    }
+
+    // Once a block, under its last MMAs.
+    TT_DEVICE void look_ahead() {
+      if constexpr (kMasked) turn_to(shared.masked[told++], false);
+    }
+
+    TT_DEVICE void turn_to(ToldStep step, bool first) {
+      step = {step.block.uniform(), ptx::uniform(step.head), ptx::uniform(step.left)};
+      next = step.step(first);
+      visible = {};
+      if (step.block.partial()) {
+        visible = MaskedScores<kRowsAreKeys>(params.masking, band(), work->sequence.index,
+                                             kRowsAreKeys ? work->walk.heads.begin : work->head,
+                                             warp_row())
+                      .template visible_in<kColumns>(step.block);
       }
     }
 
@@ -557,6 +626,14 @@ struct BackwardMainloop {
           .template draw<kColumns>(step.column);
     }
 
+    // Once the block has arrived, and before the MMA of S.
+    TT_DEVICE void start_from_bias(Accumulator<kColumns>& scores) const {
+      if constexpr (kBiased) {
+        shared.bias[heads.stage()].template fill<kRowsAreKeys>(scores, warp * kWarpRows, params);
+        ptx::pin(scores.values);
+      }
+    }
+
     TT_DEVICE float gain() const { return kConfig.dropout ? params.dropout.gain : 1; }
 
     // These two leave dP + shift where the columns are queries. Unless dropout comes between them,
@@ -581,17 +658,11 @@ struct BackwardMainloop {
                                  Accumulator<kColumns>& gradients, const auto& log_sums,
                                  const auto& mask, auto finish_gradients) {
       const ScoreModifier score_modifier = modifier(step);
-      const MaskedScores<kRowsAreKeys> masked(params.masking, band(), work->sequence.index,
-                                              kRowsAreKeys ? step.head : work->head, warp_row());
-      Visible<kColumns> visible;
-      if constexpr (kMasked)
-        visible = masked.template visible_in<kColumns>(step.column, step.partial);
       wait_mma<1>(probs);
       // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
       if constexpr (kConfig.modifies_scores) {
         finish_gradients();
         modify_scores(probs, gradients, score_modifier, params.scores, step.column);
-        if constexpr (kMasked) masked.add_biases(probs, step.column, params.scores);
       }
       recompute_probs(probs, log_sums, params.scores.to_log2, boost());
       if (kMasked && step.partial) visible.keep(probs, 0);
@@ -641,11 +712,12 @@ struct BackwardMainloop {
           for (auto& pipeline : shared.resident_pipeline)
             pipeline.init(kConfig.warpgroups / kResidentPipelines);
           constexpr int kLoaders = kRowsAreKeys ? 1 + kWarpThreads : 1;
-          shared.head_pipeline.init(kConfig.warpgroups, kLoaders);
+          shared.head_pipeline.init(kConfig.warpgroups, kLoaders + kBiased);
           shared.value_pipeline.init(kConfig.warpgroups, kLoaders);
           shared.statistics_pipeline.init(2);
           shared.signals.init();
           shared.scheduler.init();
+          if constexpr (kMasked) shared.masked.told = 0;
         },
         [&](int warp) {
           if (warp == 0) {

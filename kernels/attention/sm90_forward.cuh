@@ -13,7 +13,7 @@
 //   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
 //   tiles would.
 // - Under a mask, the producer walks its runs and tells the consumers each block, one block ahead.
-//   Both consumers then take every block of the tile.
+//   Both consumers then take every block of the tile. A bias travels with K.
 //
 // Barriers
 // - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.
@@ -37,6 +37,7 @@
 #include "attention/epilogue.cuh"
 #include "attention/general_mask.cuh"
 #include "attention/scores.cuh"
+#include "attention/sm90_bias.cuh"
 #include "attention/sm90_mainloop.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
@@ -58,6 +59,7 @@ struct AttentionForward {
   using KeyValueState = PipelineState<kStages, kClusterSize>;
 
   static constexpr bool kMasked = kConfig.masked;
+  static constexpr bool kBiased = kConfig.bias != BiasForm::none;
   static_assert(!kMasked || (kClusterSize == 1 && kConfig.cta_queries() == kMaskSide));
 
   // More than there are stages, since a warp may read one after its warpgroup has freed the stage.
@@ -68,7 +70,7 @@ struct AttentionForward {
   };
   using Tile = conditional_t<kMasked, MaskedTile, WorkTile>;
 
-  struct Shared {
+  struct Shared : BiasStages<kConfig.bias, kMaskSide, kKeys, kStages> {
     SmemTile<kElement, kWarpgroupRows, kHeadDim> q[kWarpgroups];
     SmemTile<kElement, kKeys, kHeadDim> k[kStages];
     SmemTile<kElement, kKeys, kValueDim> v[kStages];
@@ -89,9 +91,10 @@ struct AttentionForward {
         : params_(params), shared_(shared), keys_(shared.k_pipeline), values_(shared.v_pipeline) {}
 
     TT_DEVICE void run() {
+      if constexpr (kMasked) describe_masked(0);
 #pragma unroll 1
       for (;; ++tile_) {
-        shared_.scheduler.describe(params_.schedule, tile_, fetched_);
+        if constexpr (!kMasked) shared_.scheduler.describe(params_.schedule, tile_, fetched_);
         if (work().steps < 0) break;
         if constexpr (kMasked) {
           load_masked_tile();
@@ -127,29 +130,46 @@ struct AttentionForward {
       }
     }
 
+    TT_DEVICE void describe_masked(u32 count) {
+      shared_.scheduler.describe(params_.schedule, count, fetched_);
+      Tile& tile = shared_.scheduler[count];
+      if (tile.steps < 0) return;
+      if (kConfig.bias == BiasForm::dense)
+        put_sharers_together(tile, params_.schedule, params_.bias.sharers);
+      find_blocks(tile, params_.masking.key_blocks, tile.head);
+    }
+
+    // The next tile's runs are read while the last V waits for its stage, which hides their
+    // latency.
     TT_DEVICE void load_masked_tile() {
-      Tile& tile = work();
-      tile.blocks = MaskBlocks<kKeys>::of(
-          params_.masking.key_runs, tile.sequence.index, tile.head, tile.row,
-          tile.sequence.band.keys_seen_by_any({tile.row, tile.row + kMaskSide}));
-      const int steps = tile.steps = tile.blocks.steps;
+      const Tile& tile = work();
+      const int steps = tile.steps;
       if (steps <= kFetchAt) fetched_ = shared_.scheduler.fetch(params_.schedule);
-      if (steps == 0) return publish_tile();
+      if (steps == 0) {
+        publish_tile();
+        return describe_masked(tile_ + 1);
+      }
       const int kv_head = tile.head / params_.heads_per_kv_head;
-      MaskWalk walk(tile.blocks);
-      const auto load_keys = [&] {
+      auto next = tile.blocks.top;
+      const auto load_keys = [&](bool last) {
+        const int key = next.block.column;
+        last ? void(next.block.slot = kFullBlock) : tile.blocks.advance(next);
         keys_.wait_until_empty();
-        shared_.next_blocks[told_++ % kToldBlocks] = walk.next();
-        load_next(shared_.k, keys_, params_.k, tile.column_corner(walk.column(), kv_head));
+        shared_.next_blocks[told_++ % kToldBlocks] = next.block;
+        if constexpr (kBiased) {
+          shared_.bias[keys_.stage()].load(params_, {key, tile.row, tile.head, tile.sequence.index},
+                                           keys_.full());
+        }
+        load_next(shared_.k, keys_, params_.k, tile.column_corner(key, kv_head));
+        return key;
       };
-      load_keys();
+      int key = load_keys(steps == 1);
       publish_tile();
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
-        const int previous = walk.column();
-        walk.advance();
+        const int previous = key;
         if (left == kFetchAt && left < steps) fetched_ = shared_.scheduler.fetch(params_.schedule);
-        if (left > 1) load_keys();
+        left > 1 ? void(key = load_keys(left == 2)) : describe_masked(tile_ + 1);
         load_next(shared_.v, values_, params_.v, tile.column_corner(previous, kv_head));
       }
     }
@@ -244,21 +264,17 @@ struct AttentionForward {
     }
 
     // The mainloop's key only counts the steps here. It draws while S is being computed, which is
-    // when the mask is read too.
+    // when the next block is read too.
     struct MaskedStep {
       Consumer& consumer;
-      const MaskedScores<false>& scores;
       DropoutIf<kConfig.dropout> dropout;
-      mutable MaskBlock next;
       mutable MaskBlock block;
-      mutable Visible<kKeys> visible;
+      mutable MaskBlock next;
 
       template <int>
       TT_DEVICE auto draw(int /*step*/) const {
-        block = next.uniform();
-        next = consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks];
-        visible = scores.template visible_in<kKeys>(block.column(), block.partial());
-        return dropout.template draw<kKeys>(block.column());
+        next = consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks].uniform();
+        return dropout.template draw<kKeys>(block.column);
       }
     };
 
@@ -271,23 +287,37 @@ struct AttentionForward {
       const int head = ptx::uniform(work.head);
       const BandMask mask(sequence.band, rows, warp_row);
       const MaskedScores<false> masked(params_.masking, sequence.band, batch, head, warp_row);
-      const MaskedStep step = {
-          *this, masked, {params_.dropout, batch, head, warp_row}, work.blocks.top.block};
+      MaskedStep step = {*this, {params_.dropout, batch, head, warp_row}};
+      Visible<kKeys> visible = {};
+      const auto turn_to = [&](MaskBlock block) {
+        step.block = block;
+        if (block.partial()) visible = masked.template visible_in<kKeys>(block);
+      };
+      turn_to(work.blocks.top.block.uniform());
       ScoreModifier modifier(params_.scores, sequence.band.position(warp_row));
       if constexpr (kConfig.alibi) modifier.read_slope(batch, head);
       const auto modify = [&](Accumulator<kKeys>& scores, int /*step*/) {
-        const int key = step.block.column();
+        const int key = step.block.column;
         if constexpr (kConfig.alibi) {
           if (params_.scores.softcap) modifier.cap(scores);
           modifier.bias(scores, key);
-          masked.add_biases(scores, key);
         }
-        if (step.block.partial()) step.visible.keep(scores, -ptx::infinity());
+        if (step.block.partial()) visible.keep(scores, -ptx::infinity());
         mask.apply(scores, key, -ptx::infinity());
+        turn_to(step.next);
       };
-      mainloop_.attend(
-          shared_.q[warpgroup()], 0, steps, softmax, output, modify, step,
-          [&] { queries_.release_and_advance(); }, [] {});
+      const auto attend = [&](auto... fill) {
+        mainloop_.attend(
+            shared_.q[warpgroup()], 0, steps, softmax, output, modify, step,
+            [&] { queries_.release_and_advance(); }, [] {}, fill...);
+      };
+      if constexpr (kBiased) {
+        attend([&](Accumulator<kKeys>& scores, int stage) {
+          shared_.bias[stage].template fill<false>(scores, warp_ * kWarpRows, params_);
+        });
+      } else {
+        attend();
+      }
     }
 
     TT_DEVICE void write(const WorkTile& work, RowTotals totals, Accumulator<kValueDim>& output) {
@@ -320,7 +350,7 @@ struct AttentionForward {
           ptx::prefetch_map(params.k);
           ptx::prefetch_map(params.v);
           for (auto& pipeline : shared.q_pipeline) pipeline.init(1);
-          shared.k_pipeline.init(kWarpgroups);
+          shared.k_pipeline.init(kWarpgroups, 1 + kBiased);
           shared.v_pipeline.init(kWarpgroups);
           shared.scheduler.init();
         },

@@ -47,14 +47,14 @@ class ForwardMainloop {
 
   // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
   // softmax, `release_q()` runs once Q has been read for the last time, and `wind_up()` under the
-  // last MMA.
+  // last MMA. With a bias, `fill(scores, stage)` gives the scores their start.
   //
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.
   TT_DEVICE void attend(const SmemTile<kConfig.element, kWarpgroupRows, kConfig.head_dim>& q_tile,
                         int key, int blocks, OnlineSoftmax<kConfig.element>& softmax,
                         Accumulator<kConfig.value_dim>& output, auto modify, const auto& dropout,
-                        auto release_q, auto wind_up) {
+                        auto release_q, auto wind_up, auto... fill) {
     const int last_key = key - (blocks - 1) * kKeys;
     const Resident<kElement, kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(
         q_tile, warp_ % 4 * kWarpRows);
@@ -63,7 +63,12 @@ class ForwardMainloop {
     SoftmaxCarry<kElement> carry;
     Carry<kConfig.value_dim / 2> output_carry;
 
-    const auto start_scores = [&] { start_mma_transposed(scores, q, shared_.k[keys_.stage()]); };
+    const auto start_scores = [&] {
+      (fill(scores, keys_.stage()), ...);
+      if constexpr (sizeof...(fill) > 0) ptx::pin(scores.values);
+      ping_pong_.wait();
+      start_mma_transposed<(sizeof...(fill) > 0)>(scores, q, shared_.k[keys_.stage()]);
+    };
     const auto softmax_step = [&]<bool kFirstBlock> {
       const auto kept = dropout.template draw<kKeys>(key);
       wait_mma<kFirstBlock ? 0 : 1>(scores);
@@ -88,7 +93,6 @@ class ForwardMainloop {
     };
 
     keys_.wait_until_full();
-    ping_pong_.wait();
     start_scores();
     ping_pong_.signal();
     softmax_step.template operator()<true>();
@@ -97,7 +101,6 @@ class ForwardMainloop {
     const auto step = [&] {
       key -= kKeys;
       if (!kWaitsAhead) keys_.wait_until_full();
-      ping_pong_.wait();
       start_scores();
       start_output();
       ping_pong_.signal();

@@ -1,7 +1,7 @@
-// The kernels that build a mask. The work itself is in params.hpp, where the CPU shares it.
+// The kernels that build a mask. The work itself is in build.hpp, where the CPU shares it.
 #pragma once
 
-#include "mask/params.hpp"
+#include "mask/build.hpp"
 #include "ptx/warp.cuh"
 
 namespace truetile::kernels {
@@ -16,18 +16,30 @@ struct MaskPieces {
   }
 };
 
-// One CTA for each tile, and one thread for each of its queries.
-struct KeyRuns {
-  static TT_DEVICE void run(const KeyRunsParams& params) {
+// These two have one CTA for each piece.
+struct FindRuns {
+  static TT_DEVICE void run(const FindRunsParams& params) {
     __shared__ int until[kMaskThreads / kWarpThreads];
-    for (i64 tile = blockIdx.x; tile < params.tiles(); tile += gridDim.x) {
-      params.run(tile, threadIdx.x == 0, [&](int block) {
-        BlockView view = params.view(tile, threadIdx.x, block);
+    for (i64 piece = blockIdx.x; piece < params.pieces(); piece += gridDim.x) {
+      params.run(piece, threadIdx.x == 0, [&](auto view_of) {
+        BlockView view = view_of(threadIdx.x);
         until[threadIdx.x / kWarpThreads] = ~ptx::warp_max(~view.until);
         view.any = __syncthreads_or(view.any);
         for (const int of_warp : until) view.until = min(view.until, of_warp);
         view.all = __syncthreads_and(view.all);
         return view;
+      });
+    }
+  }
+};
+
+struct FillSlots {
+  static TT_DEVICE void run(const FillSlotsParams& params) {
+    __shared__ FillSlotsParams::Bits bits;
+    for (i64 piece = blockIdx.x; piece < params.pieces(); piece += gridDim.x) {
+      params.run(piece, bits, [](auto work) {
+        work(threadIdx.x);
+        __syncthreads();
       });
     }
   }

@@ -127,11 +127,11 @@ class Reader {
 
   // `value` is a truetile._mask_parts.MaskParts, or None.
   void read(std::optional<Mask>& mask, const Field& field, nb::handle value) {
-    enum : std::uint8_t { kElements, kKeyRuns, kQueryRuns, kKeys };
+    enum : std::uint8_t { kElements, kKeyBlocks, kQueryBlocks, kKeys };
     if (value.is_none()) return;
     const auto parts = nb::cast<nb::tuple>(value);
     const auto view = [&](int part) { return arrays_.view(field.name, parts[part], field.dtypes); };
-    mask = {view(kElements), view(kKeyRuns), view(kQueryRuns),
+    mask = {view(kElements), view(kKeyBlocks), view(kQueryBlocks),
             to_integer("keys", parts[int{kKeys}], "an integer").value_or(0)};
   }
 

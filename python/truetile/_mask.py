@@ -6,12 +6,9 @@ from typing import Any
 
 from truetile._arrays import Library
 from truetile._dispatch import backend_of
-from truetile._mask_parts import MASK_SIDE, MaskParts
+from truetile._mask_parts import ENTRY_WORDS, MASK_SIDE, MaskParts
 from truetile._values import to_scalar
 from truetile.errors import InvalidArgument
-
-_CHUNK = 2**23  # positions at a time, for each of which a function may hold some tens of bytes
-_PARTIAL, _FULL = 1, 2
 
 
 class Mask:
@@ -61,7 +58,7 @@ class Mask:
         """
         import torch
 
-        from truetile._torch.grid import on_grid
+        from truetile._torch.grid import in_chunks, on_grid
 
         if not callable(mask_mod):
             raise InvalidArgument(f"mask_mod is {mask_mod!r}; a function is accepted")
@@ -79,11 +76,8 @@ class Mask:
         if sizes[0] * sizes[1] > 1:
             spread = list(_own_matrices(on_grid(mask_mod, b, h, q[:1], k[:1])).shape[:2])
         b, h = b[: spread[0]], h[: spread[1]]
-        parts = [q]  # compiled code holds nothing but the result
-        if not torch.compiler.is_compiling():
-            parts = list(q.split(max(_CHUNK // (math.prod(spread) * sizes[3]), 1)))
         pack = backend_of("device", q).ops.pack_mask
-        chunks = [pack(visible=on_grid(mask_mod, b, h, part, k)) for part in parts]
+        chunks = [pack(visible=visible) for visible in in_chunks(mask_mod, b, h, q, k)]
         elements = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 2)
         return _indexed(elements, sizes[3], *sizes[:2])
 
@@ -104,31 +98,28 @@ class Mask:
     @property
     def density(self) -> float:
         """The share of its blocks of 128 by 128 that attention visits. This waits for the GPU."""
-        return sum(self._shares())
+        return self._shares()[0]
 
     def __repr__(self) -> str:
         described = f"shape={self.shape}, device='{self.device}'"
         if backend_of("mask", self._parts.elements).is_traced:
             return f"Mask({described})"
-        partial, full = self._shares()
-        return f"Mask({described}, density={partial + full:.1%}, partial={partial:.1%})"
+        visited, partial = self._shares()
+        return f"Mask({described}, density={visited:.1%}, partial={partial:.1%})"
 
     @property
     def _library(self) -> Library:
         return backend_of("mask", self._parts.elements).library
 
     def _shares(self) -> tuple[float, float]:
-        """Of the blocks that are partial, and of those that are full."""
-        runs = _own_matrices(self._parts.key_runs)
-        blocks = -(-self._parts.keys // MASK_SIDE)
-        firsts, covers = (runs >> 2).clip(max=blocks), runs & 3
-
-        def share(cover: int) -> float:
-            chosen = covers == cover
-            ends = (firsts[..., 1:] * chosen[..., :-1]).sum() + blocks * chosen[..., -1].sum()
-            return int(ends - (firsts * chosen).sum()) / max(math.prod(runs.shape[:3]) * blocks, 1)
-
-        return share(_PARTIAL), share(_FULL)
+        """Of the blocks that are visited, and of those that are partial."""
+        index = _own_matrices(self._parts.key_blocks)
+        tiles, blocks = (-(-size // MASK_SIDE) for size in self.shape[2:])
+        visited, partial = (
+            int(index[..., word : ENTRY_WORDS * tiles : ENTRY_WORDS].sum()) for word in (0, 1)
+        )
+        total = max(math.prod(index.shape[:2]) * tiles * blocks, 1)
+        return visited / total, partial / total
 
 
 def parts_of(mask: Any) -> MaskParts | None:
@@ -173,8 +164,8 @@ def _own_matrices(array: Any) -> Any:
 
 
 def _indexed(elements: Any, keys: int, *matrices: int) -> Mask:
-    runs = backend_of("mask", elements).ops.index_mask(elements=elements, keys=keys)
-    return _spread([elements, *runs], keys, *(matrices or elements.shape[:2]))
+    indices = backend_of("mask", elements).ops.index_mask(elements=elements, keys=keys)
+    return _spread([elements, *indices], keys, *(matrices or elements.shape[:2]))
 
 
 def _spread(arrays: list[Any], keys: int, batch: int, heads: int) -> Mask:

@@ -60,9 +60,8 @@ void mask(Panel<kBlockRows>& scores, const Band& band, Range lanes, Range block)
 
 kernels::Runs runs_of(const Sequence& sequence, int64_t head, int row) {
   if (sequence.masking == nullptr) return {};
-  return kernels::Runs::of(
-      sequence.rows_are_keys ? sequence.masking->query_runs : sequence.masking->key_runs,
-      static_cast<int>(sequence.batch), static_cast<int>(head), row);
+  return sequence.masking->index(sequence.rows_are_keys)
+      .runs_of(static_cast<int>(sequence.batch), static_cast<int>(head), row);
 }
 
 void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head, Range lanes,
@@ -161,13 +160,8 @@ Range next_block(const Sequence& sequence, int64_t head, Range rows, int column)
   if (left.empty()) return {};
   if (sequence.masking == nullptr) return part_of(left, left.begin, kBlockRows);
   int first = left.end;
-  for (int row = rows.begin; row < rows.end; row += kernels::kMaskSide) {
-    const kernels::Runs runs = runs_of(sequence, head, row);
-    for (int run = runs.run_at(left.begin); runs.first_column(run) < first; ++run) {
-      if (const Range visited = runs.visited(run, left); !visited.empty())
-        first = std::min(first, visited.begin);
-    }
-  }
+  for (int row = rows.begin; row < rows.end; row += kernels::kMaskSide)
+    first = std::min(first, runs_of(sequence, head, row).next_visited(left.begin));
   // It must lie within one block of the mask.
   return part_of(left, first, kBlockRows - first % kBlockRows);
 }

@@ -182,7 +182,7 @@ class Tensors {
     for (const ops::Argument part : ops::parts_of(tensor, *field.parts)) read_.push_back(part);
   }
   void add(const Mask& mask, const ops::Field& field) {
-    for (const TensorView* part : {&mask.elements, &mask.key_runs, &mask.query_runs})
+    for (const TensorView* part : {&mask.elements, &mask.key_blocks, &mask.query_blocks})
       add(*part, field);
   }
   void add(const ops::TensorList& list, const ops::Field&) {

@@ -23,6 +23,23 @@ def test_a_bias_broadcasts(device, shape, dtype, dirty_memory):
 
 
 @on_each_device
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_bias_that_a_large_batch_shares(device, dtype, dims, dirty_memory):
+    problem = dense_problem(device, 140, 264, batch=7, dims=dims, dlse=True)
+    check_gradients(problem, bias=torch.randn(4, 140, 264).to(device, dtype))
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["bias", "relative_bias"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_rows(device, name, dim):
+    problem = dense_problem(device, 200, 1700, batch=1, heads=(2, 1), dims=(dim, dim))
+    bias = 3 * torch.randn((2, 200, 1700) if name == "bias" else (2, 1899), device=device)
+    check_gradients(problem, **{name: bias}, mask=torch.rand(200, 1700, device=device) < 0.9)
+
+
+@on_each_device
 @pytest.mark.parametrize(("heads", "queries", "keys"), [(4, 300, 210), (1, 1, 130), (4, 70, 1)])
 def test_a_relative_bias(device, heads, queries, keys, dirty_memory):
     table = torch.randn(queries + keys - 1, heads, device=device).T
@@ -43,17 +60,18 @@ def test_biases_come_after_softcap_and_repeat_their_bits(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.float32).min, -1e9])
-def test_a_very_low_bias_hides_its_key(device, lowest):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("keys", [208, 210])
+@pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.bfloat16).min, -1e9])
+def test_a_very_low_bias_hides_its_key(device, lowest, keys, dtype):
     """In a row that has no other, the gradients would otherwise be many times too large."""
-    visible = torch.rand(150, 210, device=device) < 0.5
+    visible = torch.rand(150, keys, device=device) < 0.5
     visible[7] = False
-    problem = dense_problem(device) | {"deterministic": True}
-    found = differentiate(**problem, bias=torch.where(visible, 0, lowest))
+    problem = dense_problem(device, 150, keys) | {"deterministic": True}
+    bias = torch.where(visible, 0, lowest).to(dtype)
+    found = differentiate(**problem, bias=bias)
     assert not found["dbias"][~visible].any()
-    assert_same(
-        found, differentiate(**problem, bias=torch.zeros(150, 210, device=device), mask=visible)
-    )
+    assert_same(found, differentiate(**problem, bias=torch.zeros_like(bias), mask=visible))
 
 
 def test_only_the_wanted_gradient_is_computed():

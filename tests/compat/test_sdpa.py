@@ -36,7 +36,8 @@ def results_of(attend, call, dtype):
         if type(value) is torch.Tensor and value.is_floating_point()
     }
     out = attend(**call | leaves)
-    return out, *torch.autograd.grad((out * out.detach().sign()).sum(), list(leaves.values()))
+    dout = torch.arange(out.numel(), device=out.device).view(out.shape) % 7 - 3
+    return out, *torch.autograd.grad((out * dout).sum(), list(leaves.values()))
 
 
 def check_like_torch(call, dtype):

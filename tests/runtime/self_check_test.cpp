@@ -51,7 +51,7 @@ bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
 
 TEST(BackwardSelfCheck, NoticesAMaskOrABiasThatIsLeftOut) {
   AttentionVariant variant = kVariant;
-  variant.masked = variant.takes_biases = true;
+  variant.masked = variant.dense_bias = variant.relative_bias = true;
   const auto passes_with = [&](auto sabotage) {
     return check_backward(on_host, variant, {.biases = true},
                           [&](AttentionProblem problem, const AttentionBackward& tensors) {
@@ -61,7 +61,7 @@ TEST(BackwardSelfCheck, NoticesAMaskOrABiasThatIsLeftOut) {
         .empty();
   };
   EXPECT_TRUE(passes_with([](auto&) {}));
-  EXPECT_FALSE(passes_with([](auto& masking) { masking.query_runs = {}; }));
+  EXPECT_FALSE(passes_with([](auto& masking) { masking.query_blocks = {}; }));
   EXPECT_FALSE(passes_with([](auto& masking) { masking.biases[1] = {}; }));
 }
 

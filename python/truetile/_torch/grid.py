@@ -1,6 +1,6 @@
 """Evaluates FlexAttention's mask functions, which are written for one position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,9 @@ from torch.overrides import TorchFunctionMode
 from truetile.errors import InvalidArgument
 
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
+
+_CHUNK = 2**23  # positions at a time, for each of which a function may hold some tens of bytes
+_CHUNK_BYTES = 2**27  # up to which a leaner function gets more
 
 
 class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
@@ -27,6 +30,22 @@ class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
                 ]
                 return torch.ops.aten.index(table, positions)
         return function(*arguments, **(keywords or {}))
+
+
+class _CountBytes(TorchFunctionMode):  # type: ignore[misc]
+    """Of all results, as they lie in memory beneath vmap."""
+
+    bytes = 0
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        result = whole = function(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor):
+            while torch._C._functorch.is_batchedtensor(whole):
+                whole = torch._C._functorch.get_unwrapped(whole)
+            self.bytes += whole.numel() * whole.element_size()
+        return result
 
 
 def _is_position(index: Any) -> bool:
@@ -48,8 +67,28 @@ def on_grid(mask_mod: MaskFunction, *indices: Any) -> Any:
             )
         return visible
 
+    # Each vmap costs the host time on every operation.
+    single = [axis for axis in (0, 1) if len(indices[axis]) == 1]
     mapped: Callable[..., Any] = checked
     for axis in (3, 2, 1, 0):
-        mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
+        if axis not in single:
+            mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
     with _IndexByTensor():
-        return mapped(*indices)
+        visible = mapped(*[x[0] if axis in single else x for axis, x in enumerate(indices)])
+    for axis in single:
+        visible = visible.unsqueeze(axis)
+    return visible
+
+
+def in_chunks(mask_mod: MaskFunction, b: Any, h: Any, q: Any, k: Any) -> Iterator[Any]:
+    """on_grid() for some queries at a time. The first chunk shows how large the others may be."""
+    if torch.compiler.is_compiling():  # compiled code holds nothing but the result
+        yield on_grid(mask_mod, b, h, q, k)
+        return
+    rows = max(_CHUNK // (len(b) * len(h) * len(k)), 1)
+    with _CountBytes() as made:
+        first = on_grid(mask_mod, b, h, q[:rows], k)
+    yield first
+    step = max(rows * _CHUNK_BYTES // max(made.bytes, first.numel()), rows)
+    for row in range(rows, len(q), step):
+        yield on_grid(mask_mod, b, h, q[row : row + step], k)

@@ -178,7 +178,7 @@ TYPES: dict[str, tuple[str, Callable[[str, Any], Values], Callable[[Iterator[Any
     "Tensor|float": ("Tensor? {0}, float? {0}_value", _tensor_or_float, _decode_either),
     "Tensor|int": ("Tensor? {0}, SymInt? {0}_value", _tensor_or_integer, _decode_either),
     "Mask?": (
-        "Tensor? {0}, Tensor? {0}_key_runs, Tensor? {0}_query_runs, SymInt? {0}_keys",
+        "Tensor? {0}, Tensor? {0}_key_blocks, Tensor? {0}_query_blocks, SymInt? {0}_keys",
         lambda _, parts: (None, None, None, None) if parts is None else tuple(parts),
         _decode_mask,
     ),

@@ -17,7 +17,7 @@ from truetile._formats import (
     scales_shape,
     value_shape,
 )
-from truetile._mask_parts import MASK_SIDE, WORD_BITS
+from truetile._mask_parts import ENTRY_WORDS, MASK_SIDE, WORD_BITS
 from truetile._torch import flops
 from truetile._torch.autograd import Attention, FirstDerivative, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
@@ -161,21 +161,25 @@ def _fake_intervals(call: Arguments) -> Any:
     return call.starts.new_empty((batch, heads, intervals, queries, 2), dtype=torch.int32)
 
 
-def _fake_runs(call: Arguments) -> Values:
-    """With the room that src/ops/mask/api.cpp leaves."""
+def _fake_indices(call: Arguments) -> Values:
+    """As large as MaskIndex::sized() in kernels/mask/params.hpp makes them."""
     elements = call.elements
-    tiles = [(size + MASK_SIDE - 1) // MASK_SIDE for size in (elements.shape[-2], call.keys)]
-    rooms = [torch.sym_max(blocks, 1) for blocks in reversed(tiles)]
-    if elements.ndim == 5:
-        rooms = [torch.sym_min(room, 8 * elements.shape[2] + 56) for room in rooms]
-    return tuple(
-        elements.new_empty((*elements.shape[:2], *each)) for each in zip(tiles, rooms, strict=True)
-    )
+    sides = [(size + MASK_SIDE - 1) // MASK_SIDE for size in (elements.shape[-2], call.keys)]
+
+    def index(tiles: Any, blocks: Any) -> Any:
+        runs, slots = torch.sym_max(blocks, 1), torch.sym_min(blocks, 32)
+        if elements.ndim == 5:
+            runs = torch.sym_min(runs, 4 * elements.shape[2] + 28)
+            slots = torch.sym_min(slots, 2 * elements.shape[2] + 2)
+        words = ENTRY_WORDS + 4 * runs + MASK_SIDE**2 // WORD_BITS * slots
+        return elements.new_empty((*elements.shape[:2], tiles * words))
+
+    return index(*sides), index(*reversed(sides))
 
 
 pack_mask = _operation("pack_mask", "Tensor", _fake_bits)
 pack_intervals = _operation("pack_intervals", "Tensor", _fake_intervals)
-index_mask = _operation("index_mask", "(Tensor, Tensor)", _fake_runs)
+index_mask = _operation("index_mask", "(Tensor, Tensor)", _fake_indices)
 masked = MaskedPasses("masked_attention", one_by_one)
 dense = Passes("attention", as_one_batch)
 varlen = Passes("varlen_attention", one_by_one)

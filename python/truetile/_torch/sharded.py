@@ -170,8 +170,8 @@ def _local_masking(split: Split, call: Call) -> Call:
 
     mask, bias, relative = call["mask"], call["bias"], call["relative_bias"]
     if mask is not None:
-        elements, key_runs, query_runs = [share("mask", part, 0, 1) for part in mask[:3]]
-        mask = MaskParts(elements, key_runs, query_runs, mask.keys)
+        elements, key_blocks, query_blocks = [share("mask", part, 0, 1) for part in mask[:3]]
+        mask = MaskParts(elements, key_blocks, query_blocks, mask.keys)
     rank = getattr(bias, "ndim", 0)
     return {
         "mask": mask,

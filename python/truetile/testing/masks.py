@@ -74,7 +74,7 @@ class MaskedCase(Case):
     def builders(self) -> tuple[str, ...]:
         """The kernels that build its mask, which no plan names."""
         packer = "mask_intervals" if self.intervals else "mask_bits"
-        return (packer, "mask_key_runs", "mask_query_runs") if self.mask else ()
+        return (packer, "mask_runs", "mask_tiles", "mask_slots") if self.mask else ()
 
     def check(self, machine: Machine) -> Iterable[Outcome]:
         builders = self.builders() if machine.on_gpu else ()
@@ -93,7 +93,16 @@ def _cases() -> Iterator[MaskedCase]:
     yield replace(_BASE, heads=2, mask=(2, 1, 331), intervals=True, causal=True, sinks=True)
     small = replace(_BASE, queries=141, keys=190, heads=2, kv_heads=1)
     yield replace(small, bias=(2, 141, 190), relative_heads=2, softcap=20.0, alibi=True)
-    yield replace(small, mask=(1, 1, 141), window=(75, 9), bias=(2, 1, 1, 190), dropout=0.2)
+    yield replace(small, mask=(1, 1, 141), softcap=20.0, alibi=True)
+    banded = replace(small, mask=(1, 1, 141), window=(75, 9))
+    yield replace(banded, bias=(2, 1, 1, 190), relative_heads=1, dropout=0.2)
+    yield replace(banded, bias=(2, 1, 1, 190), dropout=0.2)
+    yield replace(banded, relative_heads=1, dropout=0.2)
+    yield replace(small, keys=192, bias=(2, 141, 192), bias_dtype="bfloat16")
+    yield replace(small, relative_heads=2, causal=True)
+    long = replace(small, batch=1, keys=1600, deterministic=False)
+    yield replace(long, bias=(141, 1600))
+    yield replace(long, relative_heads=2)
 
 
 def _sharing_cases() -> Iterator[MaskedCase]:

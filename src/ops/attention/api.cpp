@@ -397,7 +397,7 @@ std::string describe(const AttentionProblem& problem) {
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
   description += describe_scores(problem);
-  if (problem.masking && problem.masking->key_runs.data != nullptr) description += ", mask";
+  if (problem.masking && problem.masking->has_mask()) description += ", mask";
   if (problem.has_bias()) description += ", bias";
   if (problem.dropout) description += ", dropout";
   if (problem.deterministic) description += ", deterministic";

@@ -84,15 +84,18 @@ std::optional<kernels::Masking> masking_of(const AttentionInputs& inputs,
   const Argument q = {"q", inputs.q};
   kernels::Masking masking;
   if (inputs.mask) {
-    const auto [batch, heads, queries, keys] = validate(*inputs.mask, q);
+    const kernels::MaskSizes sizes = validate(*inputs.mask, q);
+    const auto [batch, heads, queries, keys] = sizes;
     require_broadcastable("mask", Sizes{batch, heads, queries, keys}, scores_of(shape));
-    describe_mask(*inputs.mask, masking);
+    describe_mask(*inputs.mask, sizes, masking);
     if (masking.elements.intervals && keys != shape.keys)
       fail("mask has intervals of ", keys, " keys; those of k's ", shape.keys, " are accepted");
   }
-  if (inputs.bias) masking.biases[0] = dense_table({"bias", *inputs.bias}, shape, q);
+  if (inputs.bias)
+    masking.biases[kernels::kDenseBias] = dense_table({"bias", *inputs.bias}, shape, q);
   if (inputs.relative_bias)
-    masking.biases[1] = relative_table({"relative_bias", *inputs.relative_bias}, shape, q);
+    masking.biases[kernels::kRelativeBias] =
+        relative_table({"relative_bias", *inputs.relative_bias}, shape, q);
   return masking;
 }
 

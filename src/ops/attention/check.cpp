@@ -78,15 +78,17 @@ std::vector<AttentionCase> stored_ds_cases(int dim, int value_dim) {
 std::vector<AttentionCase> masked_cases(int dim, int value_dim) {
   using Bias = std::array<int64_t, 4>;
   return {
-      {.shape = {1, 333, 1101, 2, 1, dim, value_dim}, .mask = {{1, 2, 333, 1101}}},
-      {.shape = {2, 397, 729, 4, 2, dim - 8, value_dim - 8},
+      {.shape = {1, 333, 1101, 2, 1, dim, value_dim},
+       .mask = {{1, 2, 333, 1101}},
+       .bias = Bias{1, 1, 333, 1101}},
+      {.shape = {2, 397, 728, 4, 2, dim - 8, value_dim - 8},
        .window = {450, 21},
        .sinks = true,
        .residual = true,
        .modified = true,
-       .mask = {{2, 1, 397, 729}},
+       .mask = {{2, 1, 397, 728}},
        .intervals = true,
-       .bias = Bias{1, 4, 397, 729},
+       .bias = Bias{1, 4, 397, 728},
        .bias_dtype = DType::bfloat16,
        .relative_bias = true},
       {.shape = {1, 200, 190, 5, 1, dim, value_dim},
@@ -94,6 +96,8 @@ std::vector<AttentionCase> masked_cases(int dim, int value_dim) {
        .mask = {{1, 1, 1, 190}},
        .bias = Bias{1, 1, 1, 190},
        .bias_dtype = DType::float16},
+      // Its gradient is summed in parts of the batch.
+      {.shape = {5, 70, 72, 1, 1, dim, value_dim}, .bias = Bias{1, 1, 70, 72}},
       {.shape = {2, 70, 130, 1, 1, dim, value_dim}, .bias = Bias{2, 1, 70, 1}},
       {.shape = {1, 70, 130, 3, 3, dim, value_dim},
        .bias = Bias{1, 3, 1, 1},
@@ -106,12 +110,15 @@ std::vector<AttentionCase> cases_of(const AttentionVariant& variant) {
                      : variant.reads_ds ? stored_ds_cases
                                         : attention_cases;
   std::vector<AttentionCase> found = cases(variant.head_dim, variant.value_dim);
-  if (!variant.masked || variant.takes_biases) return found;
-  std::erase_if(found, [](const AttentionCase& each) { return !each.mask; });
+  if (!variant.masked || (variant.dense_bias && variant.relative_bias)) return found;
   for (AttentionCase& each : found) {
-    each.bias.reset();
-    each.relative_bias = false;
+    if (!variant.dense_bias) each.bias.reset();
+    each.relative_bias = variant.relative_bias;
   }
+  // A bias that is the same for all keys is never staged.
+  std::erase_if(found, [&](const AttentionCase& each) {
+    return variant.dense_bias ? !each.bias || (*each.bias)[3] == 1 : !each.mask;
+  });
   return found;
 }
 

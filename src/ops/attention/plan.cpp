@@ -60,15 +60,21 @@ class Backward {
 
   // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
   // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
-  void run(const BackwardKernel* dkdv, const BackwardKernel* dq) {
+  void run(const BackwardKernel* dkdv, const BackwardKernel* dq,
+           const BiasGradientKernel* dbias = nullptr) {
     if (dq != nullptr && dq->variant.reads_ds) return run_in_rounds(*dkdv, *dq);
+    const auto stages = [](const auto* each) {
+      return each != nullptr && each->variant.needs_staged_bias();
+    };
+    if (stages(dkdv) || stages(dq) || stages(dbias))
+      problem_ = with_staged_bias(problem_, launches_);
     const AttentionGradients& gradients = tensors_.gradients;
     ScheduledGrid key_grid;
     ScheduledGrid query_grid;
     if (dkdv != nullptr) {
       split_heads(dkdv->role.tile);
       if (dkdv->role.one_mask_a_tile && problem_.masking &&
-          problem_.masking->query_runs.head_stride != 0)
+          problem_.masking->query_blocks.head_stride != 0)
         split_.parts = split_.group;
       if (split_.parts > 1) key_results_ = {parts_of(gradients.dk), parts_of(gradients.dv)};
       if (dkdv->role.gives.dq) query_sums_ = sums_of(gradients.dq, dkdv->variant.head_dim);
@@ -96,7 +102,7 @@ class Backward {
       add_parts(key_results_.value, gradients.dv);
     }
     if (gradients.dsinks) sink_gradient(*gradients.dsinks);
-    BiasGradientKernel::launch(problem_, tensors_, statistics_, launches_);
+    if (dbias != nullptr) dbias->launch(problem_, tensors_, statistics_, launches_);
   }
 
  private:
@@ -236,7 +242,7 @@ class Backward {
     launches_.launch(kSinkGradient, {problem_.shape.heads}, params, "dsinks");
   }
 
-  const AttentionProblem& problem_;
+  AttentionProblem problem_;
   AttentionBackward tensors_;
   Launches& launches_;
   Pair key_results_ = {tensors_.gradients.dk, tensors_.gradients.dv};  // or their parts
@@ -278,7 +284,8 @@ ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t 
       .tile_rows = tile.cluster_rows,
       .clusters = launches.sms() / tile.cluster_size,
       .cached_columns = static_cast<int>(std::min(cached_columns, kMostTiles)),
-      .uneven = visible_pairs(typical) != int64_t{typical.queries} * typical.keys};
+      .uneven = visible_pairs(typical) != int64_t{typical.queries} * typical.keys ||
+                (problem.masking && problem.masking->has_mask())};
   if (only.empty()) only = {0, static_cast<int>(shape.batch * heads)};
   tiles = problem.packed ? tiles * heads : int64_t{tiles_per_head} * only.size();
   const int64_t clusters = tile.persistent ? std::min<int64_t>(tiles, tiling.clusters) : tiles;
@@ -327,18 +334,9 @@ std::string BackwardKernel::check(Launches& launches, const Kernel* beside) cons
 }
 
 std::string BiasGradientKernel::check(Launches& launches, const Kernel* /*beside*/) const {
-  constexpr int kDim = 2 * kernels::BiasLines::kSide;
-  return check_backward(on_gpu(launches),
-                        {.element = config.element,
-                         .head_dim = kDim,
-                         .value_dim = kDim,
-                         .dropout = config.dropout,
-                         .chooses_scores = true,
-                         .masked = true,
-                         .takes_biases = true},
-                        {false, false, true}, [&](const auto&... call) {
-                          Backward(call..., launches).run(nullptr, nullptr);
-                        });
+  return check_backward(on_gpu(launches), variant, {false, false, true}, [&](const auto&... call) {
+    Backward(call..., launches).run(nullptr, nullptr, this);
+  });
 }
 
 void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
@@ -393,7 +391,10 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
                                             sm90::rank_dq, sm80::rank_dq),
         dkdv);
   }
-  Backward(problem, tensors, launches).run(dkdv, dq);
+  const BiasGradientKernel* dbias = nullptr;
+  if (gradients.dbias || gradients.drelative_bias)
+    dbias = &launches.choose(launches.rank<BiasGradientKernel>(problem, rank_bias_gradient));
+  Backward(problem, tensors, launches).run(dkdv, dq, dbias);
 }
 
 void list_attention_forward(KernelList& list) {
@@ -417,7 +418,7 @@ void list_attention(KernelList& list) {
 void list_masked_attention(KernelList& list) {
   sm90::list_masked(list);
   sm80::list_masked(list);
-  BiasGradientKernel::list(list);
+  list_bias_gradient(list);
   list_masks(list);
   list.add(kGather, kBackwardPrepare, kAddParts, kSinkGradient);
 }

@@ -19,7 +19,10 @@ struct AttentionVariant {
   bool chooses_scores = false;  // it takes softcap and ALiBi at run time
   bool reads_ds = false;
   bool masked = false;
-  bool takes_biases = false;
+  bool dense_bias = false;  // a kernel that takes just one form needs it
+  bool relative_bias = false;
+
+  bool needs_staged_bias() const { return dense_bias != relative_bias; }
 };
 
 struct TileShape {
@@ -120,6 +123,23 @@ struct AttentionMaps {
   }
 };
 
+// The form of Hopper kernel that takes the problem's biases, if any does.
+std::optional<kernels::BiasForm> bias_form(const AttentionProblem& problem);
+
+// The same problem, with a bias that such a kernel can load. That may be a copy in scratch.
+AttentionProblem with_staged_bias(AttentionProblem problem, Launches& launches);
+
+// For blocks of so many queries, of a bias that has been staged.
+kernels::sm90::BiasSource bias_source(const AttentionProblem& problem, int queries,
+                                      const Launches& launches);
+
+extern const AuxiliaryKernel kStageBias;
+
+// As in a kernel's name.
+inline const char* name_of(kernels::BiasForm form) {
+  return std::array{"", "_dense_bias", "_relative_bias"}[static_cast<int>(form)];
+}
+
 // Where the kernel takes them.
 void set_dropout_and_masking(auto& params, const AttentionProblem& problem) {
   if constexpr (requires { params.dropout; }) {
@@ -217,7 +237,8 @@ class BackwardKernel : public Kernel {
   void launch_with(auto params, const BackwardCall& call, Launches& launches) const {
     const AttentionProblem& problem = call.problem;
     params.statistics = row_table(problem, call.statistics);
-    params.scores = score_params(problem, problem.slopes.data != nullptr || problem.has_bias());
+    params.scores = score_params(problem, problem.slopes.data != nullptr ||
+                                              (problem.has_bias() && !variant.needs_staged_bias()));
     params.scale = problem.scale;
     params.schedule = call.grid.schedule;
     params.heads = call.heads;
@@ -226,21 +247,30 @@ class BackwardKernel : public Kernel {
   }
 };
 
-// Gives the gradients of the biases that are wanted, once the statistics are there.
-class BiasGradientKernel final : public Kernel {
+// Gives the gradient of a bias, once the statistics are there.
+class BiasGradientKernel : public Kernel {
  public:
-  explicit BiasGradientKernel(const kernels::sm80::BiasGradientConfig& config)
-      : Kernel({dispatch::kPortable}), config(config) {}
+  BiasGradientKernel(dispatch::Traits traits, AttentionVariant variant)
+      : Kernel(traits), variant(variant) {}
 
-  KernelSpec spec() const override;
-  std::string check(Launches& launches, const Kernel* beside) const override;
+  // For each bias whose gradient is wanted.
+  void launch(const AttentionProblem& problem, const AttentionBackward& tensors,
+              kernels::Statistic* statistics, Launches& launches) const;
 
-  static void launch(const AttentionProblem& problem, const AttentionBackward& tensors,
-                     kernels::Statistic* statistics, Launches& launches);
-  static void list(KernelList& list);
+  std::string check(Launches& launches, const Kernel* beside) const final;
 
-  const kernels::sm80::BiasGradientConfig config;
+  const AttentionVariant variant;
+
+ protected:
+  virtual int side() const = 0;
+  virtual void launch_pieces(const AttentionProblem& problem, const AttentionBackward& tensors,
+                             kernels::Statistic* statistics,
+                             const kernels::BiasGradientOutput& output,
+                             Launches& launches) const = 0;
 };
+
+void rank_bias_gradient(Ranking<BiasGradientKernel>& ranking, const AttentionProblem& problem);
+void list_bias_gradient(KernelList& list);
 
 // With stored dS, the two backward kernels take turns on so many KV heads at a time.
 struct DsRounds {

@@ -83,7 +83,8 @@ AttentionVariant attention_variant(const auto& config) {
           .dropout = config.dropout,
           .chooses_scores = true,
           .masked = config.masked,
-          .takes_biases = config.masked};
+          .dense_bias = config.masked,
+          .relative_bias = config.masked};
 }
 
 KernelSpec spec_of(const auto& config, const char* name, const char* file, const char* pass) {

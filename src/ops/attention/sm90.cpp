@@ -9,6 +9,7 @@
 namespace truetile::gpu::sm90 {
 namespace {
 
+using kernels::BiasForm;
 using kernels::Element;
 using kernels::kWarpgroupRows;
 using kernels::panel_columns;
@@ -113,13 +114,13 @@ constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
 // For a mask or a bias: 128 rows, and blocks that divide 128.
 constexpr auto kMaskedForwardTiles = std::to_array<ForwardConfig>({
     {.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64},
-    {.head_dim = 128, .value_dim = 128, .block_keys = 128, .staging_columns = 128},
+    {.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128},
     {.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64},
     {.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128},
 });
 constexpr auto kMaskedDqTiles = std::to_array<BackwardConfig>({
     {.head_dim =  64, .value_dim =  64, .block_columns = 128, .staging_columns = 64},
-    {.head_dim = 128, .value_dim = 128, .block_columns =  64, .head_stages = 3, .value_stages = 3, .staging_columns = 128},
+    {.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 64},
 });
 // clang-format on
 
@@ -139,13 +140,13 @@ class Forward final : public ForwardKernel {
             {dispatch::kSm90, config.cluster_size == 2},
             {config.element, config.head_dim, config.value_dim, config.dropout, config.softcap,
              config.alibi && !config.masked, config.masked && config.alibi, false, config.masked,
-             config.masked && config.alibi}),
+             config.bias == BiasForm::dense, config.bias == BiasForm::relative}),
         config(config) {}
 
   KernelSpec spec() const override {
     return {.name = text("sm90_attention_forward_", short_name(config.element), "_d",
                          config.head_dim, "_v", config.value_dim, "_", config.cta_queries(), "x",
-                         config.block_keys, config.masked ? "_masked" : "",
+                         config.block_keys, config.masked ? "_masked" : "", name_of(config.bias),
                          config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
                          config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
             .header = "attention/sm90_forward.cuh",
@@ -170,8 +171,12 @@ class Forward final : public ForwardKernel {
     }
     if (outputs.out.dtype != DType::float32)
       params.out = output_of(maps, outputs.out, config.value_dim, config.staging_columns);
-    launch_with(params, config.alibi, {false, config.cluster_queries(), config.cluster_size},
-                problem, outputs, launches);
+    const TileShape tile = {false, config.cluster_queries(), config.cluster_size};
+    if (config.bias == BiasForm::none)
+      return launch_with(params, config.alibi, tile, problem, outputs, launches);
+    const AttentionProblem staged = with_staged_bias(problem, launches);
+    params.bias = bias_source(staged, config.cta_queries(), launches);
+    launch_with(params, false, tile, staged, outputs, launches);
   }
 
   const ForwardConfig config;
@@ -185,7 +190,7 @@ class Backward final : public BackwardKernel {
             {config.element, config.head_dim, config.value_dim, config.dropout,
              config.modifies_scores && !config.masked, config.modifies_scores && !config.masked,
              config.modifies_scores && config.masked, config.pass == Pass::dq_from_ds,
-             config.masked, config.masked && config.modifies_scores},
+             config.masked, config.bias == BiasForm::dense, config.bias == BiasForm::relative},
             {.gives = {!config.rows_are_keys() || config.pass == Pass::fused,
                        config.rows_are_keys()},
              .tile = {config.rows_are_keys(), config.cluster_rows(), config.cluster_size},
@@ -206,7 +211,7 @@ class Backward final : public BackwardKernel {
         .name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
                      config.head_dim, variant.reads_ds ? "" : text("_v", config.value_dim), "_",
                      config.cta_rows(), "x", config.block_columns, config.masked ? "_masked" : "",
-                     config.modifies_scores ? "_softcap_alibi" : "",
+                     name_of(config.bias), config.modifies_scores ? "_softcap_alibi" : "",
                      config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
         .header = text("attention/sm90_backward_", file, ".cuh"),
         .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
@@ -230,6 +235,11 @@ class Backward final : public BackwardKernel {
     params.streamed_head = maps.input(streamed.head, streamed_rows, head_box);
     params.streamed_value = maps.input(streamed.value, streamed_rows, value_box);
     params.stored_ds = call.stored_ds;
+    if (config.bias != BiasForm::none) {
+      params.bias =
+          bias_source(call.problem,
+                      config.rows_are_keys() ? config.block_columns : config.cta_rows(), launches);
+    }
     if (call.query_sums)
       params.query_sums = maps.input(*call.query_sums, kWarpgroupRows, kernels::kSumPanelColumns);
     params.head_gradient =
@@ -351,7 +361,7 @@ std::string_view why_two_kernels(const AttentionProblem& problem, const Backward
   if (!tiles.fused) return "dK and dV; these dims have no fused pass";
   if (problem.deterministic) return "dK and dV; a separate pass for dQ is deterministic";
   if (caps_or_biases(problem)) return "dK and dV; the fused pass has neither softcap nor ALiBi";
-  if (!problem.dropout && modifies_scores(problem))
+  if (!problem.dropout && !problem.has_bias() && modifies_scores(problem))
     return "dK and dV; the fused pass needs a scale of 2^-60 or more";
   if (problem.shape.keys > kMostFusedKeys)
     return "dK and dV; so many additions to the fused pass's dQ would lose its last bits";
@@ -361,44 +371,66 @@ std::string_view why_two_kernels(const AttentionProblem& problem, const Backward
   return {};
 }
 
-// A masked kernel either modifies scores, or has dropout, or does neither.
+// A masked kernel either modifies scores, or may have dropout and one bias.
 struct MaskedVariant {
   Element element;
-  bool modifies_scores;
-  bool dropout;
+  bool modifies_scores = false;
+  bool dropout = false;
+  BiasForm bias = BiasForm::none;
 
   static MaskedVariant of(const AttentionProblem& problem) {
     const bool dropout = problem.dropout.has_value();
-    return {element_of(problem.dtype), gpu::modifies_scores(problem) && !dropout, dropout};
+    return {element_of(problem.dtype),
+            gpu::modifies_scores(problem) && !problem.has_bias() && !dropout, dropout,
+            bias_form(problem).value_or(BiasForm::none)};
   }
 };
 
-const Forward& masked(ForwardConfig config, MaskedVariant variant) {
+// Each of these two is null if shared memory has no room for the bias.
+const Forward* masked(ForwardConfig config, MaskedVariant variant) {
   config.element = variant.element;
   config.alibi = variant.modifies_scores;
   config.dropout = variant.dropout;
   config.masked = true;
-  if (config.alibi && config.value_dim > 64) config.block_keys /= 2;  // biases need the registers
-  return variant_of<Forward>(config);
+  config.bias = variant.bias;
+  if (variant.dropout || variant.modifies_scores) config.q_in_registers = false;
+  if (config.shared_bytes() > kernels::sm90::kMaxSharedBytes) config.block_keys = kWarpgroupRows;
+  return config.shared_bytes() > kernels::sm90::kMaxSharedBytes ? nullptr
+                                                                : &variant_of<Forward>(config);
 }
 
-const Backward& masked(BackwardConfig config, MaskedVariant variant) {
+const Backward* masked(BackwardConfig config, MaskedVariant variant) {
+  config.element = variant.element;
+  config.modifies_scores = variant.modifies_scores;
+  config.dropout = variant.dropout;
   config.masked = true;
-  // The warps that load statistics have no registers for wider blocks beside a mask's runs.
-  if (config.rows_are_keys() || variant.modifies_scores || variant.dropout)
+  config.bias = variant.bias;
+  // Beside dK, dV and wider blocks, a consumer has no registers for a mask.
+  if (config.rows_are_keys() || variant.modifies_scores || variant.dropout ||
+      variant.bias == BiasForm::dense) {
     config.block_columns = kWarpgroupRows;
-  if (config.rows_are_keys() && config.head_dim > 64 &&
-      (variant.modifies_scores || variant.dropout))
-    config.block_columns /= 2;
-  return backward({config}, variant.element, 1, variant.modifies_scores, variant.dropout);
+    config.head_stages = config.value_stages = 3;
+  }
+  if (variant.bias == BiasForm::dense) config.staging_columns = 64;
+  if (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
+    config.head_stages = config.value_stages = 2;
+  return config.shared_bytes() > kernels::sm90::kMaxSharedBytes ? nullptr
+                                                                : &variant_of<Backward>(config);
 }
 
 void rank_masked(auto& ranking, const AttentionProblem& problem, const auto& config,
                  std::string_view reason) {
-  ranking.add(masked(config, MaskedVariant::of(problem)), reason,
-              problem.dropout && modifies_scores(problem)
-                  ? "with dropout it takes no bias, softcap or ALiBi, and no scale under 2^-60"
-                  : "");
+  const auto* const kernel = masked(config, MaskedVariant::of(problem));
+  if (kernel == nullptr) return;
+  std::string_view misfit;
+  if (!bias_form(problem)) {
+    misfit =
+        "it takes one bias that varies with the key, without softcap or ALiBi, and with a scale "
+        "from 2^-20 to 2^20";
+  } else if (problem.dropout && !problem.has_bias() && modifies_scores(problem)) {
+    misfit = "with dropout it takes no softcap or ALiBi, and no scale under 2^-60";
+  }
+  ranking.add(*kernel, reason, misfit);
 }
 
 // Null above dim 128, where the kernel by role takes no mask.
@@ -435,18 +467,27 @@ void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& pr
 }
 
 void list_masked(KernelList& list) {
-  for (const Element element : kHalves) {
-    const MaskedVariant plain = {element, false, false};
-    for (const MaskedVariant variant : {plain, {element, true, false}, {element, false, true}}) {
-      for (const ForwardConfig& config : kMaskedForwardTiles) list.add(masked(config, variant));
-      for (const BackwardConfig& dq : kMaskedDqTiles)
-        list.add(masked(dq, variant), masked(tiles_beside(dq).dkdv.config, variant));
-    }
+  if (!list.allows({dispatch::kSm90})) return;
+  const auto add = [&](MaskedVariant variant) {
+    const auto add_tile = [&](const auto& config) {
+      if (const auto* const kernel = masked(config, variant)) list.add(*kernel);
+    };
+    std::ranges::for_each(kMaskedForwardTiles, add_tile);
     for (const BackwardConfig& dq : kMaskedDqTiles) {
-      if (const auto& fused = tiles_beside(dq).fused; fused && list.allows({dispatch::kSm90}))
-        list.add(masked(fused->config, plain), kRoundSums);
+      const BackwardTiles& tiles = tiles_beside(dq);
+      add_tile(dq);
+      add_tile(tiles.dkdv.config);
+      if (tiles.fused && !variant.modifies_scores && !variant.dropout)
+        add_tile(tiles.fused->config);
+    }
+  };
+  for (const Element element : kHalves) {
+    add({element, true});
+    for (const BiasForm bias : {BiasForm::none, BiasForm::dense, BiasForm::relative}) {
+      for (const bool dropout : {false, true}) add({element, false, dropout, bias});
     }
   }
+  list.add(kRoundSums, kStageBias);
 }
 
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {

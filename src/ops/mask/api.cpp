@@ -12,7 +12,7 @@ using kernels::MaskSizes;
 
 constexpr const char* kBitAxes = "(batch, heads, queries, words)";
 constexpr const char* kIntervalAxes = "(batch, heads, intervals, queries, 2)";
-constexpr const char* kRunAxes = "(batch, heads, tiles, runs)";
+constexpr const char* kIndexAxes = "(batch, heads, words)";
 
 int checked_size(const char* name, int64_t size, const char* of) {
   if (size < 0 || size > kernels::Reach::kUnbounded)
@@ -61,11 +61,25 @@ MaskSizes validate_elements(Argument elements, std::optional<int64_t> keys) {
   return sizes;
 }
 
-// From intervals, the runs take no more memory than the elements. Each may start and end a hidden,
-// a partial and a full run, and the rows of a tile differ.
-int64_t room_for_runs(const TensorView& elements, int blocks) {
-  const int64_t most = holds_intervals(elements) ? 8 * elements.shape[2] + 56 : blocks;
-  return std::clamp<int64_t>(blocks, 1, std::max<int64_t>(most, 1));
+// Without its address.
+kernels::MaskIndex index_for(const TensorView& elements, const MaskSizes& sizes,
+                             bool rows_are_keys) {
+  const int64_t intervals = holds_intervals(elements) ? elements.shape[2] : -1;
+  return rows_are_keys ? kernels::MaskIndex::sized(sizes.keys, sizes.queries, intervals)
+                       : kernels::MaskIndex::sized(sizes.queries, sizes.keys, intervals);
+}
+
+Shape shape_of_index(const TensorView& elements, const MaskSizes& sizes, bool rows_are_keys) {
+  return {sizes.batch, sizes.heads, index_for(elements, sizes, rows_are_keys).words()};
+}
+
+kernels::MaskIndex index_in(const TensorView& words, const TensorView& elements,
+                            const MaskSizes& sizes, bool rows_are_keys) {
+  kernels::MaskIndex index = index_for(elements, sizes, rows_are_keys);
+  index.data = static_cast<int*>(words.data);
+  index.batch_stride = broadcast_stride(words, 0);
+  index.head_stride = broadcast_stride(words, 1);
+  return index;
 }
 
 kernels::SourceStrides source_strides(const TensorView& tensor) {
@@ -172,47 +186,39 @@ kernels::PackIntervalsParams PackIntervals::params(const MaskSizes& sizes) const
 MaskSizes IndexMask::validate() {
   const Argument source = {"elements", elements};
   const MaskSizes sizes = validate_elements(source, keys);
-  const auto expect = [&](Result& runs, int tiles, int blocks) {
-    runs.expect({{sizes.batch, sizes.heads, tiles, room_for_runs(elements, blocks)},
-                 kRunAxes,
-                 DType::int32,
-                 true},
-                source);
-  };
-  expect(key_runs, sizes.query_tiles(), sizes.key_tiles());
-  expect(query_runs, sizes.key_tiles(), sizes.query_tiles());
+  key_blocks.expect({shape_of_index(elements, sizes, false), kIndexAxes, DType::int32, true},
+                    source);
+  query_blocks.expect({shape_of_index(elements, sizes, true), kIndexAxes, DType::int32, true},
+                      source);
   return sizes;
 }
 
-MaskIndexing IndexMask::params(const MaskSizes& sizes) const {
-  const auto room = [](const Result& runs) {
-    return static_cast<int>(runs.argument().view.shape[3]);
-  };
-  return {
-      {sizes, elements_of(elements), integers_of(key_runs), room(key_runs)},
-      {sizes, integers_of(key_runs), room(key_runs), integers_of(query_runs), room(query_runs)}};
+kernels::MaskIndexing IndexMask::params(const MaskSizes& sizes) const {
+  return {sizes,
+          elements_of(elements),
+          {index_in(key_blocks.argument().view, elements, sizes, false),
+           index_in(query_blocks.argument().view, elements, sizes, true)}};
 }
 
 MaskSizes validate(const Mask& mask, Argument other) {
   const Argument elements = {"mask", mask.elements};
   const MaskSizes sizes = validate_elements(elements, mask.keys);
   require_same_device(elements, other);
-  const auto require_runs = [&](Argument runs, int tiles) {
-    require_tensor(runs, 4, kRunAxes);
-    const int64_t room = std::clamp<int64_t>(runs.view.shape[3], 1, kernels::Runs::kEnd);
-    require_shape(runs, {sizes.batch, sizes.heads, tiles, room}, kRunAxes);
-    require_adjacent_integers(runs);
-    require_same_device(runs, other);
+  const auto require_index = [&](Argument index, bool rows_are_keys) {
+    require_tensor(index, 3, kIndexAxes);
+    require_shape(index, shape_of_index(mask.elements, sizes, rows_are_keys), kIndexAxes);
+    require_adjacent_integers(index);
+    require_same_device(index, other);
   };
-  require_runs({"mask.key_runs", mask.key_runs}, sizes.query_tiles());
-  require_runs({"mask.query_runs", mask.query_runs}, sizes.key_tiles());
+  require_index({"mask.key_blocks", mask.key_blocks}, false);
+  require_index({"mask.query_blocks", mask.query_blocks}, true);
   return sizes;
 }
 
-void describe_mask(const Mask& mask, kernels::Masking& masking) {
+void describe_mask(const Mask& mask, const MaskSizes& sizes, kernels::Masking& masking) {
   masking.elements = elements_of(mask.elements);
-  masking.key_runs = broadcast_rows(mask.key_runs, 2, 3);
-  masking.query_runs = broadcast_rows(mask.query_runs, 2, 3);
+  masking.key_blocks = index_in(mask.key_blocks, mask.elements, sizes, false);
+  masking.query_blocks = index_in(mask.query_blocks, mask.elements, sizes, true);
 }
 
 }  // namespace truetile::ops
@@ -237,8 +243,8 @@ Mask make_mask(const MaskSource& source, void* memory, const Execution& executio
         [](const std::optional<int64_t>&, const ops::Field&) {}, [](const ops::Result&) {}});
     dispatch::run(pack, execution);
     dispatch::run(index, execution);
-    return Mask{index.elements, index.key_runs.argument().view, index.query_runs.argument().view,
-                index.keys.value_or(0)};
+    return Mask{index.elements, index.key_blocks.argument().view,
+                index.query_blocks.argument().view, index.keys.value_or(0)};
   });
 }
 

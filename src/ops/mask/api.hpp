@@ -1,6 +1,7 @@
-// Building a mask: one of two operations packs its elements, and a third finds its runs.
+// Building a mask: one of two operations packs its elements, and a third makes its indices.
 #pragma once
 
+#include "attention/params.hpp"
 #include "dispatch/operation.hpp"
 #include "ops/mask/problem.hpp"
 #include "truetile/mask.hpp"
@@ -60,23 +61,23 @@ struct IndexMask : MaskStep<IndexMask> {
 
   TensorView elements;
   std::optional<int64_t> keys;
-  Result key_runs = {{.name = "key_runs", .role = Role::result}};
-  Result query_runs = {{.name = "query_runs", .role = Role::result}};
+  Result key_blocks = {{.name = "key_blocks", .role = Role::result}};
+  Result query_blocks = {{.name = "query_blocks", .role = Role::result}};
 
   void fields(auto&& visit) {
     visit(elements, {"elements", kInt32});
     visit(keys, {"keys"});
-    visit(key_runs);
-    visit(query_runs);
+    visit(key_blocks);
+    visit(query_blocks);
   }
 
   kernels::MaskSizes validate();
-  MaskIndexing params(const kernels::MaskSizes& sizes) const;
+  kernels::MaskIndexing params(const kernels::MaskSizes& sizes) const;
 };
 
 // Checks that the parts of a mask belong together, and lie on the device of `other`.
 kernels::MaskSizes validate(const Mask& mask, Argument other);
 
-void describe_mask(const Mask& mask, kernels::Masking& masking);
+void describe_mask(const Mask& mask, const kernels::MaskSizes& sizes, kernels::Masking& masking);
 
 }  // namespace truetile::ops

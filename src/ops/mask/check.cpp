@@ -28,8 +28,12 @@ CheckMask::CheckMask(CheckCase& check, kernels::MaskSizes sizes, bool intervals)
   elements_ = intervals ? check.add(DType::int32, {batch, heads, kCheckIntervals, queries, 2})
                         : check.add(DType::int32,
                                     {batch, heads, queries, ceil_div(keys, kernels::kWordBits)});
-  key_runs_ = check.add(DType::int32, {batch, heads, sizes.query_tiles(), sizes.key_tiles()});
-  query_runs_ = check.add(DType::int32, {batch, heads, sizes.key_tiles(), sizes.query_tiles()});
+  const auto add_index = [&](int rows, int columns) {
+    const auto index = kernels::MaskIndex::sized(rows, columns, intervals ? kCheckIntervals : -1);
+    return check.add(DType::int32, {batch, heads, index.words()});
+  };
+  key_blocks_ = add_index(queries, keys);
+  query_blocks_ = add_index(keys, queries);
 
   char* const base = check.base();
   std::fill_n(visible_.data(base), visible_.view.size(), 0);
@@ -54,15 +58,15 @@ void CheckMask::build(char* base, Launches* launches) const {
   };
   intervals_ ? run(ops::PackIntervals{{}, starts_.at(base), ends_.at(base), {}, result(elements_)})
              : run(ops::PackMask{{}, visible_.at(base), result(elements_)});
-  run(ops::IndexMask{{}, elements_.at(base), {}, result(key_runs_), result(query_runs_)});
+  run(ops::IndexMask{{}, elements_.at(base), {}, result(key_blocks_), result(query_blocks_)});
 }
 
 Mask CheckMask::at(char* base) const {
-  return {elements_.at(base), key_runs_.at(base), query_runs_.at(base), sizes_.keys};
+  return {elements_.at(base), key_blocks_.at(base), query_blocks_.at(base), sizes_.keys};
 }
 
 void CheckMask::erase(char* base) const {
-  for (const CheckCase::Tensor& part : {elements_, key_runs_, query_runs_})
+  for (const CheckCase::Tensor& part : {elements_, key_blocks_, query_blocks_})
     std::fill_n(part.data<int>(base), part.view.size(), -1);
 }
 

@@ -31,16 +31,26 @@ void build_mask(const kernels::PackBitsParams& params) { run_pieces(params, kern
 
 void build_mask(const kernels::PackIntervalsParams& params) { run_pieces(params, 2); }
 
-void build_mask(const MaskIndexing& params) {
-  const kernels::KeyRunsParams& keys = params.keys;
-  for_each_piece(keys.tiles(), int64_t{kernels::kMaskSide} * keys.room, [&](int64_t tile) {
-    keys.run(tile, true, [&](int block) {
-      kernels::BlockView view;
-      for (int row = 0; row < kernels::kMaskSide; ++row) view.join(keys.view(tile, row, block));
-      return view;
+void build_mask(const kernels::MaskIndexing& params) {
+  using kernels::kMaskThreads;
+  for (const bool rows_are_keys : {false, true}) {
+    const kernels::FindRunsParams find = {params, rows_are_keys};
+    for_each_piece(find.pieces(), int64_t{kMaskThreads} * find.index().room, [&](int64_t piece) {
+      find.run(piece, true, [](auto view_of) {
+        kernels::BlockView view;
+        for (int thread = 0; thread < kMaskThreads; ++thread) view.join(view_of(thread));
+        return view;
+      });
+    });
+  }
+  run_pieces(kernels::ArrangeTilesParams{params}, kernels::ArrangeTilesParams::kSorted);
+  const kernels::FillSlotsParams fill = {params};
+  for_each_piece(fill.pieces(), kernels::kSlotWords, [&](int64_t piece) {
+    kernels::FillSlotsParams::Bits bits;
+    fill.run(piece, bits, [](auto work) {
+      for (int thread = 0; thread < kMaskThreads; ++thread) work(thread);
     });
   });
-  run_pieces(params.queries, keys.sizes.query_tiles());
 }
 
 }  // namespace truetile::cpu

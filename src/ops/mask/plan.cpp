@@ -10,14 +10,16 @@ using kernels::kMaskThreads;
 
 constexpr const char* kBuildMask = "mask/build.cuh";
 
-// Every mask needs kKeyRuns, whose self-check launches all four.
+// Every mask needs kFindRuns, whose self-check launches them all.
 const AuxiliaryKernel kPackBits({"mask_bits", kBuildMask, "MaskPieces", "PackBitsParams",
                                  kMaskThreads});
 const AuxiliaryKernel kPackIntervals({"mask_intervals", kBuildMask, "MaskPieces",
                                       "PackIntervalsParams", kMaskThreads});
-const AuxiliaryKernel kKeyRuns({"mask_key_runs", kBuildMask, "KeyRuns", "KeyRunsParams",
-                                kMaskThreads, check_masks});
-const AuxiliaryKernel kQueryRuns({"mask_query_runs", kBuildMask, "MaskPieces", "QueryRunsParams",
+const AuxiliaryKernel kFindRuns({"mask_runs", kBuildMask, "FindRuns", "FindRunsParams",
+                                 kMaskThreads, check_masks});
+const AuxiliaryKernel kArrangeTiles({"mask_tiles", kBuildMask, "MaskPieces", "ArrangeTilesParams",
+                                     kMaskThreads});
+const AuxiliaryKernel kFillSlots({"mask_slots", kBuildMask, "FillSlots", "FillSlotsParams",
                                   kMaskThreads});
 
 void launch_ctas(const Kernel& kernel, int64_t ctas, const auto& params, Launches& launches) {
@@ -39,11 +41,18 @@ void build_mask(const kernels::PackIntervalsParams& params, Launches& launches) 
   launch_pieces(kPackIntervals, params, launches);
 }
 
-void build_mask(const MaskIndexing& params, Launches& launches) {
-  launch_ctas(kKeyRuns, params.keys.tiles(), params.keys, launches);
-  launch_pieces(kQueryRuns, params.queries, launches);
+void build_mask(const kernels::MaskIndexing& params, Launches& launches) {
+  for (const bool rows_are_keys : {false, true}) {
+    const kernels::FindRunsParams find = {params, rows_are_keys};
+    launch_ctas(kFindRuns, find.pieces(), find, launches);
+  }
+  launch_pieces(kArrangeTiles, kernels::ArrangeTilesParams{params}, launches);
+  const kernels::FillSlotsParams fill = {params};
+  launch_ctas(kFillSlots, fill.pieces(), fill, launches);
 }
 
-void list_masks(KernelList& list) { list.add(kPackBits, kPackIntervals, kKeyRuns, kQueryRuns); }
+void list_masks(KernelList& list) {
+  list.add(kPackBits, kPackIntervals, kFindRuns, kArrangeTiles, kFillSlots);
+}
 
 }  // namespace truetile::gpu

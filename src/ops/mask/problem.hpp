@@ -2,23 +2,14 @@
 #pragma once
 
 #include "dispatch/self_check.hpp"
-#include "mask/params.hpp"
+#include "mask/build.hpp"
 #include "truetile/mask.hpp"
-
-namespace truetile {
-
-struct MaskIndexing {
-  kernels::KeyRunsParams keys;
-  kernels::QueryRunsParams queries;
-};
-
-}  // namespace truetile
 
 namespace truetile::cpu {
 
 void build_mask(const kernels::PackBitsParams& params);
 void build_mask(const kernels::PackIntervalsParams& params);
-void build_mask(const MaskIndexing& params);
+void build_mask(const kernels::MaskIndexing& params);
 
 }  // namespace truetile::cpu
 
@@ -26,7 +17,7 @@ namespace truetile::gpu {
 
 void build_mask(const kernels::PackBitsParams& params, Launches& launches);
 void build_mask(const kernels::PackIntervalsParams& params, Launches& launches);
-void build_mask(const MaskIndexing& params, Launches& launches);
+void build_mask(const kernels::MaskIndexing& params, Launches& launches);
 
 void list_masks(KernelList& list);
 
@@ -47,7 +38,7 @@ class CheckMask {
  private:
   kernels::MaskSizes sizes_;
   bool intervals_;
-  CheckCase::Tensor starts_, ends_, visible_, elements_, key_runs_, query_runs_;
+  CheckCase::Tensor starts_, ends_, visible_, elements_, key_blocks_, query_blocks_;
 };
 
 // Says how the masks that a GPU builds differ from those of the CPU; empty if they do not.

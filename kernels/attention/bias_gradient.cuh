@@ -1,0 +1,114 @@
+// What the kernels for the gradient of a bias share. It is dS, summed over all that read the same
+// element of the bias.
+//
+// A CTA recomputes dS for the squares of one piece (see BiasLines). Those read the same elements at
+// the same places, so their sum stays in registers and has a fixed order. Where places or pieces
+// share an element too, AddBiasSquares adds them up.
+#pragma once
+
+#include "attention/general_mask.cuh"
+
+namespace truetile::kernels {
+
+// False if all of the square is hidden.
+TT_DEVICE bool find_square(const auto& params, int batch, int head, int query, int key,
+                           MaskBlock& block) {
+  const int side = params.output.lines.side;
+  const Range seen = params.band.keys_seen_by_any({query, query + side});
+  if (key >= seen.end || key + side <= seen.begin) return false;
+  const Runs runs = params.masking.key_blocks.runs_of(batch, head, query);
+  const Run run = runs[runs.find(key)];
+  block = {key, runs.slot_at(run, key)};
+  return run.begin <= key && key < run.end;
+}
+
+TT_DEVICE void store_gradient(const BiasGradientOutput& output, i64 index, float value) {
+  with_element(output.element, [&]<Element kElement>() {
+    static_cast<Stored<kElement>*>(output.result)[index] = narrowed<kElement>(value);
+  });
+}
+
+// Of a warp, whose rows begin at `row` within the square.
+template <int kSide>
+TT_DEVICE void store_piece(const BiasGradientOutput& output, u32 index, Accumulator<kSide>& sums,
+                           int row) {
+  const u32 lane = ptx::fresh_lane();
+  if (output.squares != nullptr) {
+    float* const first = output.squares +
+                         (i64{index} * kSide + row + fragment_row(0, lane)) * kSide +
+                         fragment_column(lane);
+#pragma unroll
+    for (int i = 0; i < kSide / 2; i += 2)
+      *reinterpret_cast<float2*>(first + i / 2 % 2 * 8 * kSide + i / 4 * 8) = {sums.values[i],
+                                                                               sums.values[i + 1]};
+    return;
+  }
+  const BiasLines& lines = output.lines;
+  const BiasLines::Piece piece = lines.piece(index);
+  const int rows = lines.queries - piece.query - row;
+  const int columns = lines.keys - piece.key;
+  with_element(output.element, [&]<Element kElement>() {
+    auto* const first = static_cast<Stored<kElement>*>(output.result) +
+                        (i64{piece.matrix} * lines.queries + piece.query + row) * lines.keys +
+                        piece.key;
+    if constexpr (kElement != Element::float32) {
+      if ((reinterpret_cast<u64>(output.result) | 2 * lines.keys) % sizeof(uint4) == 0) {
+        Operand<kSide> rounded;
+        sums.template round_into<kElement>(rounded);
+        return store_rows(rounded, first, {.row_stride = lines.keys, .columns = columns}, rows);
+      }
+    }
+    sums.for_each([&](float sum, int own_row, int place) {
+      const int query = fragment_row(own_row, lane);
+      if (query < rows && sums.column_offset(place) < columns - fragment_column(lane))
+        (first + i64{query} * lines.keys + fragment_column(lane))[sums.column_offset(place)] =
+            narrowed<kElement>(sum);
+    });
+  });
+}
+
+struct AddBiasSquares {
+  static TT_DEVICE void run(const BiasGradientOutput& output) {
+    using Sharing = BiasLines::Sharing;
+    const BiasLines& lines = output.lines;
+    const int side = lines.side;
+    const i64 index = (i64{blockIdx.x} * kAddBiasThreads + threadIdx.x) / lines.adders();
+    if (index >= lines.matrices() * lines.elements()) return;
+    const int element = static_cast<int>(index % lines.elements());
+    const i64 first_line = index / lines.elements() * lines.count();
+    double sum = 0;
+    const auto add = [&](int line, int row, int column) {
+      if (line >= lines.count()) return;
+      for (int part = 0; part < lines.parts; ++part)
+        sum +=
+            output
+                .squares[(((first_line + line) * lines.parts + part) * side + row) * side + column];
+    };
+    if (lines.sharing == Sharing::none) {
+      const int query = element / lines.keys;
+      const int key = element % lines.keys;
+      add(query / side * lines.key_squares() + key / side, query % side, key % side);
+      return store_gradient(output, index, static_cast<float>(sum));
+    }
+    // `place` counts through the columns of all the lines.
+    const auto add_column = [&](int place, int row) {
+      if (place >= 0) add(place / side, row, place % side);
+    };
+    for (int across = ptx::lane(); across < side; across += kWarpThreads) {
+      if (lines.sharing == Sharing::all) {
+        for (int place = 0; place < lines.keys; ++place) add_column(place, across);
+      } else if (lines.sharing == Sharing::diagonals) {
+        add_column(element + 1 - lines.queries + across + (lines.query_squares() - 1) * side,
+                   across);
+      } else if (lines.sharing == Sharing::queries) {
+        add_column(element, across);
+      } else {
+        add(element / side, element % side, across);
+      }
+    }
+    const float total = ptx::sum_lanes<kWarpThreads>(static_cast<float>(sum));
+    if (ptx::lane() == 0) store_gradient(output, index, total);
+  }
+};
+
+}  // namespace truetile::kernels
