@@ -82,6 +82,7 @@ struct BackwardPrepare {
         (static_cast<i64>(at.batch) * params.grid.heads + at.head) * params.grid.rows + at.row;
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
+    if (params.gate.closed()) return;
     const float lse = at.inside ? params.lse[index] : 0;
     if (blockIdx.x == 0 && threadIdx.x == 0) *params.counter = 0;
     const float dot = ptx::sum_lanes<kRowLanes>(!at.inside ? 0
@@ -109,7 +110,7 @@ struct RoundSums {
     const RowThread at(params.grid);
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
-    if (!at.inside) return;
+    if (!at.inside || params.gate.closed()) return;
     for (int column = at.column; column < params.grid.columns; column += RowThread::kStep) {
       const float* const sums = at.row_in(params.sums);
       const auto four_from = [&](int first) {

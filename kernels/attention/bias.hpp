@@ -54,6 +54,8 @@ struct StageBiasParams {
 // Which scores share an element of a bias, and so add up to its gradient. The scores are cut into
 // squares, and a line is the squares that read the same elements at the same places.
 struct BiasLines {
+  static constexpr int kFewAdders = 4;
+
   // What shares an element, besides sequences and heads.
   enum class Sharing : int { none, queries, keys, all, diagonals };
 
@@ -136,7 +138,18 @@ struct BiasLines {
   constexpr i64 pieces() const { return matrices() * count() * parts; }
 
   // The threads that add up one element from the sums of the pieces.
-  constexpr int adders() const { return sharing == Sharing::none ? 1 : kWarpThreads; }
+  constexpr int adders() const {
+    return sharing == Sharing::keys || sharing == Sharing::all ? kWarpThreads : kFewAdders;
+  }
+
+  // The piece of a matrix that takes this `rank`. The longest diagonals lie in the middle.
+  constexpr u32 ranked(u32 matrix, int rank) const {
+    const auto lines = static_cast<int>(count());
+    const int turn = rank / parts;
+    const int outwards = (lines - 1) / 2 + (turn % 2 == 1 ? (turn + 1) / 2 : -turn / 2);
+    return (matrix * lines + (sharing == Sharing::diagonals ? outwards : turn)) * parts +
+           rank % parts;
+  }
 
   constexpr Piece piece(u32 index) const {
     const auto lines = static_cast<u32>(count());

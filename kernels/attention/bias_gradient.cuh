@@ -69,45 +69,61 @@ TT_DEVICE void store_piece(const BiasGradientOutput& output, u32 index, Accumula
 
 struct AddBiasSquares {
   static TT_DEVICE void run(const BiasGradientOutput& output) {
+    const BiasLines& lines = output.lines;
+    const i64 index = (i64{blockIdx.x} * kAddBiasThreads + threadIdx.x) / lines.adders();
+    const bool exists = index < lines.matrices() * lines.elements();
+    const int adder = threadIdx.x % lines.adders();
+    const float share = exists ? share_of(output, index, adder) : 0;
+    const float total = lines.adders() == kWarpThreads
+                            ? ptx::sum_lanes<kWarpThreads>(share)
+                            : ptx::sum_lanes<BiasLines::kFewAdders>(share);
+    if (exists && adder == 0) store_gradient(output, index, total);
+  }
+
+ private:
+  static TT_DEVICE float share_of(const BiasGradientOutput& output, i64 index, int adder) {
     using Sharing = BiasLines::Sharing;
     const BiasLines& lines = output.lines;
     const int side = lines.side;
-    const i64 index = (i64{blockIdx.x} * kAddBiasThreads + threadIdx.x) / lines.adders();
-    if (index >= lines.matrices() * lines.elements()) return;
     const int element = static_cast<int>(index % lines.elements());
-    const i64 first_line = index / lines.elements() * lines.count();
-    double sum = 0;
-    const auto add = [&](int line, int row, int column) {
-      if (line >= lines.count()) return;
-      for (int part = 0; part < lines.parts; ++part)
-        sum +=
-            output
-                .squares[(((first_line + line) * lines.parts + part) * side + row) * side + column];
+    const i64 count = lines.count();
+    const float* const squares =
+        output.squares + index / lines.elements() * count * lines.parts * side * side;
+    const auto at = [&](i64 line, int part, int row, int column) {
+      return squares[((line * lines.parts + part) * side + row) * side + column];
     };
+    double sum = 0;
     if (lines.sharing == Sharing::none) {
       const int query = element / lines.keys;
       const int key = element % lines.keys;
-      add(query / side * lines.key_squares() + key / side, query % side, key % side);
-      return store_gradient(output, index, static_cast<float>(sum));
+      for (int part = adder; part < lines.parts; part += lines.adders())
+        sum += at(query / side * lines.key_squares() + key / side, part, query % side, key % side);
+      return static_cast<float>(sum);
     }
     // `place` counts through the columns of all the lines.
-    const auto add_column = [&](int place, int row) {
-      if (place >= 0) add(place / side, row, place % side);
+    const auto in_column = [&](int place, int part, int row) {
+      return place >= 0 && place < count * side
+                 ? at(place >> __ffs(side) - 1, part, row, place & side - 1)
+                 : 0;
     };
-    for (int across = ptx::lane(); across < side; across += kWarpThreads) {
-      if (lines.sharing == Sharing::all) {
-        for (int place = 0; place < lines.keys; ++place) add_column(place, across);
-      } else if (lines.sharing == Sharing::diagonals) {
-        add_column(element + 1 - lines.queries + across + (lines.query_squares() - 1) * side,
-                   across);
-      } else if (lines.sharing == Sharing::queries) {
-        add_column(element, across);
+    const bool slants = lines.sharing == Sharing::diagonals;
+    const int first =
+        slants ? element + 1 - lines.queries + (lines.query_squares() - 1) * side : element;
+    for (int part = 0; part < lines.parts; ++part) {
+      if (lines.sharing == Sharing::keys) {
+        for (int column = adder; column < side; column += kWarpThreads)
+          sum += at(element / side, part, element % side, column);
+      } else if (lines.sharing == Sharing::all) {
+        for (int place = adder; place < lines.keys; place += kWarpThreads) {
+          for (int row = 0; row < side; ++row) sum += in_column(place, part, row);
+        }
       } else {
-        add(element / side, element % side, across);
+#pragma unroll 8
+        for (int row = adder; row < side; row += lines.kFewAdders)
+          sum += in_column(first + (slants ? row : 0), part, row);
       }
     }
-    const float total = ptx::sum_lanes<kWarpThreads>(static_cast<float>(sum));
-    if (ptx::lane() == 0) store_gradient(output, index, total);
+    return static_cast<float>(sum);
   }
 };
 

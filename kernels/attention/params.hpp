@@ -246,6 +246,7 @@ struct PrepareParams {
   Rows<float> query_sums;  // null unless the fused kernel follows
   int sum_columns;
   u32* counter;  // the dQ kernel's
+  MaskGate gate;
 };
 
 struct RoundSumsParams {
@@ -254,6 +255,7 @@ struct RoundSumsParams {
   Rows<u16> result;
   float scale;
   bool in_quads;  // the order of the sums: see place_in_quads()
+  MaskGate gate;
 };
 
 struct AddPartsParams {
@@ -551,6 +553,7 @@ struct BackwardParams {
   DropoutParams dropout;
   Masking masking;
   BiasSource bias;
+  MaskGate gate;
 };
 
 struct BiasGradientConfig {
@@ -585,7 +588,8 @@ struct BiasGradientParams {
   DropoutParams dropout;
   Masking masking;
   BiasGradientOutput output;
-  u32* counter;  // null if every piece has a CTA
+  TileOrder order;  // whose heads are the matrices
+  u32* counter;     // null if every piece has a CTA
 };
 
 }  // namespace truetile::kernels::sm90

@@ -271,6 +271,7 @@ struct BackwardMainloop {
 
     TT_DEVICE void describe_masked_tile() {
       BackwardWorkTile& tile = work();
+      if (tile_ == 0 && params_.gate.closed()) tile.steps = -1;
       if (tile.steps < 0) return;
       if (kConfig.bias == BiasForm::dense)
         put_sharers_together(tile, params_.schedule, params_.bias.sharers);

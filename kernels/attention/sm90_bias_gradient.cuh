@@ -95,8 +95,10 @@ struct BiasGradient {
 
     auto& scheduler = shared.scheduler;
 #pragma unroll 1
-    for (u32 index = scheduler.first(params.output.lines.pieces()); index < scheduler.tiles();
-         index = scheduler.next(scheduler.fetch(params.counter))) {
+    for (u32 turn = scheduler.first(params.order.tiles); turn < scheduler.tiles();
+         turn = scheduler.next(scheduler.fetch(params.counter))) {
+      const TileIndex tile = params.order.at(turn);
+      const u32 index = params.output.lines.ranked(tile.head, tile.rank);
       const BiasLines::Piece piece = params.output.lines.piece(index);
       bool first = true;
       piece.for_each([&](int batch, int head, int query, int key, bool last) {

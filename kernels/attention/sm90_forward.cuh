@@ -264,16 +264,27 @@ struct AttentionForward {
     }
 
     // The mainloop's key only counts the steps here. It draws while S is being computed, which is
-    // when the next block is read too.
+    // when the next block's mask is read too.
     struct MaskedStep {
+      struct Block : MaskBlock {
+        Visible<kKeys> visible;
+      };
+
       Consumer& consumer;
+      const MaskedScores<false>& scores;
       DropoutIf<kConfig.dropout> dropout;
-      mutable MaskBlock block;
-      mutable MaskBlock next;
+      mutable Block block;
+      mutable Block next;
+
+      TT_DEVICE void look_at(MaskBlock told) const {
+        next = {told.uniform()};
+        if (next.partial()) next.visible = scores.template visible_in<kKeys>(next);
+      }
 
       template <int>
       TT_DEVICE auto draw(int /*step*/) const {
-        next = consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks].uniform();
+        block = next;
+        look_at(consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks]);
         return dropout.template draw<kKeys>(block.column);
       }
     };
@@ -287,13 +298,8 @@ struct AttentionForward {
       const int head = ptx::uniform(work.head);
       const BandMask mask(sequence.band, rows, warp_row);
       const MaskedScores<false> masked(params_.masking, sequence.band, batch, head, warp_row);
-      MaskedStep step = {*this, {params_.dropout, batch, head, warp_row}};
-      Visible<kKeys> visible = {};
-      const auto turn_to = [&](MaskBlock block) {
-        step.block = block;
-        if (block.partial()) visible = masked.template visible_in<kKeys>(block);
-      };
-      turn_to(work.blocks.top.block.uniform());
+      const MaskedStep step = {*this, masked, {params_.dropout, batch, head, warp_row}};
+      step.look_at(work.blocks.top.block);
       ScoreModifier modifier(params_.scores, sequence.band.position(warp_row));
       if constexpr (kConfig.alibi) modifier.read_slope(batch, head);
       const auto modify = [&](Accumulator<kKeys>& scores, int /*step*/) {
@@ -302,9 +308,8 @@ struct AttentionForward {
           if (params_.scores.softcap) modifier.cap(scores);
           modifier.bias(scores, key);
         }
-        if (step.block.partial()) visible.keep(scores, -ptx::infinity());
+        if (step.block.partial()) step.block.visible.keep(scores, -ptx::infinity());
         mask.apply(scores, key, -ptx::infinity());
-        turn_to(step.next);
       };
       const auto attend = [&](auto... fill) {
         mainloop_.attend(

@@ -208,19 +208,25 @@ struct FindRunsParams : MaskIndexing {
   }
 };
 
-// Finds each tile's turn and its slots. A piece is a tile, of either index.
+// Finds each tile's turn and its slots. A piece is a tile of either index, or its width.
 struct ArrangeTilesParams : MaskIndexing {
   static constexpr int kSorted = 128;   // about a wave, so that L2 holds what they stream
   static constexpr int kPooled = 1024;  // tiles that share their slots
 
-  constexpr int tiles() const { return indices[0].tiles + indices[1].tiles; }
-  constexpr i64 pieces() const { return matrices() * tiles(); }
+  constexpr int own_pieces() const { return indices[0].tiles + indices[1].tiles + 2; }
+  constexpr i64 pieces() const { return matrices() * own_pieces(); }
 
   void run(i64 piece) const {
-    const bool rows_are_keys = piece % tiles() >= indices[0].tiles;
-    const int tile = static_cast<int>(piece % tiles()) - (rows_are_keys ? indices[0].tiles : 0);
+    const auto own = static_cast<int>(piece % own_pieces());
+    const bool rows_are_keys = own > indices[0].tiles;
+    const int tile = rows_are_keys ? own - indices[0].tiles - 1 : own;
     const MaskIndex& index = indices[int{rows_are_keys}];
-    TileEntry* const entries = MaskIndex::entries_in(matrix_of(rows_are_keys, piece / tiles()));
+    int* const matrix = matrix_of(rows_are_keys, piece / own_pieces());
+    if (tile == index.tiles) {
+      matrix[index.width_word()] = typical_width(rows_are_keys);
+      return;
+    }
+    TileEntry* const entries = MaskIndex::entries_in(matrix);
     const auto group_of = [&](int size) {
       return Range{tile & -size, min((tile & -size) + size, index.tiles)};
     };
@@ -240,6 +246,18 @@ struct ArrangeTilesParams : MaskIndexing {
     const bool fits = slot + entries[tile].partial_blocks <= i64{pool.end} * index.tile_slots;
     entries[tile].first_slot = fits ? static_cast<u32>(slot) : kNoSlot;
     entries[turn].taken_instead = tile;
+  }
+
+  // From a sample of the tiles of all sequences and heads.
+  int typical_width(bool rows_are_keys) const {
+    constexpr i64 kSamples = 32;
+    const int tiles = indices[int{rows_are_keys}].tiles;
+    const i64 step = matrices() * tiles / kSamples | 1;  // odd, to meet other tiles in each matrix
+    i64 blocks = 0;
+    int samples = 0;
+    for (i64 tile = step / 2; tile < matrices() * tiles; tile += step, ++samples)
+      blocks += MaskIndex::entries_in(matrix_of(rows_are_keys, tile / tiles))[tile % tiles].blocks;
+    return static_cast<int>(blocks * kMaskSide / max(samples, 1));
   }
 };
 

@@ -118,8 +118,8 @@ struct TileEntry {
   int taken_instead;  // the tile to work on in this one's turn, so that long tiles come first
 };
 
-// For each sequence and head: an entry for each tile, the runs of each tile, and then the slots,
-// which the tiles share.
+// For each sequence and head: an entry for each tile, the mask's typical width, the runs of each
+// tile, and then the slots, which the tiles share.
 struct MaskIndex {
   int tiles = 0;
   int blocks = 0;       // of a tile
@@ -142,7 +142,8 @@ struct MaskIndex {
   }
 
   constexpr u32 slots() const { return tiles * tile_slots; }
-  constexpr u32 first_run_word() const { return tiles * u32{sizeof(TileEntry) / sizeof(int)}; }
+  constexpr u32 width_word() const { return tiles * u32{sizeof(TileEntry) / sizeof(int)}; }
+  constexpr u32 first_run_word() const { return width_word() + 1; }
   constexpr i64 first_slot_word() const {
     return first_run_word() + i64{tiles} * room * int{sizeof(Run) / sizeof(int)};
   }
@@ -175,6 +176,16 @@ struct MaskIndex {
                  0, tiles - 1) *
            kMaskSide;
   }
+};
+
+// Which kernels are fastest may depend on a mask that only the device knows. Then both sets are
+// launched, and one does nothing.
+struct MaskGate {
+  const int* width = nullptr;  // the columns that a typical tile visits; null lets a kernel run
+  int least_wide = 0;
+  bool for_wide = false;
+
+  constexpr bool closed() const { return width != nullptr && (*width >= least_wide) != for_wide; }
 };
 
 }  // namespace truetile::kernels

@@ -107,6 +107,18 @@ def test_there_may_be_more_partial_blocks_than_slots(device):
 
 
 @on_each_device
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("reach", [100, 1700])
+def test_long_rows_under_a_sparse_and_a_dense_mask(device, dim, reach, dirty_memory):
+    """Hopper chooses between one backward pass and two on the device."""
+    problem = dense_problem(device, 300, 1700, batch=1, dims=(dim, dim), dlse=True)
+    mask = torch.arange(1700, device=device) < reach + torch.arange(300, device=device)[:, None]
+    sinks, table = torch.randn(4, device=device), torch.randn(4, 1999, device=device)
+    check_gradients(problem, mask=mask, sinks=sinks)
+    check_gradients(problem, mask=mask, relative_bias=table)
+
+
+@on_each_device
 def test_a_million_tokens_of_documents_take_memory_by_the_token(device):
     tokens, document = 2**20, 4 * SIDE
     position = torch.arange(tokens, device=device)[None, None, :, None]

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from inspect import signature
 from types import SimpleNamespace
 
 import pytest
@@ -260,6 +261,9 @@ def test_padding_that_sees_a_key_gets_eagers_result(device, architecture, paddin
 @on_each_device
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_llama_4_generates_past_the_end_of_a_chunk(device, cache):
+    chunked = signature(transformers.masking_utils.create_chunked_causal_mask).parameters
+    if cache == "static" and HAS_BLOCKS and "block_sequence_ids" not in chunked:
+        pytest.skip("in this version, generate() cannot make this mask for any attention")
     settings = SETTINGS["llama"] | {"intermediate_size_mlp": 64, "moe_layers": []}
     model = tiny_model("llama4_text", **settings, attention_chunk_size=TOKENS + 3)
     check_against_eager(

@@ -1,5 +1,6 @@
 """Evaluates FlexAttention's mask functions, which are written for one position."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from truetile.errors import InvalidArgument
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
 
 _CHUNK = 2**23  # positions at a time, for each of which a function may hold some tens of bytes
-_CHUNK_BYTES = 2**27  # up to which a leaner function gets more
+_CHUNK_BYTES = 3 * 2**26  # up to which a leaner function gets more
 
 
 class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
@@ -33,9 +34,9 @@ class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _CountBytes(TorchFunctionMode):  # type: ignore[misc]
-    """Of all results, as they lie in memory beneath vmap."""
+    """Finds the most that results hold at once, as they lie in memory beneath vmap."""
 
-    bytes = 0
+    held = peak = 0
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -44,8 +45,13 @@ class _CountBytes(TorchFunctionMode):  # type: ignore[misc]
         if isinstance(result, torch.Tensor):
             while torch._C._functorch.is_batchedtensor(whole):
                 whole = torch._C._functorch.get_unwrapped(whole)
-            self.bytes += whole.numel() * whole.element_size()
+            self._count(whole.nbytes)
+            weakref.finalize(result, self._count, -whole.nbytes)
         return result
+
+    def _count(self, change: int) -> None:
+        self.held += change
+        self.peak = max(self.peak, self.held)
 
 
 def _is_position(index: Any) -> bool:
@@ -73,8 +79,9 @@ def on_grid(mask_mod: MaskFunction, *indices: Any) -> Any:
     for axis in (3, 2, 1, 0):
         if axis not in single:
             mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
+    arguments = [x[0] if axis in single else x for axis, x in enumerate(indices)]
     with _IndexByTensor():
-        visible = mapped(*[x[0] if axis in single else x for axis, x in enumerate(indices)])
+        visible = mapped(*arguments)
     for axis in single:
         visible = visible.unsqueeze(axis)
     return visible
@@ -89,6 +96,6 @@ def in_chunks(mask_mod: MaskFunction, b: Any, h: Any, q: Any, k: Any) -> Iterato
     with _CountBytes() as made:
         first = on_grid(mask_mod, b, h, q[:rows], k)
     yield first
-    step = max(rows * _CHUNK_BYTES // max(made.bytes, first.numel()), rows)
+    step = max(rows * _CHUNK_BYTES // max(made.peak, first.numel()), rows)
     for row in range(rows, len(q), step):
         yield on_grid(mask_mod, b, h, q[row : row + step], k)

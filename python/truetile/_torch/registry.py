@@ -172,7 +172,7 @@ def _fake_indices(call: Arguments) -> Values:
             runs = torch.sym_min(runs, 4 * elements.shape[2] + 28)
             slots = torch.sym_min(slots, 2 * elements.shape[2] + 2)
         words = ENTRY_WORDS + 4 * runs + MASK_SIDE**2 // WORD_BITS * slots
-        return elements.new_empty((*elements.shape[:2], tiles * words))
+        return elements.new_empty((*elements.shape[:2], tiles * words + 1))
 
     return index(*sides), index(*reversed(sides))
 

@@ -42,6 +42,10 @@ class Case(Problem):
     def has_baseline(self) -> bool:
         return self.packed or self.deterministic or self.dropout > 0
 
+    def wanted_biases(self, arguments: dict[str, Any]) -> dict[str, bool]:
+        """The keywords that ask backward for the gradients of a call's biases."""
+        return {f"return_d{name}": True for name in BIASES if self.learned and name in arguments}
+
     def plan(self, arguments: dict[str, Any], arch: str | None = None) -> tt.Plan:
         operation = f"{self.operation}_backward" if self.backward else self.operation
         return tt.explain(operation, **arguments, arch=arch)
@@ -52,8 +56,9 @@ class Case(Problem):
             seed = beside(np.array([DROPOUT_SEED]), arguments["q"])
             arguments = arguments | {"dropout_seed": seed}
         if self.backward:
-            out, lse, backward = _training_forward(arguments, arriving)
-            names = [*GRADIENTS, *(key.removeprefix("return_") for key in wanted_biases(arguments))]
+            wanted = self.wanted_biases(arguments)
+            out, lse, backward = _training_forward(arguments, arriving | wanted)
+            names = [*GRADIENTS, *(key.removeprefix("return_") for key in wanted)]
             gradients = zip(names, backward(), strict=True)
             return {"out": out, "lse": lse} | {n: g for n, g in gradients if g is not None}
         if self.dropout:
@@ -71,7 +76,11 @@ class Case(Problem):
         return self._judge(machine, runs)
 
     def reference_inputs(self, machine: Machine) -> dict[str, Any]:
-        return self.arguments(machine) | self.arriving_gradients(machine)
+        return self.as_inputs(self.arguments(machine)) | self.arriving_gradients(machine)
+
+    def as_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the reference takes them."""
+        return arguments
 
     def _run_twice(self, arguments: dict[str, Any], arriving: dict[str, Any]) -> Run:
         results, again = (self.compute(arguments, arriving) for _ in range(2))
@@ -94,7 +103,7 @@ class Case(Problem):
         for (name, array), part in product(arriving.items(), parts):
             part.view(name, sparse[name])[...] = part.view(name, array)
         results = self.compute(arguments, sparse)
-        errors = Expectation(self, parts, arguments | sparse).errors(results)
+        errors = Expectation(self, parts, self.as_inputs(arguments) | sparse).errors(results)
         require_right(self, errors)
         return errors
 
@@ -125,9 +134,10 @@ class Case(Problem):
         if not self.backward:
             return partial(attend, **arguments)
         if find_torch() is None:
-            return _training_forward(arguments, arriving)[-1]
+            return _training_forward(arguments, arriving | self.wanted_biases(arguments))[-1]
         tensors = {name: as_torch(value) for name, value in arguments.items()}
-        names = ("q", "k", "v", *(["sinks"] if self.sinks else []))
+        names = ["q", "k", "v", *(["sinks"] if self.sinks else [])]
+        names += [key.removeprefix("return_d") for key in self.wanted_biases(arguments)]
         leaves = {name: _as_leaf(tensors[name]) for name in names}
         return _backward_alone(attend(**tensors | leaves), list(leaves.values()), arriving["dout"])
 
@@ -151,22 +161,13 @@ class GatherCase(Case):
         return [Outcome(f"{self} transposed k", "gather", passed)]
 
 
-def wanted_biases(arguments: dict[str, Any]) -> dict[str, bool]:
-    """The keywords that ask backward for the gradients of a call's biases."""
-    return {f"return_d{name}": True for name in BIASES if name in arguments}
-
-
 def _training_forward(
     arguments: dict[str, Any], arriving: dict[str, Any]
 ) -> tuple[Any, Any, Callable[[], tuple[Any, ...]]]:
     """The output and LSE of the forward pass that autograd runs, and its backward pass."""
     out, lse, residual = attention_forward(**arguments, return_residual=True)
     saved = {"out": out, "lse": lse, "residual": residual}
-    return (
-        out,
-        lse,
-        partial(attention_backward, **arguments, **saved, **arriving, **wanted_biases(arguments)),
-    )
+    return out, lse, partial(attention_backward, **arguments, **saved, **arriving)
 
 
 def _as_leaf(array: Any) -> Any:

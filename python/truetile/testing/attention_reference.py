@@ -82,6 +82,7 @@ class Problem:
     key_offsets: tuple[int, ...] = ()
     dropout: float = 0.0
     label: str = ""  # the model or use that it comes from
+    learned: bool = True  # whether biases get gradients
 
     def pack(
         self: AnyProblem,
@@ -441,7 +442,7 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     if case.dlse:
         shift = shift + part.matrices("dlse", inputs["dlse"])
     dscores = rounded(weights * (dweights + shift))
-    for name, where in places.items():
+    for name, where in places.items() if case.learned else ():
         sums = _sum_by_place(dscores, where, inputs[name])
         own_dtype = str(inputs[name].dtype).removeprefix("torch.")
         results[f"d{name}"] = sums if dtype == "float64" else store(rounded(sums), own_dtype)
@@ -456,16 +457,25 @@ def attend(part: Part, inputs: dict[str, Any], dtype: str) -> dict[str, Any]:
     return results
 
 
+def _attend_each(parts: list[Part], inputs: dict[str, Any], dtype: str) -> list[dict[str, Any]]:
+    """The first part collects every part's share of the gradient of a bias."""
+    results = [attend(parts[0], inputs, dtype)]
+    for part in parts[1:]:
+        results.append(attend(part, inputs, dtype))
+        for name in results[0].keys() & _OF_BIASES:
+            results[0][name] = results[0][name] + results[-1].pop(name)
+    return results
+
+
 class Expectation:
     """The reference for some parts of a case. Any number of results can be held against it."""
 
     def __init__(self, case: Problem, parts: list[Part], inputs: dict[str, Any]) -> None:
         self._parts = parts
-        exact = [attend(part, inputs, "float64") for part in parts]
-        plain = [attend(part, inputs, case.dtype) for part in parts]
+        exact, plain = (_attend_each(parts, inputs, dtype) for dtype in ("float64", case.dtype))
         self._exact, self._limits = {}, {}
         for name in exact[0]:
-            exacts, plains = ([found[name] for found in each] for each in (exact, plain))
+            exacts, plains = ([x[name] for x in each if name in x] for each in (exact, plain))
             if name == "dsinks":
                 self._exact[name], self._limits[name] = self._dsinks(case, inputs, exacts, plains)
             else:
@@ -479,7 +489,7 @@ class Expectation:
         errors = {}
         for name, exact in self._exact.items():
             actual = results[name]
-            if name in _OF_BIASES:  # of which the parts must be the whole case
+            if name in _OF_BIASES:
                 actual = join([actual])
             elif name != "dsinks":
                 actual = join([part.matrices(name, actual) for part in self._parts])

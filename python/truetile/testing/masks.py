@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 import truetile as tt
 from truetile.testing.accuracy import Outcome, describe
-from truetile.testing.attention import Case, wanted_biases
+from truetile.testing.arrays import beside
+from truetile.testing.attention import Case
 from truetile.testing.machine import Machine
 
 _DIMS = ((64, 64), (72, 128), (192, 128), (256, 256))
@@ -24,6 +25,7 @@ class MaskedCase(Case):
     bias: tuple[int, ...] = ()  # its shape
     bias_dtype: str = "float32"
     relative_heads: int = 0
+    reach: int = 33  # of the interval around each query
 
     def __str__(self) -> str:
         return describe(
@@ -41,7 +43,7 @@ class MaskedCase(Case):
         blocks = tiles[:, :, np.arange(queries) // _BLOCK * _BLOCK] * _BLOCK
         near = np.arange(queries)[:, None] + random.integers(-40, 9, (batch, heads, queries, 1))
         starts = np.concatenate([blocks, near], -1)
-        ends = starts + np.array([_BLOCK, 2 * _BLOCK, 33])
+        ends = starts + np.array([_BLOCK, 2 * _BLOCK, self.reach])
         ends[:, :, 5:_BLOCK:11] = 0
         return starts, ends
 
@@ -65,11 +67,12 @@ class MaskedCase(Case):
         return arguments
 
     def plan(self, arguments: dict[str, Any], arch: str | None = None) -> tt.Plan:
-        return super().plan(arguments | (wanted_biases(arguments) if self.backward else {}), arch)
+        return super().plan(
+            arguments | (self.wanted_biases(arguments) if self.backward else {}), arch
+        )
 
-    def reference_inputs(self, machine: Machine) -> dict[str, Any]:
-        mask = {"mask": machine.place(self.visible())} if self.mask else {}
-        return super().reference_inputs(machine) | mask
+    def as_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | ({"mask": beside(self.visible(), arguments["q"])} if self.mask else {})
 
     def builders(self) -> tuple[str, ...]:
         """The kernels that build its mask, which no plan names."""
@@ -101,6 +104,7 @@ def _cases() -> Iterator[MaskedCase]:
     yield replace(small, keys=192, bias=(2, 141, 192), bias_dtype="bfloat16")
     yield replace(small, relative_heads=2, causal=True)
     long = replace(small, batch=1, keys=1600, deterministic=False)
+    yield replace(long, mask=(1, 1, 1), reach=1600)
     yield replace(long, bias=(141, 1600))
     yield replace(long, relative_heads=2)
 

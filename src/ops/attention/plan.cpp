@@ -43,6 +43,14 @@ Rows<T> as_rows(const TensorView& tensor) {
   return {static_cast<T*>(tensor.data), tensor.strides[0], tensor.strides[1], tensor.strides[2]};
 }
 
+struct BackwardKernels {
+  const BackwardKernel* dkdv = nullptr;
+  const BackwardKernel* dq = nullptr;
+  const BiasGradientKernel* dbias = nullptr;
+  // Beside a fused `dkdv`: it and `dq` serve in its place if the mask turns out to be sparse.
+  const BackwardKernel* sparse_dkdv = nullptr;
+};
+
 // All the launches of a backward pass.
 class Backward {
  public:
@@ -58,10 +66,8 @@ class Backward {
     }
   }
 
-  // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
-  // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
-  void run(const BackwardKernel* dkdv, const BackwardKernel* dq,
-           const BiasGradientKernel* dbias = nullptr) {
+  void run(const BackwardKernels& chosen) {
+    const auto [dkdv, dq, dbias, sparse_dkdv] = chosen;
     if (dq != nullptr && dq->variant.reads_ds) return run_in_rounds(*dkdv, *dq);
     const auto stages = [](const auto* each) {
       return each != nullptr && each->variant.needs_staged_bias();
@@ -69,19 +75,45 @@ class Backward {
     if (stages(dkdv) || stages(dq) || stages(dbias))
       problem_ = with_staged_bias(problem_, launches_);
     const AttentionGradients& gradients = tensors_.gradients;
-    ScheduledGrid key_grid;
-    ScheduledGrid query_grid;
     if (dkdv != nullptr) {
       split_heads(dkdv->role.tile);
       if (dkdv->role.one_mask_a_tile && problem_.masking &&
           problem_.masking->query_blocks.head_stride != 0)
         split_.parts = split_.group;
       if (split_.parts > 1) key_results_ = {parts_of(gradients.dk), parts_of(gradients.dv)};
-      if (dkdv->role.gives.dq) query_sums_ = sums_of(gradients.dq, dkdv->variant.head_dim);
+    }
+
+    if (sparse_dkdv == nullptr) {
+      run_passes(dkdv, dq);
+    } else {
+      const kernels::MaskIndex& index = problem_.masking.value().key_blocks;
+      gate_ = {launches_.records() ? nullptr : index.data + index.width_word(),
+               sm90::fused_from_keys(problem_.shape)};
+      run_passes(sparse_dkdv, dq, true);
+      gate_.for_wide = true;
+      run_passes(dkdv, nullptr);
+    }
+
+    if (split_.parts > 1) {
+      add_parts(key_results_.head, gradients.dk);
+      add_parts(key_results_.value, gradients.dv);
+    }
+    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
+    if (dbias != nullptr) dbias->launch(problem_, tensors_, statistics_, launches_);
+  }
+
+ private:
+  // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
+  // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
+  void run_passes(const BackwardKernel* dkdv, const BackwardKernel* dq, bool sparse = false) {
+    ScheduledGrid key_grid;
+    ScheduledGrid query_grid;
+    if (dkdv != nullptr) {
+      if (dkdv->role.gives.dq) query_sums_ = sums_of(tensors_.gradients.dq, dkdv->variant.head_dim);
       key_grid =
           schedule(problem_, dkdv->role.tile, problem_.shape.kv_heads * split_.parts, launches_);
     }
-    const bool dq_first = dq != nullptr && should_make_statistics(*dq);
+    const bool dq_first = dq != nullptr && should_make_statistics(*dq, sparse);
     if (dq != nullptr) {
       query_grid = schedule(problem_, dq->role.tile, problem_.shape.heads, launches_,
                             dq_first ? nullptr : dq_counter_);
@@ -95,23 +127,15 @@ class Backward {
     if (dkdv != nullptr) launch_dkdv(*dkdv, key_grid);
     if (dq != nullptr && !dq_first)
       launch_dq(*dq, query_grid, dkdv != nullptr ? Start::early : Start::after_previous);
-
     if (dkdv != nullptr && query_sums_) round_sums(*query_sums_, dkdv->role.sums_in_quads);
-    if (split_.parts > 1) {
-      add_parts(key_results_.head, gradients.dk);
-      add_parts(key_results_.value, gradients.dv);
-    }
-    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
-    if (dbias != nullptr) dbias->launch(problem_, tensors_, statistics_, launches_);
   }
 
- private:
   Pair queries() const { return {tensors_.inputs.q, tensors_.dout}; }
   Pair keys() const { return {tensors_.inputs.k, tensors_.inputs.v}; }
 
   void launch_dkdv(const BackwardKernel& dkdv, const ScheduledGrid& grid) {
     dkdv.launch({problem_, keys(), queries(), key_results_, query_sums_, statistics_, split_, grid,
-                 Start::early, nullptr, ds_},
+                 Start::early, nullptr, ds_, gate_},
                 launches_);
   }
 
@@ -119,7 +143,7 @@ class Backward {
                  const AttentionBackward* makes_statistics_from = nullptr) {
     const Pair results = {tensors_.gradients.dq};
     dq.launch({problem_, queries(), keys(), results, query_sums_, statistics_, split_, grid, start,
-               makes_statistics_from, ds_},
+               makes_statistics_from, ds_, gate_},
               launches_);
   }
 
@@ -149,12 +173,12 @@ class Backward {
 
   // That spares a pass over memory, but the two kernels no longer overlap. So their last tiles must
   // be short, as they are under a causal mask.
-  bool should_make_statistics(const BackwardKernel& dq) const {
+  bool should_make_statistics(const BackwardKernel& dq, bool sparse) const {
     constexpr int64_t kShortTile = 512;  // in keys that the average query sees
     constexpr int64_t kMostKeys = 3072;
     const kernels::Band band = typical_band(problem_);
     return dq.role.can_make_statistics && tensors_.residual &&
-           mean_width(band) <= (tapers(band) ? kMostKeys : kShortTile);
+           (sparse || mean_width(band) <= (tapers(band) ? kMostKeys : kShortTile));
   }
 
   // A KV head's query heads are shared out among CTAs if its key tiles alone cannot fill the GPU.
@@ -199,7 +223,8 @@ class Backward {
     kernels::PrepareParams params = {.dout = as_rows<const u16>(tensors_.dout),
                                      .lse = static_cast<const float*>(tensors_.lse.data),
                                      .statistics = statistics_,
-                                     .counter = dq_counter_};
+                                     .counter = dq_counter_,
+                                     .gate = gate_};
     if (tensors_.out.dtype == DType::float32) {
       params.float_out = as_rows<const float>(tensors_.out);
     } else {
@@ -220,7 +245,8 @@ class Backward {
     const kernels::RoundSumsParams params = {.sums = as_rows<const float>(sums),
                                              .result = as_rows<u16>(dq),
                                              .scale = problem_.scale,
-                                             .in_quads = in_quads};
+                                             .in_quads = in_quads,
+                                             .gate = gate_};
     launch_over(dq, kRoundSums, params, "rounds the float32 sums of dQ");
   }
 
@@ -248,6 +274,7 @@ class Backward {
   Pair key_results_ = {tensors_.gradients.dk, tensors_.gradients.dv};  // or their parts
   kernels::HeadSplit split_;
   kernels::StoredDs ds_;
+  kernels::MaskGate gate_;
   std::optional<TensorView> query_sums_;
   kernels::Statistic* statistics_ = nullptr;  // (batch, heads, queries); null without queries
   kernels::u32* dq_counter_ = nullptr;
@@ -330,12 +357,12 @@ std::string BackwardKernel::check(Launches& launches, const Kernel* beside) cons
   AttentionVariant checked = variant.reads_ds ? dkdv->variant : variant;
   checked.reads_ds = variant.reads_ds;
   return check_backward(on_gpu(launches), checked, {role.gives.dq, dkdv != nullptr},
-                        [&](const auto&... call) { Backward(call..., launches).run(dkdv, dq); });
+                        [&](const auto&... call) { Backward(call..., launches).run({dkdv, dq}); });
 }
 
 std::string BiasGradientKernel::check(Launches& launches, const Kernel* /*beside*/) const {
   return check_backward(on_gpu(launches), variant, {false, false, true}, [&](const auto&... call) {
-    Backward(call..., launches).run(nullptr, nullptr, this);
+    Backward(call..., launches).run({.dbias = this});
   });
 }
 
@@ -391,10 +418,21 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
                                             sm90::rank_dq, sm80::rank_dq),
         dkdv);
   }
+  const BackwardKernel* sparse_dkdv = nullptr;
+  if (dkdv != nullptr && dq == nullptr && dkdv->role.gives.dq && problem.masking &&
+      problem.masking->has_mask()) {
+    AttentionProblem in_two_passes = problem;
+    in_two_passes.deterministic = true;
+    sparse_dkdv =
+        launches.find(launches.rank<BackwardKernel>(in_two_passes, sm90::rank_masked_dkdv));
+    if (sparse_dkdv != nullptr)
+      dq = launches.find(launches.rank<BackwardKernel>(problem, sm90::rank_masked_dq), sparse_dkdv);
+    if (dq == nullptr) sparse_dkdv = nullptr;
+  }
   const BiasGradientKernel* dbias = nullptr;
   if (gradients.dbias || gradients.drelative_bias)
     dbias = &launches.choose(launches.rank<BiasGradientKernel>(problem, rank_bias_gradient));
-  Backward(problem, tensors, launches).run(dkdv, dq, dbias);
+  Backward(problem, tensors, launches).run({dkdv, dq, dbias, sparse_dkdv});
 }
 
 void list_attention_forward(KernelList& list) {

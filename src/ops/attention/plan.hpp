@@ -203,6 +203,7 @@ struct BackwardCall {
   Start start;
   const AttentionBackward* makes_statistics_from = nullptr;
   kernels::StoredDs stored_ds = {};
+  kernels::MaskGate gate = {};
 };
 
 struct Gradients {
@@ -301,6 +302,9 @@ void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem
 void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_masked(KernelList& list);
+
+// The keys that the average query must see for one pass to be faster than two.
+int fused_from_keys(const AttentionShape& shape);
 }  // namespace sm90
 
 namespace sm80 {

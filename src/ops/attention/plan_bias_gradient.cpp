@@ -111,11 +111,16 @@ class HopperGradient final : public BiasGradientKernel {
     };
     const AttentionInputs& inputs = tensors.inputs;
     const int64_t pieces = bias_grid(output.lines.pieces()).ctas;
+    const kernels::Tiling tiling = {
+        .heads = static_cast<int>(output.lines.matrices()),
+        .clusters = launches.sms(),
+        .uneven = output.lines.sharing == kernels::BiasLines::Sharing::diagonals};
     kernels::sm90::BiasGradientParams params = {
         .queries = {map(inputs.q), map(tensors.dout)},
         .keys = {map(inputs.k), map(inputs.v)},
         .bias = bias_source(problem, side(), launches),
         .scores = score_params(problem, false),
+        .order = tiling.order(1, static_cast<int>(pieces / tiling.heads), 1),
         .counter = pieces > launches.sms() ? launches.counters() : nullptr};
     describe(params, problem, statistics, output);
     launches.launch(*this, {std::min<int64_t>(pieces, launches.sms()), Start::after_previous},

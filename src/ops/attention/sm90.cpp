@@ -235,6 +235,7 @@ class Backward final : public BackwardKernel {
     params.streamed_head = maps.input(streamed.head, streamed_rows, head_box);
     params.streamed_value = maps.input(streamed.value, streamed_rows, value_box);
     params.stored_ds = call.stored_ds;
+    params.gate = call.gate;
     if (config.bias != BiasForm::none) {
       params.bias =
           bias_source(call.problem,
@@ -445,6 +446,8 @@ const BackwardTiles& tiles_beside(const BackwardConfig& dq) {
 }
 
 }  // namespace
+
+int fused_from_keys(const AttentionShape& shape) { return backward_tiles(shape).fused_from_keys; }
 
 void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   const ForwardConfig& config = *std::ranges::find_if(

@@ -21,7 +21,9 @@ BOUNDS = ("compute", "memory")
 PEER_NAMES = {
     "fa2": "FA2",
     "fa3": "FA3",
+    "fa4": "FA4",
     "flashmla": "FlashMLA",
+    "cudnn_frontend": "cuDNN Frontend",
     "cudnn": "cuDNN",
     "flex": "FlexAttention",
     "sdpa": "SDPA",

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from truetile.testing.attention import Case
+from truetile.testing.bench.masks import masks
 from truetile.testing.bench.models import models
 from truetile.testing.formats import FLOAT_SCALED_FORMATS, FORMATS
 from truetile.testing.gemm import GemmCase
@@ -195,6 +196,7 @@ SUITES: dict[str, Suite] = {
     "models": models,
     "deterministic": deterministic,
     "dropout": dropout,
+    "masks": masks,
     "varlen": varlen,
     "prefill": prefill,
     "decode": decode,

@@ -178,6 +178,8 @@ def notes(report: Report) -> list[str]:
         f"{times} were measured in a separate run on an {RECORDED['device']}, "
         f"with {RECORDED['versions']}."
     ]
+    if any("flex" in recorded_us(result.case) for result in results):
+        lines.append(f"So were the times under masks and biases, with {RECORDED['mask_versions']}.")
     for each in report.corrections:
         run = f"In the run of {', '.join(each.suites)} they" if report.corrections[1:] else "They"
         lines.append(visible(f"{run} are {each}."))
