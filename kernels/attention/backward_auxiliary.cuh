@@ -39,7 +39,7 @@ struct RowThread {
   }
 };
 
-// Computes each query's statistics, and clears its sums of dQ and the dQ kernel's counter.
+// Computes each query's statistics, and clears its sums of dQ and two counters.
 struct BackwardPrepare {
   // The thread's share of dO . O. Few registers, and so many CTAs at once, hide the loads.
   template <Element kElement>
@@ -82,9 +82,9 @@ struct BackwardPrepare {
         (static_cast<i64>(at.batch) * params.grid.heads + at.head) * params.grid.rows + at.row;
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
-    if (params.gate.closed()) return;
     const float lse = at.inside ? params.lse[index] : 0;
-    if (blockIdx.x == 0 && threadIdx.x == 0) *params.counter = 0;
+    const int sum_columns = params.gate.closed() ? 0 : params.sum_columns;
+    if (blockIdx.x == 0 && threadIdx.x < 2) params.counters[threadIdx.x] = 0;
     const float dot = ptx::sum_lanes<kRowLanes>(!at.inside ? 0
                                                 : params.grid.element == Element::bfloat16
                                                     ? dot_of_row<Element::bfloat16>(params, at)
@@ -97,7 +97,7 @@ struct BackwardPrepare {
     }
     // The fused kernel never visits the rows of a broken sequence.
     const float start = lse != lse ? lse : 0;
-    for (int column = at.column / 2; column < params.sum_columns; column += RowThread::kStep / 2) {
+    for (int column = at.column / 2; column < sum_columns; column += RowThread::kStep / 2) {
       *reinterpret_cast<float4*>(at.row_in(params.query_sums) + column) = {start, start, start,
                                                                            start};
     }
@@ -108,9 +108,12 @@ struct BackwardPrepare {
 struct RoundSums {
   static TT_DEVICE void run(const RoundSumsParams& params) {
     const RowThread at(params.grid);
+    // The mask is older than the kernel before. One CTA waits, so that the grids end in order.
+    const bool idle = params.gate.closed();
+    if (idle && blockIdx.x > 0) return;
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
-    if (!at.inside || params.gate.closed()) return;
+    if (!at.inside || idle) return;
     for (int column = at.column; column < params.grid.columns; column += RowThread::kStep) {
       const float* const sums = at.row_in(params.sums);
       const auto four_from = [&](int first) {

@@ -245,8 +245,8 @@ struct PrepareParams {
   Statistic* statistics;
   Rows<float> query_sums;  // null unless the fused kernel follows
   int sum_columns;
-  u32* counter;  // the dQ kernel's
-  MaskGate gate;
+  u32* counters;  // two, of the kernels that do not wait for the dKdV kernel
+  MaskGate gate;  // of the sums
 };
 
 struct RoundSumsParams {

@@ -90,10 +90,10 @@ class KeyTile {
       dq.start();
       start_mma_accumulate(dk_, ds, consumer_.streamed_head());
       consumer_.ping_pong.signal();
-      consumer_.look_ahead();
       wait_mma<2>(dv_, p);
       consumer_.values.release_and_advance();
       dq.finish();
+      consumer_.look_ahead();
       wait_mma<0>(dk_, ds);
       consumer_.heads.release_and_advance();
     }

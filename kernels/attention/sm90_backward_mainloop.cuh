@@ -464,7 +464,10 @@ struct BackwardMainloop {
     Parts<kColumns / kMmaDepth> parts;
     bool boosted;
     u32 told = 0;
+    ToldStep heard;  // of the next step. It is read long before its use
     Step next;
+    int mask_batch;
+    int mask_head;
     Visible<kColumns> visible;  // of a partial block
 
     TT_DEVICE Consumer(const BackwardParams& params, Shared& shared, int warp)
@@ -565,6 +568,8 @@ struct BackwardMainloop {
         sync_warpgroup(warpgroup());
         return residents.release_and_advance();
       }
+      mask_batch = ptx::uniform(work->sequence.index);
+      mask_head = ptx::uniform(kRowsAreKeys ? work->walk.heads.begin : work->head);
       turn_to(work->first_step, true);
 #pragma unroll 1
       for (bool last = false; !last;) {
@@ -574,9 +579,9 @@ struct BackwardMainloop {
       }
     }
 
-    // Once a block, under its last MMAs.
+    // Once a block, under its last MMA.
     TT_DEVICE void look_ahead() {
-      if constexpr (kMasked) turn_to(shared.masked[told++], false);
+      if constexpr (kMasked) turn_to(heard, false);
     }
 
     TT_DEVICE void turn_to(ToldStep step, bool first) {
@@ -584,10 +589,9 @@ struct BackwardMainloop {
       next = step.step(first);
       visible = {};
       if (step.block.partial()) {
-        visible = MaskedScores<kRowsAreKeys>(params.masking, band(), work->sequence.index,
-                                             kRowsAreKeys ? work->walk.heads.begin : work->head,
-                                             warp_row())
-                      .template visible_in<kColumns>(step.block);
+        visible =
+            MaskedScores<kRowsAreKeys>(params.masking, band(), mask_batch, mask_head, warp_row())
+                .template visible_in<kColumns>(step.block);
       }
     }
 
@@ -670,6 +674,7 @@ struct BackwardMainloop {
       mask.apply(probs, step.column, 0);
       if constexpr (!kConfig.modifies_scores) finish_gradients();
       gradients.multiply_by(probs);
+      if constexpr (kMasked) heard = shared.masked[told++];
     }
 
     template <int kDim>

@@ -225,7 +225,8 @@ struct BiasGradient {
   static TT_DEVICE void run(const BiasGradientParams& params) {
     constexpr int kWarps = 4 * kConfig.warpgroups;
     Shared& shared = shared_memory<Shared>();
-    run_roles<kConfig>(
+    // It needs nothing from the kernel before it, and fills the SMs that this leaves.
+    run_roles<kConfig, false>(
         [&] {
           shared.chunk_pipeline.init(kConfig.warpgroups);
           shared.bias_pipeline.init(kWarps);

@@ -77,7 +77,7 @@ class Mask:
             spread = list(_own_matrices(on_grid(mask_mod, b, h, q[:1], k[:1])).shape[:2])
         b, h = b[: spread[0]], h[: spread[1]]
         pack = backend_of("device", q).ops.pack_mask
-        chunks = [pack(visible=visible) for visible in in_chunks(mask_mod, b, h, q, k)]
+        chunks = in_chunks(mask_mod, (b, h, q, k), lambda visible: pack(visible=visible))
         elements = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 2)
         return _indexed(elements, sizes[3], *sizes[:2])
 

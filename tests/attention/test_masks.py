@@ -291,10 +291,18 @@ def test_compiled(device, dynamic, fresh_compiler):
 def test_a_graph_builds_the_mask_on_every_replay():
     q, k, v = random_qkv("cuda")
     visible = random_blocks((2, 1, 150, 210), "cuda")
-    tt.attention(q, k, v, mask=visible)
+
+    def attend():
+        def mask_mod(b, h, i, j):
+            return visible[b, 0, i, j] & ((i // 3).clamp(0, 9) - j % 5 <= 99)
+
+        mask = tt.Mask.from_function(mask_mod, 2, None, 150, 210, device="cuda")
+        return tt.attention(q, k, v, mask=mask)
+
+    attend()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = tt.attention(q, k, v, mask=visible)
+        out = attend()
     visible.logical_not_()
     graph.replay()
     assert torch.equal(out, tt.attention(q, k, v, mask=visible))

@@ -21,7 +21,11 @@ HARD_TESTS = (
     *(f"mla/test_mla_{each}.py" for each in ("hard_inputs", "bad_indices")),
     "gemm/test_scaled_mm_hard_inputs.py",
 )
-TOO_LARGE = ("long_sums", "more_heads", "more_requests", "2_to_the_32", "beyond_32")
+TOO_LARGE = (
+    *("long_sums", "more_heads", "more_requests", "2_to_the_32", "beyond_32"),
+    *("scratch_is_linear", "ten_thousand"),
+)
+OUTSIDE_THE_EMULATOR = ("graph", "compile", "on_request")  # the last starts a process of its own
 
 
 def emulating(mode, *arguments):
@@ -64,7 +68,7 @@ def test_the_cases_of_verify_pass(tmp_path, mode):
 @pytest.mark.gpu
 @pytest.mark.sm90
 def test_hard_inputs_pass():
-    chosen = " and ".join(f"not {each}" for each in (*TOO_LARGE, "graph", "compile"))
+    chosen = " and ".join(f"not {each}" for each in (*TOO_LARGE, *OUTSIDE_THE_EMULATOR))
     options = [
         "-p",
         "blackwell",
@@ -72,7 +76,7 @@ def test_hard_inputs_pass():
         "no:cacheprovider",
         "-q",
         "-n",
-        "6",
+        "12",
         "-m",
         "gpu",
         "-k",

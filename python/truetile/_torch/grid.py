@@ -1,10 +1,12 @@
 """Evaluates FlexAttention's mask functions, which are written for one position."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
+from torch._functorch.vmap import _add_batch_dim, _remove_batch_dim, vmap_increment_nesting
 from torch.overrides import TorchFunctionMode
 
 from truetile.errors import InvalidArgument
@@ -33,14 +35,16 @@ class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
         return function(*arguments, **(keywords or {}))
 
 
-class _CountBytes(TorchFunctionMode):  # type: ignore[misc]
-    """Finds the most that results hold at once, as they lie in memory beneath vmap."""
+class _Watch(TorchFunctionMode):  # type: ignore[misc]
+    """Finds the most bytes that results hold at once beneath vmap, and whether any is indexed."""
 
     held = peak = 0
+    indexes = False
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
+        self.indexes |= function is torch.ops.aten.index
         result = whole = function(*arguments, **(keywords or {}))
         if isinstance(result, torch.Tensor):
             while torch._C._functorch.is_batchedtensor(whole):
@@ -60,42 +64,67 @@ def _is_position(index: Any) -> bool:
 
 def on_grid(mask_mod: MaskFunction, *indices: Any) -> Any:
     """Its value at every combination of four vectors. An axis that it ignores has stride 0."""
+    if not torch.compiler.is_compiling():
+        with _IndexByTensor():
+            return _mapped(mask_mod, indices)
 
-    def checked(b: Any, h: Any, q: Any, k: Any) -> Any:
-        visible = mask_mod(b, h, q, k)
-        if isinstance(visible, bool):
-            return torch.full((), visible, device=k.device)
-        if not isinstance(visible, torch.Tensor) or visible.dtype != torch.bool or visible.ndim:
-            found = getattr(visible, "dtype", type(visible).__name__)
-            raise InvalidArgument(
-                f"mask_mod returned {found} of shape {tuple(getattr(visible, 'shape', ()))}; "
-                "one bool for each position is accepted"
-            )
-        return visible
+    def checked(*position: Any) -> Any:
+        return _checked(mask_mod(*position), indices[0].device)
 
-    # Each vmap costs the host time on every operation.
-    single = [axis for axis in (0, 1) if len(indices[axis]) == 1]
     mapped: Callable[..., Any] = checked
     for axis in (3, 2, 1, 0):
-        if axis not in single:
-            mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
-    arguments = [x[0] if axis in single else x for axis, x in enumerate(indices)]
+        mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
     with _IndexByTensor():
-        visible = mapped(*arguments)
-    for axis in single:
-        visible = visible.unsqueeze(axis)
+        return mapped(*indices)
+
+
+def in_chunks(
+    mask_mod: MaskFunction, indices: Sequence[Any], pack: Callable[[Any], Any]
+) -> list[Any]:
+    """Packs on_grid() for some queries at a time. The first chunk shows what the others need."""
+    if torch.compiler.is_compiling():  # compiled code holds nothing but the result
+        return [pack(on_grid(mask_mod, *indices))]
+    b, h, q, k = indices
+    positions = len(b) * len(h) * len(k)
+    rows = max(_CHUNK // positions, 1)
+    with _Watch() as seen:
+        first = on_grid(mask_mod, b, h, q[:rows], k)
+    chunks = [pack(first)]
+    del first
+    step = max(rows * _CHUNK_BYTES // max(seen.peak, rows * positions), rows)
+    with _IndexByTensor() if seen.indexes else nullcontext():
+        for row in range(rows, len(q), step):
+            chunks.append(pack(_mapped(mask_mod, (b, h, q[row : row + step], k))))
+    return chunks
+
+
+def _mapped(mask_mod: MaskFunction, indices: Sequence[Any]) -> Any:
+    """Nested vmaps, without the checks of torch.vmap, which take longer than the GPU's work."""
+    with ExitStack() as nesting:
+        arguments, levels = [], []
+        for index in indices:
+            level = None
+            if len(index) != 1:
+                level = nesting.enter_context(vmap_increment_nesting(len(index), "error"))
+            arguments.append(index.squeeze(0) if level is None else _add_batch_dim(index, 0, level))
+            levels.append(level)
+        visible = _checked(mask_mod(*arguments), indices[0].device)
+        for index, level in zip(indices[::-1], levels[::-1], strict=True):
+            visible = (
+                visible.unsqueeze(0)
+                if level is None
+                else _remove_batch_dim(visible, level, len(index), 0)
+            )
     return visible
 
 
-def in_chunks(mask_mod: MaskFunction, b: Any, h: Any, q: Any, k: Any) -> Iterator[Any]:
-    """on_grid() for some queries at a time. The first chunk shows how large the others may be."""
-    if torch.compiler.is_compiling():  # compiled code holds nothing but the result
-        yield on_grid(mask_mod, b, h, q, k)
-        return
-    rows = max(_CHUNK // (len(b) * len(h) * len(k)), 1)
-    with _CountBytes() as made:
-        first = on_grid(mask_mod, b, h, q[:rows], k)
-    yield first
-    step = max(rows * _CHUNK_BYTES // max(made.peak, first.numel()), rows)
-    for row in range(rows, len(q), step):
-        yield on_grid(mask_mod, b, h, q[row : row + step], k)
+def _checked(visible: Any, device: Any) -> Any:
+    if isinstance(visible, bool):
+        return torch.full((), visible, device=device)
+    if not isinstance(visible, torch.Tensor) or visible.dtype != torch.bool or visible.ndim:
+        found = getattr(visible, "dtype", type(visible).__name__)
+        raise InvalidArgument(
+            f"mask_mod returned {found} of shape {tuple(getattr(visible, 'shape', ()))}; "
+            "one bool for each position is accepted"
+        )
+    return visible

@@ -62,10 +62,13 @@ class Backward {
     if (const int64_t queries = tensors.lse.size(); queries > 0) {
       statistics_ =
           static_cast<kernels::Statistic*>(launches.scratch((queries + 1) * sizeof(*statistics_)));
-      dq_counter_ = reinterpret_cast<kernels::u32*>(statistics_ + queries);
+      counters_ = reinterpret_cast<kernels::u32*>(statistics_ + queries);
     }
   }
 
+  // The kernels for dQ and for a bias do not wait for the kernel before them, which may be the dKdV
+  // kernel or another thread's. So all that they need is launched before the dKdV kernel, and their
+  // counters are their own.
   void run(const BackwardKernels& chosen) {
     const auto [dkdv, dq, dbias, sparse_dkdv] = chosen;
     if (dq != nullptr && dq->variant.reads_ds) return run_in_rounds(*dkdv, *dq);
@@ -83,40 +86,23 @@ class Backward {
       if (split_.parts > 1) key_results_ = {parts_of(gradients.dk), parts_of(gradients.dv)};
     }
 
-    if (sparse_dkdv == nullptr) {
-      run_passes(dkdv, dq);
-    } else {
+    const BackwardKernel* const fused = dkdv != nullptr && dkdv->role.gives.dq ? dkdv : nullptr;
+    if (fused != nullptr) query_sums_ = sums_of(gradients.dq, fused->variant.head_dim);
+    if (sparse_dkdv != nullptr && !launches_.records()) {
       const kernels::MaskIndex& index = problem_.masking.value().key_blocks;
-      gate_ = {launches_.records() ? nullptr : index.data + index.width_word(),
-               sm90::fused_from_keys(problem_.shape)};
-      run_passes(sparse_dkdv, dq, true);
-      gate_.for_wide = true;
-      run_passes(dkdv, nullptr);
+      wide_ = {index.data + index.width_word(), sm90::fused_from_keys(problem_.shape), true};
     }
 
-    if (split_.parts > 1) {
-      add_parts(key_results_.head, gradients.dk);
-      add_parts(key_results_.value, gradients.dv);
-    }
-    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
-    if (dbias != nullptr) dbias->launch(problem_, tensors_, statistics_, launches_);
-  }
-
- private:
-  // The dQ kernel does not wait for the kernel before it, which may be the dKdV kernel or another
-  // thread's. So all that it needs is launched before the dKdV kernel, and its counter is its own.
-  void run_passes(const BackwardKernel* dkdv, const BackwardKernel* dq, bool sparse = false) {
     ScheduledGrid key_grid;
     ScheduledGrid query_grid;
     if (dkdv != nullptr) {
-      if (dkdv->role.gives.dq) query_sums_ = sums_of(tensors_.gradients.dq, dkdv->variant.head_dim);
       key_grid =
           schedule(problem_, dkdv->role.tile, problem_.shape.kv_heads * split_.parts, launches_);
     }
-    const bool dq_first = dq != nullptr && should_make_statistics(*dq, sparse);
+    const bool dq_first = dq != nullptr && fused == nullptr && should_make_statistics(*dq);
     if (dq != nullptr) {
       query_grid = schedule(problem_, dq->role.tile, problem_.shape.heads, launches_,
-                            dq_first ? nullptr : dq_counter_);
+                            dq_first ? nullptr : counters_);
     }
 
     if (dq_first) {
@@ -125,9 +111,26 @@ class Backward {
       prepare();
     }
     if (dkdv != nullptr) launch_dkdv(*dkdv, key_grid);
+    if (sparse_dkdv != nullptr) launch_dkdv(*sparse_dkdv, key_grid);
     if (dq != nullptr && !dq_first)
       launch_dq(*dq, query_grid, dkdv != nullptr ? Start::early : Start::after_previous);
-    if (dkdv != nullptr && query_sums_) round_sums(*query_sums_, dkdv->role.sums_in_quads);
+    if (dbias != nullptr) {
+      const bool overlaps = dkdv != nullptr && !dq_first && counters_ != nullptr;
+      dbias->launch({problem_, tensors_, statistics_, overlaps ? counters_ + 1 : nullptr},
+                    launches_);
+    }
+
+    if (fused != nullptr) round_sums(*query_sums_, fused->role.sums_in_quads);
+    if (split_.parts > 1) {
+      add_parts(key_results_.head, gradients.dk);
+      add_parts(key_results_.value, gradients.dv);
+    }
+    if (gradients.dsinks) sink_gradient(*gradients.dsinks);
+  }
+
+ private:
+  kernels::MaskGate gate_of(const BackwardKernel& kernel) const {
+    return {wide_.width, wide_.least_wide, kernel.role.gives.dq && kernel.role.gives.dk_and_dv};
   }
 
   Pair queries() const { return {tensors_.inputs.q, tensors_.dout}; }
@@ -135,7 +138,7 @@ class Backward {
 
   void launch_dkdv(const BackwardKernel& dkdv, const ScheduledGrid& grid) {
     dkdv.launch({problem_, keys(), queries(), key_results_, query_sums_, statistics_, split_, grid,
-                 Start::early, nullptr, ds_, gate_},
+                 Start::early, nullptr, ds_, gate_of(dkdv)},
                 launches_);
   }
 
@@ -143,7 +146,7 @@ class Backward {
                  const AttentionBackward* makes_statistics_from = nullptr) {
     const Pair results = {tensors_.gradients.dq};
     dq.launch({problem_, queries(), keys(), results, query_sums_, statistics_, split_, grid, start,
-               makes_statistics_from, ds_, gate_},
+               makes_statistics_from, ds_, gate_of(dq)},
               launches_);
   }
 
@@ -173,12 +176,12 @@ class Backward {
 
   // That spares a pass over memory, but the two kernels no longer overlap. So their last tiles must
   // be short, as they are under a causal mask.
-  bool should_make_statistics(const BackwardKernel& dq, bool sparse) const {
+  bool should_make_statistics(const BackwardKernel& dq) const {
     constexpr int64_t kShortTile = 512;  // in keys that the average query sees
     constexpr int64_t kMostKeys = 3072;
     const kernels::Band band = typical_band(problem_);
     return dq.role.can_make_statistics && tensors_.residual &&
-           (sparse || mean_width(band) <= (tapers(band) ? kMostKeys : kShortTile));
+           mean_width(band) <= (tapers(band) ? kMostKeys : kShortTile);
   }
 
   // A KV head's query heads are shared out among CTAs if its key tiles alone cannot fill the GPU.
@@ -218,13 +221,13 @@ class Backward {
     launches_.launch(kernel, {ctas}, params, job);
   }
 
-  // Also clears the counter and the sums of dQ.
+  // Also clears the counters and the sums of dQ.
   void prepare() {
     kernels::PrepareParams params = {.dout = as_rows<const u16>(tensors_.dout),
                                      .lse = static_cast<const float*>(tensors_.lse.data),
                                      .statistics = statistics_,
-                                     .counter = dq_counter_,
-                                     .gate = gate_};
+                                     .counters = counters_,
+                                     .gate = wide_};
     if (tensors_.out.dtype == DType::float32) {
       params.float_out = as_rows<const float>(tensors_.out);
     } else {
@@ -246,7 +249,7 @@ class Backward {
                                              .result = as_rows<u16>(dq),
                                              .scale = problem_.scale,
                                              .in_quads = in_quads,
-                                             .gate = gate_};
+                                             .gate = wide_};
     launch_over(dq, kRoundSums, params, "rounds the float32 sums of dQ");
   }
 
@@ -274,10 +277,10 @@ class Backward {
   Pair key_results_ = {tensors_.gradients.dk, tensors_.gradients.dv};  // or their parts
   kernels::HeadSplit split_;
   kernels::StoredDs ds_;
-  kernels::MaskGate gate_;
+  kernels::MaskGate wide_;
   std::optional<TensorView> query_sums_;
   kernels::Statistic* statistics_ = nullptr;  // (batch, heads, queries); null without queries
-  kernels::u32* dq_counter_ = nullptr;
+  kernels::u32* counters_ = nullptr;          // of the dQ kernel, and of that for a bias
 };
 
 }  // namespace

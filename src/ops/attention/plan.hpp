@@ -248,6 +248,13 @@ class BackwardKernel : public Kernel {
   }
 };
 
+struct BiasGradientCall {
+  const AttentionProblem& problem;
+  const AttentionBackward& tensors;
+  kernels::Statistic* statistics;
+  kernels::u32* own_counter;  // with one, it need not wait for the kernel before it
+};
+
 // Gives the gradient of a bias, once the statistics are there.
 class BiasGradientKernel : public Kernel {
  public:
@@ -255,8 +262,7 @@ class BiasGradientKernel : public Kernel {
       : Kernel(traits), variant(variant) {}
 
   // For each bias whose gradient is wanted.
-  void launch(const AttentionProblem& problem, const AttentionBackward& tensors,
-              kernels::Statistic* statistics, Launches& launches) const;
+  void launch(const BiasGradientCall& call, Launches& launches) const;
 
   std::string check(Launches& launches, const Kernel* beside) const final;
 
@@ -264,8 +270,7 @@ class BiasGradientKernel : public Kernel {
 
  protected:
   virtual int side() const = 0;
-  virtual void launch_pieces(const AttentionProblem& problem, const AttentionBackward& tensors,
-                             kernels::Statistic* statistics,
+  virtual void launch_pieces(const BiasGradientCall& call,
                              const kernels::BiasGradientOutput& output,
                              Launches& launches) const = 0;
 };

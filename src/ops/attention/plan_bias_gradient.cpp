@@ -25,9 +25,9 @@ dispatch::Grid bias_grid(int64_t ctas) {
 }
 
 // What the parameters of both families have.
-void describe(auto& params, const AttentionProblem& problem, kernels::Statistic* statistics,
-              const BiasGradientOutput& output) {
-  params.statistics = row_table(problem, statistics);
+void describe(auto& params, const BiasGradientCall& call, const BiasGradientOutput& output) {
+  const AttentionProblem& problem = call.problem;
+  params.statistics = row_table(problem, call.statistics);
   params.band = problem.band;
   params.heads_per_kv_head =
       static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
@@ -63,15 +63,15 @@ class PortableGradient final : public BiasGradientKernel {
  protected:
   int side() const override { return kernels::sm80::kBiasSide; }
 
-  void launch_pieces(const AttentionProblem& problem, const AttentionBackward& tensors,
-                     kernels::Statistic* statistics, const BiasGradientOutput& output,
+  void launch_pieces(const BiasGradientCall& call, const BiasGradientOutput& output,
                      Launches& launches) const override {
-    const AttentionInputs& inputs = tensors.inputs;
+    const AttentionProblem& problem = call.problem;
+    const AttentionInputs& inputs = call.tensors.inputs;
     kernels::sm80::BiasGradientParams params = {
-        .queries = {rows_of(problem, inputs.q), rows_of(problem, tensors.dout)},
+        .queries = {rows_of(problem, inputs.q), rows_of(problem, call.tensors.dout)},
         .keys = {rows_of(problem, inputs.k), rows_of(problem, inputs.v)},
         .scores = score_params(problem, true)};
-    describe(params, problem, statistics, output);
+    describe(params, call, output);
     launches.launch(*this, bias_grid(output.lines.pieces()), params);
   }
 };
@@ -103,37 +103,40 @@ class HopperGradient final : public BiasGradientKernel {
  protected:
   int side() const override { return kernels::kMaskSide; }
 
-  void launch_pieces(const AttentionProblem& problem, const AttentionBackward& tensors,
-                     kernels::Statistic* statistics, const BiasGradientOutput& output,
+  void launch_pieces(const BiasGradientCall& call, const BiasGradientOutput& output,
                      Launches& launches) const override {
+    const AttentionProblem& problem = call.problem;
     const auto map = [&](const TensorView& tensor) {
       return launches.tensor_map(tensor, false, side(), kernels::sm90::BiasGradientConfig::kChunk);
     };
-    const AttentionInputs& inputs = tensors.inputs;
+    const AttentionInputs& inputs = call.tensors.inputs;
     const int64_t pieces = bias_grid(output.lines.pieces()).ctas;
     const kernels::Tiling tiling = {
         .heads = static_cast<int>(output.lines.matrices()),
         .clusters = launches.sms(),
         .uneven = output.lines.sharing == kernels::BiasLines::Sharing::diagonals};
     kernels::sm90::BiasGradientParams params = {
-        .queries = {map(inputs.q), map(tensors.dout)},
+        .queries = {map(inputs.q), map(call.tensors.dout)},
         .keys = {map(inputs.k), map(inputs.v)},
         .bias = bias_source(problem, side(), launches),
         .scores = score_params(problem, false),
-        .order = tiling.order(1, static_cast<int>(pieces / tiling.heads), 1),
-        .counter = pieces > launches.sms() ? launches.counters() : nullptr};
-    describe(params, problem, statistics, output);
-    launches.launch(*this, {std::min<int64_t>(pieces, launches.sms()), Start::after_previous},
+        .order = tiling.order(1, static_cast<int>(pieces / tiling.heads), 1)};
+    const bool overlaps = call.own_counter != nullptr;
+    if (pieces > launches.sms()) params.counter = overlaps ? call.own_counter : launches.counters();
+    describe(params, call, output);
+    launches.launch(*this,
+                    {std::min<int64_t>(pieces, launches.sms()),
+                     overlaps ? Start::early : Start::after_previous},
                     params);
   }
 };
 
 }  // namespace
 
-void BiasGradientKernel::launch(const AttentionProblem& problem, const AttentionBackward& tensors,
-                                kernels::Statistic* statistics, Launches& launches) const {
+void BiasGradientKernel::launch(const BiasGradientCall& call, Launches& launches) const {
   for_each_bias_gradient(
-      problem.shape, tensors.gradients, [&](const TensorView& result, kernels::BiasLines lines) {
+      call.problem.shape, call.tensors.gradients,
+      [&](const TensorView& result, kernels::BiasLines lines) {
         constexpr int64_t kPiecesPerSm = 3;
         lines.side = side();
         if (lines.shared_by_batch && lines.pieces() > 0) {
@@ -147,7 +150,7 @@ void BiasGradientKernel::launch(const AttentionProblem& problem, const Attention
           output.squares = static_cast<float*>(launches.scratch(
               bias_grid(lines.pieces()).ctas * lines.side * lines.side * sizeof(float)));
         }
-        if (lines.pieces() > 0) launch_pieces(problem, tensors, statistics, output, launches);
+        if (lines.pieces() > 0) launch_pieces(call, output, launches);
         if (adds) {
           launches.launch(kAddBiasSquares,
                           bias_grid(ceil_div<int64_t>(result.size() * lines.adders(),
