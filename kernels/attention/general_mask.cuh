@@ -1,5 +1,5 @@
-// The policies for a mask that is data, and for biases. A tile's rows lie within one tile of the
-// mask, and its blocks of columns are aligned to their size, which divides the mask's.
+// The policies for a mask that is data, and for any biases. A tile's rows lie within one tile of
+// the mask, and its blocks of columns are aligned to their size, which divides the mask's.
 #pragma once
 
 #include "attention/mask.cuh"

@@ -6,7 +6,8 @@
 // such dims have no fused kernel.
 //
 // It serves dims 64 and 128 from 768 and 1536 keys a query, or 384 with dropout, unless the call is
-// deterministic, or has softcap, ALiBi or a scale under 2^-60.
+// deterministic, or has softcap, ALiBi or a scale under 2^-60. Under a mask, a MaskGate holds it to
+// the same lengths.
 //
 // Each consumer leaves its dS^T in shared memory, and computes one half of dQ a block
 // later, so that it never waits for the other's dS. It leaves that half in shared memory too. A

@@ -13,7 +13,7 @@
 //   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
 //   tiles would.
 // - Under a mask, the producer walks its runs and tells the consumers each block, one block ahead.
-//   Both consumers then take every block of the tile. A bias travels with K.
+//   Both consumers then take every block of the tile. A bias travels with K (sm90_bias.cuh).
 //
 // Barriers
 // - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.

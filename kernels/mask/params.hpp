@@ -105,8 +105,8 @@ struct Runs {
   // The first column from `column` on that lies in a run.
   constexpr int next_visited(int column) const {
     int index = find(column);
-    if ((*this)[index].end <= column && ++index == count) return Reach::kUnbounded;
-    return max((*this)[index].begin, column);
+    if ((*this)[index].end <= column) ++index;
+    return index < count ? max((*this)[index].begin, column) : Reach::kUnbounded;
   }
 };
 

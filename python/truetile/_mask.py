@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from truetile._arrays import Library
@@ -35,7 +35,7 @@ class Mask:
         empty, overlap and pass the keys. Memory grows with them, and not with queries * keys.
         """
         keys = _size("keys", keys)
-        return _indexed(
+        return indexed(
             backend_of("starts", starts).ops.pack_intervals(starts=starts, ends=ends, keys=keys),
             keys,
         )
@@ -56,10 +56,6 @@ class Mask:
         None for `batch` or `heads` serves them all with index 0. It needs torch, and evaluates the
         function at every position, a few rows at a time.
         """
-        import torch
-
-        from truetile._torch.grid import in_chunks, on_grid
-
         if not callable(mask_mod):
             raise InvalidArgument(f"mask_mod is {mask_mod!r}; a function is accepted")
         sizes = [
@@ -68,18 +64,7 @@ class Mask:
             _size("queries", queries),
             _size("keys", keys),
         ]
-        if 0 in sizes:
-            return cls.from_tensor(torch.empty(sizes, dtype=torch.bool, device=device))
-        b, h, q, k = [torch.arange(size, device=device) for size in sizes]
-        # One position shows whether the function reads the first two indices.
-        spread = sizes[:2]
-        if sizes[0] * sizes[1] > 1:
-            spread = list(_own_matrices(on_grid(mask_mod, b, h, q[:1], k[:1])).shape[:2])
-        b, h = b[: spread[0]], h[: spread[1]]
-        pack = backend_of("device", q).ops.pack_mask
-        chunks = in_chunks(mask_mod, (b, h, q, k), lambda visible: pack(visible=visible))
-        elements = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 2)
-        return _indexed(elements, sizes[3], *sizes[:2])
+        return indexed(bits_of(mask_mod, sizes, device), sizes[3], *sizes[:2])
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -129,6 +114,26 @@ def parts_of(mask: Any) -> MaskParts | None:
     return (mask if isinstance(mask, Mask) else _from_tensor("mask", mask))._parts
 
 
+def bits_of(mask_mod: Callable[..., Any], sizes: Sequence[int], device: Any) -> Any:
+    """(batch or 1, heads or 1, queries, words): where the function is true."""
+    import torch
+
+    from truetile._torch.grid import in_chunks, on_grid
+
+    if 0 in sizes:
+        return packed(torch.empty(sizes, dtype=torch.bool, device=device))
+    b, h, q, k = [torch.arange(size, device=device) for size in sizes]
+    if sizes[0] * sizes[1] > 1:  # one position shows whether it reads the first two indices
+        batch, heads = _own_matrices(on_grid(mask_mod, b, h, q[:1], k[:1])).shape[:2]
+        b, h = b[:batch], h[:heads]
+    chunks = in_chunks(mask_mod, (b, h, q, k), packed)
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks, 2)
+
+
+def packed(visible: Any) -> Any:
+    return backend_of("mask", visible).ops.pack_mask(visible=visible)
+
+
 def _size(name: str, value: Any) -> Any:
     size = to_scalar(name, value)
     is_integer = type(size) is int or type(size).__name__ == "SymInt"
@@ -152,7 +157,7 @@ def _from_tensor(name: str, visible: Any) -> Mask:
     backend.library.require_memory(name, visible)
     visible = visible[(None,) * (4 - visible.ndim)]
     batch, heads, _, keys = visible.shape
-    return _indexed(backend.ops.pack_mask(visible=_own_matrices(visible)), keys, batch, heads)
+    return indexed(backend.ops.pack_mask(visible=_own_matrices(visible)), keys, batch, heads)
 
 
 def _own_matrices(array: Any) -> Any:
@@ -163,7 +168,7 @@ def _own_matrices(array: Any) -> Any:
     return array[: 1 if batch == 0 else None, : 1 if heads == 0 else None]
 
 
-def _indexed(elements: Any, keys: int, *matrices: int) -> Mask:
+def indexed(elements: Any, keys: int, *matrices: int) -> Mask:
     indices = backend_of("mask", elements).ops.index_mask(elements=elements, keys=keys)
     return _spread([elements, *indices], keys, *(matrices or elements.shape[:2]))
 

@@ -152,6 +152,33 @@ def test_a_function_is_evaluated_in_chunks(device, monkeypatch):
     )
 
 
+def test_a_function_may_change_its_arguments(monkeypatch):
+    monkeypatch.setattr("truetile._torch.grid._CHUNK", 1000)
+
+    def mask_mod(b, h, i, j):
+        i += 2
+        j -= 3
+        return i >= j
+
+    mask = tt.Mask.from_function(mask_mod, 2, None, 90, 90, device="cpu")
+    assert torch.equal(seen_by(mask, 2, 1, 90, 90, "cpu")[1, 0], torch.ones(90, 90).tril(5) > 0)
+
+
+@pytest.mark.gpu
+def test_a_function_is_evaluated_in_bounded_memory():
+    tokens = 2**14
+    table = torch.ones(SIDE, SIDE, dtype=torch.bool, device="cuda")
+    for mask_mod in (
+        lambda b, h, i, j: table[i // SIDE, j // SIDE],
+        lambda b, h, i, j: (i >= j) & (i < j + 9),
+        lambda b, h, i, j: (i - j).abs() < 9,
+    ):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        tt.Mask.from_function(mask_mod, None, None, tokens, tokens, device="cuda")
+        assert torch.cuda.max_memory_allocated() - before < 2**28
+
+
 @on_each_device
 def test_hidden_blocks_are_not_read(device):
     problem = dense_problem(device, 256, 384)

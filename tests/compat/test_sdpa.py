@@ -65,6 +65,12 @@ def test_results_and_gradients_are_torchs(device, call):
         check_like_torch(call | {"attn_mask": call["attn_mask"] > 0}, dtype)
 
 
+@pytest.mark.parametrize("shape", [(0, 9, 8), (2, 0, 9, 8), (0, 2, 9, 8)])
+def test_no_sequences_or_heads(shape):
+    q = torch.ones(shape)
+    assert sdpa(q, q, q, attn_mask=torch.ones(*shape[:-1], 9)).shape == shape
+
+
 @pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
 def test_causal_biases(make):
     call = tensors_of({}) | {"attn_mask": make(30, 50)}

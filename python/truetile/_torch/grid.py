@@ -13,8 +13,8 @@ from truetile.errors import InvalidArgument
 
 MaskFunction = Callable[[Any, Any, Any, Any], Any]
 
-_CHUNK = 2**23  # positions at a time, for each of which a function may hold some tens of bytes
-_CHUNK_BYTES = 3 * 2**26  # up to which a leaner function gets more
+_CHUNK = 2**22  # positions in the first, for each of which a function may hold some tens of bytes
+_CHUNK_BYTES = 3 * 2**26  # that it may hold in each later chunk
 
 
 class _IndexByTensor(TorchFunctionMode):  # type: ignore[misc]
@@ -44,12 +44,15 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        self.indexes |= function is torch.ops.aten.index
         result = whole = function(*arguments, **(keywords or {}))
         if isinstance(result, torch.Tensor):
             while torch._C._functorch.is_batchedtensor(whole):
                 whole = torch._C._functorch.get_unwrapped(whole)
             self._count(whole.nbytes)
+            if function is torch.ops.aten.index:
+                self.indexes = True
+                if (count := len(arguments[1])) > 1:  # CUDA copies each at the result's size
+                    self.peak = max(self.peak, self.held + 8 * count * whole.numel())
             weakref.finalize(result, self._count, -whole.nbytes)
         return result
 
@@ -75,7 +78,7 @@ def on_grid(mask_mod: MaskFunction, *indices: Any) -> Any:
     for axis in (3, 2, 1, 0):
         mapped = torch.vmap(mapped, tuple([0 if each == axis else None for each in range(4)]))
     with _IndexByTensor():
-        return mapped(*indices)
+        return mapped(*[index.clone() for index in indices])
 
 
 def in_chunks(
@@ -91,7 +94,7 @@ def in_chunks(
         first = on_grid(mask_mod, b, h, q[:rows], k)
     chunks = [pack(first)]
     del first
-    step = max(rows * _CHUNK_BYTES // max(seen.peak, rows * positions), rows)
+    step = max(rows * _CHUNK_BYTES // max(seen.peak, rows * positions), 1)
     with _IndexByTensor() if seen.indexes else nullcontext():
         for row in range(rows, len(q), step):
             chunks.append(pack(_mapped(mask_mod, (b, h, q[row : row + step], k))))
@@ -102,7 +105,7 @@ def _mapped(mask_mod: MaskFunction, indices: Sequence[Any]) -> Any:
     """Nested vmaps, without the checks of torch.vmap, which take longer than the GPU's work."""
     with ExitStack() as nesting:
         arguments, levels = [], []
-        for index in indices:
+        for index in map(torch.clone, indices):  # the function may change them
             level = None
             if len(index) != 1:
                 level = nesting.enter_context(vmap_increment_nesting(len(index), "error"))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile._mask import bits_of, indexed, packed
 from truetile._torch.grid import MaskFunction
 from truetile.compat._arguments import require_axes
 
@@ -27,21 +28,22 @@ def mask_of(
     No mask is kept for a later call: a kernel or a graph may rewrite its sources without a trace.
     """
     batch, queries, heads, _ = q.shape
-    for counts, indices in (partial, full):
-        if counts is not None or indices is not None:
-            _require_lists(name, counts, indices, q, block_size[0])
+    _require_lists(name, *partial, q, block_size[0])
+    if full[0] is not None or full[1] is not None:
+        _require_lists(name, *full, q, block_size[0])
     columns = -(-keys // block_size[1])
-    some, whole = (_listed(*lists, columns) for lists in (partial, full))
+    block_of_key = torch.arange(keys, device=q.device) // block_size[1]
+    block_of_query = torch.arange(queries, device=q.device) // block_size[0]
 
-    def visible(b: Any, h: Any, query: Any, key: Any) -> Any:
-        def has(blocks: Any) -> Any:
-            row, head = b if blocks.shape[0] > 1 else 0, h if blocks.shape[1] > 1 else 0
-            return blocks[row, head, query // block_size[0], key // block_size[1]]
+    def bits_in(lists: Lists) -> Any:
+        return packed(_listed(*lists, columns)[..., block_of_key])[:, :, block_of_query]
 
-        shown = has(some) if mask_mod is None else has(some) & mask_mod(b, h, query, key)
-        return shown if whole is None else shown | has(whole)
-
-    return tt.Mask.from_function(visible, batch, heads, queries, keys, device=q.device)
+    bits = bits_in(partial)
+    if mask_mod is not None:
+        bits = bits & bits_of(mask_mod, (batch, heads, queries, keys), q.device)
+    if full[0] is not None:
+        bits = bits | bits_in(full)
+    return indexed(bits.contiguous(), keys)
 
 
 def _require_lists(name: str, counts: Any, indices: Any, q: Tensor, rows: int) -> None:
@@ -60,8 +62,6 @@ def _require_lists(name: str, counts: Any, indices: Any, q: Tensor, rows: int) -
 
 def _listed(counts: Any, indices: Any, columns: int) -> Any:
     """(batch, heads, rows, columns + 1), true at the listed blocks. The last takes the rest."""
-    if counts is None:
-        return None
     used = torch.arange(indices.shape[3], device=indices.device) < counts[..., None]
     places = torch.where(used & (indices >= 0) & (indices < columns), indices, columns)
     return used.new_zeros(*counts.shape, columns + 1).scatter(3, places.long(), True)

@@ -27,6 +27,7 @@ def create_block_mask(
     KV_LEN: int,
     device: Any = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
 ) -> tt.Mask:
     """`tt.Mask.from_function`. The function is evaluated now, and the block size is truetile's."""
     if device is None:
@@ -97,4 +98,5 @@ def _mask_of(blocks: Any, q: Tensor, keys: int) -> tt.Mask | None:
         )
     partial = blocks.kv_num_blocks, blocks.kv_indices
     full = blocks.full_kv_num_blocks, blocks.full_kv_indices
-    return mask_of("block_mask", partial, full, blocks.BLOCK_SIZE, blocks.mask_mod, q, keys)
+    mask_mod = None if blocks.mask_mod is flex.noop_mask else blocks.mask_mod
+    return mask_of("block_mask", partial, full, blocks.BLOCK_SIZE, mask_mod, q, keys)

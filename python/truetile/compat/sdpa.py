@@ -40,6 +40,9 @@ def scaled_dot_product_attention(
     torch, it may be a `tt.Mask`. `is_causal` lets query i see the keys up to i.
     """
     leading = _leading_axes(query, key, value, flag("enable_gqa", enable_gqa))
+    if leading and leading[-1] == 0:  # attention takes an empty batch, but needs a head
+        q, k, v, mask = map(_with_one_head, (query, key, value, attn_mask))
+        return scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale).squeeze(-3)
     queries, keys = query.shape[-2], key.shape[-2]
     options: dict[str, Any] = {}
     at_start = flag("is_causal", is_causal)
@@ -74,6 +77,10 @@ def scaled_dot_product_attention(
     if out.shape[3] != value.shape[-1]:
         out = out[..., : value.shape[-1]]
     return out.transpose(1, 2).reshape(*leading, queries, value.shape[-1])
+
+
+def _with_one_head(tensor: Any) -> Any:
+    return tensor.unsqueeze(-3) if isinstance(tensor, Tensor) and tensor.ndim > 2 else tensor
 
 
 def _heads(tensor: Tensor) -> int:

@@ -88,8 +88,8 @@ class Backward {
 
     const BackwardKernel* const fused = dkdv != nullptr && dkdv->role.gives.dq ? dkdv : nullptr;
     if (fused != nullptr) query_sums_ = sums_of(gradients.dq, fused->variant.head_dim);
-    if (sparse_dkdv != nullptr && !launches_.records()) {
-      const kernels::MaskIndex& index = problem_.masking.value().key_blocks;
+    if (sparse_dkdv != nullptr && problem_.masking && !launches_.records()) {
+      const kernels::MaskIndex& index = problem_.masking->key_blocks;
       wide_ = {index.data + index.width_word(), sm90::fused_from_keys(problem_.shape), true};
     }
 
@@ -120,7 +120,7 @@ class Backward {
                     launches_);
     }
 
-    if (fused != nullptr) round_sums(*query_sums_, fused->role.sums_in_quads);
+    if (fused != nullptr && query_sums_) round_sums(*query_sums_, fused->role.sums_in_quads);
     if (split_.parts > 1) {
       add_parts(key_results_.head, gradients.dk);
       add_parts(key_results_.value, gradients.dv);

@@ -85,7 +85,8 @@ std::optional<BiasForm> bias_form(const AttentionProblem& problem) {
 AttentionProblem with_staged_bias(AttentionProblem problem, Launches& launches) {
   const int queries = problem.band.queries;
   const int keys = problem.band.keys;
-  auto& [dense, relative] = problem.masking.value().biases;
+  if (!problem.masking) return problem;
+  auto& [dense, relative] = problem.masking->biases;
   if (relative.data != nullptr) {
     const TensorView own = {.shape = {1, 1, relative.head_stride == 0 ? 1 : problem.shape.heads}};
     relative = staged(relative, own, {1 - queries, keys},
@@ -104,8 +105,8 @@ kernels::sm90::BiasSource bias_source(const AttentionProblem& problem, int queri
                                       const Launches& launches) {
   constexpr int kPanelBytes = 128;
   kernels::sm90::BiasSource source = {.to_score = 1 / problem.scale};
-  if (const BiasTable& dense = problem.masking.value().biases[kernels::kDenseBias];
-      dense.data != nullptr) {
+  if (problem.masking && problem.masking->has_bias(kernels::kDenseBias)) {
+    const BiasTable& dense = problem.masking->biases[kernels::kDenseBias];
     const TensorView view = view_of(dense, problem.shape);
     source.map = launches.tensor_map(view, false, queries, kPanelBytes / size_of(view.dtype));
     if (dense.batch_stride == 0 && dense.query_stride != 0)

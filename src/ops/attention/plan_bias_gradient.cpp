@@ -146,7 +146,7 @@ void BiasGradientKernel::launch(const BiasGradientCall& call, Launches& launches
         }
         BiasGradientOutput output = {lines, nullptr, result.data, element_of(result.dtype)};
         const bool adds = lines.sharing != kernels::BiasLines::Sharing::none || lines.parts > 1;
-        if (adds) {
+        if (adds && lines.pieces() > 0) {
           output.squares = static_cast<float*>(launches.scratch(
               bias_grid(lines.pieces()).ctas * lines.side * lines.side * sizeof(float)));
         }
