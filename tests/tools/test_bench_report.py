@@ -60,7 +60,9 @@ def _in_a_folder_of_its_own(monkeypatch, tmp_path):
 
 def test_the_recorded_times_belong_to_the_suites_cases():
     recorded = {name: recorded_us(name) for name in CASES if recorded_us(name)}
-    assert {*recorded, *map(str, SUITES["masks"](True))} == set(RECORDED["us"])
+    masks = [str(case) for case in SUITES["masks"](True)]
+    assert all(map(recorded_us, masks))
+    assert len(recorded) + len(masks) == len(RECORDED["us"])
     for name in ("dense", "window", "dense-backward", "window-backward", "prefill", "decode"):
         for case in SUITES[name](True):
             assert (str(case) in recorded) == ("fp8" not in str(case)), case

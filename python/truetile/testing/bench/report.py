@@ -21,9 +21,7 @@ BOUNDS = ("compute", "memory")
 PEER_NAMES = {
     "fa2": "FA2",
     "fa3": "FA3",
-    "fa4": "FA4",
     "flashmla": "FlashMLA",
-    "cudnn_frontend": "cuDNN Frontend",
     "cudnn": "cuDNN",
     "flex": "FlexAttention",
     "sdpa": "SDPA",
@@ -31,6 +29,7 @@ PEER_NAMES = {
     "fp8": "plain FP8",
     "deepgemm": "DeepGEMM",
 }
+ONLY_RECORDED = {"fa4": "FA4", "cudnn_frontend": "cuDNN Frontend"}
 
 
 def is_paged(result: Result) -> bool:

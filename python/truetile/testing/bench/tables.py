@@ -9,6 +9,7 @@ from dataclasses import asdict, fields
 from urllib.parse import quote
 
 from truetile.testing.bench.report import (
+    ONLY_RECORDED,
     PAGED_PEERS,
     PEER_NAMES,
     RECORDED,
@@ -121,7 +122,7 @@ def speedups(results: Sequence[Result]) -> list[float]:
 
 
 def peer_name(result: Result) -> str:
-    return PEER_NAMES.get(result.best_peer or "", result.best_peer or "")
+    return (PEER_NAMES | ONLY_RECORDED).get(result.best_peer or "", result.best_peer or "")
 
 
 def is_backward(result: Result) -> bool:
