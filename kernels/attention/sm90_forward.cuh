@@ -263,13 +263,28 @@ struct AttentionForward {
           [&] { queries_.release_and_advance(); }, [] {});
     }
 
-    // Under a mask, the mainloop's key only counts the steps.
-    struct MaskedDropout {
+    // The mainloop's key only counts the steps here. It draws while S is being computed, which is
+    // when the next block's mask is read too.
+    struct MaskedStep {
+      struct Block : MaskBlock {
+        Visible<kKeys> visible;
+      };
+
+      Consumer& consumer;
+      const MaskedScores<false>& scores;
       DropoutIf<kConfig.dropout> dropout;
-      const MaskBlock& block;
+      mutable Block block;
+      mutable Block next;
+
+      TT_DEVICE void look_at(MaskBlock told) const {
+        next = {told.uniform()};
+        if (next.partial()) next.visible = scores.template visible_in<kKeys>(next);
+      }
 
       template <int>
       TT_DEVICE auto draw(int /*step*/) const {
+        block = next;
+        look_at(consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks]);
         return dropout.template draw<kKeys>(block.column);
       }
     };
@@ -283,34 +298,22 @@ struct AttentionForward {
       const int head = ptx::uniform(work.head);
       const BandMask mask(sequence.band, rows, warp_row);
       const MaskedScores<false> masked(params_.masking, sequence.band, batch, head, warp_row);
-      MaskBlock block;
-      MaskBlock next;
-      Visible<kKeys> visible = {};
-      const MaskedDropout dropout = {{params_.dropout, batch, head, warp_row}, block};
-      // Its loads are needed a step later. The block's keys have arrived, unless it is past the
-      // last.
-      const auto turn_to = [&](MaskBlock told) {
-        block = told.uniform();
-        next = shared_.next_blocks[told_ % kToldBlocks];
-        if (block.partial()) visible = masked.template visible_in<kKeys>(block);
-      };
-      turn_to(work.blocks.top.block);
+      const MaskedStep step = {*this, masked, {params_.dropout, batch, head, warp_row}};
+      step.look_at(work.blocks.top.block);
       ScoreModifier modifier(params_.scores, sequence.band.position(warp_row));
       if constexpr (kConfig.alibi) modifier.read_slope(batch, head);
       const auto modify = [&](Accumulator<kKeys>& scores, int /*step*/) {
-        const int key = block.column;
+        const int key = step.block.column;
         if constexpr (kConfig.alibi) {
           if (params_.scores.softcap) modifier.cap(scores);
           modifier.bias(scores, key);
         }
-        if (block.partial()) visible.keep(scores, -ptx::infinity());
+        if (step.block.partial()) step.block.visible.keep(scores, -ptx::infinity());
         mask.apply(scores, key, -ptx::infinity());
-        ++told_;
-        turn_to(next);
       };
       const auto attend = [&](auto... fill) {
         mainloop_.attend(
-            shared_.q[warpgroup()], 0, steps, softmax, output, modify, dropout,
+            shared_.q[warpgroup()], 0, steps, softmax, output, modify, step,
             [&] { queries_.release_and_advance(); }, [] {}, fill...);
       };
       if constexpr (kBiased) {
