@@ -23,7 +23,8 @@
 // - Two warps copy the statistics of streamed queries, which TMA cannot address. In a dQ kernel
 //   that makes the statistics, they prefetch its sources.
 // - Under a mask, the producer walks its runs and tells the others each block, one block ahead. All
-//   heads of a tile must have the same mask. A bias travels with Q or K.
+//   heads of a tile must have the same mask. A bias travels with Q or K. A scout finds the next
+//   tile's runs, except in the fused kernel.
 // - The consumers are two warpgroups with 240 registers a thread, or three with 160.
 //
 // Barriers
@@ -85,6 +86,8 @@ struct BackwardMainloop {
   static constexpr bool kSharesWalk = kClusterSize * kResidentPipelines > 1;
   static constexpr bool kMasked = kConfig.masked;
   static constexpr bool kBiased = kConfig.bias != BiasForm::none;
+  // In the fused kernel the spare thread is the adder.
+  static constexpr bool kHasScout = kMasked && kConfig.pass != Pass::fused;
   static_assert(!kMasked || (kConfig.cluster_rows() == kMaskSide && kConfig.row_groups() == 2));
 
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
@@ -188,6 +191,7 @@ struct BackwardMainloop {
     typename decltype(MaskedTile::blocks)::Cursor cursor;
     int left_of_head;
     u32 told;
+    TileScout scout;
 
     TT_DEVICE ToldStep& operator[](u32 count) { return slots[count % kSlots]; }
   };
@@ -234,17 +238,12 @@ struct BackwardMainloop {
     TT_DEVICE void run() {
 #pragma unroll 1
       for (;; ++tile_) {
-        shared_.scheduler.describe(params_.schedule, tile_,
-                                   tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
-        if constexpr (kMasked) {
-          describe_masked_tile();
+        if constexpr (kHasScout) {
+          shared_.masked.scout.wait_for(tile_);
+          shared_.masked.scout.ask_if(work().steps == 0);
         } else {
-          work().walk = Walk::of(params_, work());
+          describe();
         }
-        u32 part_steps = params_.schedule.part_steps;
-        if constexpr (kMasked)
-          ptx::pin(part_steps);  // or what follows from it is kept, and spilled
-        work().boost = boost_of<kElement>(work().sequence.band, kRowsAreKeys, part_steps);
         if (kRowsAreKeys || makes_statistics(params_)) {
           shared_.statistics_pipeline.empty[0].wait(~tile_ & 1);
           shared_.statistics_pipeline.full[0].arrive();
@@ -266,12 +265,40 @@ struct BackwardMainloop {
       }
     }
 
+    // In a thread of its own.
+    TT_DEVICE void scout() {
+      const auto describe_tile = [&](u32 tile) -> const WorkTile& {
+        tile_ = tile;
+        describe();
+        return work();
+      };
+      shared_.masked.scout.run(describe_tile, [&](const WorkTile& tile) {
+        for (int group = 0; group < kConfig.row_groups(); ++group) {
+          const ptx::BoxCorner corner = resident_corner(tile.row + group * kWarpgroupRows);
+          SmemTile<kElement, kWarpgroupRows, kHeadDim>::prefetch(params_.resident_head, corner);
+          SmemTile<kElement, kWarpgroupRows, kValueDim>::prefetch(params_.resident_value, corner);
+        }
+      });
+    }
+
    private:
     TT_DEVICE BackwardWorkTile& work() const { return shared_.scheduler[tile_]; }
 
+    TT_DEVICE void describe() {
+      shared_.scheduler.describe(params_.schedule, tile_,
+                                 tile_ > 0 ? shared_.scheduler.fetch(params_.schedule) : 0);
+      if constexpr (kMasked) {
+        describe_masked_tile();
+      } else {
+        work().walk = Walk::of(params_, work());
+      }
+      u32 part_steps = params_.schedule.part_steps;
+      if constexpr (kMasked) ptx::pin(part_steps);  // or what follows from it is kept, and spilled
+      work().boost = boost_of<kElement>(work().sequence.band, kRowsAreKeys, part_steps);
+    }
+
     TT_DEVICE void describe_masked_tile() {
       BackwardWorkTile& tile = work();
-      if (tile_ == 0 && params_.gate.closed()) tile.steps = -1;
       if (tile.steps < 0) return;
       if (kConfig.bias == BiasForm::dense)
         put_sharers_together(tile, params_.schedule, params_.bias.sharers);
@@ -310,6 +337,7 @@ struct BackwardMainloop {
               heads_.full());
         }
         load_block(step);
+        if constexpr (kHasScout) walk.scout.ask_if(first ? told.left <= 1 : told.left == 1);
         if (first) publish_tile();
         told = walk[walk.told - 1];
       }
@@ -705,6 +733,13 @@ struct BackwardMainloop {
 
   // `pass(consumer)` works through the tiles. `assist(shared)` runs in a spare thread.
   static TT_DEVICE void run(const BackwardParams& params, auto pass, auto... assist) {
+    // The mask is older than the kernel before. One CTA waits, so that the grids end in order.
+    if (kMasked && params.gate.width != nullptr) __threadfence();  // as in run_roles
+    if (kMasked && params.gate.closed()) {
+      ptx::let_next_grid_launch();
+      if (blockIdx.x == 0) ptx::wait_for_previous_grid();
+      return;
+    }
     Shared& shared = shared_memory<Shared>();
     // The dQ kernel needs nothing from the dKdV kernel before it, and fills the SMs that it leaves.
     run_roles<kConfig, kConfig.pass != Pass::dq>(
@@ -724,13 +759,15 @@ struct BackwardMainloop {
           shared.signals.init();
           shared.scheduler.init();
           if constexpr (kMasked) shared.masked.told = 0;
+          if constexpr (kHasScout) shared.masked.scout.init();
         },
         [&](int warp) {
           if (warp == 0) {
             ptx::keep_one_lane();
             Producer(params, shared).run();
-          } else if (sizeof...(assist) > 0 && warp == 3) {
+          } else if ((sizeof...(assist) > 0 || kHasScout) && warp == 3) {
             ptx::keep_one_lane();
+            if constexpr (kHasScout) Producer(params, shared).scout();
             (assist(shared), ...);
           } else if constexpr (kRowsAreKeys) {
             if (warp == 1)

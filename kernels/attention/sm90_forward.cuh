@@ -13,7 +13,8 @@
 //   else. Each skips the key blocks that it cannot see, so a causal diagonal costs only what 64-row
 //   tiles would.
 // - Under a mask, the producer walks its runs and tells the consumers each block, one block ahead.
-//   Both consumers then take every block of the tile. A bias travels with K (sm90_bias.cuh).
+//   Both consumers then take every block of the tile. A bias travels with K (sm90_bias.cuh). A
+//   scout finds the next tile's runs.
 //
 // Barriers
 // - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.
@@ -31,7 +32,7 @@
 // Choices, measured on an H100
 // - Clusters serve only long sequences, and never dims up to 96. Multicast gains 1 to 2% on long
 //   sequences by saving power; elsewhere, coupling two CTAs loses 3 to 5%.
-// - There is no L2 prefetch, because it gains nothing.
+// - Only the scout prefetches to L2. That gains 1% on short masked tiles, and nothing elsewhere.
 #pragma once
 
 #include "attention/epilogue.cuh"
@@ -81,9 +82,29 @@ struct AttentionForward {
                   kMasked ? Anchor::last_tile : Anchor::last_row>
         scheduler;
     MaskBlock next_blocks[kToldBlocks];
+    TileScout scout;
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
+
+  static TT_DEVICE void scout(const ForwardParams& params, Shared& shared) {
+    const auto describe = [&](u32 count) -> const Tile& {
+      shared.scheduler.describe(params.schedule, count,
+                                count > 0 ? shared.scheduler.fetch(params.schedule) : 0);
+      Tile& tile = shared.scheduler[count];
+      if (tile.steps < 0) return tile;
+      if (kConfig.bias == BiasForm::dense)
+        put_sharers_together(tile, params.schedule, params.bias.sharers);
+      find_blocks(tile, params.masking.key_blocks, tile.head);
+      return tile;
+    };
+    shared.scout.run(describe, [&](const WorkTile& tile) {
+      for (int group = 0; group < kWarpgroups; ++group) {
+        shared.q[group].prefetch(params.q,
+                                 tile.row_corner(tile.row + group * kWarpgroupRows, tile.head));
+      }
+    });
+  }
 
   class Producer {
    public:
@@ -91,10 +112,13 @@ struct AttentionForward {
         : params_(params), shared_(shared), keys_(shared.k_pipeline), values_(shared.v_pipeline) {}
 
     TT_DEVICE void run() {
-      if constexpr (kMasked) describe_masked(0);
 #pragma unroll 1
       for (;; ++tile_) {
-        if constexpr (!kMasked) shared_.scheduler.describe(params_.schedule, tile_, fetched_);
+        if constexpr (kMasked) {
+          shared_.scout.wait_for(tile_);
+        } else {
+          shared_.scheduler.describe(params_.schedule, tile_, fetched_);
+        }
         if (work().steps < 0) break;
         if constexpr (kMasked) {
           load_masked_tile();
@@ -130,25 +154,12 @@ struct AttentionForward {
       }
     }
 
-    TT_DEVICE void describe_masked(u32 count) {
-      shared_.scheduler.describe(params_.schedule, count, fetched_);
-      Tile& tile = shared_.scheduler[count];
-      if (tile.steps < 0) return;
-      if (kConfig.bias == BiasForm::dense)
-        put_sharers_together(tile, params_.schedule, params_.bias.sharers);
-      find_blocks(tile, params_.masking.key_blocks, tile.head);
-    }
-
-    // The next tile's runs are read while the last V waits for its stage, which hides their
-    // latency.
     TT_DEVICE void load_masked_tile() {
+      constexpr int kAskAt = kFetchAt + 1;
       const Tile& tile = work();
       const int steps = tile.steps;
-      if (steps <= kFetchAt) fetched_ = shared_.scheduler.fetch(params_.schedule);
-      if (steps == 0) {
-        publish_tile();
-        return describe_masked(tile_ + 1);
-      }
+      shared_.scout.ask_if(steps <= kAskAt);
+      if (steps == 0) return publish_tile();
       const int kv_head = tile.head / params_.heads_per_kv_head;
       auto next = tile.blocks.top;
       const auto load_keys = [&](bool last) {
@@ -168,8 +179,8 @@ struct AttentionForward {
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
         const int previous = key;
-        if (left == kFetchAt && left < steps) fetched_ = shared_.scheduler.fetch(params_.schedule);
-        left > 1 ? void(key = load_keys(left == 2)) : describe_masked(tile_ + 1);
+        shared_.scout.ask_if(left == kAskAt && left < steps);
+        if (left > 1) key = load_keys(left == 2);
         load_next(shared_.v, values_, params_.v, tile.column_corner(previous, kv_head));
       }
     }
@@ -284,7 +295,12 @@ struct AttentionForward {
       template <int>
       TT_DEVICE auto draw(int /*step*/) const {
         block = next;
-        look_at(consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks]);
+        // Under a bias alone, a short Q K^T would not hide the read.
+        if (kBiased && consumer.params_.masking.key_blocks.data == nullptr) {
+          next.column -= kKeys;
+        } else {
+          look_at(consumer.shared_.next_blocks[consumer.told_++ % kToldBlocks]);
+        }
         return dropout.template draw<kKeys>(block.column);
       }
     };
@@ -358,10 +374,14 @@ struct AttentionForward {
           shared.k_pipeline.init(kWarpgroups, 1 + kBiased);
           shared.v_pipeline.init(kWarpgroups);
           shared.scheduler.init();
+          if constexpr (kMasked) shared.scout.init();
         },
         [&](int warp) {
-          if (warp != 0) return;
+          if (warp > (kMasked ? 1 : 0)) return;
           ptx::keep_one_lane();
+          if constexpr (kMasked) {
+            if (warp == 1) return scout(params, shared);
+          }
           Producer(params, shared).run();
         },
         [&](int warp) { Consumer(params, shared, warp).run(); });

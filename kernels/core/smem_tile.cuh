@@ -83,6 +83,13 @@ struct alignas(1024) SmemTile {
     copy<kClusterSize>(map, corner, loaded);
   }
 
+  // Into the L2 cache.
+  static TT_DEVICE void prefetch(const TensorMap& map, ptx::BoxCorner corner) {
+#pragma unroll
+    for (corner.column = 0; corner.column < kColumns; corner.column += kPanelColumns)
+      ptx::tma_prefetch(map, corner);
+  }
+
   // A load whose bytes the barrier already expects. Each of `kClusterSize` CTAs fetches its share
   // of the rows for all of them.
   template <int kClusterSize = 1>

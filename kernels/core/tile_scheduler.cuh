@@ -182,4 +182,34 @@ class TileScheduler {
   TileFinder finder_;
 };
 
+// Describing a tile under a mask takes a chain of reads from L2, which would hold up the producer.
+// So a spare thread, the scout, describes each tile while the producer loads the one before.
+class TileScout {
+ public:
+  TT_DEVICE void init() {
+    asked_.init(1);
+    described_.init(1);
+  }
+
+  // By the scout. `describe(tile)` returns the description, and `prefetch` gets one with steps.
+  TT_DEVICE void run(auto describe, auto prefetch) {
+#pragma unroll 1
+    for (u32 tile = 0;; ++tile) {
+      asked_.wait(~tile & 1);
+      const WorkTile& work = describe(tile);
+      if (work.steps < 0) return described_.arrive();
+      described_.arrive();
+      if (work.steps > 0) prefetch(work);
+    }
+  }
+
+  // By the producer, which asks for the next tile once in each tile.
+  TT_DEVICE void wait_for(u32 tile) { described_.wait(tile & 1); }
+  TT_DEVICE void ask_if(bool condition) { asked_.arrive(condition); }
+
+ private:
+  ptx::Mbarrier asked_;
+  ptx::Mbarrier described_;
+};
+
 }  // namespace truetile::kernels::sm90
