@@ -5,6 +5,7 @@
 #include "core/format.hpp"
 #include "core/params.hpp"
 #include "core/types.hpp"
+#include "gemm/groups.hpp"
 
 namespace truetile::kernels {
 
@@ -16,8 +17,8 @@ struct GemmResult {
   int tokens;
   int features;
   float alpha;
-  const float* factors[3];  // each 1 if null
-  HeadTable bias;           // with a "head" for each feature
+  const float* factors[3];  // each 1 if null; the last is the weights'
+  HeadTable bias;           // with a "head" for each feature, and a "batch" for each expert
 };
 
 inline constexpr int kFoldThreads = 1024;
@@ -94,7 +95,12 @@ struct WidenParams {
   int columns;
   Order order;
   FoldReports folding;
+  const int* sources = nullptr;  // of each row, if they are gathered
 };
+
+// In a GEMM of two 16-bit operands, those whose rows run along K are transposed.
+enum class Transposed : int { neither, weights, both };
+inline constexpr int kPlainDepth = 64;  // of a step
 
 inline constexpr int kPrepareCublasLtThreads = 256;
 inline constexpr int kSwizzleTileBytes = kSwizzleRows * kSwizzleBlocks;
@@ -135,6 +141,7 @@ struct GemmConfig {
   Format format = Format::mxfp8;  // of the weights
   int tokens = 0;                 // 16, 32, 64 or 128
   int late_slice = 0;  // of a round's eight, before which half the warps start their copies
+  bool grouped = false;
 
   constexpr bool operator==(const GemmConfig&) const = default;
 
@@ -161,6 +168,20 @@ struct GemmParams {
   int token_tiles;
   int feature_tiles;
   GemmResult result;
+  Groups groups = {};
+};
+
+inline constexpr int kPlainSide = 128;  // of a tile
+inline constexpr int kPlainStages = 3;
+inline constexpr int kPlainSharedBytes = kPlainStages * 2 * kPlainSide * kPlainDepth * 2;
+
+struct PlainParams {
+  Strided<const u16> tokens;
+  Strided<const u16> weights;  // with a "batch" for each expert
+  int depth;
+  int part_steps;
+  GemmResult result;
+  Groups groups;
 };
 
 }  // namespace truetile::kernels::sm80
@@ -185,7 +206,7 @@ constexpr int scale_words(Format format) { return kStepDepth / block_size(format
 constexpr int skinny_part_features(Format format) { return 4096 / step_bytes(format); }
 
 // The last three are the FP8 kernel's ways of scaling.
-enum class Gemm : int { skinny, wide, folded, by_block, by_column };
+enum class Gemm : int { skinny, wide, plain, folded, by_block, by_column };
 
 // A tile's rows are features and its columns tokens, but the other way round by_block.
 struct GemmConfig {
@@ -198,6 +219,9 @@ struct GemmConfig {
   int row_stages = 0;
   int column_stages = 0;  // of 128 bytes a column; 0 if they are part of the rows' stages
   bool by_runs = false;   // the MMAs start while a step is still being widened
+  bool grouped = false;
+  Element element = Element::bfloat16;  // this and the next are the plain kernel's
+  Transposed transposed = Transposed::neither;
 
   constexpr bool operator==(const GemmConfig&) const = default;
 
@@ -211,9 +235,17 @@ struct GemmConfig {
     return kernel == Gemm::folded ? 72 : warpgroups == 2 ? 40 : 32;
   }
 
+  // Of a grouped kernel. Tokens are loaded a granule at a time, and MMAs span whole granules. Each
+  // width is a mainloop of its own, so only the kernels that matter most have eight.
+  constexpr int tokens() const { return kernel == Gemm::by_block ? rows() : columns; }
+  constexpr int granule() const {
+    return tokens() / (columns == 256 && (repacked || kernel == Gemm::plain) ? 8 : 4);
+  }
+  constexpr int gate_run() const { return kernel == Gemm::by_block ? columns / 2 : 8; }
+
   // The widest tile's stages have no room for the other splits' sums.
   constexpr bool splits_k() const {
-    return (kernel == Gemm::wide || kernel == Gemm::by_column) && cluster_size == 1 &&
+    return (kernel == Gemm::wide || kernel == Gemm::by_column) && cluster_size == 1 && !grouped &&
            rows() * columns <= 128 * 256;
   }
 
@@ -225,12 +257,12 @@ struct GemmConfig {
     return columns % 64 == 0 ? 64 : columns % 32 == 0 ? 32 : 16;
   }
 
-  // Tiles of 192 features lie across two tiles of swizzled scales.
-  constexpr int scale_tiles() const { return ceil_div(rows(), kSwizzleRows); }
+  // Tiles of 192 features lie across two tiles of swizzled scales, and so may gates and their ups.
+  constexpr int scale_tiles() const { return grouped ? 2 : ceil_div(rows(), kSwizzleRows); }
   constexpr int stage_scale_bytes() const {
     if (repacked) return scale_tiles() * kSwizzleRows * kStepDepth / block_size(format);
     if (kernel == Gemm::by_block) return rows() * 4 * kMostScaleSteps;
-    return kernel == Gemm::folded ? 0 : rows() * 4 * scale_words(format);
+    return kernel == Gemm::folded || kernel == Gemm::plain ? 0 : rows() * 4 * scale_words(format);
   }
 
   // In a stage of the FP8 kernel.
@@ -245,13 +277,15 @@ struct GemmConfig {
       const int activations = columns * (kWidenedStepBytes + 4 * scale_words(format));
       return kSkinnyWarps * (kSkinnyStages * weights + activations) + kControlBytes;
     }
-    const int panels = column_stages > 0 ? column_stages : row_stages * (is_fp8() ? 1 : 2);
+    const int panels =
+        column_stages > 0 ? column_stages : row_stages * (kernel == Gemm::wide ? 2 : 1);
     int bytes = row_stages * (rows() * step_bytes(format) + stage_scale_bytes()) +
                 panels * columns * 128 + bytes_of(Element::bfloat16, staged_columns() * rows());
     if (is_fp8()) {
       bytes += 4 * (row_stages * (column_scales() + 4) +
                     warpgroups * columns * (kernel == Gemm::by_block ? 2 : 1));
     }
+    if (grouped) bytes += 4 * tokens();
     return round_up(bytes + kControlBytes / 2, 1024);
   }
 };
@@ -277,6 +311,15 @@ struct OperandMaps {
   int last_size;  // 0 if there is no such map
 };
 
+// Activations that are copied row by row, and not by TMA. Of two terms, eight tokens' first are
+// followed by their second.
+struct GatheredTokens {
+  const u8* data = nullptr;
+  u32 row_bytes = 0;
+  int bytes = 0;      // of a row that exist
+  int term_rows = 0;  // from a token's first term to its second, if it has one
+};
+
 struct GemmParams {
   OperandMaps rows;
   OperandMaps columns;
@@ -295,6 +338,11 @@ struct GemmParams {
   BlockMatrix activations;
   int scale_steps;  // whose scales a token brings at once, by_block: 1 or kMostScaleSteps
   FoldParams fold;
+
+  // A grouped kernel's. Its result is mapped through a sliding view.
+  Groups groups;
+  int expert_batches;  // in the map of the weights
+  GatheredTokens gathered;
 };
 
 struct SkinnyParams {

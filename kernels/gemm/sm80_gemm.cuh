@@ -25,6 +25,7 @@
 #include "core/decode.cuh"
 #include "core/smem_tile.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/params.hpp"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
@@ -45,12 +46,12 @@ class GemmActivations {
 
   // `thread` counts among the 2 * kTokens that share the stages.
   TT_DEVICE GemmActivations(const GemmParams& params, Stages& stages, int first_token,
-                            int first_step, int thread)
+                            int term_rows, int first_step, int thread)
       : params_(params) {
     const int row_group = thread / 16;
     const int column = thread % 16 * 8;
     const int token = first_token + 8 * (params.two_terms ? row_group / 2 : row_group);
-    const i64 row = token + (params.two_terms ? i64{row_group % 2} * params.result.tokens : 0);
+    const i64 row = token + (params.two_terms ? i64{row_group % 2} * term_rows : 0);
     source_ = params.activations + row * row_bytes() +
               bytes_of(Tile::kElement, first_step * kStepDepth + column);
     destination_ = stages[0].address() + Tile::offset(8 * row_group, column);
@@ -287,23 +288,24 @@ class GemmWriter {
 
 // The rest() of the float32 scales of a lane's sums in one step. Rows past the last get the last
 // one's.
-template <int kTiles>
+template <int kTiles, bool kGrouped>
 class StepScales {
  public:
   TT_DEVICE StepScales(const GemmParams& params, int first_token, int first_feature, int step) {
     const GemmResult& result = params.result;
-    const auto scale = [&](const BlockMatrix& matrix, int row, int rows) {
-      return matrix.scales == nullptr
-                 ? 1
-                 : FloatScale{*matrix.float_scale(min(row, rows - 1), step)}.rest();
+    const auto scale = [&](const BlockMatrix& matrix, int row) {
+      return matrix.scales == nullptr ? 1 : FloatScale{*matrix.float_scale(row, step)}.rest();
     };
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      features_[i] =
-          scale(params.weights, first_feature + ptx::lane() % 4 * kRun + i, result.features);
+    for (int i = 0; i < kRun; ++i) {
+      const int feature = first_feature + ptx::lane() % 4 * kRun + i;
+      features_[i] = scale(params.weights, min(feature, result.features - 1));
+    }
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i)
-      tokens_[i] = scale(params.source, first_token + fragment_row(i), result.tokens);
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int token = min(first_token + fragment_row(i), result.tokens - 1);
+      tokens_[i] = scale(params.source, kGrouped ? params.groups.source_of(token) : token);
+    }
   }
 
   TT_DEVICE void promote(RowSums (&sums)[kTiles], const RowSums (&step)[kTiles]) const {
@@ -327,13 +329,30 @@ template <GemmConfig kConfig>
 class Gemm {
  public:
   static TT_DEVICE void run(const GemmParams& params) {
+    if constexpr (!kConfig.grouped) return work(params, corner_of(params), params.result.tokens);
+    ptx::wait_for_previous_grid();
+    GroupTile tile;
+    if (!find_tile(params.result, params.groups, kConfig.features(), tile)) return;
+    GemmParams own = params;
+    own.weights = weights_of(params.weights, params.groups, tile.expert);
+    own.weights.data += i64{tile.expert} * params.result.features * params.weights.row_bytes;
+    own.result = result_of(params.result, params.groups, tile.expert, tile.tokens.end);
+    work(own, {tile.tokens.begin, tile.feature_tile * kConfig.features()}, params.result.tokens);
+  }
+
+ private:
+  struct Corner {
+    int token;
+    int feature;
+  };
+
+  static TT_DEVICE void work(const GemmParams& params, Corner corner, int term_rows) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
     const int warp_k = kWarpsK == 1 ? 0 : warp / kFeatureWarps;
-    const Corner corner = corner_of(params);
     const int feature = corner.feature + warp % kFeatureWarps * kWarpFeatures;
     Weights weights(params, shared.weights[warp], feature, warp_k);
-    Activations activations(params, shared.activations[warp_k], corner.token, warp_k,
+    Activations activations(params, shared.activations[warp_k], corner.token, term_rows, warp_k,
                             threadIdx.x % kSharingThreads);
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
@@ -354,7 +373,7 @@ class Gemm {
         if (kWarpsK > 1 && step >= params.steps) continue;
         const bool late = warp >= kGemmWarps / 2;
         if constexpr (has_float_scales(kConfig.format)) {
-          const StepScales<kTokenTiles> scales(params, corner.token, feature, step);
+          const StepScales<kTokenTiles, kConfig.grouped> scales(params, corner.token, feature, step);
           Sums step_sums = {};
           multiply(weights, activations, stage, step, late, step_sums);
           scales.promote(sums, step_sums);
@@ -370,7 +389,6 @@ class Gemm {
     if (warp_k == 0) GemmWriter(params, feature, gain).write(sums, corner.token);
   }
 
- private:
   static constexpr int kFeatureWarps = kConfig.feature_warps();
   static constexpr int kWarpsK = kConfig.depth_warps();
   static constexpr int kSharingThreads = kFeatureWarps * kWarpThreads;
@@ -390,11 +408,6 @@ class Gemm {
     Weights::Buffer weights[kGemmWarps];
   };
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
-
-  struct Corner {
-    int token;
-    int feature;
-  };
 
   static TT_DEVICE Corner corner_of(const GemmParams& params) {
     const u32 first = blockIdx.x / (kGroup * params.feature_tiles) * kGroup;

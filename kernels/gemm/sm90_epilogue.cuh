@@ -4,9 +4,23 @@
 
 #include "core/sm90_tile.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/sm90_scheduler.cuh"
 
 namespace truetile::kernels::sm90 {
+
+// In the result's map. A grouped kernel's slides, so that TMA clips at the end of the tile's rows.
+template <GemmConfig kConfig>
+TT_DEVICE ptx::BoxCorner place_in_map(const GemmResult& result, int token, int column) {
+  if constexpr (!kConfig.grouped) return {column, token};
+  return {column, kSlidingRows - result.tokens + token, 0, result.tokens};
+}
+
+template <GemmConfig kConfig>
+TT_DEVICE bool gates(const GemmParams& params) {
+  return kConfig.grouped && kConfig.transposed == Transposed::neither &&
+         params.groups.gating.exists();
+}
 
 // For a tile whose rows are features.
 template <GemmConfig kConfig>
@@ -20,10 +34,10 @@ class TransposingEpilogue {
   using Sums = Accumulator<kTokens>;
 
   // `warp` counts the CTA's consumer warps. The sums will have this `gain`.
-  TT_DEVICE TransposingEpilogue(const GemmParams& params, TileCorner corner, int warp,
+  TT_DEVICE TransposingEpilogue(const GemmParams& params, const GemmResult& result, TileCorner corner, int warp,
                                 float gain = 1)
       : params_(params),
-        result_(params.result),
+        result_(result),
         corner_(corner),
         tokens_(min(params.tiling.tile_columns, result_.tokens - corner.column)),
         warp_(warp) {
@@ -31,7 +45,7 @@ class TransposingEpilogue {
     first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const int feature = min(first_feature() + 8 * row, result_.features - 1);
+      const int feature = min(feature_at<kConfig>(params, first_feature() + 8 * row), result_.features - 1);
       factors_[row] = whole.second;
       if (kConfig.kernel == Gemm::folded) factors_[row] *= params.fold.operands[1].factors[feature];
       biases_[row] = bias_of(result_, feature);
@@ -44,6 +58,9 @@ class TransposingEpilogue {
     apply_first_factor(sums);
     with_element(result_.element, [&]<Element kElement>() {
       if constexpr (kElement != Element::float32) {
+        if constexpr (kConfig.grouped) {
+          if (gates<kConfig>(params_)) return write_gated<kElement>(sums, staging);
+        }
         if (params_.result_is_mapped) return write_staged<kElement>(sums, staging, adjust);
       }
       DirectWriter<kElement> writer(*this, 0);
@@ -153,20 +170,55 @@ class TransposingEpilogue {
         ptx::store_matrices_transposed(address + staging.offset(token, 0),
                                        transposed.slices[token / kMmaDepth]);
       }
-      ptx::fence_async_proxy();
-      sync_warpgroup(consumer);
-      if (warp_ % 4 == 0 && ptx::elect_one()) {
-#pragma unroll
-        for (int token = 0; token < kStagedTokens; token += kConfig.stored_tokens()) {
-          if (first + token >= tokens_) break;
-          ptx::tma_store(params_.result_map,
-                         {corner_.row + consumer * kWarpgroupRows, corner_.column + first + token},
-                         staging.address() + staging.offset(token, 0));
-        }
-        ptx::commit_stores();
-      }
-      __syncwarp();
+      start_store(staging, first, corner_.row + consumer * kWarpgroupRows);
     }
+  }
+
+  // A thread's first row has gates, and its second their ups. Such a result is always mapped.
+  template <Element kElement>
+  TT_DEVICE void write_gated(Sums& sums, Staging& all_staging) const {
+    constexpr int kAtOnce = 32;  // tokens, in the four matrices of one store
+    using Tile = SmemTile<Element::bfloat16, kStagedTokens, kWarpgroupRows / 2>;
+    const int consumer = warp_ / 4;
+    const auto& staging = reinterpret_cast<const Tile&>(all_staging[consumer]);
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kStagedTokens) {
+      if (first >= tokens_) break;
+      ptx::wait_for_store_reads<0>();
+      sync_warpgroup(consumer);
+      const u32 address = staging.place(ptx::fresh_lane(), warp_ % 4 * 8).address;
+#pragma unroll
+      for (int token = 0; token < kStagedTokens; token += kAtOnce) {
+        if (first + token >= tokens_) break;
+        u32 pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float4 values = group_of(sums, (first + token) / 8 + i, unadjusted);
+          const Gating& gating = params_.groups.gating;
+          pairs[i] = ptx::pack<kElement>(gated(gating, finish(values.x, 0), finish(values.z, 1)),
+                                         gated(gating, finish(values.y, 0), finish(values.w, 1)));
+        }
+        ptx::store_matrices_transposed(address + staging.row_offset(token), pairs);
+      }
+      start_store(staging, first, (corner_.row + consumer * kWarpgroupRows) / 2);
+    }
+  }
+
+  // Of the staged tokens from the tile's `first` on, once the warpgroup has written them.
+  TT_DEVICE void start_store(const auto& staging, int first, int column) const {
+    ptx::fence_async_proxy();
+    sync_warpgroup(warp_ / 4);
+    if (warp_ % 4 == 0 && ptx::elect_one()) {
+#pragma unroll
+      for (int token = 0; token < kStagedTokens; token += kConfig.stored_tokens()) {
+        if (first + token >= tokens_) break;
+        ptx::tma_store(params_.result_map,
+                       place_in_map<kConfig>(result_, corner_.column + first + token, column),
+                       staging.address() + staging.offset(token, 0));
+      }
+      ptx::commit_stores();
+    }
+    __syncwarp();
   }
 
   // The groups of eight tokens are dealt out among the CTAs, and each is added in a fixed order.
@@ -246,8 +298,8 @@ class RowEpilogue {
   using Sums = Accumulator<kFeatures>;
   using Terms = float2[kFeatures];  // a factor and a bias for each feature
 
-  TT_DEVICE RowEpilogue(const GemmParams& params, TileCorner corner, int warp)
-      : params_(params), result_(params.result), corner_(corner), warp_(warp), factor_(result_) {
+  TT_DEVICE RowEpilogue(const GemmParams& params, const GemmResult& result, const BlockMatrix& weights, TileCorner corner, int warp)
+      : params_(params), result_(result), weights_(weights), corner_(corner), warp_(warp), factor_(result_) {
     if (params.weights.format != Format::fp8_rowwise) return;
     u32 largest = 0;
 #pragma unroll
@@ -278,7 +330,11 @@ class RowEpilogue {
 
  private:
   TT_DEVICE float scale_of(int column) const {
-    return *params_.weights.float_scale(min(corner_.column + column, result_.features - 1), 0);
+    return *weights_.float_scale(min(feature_of(column), result_.features - 1), 0);
+  }
+
+  TT_DEVICE int feature_of(int column) const {
+    return feature_at<kConfig>(params_, corner_.column + column);
   }
 
   TT_DEVICE void apply_terms(Sums& sums, Terms& terms) const {
@@ -289,7 +345,7 @@ class RowEpilogue {
       const float scale = params_.weights.format == Format::fp8_rowwise ? scale_of(column) : 1;
       if (column < kFeatures)
         terms[column] = {scale * inverse_of_power(gain_),
-                         bias_of(result_, corner_.column + column)};
+                         bias_of(result_, feature_of(column))};
     }
     sync_warpgroup(warp_ / 4);
     const float2* const own = terms + fragment_column(ptx::fresh_lane());
@@ -301,10 +357,24 @@ class RowEpilogue {
 
   template <Element kElement>
   TT_DEVICE void write_staged(const Sums& sums, Staging& staging) const {
-    Operand<kFeatures> rounded;
-    sums.template round_into<kElement>(rounded);
-    store_staged(rounded, staging[warp_], params_.result_map,
-                 {.row = corner_.row + warp_ * kWarpRows}, corner_.column);
+    const auto store = [&]<int kColumns>(const Accumulator<kColumns>& values, int column) {
+      Operand<kColumns> rounded;
+      values.template round_into<kElement>(rounded);
+      store_staged(rounded, staging[warp_], params_.result_map,
+                   place_in_map<kConfig>(result_, corner_.row + warp_ * kWarpRows, 0), column);
+    };
+    if constexpr (kConfig.grouped) {
+      if (gates<kConfig>(params_)) {
+        Accumulator<kFeatures / 2> outputs;
+#pragma unroll
+        for (int i = 0; i < kFeatures / 4; ++i) {
+          outputs.values[i] =
+              gated(params_.groups.gating, sums.values[i], sums.values[i + kFeatures / 4]);
+        }
+        return store(outputs, corner_.column / 2);
+      }
+    }
+    store(sums, corner_.column);
   }
 
   template <Element kElement>
@@ -326,6 +396,7 @@ class RowEpilogue {
 
   const GemmParams& params_;
   const GemmResult& result_;
+  const BlockMatrix& weights_;
   TileCorner corner_;
   int warp_;
   Factor factor_;

@@ -14,7 +14,8 @@
 // registers and prefetching the rows to fold gain nothing on an H100.
 //
 // Roles
-// - Warp 0 draws the tiles, and loads both operands into one pipeline.
+// - Warp 0 draws the tiles, and loads both operands into one pipeline. In a grouped kernel, warp 1
+//   loads the activations (sm90_groups.cuh).
 // - Warps 2 and 3 copy float32 scales into the same pipeline. A copy takes shared memory's time
 //   from the MMAs for each cache line that it reads. So where tokens' scales lie row by row, four
 //   steps' come at once, which gains 4%.
@@ -27,6 +28,7 @@
 
 #include "gemm/fold.cuh"
 #include "gemm/sm90_epilogue.cuh"
+#include "gemm/sm90_groups.cuh"
 #include "gemm/sm90_operands.cuh"
 
 namespace truetile::kernels::sm90 {
@@ -72,12 +74,14 @@ class Fp8Gemm {
  public:
   static TT_DEVICE void run(const GemmParams& params) {
     Shared& shared = shared_memory<Shared>();
-    const Scheduler scheduler(params.tiling, shared.scheduler);
+    const Scheduler scheduler(params, shared.scheduler);
     const auto set_up = [&] {
+      const int helpers =
+          (kFolded ? 0 : kScaleThreads) + (kConfig.grouped ? Tokens::threads(params) : 0);
       prefetch_maps(params.rows);
       prefetch_maps(params.columns);
-      shared.pipeline.init(kConfig.warpgroups, kFolded ? 1 : 1 + kScaleThreads);
-      shared.scheduler.init(kFolded ? 0 : kScaleThreads);
+      shared.pipeline.init(kConfig.warpgroups, 1 + helpers);
+      shared.scheduler.init(helpers);
       shared.splits_delivered.init(1);
     };
     const auto produce = [&](int warp) {
@@ -89,11 +93,16 @@ class Fp8Gemm {
         fold_late_rows(params.fold);
       } else if (warp >= 2) {
         load_scales(params, shared, scheduler);
+      } else if constexpr (kConfig.grouped) {
+        State state(shared.pipeline);
+        Tokens::template run<1>(params, scheduler, state, scheduler.end_step(), [&](int stage) {
+          return choose<kByBlock>(shared.stages[stage].rows, shared.stages[stage].columns);
+        });
       }
     };
     run_roles<kConfig>(
         set_up, produce, [&](int warp) { consume(params, shared, scheduler, warp); },
-        [&] { prefetch_weights(params, scheduler); });
+        [&] { scheduler.prefetch_weights(); });
   }
 
  private:
@@ -109,6 +118,8 @@ class Fp8Gemm {
   static_assert(!kFolded || (kColumns == kFoldPanelRows && kFoldPanelRows % kRows == 0));
 
   using Scheduler = GemmTileScheduler<kConfig>;
+  using Tile = Scheduler::Tile;
+  using Tokens = TokenLoader<kConfig, 1>;
   using Epilogue = conditional_t<kByBlock, RowEpilogue<kConfig>, TransposingEpilogue<kConfig>>;
   using State = PipelineState<kStages, kPair>;
 
@@ -190,41 +201,64 @@ class Fp8Gemm {
 
   static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Scheduler& scheduler) {
     State state(shared.pipeline);
-    scheduler.lead([&](TileCorner corner) {
-      if constexpr (kFolded) wait_until_folded(params.fold, corner);
-      const OperandBox rows(params.rows, corner.row, kRows);
-      const OperandBox columns(params.columns, corner.column, kColumns);
+    scheduler.lead([&](Tile tile) {
+      if constexpr (kFolded) wait_until_folded(params.fold, tile);
+      const OperandBox rows = scheduler.weight_box(tile);
+      const OperandBox columns(params.columns, tile.column, kColumns);
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
         Stage& stage = shared.stages[state.stage()];
         state.wait_until_empty();
-        state.full().arrive_expecting((rows.size + columns.size) * kStepDepth);
-        rows.load(stage.rows, step * kStepDepth, state.full());
-        load_columns<kConfig>(params, columns, stage.columns, step * kStepDepth, state.full());
+        if constexpr (kConfig.grouped && kByBlock) {
+          load_expert_columns(params, tile, stage, step, state.full());
+        } else {
+          state.full().arrive_expecting((rows.size + (kConfig.grouped ? 0 : columns.size)) * kStepDepth);
+          rows.load(stage.rows, step * kStepDepth, state.full());
+          if constexpr (!kConfig.grouped)
+            load_columns<kConfig>(params, columns, stage.columns, step * kStepDepth, state.full());
+        }
         state.advance();
       }
     });
   }
 
+  // A part at a time, since gates lie apart from their ups.
+  static TT_DEVICE void load_expert_columns(const GemmParams& params, const ExpertTile& tile,
+                                            Stage& stage, int step, ptx::Mbarrier& loaded) {
+    loaded.arrive_expecting(sizeof(stage.columns));
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const int feature = feature_at<kConfig>(params, tile.column + part * kPartColumns);
+      load_shared_box<kPair>(part, stage.columns[part].address(), params.columns.whole,
+                             {step * kStepDepth, feature, 0, tile.expert}, loaded);
+    }
+  }
+
   static TT_DEVICE void load_scales(const GemmParams& params, Shared& shared,
                                     const Scheduler& scheduler) {
     constexpr int kColumnScales = kConfig.column_scales();
-    const GemmResult& result = params.result;
-    const BlockMatrix& row_operand = kByBlock ? params.activations : params.weights;
-    const BlockMatrix& column_operand = kByBlock ? params.weights : params.activations;
     const int thread = threadIdx.x % kScaleThreads;
     State state(shared.pipeline);
-    scheduler.follow([&](TileCorner corner) {
+    scheduler.follow([&](Tile tile) {
+      const GemmResult& result = scheduler.result(tile);
+      const BlockMatrix& weights = scheduler.weights(tile);
+      const BlockMatrix& row_operand = kByBlock ? params.activations : weights;
+      const BlockMatrix& column_operand = kByBlock ? weights : params.activations;
+      const auto scales_at = [&](int place, bool of_token) -> FloatScaleRow {
+        if (!of_token) {
+          const int feature = feature_at<kConfig>(params, place);
+          return {weights, feature, feature < result.features};
+        }
+        const bool exists = place < result.tokens;
+        return {params.activations,
+                kConfig.grouped && exists ? params.groups.source_of(place) : place, exists};
+      };
       FloatScaleRow rows[kRows / kScaleThreads];
       FloatScaleRow columns[ceil_div(kColumnScales, kScaleThreads)];
-      for_each_scale<kRows>(thread, [&](int i, int place) {
-        const int row = corner.row + place;
-        rows[i] = {row_operand, row, row < (kByBlock ? result.tokens : result.features)};
-      });
+      for_each_scale<kRows>(
+          thread, [&](int i, int place) { rows[i] = scales_at(tile.row + place, kByBlock); });
       for_each_scale<kColumnScales>(thread, [&](int i, int place) {
-        const int column = corner.column + place * (kColumns / kColumnScales);
-        columns[i] = {column_operand, column,
-                      column < (kByBlock ? result.features : result.tokens)};
+        columns[i] = scales_at(tile.column + place * (kColumns / kColumnScales), !kByBlock);
       });
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
@@ -260,6 +294,7 @@ class Fp8Gemm {
                                  float gain, State& state, State& used,
                                  Accumulator<kColumns>& sums) {
     StepScales scales(params, gain);
+    Tokens::fence(params);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[state.stage()];
@@ -278,6 +313,7 @@ class Fp8Gemm {
         if (part == kParts - 1) {
           state.advance();
           if (step + 1 < steps) state.wait_until_full();
+          Tokens::fence(params);
         }
         wait_mma<0>(step_sums);
         if (kParts == 1 && step > 0) used.release_and_advance();
@@ -297,15 +333,23 @@ class Fp8Gemm {
     State state(shared.pipeline);
     State used(shared.pipeline);
 
-    scheduler.follow([&](TileCorner corner) {
+    scheduler.serve([&](Tile tile) {
       if (kFolded) state.wait_until_full();  // which shows that the tile's factors exist too
-      const Epilogue epilogue(params, corner, warp);
+      const GemmResult& result = scheduler.result(tile);
+      const BlockMatrix& weights = scheduler.weights(tile);
+      const Epilogue epilogue = [&]() -> Epilogue {
+        if constexpr (kByBlock) {
+          return {params, result, weights, tile, warp};
+        } else {
+          return {params, result, tile, warp};
+        }
+      }();
       if constexpr (kFolded) {
         sync_warpgroup(warp / 4);  // the last tile has done with its factors
 #pragma unroll
         for (int first = 0; first < kColumns; first += kWarpgroupThreads) {
           const int column = first + threadIdx.x % kWarpgroupThreads;
-          const int token = min(corner.column + column, params.result.tokens - 1);
+          const int token = min(tile.column + column, result.tokens - 1);
           ptx::copy_word(terms + column, params.fold.operands[0].factors + token, 4);
         }
       } else if (steps > 0) {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "gemm/sm90_operands.cuh"
+#include "gemm/sm90_scheduler.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -47,7 +48,7 @@ class FragmentReader {
     bool lack_room = false;  // anywhere in the warp
   };
 
-  TT_DEVICE FragmentReader(const BlockMatrix& matrix, int first_feature, int warp, float gain)
+  TT_DEVICE FragmentReader(const GemmParams& params, const BlockMatrix& matrix, int first_feature, int warp, float gain)
       : gain_(gain) {
     const int lane = ptx::fresh_lane();
     const int row = warp * kWarpRows + fragment_row(0, lane);
@@ -64,9 +65,20 @@ class FragmentReader {
 #pragma unroll
     for (int i = 0; i < kLaneBlocks; ++i) {
       const int block = lane % 4 * kLaneBlocks + i;
-      scales_[i] = kRepacked ? tiles.offset(first_feature % kSwizzleRows + row, block)
-                             : scale_place<kRows>(matrix, row, block);
+      const auto place_of = [&](int further) -> u32 {
+        const int feature = feature_at<kConfig>(params, first_feature + row + further);
+        if (!kRepacked)
+          return scale_place<kRows>(matrix, row + further, kConfig.grouped ? feature : row, block);
+        if (!kConfig.grouped) return tiles.offset(first_feature % kSwizzleRows + row, block);
+        const bool in_second_tile = further > 0 && params.groups.gating.in_halves();
+        return tiles.offset(feature % kSwizzleRows + in_second_tile * kSwizzleRows, block);
+      };
+      scales_[i] = place_of(0);
       ptx::pin(scales_[i]);
+      if constexpr (kConfig.grouped) {
+        lower_scales_[i] = place_of(8);
+        ptx::pin(lower_scales_[i]);
+      }
     }
     if (kFloats) scales_[0] = row;
   }
@@ -76,8 +88,10 @@ class FragmentReader {
     StepScales scales;
 #pragma unroll
     for (int i = 0; i < kLaneBlocks; ++i) {
-      const u8* const bytes = reinterpret_cast<const u8*>(&stage) + scales_[i];
-      scales.bytes = bytes[kEightRows] * 0x10000 + bytes[0];
+      const u8* const bytes = reinterpret_cast<const u8*>(&stage);
+      const u8* const upper = bytes + scales_[i];
+      scales.bytes =
+          (kConfig.grouped ? bytes[lower_scales_[i]] : upper[kEightRows]) * 0x10000 + upper[0];
       scales.factors[i] =
           kTiny ? Decode::quick_scales(scales.bytes, gain_) : Decode::two_scales(scales.bytes);
     }
@@ -171,6 +185,7 @@ class FragmentReader {
   float gain_;
   u32 codes_;  // offsets within a stage
   u32 scales_[max(kLaneBlocks, 1)];
+  u32 lower_scales_[max(kLaneBlocks, 1)];  // of the second row, which gating takes from elsewhere
   u32 picks_;  // the lane's byte from each of two words
 };
 

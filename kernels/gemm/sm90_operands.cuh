@@ -79,10 +79,11 @@ class FloatScaleRow {
 template <Format kFormat>
 using ScaleRowOf = conditional_t<has_float_scales(kFormat), FloatScaleRow, ScaleRow>;
 
-// The offset in a stage of `kRows` of a row's scale for the step's `block`.
+// The offset in a stage of `kRows` of a row's scale for the step's `block`. The row holds a
+// `feature`, of which only the last bits matter.
 template <int kRows>
-TT_DEVICE u32 scale_place(const BlockMatrix& matrix, int row, int block) {
-  const u32 byte = ScaleRow::skew(matrix, row) + block;
+TT_DEVICE u32 scale_place(const BlockMatrix& matrix, int row, int feature, int block) {
+  const u32 byte = ScaleRow::skew(matrix, feature) + block;
   return (byte / 4 * kRows + row) * 4 + byte % 4;
 }
 
@@ -175,7 +176,7 @@ class BlockReader {
     codes_ = Tile::swizzled(row * Tile::kRowBytes + quarter * Tile::kRowBytes / 4);
 #pragma unroll
     for (int i = 0; i < Block::kScales; ++i) {
-      scales_[i] = scale_place<kRows>(matrix, row, quarter * Block::kScales + i);
+      scales_[i] = scale_place<kRows>(matrix, row, row, quarter * Block::kScales + i);
       ptx::pin(scales_[i]);
     }
     if (has_float_scales(kFormat)) scales_[0] = row;

@@ -14,13 +14,42 @@ struct TileCorner {
   int column;
 };
 
+// What a tile loads of an operand. The second CTA of a pair can lie past the last tile, and then
+// loads that one.
+struct OperandBox {
+  const TensorMap* map;
+  int start;
+  int size;
+  int batch = 0;
+
+  TT_DEVICE OperandBox(const OperandMaps& maps, int first, int whole_size) {
+    const bool last = maps.last_size > 0 && first >= maps.last_start;
+    map = last ? &maps.last : &maps.whole;
+    start = last ? maps.last_start : first;
+    size = last ? maps.last_size : whole_size;
+  }
+
+  TT_DEVICE void load(const void* tile, int depth, ptx::Mbarrier& loaded) const {
+    ptx::tma_load(ptx::shared_address(tile), *map, {depth, start, 0, batch}, loaded);
+  }
+};
+
+// The feature at a `place` along the tiles' side of features.
+template <GemmConfig kConfig>
+TT_DEVICE int feature_at(const GemmParams& params, int place) {
+  if constexpr (!kConfig.grouped) return place;
+  return params.groups.gating.feature_at(place, kConfig.gate_run(), params.result.features);
+}
+
 // A cluster is either a pair of CTAs with the same columns, or one CTA for each split of K.
 template <GemmConfig kConfig>
-class GemmTileScheduler {
+class DenseTileScheduler {
   static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kSlots = 2;
 
  public:
+  using Tile = TileCorner;
+
   struct Shared {
     Pipeline<kSlots> pipeline;
     u32 tiles[kSlots];
@@ -33,14 +62,32 @@ class GemmTileScheduler {
     }
   };
 
-  TT_DEVICE GemmTileScheduler(const GemmTiling& tiling, Shared& shared)
-      : tiling_(tiling), shared_(shared) {}
+  TT_DEVICE DenseTileScheduler(const GemmParams& params, Shared& shared)
+      : params_(params), tiling_(params.tiling), shared_(shared) {}
+
+  TT_DEVICE const GemmResult& result(Tile) const { return params_.result; }
+  TT_DEVICE const BlockMatrix& weights(Tile) const { return params_.weights; }
+  TT_DEVICE OperandBox weight_box(Tile tile) const {
+    return {params_.rows, tile.row, kConfig.rows()};
+  }
 
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
   TT_DEVICE int first_step() const { return split() * tiling_.split_steps; }
   TT_DEVICE int end_step() const { return min(first_step() + tiling_.split_steps, tiling_.steps); }
-  TT_DEVICE TileCorner first_corner() const { return corner_of(ptx::cluster_index()); }
+
+  // Asks the L2 cache for the CTA's first weights, which is harmless while the kernel before may
+  // still write them. More steps would hold up the loads behind them.
+  TT_DEVICE void prefetch_weights() const {
+    constexpr int kSteps =
+        kConfig.kernel == Gemm::wide || kConfig.kernel == Gemm::by_column ? 2 : 0;
+    const int step = first_step() + ptx::lane();
+    if (ptx::lane() < kSteps && step < end_step()) {
+      const OperandBox box = weight_box(corner_of(ptx::cluster_index()));
+      ptx::tma_prefetch(*box.map, {step * step_bytes(kConfig.format), box.start});
+    }
+    __syncwarp();
+  }
 
   // By the one thread that draws the tiles. It must be the role that runs furthest ahead.
   TT_DEVICE void lead(auto visit) const {
@@ -64,6 +111,9 @@ class GemmTileScheduler {
     });
   }
 
+  // By the consumers.
+  TT_DEVICE void serve(auto visit) const { follow(visit); }
+
  private:
   TT_DEVICE u32 tiles() const { return tiling_.row_tiles * tiling_.column_tiles; }
 
@@ -85,27 +135,9 @@ class GemmTileScheduler {
     }
   }
 
+  const GemmParams& params_;
   const GemmTiling& tiling_;
   Shared& shared_;
-};
-
-// What a tile loads of an operand. The second CTA of a pair can lie past the last tile, and then
-// loads that one.
-struct OperandBox {
-  const TensorMap* map;
-  int start;
-  int size;
-
-  TT_DEVICE OperandBox(const OperandMaps& maps, int first, int whole_size) {
-    const bool last = maps.last_size > 0 && first >= maps.last_start;
-    map = last ? &maps.last : &maps.whole;
-    start = last ? maps.last_start : first;
-    size = last ? maps.last_size : whole_size;
-  }
-
-  TT_DEVICE void load(const void* tile, int depth, ptx::Mbarrier& loaded) const {
-    ptx::tma_load(ptx::shared_address(tile), *map, {depth, start}, loaded);
-  }
 };
 
 TT_DEVICE void prefetch_maps(const OperandMaps& maps) {
@@ -130,20 +162,6 @@ TT_DEVICE void load_columns(const GemmParams& params, const OperandBox& box, voi
     box.load(tile, depth, loaded);
     if (two_terms) ptx::tma_load(address(1), *box.map, at(1), loaded);
   }
-}
-
-// Asks the L2 cache for the CTA's first weights, which is harmless while the kernel before may
-// still write them. More steps would hold up the loads behind them.
-template <GemmConfig kConfig>
-TT_DEVICE void prefetch_weights(const GemmParams& params,
-                                const GemmTileScheduler<kConfig>& scheduler) {
-  constexpr int kSteps = kConfig.kernel == Gemm::wide || kConfig.kernel == Gemm::by_column ? 2 : 0;
-  const int step = scheduler.first_step() + ptx::lane();
-  if (ptx::lane() < kSteps && step < scheduler.end_step()) {
-    const OperandBox box(params.rows, scheduler.first_corner().row, kConfig.rows());
-    ptx::tma_prefetch(*box.map, {step * step_bytes(kConfig.format), box.start});
-  }
-  __syncwarp();
 }
 
 }  // namespace truetile::kernels::sm90

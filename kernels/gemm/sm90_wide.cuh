@@ -22,6 +22,7 @@
 // - Warp 1 loads the activations. They are part of the same stages where at least four of those
 //   fit, which spares the consumers barriers. Else they go a panel at a time through
 //   token_pipeline.
+//   A grouped kernel may gather them instead (sm90_groups.cuh).
 // - The consumer warpgroups have 64 features each. splits_delivered counts the bytes of the sums
 //   that they receive from the cluster.
 #pragma once
@@ -29,6 +30,7 @@
 #include "gemm/fold.cuh"
 #include "gemm/sm90_epilogue.cuh"
 #include "gemm/sm90_fragments.cuh"
+#include "gemm/sm90_groups.cuh"
 
 namespace truetile::kernels::sm90 {
 
@@ -38,19 +40,22 @@ class WideGemm {
   static TT_DEVICE void run(const GemmParams& params) {
     if (leaves_to_fast_route(params.folding)) return;
     Shared& shared = shared_memory<Shared>();
-    const Scheduler scheduler(params.tiling, shared.scheduler);
+    const Scheduler scheduler(params, shared.scheduler);
     const auto set_up = [&] {
       constexpr int kGatherers = kConfig.repacked ? 0 : kScaleThreads;
+      const int loaders = Tokens::threads(params);
       prefetch_maps(params.rows);
       prefetch_maps(params.columns);
-      shared.pipeline.init(kConfig.warpgroups, (kJoint ? 2 : 1) + kGatherers);
-      if (!kJoint) shared.token_pipeline.init(kConfig.warpgroups);
-      shared.scheduler.init(1 + kGatherers);
+      shared.pipeline.init(kConfig.warpgroups, (kJoint ? 1 + loaders : 1) + kGatherers);
+      if (!kJoint) shared.token_pipeline.init(kConfig.warpgroups, loaders);
+      shared.scheduler.init(loaders + kGatherers);
       shared.splits_delivered.init(1);
     };
     const auto produce = [&](int warp) {
-      if (warp >= 2) {
+      if (warp > Tokens::kWarps) {
         if constexpr (!kConfig.repacked) gather_scales(params, shared, scheduler);
+      } else if (kConfig.grouped && warp > 0) {
+        load_activations(params, shared, scheduler);
       } else {
         ptx::keep_one_lane();
         warp == 0 ? load_weights(params, shared, scheduler)
@@ -59,7 +64,7 @@ class WideGemm {
     };
     run_roles<kConfig>(
         set_up, produce, [&](int warp) { consume(params, shared, scheduler, warp); },
-        [&] { prefetch_weights(params, scheduler); });
+        [&] { scheduler.prefetch_weights(); });
   }
 
  private:
@@ -73,9 +78,11 @@ class WideGemm {
   static constexpr int kTurnPanels = kJoint ? 2 : 1;
   static constexpr bool kPromotes = has_float_scales(kFormat);
   static_assert(!kJoint || kPair == 1);
-  static_assert(!kConfig.by_runs || (kJoint && !kPromotes));
+  static_assert(!kConfig.by_runs || (kJoint && !kPromotes && !kConfig.grouped));
 
   using Scheduler = GemmTileScheduler<kConfig>;
+  using Tile = Scheduler::Tile;
+  using Tokens = TokenLoader<kConfig, kConfig.grouped && kConfig.repacked ? 3 : 1>;
   using Epilogue = TransposingEpilogue<kConfig>;
   using Reader = FragmentReader<kConfig>;
   using State = PipelineState<kStages>;
@@ -102,37 +109,44 @@ class WideGemm {
 
   static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared,
                                      const Scheduler& scheduler) {
-    constexpr u32 kScaleBytes = kConfig.repacked ? sizeof(typename Reader::Scales) : 0;
+    constexpr int kTileBytes = sizeof(typename Reader::Scales) / kConfig.scale_tiles();
+    const int scale_tiles =
+        kConfig.grouped ? 1 + params.groups.gating.in_halves() : kConfig.scale_tiles();
+    const u32 scale_bytes = kConfig.repacked ? scale_tiles * kTileBytes : 0;
     State state(shared.pipeline);
-    scheduler.lead([&](TileCorner corner) {
-      const OperandBox box(params.rows, corner.row, kFeatures);
+    scheduler.lead([&](Tile tile) {
+      const OperandBox box = scheduler.weight_box(tile);
+      const BlockMatrix& weights = scheduler.weights(tile);
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
         state.wait_until_empty();
-        state.full().arrive_expecting(box.size * WeightTile::kRowBytes + kScaleBytes);
+        state.full().arrive_expecting(box.size * WeightTile::kRowBytes + scale_bytes);
         box.load(&shared.stages.weights[state.stage()], step * step_bytes(kFormat), state.full());
-        if constexpr (kConfig.repacked)
-          copy_scales(params, shared.scales[state.stage()], corner.row, step, state.full());
+#pragma unroll
+        for (int i = 0; i < (kConfig.repacked ? kConfig.scale_tiles() : 0); ++i) {
+          if (i == scale_tiles) break;
+          const int place = tile.row + i * (kConfig.grouped ? kConfig.gate_run() : kSwizzleRows);
+          copy_scales(weights, min(feature_at<kConfig>(params, place), params.result.features - 1),
+                      step, ptx::shared_address(&shared.scales[state.stage()]) + i * kTileBytes,
+                      state.full());
+        }
         state.advance();
       }
     });
   }
 
-  // A tile of scales past the last is replaced by the last. It meets codes of zero, or rows that
-  // are not written.
-  static TT_DEVICE void copy_scales(const GemmParams& params, Reader::Scales& stage, int feature,
-                                    int step, ptx::Mbarrier& loaded) {
+  // A step's swizzled tiles that hold this `row`. One past the last is replaced by the last. It
+  // meets codes of zero.
+  static TT_DEVICE void copy_scales(const BlockMatrix& weights, u32 row, int step, u32 destination,
+                                    ptx::Mbarrier& loaded) {
     constexpr int kGroups = kStepDepth / block_size(kFormat) / kSwizzleBlocks;
-    const u32 groups = params.weights.layout.row_bytes / kSwizzleBlocks;
+    const u32 groups = weights.layout.row_bytes / kSwizzleBlocks;
 #pragma unroll
-    for (int i = 0; i < kConfig.scale_tiles() * kGroups; ++i) {
-      const u32 row = min(feature + i / kGroups * kSwizzleRows, params.result.features - 1);
-      const u64 tile =
-          u64{row / kSwizzleRows} * groups +
-          (i % kGroups == 0 ? step * kGroups : min<u32>(step * kGroups + 1, groups - 1));
-      ptx::bulk_load(ptx::shared_address(&stage) + i * kSwizzleTileBytes,
-                     params.weights.scales + tile * kSwizzleTileBytes, kSwizzleTileBytes, loaded,
-                     ptx::EvictionPolicy(false));
+    for (int i = 0; i < kGroups; ++i) {
+      const u64 tile = u64{row / kSwizzleRows} * groups +
+                       (i == 0 ? step * kGroups : min<u32>(step * kGroups + 1, groups - 1));
+      ptx::bulk_load(destination + i * kSwizzleTileBytes, weights.scales + tile * kSwizzleTileBytes,
+                     kSwizzleTileBytes, loaded, ptx::EvictionPolicy(false));
     }
   }
 
@@ -141,18 +155,18 @@ class WideGemm {
     constexpr int kThreadFeatures = kFeatures / kScaleThreads;
     const int thread = threadIdx.x % kScaleThreads;
     State state(shared.pipeline);
-    scheduler.follow([&](TileCorner corner) {
+    scheduler.follow([&](Tile tile) {
+      const BlockMatrix& weights = scheduler.weights(tile);
       ScaleRowOf<kFormat> rows[kThreadFeatures];
 #pragma unroll
       for (int i = 0; i < kThreadFeatures; ++i) {
-        const int feature = corner.row + i * kScaleThreads + thread;
-        rows[i] = {params.weights, feature,
-                   feature < params.result.features ? params.scale_blocks : 0};
+        const int feature = feature_at<kConfig>(params, tile.row + i * kScaleThreads + thread);
+        rows[i] = {weights, feature, feature < params.result.features ? params.scale_blocks : 0};
       }
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
         state.wait_until_empty();
-        start_copies<kFormat>(params.weights, params.scale_blocks, rows, step,
+        start_copies<kFormat>(weights, params.scale_blocks, rows, step,
                               shared.scales[state.stage()].words, thread);
         state.full().arrive_after_copies();
         state.advance();
@@ -164,29 +178,35 @@ class WideGemm {
                                          const Scheduler& scheduler) {
     conditional_t<kJoint, State, TokenState> state(
         choose<kJoint>(shared.pipeline, shared.token_pipeline));
-    scheduler.template follow<false>([&](TileCorner corner) {
-      const OperandBox box(params.columns, corner.column, kTokens);
+    if constexpr (kConfig.grouped) {
+      Tokens::template run<kTurnPanels>(params, scheduler, state, 2 * scheduler.end_step(),
+                                        [&](int panel) { return &shared.stages.tokens[panel]; });
+    } else {
+      scheduler.template follow<false>([&](Tile tile) {
+        const OperandBox box(params.columns, tile.column, kTokens);
 #pragma unroll 1
-      for (int panel = 2 * scheduler.first_step(), end = 2 * scheduler.end_step(); panel < end;
-           panel += kTurnPanels) {
-        state.wait_until_empty();
-        state.full().arrive_expecting(kTurnPanels * box.size * TokenTile::kRowBytes);
+        for (int panel = 2 * scheduler.first_step(), end = 2 * scheduler.end_step(); panel < end;
+             panel += kTurnPanels) {
+          state.wait_until_empty();
+          state.full().arrive_expecting(kTurnPanels * box.size * TokenTile::kRowBytes);
 #pragma unroll
-        for (int i = 0; i < kTurnPanels; ++i) {
-          load_columns<kConfig>(params, box, &shared.stages.tokens[state.stage() * kTurnPanels + i],
-                                (panel + i) * kPanelDepth, state.full());
+          for (int i = 0; i < kTurnPanels; ++i) {
+            load_columns<kConfig>(params, box, &shared.stages.tokens[state.stage() * kTurnPanels + i],
+                                  (panel + i) * kPanelDepth, state.full());
+          }
+          state.advance();
         }
-        state.advance();
-      }
-    });
+      });
+    }
   }
 
   // Adds some steps to the sums, a turn at a time. A stage is released once the MMA that used it is
   // complete: only then have its loads finished.
-  static TT_DEVICE void multiply(Shared& shared, const Reader& reader, int steps, State& state,
-                                 TokenState& tokens, Accumulator<kTokens>& sums) {
+  template <int kWidth>
+  static TT_DEVICE void multiply(const GemmParams& params, Shared& shared, const Reader& reader, int steps, State& state,
+                                 TokenState& tokens, Accumulator<kWidth>& sums) {
     Operand<kPanelDepth> operands[2][kTurnPanels] = {};
-    Accumulator<kPromotes ? kTokens : 2> step_sums = {};
+    Accumulator<kPromotes ? kWidth : 2> step_sums = {};
     float step_scales[kThreadRows] = {};
     auto& product = choose<kPromotes>(step_sums, sums);
     typename Reader::StepScales scales;
@@ -212,6 +232,7 @@ class WideGemm {
         reader.widen(shared.stages.weights[stage], scales, first_panel + i, operands[turn][i]);
       // Without a loop in between, ptxas would wait for the last MMA before it widens.
       kJoint ? state.wait_until_full() : tokens.wait_until_full();
+      Tokens::fence(params);
       finish_turn(1 - turn, first_panel == 0);
       if constexpr (kPromotes) {
 #pragma unroll
@@ -221,7 +242,7 @@ class WideGemm {
       for (int i = 0; i < kTurnPanels; ++i) {
         start_mma_accumulate<ptx::Major::k>(
             product, operands[turn][i],
-            shared.stages.tokens[kJoint ? 2 * stage + i : tokens.stage()],
+            first_rows<kWidth>(shared.stages.tokens[kJoint ? 2 * stage + i : tokens.stage()]),
             !kPromotes || first_panel + i == 1);
       }
       if (first_panel == 0) State::release(*used, follows);
@@ -291,23 +312,30 @@ class WideGemm {
     const int steps = scheduler.end_step() - scheduler.first_step();
     State state(shared.pipeline);
     TokenState tokens(shared.token_pipeline);
-    float gain = GivenFactors(params.result).gain<kFormat>();
-    scheduler.follow([&](TileCorner corner) {
+    float gain = kConfig.grouped ? 0 : GivenFactors(params.result).gain<kFormat>();
+    scheduler.serve([&](Tile tile) {
+      const GemmResult& result = scheduler.result(tile);
+      if (kConfig.grouped) gain = GivenFactors(result).gain<kFormat>();
       if (kConfig.warpgroups > 2)
         ptx::pin(gain);  // or what is made of it outlives the tile, and spills
-      const Reader reader(params.weights, corner.row, warp, gain);
-      const Epilogue epilogue(params, corner, warp, gain);
+      const Reader reader(params, scheduler.weights(tile), tile.row, warp, gain);
+      const Epilogue epilogue(params, result, tile, warp, gain);
       Accumulator<kTokens> sums = {};
       sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
         if constexpr (kConfig.by_runs) {
           multiply_by_runs(shared, reader, end - first, state, sums);
         } else {
-          multiply(shared, reader, end - first, state, tokens, sums);
+          with_used_columns<kConfig>(params, tile, sums, [&](auto& used) {
+            multiply(params, shared, reader, end - first, state, tokens, used);
+          });
         }
       });
       if (params.tiling.tile_columns < kTokens) {
 #pragma unroll
-        for (int i = 0; i < kTokens / 4; ++i) sums.values[i] += sums.values[i + kTokens / 4];
+        for (int i = 0; i < kTokens / 4; ++i) {
+          const int first = kConfig.grouped ? i / 4 * 8 + i % 4 : i;
+          sums.values[i] = sums.values[first] + sums.values[first + (kConfig.grouped ? 4 : kTokens / 4)];
+        }
       }
       epilogue.add_splits_and_write(sums, shared.staging, shared.stages, shared.splits_delivered);
     });

@@ -47,11 +47,12 @@ class Widen {
          item < params.rows * spans; item += gridDim.x * kWarps) {
       const i64 row = item / spans;
       const int start = item % spans * kWidenSpan;
+      const i64 source = params.sources != nullptr ? params.sources[row] : row;
       decltype(load(0, 0)) loaded[kLoads] = {};
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const int column = start + i * kWarpColumns + lane_column;
-        if (column < params.columns) loaded[i] = load(row, column);
+        if (column < params.columns) loaded[i] = load(source, column);
       }
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {

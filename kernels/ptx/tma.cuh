@@ -137,6 +137,13 @@ TT_DEVICE void wait_for_store_reads() {
 // or the tensor cores. Reads need it too: TMA can overwrite what an earlier load has yet to fetch.
 TT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The condition is a predicate: a branch between MMAs could serialise them.
+TT_DEVICE void fence_async_proxy(bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p fence.proxy.async.shared::cta; }" ::"r"(
+                   int{condition})
+               : "memory");
+}
+
 // The same for global memory.
 TT_DEVICE void fence_async_proxy_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");

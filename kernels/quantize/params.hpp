@@ -92,6 +92,7 @@ struct DequantizeParams {
   BlockMatrix source;         // if repacked, its rows start on 16-byte boundaries
   bool source_aligned;        // every chunk is whole, and aligned to its size
   const float* global_scale;  // 1 if null
+  i64 global_scale_stride;    // from one matrix's to the next's
   i64 columns;
   char* out;  // contiguous
   ChunkFormat out_format;
