@@ -17,7 +17,7 @@ namespace truetile {
 enum class Rounding : std::uint8_t { rceil, floor };
 
 std::string_view name_of(Format format);
-Format parse_format(std::string_view name);
+Format parse_format(std::string_view name, const char* argument = "format");
 Rounding parse_rounding(std::string_view name);
 
 /// A format's own dtypes.
@@ -37,7 +37,8 @@ struct BlockScaled {
   TensorView scales;
   Format format = Format::mxfp8;
   bool swizzled = false;
-  std::optional<TensorView> global_scale = {};  ///< one float32 on the same device; 1 if absent
+  /// One float32 on the same device, or for (E, rows, K) values one for each matrix; 1 if absent.
+  std::optional<TensorView> global_scale = {};
 };
 
 /// The tensors that hold a quantised tensor.

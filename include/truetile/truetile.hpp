@@ -4,6 +4,7 @@
 #include "truetile/block_scaled.hpp"
 #include "truetile/errors.hpp"
 #include "truetile/execution.hpp"
+#include "truetile/experts.hpp"
 #include "truetile/kvcache.hpp"
 #include "truetile/mask.hpp"
 #include "truetile/merge.hpp"

@@ -48,9 +48,9 @@ struct RouteParams {
   int pairs;
   int experts;
   int cta_pairs;
-  int* counts;   // (CTAs, experts), if there are several
-  int* rows;     // of each pair, or kNoExpert or kBadExpert
-  int* sources;  // the token of each row; 0 for the rows that skipped pairs leave over
+  int* counts;      // (CTAs, experts), if there are several
+  int* rows;        // of each pair, or kNoExpert or kBadExpert
+  int* sources;     // the token of each row; 0 for the rows that skipped pairs leave over
   bool fills_rest;  // the GEMMs are to write zeros in those
   TableToWrite tables[2];
 };

@@ -178,7 +178,8 @@ class Route {
       const int token = pair / params.choices;
       const i64 id =
           params.ids[token * params.token_stride + pair % params.choices * params.choice_stride];
-      visit(pair, token, id >= kNoExpert && id < params.experts ? static_cast<int>(id) : kBadExpert);
+      visit(pair, token,
+            id >= kNoExpert && id < params.experts ? static_cast<int>(id) : kBadExpert);
     }
   }
 

@@ -315,7 +315,7 @@ struct OperandMaps {
 // followed by their second.
 struct GatheredTokens {
   const u8* data = nullptr;
-  u32 row_bytes = 0;
+  i64 row_bytes = 0;
   int bytes = 0;      // of a row that exist
   int term_rows = 0;  // from a token's first term to its second, if it has one
 };

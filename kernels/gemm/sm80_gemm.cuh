@@ -373,7 +373,8 @@ class Gemm {
         if (kWarpsK > 1 && step >= params.steps) continue;
         const bool late = warp >= kGemmWarps / 2;
         if constexpr (has_float_scales(kConfig.format)) {
-          const StepScales<kTokenTiles, kConfig.grouped> scales(params, corner.token, feature, step);
+          const StepScales<kTokenTiles, kConfig.grouped> scales(params, corner.token, feature,
+                                                                step);
           Sums step_sums = {};
           multiply(weights, activations, stage, step, late, step_sums);
           scales.promote(sums, step_sums);

@@ -81,8 +81,9 @@ class PlainGemm {
     for (int i = 0; i < kPlainSide / kSide; ++i) {
       const Range tokens = {tile.tokens.begin - start + i * kSide, tile.tokens.end - start};
       const Range features = {tile.feature_tile * kPlainSide + i * kSide, params.result.features};
-      kSumsRows ? start_square(stage.tokens[i], params.tokens, 0, depth, tokens)
-                : start_square(stage.tokens[i], params.tokens, 0, tokens, depth, params.groups.sources);
+      kSumsRows
+          ? start_square(stage.tokens[i], params.tokens, 0, depth, tokens)
+          : start_square(stage.tokens[i], params.tokens, 0, tokens, depth, params.groups.sources);
       kTransposed == Transposed::neither
           ? start_square(stage.weights[i], params.weights, tile.expert, features, depth)
           : start_square(stage.weights[i], params.weights, tile.expert, depth, features);

@@ -34,8 +34,8 @@ class TransposingEpilogue {
   using Sums = Accumulator<kTokens>;
 
   // `warp` counts the CTA's consumer warps. The sums will have this `gain`.
-  TT_DEVICE TransposingEpilogue(const GemmParams& params, const GemmResult& result, TileCorner corner, int warp,
-                                float gain = 1)
+  TT_DEVICE TransposingEpilogue(const GemmParams& params, const GemmResult& result,
+                                TileCorner corner, int warp, float gain = 1)
       : params_(params),
         result_(result),
         corner_(corner),
@@ -45,7 +45,8 @@ class TransposingEpilogue {
     first_factor_ = whole.first;
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const int feature = min(feature_at<kConfig>(params, first_feature() + 8 * row), result_.features - 1);
+      const int feature =
+          min(feature_at<kConfig>(params, first_feature() + 8 * row), result_.features - 1);
       factors_[row] = whole.second;
       if (kConfig.kernel == Gemm::folded) factors_[row] *= params.fold.operands[1].factors[feature];
       biases_[row] = bias_of(result_, feature);
@@ -298,8 +299,14 @@ class RowEpilogue {
   using Sums = Accumulator<kFeatures>;
   using Terms = float2[kFeatures];  // a factor and a bias for each feature
 
-  TT_DEVICE RowEpilogue(const GemmParams& params, const GemmResult& result, const BlockMatrix& weights, TileCorner corner, int warp)
-      : params_(params), result_(result), weights_(weights), corner_(corner), warp_(warp), factor_(result_) {
+  TT_DEVICE RowEpilogue(const GemmParams& params, const GemmResult& result,
+                        const BlockMatrix& weights, TileCorner corner, int warp)
+      : params_(params),
+        result_(result),
+        weights_(weights),
+        corner_(corner),
+        warp_(warp),
+        factor_(result_) {
     if (params.weights.format != Format::fp8_rowwise) return;
     u32 largest = 0;
 #pragma unroll
@@ -344,8 +351,7 @@ class RowEpilogue {
       const int column = first + threadIdx.x % kWarpgroupThreads;
       const float scale = params_.weights.format == Format::fp8_rowwise ? scale_of(column) : 1;
       if (column < kFeatures)
-        terms[column] = {scale * inverse_of_power(gain_),
-                         bias_of(result_, feature_of(column))};
+        terms[column] = {scale * inverse_of_power(gain_), bias_of(result_, feature_of(column))};
     }
     sync_warpgroup(warp_ / 4);
     const float2* const own = terms + fragment_column(ptx::fresh_lane());

@@ -203,7 +203,7 @@ class Fp8Gemm {
     State state(shared.pipeline);
     scheduler.lead([&](Tile tile) {
       if constexpr (kFolded) wait_until_folded(params.fold, tile);
-      const OperandBox rows = scheduler.weight_box(tile);
+      const OperandBox rows = scheduler.row_box(tile);
       const OperandBox columns(params.columns, tile.column, kColumns);
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
@@ -212,7 +212,8 @@ class Fp8Gemm {
         if constexpr (kConfig.grouped && kByBlock) {
           load_expert_columns(params, tile, stage, step, state.full());
         } else {
-          state.full().arrive_expecting((rows.size + (kConfig.grouped ? 0 : columns.size)) * kStepDepth);
+          state.full().arrive_expecting((rows.size + (kConfig.grouped ? 0 : columns.size)) *
+                                        kStepDepth);
           rows.load(stage.rows, step * kStepDepth, state.full());
           if constexpr (!kConfig.grouped)
             load_columns<kConfig>(params, columns, stage.columns, step * kStepDepth, state.full());

@@ -48,7 +48,8 @@ class FragmentReader {
     bool lack_room = false;  // anywhere in the warp
   };
 
-  TT_DEVICE FragmentReader(const GemmParams& params, const BlockMatrix& matrix, int first_feature, int warp, float gain)
+  TT_DEVICE FragmentReader(const GemmParams& params, const BlockMatrix& matrix, int first_feature,
+                           int warp, float gain)
       : gain_(gain) {
     const int lane = ptx::fresh_lane();
     const int row = warp * kWarpRows + fragment_row(0, lane);
@@ -186,7 +187,7 @@ class FragmentReader {
   u32 codes_;  // offsets within a stage
   u32 scales_[max(kLaneBlocks, 1)];
   u32 lower_scales_[max(kLaneBlocks, 1)];  // of the second row, which gating takes from elsewhere
-  u32 picks_;  // the lane's byte from each of two words
+  u32 picks_;                              // the lane's byte from each of two words
 };
 
 }  // namespace truetile::kernels::sm90

@@ -55,7 +55,7 @@ class GroupTileScheduler {
   }
 
   // In the map of gated weights, a batch is a run of gates and their ups.
-  TT_DEVICE OperandBox weight_box(const Tile& tile) const {
+  TT_DEVICE OperandBox row_box(const Tile& tile) const {
     OperandBox box(params_.rows, tile.row, kConfig.rows());
     box.batch = tile.expert * params_.expert_batches;
     if (params_.groups.gating.exists()) {
@@ -273,7 +273,7 @@ class TokenLoader {
 #pragma unroll
       for (int j = 0; j < kLaneRows; ++j) {
         if (static_cast<int>(own[j]) < 0) continue;
-        const u8* const source = from.data + byte + u64{own[j]} * from.row_bytes;
+        const u8* const source = from.data + byte + own[j] * from.row_bytes;
 #pragma unroll
         for (int i = 0; i < kPanels; ++i) {
           ptx::copy_chunk(address(i) + (row + j) * kRowBytes + (place ^ 16 * j),

@@ -36,7 +36,8 @@ class PlainGemm {
       State state(shared.pipeline);
       if (warp == 0) {
         ptx::keep_one_lane();
-        scheduler.lead([&](const ExpertTile& tile) { load(params, shared, scheduler, tile, state); });
+        scheduler.lead(
+            [&](const ExpertTile& tile) { load(params, shared, scheduler, tile, state); });
       } else if constexpr (!kSumsRows) {
         Tokens::template run<1>(params, scheduler, state, scheduler.end_step(),
                                 [&](int stage) { return &shared.stages[stage].columns; });
@@ -81,7 +82,7 @@ class PlainGemm {
 
   static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Scheduler& scheduler,
                              const ExpertTile& tile, State& state) {
-    const OperandBox box = scheduler.weight_box(tile);
+    const OperandBox box = scheduler.row_box(tile);
     const Placement depth = kSumsRows ? Placement::packed(tile.depth) : Placement{tile.expert};
 #pragma unroll 1
     for (int step = 0, end = steps_of(params, tile); step < end; ++step, state.advance()) {
@@ -103,9 +104,9 @@ class PlainGemm {
 #pragma unroll
       for (int i = 0; i < (kSumsRows ? stage.columns.kPanels : 0); ++i) {
         const int first = tile.column - tile.expert * params.groups.matrix_rows;
-        load_shared_box<kPair>(i, stage.columns.address() + i * stage.columns.kPanelBytes,
-                               params.columns.whole,
-                               transposed_at(first + i * stage.columns.kPanelColumns), state.full());
+        load_shared_box<kPair>(
+            i, stage.columns.address() + i * stage.columns.kPanelBytes, params.columns.whole,
+            transposed_at(first + i * stage.columns.kPanelColumns), state.full());
       }
     }
   }

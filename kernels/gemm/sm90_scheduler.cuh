@@ -67,9 +67,7 @@ class DenseTileScheduler {
 
   TT_DEVICE const GemmResult& result(Tile) const { return params_.result; }
   TT_DEVICE const BlockMatrix& weights(Tile) const { return params_.weights; }
-  TT_DEVICE OperandBox weight_box(Tile tile) const {
-    return {params_.rows, tile.row, kConfig.rows()};
-  }
+  TT_DEVICE OperandBox row_box(Tile tile) const { return {params_.rows, tile.row, kConfig.rows()}; }
 
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
@@ -83,7 +81,7 @@ class DenseTileScheduler {
         kConfig.kernel == Gemm::wide || kConfig.kernel == Gemm::by_column ? 2 : 0;
     const int step = first_step() + ptx::lane();
     if (ptx::lane() < kSteps && step < end_step()) {
-      const OperandBox box = weight_box(corner_of(ptx::cluster_index()));
+      const OperandBox box = row_box(corner_of(ptx::cluster_index()));
       ptx::tma_prefetch(*box.map, {step * step_bytes(kConfig.format), box.start});
     }
     __syncwarp();

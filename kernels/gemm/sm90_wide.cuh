@@ -115,7 +115,7 @@ class WideGemm {
     const u32 scale_bytes = kConfig.repacked ? scale_tiles * kTileBytes : 0;
     State state(shared.pipeline);
     scheduler.lead([&](Tile tile) {
-      const OperandBox box = scheduler.weight_box(tile);
+      const OperandBox box = scheduler.row_box(tile);
       const BlockMatrix& weights = scheduler.weights(tile);
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
@@ -191,7 +191,8 @@ class WideGemm {
           state.full().arrive_expecting(kTurnPanels * box.size * TokenTile::kRowBytes);
 #pragma unroll
           for (int i = 0; i < kTurnPanels; ++i) {
-            load_columns<kConfig>(params, box, &shared.stages.tokens[state.stage() * kTurnPanels + i],
+            load_columns<kConfig>(params, box,
+                                  &shared.stages.tokens[state.stage() * kTurnPanels + i],
                                   (panel + i) * kPanelDepth, state.full());
           }
           state.advance();
@@ -203,8 +204,9 @@ class WideGemm {
   // Adds some steps to the sums, a turn at a time. A stage is released once the MMA that used it is
   // complete: only then have its loads finished.
   template <int kWidth>
-  static TT_DEVICE void multiply(const GemmParams& params, Shared& shared, const Reader& reader, int steps, State& state,
-                                 TokenState& tokens, Accumulator<kWidth>& sums) {
+  static TT_DEVICE void multiply(const GemmParams& params, Shared& shared, const Reader& reader,
+                                 int steps, State& state, TokenState& tokens,
+                                 Accumulator<kWidth>& sums) {
     Operand<kPanelDepth> operands[2][kTurnPanels] = {};
     Accumulator<kPromotes ? kWidth : 2> step_sums = {};
     float step_scales[kThreadRows] = {};
@@ -334,7 +336,8 @@ class WideGemm {
 #pragma unroll
         for (int i = 0; i < kTokens / 4; ++i) {
           const int first = kConfig.grouped ? i / 4 * 8 + i % 4 : i;
-          sums.values[i] = sums.values[first] + sums.values[first + (kConfig.grouped ? 4 : kTokens / 4)];
+          sums.values[i] =
+              sums.values[first] + sums.values[first + (kConfig.grouped ? 4 : kTokens / 4)];
         }
       }
       epilogue.add_splits_and_write(sums, shared.staging, shared.stages, shared.splits_delivered);

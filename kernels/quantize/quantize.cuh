@@ -288,7 +288,10 @@ class Dequantize {
   static TT_DEVICE void read(const DequantizeParams& params, const RowGroup& group,
                              Chunk (&chunks)[kGroupRows]) {
     const BlockMatrix& source = params.source;
-    const float global_scale = params.global_scale != nullptr ? params.global_scale[group.matrix() * params.global_scale_stride] : 1;
+    const float global_scale =
+        params.global_scale != nullptr
+            ? params.global_scale[group.matrix() * params.global_scale_stride]
+            : 1;
     const i64 block = group.position() / (block_size(kFormat) / kChunkColumns);
     u32 scales[kGroupRows] = {};  // codes, or the bits of floats
     for_each_row(group, [&](int member) {

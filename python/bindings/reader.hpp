@@ -233,6 +233,18 @@ class Reader {
     rounding = parse_rounding(to_choice(value).c_str());
   }
 
+  static void read(std::optional<Format>& format, const Field& field, nb::handle value) {
+    if (!value.is_none()) format = parse_format(to_choice(value).c_str(), field.name);
+  }
+
+  static void read(Activation& activation, const Field&, nb::handle value) {
+    activation = parse_activation(to_choice(value).c_str());
+  }
+
+  static void read(kernels::RowLayout& layout, const Field&, nb::handle value) {
+    layout = ops::parse_padded_layout(to_choice(value).c_str());
+  }
+
  private:
   Arrays& arrays_;
   nb::handle out_dtype_;  // which a later `out` must have
@@ -260,6 +272,9 @@ template <> inline constexpr const char* kSpelling<DType> = "dtype";
 template <> inline constexpr const char* kSpelling<std::optional<DType>> = "dtype";
 template <> inline constexpr const char* kSpelling<Format> = "str";
 template <> inline constexpr const char* kSpelling<Rounding> = "str";
+template <> inline constexpr const char* kSpelling<std::optional<Format>> = "format?";
+template <> inline constexpr const char* kSpelling<Activation> = "str";
+template <> inline constexpr const char* kSpelling<kernels::RowLayout> = "str";
 // clang-format on
 
 }  // namespace truetile::python

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/api.hpp"
+#include "ops/experts/api.hpp"
 #include "ops/gemm/api.hpp"
 #include "ops/kvcache/api.hpp"
 #include "ops/mask/api.hpp"
@@ -37,7 +38,11 @@ using Operations = List<
     Dequantize,
     ConvertScales,
     Repack,
-    ScaledMm>;
+    ScaledMm,
+    GroupedMm,
+    PaddedGroupedMm,
+    GroupedMmWeightGradient,
+    Moe>;
 // clang-format on
 
 }  // namespace truetile::ops

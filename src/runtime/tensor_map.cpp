@@ -57,7 +57,8 @@ kernels::TensorMap tensor_map(int arch, const TensorView& tensor, bool sliding, 
                               sliding ? -stride(1) % kWrappingStride : 0};
   const std::array box = {static_cast<std::uint32_t>(box_columns),
                           static_cast<std::uint32_t>(box_rows),
-                          static_cast<std::uint32_t>(fetch.box_heads), 1U, 1U};
+                          static_cast<std::uint32_t>(fetch.box_heads),
+                          static_cast<std::uint32_t>(fetch.box_batches), 1U};
   const std::array steps = {1U, 1U, 1U, 1U, 1U};
   kernels::TensorMap map;
   driver().encode_tensor_map(&map, element_type(tensor.dtype), sizes.size(), tensor.data,

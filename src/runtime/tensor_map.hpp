@@ -12,6 +12,7 @@ bool tma_can_address(const TensorView& tensor);
 struct Fetch {
   int box_heads = 1;
   bool in_pairs_of_lines = false;  // a miss in L2 fetches 256 bytes
+  int box_batches = 1;
 };
 
 // A box is `box_rows` by `box_columns` of each head, swizzled over its width of 64 or 128 bytes.

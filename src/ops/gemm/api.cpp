@@ -30,10 +30,7 @@ std::string_view partners_of(Format format) {
 Matrix validate_a(const BlockScaled& a, ScaledMmProblem& problem) {
   const auto [quantized, values] = validate(a, kPartsOfA);
   require_same_device({"a", a.data}, {"b", problem.b.data});
-  if (scales_dtype_of(a.format) != scales_dtype_of(problem.b.format)) {
-    fail("a has format ", name_of(a.format), " and b has ", name_of(problem.b.format), "; ",
-         partners_of(problem.b.format), ", float16 and bfloat16 are accepted for a");
-  }
+  require_partners("a", a.format, "b", problem.b.format);
   problem.a = quantized;
   return validate_matrix("a", values.span(), "(M, K)");
 }
@@ -83,12 +80,6 @@ void validate_options(const ScaledMmOptions& options, ScaledMmProblem& problem) 
   problem.fast = options.fast;
 }
 
-std::string describe_operand(const Quantized& operand) {
-  return text(operand.swizzled ? "swizzled " : "", name_of(operand.format));
-}
-
-std::string describe_operand(const TensorView& operand) { return text(operand.dtype); }
-
 // Without the padding of swizzled scales, which need not be read.
 int64_t bytes_of(const Quantized& matrix) {
   if (has_float_scales(matrix.format)) {
@@ -100,6 +91,32 @@ int64_t bytes_of(const Quantized& matrix) {
 int64_t bytes_of(const TensorView& matrix) { return matrix.size() * size_of(matrix.dtype); }
 
 }  // namespace
+
+void require_partners(const char* a, Format of_a, const char* b, Format of_b) {
+  if (scales_dtype_of(of_a) != scales_dtype_of(of_b)) {
+    fail(a, " has format ", name_of(of_a), " and ", b, " has ", name_of(of_b), "; ",
+         partners_of(of_b), ", float16 and bfloat16 are accepted for ", a);
+  }
+}
+
+void require_whole_rows(Argument result) {
+  const TensorView& view = result.view;
+  if (view.shape[0] > 0 && view.shape[1] > 1 && view.strides[1] != 1)
+    fail(result.name, " has strides ", strides_of(view), "; only a last stride of 1 is accepted");
+}
+
+TensorView as_gemm_result(TensorView result) {
+  // The stride of an axis of size 1 can be anything.
+  result.strides[1] = 1;
+  if (result.shape[0] == 1) result.strides[0] = result.shape[1];
+  return result;
+}
+
+std::string describe_operand(const Operand& operand) {
+  const auto* const quantized = std::get_if<Quantized>(&operand);
+  if (quantized == nullptr) return text(data_of(operand).dtype);
+  return text(quantized->swizzled ? "swizzled " : "", name_of(quantized->format));
+}
 
 ScaledMmProblem ScaledMm::validate() {
   const auto [quantized, values] = ops::validate(inputs.b, kPartsOfB);
@@ -113,25 +130,13 @@ ScaledMmProblem ScaledMm::validate() {
   const DType dtype = out.view ? out.view->dtype : out_dtype.value_or(DType::bfloat16);
   out.expect({{problem.m, problem.n}, "(M, N)", dtype}, {"b.data", inputs.b.data});
   require_floats("out", dtype);
-  if (out.view && problem.m > 0 && problem.n > 1 && out.view->strides[1] != 1) {
-    fail("out has strides ", strides_of(*out.view), "; only a last stride of 1 is accepted");
-  }
+  if (out.view) require_whole_rows(out.argument());
   return problem;
 }
 
-TensorView ScaledMm::output() const {
-  // The stride of an axis of size 1 can be anything.
-  TensorView plain = out.argument().view;
-  plain.strides[1] = 1;
-  if (plain.shape[0] == 1) plain.strides[0] = plain.shape[1];
-  return plain;
-}
-
 std::string ScaledMm::describe(const ScaledMmProblem& problem) {
-  const std::string a =
-      std::visit([](const auto& held) { return describe_operand(held); }, problem.a);
-  return text("scaled_mm, ", a, " by ", describe_operand(problem.b), ", M ", problem.m, ", N ",
-              problem.n, ", K ", problem.k, problem.bias ? ", bias" : "",
+  return text("scaled_mm, ", describe_operand(problem.a), " by ", describe_operand(problem.b),
+              ", M ", problem.m, ", N ", problem.n, ", K ", problem.k, problem.bias ? ", bias" : "",
               problem.fast ? ", fast" : "");
 }
 

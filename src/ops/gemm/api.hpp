@@ -9,6 +9,15 @@ namespace truetile::ops {
 inline constexpr PartNames kPartsOfA = {"a.data", "a.scales", "a.global_scale"};
 inline constexpr PartNames kPartsOfB = {"b.data", "b.scales", "b.global_scale"};
 
+// Of two quantised operands.
+void require_partners(const char* a, Format of_a, const char* b, Format of_b);
+
+// A GEMM's result has a last stride of 1, which back ends take for granted.
+void require_whole_rows(Argument result);
+TensorView as_gemm_result(TensorView result);
+
+std::string describe_operand(const Operand& operand);
+
 struct ScaledMm {
   static constexpr const char* kName = "scaled_mm";
   static constexpr auto kList = gpu::list_scaled_mm;
@@ -29,8 +38,7 @@ struct ScaledMm {
     visit(out);
   }
 
-  // As back ends take it.
-  TensorView output() const;
+  TensorView output() const { return as_gemm_result(out.argument().view); }
 
   ScaledMmProblem validate();
   static std::string describe(const ScaledMmProblem& problem);

@@ -1,24 +1,22 @@
 // How a GEMM kernel proves itself on the cases that it names.
+#include "ops/gemm/check.hpp"
+
 #include <cmath>
 
 #include "base/text.hpp"
-#include "ops/gemm/plan.hpp"
 
 namespace truetile::gpu {
 namespace {
 
-// The padding of the scales and of the result's rows stays NaN.
+// The padding of the result's rows stays NaN.
 class GemmCheck {
  public:
   explicit GemmCheck(const GemmCase& each)
       : case_(each), check_(text("M ", each.m, ", N ", each.n, ", K ", each.k)) {
-    if (const auto* const format = std::get_if<Format>(&each.a)) {
-      a_ = add_quantized(each.m, *format, each.steepness);
-    } else {
-      a_.data = add_plain(std::get<DType>(each.a), each.m, each.k, each.steepness);
-    }
-    b_ = add_quantized(each.n, each.b, -each.steepness, each.repacked);
-    if (each.bias) bias_ = add_plain(*each.bias, 1, each.n, 0);
+    CheckOperands operands(check_, each.swizzled);
+    a_ = operands.add(each.a, {1, each.m, each.k}, each.steepness);
+    b_ = operands.add(each.b, {1, each.n, each.k}, -each.steepness, each.repacked);
+    if (each.bias) bias_ = operands.add(*each.bias, {1, 1, each.n}).data;
     out_ = check_.add(each.out, {each.m + 1, round_up<int64_t>(each.n + 1, 8)});
     check_.expect(
         "out", out_,
@@ -34,93 +32,13 @@ class GemmCheck {
   }
 
  private:
-  struct Operand {
-    CheckCase::Tensor data;
-    CheckCase::Tensor scales;
-    CheckCase::Tensor global_scale = {};
-    Format format;
-    bool swizzled = false;
-    bool repacked = false;
-
-    Quantized at(char* base) const {
-      return {data.at(base),
-              scales.at(base),
-              format,
-              swizzled,
-              format == Format::nvfp4 ? global_scale.data<float>(base) : nullptr,
-              repacked};
-    }
-  };
-
-  // Rows differ in size, and so do the later blocks of a row, by `slope` binades each way.
-  std::vector<float> random_rows(int64_t rows, int64_t columns, int slope) {
-    std::uniform_real_distribution<float> uniform(-1, 1);
-    std::vector<float> values(rows * columns);
-    for (int64_t i = 0; i < rows * columns; ++i) {
-      const int64_t block = i % columns / 32;
-      const int exponent =
-          static_cast<int>(i / columns % 3 + (block > 8 ? (block % 3 - 1) * slope : 0));
-      values[i] = std::ldexp(uniform(check_.random), exponent);
-    }
-    return values;
-  }
-
-  CheckCase::Tensor add_plain(DType dtype, int64_t rows, int64_t columns, int slope) {
-    const CheckCase::Tensor tensor = check_.add(dtype, {rows, columns});
-    check_.write(tensor, random_rows(rows, columns, slope));
-    return tensor;
-  }
-
-  void fill(const Operand& operand, int64_t rows, int slope, float size = 1) {
-    std::vector<float> values = random_rows(rows, case_.k, slope);
-    for (float& value : values) value *= size;
-    cpu::quantize(TensorView::contiguous(values.data(), DType::float32, {rows, case_.k}),
-                  operand.at(check_.base()), Rounding::rceil);
-  }
-
-  Operand add_float_scaled(int64_t rows, Format format, int slope) {
-    const std::vector shape = storage_for(std::array{rows, case_.k}, format, false).scales_shape;
-    const Operand operand = {.data = check_.add(DType::uint8, {rows, case_.k}),
-                             .scales = check_.add(DType::float32, {shape[0], shape[1]}),
-                             .format = format};
-    fill(operand, rows, slope);
-    // Scales that all differ show one that is read from the wrong place.
-    std::uniform_real_distribution<float> uniform(0.5, 2);
-    for (float& scale : std::span(operand.scales.data<float>(check_.base()), shape[0] * shape[1]))
-      scale *= uniform(check_.random);
-    return operand;
-  }
-
-  Operand add_quantized(int64_t rows, Format format, int slope, bool repacked = false) {
-    if (has_float_scales(format)) return add_float_scaled(rows, format, slope);
-    const bool swizzled = case_.swizzled || repacked;
-    const int64_t blocks = ceil_div<int64_t>(case_.k, block_size(format));
-    const int64_t scale_rows = round_up<int64_t>(rows, swizzled ? kernels::kSwizzleRows : 1);
-    const kernels::ScaleLayout layout = {
-        round_up<int64_t>(blocks, swizzled ? kernels::kSwizzleBlocks : 1), swizzled};
-    Operand operand = {check_.add(DType::uint8, {rows, case_.k / elements_per_byte(format)}),
-                       check_.add(DType::uint8, {scale_rows, layout.row_bytes}),
-                       check_.add(DType::float32, {1}), format, swizzled};
-    if (!swizzled) ++operand.scales.offset;  // linear scales may start anywhere
-
-    fill(operand, rows, slope, repacked ? 0x1p-3F : 1);  // whose scales must be small
-    // In another order the codes are as good as before. The padding of their scales is zero.
-    operand.repacked = repacked;
-    for (int64_t row = 0; row < scale_rows && !repacked; ++row) {
-      for (int64_t block = row < rows ? blocks : 0; block < layout.row_bytes; ++block)
-        operand.scales.data(check_.base())[layout.offset(row, block)] = '\xff';
-    }
-    return operand;
-  }
-
   ScaledMmProblem problem_at(char* base) const {
     ScaledMmProblem problem = {.m = case_.m,
                                .n = case_.n,
                                .k = case_.k,
-                               .a = a_.data.at(base),
-                               .b = b_.at(base),
+                               .a = a_.matrix_at(base),
+                               .b = std::get<Quantized>(b_.matrix_at(base)),
                                .alpha = 0.3F};
-    if (std::holds_alternative<Format>(case_.a)) problem.a = a_.at(base);
     if (case_.bias) problem.bias = TensorView::contiguous(bias_.data(base), *case_.bias, {case_.n});
     return problem;
   }
@@ -134,13 +52,103 @@ class GemmCheck {
 
   const GemmCase& case_;
   CheckCase check_;
-  Operand a_ = {};
-  Operand b_ = {};
+  CheckOperand a_;
+  CheckOperand b_;
   CheckCase::Tensor bias_;
   CheckCase::Tensor out_;
 };
 
 }  // namespace
+
+Operand CheckOperand::at(char* base) const {
+  if (!format) return data.at(base);
+  const bool has_global_scales = format == Format::nvfp4;
+  return Quantized{data.at(base),
+                   scales.at(base),
+                   *format,
+                   swizzled,
+                   has_global_scales ? global_scales.data<float>(base) : nullptr,
+                   repacked,
+                   has_global_scales ? 1 : 0};
+}
+
+Operand CheckOperand::matrix_at(char* base) const {
+  return std::visit([](const auto& all) -> Operand { return cpu::matrix_at(all, 0); }, at(base));
+}
+
+CheckOperand CheckOperands::add(std::variant<Format, DType> type, Size size, int slope,
+                                bool repacked) {
+  if (const auto* const format = std::get_if<Format>(&type)) {
+    return has_float_scales(*format) ? add_float_scaled(*format, size, slope)
+                                     : add_block_scaled(*format, size, slope, repacked);
+  }
+  const CheckCase::Tensor tensor =
+      check_.add(std::get<DType>(type), {size.matrices, size.rows, size.columns});
+  check_.write(tensor, random_rows(size, slope));
+  return {tensor};
+}
+
+std::vector<float> CheckOperands::random_rows(Size size, int slope) {
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  std::vector<float> values(size.matrices * size.rows * size.columns);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t block = i % size.columns / 32;
+    const int exponent =
+        static_cast<int>(i / size.columns % 3 + (block > 8 ? (block % 3 - 1) * slope : 0));
+    values[i] = std::ldexp(uniform(check_.random), exponent);
+  }
+  return values;
+}
+
+// Later matrices are smaller, which shows a global scale that is read from the wrong place.
+void CheckOperands::fill(const CheckOperand& operand, Size size, int slope, float factor) {
+  for (int64_t matrix = 0; matrix < size.matrices; ++matrix, factor *= 0.8F) {
+    std::vector<float> values = random_rows({1, size.rows, size.columns}, slope);
+    for (float& value : values) value *= factor;
+    cpu::quantize(TensorView::contiguous(values.data(), DType::float32, {size.rows, size.columns}),
+                  cpu::matrix_at(std::get<Quantized>(operand.at(check_.base())), matrix),
+                  Rounding::rceil);
+  }
+}
+
+CheckOperand CheckOperands::add_float_scaled(Format format, Size size, int slope) {
+  const std::vector shape =
+      storage_for(std::array{size.rows, size.columns}, format, false).scales_shape;
+  const CheckOperand operand = {
+      .data = check_.add(DType::uint8, {size.matrices, size.rows, size.columns}),
+      .scales = check_.add(DType::float32, {size.matrices, shape[0], shape[1]}),
+      .format = format};
+  fill(operand, size, slope);
+  // Scales that all differ show one that is read from the wrong place.
+  std::uniform_real_distribution<float> uniform(0.5, 2);
+  for (float& scale :
+       std::span(operand.scales.data<float>(check_.base()), operand.scales.view.size()))
+    scale *= uniform(check_.random);
+  return operand;
+}
+
+CheckOperand CheckOperands::add_block_scaled(Format format, Size size, int slope, bool repacked) {
+  const auto [matrices, rows, columns] = size;
+  const bool swizzled = swizzled_ || repacked;
+  const int64_t blocks = ceil_div<int64_t>(columns, block_size(format));
+  const int64_t scale_rows = round_up<int64_t>(rows, swizzled ? kernels::kSwizzleRows : 1);
+  const kernels::ScaleLayout layout = {
+      round_up<int64_t>(blocks, swizzled ? kernels::kSwizzleBlocks : 1), swizzled};
+  CheckOperand operand = {
+      check_.add(DType::uint8, {matrices, rows, columns / elements_per_byte(format)}),
+      check_.add(DType::uint8, {matrices, scale_rows, layout.row_bytes}),
+      check_.add(DType::float32, {matrices}), format, swizzled};
+  if (!swizzled) ++operand.scales.offset;  // linear scales may start anywhere
+
+  fill(operand, size, slope, repacked ? 0x1p-3F : 1);  // whose scales must be small
+  // In another order the codes are as good as before. The padding of their scales is zero.
+  operand.repacked = repacked;
+  for (int64_t row = 0; row < matrices * scale_rows && !repacked; ++row) {
+    for (int64_t block = row % scale_rows < rows ? blocks : 0; block < layout.row_bytes; ++block)
+      operand.scales.data(check_.base())[layout.offset(row, block)] = '\xff';
+  }
+  return operand;
+}
 
 std::string check_gemm(const Placement& place, std::span<const GemmCase> cases,
                        const GemmBackend& backend) {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "cpu/panels.hpp"
 #include "cpu/parallel.hpp"
@@ -22,49 +23,42 @@ constexpr int kLowestExponent = std::numeric_limits<float>::min_exponent - 1;
 constexpr int kRun = 256;
 static_assert(kRun <= kMaxDim);
 
-// Some columns of a vector or matrix, in the shape that read_row() and write_row() take.
-TensorView columns_of(const TensorView& tensor, Range columns) {
-  const int64_t stride = tensor.strides[tensor.rank - 1];
-  return {static_cast<char*>(tensor.data) + columns.begin * stride * size_of(tensor.dtype),
-          tensor.dtype,
-          tensor.device,
-          4,
-          {1, tensor.rank == 2 ? tensor.shape[0] : 1, 1, columns.size()},
-          {0, tensor.strides[0], 0, stride}};
+void read_run(const Operand& operand, int64_t row, Range run, float* values) {
+  if (const auto* const quantized = std::get_if<Quantized>(&operand))
+    return dequantize_row(*quantized, row, run.begin, run.size(), values);
+  read_row(columns_of(std::get<TensorView>(operand), run), {0, row, 0}, values, 1);
 }
 
-void read_lanes(const TensorView& a, Range rows, Range run, Lanes& lanes) {
-  lanes.read(columns_of(a, run), {0, rows.begin, 0}, rows.size());
-}
-
-void read_lanes(const Quantized& a, Range rows, Range run, Lanes& lanes) {
+void read_lanes(const Product& product, Range rows, Range run, Lanes& lanes) {
   lanes.clear(run.size());
   std::array<float, kRun> values;
   for (int lane = 0; lane < rows.size(); ++lane) {
-    dequantize_row(a, rows.begin + lane, run.begin, run.size(), values.data());
+    const int row = rows.begin + lane;
+    read_run(product.a, product.sources != nullptr ? product.sources[row] : row, run,
+             values.data());
     for (int k = 0; k < run.size(); ++k) lanes[k * kPanelWidth + lane] = values[k];
   }
 }
 
 // In double, since the product of two global scales can leave float's range.
-double output_factor(const ScaledMmProblem& problem) {
-  const Quantized* a = problem.quantized_a();
-  double factor = problem.alpha;
-  for (const float* further : std::initializer_list<const float*>{
-           problem.device_alpha, a != nullptr ? a->global_scale : nullptr,
-           problem.b.global_scale}) {
-    if (further != nullptr) factor *= *further;
+double output_factor(const Product& product) {
+  double factor = product.alpha;
+  for (const Operand* operand : {&product.a, &product.b}) {
+    const auto* const quantized = std::get_if<Quantized>(operand);
+    if (quantized != nullptr && quantized->global_scale != nullptr)
+      factor *= *quantized->global_scale;
   }
   return factor;
 }
 
 class Worker {
  public:
-  Worker(const ScaledMmProblem& problem, const TensorView& out) : problem_(problem), out_(out) {
-    ones_.fill(1);
-  }
+  Worker() { ones_.fill(1); }
 
-  void compute(Range rows, Range columns) {
+  void compute(const Product& product, Range rows, Range columns) {
+    product_ = &product;
+    factor_ = output_factor(product);
+    shrink_ = std::ldexp(1.F, std::clamp(std::ilogb(factor_), kLowestExponent, 0));
     add_up(sums_, rows, columns, 1);
     // A sum can overflow although a small factor would bring it back into range. Shrinking the
     // weights for every sum would make others underflow.
@@ -83,7 +77,7 @@ class Worker {
   void add_up(TileSums& sums, Range rows, Range columns, float weight_factor) {
     const int panels = ceil_div(rows.size(), kPanelWidth);
     for (int panel = 0; panel < panels; ++panel) sums[panel].fill(0);
-    const Range depth = {0, static_cast<int>(problem_.k)};
+    const Range depth = {0, static_cast<int>(product_->k)};
     for (int first = 0; first < depth.end; first += kRun) {
       const Range run = part_of(depth, first, kRun);
       read_weights(columns, run, weight_factor);
@@ -99,7 +93,7 @@ class Worker {
   void read_weights(Range columns, Range run, float factor) {
     for (int column = 0; column < columns.size(); ++column) {
       const std::span weights(&weights_[column * kRun], run.size());
-      dequantize_row(problem_.b, columns.begin + column, run.begin, run.size(), weights.data());
+      read_run(product_->b, columns.begin + column, run, weights.data());
       if (factor == 1) continue;
       for (float& weight : weights) weight *= factor;
     }
@@ -107,7 +101,7 @@ class Worker {
 
   // Stale weights past the last column only reach sums that are never written.
   void accumulate(Sums& sums, Range rows, int columns, Range run) {
-    std::visit([&](const auto& a) { read_lanes(a, rows, run, lanes_); }, problem_.a);
+    read_lanes(*product_, rows, run, lanes_);
     kernels_.gemm(sums.data(), round_up(columns, kGemmRows), rows.size(),
                   {weights_.data(), kRun, 1}, lanes_.data(), run.size(), ones_.data());
   }
@@ -130,8 +124,9 @@ class Worker {
 
   void write(Range rows, Range columns) const {
     std::array<float, kTileColumns> bias = {};
-    if (problem_.bias) read_row(columns_of(*problem_.bias, columns), {}, bias.data(), 1);
-    const TensorView out = columns_of(out_, columns);
+    if (const auto& given = product_->bias)
+      read_row(columns_of(*given, columns), {}, bias.data(), 1);
+    const TensorView out = columns_of(product_->out, columns);
     std::array<float, kTileColumns> results;
     for (int row = 0; row < rows.size(); ++row) {
       for (int column = 0; column < columns.size(); ++column)
@@ -147,29 +142,62 @@ class Worker {
   Panel<1> ones_;
   std::array<float, static_cast<std::size_t>(kTileColumns) * kRun> weights_ = {};
   const BlockKernels& kernels_ = available_kernels().front();
-  const ScaledMmProblem& problem_;
-  const TensorView& out_;
-  double factor_ = output_factor(problem_);
-  float shrink_ = std::ldexp(1.F, std::clamp(std::ilogb(factor_), kLowestExponent, 0));
+  const Product* product_ = nullptr;
+  double factor_ = 1;
+  float shrink_ = 1;
 };
+
+int64_t column_tiles(const Product& product) {
+  return ceil_div<int64_t>(product.out.shape[1], kTileColumns);
+}
 
 }  // namespace
 
-void scaled_mm(const ScaledMmProblem& problem, const TensorView& out) {
-  const Range rows = {0, static_cast<int>(problem.m)};
-  const Range columns = {0, static_cast<int>(problem.n)};
-  const int64_t column_tiles = ceil_div(columns.end, kTileColumns);
-  const int64_t tiles = ceil_div(rows.end, kTileRows) * column_tiles;
-  if (tiles == 0) return;
-  // Few rows cost about as much as a full panel of them.
-  const double flops = 2. * std::max(rows.end, kPanelWidth) * columns.end * problem.k;
-  run_workers(tiles, flops, [&](TaskQueue& queue) {
-    const auto worker = std::make_unique<Worker>(problem, out);
-    while (const auto tile = queue.next()) {
-      worker->compute(part_of(rows, *tile / column_tiles * kTileRows, kTileRows),
-                      part_of(columns, *tile % column_tiles * kTileColumns, kTileColumns));
+TensorView columns_of(const TensorView& tensor, Range columns) {
+  const int64_t stride = tensor.strides[tensor.rank - 1];
+  return {static_cast<char*>(tensor.data) + columns.begin * stride * size_of(tensor.dtype),
+          tensor.dtype,
+          tensor.device,
+          4,
+          {1, tensor.rank == 2 ? tensor.shape[0] : 1, 1, columns.size()},
+          {0, tensor.strides[0], 0, stride}};
+}
+
+void multiply(std::span<const Product> products) {
+  std::vector<int64_t> starts = {0};  // of each product's tiles
+  double flops = 0;
+  for (const Product& product : products) {
+    const int rows = product.rows.size();
+    starts.push_back(starts.back() + ceil_div(rows, kTileRows) * column_tiles(product));
+    // Few rows cost about as much as a full panel of them.
+    flops += 2. * std::max(rows, kPanelWidth) * product.out.shape[1] * product.k;
+  }
+  if (starts.back() == 0) return;
+  run_workers(starts.back(), flops, [&](TaskQueue& queue) {
+    const auto worker = std::make_unique<Worker>();
+    while (const auto task = queue.next()) {
+      const auto index = std::ranges::upper_bound(starts, *task) - starts.begin() - 1;
+      const Product& product = products[index];
+      const int64_t row_tile = (*task - starts[index]) / column_tiles(product);
+      const int64_t column_tile = (*task - starts[index]) % column_tiles(product);
+      worker->compute(product,
+                      part_of(product.rows, product.rows.begin + row_tile * kTileRows, kTileRows),
+                      part_of({0, static_cast<int>(product.out.shape[1])},
+                              column_tile * kTileColumns, kTileColumns));
     }
   });
+}
+
+void scaled_mm(const ScaledMmProblem& problem, const TensorView& out) {
+  if (out.size() == 0) return;
+  const double further = problem.device_alpha != nullptr ? *problem.device_alpha : 1;
+  multiply(std::array{Product{.a = problem.a,
+                              .b = problem.b,
+                              .k = problem.k,
+                              .alpha = problem.alpha * further,
+                              .bias = problem.bias,
+                              .out = out,
+                              .rows = {0, static_cast<int>(problem.m)}}});
 }
 
 }  // namespace truetile::cpu

@@ -6,12 +6,9 @@
 #include "dispatch/elements.hpp"
 
 namespace truetile::gpu {
-namespace {
 
 const AuxiliaryKernel kWiden({"widen", "gemm/widen.cuh", "Widen", "WidenParams",
                               kernels::kWidenThreads});
-
-}  // namespace
 
 kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out) {
   const Quantized* const a = problem.quantized_a();
@@ -58,7 +55,8 @@ void GemmCall::widen(kernels::Order order) {
                                        .rows = static_cast<int>(problem.m),
                                        .columns = static_cast<int>(problem.k),
                                        .order = order,
-                                       .folding = folding};
+                                       .folding = folding,
+                                       .sources = sources};
   const int64_t spans = problem.m * ceil_div<int64_t>(problem.k, kernels::kWidenSpan);
   const int64_t ctas = std::clamp<int64_t>(ceil_div(spans, kWarps), 1, kCtasPerSm * launches.sms());
   launches.launch(kWiden, {ctas}, params, "turns the activations into bfloat16");

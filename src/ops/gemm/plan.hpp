@@ -1,6 +1,7 @@
 // The block-scaled GEMM on a GPU: what a family's kernels implement, and what they share.
 #pragma once
 
+#include "dispatch/elements.hpp"
 #include "dispatch/self_check.hpp"
 #include "gemm/params.hpp"
 #include "ops/gemm/problem.hpp"
@@ -29,6 +30,21 @@ inline constexpr std::array kKernelFormats = {Format::mxfp8, Format::mxfp8_e5m2,
 inline std::string_view kernel_format_name(Format format) {
   return has_float_scales(format) ? "fp8" : name_of(format);
 }
+
+inline std::string plain_format_name(kernels::Element element, kernels::Transposed transposed) {
+  constexpr std::array kSuffixes = {"", "_transposed", "_weight_gradient"};
+  return std::string(short_name(element)) + kSuffixes[static_cast<std::size_t>(transposed)];
+}
+
+// A matrix as TMA maps take it.
+inline TensorView with_four_axes(const void* data, DType dtype, int64_t rows, int64_t columns,
+                                 int64_t row_stride) {
+  TensorView view = TensorView::contiguous(const_cast<void*>(data), dtype, {1, rows, 1, columns});
+  view.strides[1] = row_stride;
+  return view;
+}
+
+extern const AuxiliaryKernel kWiden;
 
 kernels::GemmResult result_of(const ScaledMmProblem& problem, const TensorView& out);
 
@@ -60,6 +76,7 @@ struct GemmCall {
   kernels::Element a_element = kernels::Element::bfloat16;
   void* operands = nullptr;  // in scratch
   kernels::FoldReports folding = {};
+  const int* sources = nullptr;  // of the rows to widen, if they are gathered
 };
 
 // A self-check case.

@@ -1,9 +1,10 @@
 // The portable GEMM kernel: its tiles, which of them suits a problem, and its launch.
+#include "ops/gemm/sm80.hpp"
+
 #include <algorithm>
 
 #include "dispatch/config_source.hpp"
 #include "dispatch/copies.hpp"
-#include "ops/gemm/plan.hpp"
 
 namespace truetile::gpu::sm80 {
 namespace {
@@ -44,34 +45,14 @@ class PortableGemm final : public GemmKernel {
   explicit PortableGemm(const GemmConfig& config)
       : GemmKernel({dispatch::kPortable}), config(config) {}
 
-  KernelSpec spec() const override {
-    return {.name = text("sm80_gemm_", kernel_format_name(config.format), "_m", config.tokens),
-            .header = "gemm/sm80_gemm.cuh",
-            .type = text("sm80::Gemm<sm80::GemmConfig", source_of(config), ">"),
-            .params = "sm80::GemmParams",
-            .threads = config.threads(),
-            .shared_bytes = config.shared_bytes()};
-  }
+  KernelSpec spec() const override { return gemm_spec(config); }
 
   void launch(GemmCall& call) const override {
     const GemmTiling tiling(call.problem, config);
-    if (call.b.repacked)
-      call.b =
-          as_matrix(in_plain_order(call.problem.b, call.launches), kRowAlignment, call.launches);
-    call.widen(is_fp4(config.format) ? kernels::Order::by_interleaved_runs
-                                     : kernels::Order::by_runs);
-    const kernels::sm80::GemmParams params = {
-        .weights = call.b,
-        .source = call.a,
-        .activations = static_cast<kernels::u8*>(call.operands),
-        .two_terms = call.problem.terms() == 2,
-        .columns = static_cast<int>(call.problem.k),
-        .scale_blocks = call.scale_blocks(),
-        .steps = tiling.steps,
-        .part_steps = call.part_steps,
-        .token_tiles = tiling.token_tiles,
-        .feature_tiles = tiling.feature_tiles,
-        .result = result_of(call.problem, call.out)};
+    kernels::sm80::GemmParams params = prepare_gemm(config, call);
+    params.token_tiles = tiling.token_tiles;
+    params.feature_tiles = tiling.feature_tiles;
+    params.result = result_of(call.problem, call.out);
     call.launches.launch(*this, {tiling.ctas()}, params);
   }
 
@@ -92,6 +73,30 @@ class PortableGemm final : public GemmKernel {
 };
 
 }  // namespace
+
+KernelSpec gemm_spec(const GemmConfig& config) {
+  return {.name = text("sm80_gemm_", kernel_format_name(config.format), "_m", config.tokens,
+                       config.grouped ? "_grouped" : ""),
+          .header = "gemm/sm80_gemm.cuh",
+          .type = text("sm80::Gemm<sm80::GemmConfig", source_of(config), ">"),
+          .params = "sm80::GemmParams",
+          .threads = config.threads(),
+          .shared_bytes = config.shared_bytes()};
+}
+
+kernels::sm80::GemmParams prepare_gemm(const GemmConfig& config, GemmCall& call) {
+  if (call.b.repacked)
+    call.b = as_matrix(in_plain_order(call.problem.b, call.launches), kRowAlignment, call.launches);
+  call.widen(is_fp4(config.format) ? kernels::Order::by_interleaved_runs : kernels::Order::by_runs);
+  return {.weights = call.b,
+          .source = call.a,
+          .activations = static_cast<kernels::u8*>(call.operands),
+          .two_terms = call.problem.terms() == 2,
+          .columns = static_cast<int>(call.problem.k),
+          .scale_blocks = call.scale_blocks(),
+          .steps = GemmTiling(call.problem, config).steps,
+          .part_steps = call.part_steps};
+}
 
 void rank_gemm(Ranking<GemmKernel>& ranking, const ScaledMmProblem& problem) {
   const auto time_of = [&](const GemmTile& tile) {

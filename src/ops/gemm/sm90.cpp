@@ -1,8 +1,9 @@
 // Hopper's GEMM kernels: their ranking and their launches.
+#include "ops/gemm/sm90.hpp"
+
 #include <algorithm>
 
 #include "dispatch/config_source.hpp"
-#include "ops/gemm/sm90_cases.hpp"
 
 namespace truetile::gpu::sm90 {
 namespace {
@@ -13,27 +14,14 @@ using kernels::sm90::GemmParams;
 const AuxiliaryKernel kFold({"fold", "gemm/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads,
                              nullptr, dispatch::kSm90});
 
-// A matrix as TMA maps take it.
-TensorView with_four_axes(const void* data, DType dtype, int64_t rows, int64_t columns,
-                          int64_t row_stride) {
-  TensorView view = TensorView::contiguous(const_cast<void*>(data), dtype, {1, rows, 1, columns});
-  view.strides[1] = row_stride;
-  return view;
-}
-
-TensorView codes_of(const GemmCall& call, const BlockMatrix& matrix, int64_t rows) {
-  return with_four_axes(matrix.data, DType::uint8, rows,
-                        call.problem.k / elements_per_byte(matrix.format), matrix.row_bytes);
-}
-
-int scale_steps_of(const GemmCall& call) {
-  constexpr int kMost = kernels::sm90::kMostScaleSteps;
-  const kernels::FloatScaleLayout& layout = call.a.float_layout;
-  const bool in_vectors =
-      layout.block_stride == 1 && layout.row_stride % kMost == 0 &&
-      call.scale_blocks() % kMost == 0 &&
-      reinterpret_cast<std::uintptr_t>(call.a.scales) % (kMost * sizeof(float)) == 0;
-  return in_vectors ? kMost : 1;
+std::string variant_name(const GemmConfig& config) {
+  if (config.kernel == Gemm::by_block) return text("_by_block_n", config.columns);
+  if (config.kernel == Gemm::by_column) return text("_by_column_m", config.columns);
+  if (config.kernel == Gemm::folded) return text("_m", config.columns);
+  if (config.kernel == Gemm::plain)
+    return text("_", plain_format_name(config.element, config.transposed), "_m", config.columns);
+  return text("_", kernel_format_name(config.format), config.repacked ? "_repacked" : "", "_m",
+              config.columns, config.warpgroups == 2 ? "" : text("_n", config.rows()));
 }
 
 class HopperGemm final : public GemmKernel {
@@ -41,22 +29,7 @@ class HopperGemm final : public GemmKernel {
   explicit HopperGemm(const GemmConfig& config)
       : GemmKernel({dispatch::kSm90, config.cluster_size == 2}), config(config) {}
 
-  // The size of a cluster is given at launch, since it may be the number of splits of K.
-  KernelSpec spec() const override {
-    using Names = std::array<const char*, 3>;
-    constexpr std::array kNamesOfGemm = {Names{"skinny", "SkinnyGemm", "SkinnyParams"},
-                                         Names{"wide", "WideGemm", "GemmParams"},
-                                         Names{"fp8", "Fp8Gemm", "GemmParams"}};
-    const auto [name, type, params] =
-        kNamesOfGemm[static_cast<std::size_t>(std::min(config.kernel, Gemm::folded))];
-    return {
-        .name = text("sm90_gemm_", name, variant_name(), config.cluster_size == 2 ? "_2cta" : ""),
-        .header = text("gemm/sm90_", name, ".cuh"),
-        .type = text("sm90::", type, "<sm90::GemmConfig", source_of(config), ">"),
-        .params = text("sm90::", params),
-        .threads = config.threads(),
-        .shared_bytes = config.shared_bytes()};
-  }
+  KernelSpec spec() const override { return gemm_spec(config); }
 
   void launch(GemmCall& call) const override {
     const int sms = call.launches.sms();
@@ -73,14 +46,6 @@ class HopperGemm final : public GemmKernel {
   const GemmConfig config;
 
  private:
-  std::string variant_name() const {
-    if (config.kernel == Gemm::by_block) return text("_by_block_n", config.columns);
-    if (config.kernel == Gemm::by_column) return text("_by_column_m", config.columns);
-    if (config.kernel == Gemm::folded) return text("_m", config.columns);
-    return text("_", kernel_format_name(config.format), config.repacked ? "_repacked" : "", "_m",
-                config.columns, config.warpgroups == 2 ? "" : text("_n", config.rows()));
-  }
-
   // The widened activations take the place of the folded operands: widening waits for the GEMM.
   GemmParams fold(GemmCall& call, const GemmGrid& grid) const {
     const auto [m, n, k] = std::tie(call.problem.m, call.problem.n, call.problem.k);
@@ -120,14 +85,7 @@ class HopperGemm final : public GemmKernel {
     GemmParams params = {
         .weights = call.b, .scale_blocks = call.scale_blocks(), .part_steps = call.part_steps};
     if (problem.k == 0) return params;
-    TensorView activations = with_four_axes(call.a.data, DType::bfloat16, problem.m, problem.k,
-                                            call.a.row_bytes / size_of(DType::bfloat16));
-    if (needs_widening(problem)) {
-      call.widen(kernels::Order::natural);
-      activations = with_four_axes(call.operands, DType::bfloat16, call.widened_rows(),
-                                   call.padded_k(), call.padded_k());
-    }
-    map_operands(call, codes_of(call, call.b, problem.n), activations, params);
+    map_operands(call, codes_of(call, call.b, problem.n), in_bfloat16(call), params);
     return params;
   }
 
@@ -142,23 +100,12 @@ class HopperGemm final : public GemmKernel {
 
   void map_operands(const GemmCall& call, const TensorView& weights, const TensorView& activations,
                     GemmParams& params) const {
-    // A tile that is loaded in two `pieces` has no smaller box.
-    const auto maps_of = [&](const TensorView& matrix, int tile, int pieces, int bytes) {
-      const auto map_of = [&](int box) {
-        return call.launches.tensor_map(matrix, false, box, bytes / size_of(matrix.dtype));
-      };
-      const int size = static_cast<int>(matrix.shape[1]);
-      const int last = pieces == 1 ? size % tile : 0;
-      kernels::sm90::OperandMaps maps = {.last_start = size - last, .last_size = last};
-      if (last < size) maps.whole = map_of(tile / pieces);
-      if (last > 0) maps.last = map_of(last);
-      return maps;
-    };
     const bool by_block = config.kernel == Gemm::by_block;
-    params.rows = maps_of(by_block ? activations : weights, config.rows(), 1,
-                          kernels::step_bytes(config.format));
-    params.columns = maps_of(by_block ? weights : activations, config.columns,
-                             std::max(config.cluster_size, call.problem.terms()), 128);
+    params.rows = operand_maps(by_block ? activations : weights, config.rows(), 1,
+                               kernels::step_bytes(config.format), call.launches);
+    params.columns =
+        operand_maps(by_block ? weights : activations, config.columns,
+                     std::max(config.cluster_size, call.problem.terms()), 128, call.launches);
   }
 
   void multiply(GemmCall& call, const GemmGrid& grid, GemmParams params) const {
@@ -233,6 +180,61 @@ void list_with_pair(KernelList& list, const GemmConfig& single) {
 }
 
 }  // namespace
+
+// The size of a cluster is given at launch, since it may be the number of splits of K.
+KernelSpec gemm_spec(const GemmConfig& config) {
+  using Names = std::array<const char*, 3>;
+  constexpr std::array kNamesOfGemm = {
+      Names{"skinny", "SkinnyGemm", "SkinnyParams"}, Names{"wide", "WideGemm", "GemmParams"},
+      Names{"plain", "PlainGemm", "GemmParams"}, Names{"fp8", "Fp8Gemm", "GemmParams"}};
+  const auto [name, type, params] =
+      kNamesOfGemm[static_cast<std::size_t>(std::min(config.kernel, Gemm::folded))];
+  return {.name = text("sm90_gemm_", name, variant_name(config), config.grouped ? "_grouped" : "",
+                       config.cluster_size == 2 ? "_2cta" : ""),
+          .header = text("gemm/sm90_", name, ".cuh"),
+          .type = text("sm90::", type, "<sm90::GemmConfig", source_of(config), ">"),
+          .params = text("sm90::", params),
+          .threads = config.threads(),
+          .shared_bytes = config.shared_bytes()};
+}
+
+TensorView codes_of(const GemmCall& call, const BlockMatrix& matrix, int64_t rows) {
+  return with_four_axes(matrix.data, DType::uint8, rows,
+                        call.problem.k / elements_per_byte(matrix.format), matrix.row_bytes);
+}
+
+int scale_steps_of(const GemmCall& call) {
+  constexpr int kMost = kernels::sm90::kMostScaleSteps;
+  const kernels::FloatScaleLayout& layout = call.a.float_layout;
+  const bool in_vectors =
+      layout.block_stride == 1 && layout.row_stride % kMost == 0 &&
+      call.scale_blocks() % kMost == 0 &&
+      reinterpret_cast<std::uintptr_t>(call.a.scales) % (kMost * sizeof(float)) == 0;
+  return in_vectors ? kMost : 1;
+}
+
+TensorView in_bfloat16(GemmCall& call) {
+  if (!needs_widening(call.problem)) {
+    return with_four_axes(call.a.data, DType::bfloat16, call.problem.m, call.problem.k,
+                          call.a.row_bytes / size_of(DType::bfloat16));
+  }
+  call.widen(kernels::Order::natural);
+  return with_four_axes(call.operands, DType::bfloat16, call.widened_rows(), call.padded_k(),
+                        call.padded_k());
+}
+
+kernels::sm90::OperandMaps operand_maps(const TensorView& matrix, int tile, int pieces, int bytes,
+                                        const Launches& launches) {
+  const auto map_of = [&](int box) {
+    return launches.tensor_map(matrix, false, box, bytes / size_of(matrix.dtype));
+  };
+  const int size = static_cast<int>(matrix.shape[1]);
+  const int last = pieces == 1 ? size % tile : 0;
+  kernels::sm90::OperandMaps maps = {.last_start = size - last, .last_size = last};
+  if (last < size) maps.whole = map_of(tile / pieces);
+  if (last > 0) maps.last = map_of(last);
+  return maps;
+}
 
 void rank_gemm(Ranking<GemmKernel>& ranking, const ScaledMmProblem& problem) {
   const Quantized& b = problem.b;

@@ -108,13 +108,15 @@ inline bool gains_by_runs(Format weights, bool repacked, int tokens) {
 }
 
 // Activations that get stages of their own take about half of the shared memory.
-inline GemmConfig wide_gemm(Format weights, bool repacked, int tokens, int warpgroups = 2) {
+inline GemmConfig wide_gemm(Format weights, bool repacked, int tokens, int warpgroups = 2,
+                            bool grouped = false) {
   GemmConfig config = with_most_stages({.format = kernel_format(weights),
                                         .repacked = repacked,
                                         .columns = tokens,
-                                        .warpgroups = warpgroups});
+                                        .warpgroups = warpgroups,
+                                        .grouped = grouped});
   if (warpgroups == 2 ? config.row_stages >= 4 : tokens <= 128) {
-    config.by_runs = warpgroups == 3 || gains_by_runs(weights, repacked, tokens);
+    config.by_runs = !grouped && (warpgroups == 3 || gains_by_runs(weights, repacked, tokens));
     return config;
   }
   config.column_stages = std::max((is_fp4(weights) ? 1024 : 896) / tokens, 4);

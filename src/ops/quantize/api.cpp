@@ -170,12 +170,21 @@ ValidBlockScaled validate(const BlockScaled& tensor, PartNames names) {
   Shape values = validate_shape(data.name, shape_of(bytes));
   values.from_end(0) *= elements_per_byte(format);
   const Shape expected = scales_shape(data.name, values, tensor.format, tensor.swizzled);
+  const bool for_each_matrix = tensor.global_scale && values.rank == 3 &&
+                               global_scale.view.rank == 1 && global_scale.view.shape[0] != 1;
+  if (for_each_matrix) {
+    require_tensor(global_scale, 1, "(E,)");
+    require_layout(global_scale, {{values.sizes[0]}, "one element, or (E,)", DType::float32}, data);
+  } else if (tensor.global_scale) {
+    validate_scalar(global_scale, data);
+  }
   return {{.data = as_bytes(bytes),
            .scales = as_bytes(validate_scales(scales, expected, values, tensor)),
            .format = format,
            .swizzled = tensor.swizzled,
-           .global_scale = tensor.global_scale ? validate_scalar(global_scale, data) : nullptr,
-           .repacked = repacked},
+           .global_scale = static_cast<float*>(global_scale.view.data),
+           .repacked = repacked,
+           .global_scale_stride = for_each_matrix ? global_scale.view.strides[0] : 0},
           values};
 }
 
@@ -211,6 +220,7 @@ TensorView Quantize::validate() {
       fail("out.global_scale is ", nvfp4 ? "absent" : "given", "; quantising to ", name_of(format),
            nvfp4 ? " writes one" : " writes none");
     }
+    if (nvfp4) require_one_element(global_scale.argument());
     for (const Result* part : {&data, &scales}) {
       require_contiguous(part->argument());
       require_same_device(part->argument(), input);
@@ -339,11 +349,11 @@ std::string_view name_of(Format format) { return traits_of(format).name; }
 DType data_dtype_of(Format format) { return traits_of(format).data; }
 DType scales_dtype_of(Format format) { return traits_of(format).scales; }
 
-Format parse_format(std::string_view name) {
+Format parse_format(std::string_view name, const char* argument) {
   for (std::size_t index = 0; index < kFormats.size(); ++index) {
     if (kFormats[index].name == name) return static_cast<Format>(index);
   }
-  fail("format is '", name, "'", kAccepted);
+  fail(argument, " is '", name, "'", kAccepted);
 }
 
 Rounding parse_rounding(std::string_view name) {

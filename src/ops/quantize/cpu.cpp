@@ -22,29 +22,6 @@ constexpr double kQuantizeFlopsPerElement = 64;
 constexpr int64_t kPieceColumns = 4096;
 constexpr int kLargestBlock = block_size(Format::fp8_1x128);
 
-// One of the matrices that the last two axes hold.
-TensorView matrix_at(const TensorView& tensor, int64_t index) {
-  const int rows = tensor.rank - 2;
-  int64_t offset = 0;
-  for (int axis = rows - 1; axis >= 0; index /= tensor.shape[axis--]) {
-    offset += index % tensor.shape[axis] * tensor.strides[axis];
-  }
-  return {.data = static_cast<char*>(tensor.data) + offset * size_of(tensor.dtype),
-          .dtype = tensor.dtype,
-          .rank = 2,
-          .shape = {tensor.shape[rows], tensor.shape[rows + 1]},
-          .strides = {tensor.strides[rows], tensor.strides[rows + 1]}};
-}
-
-Quantized matrix_at(const Quantized& tensor, int64_t index) {
-  return {matrix_at(tensor.data, index),
-          matrix_at(tensor.scales, index),
-          tensor.format,
-          tensor.swizzled,
-          tensor.global_scale,
-          tensor.repacked};
-}
-
 uint8_t& byte_at(const TensorView& matrix, int64_t row, int64_t column) {
   return static_cast<uint8_t*>(matrix.data)[row * matrix.strides[0] + column * matrix.strides[1]];
 }
@@ -231,6 +208,28 @@ void quantize_with_float_scales(const TensorView& x, const Quantized& out) {
 
 }  // namespace
 
+TensorView matrix_at(const TensorView& tensor, int64_t index) {
+  const int rows = tensor.rank - 2;
+  int64_t offset = 0;
+  for (int axis = rows - 1; axis >= 0; index /= tensor.shape[axis--]) {
+    offset += index % tensor.shape[axis] * tensor.strides[axis];
+  }
+  return {.data = static_cast<char*>(tensor.data) + offset * size_of(tensor.dtype),
+          .dtype = tensor.dtype,
+          .rank = 2,
+          .shape = {tensor.shape[rows], tensor.shape[rows + 1]},
+          .strides = {tensor.strides[rows], tensor.strides[rows + 1]}};
+}
+
+Quantized matrix_at(const Quantized& tensor, int64_t index) {
+  return {matrix_at(tensor.data, index),
+          matrix_at(tensor.scales, index),
+          tensor.format,
+          tensor.swizzled,
+          tensor.global_scale + index * tensor.global_scale_stride,
+          tensor.repacked};
+}
+
 void quantize(const TensorView& x, const Quantized& out, ScaleChoice choice) {
   const Format format = out.format;
   if (has_float_scales(format)) return quantize_with_float_scales(x, out);
@@ -254,10 +253,10 @@ void quantize(const TensorView& x, const Quantized& out, ScaleChoice choice) {
 }
 
 void dequantize(const Quantized& tensor, const TensorView& out) {
-  const float global_scale = tensor.global_scale != nullptr ? *tensor.global_scale : 1;
   for_each_piece(tensor, [&](const Piece& piece) {
-    decode_row(matrix_at(tensor, piece.matrix), piece.row, piece.first_column, global_scale,
-               piece.values);
+    const Quantized matrix = matrix_at(tensor, piece.matrix);
+    decode_row(matrix, piece.row, piece.first_column,
+               matrix.global_scale != nullptr ? *matrix.global_scale : 1, piece.values);
     piece.write(out);
   });
 }

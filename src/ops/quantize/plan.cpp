@@ -191,13 +191,15 @@ void dequantize(const Quantized& tensor, const TensorView& out, Launches& launch
       as_matrix(tensor, tensor.repacked ? kRepackedBytes : 1, launches);
   const bool whole_chunks = tensor.columns() % kChunkColumns == 0;
   const int chunk_bytes = kChunkColumns / elements_per_byte(tensor.format);
-  const bool joined = !tensor.swizzled && tensor.format != Format::fp8_128x128;
+  const bool joined =
+      !tensor.swizzled && tensor.format != Format::fp8_128x128 && tensor.global_scale_stride == 0;
   const kernels::DequantizeParams params = {
       .grid = grid_of(tensor, ceil_div<int64_t>(tensor.columns(), kChunkColumns), joined),
       .source = source,
       .source_aligned =
           whole_chunks && has_aligned_rows(source.data, source.row_bytes, chunk_bytes),
       .global_scale = tensor.global_scale,
+      .global_scale_stride = tensor.global_scale_stride,
       .columns = tensor.columns(),
       .out = static_cast<char*>(out.data),
       .out_format = {element_of(out.dtype), whole_chunks && has_aligned_rows(out.data, 0, 16)}};

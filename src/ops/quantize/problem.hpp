@@ -16,8 +16,9 @@ struct Quantized {
   TensorView scales;  // (..., rows, blocks), padded if swizzled
   Format format = Format::mxfp8;
   bool swizzled = false;
-  float* global_scale = nullptr;  // on the tensors' device; 1 if null
-  bool repacked = false;          // see core/format.hpp
+  float* global_scale = nullptr;    // on the tensors' device; 1 if null
+  bool repacked = false;            // see core/format.hpp
+  int64_t global_scale_stride = 0;  // if each matrix has its own
 
   int64_t rows() const { return data.shape[data.rank - 2]; }
   int64_t columns() const { return data.shape[data.rank - 1] * elements_per_byte(format); }
@@ -39,6 +40,10 @@ namespace truetile::cpu {
 
 // Values have the rank of the quantised tensor. Outputs are contiguous, and inputs have any
 // strides. Tensors may be empty.
+
+// One of the matrices that the last two axes hold.
+TensorView matrix_at(const TensorView& tensor, int64_t index);
+Quantized matrix_at(const Quantized& tensor, int64_t index);
 
 // For NVFP4, writes the global scale too.
 void quantize(const TensorView& x, const Quantized& out, ScaleChoice choice);
