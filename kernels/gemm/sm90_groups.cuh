@@ -290,15 +290,20 @@ TT_DEVICE const auto& first_rows(const SmemTile<kElement, kAllRows, kColumns>& t
   return reinterpret_cast<const SmemTile<kElement, kRows, kColumns>&>(tile);
 }
 
-// Calls `work` with the first of the sums: as many granules as hold the tile's tokens.
+// Calls `work` with sums of as many granules as hold the tile's tokens, and adds those to `sums`,
+// which are zero. Were they the same registers, ptxas would serialise the wgmmas.
 template <GemmConfig kConfig, int kWidth = kConfig.granule(), int kColumns>
 TT_DEVICE void with_used_columns(const GemmParams& params, const auto& tile,
                                  Accumulator<kColumns>& sums, auto work) {
-  if constexpr (!kConfig.grouped || kConfig.transposed == Transposed::both || kWidth == kColumns) {
+  if constexpr (!kConfig.grouped || kConfig.transposed == Transposed::both) {
     work(sums);
-  } else if ((tile.end - tile.column) << (params.tiling.tile_columns < kColumns) <= kWidth) {
-    work(reinterpret_cast<Accumulator<kWidth>&>(sums));
-  } else {
+  } else if (kWidth == kColumns ||
+             (tile.end - tile.column) << (params.tiling.tile_columns < kColumns) <= kWidth) {
+    Accumulator<kWidth> used = {};
+    work(used);
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums.values[i] += used.values[i];
+  } else if constexpr (kWidth < kColumns) {
     with_used_columns<kConfig, kWidth + kConfig.granule()>(params, tile, sums, work);
   }
 }

@@ -151,8 +151,8 @@ class PlainGemm {
       const GemmResult result = scheduler.result(tile);
       const Epilogue epilogue(params, result, tile, warp);
       Accumulator<kColumns> sums = {};
-      sum_in_parts(sums, steps_of(params, tile), params.part_steps, [&](int first, int end) {
-        with_used_columns<kConfig>(params, tile, sums, [&](auto& used) {
+      with_used_columns<kConfig>(params, tile, sums, [&](auto& used) TT_INLINE {
+        sum_in_parts(used, steps_of(params, tile), params.part_steps, [&](int first, int end) {
           multiply(params, shared, end - first, warp / 4, state, used);
         });
       });

@@ -63,7 +63,7 @@ class WideGemm {
       }
     };
     run_roles<kConfig>(
-        set_up, produce, [&](int warp) { consume(params, shared, scheduler, warp); },
+        set_up, produce, [&](int warp) TT_INLINE { consume(params, shared, scheduler, warp); },
         [&] { scheduler.prefetch_weights(); });
   }
 
@@ -266,6 +266,8 @@ class WideGemm {
     }
     finish_turn(1, true);
     for (auto& operand : operands[0]) ptx::pin(operand.slices);
+    // Or the operands of every width would hold their registers from the kernel's start.
+    if (kConfig.grouped && params.tiling.steps < 0) ptx::pretend_to_use(operands);
     State::release(*used, steps > 0);
     if (!kJoint) TokenState::release(*used_tokens, steps > 0);
   }
@@ -315,7 +317,7 @@ class WideGemm {
     State state(shared.pipeline);
     TokenState tokens(shared.token_pipeline);
     float gain = kConfig.grouped ? 0 : GivenFactors(params.result).gain<kFormat>();
-    scheduler.serve([&](Tile tile) {
+    scheduler.serve([&](Tile tile) TT_INLINE {
       const GemmResult& result = scheduler.result(tile);
       if (kConfig.grouped) gain = GivenFactors(result).gain<kFormat>();
       if (kConfig.warpgroups > 2)
@@ -323,14 +325,14 @@ class WideGemm {
       const Reader reader(params, scheduler.weights(tile), tile.row, warp, gain);
       const Epilogue epilogue(params, result, tile, warp, gain);
       Accumulator<kTokens> sums = {};
-      sum_in_parts(sums, steps, params.part_steps, [&](int first, int end) {
-        if constexpr (kConfig.by_runs) {
-          multiply_by_runs(shared, reader, end - first, state, sums);
-        } else {
-          with_used_columns<kConfig>(params, tile, sums, [&](auto& used) {
+      with_used_columns<kConfig>(params, tile, sums, [&](auto& used) TT_INLINE {
+        sum_in_parts(used, steps, params.part_steps, [&](int first, int end) {
+          if constexpr (kConfig.by_runs) {
+            multiply_by_runs(shared, reader, end - first, state, used);
+          } else {
             multiply(params, shared, reader, end - first, state, tokens, used);
-          });
-        }
+          }
+        });
       });
       if (params.tiling.tile_columns < kTokens) {
 #pragma unroll

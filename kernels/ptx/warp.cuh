@@ -4,6 +4,7 @@
 #include "core/types.hpp"
 
 #define TT_DEVICE __device__ __forceinline__
+#define TT_INLINE __attribute__((always_inline))  // for a large lambda with wgmmas in it
 
 namespace truetile::kernels::ptx {
 

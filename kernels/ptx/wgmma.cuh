@@ -53,6 +53,16 @@ TT_DEVICE void pin(T (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
+// For a branch that is never taken. ptxas sees this use, as it does not see pin()'s, and so keeps
+// the zeros that an operand has at a wait before its first wgmma.
+template <class Registers>
+TT_DEVICE void pretend_to_use(const Registers& registers) {
+#pragma unroll
+  for (u32 i = 0; i < sizeof(Registers) / sizeof(u32); ++i)
+    asm volatile("st.shared.u32 [%1], %0;" ::"r"(reinterpret_cast<const u32*>(&registers)[i]),
+                 "r"(0));
+}
+
 template <int kN, Element kElement>
 struct Wgmma;
 

@@ -90,10 +90,10 @@ class PortablePlain final : public GroupedKernel {
   const PlainConfig config;
 };
 
+// A tile of 128 tokens has no registers left for its expert.
 const GroupedKernel& portable_grouped(Format format, bool narrow) {
-  const int wide = has_float_scales(format) ? 64 : 128;
   return variant_of<PortableGrouped>(
-      kernels::sm80::GemmConfig{kernel_format(format), narrow ? 16 : wide, narrow ? 0 : 2, true});
+      kernels::sm80::GemmConfig{kernel_format(format), narrow ? 16 : 64, narrow ? 0 : 2, true});
 }
 
 }  // namespace
