@@ -9,6 +9,7 @@ from truetile._config import config
 from truetile._core import Plan
 from truetile._mask import Mask
 from truetile._ops.attention import attention, varlen_attention
+from truetile._ops.experts import grouped_mm, moe
 from truetile._ops.explain import explain
 from truetile._ops.gemm import scaled_mm
 from truetile._ops.kvcache import kvcache_attention
@@ -33,9 +34,11 @@ __all__ = [
     "config",
     "dequantize",
     "explain",
+    "grouped_mm",
     "kvcache_attention",
     "merge_attention",
     "mla_decode",
+    "moe",
     "paged_attention",
     "quantize",
     "scaled_mm",

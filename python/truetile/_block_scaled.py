@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +32,8 @@ class BlockScaled:
         format: "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4"; or "fp8_1x128", "fp8_128x128" or
             "fp8_rowwise", whose scales are float32 and linear, and which have no global scale.
         swizzled: The scales lie in the 128x4 tiles that Blackwell's tensor cores read.
-        global_scale: A float, or an array of one float32 on the device of the data.
+        global_scale: A float, or an array of one float32 on the device of the data. Values of shape
+            (E, rows, K) may have one for each matrix, in an array of shape (E,).
     """
 
     __module__ = "truetile"  # the name that pickles keep
@@ -107,7 +109,7 @@ class BlockScaled:
 
     @property
     def global_scale(self) -> Any:
-        """An array of one float32, or None for 1."""
+        """An array of one float32 or of one for each matrix, or None for 1."""
         return self._parts.global_scale
 
     @property
@@ -135,9 +137,10 @@ class BlockScaled:
         if self.prepared and _indexing.reaches_rows(self._parts, index):
             return self.to_linear()[index]
         of_data, of_scales = _indexing.split(self._parts, index)
-        return self._holding(
-            self._held_data[of_data], self._held_scales[of_scales], self.global_scale
-        )
+        scale = self.global_scale
+        if scale is not None and math.prod(scale.shape) != 1:
+            scale = scale[(*of_data[:1], ...)]
+        return self._holding(self._held_data[of_data], self._held_scales[of_scales], scale)
 
     def _holding(self, data: Any, scales: Any, global_scale: Any) -> BlockScaled:
         """Other arrays in this tensor's format and layout."""

@@ -7,13 +7,14 @@ Version 2 has these entries, each under the caller's prefix:
     format        uint8 vector, the format's name in ASCII
     swizzled      uint8 scalar, 0 or 1
     data, scales  uint8, in the shapes that BlockScaled takes; float32 scales stay float32
-    global_scale  float32 scalar; left out if there is none
+    global_scale  float32 scalar, or a vector of one for each matrix; left out if there is none
 
 Version 1 has no `entries`, and is also the state of its pickles. A pickle of version 2 holds the
 version and the five arguments of BlockScaled, with only the last three entries above as arrays:
 torch may unpickle before it fills its tensors, or put them on the meta device.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -108,12 +109,17 @@ def _require_known(name: str, version: object) -> None:
         )
 
 
+def stored_shape(global_scale: Any) -> tuple[int, ...]:
+    return () if math.prod(global_scale.shape) == 1 else tuple(global_scale.shape)
+
+
 def _plain(library: Library, parts: Parts) -> Parts:
     data, scales, format, swizzled, global_scale = parts
     if global_scale is not None:
         # A copy: the experts of one tensor share it, and safetensors refuses shared memory.
-        copy = library.empty(global_scale, (), "float32")
-        copy[...] = library.stored("global_scale", global_scale, "float32").reshape(())
+        shape = stored_shape(global_scale)
+        copy = library.empty(global_scale, shape, "float32")
+        copy[...] = library.stored("global_scale", global_scale, "float32").reshape(shape)
         global_scale = copy
     data = _own_bytes(library, "data", data, "uint8")
     scales = _own_bytes(library, "scales", scales, plain_scales_dtype(format))

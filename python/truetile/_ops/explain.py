@@ -4,6 +4,7 @@ from typing import Any
 
 from truetile import _core
 from truetile._dispatch import EXPLAINABLE, backend_of
+from truetile._ops import experts
 from truetile._ops.attention import with_masking
 from truetile._ops.gemm import operands
 from truetile.errors import InvalidArgument
@@ -14,6 +15,7 @@ _NAMES = [
     if name.startswith("explain_") and "masked" not in name
 ]
 _WANTED = ("return_dbias", "return_drelative_bias")
+_OPERANDS = {"grouped_mm": ("a", "b"), "moe": ("x", "up", "down")}
 _AUTOCAST = ("q", "k", "v", "q_nope", "q_pe")
 
 
@@ -45,6 +47,10 @@ def explain(
     call = bound.arguments
     if name == "scaled_mm":
         backend, call["a"], call["b"] = operands(call["a"], call["b"])
+    elif name in _OPERANDS:
+        keys = _OPERANDS[name]
+        backend, taken = experts.operands(keys[0], [call[key] for key in keys])
+        call.update(zip(keys, taken, strict=True))
     else:
         backend = backend_of(*next(iter(call.items())))
     if cast := [key for key in _AUTOCAST if key in call]:

@@ -99,6 +99,58 @@ class Merge(Node):
         return None, None, *ctx.differentiate(call)
 
 
+class GroupedMm(Node):
+    """`backward(name, call)` runs a method of _core.Operations."""
+
+    @classmethod
+    def record(
+        cls, call: Call, forward: Callable[[], Any], backward: Callable[[str, Call], Any]
+    ) -> Any:
+        return cls.apply((call, forward, backward), call["a"], call["b"], call["bias"])
+
+    @staticmethod
+    def forward(ctx: Any, constants: Values, *_: Any) -> Any:
+        call, forward, ctx.run = constants
+        kept = call["a"], call["b"], call["offsets"]
+        leaves, ctx.layout = pytree.tree_flatten(kept)
+        ctx.options = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        ctx.save_for_backward(
+            *(leaf if isinstance(leaf, torch.Tensor) else None for leaf in leaves)
+        )
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any) -> Values:
+        saved = zip(ctx.saved_tensors, ctx.options, strict=True)
+        leaves = [option if tensor is None else tensor for tensor, option in saved]
+        a, b, offsets = pytree.tree_unflatten(leaves, ctx.layout)
+        dtype = next((x.dtype for x in (a, b) if isinstance(x, torch.Tensor)), torch.bfloat16)
+        dout = _dense(dout).to(dtype)
+
+        def plain(operand: Any) -> Any:
+            """These products sum across a quantised operand's blocks."""
+            is_plain = isinstance(operand, torch.Tensor)
+            return operand if is_plain else ctx.run("dequantize", {"t": operand, "dtype": dtype})
+
+        def summed_over_rows(rows: Any, **options: Any) -> Any:
+            call = {"dout": dout, "a": rows, "offsets": offsets, **options}
+            return ctx.run("grouped_mm_weight_gradient", call)
+
+        def gradients() -> Values:
+            da = db = dbias = None
+            if ctx.needs_input_grad[1]:
+                call = {"a": dout, "b": plain(b).mT, "offsets": offsets, "fast": False, "out": None}
+                da = ctx.run("grouped_mm", call)
+            if ctx.needs_input_grad[2]:
+                db = summed_over_rows(plain(a))
+            if ctx.needs_input_grad[3]:
+                ones = dout.new_ones(dout.shape[0], 8)  # the fewest columns that an operand has
+                dbias = summed_over_rows(ones, out_dtype=torch.float32)[..., 0]
+            return da, db, dbias
+
+        return None, *first_derivative(gradients, (a, b, dout))
+
+
 # torch's once_differentiable looks only at the arriving gradients, so it lets a gradient penalty
 # pass for a constant.
 class FirstDerivative(Node):
@@ -136,6 +188,15 @@ class Eager:
     def merge_attention(self, **call: Any) -> Any:
         backward = partial(self._backward, "merge_attention_backward", settings.get())
         return Merge.record(call, lambda: self._ops.merge_attention(**call), backward)
+
+    def grouped_mm(self, **call: Any) -> Any:
+        chosen = settings.get()
+
+        def backward(name: str, call: Call) -> Any:
+            first = pytree.tree_leaves(call)[0]
+            return run_with(chosen, getattr(self._backend_of(name, first).ops, name), call)
+
+        return GroupedMm.record(call, lambda: self._ops.grouped_mm(**call), backward)
 
     def _attend(self, forward: Callable[..., Values], backward: str, call: Call) -> Any:
         if call["out"] is not None:

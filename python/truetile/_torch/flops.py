@@ -79,10 +79,29 @@ def mla_decode(call: Arguments) -> Any:
 
 
 def scaled_mm(call: Arguments) -> Any:
-    features, depth = value_shape(
-        Parts(call.b_data, call.b_scales, call.b_format, call.b_swizzled, None)
+    return 2 * call.a.shape[0] * _matrix_size(call.b_data, call, "b")
+
+
+def grouped_mm(call: Arguments) -> Any:
+    """Of every row, whether or not an expert has it."""
+    return 2 * call.a.shape[0] * _matrix_size(call.b, call, "b")
+
+
+def weight_gradient(call: Arguments) -> Any:
+    return 2 * call.dout.numel() * call.a.shape[1]
+
+
+def moe(call: Arguments) -> Any:
+    return 3 * call.expert_ids.numel() * _matrix_size(call.up, call, "up")
+
+
+def _matrix_size(data: torch.Tensor, call: Arguments, name: str) -> Any:
+    """The values in each matrix of an operand."""
+    scales, format, swizzled = (getattr(call, f"{name}_{part}") for part in Parts._fields[1:4])
+    is_plain = scales is None
+    return math.prod(
+        (data.shape if is_plain else value_shape(Parts(data, scales, format, swizzled, None)))[-2:]
     )
-    return 2 * call.a.shape[0] * features * depth
 
 
 def _pairs(call: Arguments) -> Any:

@@ -113,10 +113,11 @@ class Operation:
             with torch._C._AutoDispatchBelowAutograd():
                 return self.op.redispatch(keys & torch._C._after_autograd_keyset, *flat)
 
-        def forward() -> Values:
+        def forward() -> Any:
             # A node has turned both off, which would hide the op from any outer transform.
             with torch.enable_grad(), _set_fwd_grad_enabled(True):
-                return tuple(compute())
+                results = compute()
+            return results if isinstance(results, torch.Tensor) else tuple(results)
 
         tensors = [tensor for _, tensor in self._named_tensors(flat)]
         if not EAGER.wants_gradient(tensors):

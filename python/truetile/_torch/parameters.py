@@ -171,6 +171,7 @@ TYPES: dict[str, tuple[str, Callable[[str, Any], Values], Callable[[Iterator[Any
     "Tensor[]": ("Tensor[] {0}", _tensors, lambda values: tuple(next(values))),
     "bool": ("bool {0}", lambda name, value: (to_flag(name, value),), next),
     "str": ("str {0}", _text, next),
+    "format?": ("str? {0}", lambda name, x: (None,) if x is None else _text(name, x), next),
     "dtype": ("ScalarType? {0}", _float_dtype, next),
     "float": ("float? {0}", _float, next),
     "int": ("SymInt? {0}", _integer, next),

@@ -19,7 +19,7 @@ from truetile._formats import (
 )
 from truetile._mask_parts import ENTRY_WORDS, MASK_SIDE, WORD_BITS
 from truetile._torch import flops
-from truetile._torch.autograd import Attention, FirstDerivative, Merge
+from truetile._torch.autograd import Attention, Call, FirstDerivative, GroupedMm, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
 from truetile._torch.flops import Arguments
 from truetile._torch.operation import EAGER, Attending, Fields, Function, Operation
@@ -281,8 +281,14 @@ def _fake_gemm(call: Arguments) -> Any:
     return a.new_empty((a.shape[0], call.b.data.shape[0]), dtype=call.out_dtype or torch.bfloat16)
 
 
-def _gemm_into(**call: Any) -> None:
-    _CORE.scaled_mm(**call)
+def _into(name: str) -> Operation:
+    """The op that writes the `out` of the method of that name, and returns nothing."""
+
+    def run(**call: Any) -> None:
+        getattr(_CORE, name)(**call)
+
+    fields = FIELDS[name] | {"out": "Tensor!"}
+    return Operation(f"{name}_out", fields, "()", run, lambda _: None, count=getattr(flops, name))
 
 
 # The released schema of the first has no global scale.
@@ -305,11 +311,35 @@ convert_scales = _operation(
 )
 repack = _operation("repack", "Tensor", _fake_repack, _repack)
 scaled_mm = _operation("scaled_mm", "Tensor", _fake_gemm, count=flops.scaled_mm)
-scaled_mm_out = Operation(
-    "scaled_mm_out",
-    FIELDS["scaled_mm"] | {"out": "Tensor!"},
-    "()",
-    _gemm_into,
-    lambda _: None,
-    count=flops.scaled_mm,
+scaled_mm_out = _into("scaled_mm")
+
+
+def _fake_grouped(call: Arguments) -> Any:
+    a, b = (each.data if isinstance(each, Parts) else each for each in (call.a, call.b))
+    usual = torch.bfloat16 if isinstance(call.a, Parts) else a.dtype
+    return a.new_empty((a.shape[0], b.shape[1]), dtype=call.out_dtype or usual)
+
+
+def _fake_weight_gradient(call: Arguments) -> Any:
+    shape = call.offsets.shape[0] - 1, call.dout.shape[1], call.a.shape[1]
+    return call.a.new_empty(shape, dtype=call.out_dtype)
+
+
+def _step_of_grouped_backward(name: str, call: Call) -> Any:
+    return {each.name: each for each in (dequantize, grouped_mm, weight_gradient)}[name].call(call)
+
+
+weight_gradient = _operation(
+    "grouped_mm_weight_gradient", "Tensor", _fake_weight_gradient, count=flops.weight_gradient
 )
+grouped_mm: Operation = _operation(
+    "grouped_mm",
+    "Tensor",
+    _fake_grouped,
+    differentiate=partial(GroupedMm.record, backward=_step_of_grouped_backward),
+    count=flops.grouped_mm,
+)
+grouped_mm_out = _into("grouped_mm")
+padded_grouped_mm = _operation("padded_grouped_mm", "()", lambda _: None, count=flops.grouped_mm)
+moe = _operation("moe", "Tensor", lambda call: _empty_like(call.x), count=flops.moe)
+moe_out = _into("moe")

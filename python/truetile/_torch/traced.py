@@ -14,6 +14,7 @@ from truetile._formats import PACKING, Parts
 from truetile._torch import registry
 from truetile._torch.autograd import Call, require_differentiable
 from truetile._torch.backend import TorchBackend
+from truetile._torch.operation import Operation
 from truetile._torch.parameters import Values, is_dtensor
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
@@ -134,14 +135,34 @@ def repack(t: Parts) -> Any:
 
 
 def scaled_mm(**call: Any) -> Any:
-    for name in ("a", "b"):
+    return _multiply(registry.scaled_mm, registry.scaled_mm_out, call, a=2, b=2)
+
+
+def grouped_mm(**call: Any) -> Any:
+    return _multiply(registry.grouped_mm, registry.grouped_mm_out, call, a=2, b=3)
+
+
+def padded_grouped_mm(**call: Any) -> None:
+    registry.padded_grouped_mm.call(call)
+
+
+def grouped_mm_weight_gradient(**call: Any) -> Any:
+    return registry.weight_gradient.call(call)
+
+
+def moe(**call: Any) -> Any:
+    return _multiply(registry.moe, registry.moe_out, call, x=2, up=3, down=3)
+
+
+def _multiply(allocating: Operation, writing: Operation, call: Call, **axes: int) -> Any:
+    for name, count in axes.items():
         if isinstance(call[name], tuple):
-            _require_axes(name, call[name].data, 2, 3)  # a third splits rows into blocks
+            _require_axes(name, call[name].data, count, count + 1)  # one more splits into blocks
         else:
-            _require_axes(name, call[name], 2)
+            _require_axes(name, call[name], count)
     if call["out"] is None:
-        return registry.scaled_mm.call(call)
-    registry.scaled_mm_out.call(call)
+        return allocating.call(call)
+    writing.call(call)
     return call["out"]
 
 

@@ -1,7 +1,6 @@
-"""DeepGEMM's dense FP8 GEMMs, and the helpers that prepare their operands.
+"""DeepGEMM's dense and M-grouped GEMMs, and the helpers that prepare their operands.
 
-This module is its own `utils`. Scales are float32, as on Hopper. The grouped GEMMs
-are absent.
+This module is its own `utils`. Scales are float32, as on Hopper.
 """
 
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 import truetile as tt
+from truetile._dispatch import backend_of
 from truetile._formats import scales_shape
 from truetile.compat._arguments import REFUSALS, count, flag, renamed, require_axes, require_tensor
 
@@ -25,11 +25,19 @@ __all__ = [
     "fp8_gemm_nt",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
+    "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_tensor",
     "get_tma_aligned_size",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_token_cast_to_fp8",
+    "set_mk_alignment_for_contiguous_layout",
     "transform_sf_into_required_layout",
     "utils",
 ]
@@ -38,6 +46,8 @@ utils = sys.modules[__name__]
 
 Operand = tuple[torch.Tensor, torch.Tensor]  # values and scales
 Recipe = Sequence[int] | None
+
+_layout = {"alignment": 128}  # of an expert's first row in the contiguous layout
 
 
 def _gemm(layout: str) -> Callable[..., None]:
@@ -95,6 +105,98 @@ fp8_gemm_nt = fp8_fp4_gemm_nt = _gemm("nt")
 fp8_gemm_nn = fp8_fp4_gemm_nn = _gemm("nn")
 fp8_gemm_tn = fp8_fp4_gemm_tn = _gemm("tn")
 fp8_gemm_tt = fp8_fp4_gemm_tt = _gemm("tt")
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Operand,
+    b: Operand,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """Write each expert's rows of a, (M, K), times its b, (G, N, K), to d, (M, N).
+
+    An expert starts on a multiple of `get_mk_alignment_for_contiguous_layout()`. `grouped_layout`
+    has the expert of each row, or -1 for padding; with `use_psum_layout`, the row where each
+    expert ends. The padding's rows of d may get anything.
+    """
+    a_format, b_format = _formats(recipe, recipe_a, recipe_b)
+    left, right = _wrap("a", a, a_format), _wrap("b", b, b_format, grouped=True)
+    _contiguous(left, right, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Operand,
+    b: Operand,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """Write the first masked_m[g] rows of a[g] times b[g] to d[g], and leave its other rows.
+
+    `a` is (G, M, K), `b` is (G, N, K), and `expected_m` only chooses the kernel.
+    """
+    a_format, b_format = _formats(recipe, recipe_a, recipe_b)
+    if a_format != "fp8_1x128":
+        raise tt.Unsupported("the recipe gives a blocks of 128x128; 1x128 is accepted with a mask")
+    left, right = _wrap("a", a, a_format, grouped=True), _wrap("b", b, b_format, grouped=True)
+    rows = tt.BlockScaled(left.data.flatten(0, 1), left.scales.flatten(0, 1), a_format)
+    _masked(rows, left.shape, right, d, masked_m, expected_m)
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """As `m_grouped_fp8_gemm_nt_contiguous`, with plain tensors."""
+    _contiguous(a, b, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    compiled_dims: str = "nk",
+) -> None:
+    """As `m_grouped_fp8_gemm_nt_masked`, with plain tensors."""
+    require_axes("a", a, ("G", "M", "K"))
+    require_tensor("b", b)
+    _masked(a.flatten(0, 1), a.shape, b, d, masked_m, expected_m)
+
+
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return _layout["alignment"]
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    """For the whole process. Any positive number serves."""
+    if count("new_value", new_value) == 0:
+        raise tt.InvalidArgument("new_value is 0; a positive integer is accepted")
+    _layout["alignment"] = count("new_value", new_value)
 
 
 def per_token_cast_to_fp8(
@@ -161,6 +263,38 @@ def transform_sf_into_required_layout(
     return sf
 
 
+def _contiguous(
+    a: Any, b: Any, d: torch.Tensor, table: torch.Tensor, has_ends: bool, expected: int | None
+) -> None:
+    require_tensor("grouped_layout", table)
+    layout = "ends" if flag("use_psum_layout", has_ends) else "ids"
+    _grouped(
+        a, b, d, table=table, layout=layout, pitch=_layout["alignment"], expected_rows=expected
+    )
+
+
+def _masked(
+    rows: Any, shape: Sequence[int], b: Any, d: torch.Tensor, counts: torch.Tensor, expected: int
+) -> None:
+    """`rows` are those of all experts, and `shape` is what they had."""
+    require_axes("d", d, (*shape[:2], "N"))
+    require_axes("masked_m", counts, shape[:1])  # type: ignore[arg-type]
+    if b.shape[:1] != tuple(shape[:1]):
+        raise tt.InvalidArgument(f"b has shape {tuple(b.shape)}; ({shape[0]}, N, K) is accepted")
+    if min(shape[:2]) > 1 and d.stride(0) != shape[1] * d.stride(1):
+        raise tt.InvalidArgument(f"d has strides {d.stride()}; evenly spaced rows are accepted")
+    options = {"pitch": shape[1], "expected_rows": count("expected_m", expected)}
+    _grouped(rows, b, d.flatten(0, 1), table=counts, layout="counts", **options)
+
+
+def _grouped(a: Any, b: Any, d: torch.Tensor, **layout: Any) -> None:
+    require_tensor("d", d)
+    backend = backend_of("d", d)
+    left, right = (each._parts if isinstance(each, tt.BlockScaled) else each for each in (a, b))
+    backend.refuse_gradient("a grouped GEMM of DeepGEMM", (left, right, d))
+    backend.ops.padded_grouped_mm(a=left, b=right, d=d, **layout)
+
+
 def _formats(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[str, str]:
     if recipe_a is not None or recipe_b is not None:
         if recipe is not None:
@@ -187,14 +321,18 @@ def _format(name: str, block: Recipe) -> str:
     return "fp8_1x128" if rows == 1 else "fp8_128x128"
 
 
-def _wrap(name: str, operand: Operand, format: str, transposed: bool) -> tt.BlockScaled:
+def _wrap(
+    name: str, operand: Operand, format: str, transposed: bool = False, grouped: bool = False
+) -> tt.BlockScaled:
     if not isinstance(operand, (tuple, list)) or len(operand) != 2:
         raise tt.InvalidArgument(
             f"{name} has type {type(operand).__name__}; a pair of values and scales is accepted"
         )
     values, scales = operand
     step = -1 if transposed else 1
-    require_axes(f"{name}[0]", values, ("M" if name == "a" else "N", "K")[::step])
+    require_axes(
+        f"{name}[0]", values, ("G",) * grouped + ("M" if name == "a" else "N", "K")[::step]
+    )
     if values.dtype != torch.float8_e4m3fn:
         is_fp4 = values.dtype == torch.int8  # as DeepGEMM packs it
         raise (tt.Unsupported if is_fp4 else tt.InvalidArgument)(

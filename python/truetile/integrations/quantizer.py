@@ -1,4 +1,4 @@
-"""Lets Transformers' `from_pretrained` open quantised checkpoints into truetile.nn.Linear.
+"""Lets Transformers' `from_pretrained` open quantised checkpoints into truetile.nn's layers.
 
 Importing this module is enough for those that truetile saved. `open_checkpoints_of` adds others.
 """
@@ -21,17 +21,13 @@ from truetile._checkpoints import WEIGHT_KEYS
 from truetile._formats import PACKING
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument, Unsupported
+from truetile.integrations._experts import is_experts, projections_of
 from truetile.integrations._models import NAME
-from truetile.nn._linear import (
-    STORED,
-    Linear,
-    is_plain,
-    stored_options,
-    turn_into_linear,
-    weight_of,
-)
+from truetile.integrations._stored_experts import StoredExperts
+from truetile.nn._layer import STORED, stored_options
+from truetile.nn._linear import Linear, is_plain, turn_into_linear, weight_of
 
-OTHER_METHODS = ("compressed-tensors", "fp8", "modelopt")
+OTHER_METHODS = ("compressed-tensors", "fp8", "modelopt", "mxfp4")
 
 # For quantising activations and caches. A layer uses only those of NVFP4 activations.
 _CALIBRATIONS = (
@@ -42,6 +38,7 @@ _options: dict[str, dict[str, Any]] = {}  # that open_checkpoints_of was given, 
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Fused experts are no modules, so their keys end in a projection's name instead of in "weight".
 _ELEMENTS = re.compile(r"q?weight|.*_proj")
+_STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]  # of experts, and of a gate and its up
 _MARKS = re.compile(r"weight_scale|weight_packed|scale_inv|_proj_(scales?|blocks)$")
 
 
@@ -118,22 +115,25 @@ class _Landing(torch.nn.Module):  # type: ignore[misc]
         turn_into_linear(self, layer, dtype)
 
 
+def _mapped(files: Sequence[str]) -> dict[str, torch.Tensor]:
+    """This only maps the files. Loading straight to the meta device fails on E8M0."""
+    return {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+
+
 def _quantized_layers(files: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
     """Each one's tensors, on the meta device."""
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     quantized = set()
-    for file in files:
-        # This only maps the file. Loading straight to the meta device fails on E8M0.
-        for key, tensor in load_state_dict(file).items():
-            name, _, leaf = key.rpartition(".")
-            if f"{name}.".endswith(f".{STORED}"):
-                name, leaf = name.rpartition(".")[0], STORED + leaf
-            layers[name][leaf] = tensor.to("meta")
-            is_narrow = tensor.dtype not in _PLAIN_DTYPES and (
-                tensor.is_floating_point() or _ELEMENTS.fullmatch(leaf)
-            )
-            if is_narrow or leaf.startswith(STORED) or _MARKS.search(leaf):
-                quantized.add(name)
+    for key, tensor in _mapped(files).items():
+        name, _, leaf = key.rpartition(".")
+        if f"{name}.".endswith(f".{STORED}"):
+            name, leaf = name.rpartition(".")[0], STORED + leaf
+        layers[name][leaf] = tensor.to("meta")
+        is_narrow = tensor.dtype not in _PLAIN_DTYPES and (
+            tensor.is_floating_point() or _ELEMENTS.fullmatch(leaf)
+        )
+        if is_narrow or leaf.startswith(STORED) or _MARKS.search(leaf):
+            quantized.add(name)
     return {name: layers[name] for name in sorted(quantized)}
 
 
@@ -170,6 +170,27 @@ class _Names:
             )
         return homes.popitem()[1]
 
+    def experts_of(self, name: str) -> tuple[str, str, tuple[int, int] | None] | None:
+        """The module of experts that gets this layer's weight, and its projection there. For the
+        weight of a single expert, also that expert, and its place among those that are joined."""
+        key, source = self._renamed(name, "weight")
+        path, _, projection = key.removesuffix(".weight").rpartition(".")
+        module = self.modules[path := self._module(path)]
+        if not is_experts(module) or projection not in projections_of(module):
+            return None
+        if source is None:
+            return path, projection, None
+        rule = next(each for each in self._converters if source in each.source_patterns)
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
+        if module.is_transposed or steps != _STACKING[: len(rule.source_patterns)]:
+            return None
+        return path, projection, (int(name.split(".")[-2]), rule.source_patterns.index(source))
+
+    def fused_experts(self, name: str) -> str:
+        """The module of experts that has this name in the checkpoint, or else ""."""
+        path = self._module(self._renamed(name, "blocks")[0].removesuffix(".blocks"))
+        return path if is_experts(self.modules[path]) else ""
+
     def _renamed(self, name: str, leaf: str) -> Any:
         """The new key, and the converter that it goes through, if any."""
         return rename_source_key(f"{name}.{leaf}", self._renamings, self._converters)
@@ -190,6 +211,35 @@ class _Names:
     def _module(self, name: str) -> str:
         names = (name.removeprefix(f"{self._base}."), f"{self._base}.{name}", name)
         return next((each for each in names if each in self.modules), "")
+
+
+def _require_known(name: str, keys: Iterable[str]) -> None:
+    known = (*WEIGHT_KEYS, *_CALIBRATIONS)
+    if unknown := [key for key in keys if key not in known and not key.startswith(STORED)]:
+        raise Unsupported(
+            f"the checkpoint has {unknown} for {name!r}, which truetile does not apply"
+        )
+
+
+def _take_experts(layers: dict[str, dict[str, torch.Tensor]], names: _Names) -> list[StoredExperts]:
+    """Removes them from the `layers`."""
+    found: dict[str, StoredExperts] = {}
+
+    def at(path: str) -> StoredExperts:
+        return found.setdefault(path, StoredExperts(path, names.modules[path]))
+
+    for name, tensors in [*layers.items()]:
+        if home := names.experts_of(name):
+            path, projection, place = home
+            _require_known(name, layers.pop(name))
+            at(path).add(projection, f"{name}.", tensors, place)
+        elif (path := names.fused_experts(name)) and "down_proj_blocks" in tensors:  # gpt-oss
+            for projection in projections_of(names.modules[path]):
+                keys = [f"{projection}_{leaf}" for leaf in ("blocks", "scales")]
+                own = {key: tensors.pop(key) for key in keys if key in tensors}
+                at(path).add(projection, f"{name}.{projection}_", own)
+            _require_known(name, [key for key in layers.pop(name) if not key.endswith("_bias")])
+    return [*found.values()]
 
 
 @auto.register_quantizer(NAME)
@@ -214,6 +264,9 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
             )
         names = _Names(model)
         tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+        self._files, self._experts = checkpoint_files, _take_experts(layers, names)
+        for each in self._experts:
+            each.make_room(model)
         for name, tensors in layers.items():
             bias = tensors.pop("bias", None)
             if names.is_left_out(name, tensors):
@@ -222,21 +275,15 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
             if not is_plain(names.modules[own]):
                 raise Unsupported(
                     f"the checkpoint quantises {name!r}, and {type(model).__name__} has no plain "
-                    "linear layer of that name; experts, embeddings, and layers that the model "
-                    "lacks are not accepted"
+                    "linear layer of that name; embeddings, layers that the model lacks, and experts in "
+                    "other layouts are not accepted"
                 )
             if f"{own}.weight" in tied:
                 raise Unsupported(
                     f"the checkpoint quantises {name!r}, whose weight the model ties to another; "
                     "if it has both, pass tie_word_embeddings=False"
                 )
-            known = (*WEIGHT_KEYS, *_CALIBRATIONS)
-            if unknown := [
-                key for key in tensors if key not in known and not key.startswith(STORED)
-            ]:
-                raise Unsupported(
-                    f"the checkpoint has {unknown} for {name!r}, which truetile does not apply"
-                )
+            _require_known(name, tensors)
             model.set_submodule(own, _Landing(names.modules[own], tensors, bias))
         self._needed_shapes = _shapes(model)
 
@@ -252,12 +299,22 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
         landings = [each for each in model.named_modules() if isinstance(each[1], _Landing)]
         for name, module in landings:
             if any(tensor.is_meta for tensor in module.buffers()):
-                raise Unsupported(
-                    f"device_map offloads {name!r}; quantised layers must stay on their device"
-                )
+                raise _offloaded(name)
             module.become_linear(name, self.quantization_config)
+        self._open_experts()
         mark_as_quantized(model)
         return model
+
+    def _open_experts(self) -> None:
+        config, tensors = self.quantization_config, _mapped(self._files) if self._experts else {}
+        for each in self._experts:
+            if any(tensor.is_meta for tensor in each.module.buffers()):
+                raise _offloaded(each.name)
+            each.open(tensors, activation_format=config.activation_format, fast=config.fast)
+
+
+def _offloaded(name: str) -> Unsupported:
+    return Unsupported(f"device_map offloads {name!r}; quantised layers must stay on their device")
 
 
 def open_checkpoints_of(

@@ -1,4 +1,4 @@
-"""Importing this module makes attn_implementation="truetile" available in Transformers."""
+"""Importing this module makes "truetile" an attn_implementation and an experts_implementation."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import transformers
 from torch.compiler import is_compiling
 
 import truetile as tt
-from truetile.integrations import quantizer  # noqa: F401  (which registers itself too)
+from truetile.integrations import quantizer  # noqa: F401  (which registers itself and the experts)
 from truetile.integrations._documents import (
     require_one_cached_document,
     split_at_offsets,

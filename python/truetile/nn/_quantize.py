@@ -9,15 +9,9 @@ import torch
 from truetile._ops.quantize import quantize
 from truetile._values import to_flag
 from truetile.errors import InvalidArgument
-from truetile.nn._linear import (
-    FLOATS,
-    Linear,
-    check_formats,
-    depth_unit,
-    is_plain,
-    turn_into_linear,
-    weight_of,
-)
+from truetile.nn._grouped_linear import GroupedLinear
+from truetile.nn._layer import FLOATS, check_formats, depth_unit
+from truetile.nn._linear import Linear, is_plain, turn_into_linear, weight_of
 
 
 def quantize_(
@@ -29,6 +23,8 @@ def quantize_(
     skip: Iterable[str] | str = (),
 ) -> torch.nn.Module:
     """Turn the model's linear layers into truetile.nn.Linear, in place, and return the model.
+
+    The weights of a Transformers model's experts become truetile.nn.GroupedLinear.
 
     Subclasses of torch.nn.Linear stay as they are. So do layers that share their weight, those
     whose K scaled_mm does not take, PEFT's adapters, and a Transformers model's heads and routers.
@@ -49,8 +45,10 @@ def quantize_(
     }
     left = _skipped(model, [skip] if isinstance(skip, str) else skip)
     unit = depth_unit(format, activation_format)
-    layers = dict(_convertible(model, left | set(_delicate(model)), unit))
-    if not layers:
+    left |= set(_delicate(model))
+    layers = dict(_convertible(model, left, unit))
+    experts = _convertible_experts(model, left, unit) if _transformers_models(model) else []
+    if not layers and not experts:
         raise InvalidArgument(
             f"model has no layer to quantise; plain torch.nn.Linear layers are accepted, whose "
             f"in_features are a multiple of {unit}"
@@ -58,11 +56,23 @@ def quantize_(
     for name, layer in layers.items():
         for part in ("weight", "bias"):
             _check_parameter(f"{name}.{part}", getattr(layer, part))
+    if experts and activation_format == "fp8_128x128":
+        raise InvalidArgument(
+            "activation_format is 'fp8_128x128', and the model has experts; the other formats are accepted"
+        )
+    for path, module, name in experts:
+        _check_parameter(f"{path}.{name}", getattr(module, name))
     if pretrained := _transformers_models(model):
+        from truetile.integrations import _experts
         from truetile.integrations.quantizer import mark_as_quantized
 
         for each in pretrained:
             mark_as_quantized(each)
+        for _, module, name in experts:
+            weight = _experts.weight_of(module, name).detach()
+            _experts.hold(
+                module, name, GroupedLinear(quantize(weight, format), **options), weight.dtype
+            )
     for layer in layers.values():
         quantized = Linear(quantize(weight_of(layer), format), layer.bias, **options)
         turn_into_linear(layer, quantized, layer.weight.dtype)
@@ -135,3 +145,21 @@ def _convertible(
             and weight_of(layer).shape[1] % unit == 0
         ):
             yield name, layer
+
+
+def _convertible_experts(
+    model: torch.nn.Module, left: set[torch.nn.Module], unit: int
+) -> list[tuple[str, Any, str]]:
+    """Each projection's module, with its path and its name there. Both or neither are taken."""
+    from truetile.integrations import _experts
+
+    found = []
+    for path, module in model.named_modules():
+        if _experts.is_experts(module) and module not in left:
+            names = _experts.projections_of(module)
+            if all(
+                name in module._parameters and _experts.weight_of(module, name).shape[2] % unit == 0
+                for name in names
+            ):
+                found += [(path, module, name) for name in names]
+    return found
