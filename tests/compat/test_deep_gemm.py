@@ -1,4 +1,4 @@
-"""The stand-in for DeepGEMM's dense GEMMs."""
+"""The stand-in for DeepGEMM's GEMMs."""
 
 import inspect
 import re
@@ -181,3 +181,67 @@ def test_refusals(device, message):
 def test_the_casts_for_blackwell_are_refused(option):
     with pytest.raises(tt.Unsupported, match=f"^{next(iter(option))} is"):
         deep_gemm.per_token_cast_to_fp8(torch.ones(2, 128), **{"use_ue8m0": False} | option)
+
+
+COUNTS = [130, 0, 7]
+
+
+def grouped_operands(device, kind, rows):
+    """The two operands of the function for `kind`, and their product for every expert."""
+    a, left = operand(device, rows, 1)
+    pairs, right = zip(*(operand(device, N, 128) for _ in COUNTS), strict=True)
+    b, right = tuple(map(torch.stack, zip(*pairs, strict=True))), torch.stack(right)
+    if kind == "bf16":
+        a, b = left.bfloat16(), right.bfloat16()
+        left, right = a.double(), b.double()
+    return a, b, left @ right.mT
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+@pytest.mark.parametrize("use_psum_layout", [False, True])
+@pytest.mark.parametrize("alignment", [128, 48])
+def test_contiguous_experts(device, kind, use_psum_layout, alignment, monkeypatch):
+    monkeypatch.setattr(deep_gemm, "_layout", {})
+    deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
+    ids, ends = [], []
+    for expert, count in enumerate(COUNTS):
+        ends.append(len(ids) + count)
+        ids += [expert] * count + [-1] * (-count % alignment)
+    a, b, exact = grouped_operands(device, kind, len(ids))
+    d = torch.full((len(ids), N), torch.nan, dtype=torch.bfloat16, device=device)
+    layout = torch.tensor(ends if use_psum_layout else ids, dtype=torch.int32, device=device)
+    gemm = getattr(deep_gemm, f"m_grouped_{kind}_gemm_nt_contiguous")
+    gemm(a, b, d, layout, use_psum_layout=use_psum_layout)
+    for expert in (0, 2):
+        rows = slice(ends[expert] - COUNTS[expert], ends[expert])
+        assert_near(d[rows], exact[expert, rows])
+
+
+@pytest.mark.parametrize("kind", ["fp8", "bf16"])
+@pytest.mark.parametrize("expected_m", [1, 2000])
+def test_masked_experts_leave_the_other_rows(device, kind, expected_m):
+    groups, capacity = len(COUNTS), 136
+    a, b, exact = grouped_operands(device, kind, groups * capacity)
+    if kind == "fp8":  # with scales column by column, as DeepEP gives them
+        a = a[0].view(groups, capacity, K), a[1].view(groups, capacity, -1).mT.contiguous().mT
+    else:
+        a = a.view(groups, capacity, K)
+    d = torch.full((groups, capacity, N), 5.0, dtype=torch.bfloat16, device=device)
+    counts = torch.tensor(COUNTS, dtype=torch.int32, device=device)
+    getattr(deep_gemm, f"m_grouped_{kind}_gemm_nt_masked")(a, b, d, counts, expected_m)
+    for expert, count in enumerate(COUNTS):
+        assert_near(d[expert, :count], exact[expert, expert * capacity :][:count])
+        assert (d[expert, count:] == 5).all()
+
+
+def test_a_bad_table_of_experts_is_named():
+    a, b, _ = grouped_operands("cpu", "bf16", 6)
+    d = torch.zeros(6, N, dtype=torch.bfloat16)
+    with pytest.raises(tt.InvalidArgument, match=r"masked_m\[1\] is 3; 0 to 2"):
+        deep_gemm.m_grouped_bf16_gemm_nt_masked(
+            a.view(3, 2, K), b, d.view(3, 2, N), torch.tensor([2, 3, 0]), 1
+        )
+    for ids, complaint in ([3] * 6, r"\[0\] is 3; -1 to 2"), ([0, 0, 1, 1, 1, 1], r"\[2\] is 1"):
+        with pytest.raises(tt.InvalidArgument, match=f"grouped_layout{complaint}"):
+            deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, torch.tensor(ids))
+    assert not d.any()

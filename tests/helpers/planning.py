@@ -8,7 +8,7 @@ import numpy as np
 import truetile as tt
 from truetile._block_scaled import unchecked
 from truetile._formats import Parts, plain_scales_dtype, scales_shape
-from truetile.testing import attention, gemm, kvcache, masks, mla, paged, quantize, verify
+from truetile.testing import attention, experts, gemm, kvcache, masks, mla, paged, quantize, verify
 from truetile.testing.arrays import DTYPES
 from truetile.testing.formats import SPECIFICATIONS
 from truetile.testing.machine import Machine
@@ -40,13 +40,16 @@ def conformance_plans(array_type):
     def moved(value):
         if isinstance(value, tt.Mask):
             return tt.Mask(value._parts._make(map(moved, value._parts)))
+        if isinstance(value, tt.BlockScaled):
+            return unchecked(value._parts._make(map(moved, value._parts)))
         return value.view(array_type) if isinstance(value, np.ndarray) else value
 
     def arguments_of(case):
         return {name: moved(value) for name, value in case.arguments(Unfilled("cpu")).items()}
 
-    for case in (*attention.cases(gpu), *masks.cases(gpu), *paged.cases(gpu), *mla.cases(gpu)):
-        yield partial(case.plan, arguments_of(case))
+    for operation in (attention, masks, paged, mla, experts):
+        for case in operation.cases(gpu):
+            yield partial(case.plan, arguments_of(case))
     for case in kvcache.cases(gpu):
         yield partial(tt.explain, tt.kvcache_attention, **arguments_of(case))
     for case in gemm.cases(gpu):

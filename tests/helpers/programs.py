@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import truetile as tt
-from truetile.compat import flash_mla, nvf_cutlass, sgl_kernel
+from truetile.compat import deep_gemm, flash_mla, nvf_cutlass, sgl_kernel
 
 
 class Program(NamedTuple):
@@ -151,6 +151,32 @@ def multiply_arguments(device, n):
     return half(device, n, 96), *weights, alpha, half(device, 24), half(device, n, 24)
 
 
+def learn_experts(x, plain, codes, bias, offsets):
+    return tt.grouped_mm(x, plain, offsets, bias=bias), tt.grouped_mm(x, codes, offsets)
+
+
+def learn_experts_arguments(device, n):
+    x, plain, bias = (
+        half(device, *shape).requires_grad_() for shape in [(n, 32), (2, 16, 32), (2, 16)]
+    )
+    return x, plain, tt.quantize(half(device, 2, 8, 32), "mxfp4"), bias, ints(device, [1, 3, n])
+
+
+def route(x, up, down, ids, weights, offsets, outs):
+    tt.moe(x, up, down, ids, weights, activation="gpt_oss", out=outs[0])
+    tt.grouped_mm(tt.quantize(x, "nvfp4"), down, offsets, out=outs[1])
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(
+        x, down, outs[2], offsets[:3] * 0 + 2, use_psum_layout=True
+    )
+    return tt.moe(x, up, down, ids, weights, activation_format="nvfp4")
+
+
+def route_arguments(device, n):
+    up, down = tt.quantize(half(device, 3, 64, 32), "nvfp4"), half(device, 3, 32, 32)
+    ids, outs = torch.randint(-1, 3, (n, 2)).to(device), [half(device, n, 32) for _ in range(3)]
+    return half(device, n, 32), up, down, ids, half(device, n, 2), ints(device, [0, 2, 2, n]), outs
+
+
 def stand_in(q, cache, table, lengths, a, b, alpha):
     metadata = flash_mla.get_mla_metadata(lengths, 6, 1)
     newer, _ = flash_mla.get_mla_metadata()
@@ -179,6 +205,8 @@ PROGRAMS = {
     "generate": Program(generate, generate_arguments),
     "decode": Program(decode, decode_arguments),
     "multiply": Program(multiply, multiply_arguments),
+    "learn_experts": Program(learn_experts, learn_experts_arguments),
+    "route": Program(route, route_arguments),
     "stand_in": Program(stand_in, stand_in_arguments),
 }
 

@@ -19,7 +19,7 @@ OPS = sorted(
     if name.startswith("truetile::")
 )
 DIFFERENTIABLE = (
-    *("attention", "attention_with_residual", "merge_attention"),
+    *("attention", "attention_with_residual", "merge_attention", "grouped_mm"),
     *("varlen_attention", "varlen_attention_with_residual"),
     *("masked_attention", "masked_attention_with_residual"),
 )

@@ -12,7 +12,7 @@ from truetile.errors import InvalidArgument
 _NAMES = [
     name.removeprefix("explain_")
     for name in _core.FIELDS
-    if name.startswith("explain_") and "masked" not in name
+    if name.startswith("explain_") and "masked" not in name and "gradient" not in name
 ]
 _WANTED = ("return_dbias", "return_drelative_bias")
 _OPERANDS = {"grouped_mm": ("a", "b"), "moe": ("x", "up", "down")}

@@ -275,8 +275,8 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
             if not is_plain(names.modules[own]):
                 raise Unsupported(
                     f"the checkpoint quantises {name!r}, and {type(model).__name__} has no plain "
-                    "linear layer of that name; embeddings, layers that the model lacks, and experts in "
-                    "other layouts are not accepted"
+                    "linear layer of that name; embeddings, layers that the model lacks, and "
+                    "experts in other layouts are not accepted"
                 )
             if f"{own}.weight" in tied:
                 raise Unsupported(

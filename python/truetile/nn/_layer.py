@@ -138,8 +138,8 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
             or weight.shape[-1] % unit
         ):
             raise InvalidArgument(
-                f"weight is {weight!r}; torch tensors of shape ({', '.join(self._AXES)}) are accepted, "
-                f"where K is a multiple of {unit}"
+                f"weight is {weight!r}; torch tensors of shape ({', '.join(self._AXES)}) are "
+                f"accepted, where K is a multiple of {unit}"
             )
         self.format, scale = weight.format, weight.global_scale
         self.out_features, self.in_features = weight.shape[-2:]
@@ -272,7 +272,8 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
         return x
 
     def _options(self) -> str:
-        return f"format={self.format!r}, activation_format={self.activation_format!r}, fast={self.fast}"
+        names = ("format", "activation_format", "fast")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)

@@ -58,7 +58,8 @@ def quantize_(
             _check_parameter(f"{name}.{part}", getattr(layer, part))
     if experts and activation_format == "fp8_128x128":
         raise InvalidArgument(
-            "activation_format is 'fp8_128x128', and the model has experts; the other formats are accepted"
+            "activation_format is 'fp8_128x128', and the model has experts; the other formats "
+            "are accepted"
         )
     for path, module, name in experts:
         _check_parameter(f"{path}.{name}", getattr(module, name))

@@ -129,7 +129,8 @@ def decode(tensor: Any, scale_dtype: str = "float64") -> Any:
     scales, table = linear_scales(tensor), specification.scales
     scales = cast(scales, "float64") if table is None else _look_up(table, scales)
     if tensor.global_scale is not None:
-        scales = cast(scales * tensor.global_scale.item(), scale_dtype)
+        for_each_matrix = cast(tensor.global_scale, "float64").reshape(-1, *[1] * (scales.ndim - 1))
+        scales = cast(scales * for_each_matrix, scale_dtype)
     length = tensor.shape[-1]
     return elements * scales[..., arange(length, codes) // specification.block_columns(length)]
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import truetile as tt
 from truetile import _core
-from truetile.testing import attention, gemm, kvcache, masks, merge, mla, paged, quantize
+from truetile.testing import attention, experts, gemm, kvcache, masks, merge, mla, paged, quantize
 from truetile.testing.accuracy import Outcome
 from truetile.testing.machine import Found, Machine, in_threads
 
@@ -51,6 +51,7 @@ OPERATIONS = {
     "mla_decode": Operation(mla.cases, has_clusters=True, jobs=("mla_decode",)),
     "quantize": Operation(quantize.cases, has_families=False),
     "scaled_mm": Operation(gemm.cases, has_clusters=True, jobs=("gemm",)),
+    "experts": Operation(experts.cases, has_clusters=True),
 }
 
 

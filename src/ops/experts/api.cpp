@@ -237,6 +237,12 @@ void GroupedMmWeightGradient::check_values(const WeightGradientProblem& problem,
   check_offsets(offsets, problem.groups.rows, execution);
 }
 
+std::string GroupedMmWeightGradient::describe(const WeightGradientProblem& problem) {
+  return text("grouped_mm's weight gradient, ", problem.a.dtype, ", ", problem.groups.rows,
+              " rows, E ", problem.groups.experts, ", N ", problem.dout.shape[1], ", K ",
+              problem.a.shape[1]);
+}
+
 MoeProblem Moe::validate() {
   const NamedOperand x = validate_plain({"x", inputs.x}, 2, "(T, D)");
   const NamedOperand up = validate_operand("up", inputs.up, kPartsOfUp, 3, "(E, 2 I, D)");

@@ -96,6 +96,7 @@ struct GroupedMmWeightGradient {
 
   WeightGradientProblem validate();
   void check_values(const WeightGradientProblem& problem, const Execution& execution) const;
+  static std::string describe(const WeightGradientProblem& problem);
   void cpu(const WeightGradientProblem& problem) const {
     cpu::weight_gradient(problem, db.argument().view);
   }

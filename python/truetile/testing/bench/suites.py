@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from truetile.testing.attention import Case
+from truetile.testing.bench.experts import experts
 from truetile.testing.bench.masks import masks
 from truetile.testing.bench.models import models
 from truetile.testing.formats import FLOAT_SCALED_FORMATS, FORMATS
@@ -204,6 +205,7 @@ SUITES: dict[str, Suite] = {
     "cpu": cpu,
     "gemm": gemm,
     "linear": linear,
+    "experts": experts,
     "quantize": quantize,
 }
 # What `all` stands for.
