@@ -86,7 +86,8 @@ class PlainGemm {
           : start_square(stage.tokens[i], params.tokens, 0, tokens, depth, params.groups.sources);
       kTransposed == Transposed::neither
           ? start_square(stage.weights[i], params.weights, tile.expert, features, depth)
-          : start_square(stage.weights[i], params.weights, tile.expert, depth, features);
+          : start_square(stage.weights[i], params.weights, kSumsRows ? 0 : tile.expert, depth,
+                         features);
     }
   }
 

@@ -5,7 +5,7 @@ Importing this module is enough for those that truetile saved. `open_checkpoints
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,16 +115,17 @@ class _Landing(torch.nn.Module):  # type: ignore[misc]
         turn_into_linear(self, layer, dtype)
 
 
-def _mapped(files: Sequence[str]) -> dict[str, torch.Tensor]:
+def _mapped(files: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:
     """This only maps the files. Loading straight to the meta device fails on E8M0."""
-    return {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+    for file in files:
+        yield from load_state_dict(file).items()
 
 
 def _quantized_layers(files: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
     """Each one's tensors, on the meta device."""
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     quantized = set()
-    for key, tensor in _mapped(files).items():
+    for key, tensor in _mapped(files):
         name, _, leaf = key.rpartition(".")
         if f"{name}.".endswith(f".{STORED}"):
             name, leaf = name.rpartition(".")[0], STORED + leaf
@@ -306,7 +307,10 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def _open_experts(self) -> None:
-        config, tensors = self.quantization_config, _mapped(self._files) if self._experts else {}
+        config, tensors = (
+            self.quantization_config,
+            dict(_mapped(self._files if self._experts else ())),
+        )
         for each in self._experts:
             if any(tensor.is_meta for tensor in each.module.buffers()):
                 raise _offloaded(each.name)
