@@ -1,10 +1,11 @@
 """The back end for Transformers' experts, and what its expert modules hold."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import activations
+from transformers import PreTrainedModel, activations
 from transformers.integrations import moe as their_moe
 
 import truetile as tt
@@ -110,4 +111,16 @@ def _in_steps(module: Any, x: Tensor, ids: Tensor, weights: Tensor, biases: list
     return terms.masked_fill((ids == -1)[..., None], 0).sum(1).to(x.dtype)
 
 
-their_moe.ExpertsInterface.register(NAME, experts_forward)
+def _register() -> None:
+    """Transformers 5.4 checks the name against a fixed list, and not against its registry."""
+    their_moe.ExpertsInterface.register(NAME, experts_forward)
+    choose = PreTrainedModel.get_correct_experts_implementation
+
+    @functools.wraps(choose)
+    def accepting(model: Any, requested_experts: str | None) -> Any:
+        return NAME if requested_experts == NAME else choose(model, requested_experts)
+
+    PreTrainedModel.get_correct_experts_implementation = accepting
+
+
+_register()

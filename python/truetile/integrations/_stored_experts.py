@@ -59,9 +59,9 @@ class StoredExperts:
             module.add_module(name, room)
         module._is_hf_initialized = True
         inside = re.escape(self.name.removeprefix(f"{model.base_model_prefix}.") + ".")
-        ignored = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = type(ignored or set())(
-            [*(ignored or ()), inside]
+        ignored = model._keys_to_ignore_on_load_unexpected  # a list in Transformers 5.4
+        model._keys_to_ignore_on_load_unexpected = (
+            ignored | {inside} if isinstance(ignored, set) else [*(ignored or ()), inside]
         )
 
     def open(self, tensors: Tensors, **options: Any) -> None:

@@ -66,7 +66,7 @@ class GroupedCheck {
   bool sums_rows() const { return case_.transposed == Transposed::both; }
 
   std::vector<int> lay_out_rows() {
-    const std::vector<int> counts = {case_.rows / 3, 0, case_.rows, 1};
+    std::vector<int> counts = {case_.rows / 3, 0, case_.rows, 1};
     const int pitch = case_.layout == RowLayout::offsets ? 1 : kPitch;
     groups_ = {.layout = case_.layout, .experts = kExperts, .rows = 0, .pitch = pitch};
     if (case_.layout == RowLayout::counts) {
