@@ -300,25 +300,16 @@ class TruetileQuantizer(HfQuantizer):  # type: ignore[misc]
         landings = [each for each in model.named_modules() if isinstance(each[1], _Landing)]
         for name, module in landings:
             if any(tensor.is_meta for tensor in module.buffers()):
-                raise _offloaded(name)
+                raise Unsupported(
+                    f"device_map offloads {name!r}; quantised layers must stay on their device"
+                )
             module.become_linear(name, self.quantization_config)
-        self._open_experts()
+        config = self.quantization_config
+        tensors = dict(_mapped(self._files if self._experts else ()))
+        for each in self._experts:
+            each.open(tensors, activation_format=config.activation_format, fast=config.fast)
         mark_as_quantized(model)
         return model
-
-    def _open_experts(self) -> None:
-        config, tensors = (
-            self.quantization_config,
-            dict(_mapped(self._files if self._experts else ())),
-        )
-        for each in self._experts:
-            if any(tensor.is_meta for tensor in each.module.buffers()):
-                raise _offloaded(each.name)
-            each.open(tensors, activation_format=config.activation_format, fast=config.fast)
-
-
-def _offloaded(name: str) -> Unsupported:
-    return Unsupported(f"device_map offloads {name!r}; quantised layers must stay on their device")
 
 
 def open_checkpoints_of(

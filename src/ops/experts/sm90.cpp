@@ -33,11 +33,9 @@ class HopperGrouped final : public GroupedKernel {
   bool gates(const GroupedCall& call) const override {
     const GroupedMmProblem& problem = call.problem;
     if (call.transposed != Transposed::neither || problem.k == 0) return false;
-    if (!problem.gating.in_halves()) return !by_block();
-    return problem.columns() % (by_block()        ? config.gate_run()
-                                : config.repacked ? config.rows() / 2
-                                                  : 1) ==
-           0;
+    const bool in_halves = problem.gating.in_halves();
+    if (by_block()) return in_halves && problem.columns() % config.gate_run() == 0;
+    return !in_halves || !config.repacked || problem.columns() % (config.rows() / 2) == 0;
   }
 
   void launch(const GroupedCall& call, const TensorView& out, Launches& launches) const override {
