@@ -156,15 +156,15 @@ struct SinkGradient {
   static TT_DEVICE void run(const SinkGradientParams& params) {
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
-    const float sink = lookup(params.sinks, 0, blockIdx.x) * kLog2E;
+    const float sink = lookup(params.sinks, 0, blockIdx.x);
     float sum = 0;
     float rounded_off = 0;
 #pragma unroll 4
     for (i64 row = threadIdx.x; row < params.batch * params.rows; row += kSinkThreads) {
       const i64 index =
           (row / params.rows * gridDim.x + blockIdx.x) * params.rows + row % params.rows;
-      const auto [log_sum, shift] = params.statistics[index];
-      rounded_off += ptx::exp2(fminf(sink - log_sum, 0)) * shift;
+      rounded_off +=
+          ptx::exp2(fminf(sink - params.lse[index], 0) * kLog2E) * params.statistics[index].shift;
       carry_over(sum, rounded_off);
     }
     __shared__ float warp_sums[kSinkThreads / kWarpThreads];

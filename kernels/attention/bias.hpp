@@ -5,14 +5,6 @@
 
 namespace truetile::kernels {
 
-// A bias below this hides its key, as -inf does. Float32 could not tell the scores apart beside it,
-// nor could backward recover P from the LSE of a row that has no other keys.
-inline constexpr float kHidingBias = -0x1p23F;
-
-constexpr float hiding_as_infinity(float bias) {
-  return bias < kHidingBias ? __builtin_bit_cast(float, 0xff800000U) : bias;
-}
-
 // A relative bias is such a table too, with a negative stride for the query.
 struct BiasTable {
   const void* data = nullptr;  // null if there is none
@@ -30,11 +22,10 @@ struct BiasTable {
 // The one bias that a Hopper kernel takes.
 enum class BiasForm : int { none, dense, relative };
 
-// Of shared memory, for a block of scores.
+// Of shared memory, for a block of scores and its queries' levels.
 constexpr int bias_bytes(BiasForm form, int queries, int keys) {
-  return 4 * (form == BiasForm::dense      ? queries * keys
-              : form == BiasForm::relative ? queries + keys
-                                           : 0);
+  if (form == BiasForm::none) return 0;
+  return 4 * (queries + (form == BiasForm::dense ? queries * keys : queries + keys));
 }
 
 inline constexpr int kStageBiasThreads = 256;

@@ -10,18 +10,6 @@
 
 namespace truetile::kernels {
 
-// False if all of the square is hidden.
-TT_DEVICE bool find_square(const auto& params, int batch, int head, int query, int key,
-                           MaskBlock& block) {
-  const int side = params.output.lines.side;
-  const Range seen = params.band.keys_seen_by_any({query, query + side});
-  if (key >= seen.end || key + side <= seen.begin) return false;
-  const Runs runs = params.masking.key_blocks.runs_of(batch, head, query);
-  const Run run = runs[runs.find(key)];
-  block = {key, runs.slot_at(run, key)};
-  return run.begin <= key && key < run.end;
-}
-
 TT_DEVICE void store_gradient(const BiasGradientOutput& output, i64 index, float value) {
   with_element(output.element, [&]<Element kElement>() {
     static_cast<Stored<kElement>*>(output.result)[index] = narrowed<kElement>(value);

@@ -20,6 +20,13 @@ TT_DEVICE void settle(Totals<kRows>& totals, const Sequence& sequence, int head,
   }
 }
 
+// See bias_levels.hpp.
+TT_DEVICE void restore_levels(RowTotals& totals, const Masking& masking, int batch, int head,
+                              int row) {
+  for (int i = 0; i < kThreadRows; ++i)
+    totals.lse[i] += masking.levels.of({batch}, head)[row + fragment_row(i, ptx::fresh_lane())];
+}
+
 // Settles the totals, and writes the LSEs if they are wanted.
 TT_DEVICE void finish_sequence_rows(RowTotals& totals, const Sequence& sequence, int head, int row,
                                     const HeadTable& sinks, const RowTable<float>& lse) {

@@ -80,7 +80,18 @@ TT_DEVICE void find_blocks(auto& tile, const MaskIndex& index, int query_head) {
   tile.steps = tile.blocks.steps;
 }
 
-// A walk through those, which knows one block ahead for the copies.
+// For a kernel that takes the scores in squares. False if all of this one is hidden.
+TT_DEVICE bool find_square(const auto& params, int side, int batch, int head, int query, int key,
+                           MaskBlock& block) {
+  const Range seen = params.band.keys_seen_by_any({query, query + side});
+  if (key >= seen.end || key + side <= seen.begin) return false;
+  const Runs runs = params.masking.key_blocks.runs_of(batch, head, query);
+  const Run run = runs[runs.find(key)];
+  block = {key, runs.slot_at(run, key)};
+  return run.begin <= key && key < run.end;
+}
+
+// A walk through MaskBlocks, which knows one block ahead for the copies.
 template <int kColumns>
 class MaskWalk {
  public:
@@ -176,17 +187,19 @@ class MaskedScores {
   template <int kColumns>
   TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
     constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
+    bool first = true;  // of the biases, off which the levels are taken
 #pragma unroll 1
     for (const BiasTable& table : masking_.biases) {
       if (table.data == nullptr) continue;
       const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
       with_element(table.element, [&]<Element kElement>() {
         if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
-          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
+          add_bias<kElement, true>(scores, table, first_column, kUsualStride, first);
         } else {
-          add_bias<kElement, false>(scores, table, first_column, stride);
+          add_bias<kElement, false>(scores, table, first_column, stride, first);
         }
       });
+      first = false;
     }
   }
 
@@ -229,7 +242,7 @@ class MaskedScores {
   // Rows that do not exist take the bias of the last that does, and such columns take none.
   template <Element kElement, bool kWhole, int kColumns>
   TT_DEVICE void add_bias(Accumulator<kColumns>& scores, const BiasTable& table, int first_column,
-                          i64 stride) const {
+                          i64 stride, bool leveled) const {
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       const u32 lane = ptx::fresh_lane();
@@ -239,12 +252,13 @@ class MaskedScores {
       const auto* value =
           static_cast<const Stored<kElement>*>(table.data) +
           table.index(batch_, head_, kRowsAreKeys ? column : row, kRowsAreKeys ? row : column);
+      const float* const levels =
+          masking_.levels.of({batch_}, head_) + (kRowsAreKeys ? column : row);
 #pragma unroll
       for (int index = 0; index < scores.kPerRow; ++index) {
         const bool exists = kWhole || scores.column_offset(index) < existing;
-        const float bias = widened<kElement>(exists ? __ldg(value) : 0);
-        float& score = scores.at(i, index);
-        score = bias < kHidingBias ? -ptx::infinity() : score + bias;
+        const float level = leveled ? levels[kRowsAreKeys ? scores.column_offset(index) : 0] : 0;
+        scores.at(i, index) += widened<kElement>(exists ? __ldg(value) : 0) - level;
         value += (scores.column_offset(index + 1) - scores.column_offset(index)) * stride;
       }
     }

@@ -31,6 +31,7 @@ struct Masking {
   MaskIndex key_blocks;    // for each tile of queries
   MaskIndex query_blocks;  // for each tile of keys
   BiasTable biases[2];
+  RowTable<float> levels;  // with a bias, for whole tiles of queries: see bias_levels.hpp
 
   constexpr const MaskIndex& index(bool rows_are_keys) const {
     return rows_are_keys ? query_blocks : key_blocks;
@@ -267,6 +268,7 @@ struct AddPartsParams {
 
 struct SinkGradientParams {
   HeadTable sinks;
+  const float* lse;  // the statistics' own lack the levels of a bias
   const Statistic* statistics;
   float* result;
   i64 batch;
@@ -365,13 +367,13 @@ struct BackwardParams {
 
 inline constexpr int kBiasSide = 64;
 inline constexpr int kBiasThreads = kBiasSide / kWarpRows * kWarpThreads;
+inline constexpr int kBiasSharedBytes = 2 * bytes_of(Element::bfloat16, kBiasSide* kBiasSide);
 
 struct BiasGradientConfig {
   Element element = Element::bfloat16;
   bool dropout = false;
 
   constexpr bool operator==(const BiasGradientConfig&) const = default;
-  constexpr int shared_bytes() const { return bytes_of(element, 2 * kBiasSide * kBiasSide); }
 };
 
 struct BiasGradientParams {
@@ -573,7 +575,7 @@ struct BiasGradientConfig {
   constexpr int stages() const { return bias == BiasForm::dense ? 5 : 7; }
   constexpr int shared_bytes() const {
     return bytes_of(element, stages() * 2 * kMaskSide * kChunk) +
-           bias_bytes(bias, kMaskSide, kMaskSide) + kControlBytes;
+           round_up(bias_bytes(bias, kMaskSide, kMaskSide), 1024) + kControlBytes;
   }
 };
 

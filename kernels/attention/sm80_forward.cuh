@@ -94,6 +94,8 @@ class AttentionForward {
     const Sequence& sequence = tile.sequence;
     const int valid_rows = sequence.band.queries - row;
     if (row < 0 || valid_rows <= 0) return;
+    if (kConfig.masked && params.masking.has_bias())
+      restore_levels(totals, params.masking, sequence.index, tile.head, row);
     finish_sequence_rows(totals, sequence, tile.head, row, params.sinks, params.lse);
     if constexpr (kConfig.dropout) totals.amplify(params.dropout.gain);
     Operand<kShape.value_dim> rounded;

@@ -330,8 +330,8 @@ struct BackwardMainloop {
         heads_.wait_until_empty();
         walk[walk.told++] = {walk.cursor.block, told.head, told.left - 1};
         if constexpr (kBiased) {
-          shared_.bias[heads_.stage()].load(
-              params_,
+          shared_.load_bias(
+              heads_.stage(), params_,
               kRowsAreKeys ? ptx::BoxCorner{tile.row, step.column, step.head, tile.sequence.index}
                            : ptx::BoxCorner{step.column, tile.row, tile.head, tile.sequence.index},
               heads_.full());
@@ -662,7 +662,8 @@ struct BackwardMainloop {
     // Once the block has arrived, and before the MMA of S.
     TT_DEVICE void start_from_bias(Accumulator<kColumns>& scores) const {
       if constexpr (kBiased) {
-        shared.bias[heads.stage()].template fill<kRowsAreKeys>(scores, warp * kWarpRows, params);
+        shared.template start_from_bias<kRowsAreKeys>(scores, heads.stage(), warp * kWarpRows,
+                                                      params);
         ptx::pin(scores.values);
       }
     }

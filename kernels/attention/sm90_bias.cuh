@@ -19,24 +19,21 @@ TT_DEVICE void put_sharers_together(WorkTile& work, const Schedule& schedule, u3
   work.head = flat_head / sharers;
 }
 
-// It never overflows to infinity.
-TT_DEVICE float as_score(float bias, const BiasSource& source) {
-  return __fmul_rz(bias, source.to_score);
-}
-
-// In each form, load() arrives on the barrier once. `at` is the block's first key and query, as its
-// column and row. fill() starts the scores of a warp, whose rows begin at `row` within the block.
+// In each form, load() arrives on the barrier once, and announces `more_bytes` beside its own. `at`
+// is the block's first key and query, as its column and row. read() gives each score of a warp
+// `finish(bias, own_row, index)`. The warp's rows begin at `row` within the block.
 template <BiasForm kForm, int kQueries, int kKeys>
 struct BiasBlock;
 
-// The table has been staged: it is padded float32, in which whatever hides a key is -inf.
+// The table has been staged: it is padded float32.
 template <int kQueries, int kKeys>
 struct alignas(16) BiasBlock<BiasForm::relative, kQueries, kKeys> {
   float diagonals[kQueries + kKeys];
 
-  TT_DEVICE void load(const auto& params, ptx::BoxCorner at, ptx::Mbarrier& loaded) {
+  TT_DEVICE void load(const auto& params, ptx::BoxCorner at, ptx::Mbarrier& loaded,
+                      u32 more_bytes) {
     const BiasTable& table = params.masking.biases[kRelativeBias];
-    loaded.arrive_expecting(sizeof(diagonals));
+    loaded.arrive_expecting(sizeof(diagonals) + more_bytes);
     ptx::bulk_load(ptx::shared_address(diagonals),
                    static_cast<const float*>(table.data) + at.head * table.head_stride +
                        (at.column - at.row - kQueries),
@@ -45,13 +42,14 @@ struct alignas(16) BiasBlock<BiasForm::relative, kQueries, kKeys> {
 
   // The thread's second row repeats the values of its first, so half as many are read.
   template <bool kRowsAreKeys, int kColumns>
-  TT_DEVICE void fill(Accumulator<kColumns>& scores, int row, const auto& params) const {
+  TT_DEVICE void read(Accumulator<kColumns>& scores, int row, const auto& params,
+                      auto finish) const {
     constexpr int kSign = kRowsAreKeys ? -1 : 1;
     const u32 lane = ptx::fresh_lane();
     const float* const first =
         diagonals + kQueries + kSign * (fragment_column(lane) - row - fragment_row(0, lane));
     scores.for_each([&](float& score, int own_row, int index) {
-      score = as_score(first[kSign * (scores.column_offset(index) - 8 * own_row)], params.bias);
+      score = finish(first[kSign * (scores.column_offset(index) - 8 * own_row)], own_row, index);
     });
   }
 };
@@ -64,10 +62,11 @@ struct BiasBlock<BiasForm::dense, kQueries, kKeys> {
     SmemTile<Element::float32, kQueries, kKeys> floats;
   };
 
-  TT_DEVICE void load(const auto& params, ptx::BoxCorner at, ptx::Mbarrier& loaded) {
+  TT_DEVICE void load(const auto& params, ptx::BoxCorner at, ptx::Mbarrier& loaded,
+                      u32 more_bytes) {
     const bool wide = params.masking.biases[kDenseBias].element == Element::float32;
     const u32 bytes = wide ? floats.kBytes : halves.kBytes;
-    loaded.arrive_expecting(bytes);
+    loaded.arrive_expecting(bytes + more_bytes);
 #pragma unroll 1
     for (u32 byte = 0; byte < bytes; byte += halves.kPanelBytes) {
       ptx::tma_load(halves.address() + byte, params.bias.map, at, loaded);
@@ -76,14 +75,16 @@ struct BiasBlock<BiasForm::dense, kQueries, kKeys> {
   }
 
   template <bool kRowsAreKeys, int kColumns>
-  TT_DEVICE void fill(Accumulator<kColumns>& scores, int row, const auto& params) const {
+  TT_DEVICE void read(Accumulator<kColumns>& scores, int row, const auto& params,
+                      auto finish) const {
     with_element(params.masking.biases[kDenseBias].element, [&]<Element kElement>() {
       if constexpr (kElement == Element::float32) {
         read_floats<kRowsAreKeys>(scores, row);
       } else {
         read_halves<kElement, kRowsAreKeys>(scores, row);
       }
-      scores.for_each([&](float& score, int, int) { score = as_score(score, params.bias); });
+      scores.for_each(
+          [&](float& score, int own_row, int index) { score = finish(score, own_row, index); });
     });
   }
 
@@ -103,19 +104,10 @@ struct BiasBlock<BiasForm::dense, kQueries, kKeys> {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        // No finite float16 is low enough to hide its key.
-        const u32 pair = kElement == Element::bfloat16 ? with_hiding(pairs[i]) : pairs[i];
-        scores.values[column / 2 + 2 * i] = ptx::widen(pair, kElement);
-        scores.values[column / 2 + 2 * i + 1] = ptx::widen(pair >> 16, kElement);
+        scores.values[column / 2 + 2 * i] = ptx::widen(pairs[i], kElement);
+        scores.values[column / 2 + 2 * i + 1] = ptx::widen(pairs[i] >> 16, kElement);
       }
     }
-  }
-
-  static TT_DEVICE u32 with_hiding(u32 pair) {
-    constexpr u32 kLimits = (__builtin_bit_cast(u32, kHidingBias) >> 16) * 0x10001;
-    constexpr u32 kNegativeInfinities = 0xff80ff80;
-    const u32 hiding = ptx::lower_bfloat16s(pair, kLimits);
-    return (pair & ~hiding) | (kNegativeInfinities & hiding);
   }
 
   template <bool kRowsAreKeys, int kColumns>
@@ -133,7 +125,7 @@ struct BiasBlock<BiasForm::dense, kQueries, kKeys> {
         offset = (first ^ group % floats.kPanelColumns * 4) +
                  floats.offset(0, group & -floats.kPanelColumns) + index % 2 * 4;
       }
-      score = hiding_as_infinity(*reinterpret_cast<const float*>(floats.storage + offset));
+      score = *reinterpret_cast<const float*>(floats.storage + offset);
     });
   }
 };
@@ -141,7 +133,41 @@ struct BiasBlock<BiasForm::dense, kQueries, kKeys> {
 // A base of a kernel's shared memory, which takes none without a bias.
 template <BiasForm kForm, int kQueries, int kKeys, int kStages>
 struct BiasStages {
-  BiasBlock<kForm, kQueries, kKeys> bias[kStages];
+  BiasBlock<kForm, kQueries, kKeys> blocks[kStages];
+  alignas(16) float levels[kStages][kQueries];  // see bias_levels.hpp
+
+  TT_DEVICE void load_bias(int stage, const auto& params, ptx::BoxCorner at,
+                           ptx::Mbarrier& loaded) {
+    blocks[stage].load(params, at, loaded, sizeof(levels[0]));
+    ptx::bulk_load(ptx::shared_address(levels[stage]),
+                   params.masking.levels.of({at.batch}, at.head) + at.row, sizeof(levels[0]),
+                   loaded, ptx::EvictionPolicy(false));
+  }
+
+  // Levels are rare, so the bias is read without waiting for them, and again if there are any.
+  template <bool kRowsAreKeys, int kColumns>
+  TT_DEVICE void start_from_bias(Accumulator<kColumns>& scores, int stage, int row,
+                                 const auto& params) const {
+    static_assert(!kRowsAreKeys || kQueries == 2 * kWarpThreads);
+    const auto read = [&](auto level_of) {
+      blocks[stage].template read<kRowsAreKeys>(
+          scores, row, params, [&](float bias, int own_row, int index) {
+            // Rounding towards 0 never overflows.
+            return __fmul_rz(bias - level_of(own_row, index), params.bias.to_score);
+          });
+    };
+    const float* const own = levels[stage] + (kRowsAreKeys ? 0 : row);
+    const float2 some = reinterpret_cast<const float2*>(
+        own)[ptx::fresh_lane() % (kRowsAreKeys ? kWarpThreads : kWarpRows / 2)];
+    read([](int, int) { return 0.0F; });
+    if (ptx::any_lane(some.x != 0 || some.y != 0)) [[unlikely]] {
+      const u32 lane = ptx::fresh_lane();
+      read([&](int own_row, int index) {
+        return own[kRowsAreKeys ? fragment_column(lane) + scores.column_offset(index)
+                                : fragment_row(own_row, lane)];
+      });
+    }
+  }
 };
 
 template <int kQueries, int kKeys, int kStages>

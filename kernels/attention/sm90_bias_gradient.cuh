@@ -57,9 +57,8 @@ struct BiasGradient {
     SmemTile<kElement, kSide, kChunk> keys;
   };
 
-  struct Shared {
+  struct Shared : BiasStages<kConfig.bias, kSide, kSide, 1> {
     Chunk chunks[kStages];
-    BiasBlock<kConfig.bias, kSide, kSide> bias;
     Pipeline<kStages> chunk_pipeline;
     Pipeline<1> bias_pipeline;
     Squares squares;
@@ -103,13 +102,13 @@ struct BiasGradient {
       bool first = true;
       piece.for_each([&](int batch, int head, int query, int key, bool last) {
         Square square = {{}, batch, head, query, static_cast<int>(index), false, last};
-        square.visible = find_square(params, batch, head, query, key, square.block);
+        square.visible = find_square(params, kSide, batch, head, query, key, square.block);
         if (square.visible || last) announce(square);
         if (square.visible) load(square);
         // Behind the first loads, which need not wait until the last piece has read its bias.
         if (first) {
           bias.wait_until_empty();
-          shared.bias.load(params, {key, query, head, batch}, bias.full());
+          shared.load_bias(0, params, {key, query, head, batch}, bias.full());
           bias.advance();
         }
         first = false;
@@ -193,7 +192,7 @@ struct BiasGradient {
 
       Accumulator<kSide> probs;
       Accumulator<kSide> gradients;
-      shared_.bias.template fill<false>(probs, warp_ * kWarpRows, params_);
+      shared_.template start_from_bias<false>(probs, 0, warp_ * kWarpRows, params_);
       ptx::pin(probs.values);
       if (last) release_bias();
       PipelineState<kStages> ahead = chunks_;

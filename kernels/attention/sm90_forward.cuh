@@ -168,8 +168,8 @@ struct AttentionForward {
         keys_.wait_until_empty();
         shared_.next_blocks[told_++ % kToldBlocks] = next.block;
         if constexpr (kBiased) {
-          shared_.bias[keys_.stage()].load(params_, {key, tile.row, tile.head, tile.sequence.index},
-                                           keys_.full());
+          shared_.load_bias(keys_.stage(), params_, {key, tile.row, tile.head, tile.sequence.index},
+                            keys_.full());
         }
         load_next(shared_.k, keys_, params_.k, tile.column_corner(key, kv_head));
         return key;
@@ -334,7 +334,7 @@ struct AttentionForward {
       };
       if constexpr (kBiased) {
         attend([&](Accumulator<kKeys>& scores, int stage) {
-          shared_.bias[stage].template fill<false>(scores, warp_ * kWarpRows, params_);
+          shared_.template start_from_bias<false>(scores, stage, warp_ * kWarpRows, params_);
         });
       } else {
         attend();
@@ -347,6 +347,8 @@ struct AttentionForward {
       const int valid_rows = ptx::uniform(sequence.band.queries) - row;
       if (row < 0 || valid_rows <= 0) return;
 
+      if (kBiased && (params_.lse.data != nullptr || params_.sinks.data != nullptr))
+        restore_levels(totals, params_.masking, sequence.index, work.head, row);
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
       output.scale_rows(totals.normalizer);

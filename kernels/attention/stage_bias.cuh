@@ -23,8 +23,7 @@ struct StageBias {
 #pragma unroll
       for (int i = 0; i < kChunkColumns; ++i) {
         if (const int key = first + i; key >= params.keys.begin && key < params.keys.end)
-          chunk.values[i] =
-              hiding_as_infinity(widened<kElement>(values[source.index(batch, head, query, key)]));
+          chunk.values[i] = widened<kElement>(values[source.index(batch, head, query, key)]);
       }
     });
     const BiasTable& result = params.result;

@@ -41,10 +41,13 @@ TT_DEVICE const void* address_of(const HeadTable& table, int batch, int head) {
          (table.element == Element::float32 ? 2 * index : index);
 }
 
+TT_DEVICE float float_at(const void* data, i64 index, Element element) {
+  if (element == Element::float32) return static_cast<const float*>(data)[index];
+  return ptx::widen(static_cast<const u16*>(data)[index], element);
+}
+
 TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
-  const i64 index = batch * table.batch_stride + head * table.head_stride;
-  if (table.element == Element::float32) return static_cast<const float*>(table.data)[index];
-  return ptx::widen(static_cast<const u16*>(table.data)[index], table.element);
+  return float_at(table.data, batch * table.batch_stride + head * table.head_stride, table.element);
 }
 
 // Loads and stores a few consecutive values of any dtype and alignment, as floats.

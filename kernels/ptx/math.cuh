@@ -61,11 +61,4 @@ TT_DEVICE float widen(u16 bits, Element element) {
   return element == Element::bfloat16 ? __uint_as_float(static_cast<u32>(bits) << 16) : half;
 }
 
-// Ones in each half in which `pair` is below `limits`. It needs sm_90.
-TT_DEVICE u32 lower_bfloat16s(u32 pair, u32 limits) {
-  u32 lower;
-  asm("set.lt.u32.bf16x2 %0, %1, %2;" : "=r"(lower) : "r"(pair), "r"(limits));
-  return lower;
-}
-
 }  // namespace truetile::kernels::ptx

@@ -79,12 +79,13 @@ void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head
     const auto score = [&, first = keys.begin, row = query - queries.begin](int key) -> float& {
       return scores[row * query_step + (key - first) * key_step];
     };
+    float level = sequence.level(query, head);  // which is taken off the first bias
     for (const kernels::BiasTable& table : masking.biases) {
-      for (int key = keys.begin; table.data != nullptr && key < keys.end; ++key) {
-        const float bias =
-            float_at(table.data, table.index(batch, head, query, key), table.element);
-        score(key) = bias < kernels::kHidingBias ? -kInfinity : score(key) + bias;
-      }
+      if (table.data == nullptr) continue;
+      for (int key = keys.begin; key < keys.end; ++key)
+        score(key) +=
+            float_at(table.data, table.index(batch, head, query, key), table.element) - level;
+      level = 0;
     }
     kernels::u32 word = 0;
     for (int key = keys.begin; partial && key < keys.end; ++key) {
@@ -312,8 +313,10 @@ class TileWorker {
   void finish(QueryPanel& panel, float v_scale) {
     panel.join_parts(problem_.shape.value_dim);
     const bool has_sink = problem_.sinks.data != nullptr && sequence_.index != Sequence::kPadding;
-    const double sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
+    const double head_sink = has_sink ? lookup(problem_.sinks, 0, head_) : -kInfinity;
     for (int lane = 0; lane < panel.rows.size(); ++lane) {
+      const double level = sequence_.level(panel.rows.begin + lane, head_);
+      const double sink = head_sink - level;
       const double top = std::max<double>(panel.max[lane], sink);
       const double rescale = std::exp(panel.max[lane] - top);
       const double total = panel.sum[lane] * rescale + (sink == top ? 1 : std::exp(sink - top));
@@ -323,8 +326,10 @@ class TileWorker {
         value = static_cast<float>(value * normalizer);
       }
       const RowIndex query = sequence_.query(panel.rows.begin + lane, head_);
+      // Adding the level back to a sink that is on top would lose the sink.
+      const double base = !inputs_.restores_levels ? top : sink == top ? head_sink : top + level;
       if (outputs_.lse)
-        row_scalar(*outputs_.lse, query) = static_cast<float>(top + std::log(total));
+        row_scalar(*outputs_.lse, query) = static_cast<float>(base + std::log(total));
       if (outputs_.residual)
         write_residual(*outputs_.residual, query, problem_.dtype, &panel.output[lane], kPanelWidth);
     }

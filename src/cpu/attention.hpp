@@ -31,6 +31,12 @@ struct Sequence {
   RowIndex query(int row, int64_t head) const { return {batch, first_query + row, head}; }
   RowIndex key(int row, int64_t head) const { return {batch, first_key + row, head}; }
 
+  // Of a query: see attention/bias_levels.hpp.
+  float level(int query, int64_t head) const {
+    if (masking == nullptr || !masking->has_bias()) return 0;
+    return masking->levels.of({static_cast<int>(batch)}, static_cast<int>(head))[query];
+  }
+
   // With the keys in the role of queries.
   Sequence transposed() const {
     return {index, batch, first_key, first_query, band.transposed(), masking, !rows_are_keys};
@@ -100,6 +106,7 @@ struct ForwardInputs {
   kernels::CacheFactor k_scale = {};
   kernels::CacheFactor v_scale = {};
   const TensorView* q_tail = nullptr;  // further columns of q
+  bool restores_levels = true;         // to the LSE
 
   RowIndex key(const Sequence& sequence, int row, int64_t kv_head) const {
     if (table == nullptr) return sequence.key(row, kv_head);

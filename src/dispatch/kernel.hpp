@@ -102,6 +102,7 @@ class AuxiliaryKernel final : public Kernel {
     std::string (*check)(Launches&) = nullptr;
     const Family& family = kPortable;
     int ctas_per_sm = 1;
+    int shared_bytes = 0;
   };
 
   explicit AuxiliaryKernel(const Source& source) noexcept
@@ -113,6 +114,7 @@ class AuxiliaryKernel final : public Kernel {
             .type = source_.type,
             .params = source_.params,
             .threads = source_.threads,
+            .shared_bytes = source_.shared_bytes,
             .ctas_per_sm = source_.ctas_per_sm};
   }
   std::string check(Launches& launches, const Kernel* /*beside*/) const override {

@@ -1,6 +1,7 @@
 """Dense and relative biases, and their gradients."""
 
 import math
+from itertools import cycle
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch
 import truetile as tt
 from gradients import assert_same, check_gradients, dense_problem, differentiate
 from serving import on_each_device
-from support import random_qkv
+from support import largest_error, random_qkv
+from truetile._ops.attention import attention_backward
 
 
 @on_each_device
@@ -63,15 +65,90 @@ def test_biases_come_after_softcap_and_repeat_their_bits(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("keys", [208, 210])
 @pytest.mark.parametrize("lowest", [-math.inf, torch.finfo(torch.bfloat16).min, -1e9])
-def test_a_very_low_bias_hides_its_key(device, lowest, keys, dtype):
-    """In a row that has no other, the gradients would otherwise be many times too large."""
+def test_a_very_low_bias_hides_its_key_beside_others(device, lowest, keys, dtype):
     visible = torch.rand(150, keys, device=device) < 0.5
-    visible[7] = False
+    visible[7] = lowest > -math.inf
     problem = dense_problem(device, 150, keys) | {"deterministic": True}
     bias = torch.where(visible, 0, lowest).to(dtype)
     found = differentiate(**problem, bias=bias)
     assert not found["dbias"][~visible].any()
     assert_same(found, differentiate(**problem, bias=torch.zeros_like(bias), mask=visible))
+
+
+def assert_alike(found, expected, levels):
+    """As if each row had never been shifted by its level."""
+    torch.testing.assert_close(found.pop("lse"), expected.pop("lse") + levels, atol=1e-4, rtol=1e-6)
+    for name, result in expected.items():
+        assert largest_error(found[name], result.double()) <= result.abs().max() / 100, name
+
+
+HUGE = [-1e4, -1e7, -1e9, torch.finfo(torch.bfloat16).min, 1e9]
+ROUTES = {
+    "plain": {},
+    "causal": {"causal": True},
+    "dropout": {"dropout_p": 0.2},
+    "softcap": {"softcap": 5.0},
+    "relative": {"relative_bias": torch.linspace(-2, 2, 509)[None]},
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("huge", "dtype"), list(zip(HUGE, cycle([torch.float32, torch.bfloat16]))))
+def test_rows_that_see_only_huge_biases(device, huge, dtype, route, dim, dirty_memory):
+    """A mask hides keys that have a higher bias, and others lie far below the row's highest."""
+    options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in ROUTES[route].items()}
+    problem = dense_problem(device, 300, 210, dims=(dim, dim), dlse=True) | options
+    problem["mask"] = torch.rand(300, 210, device=device) < 0.8
+    problem["mask"][:, 0] = True
+    levels = torch.where(torch.rand(2, 1, 300, 1, device=device) < 0.3, huge, 0).to(dtype)
+    lower = (torch.arange(210, device=device) % 3 == 1) & (levels != 0)
+    bias = torch.where(lower, levels - levels.abs() / 2, levels).where(problem["mask"], 0)
+    unshifted = torch.where(lower, -math.inf, 0).to(dtype)
+
+    def run(bias):
+        torch.manual_seed(0)
+        return differentiate(**problem, bias=bias)
+
+    found, expected = run(bias), run(unshifted)
+    assert_alike(found, expected, levels[..., 0].float())
+
+
+@on_each_device
+@pytest.mark.parametrize("keys", [300, 1700])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("huge", HUGE)
+def test_a_huge_relative_bias(device, huge, dim, keys):
+    problem = dense_problem(device, 200, keys, batch=1, dims=(dim, dim), dlse=True)
+    levels = torch.tensor([0, huge, 0, huge], device=device)[:, None]
+    table = torch.zeros(4, 199 + keys, device=device)
+    found = differentiate(**problem, relative_bias=table + levels)
+    assert_alike(found, differentiate(**problem, relative_bias=table), levels)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("level", "sink"), [(-2048, -2046), (4096, 1), (-1e9, 1), (-1e9, -math.inf)]
+)
+def test_sinks_beside_huge_biases(device, level, sink):
+    problem = dense_problem(device)
+    sinks, bias = torch.full((4,), float(sink), device=device), torch.zeros(210, device=device)
+    found = differentiate(**problem, bias=bias + level, sinks=sinks)
+    expected = differentiate(**problem, bias=bias, sinks=sinks - level)
+    if sink - level > 1e6:  # the LSE is the sink, which float32 loses beside the level
+        expected["lse"], level = torch.zeros_like(found["lse"]), sink
+    assert_alike(found, expected, level)
+
+
+@on_each_device
+def test_backward_takes_an_lse_of_more_keys_beside_a_huge_bias(device):
+    problem = dense_problem(device, 70, 256)
+    dout, bias = problem.pop("dout"), torch.full((256,), -2048.0, device=device)
+    whole = differentiate(**problem, dout=dout, bias=bias)
+    half = problem | {"k": problem["k"][:, :128], "v": problem["v"][:, :128], "bias": bias[:128]}
+    _, _, dv, *_ = attention_backward(**half, out=whole["out"], lse=whole["lse"], dout=dout)
+    assert largest_error(dv, whole["dv"][:, :128].double()) <= dv.abs().max() / 100
 
 
 def test_only_the_wanted_gradient_is_computed():
@@ -83,7 +160,7 @@ def test_only_the_wanted_gradient_is_computed():
         tt.attention(q, k, v, **biases | {name: leaf}).sum().backward()
         assert torch.equal(leaf.grad, both[f"d{name}"])
     plan = tt.explain("attention_backward", q, k, v, **biases, arch="sm_80")
-    assert not any("bias" in kernel for kernel in plan.helpers)
+    assert not any("bias_gradient" in kernel for kernel in plan.helpers)
 
 
 def test_function_transforms():

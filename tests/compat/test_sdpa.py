@@ -148,9 +148,6 @@ def test_activation_says_what_it_leaves_to_torch(activated):
     )
 
 
-@pytest.mark.xfail(
-    raises=AssertionError, strict=True, reason="a bias below -2^23 is taken to hide its key"
-)
 def test_a_row_of_very_low_biases_attends_to_the_highest():
     q, k, v = torch.randn(3, 1, 1, 4, 16)
     bias = torch.tensor([-1e7, -1e9, -1e9, -1e9]).expand(4, 4)

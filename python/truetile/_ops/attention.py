@@ -97,8 +97,7 @@ def attention(
         softcap: Replace each score s by softcap * tanh(s / softcap).
         sinks: (heads,) logits that join each softmax's denominator.
         alibi_slopes: (heads,) or (batch, heads). Subtracts slope * |p - key| from each score.
-        bias: Floats that broadcast to (batch, heads, queries, keys), added after softcap. One below
-            -2^23 hides its key, as -inf does.
+        bias: Floats that broadcast to (batch, heads, queries, keys), added after softcap.
         relative_bias: (heads or 1, queries + keys - 1). Query i and key j add its entry
             j - i + queries - 1 in the same way.
         dropout_p: Drop each weight with this probability, below 1, and scale the others up. The

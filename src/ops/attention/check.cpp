@@ -17,7 +17,8 @@ constexpr float kTolerance = 4e-3F;
 constexpr float kGradientToleranceFactor = 2;
 constexpr float kSoftcap = 5;
 constexpr float kBiasBound = 2;
-constexpr double kDropout = 0.15;  // whose gain leaves outputs within the tolerances
+constexpr float kHugeBias = -0x1p40F;  // which leaves nothing else in an LSE
+constexpr double kDropout = 0.15;      // whose gain leaves outputs within the tolerances
 constexpr float kLeastNormalHalf = 0x1p-14F;
 
 struct AttentionCase {
@@ -34,6 +35,7 @@ struct AttentionCase {
   std::optional<std::array<int64_t, 4>> bias = {};  // its shape
   DType bias_dtype = DType::float32;
   bool relative_bias = false;
+  bool huge_bias = false;  // in its first elements
 };
 
 // Between them the cases use every auxiliary kernel that may be launched beside the main one.
@@ -96,6 +98,11 @@ std::vector<AttentionCase> masked_cases(int dim, int value_dim) {
        .mask = {{1, 1, 1, 190}},
        .bias = Bias{1, 1, 1, 190},
        .bias_dtype = DType::float16},
+      // Rows that have a level.
+      {.shape = {1, 140, 200, 2, 1, dim, value_dim},
+       .mask = {{1, 1, 140, 200}},
+       .bias = Bias{1, 1, 140, 200},
+       .huge_bias = true},
       // Its gradient is summed in parts of the batch.
       {.shape = {5, 70, 72, 1, 1, dim, value_dim}, .bias = Bias{1, 1, 70, 72}},
       {.shape = {2, 70, 130, 1, 1, dim, value_dim}, .bias = Bias{2, 1, 70, 1}},
@@ -160,6 +167,10 @@ class AttentionCheck {
     bias_ = check_.add_random(each.bias_dtype, {bias[0], bias[1], bias[2], bias[3]}, kBiasBound);
     relative_bias_ = check_.add_random(
         DType::float32, {each.relative_bias ? heads : 0, queries + keys - 1}, kBiasBound);
+    if (each.huge_bias) {
+      const CheckCase::Tensor& table = each.bias ? bias_ : relative_bias_;
+      check_.write(table, std::vector(table.view.size() * 2 / 5, kHugeBias));
+    }
   }
 
   std::string forward(const Placement& place, const ForwardBackend& backend) {

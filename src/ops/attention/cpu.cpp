@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "cpu/attention.hpp"
+#include "ops/attention/cpu_bias_levels.hpp"
 
 namespace truetile::cpu {
 namespace {
@@ -30,10 +31,6 @@ class QueryTerms {
   // Consecutive rows are adjacent.
   float* lse(RowIndex query) { return &lse_[offset(query)]; }
   float* delta(RowIndex query) { return &delta_[offset(query)]; }
-
-  double sink_weight(double sink, RowIndex query) {
-    return *lse(query) == kBlind ? 0 : std::exp(std::min(sink - *lse(query), 0.0));
-  }
 
  private:
   int64_t offset(RowIndex query) const {
@@ -276,13 +273,15 @@ void bias_gradient(const AttentionProblem& problem, const AttentionBackward& ten
   });
 }
 
-float sink_gradient(const AttentionProblem& problem, QueryTerms& terms, int64_t head) {
+float sink_gradient(const AttentionProblem& problem, const TensorView& lse, QueryTerms& terms,
+                    int64_t head) {
   const double sink = lookup(problem.sinks, 0, head);
   double sum = 0;
   for (int64_t row = 0; row < problem.shape.queries; ++row) {
     for (int64_t batch = 0; batch < problem.shape.batch; ++batch) {
       const RowIndex query = {batch, row, head};
-      sum -= terms.sink_weight(sink, query) * *terms.delta(query);
+      if (*terms.lse(query) == QueryTerms::kBlind) continue;
+      sum -= std::exp(std::min(sink - row_scalar(lse, query), 0.0)) * *terms.delta(query);
     }
   }
   return static_cast<float>(sum);
@@ -293,10 +292,14 @@ float sink_gradient(const AttentionProblem& problem, QueryTerms& terms, int64_t 
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs) {
   if (outputs.out.size() == 0) return;
-  attend(problem, sequences_of(problem), {inputs.q, inputs.k, inputs.v}, outputs);
+  const LeveledProblem leveled(problem);
+  attend(leveled, sequences_of(leveled), {inputs.q, inputs.k, inputs.v}, outputs);
 }
 
-void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors) {
+void attention_backward(const AttentionProblem& unleveled, const AttentionBackward& given) {
+  LeveledProblem problem(unleveled, &given.lse);
+  AttentionBackward tensors = given;
+  tensors.lse = problem.lse_without_levels(given);
   const AttentionShape& shape = problem.shape;
   std::vector<Sequence> sequences = sequences_of(problem);
   const double pass_flops = 4 * visible_pairs(sequences) * static_cast<double>(shape.heads) *
@@ -315,7 +318,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
                          });
   if (const auto& dsinks = tensors.gradients.dsinks) {
     for (int64_t head = 0; head < shape.heads; ++head) {
-      static_cast<float*>(dsinks->data)[head] = sink_gradient(problem, terms, head);
+      static_cast<float*>(dsinks->data)[head] = sink_gradient(problem, given.lse, terms, head);
     }
   }
 }

@@ -55,9 +55,13 @@ struct BackwardKernels {
 class Backward {
  public:
   Backward(const AttentionProblem& problem, const AttentionBackward& tensors, Launches& launches)
-      : problem_(problem), tensors_(tensors), launches_(launches) {
+      : problem_(problem),
+        tensors_(tensors),
+        launches_(launches),
+        lse_(static_cast<const float*>(tensors.lse.data)) {
     AttentionInputs& inputs = tensors_.inputs;
     make_addressable({&inputs.q, &inputs.k, &inputs.v, &tensors_.out, &tensors_.dout}, launches);
+    tensors_.lse = level_for_backward(problem_, tensors_, launches);
     split_.group = static_cast<kernels::u32>(problem.shape.heads / problem.shape.kv_heads);
     if (const int64_t queries = tensors.lse.size(); queries > 0) {
       statistics_ =
@@ -264,6 +268,7 @@ class Backward {
 
   void sink_gradient(const TensorView& result) {
     const kernels::SinkGradientParams params = {.sinks = problem_.sinks,
+                                                .lse = lse_,
                                                 .statistics = statistics_,
                                                 .result = static_cast<float*>(result.data),
                                                 .batch = problem_.shape.batch,
@@ -274,6 +279,7 @@ class Backward {
   AttentionProblem problem_;
   AttentionBackward tensors_;
   Launches& launches_;
+  const float* lse_;                                                   // as given
   Pair key_results_ = {tensors_.gradients.dk, tensors_.gradients.dv};  // or their parts
   kernels::HeadSplit split_;
   kernels::StoredDs ds_;
@@ -349,7 +355,9 @@ ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t 
 
 std::string ForwardKernel::check(Launches& launches, const Kernel* /*beside*/) const {
   return check_forward(on_gpu(launches), variant,
-                       [&](const auto&... call) { launch(call..., launches); });
+                       [&](const AttentionProblem& problem, const auto&... tensors) {
+                         launch(with_bias_levels(problem, launches), tensors..., launches);
+                       });
 }
 
 std::string BackwardKernel::check(Launches& launches, const Kernel* beside) const {
@@ -385,7 +393,8 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
   make_addressable({&inputs.q, &inputs.k, &inputs.v}, launches);
   if (suits_paged(problem, outputs, launches))
     return paged_attention(as_paged(problem, inputs, outputs), outputs, launches);
-  launches.choose(rank()).launch(problem, inputs, outputs, launches);
+  const ForwardKernel& kernel = launches.choose(rank());
+  kernel.launch(with_bias_levels(problem, launches), inputs, outputs, launches);
 }
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
@@ -460,6 +469,7 @@ void list_masked_attention(KernelList& list) {
   sm90::list_masked(list);
   sm80::list_masked(list);
   list_bias_gradient(list);
+  list_bias_levels(list);
   list_masks(list);
   list.add(kGather, kBackwardPrepare, kAddParts, kSinkGradient);
 }

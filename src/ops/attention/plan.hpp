@@ -135,6 +135,15 @@ kernels::sm90::BiasSource bias_source(const AttentionProblem& problem, int queri
 
 extern const AuxiliaryKernel kStageBias;
 
+// For attention/bias_levels.hpp. Each leaves a problem without a bias as it is.
+AttentionProblem with_bias_levels(AttentionProblem problem, Launches& launches);
+
+// Gives `problem` its levels too. Returns the LSE from which backward's statistics come.
+TensorView level_for_backward(AttentionProblem& problem, const AttentionBackward& tensors,
+                              Launches& launches);
+
+void list_bias_levels(KernelList& list);
+
 // As in a kernel's name.
 inline const char* name_of(kernels::BiasForm form) {
   return std::array{"", "_dense_bias", "_relative_bias"}[static_cast<int>(form)];

@@ -55,7 +55,7 @@ class PortableGradient final : public BiasGradientKernel {
             .type = text("sm80::BiasGradient<sm80::BiasGradientConfig", source_of(config), ">"),
             .params = "sm80::BiasGradientParams",
             .threads = kernels::sm80::kBiasThreads,
-            .shared_bytes = config.shared_bytes()};
+            .shared_bytes = kernels::sm80::kBiasSharedBytes};
   }
 
   const kernels::sm80::BiasGradientConfig config;

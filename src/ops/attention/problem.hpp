@@ -107,7 +107,7 @@ namespace truetile::cpu {
 void attention_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
                        const AttentionOutputs& outputs);
 
-void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors);
+void attention_backward(const AttentionProblem& unleveled, const AttentionBackward& given);
 
 }  // namespace truetile::cpu
 
