@@ -25,7 +25,7 @@ struct GroupedMmInputs {
 
 struct GroupedMmOptions {
   std::optional<TensorView> bias = {};  ///< (E, N): float32, float16 or bfloat16
-  bool fast = false;                    ///< as in scaled_mm(); no kernel makes use of it yet
+  bool fast = false;                    ///< as in scaled_mm(), for repacked MXFP4 weights
 };
 
 /// out[rows of e] = a[rows of e] * b[e]^T + bias[e], summed in float32. Rows outside every expert

@@ -39,8 +39,9 @@ inline constexpr int kControlBytes = 1024;  // barriers and work descriptions
 
 // What each consumer thread can have of the register file, beside producer warpgroups that have
 // `producer_registers` a thread.
-constexpr int consumer_registers(int consumers, int producer_registers, int producers = 1) {
-  const int at_launch = 512 / (producers + consumers) / 8 * 8;
+constexpr int consumer_registers(int consumers, int producer_registers, int producers = 1,
+                                 int ctas_per_sm = 1) {
+  const int at_launch = 512 / ctas_per_sm / (producers + consumers) / 8 * 8;
   return (at_launch * (producers + consumers) - producers * producer_registers) / consumers / 8 * 8;
 }
 

@@ -173,7 +173,10 @@ TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_
     produce(warp);
   } else {
     // Consumers of several kinds divide the registers themselves.
-    if constexpr (!requires { kConfig.scorer_registers; }) {
+    if constexpr (requires { kConfig.ctas_per_sm(); }) {
+      ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
+                                             kProducers, kConfig.ctas_per_sm())>();
+    } else if constexpr (!requires { kConfig.scorer_registers; }) {
       ptx::grow_registers<consumer_registers(kConfig.warpgroups, kConfig.producer_registers(),
                                              kProducers)>();
     }

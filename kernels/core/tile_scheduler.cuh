@@ -72,7 +72,11 @@ class DynamicScheduler {
   }
 
   TT_DEVICE u32 next(u32 fetched) {
-    const u32 index = (kClusterSize == 1 ? gridDim.x : ptx::cluster_count()) + fetched;
+    return share((kClusterSize == 1 ? gridDim.x : ptx::cluster_count()) + fetched);
+  }
+
+  // Gives every CTA of the cluster the index of the first.
+  TT_DEVICE u32 share(u32 index) {
     if constexpr (kClusterSize == 1) return index;
     parity_ ^= 1;
     return leads() ? send(index) : receive();

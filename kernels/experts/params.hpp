@@ -57,6 +57,15 @@ struct RouteParams {
 
 inline constexpr int kRowThreads = 256;
 
+struct GatherRowsParams {
+  const u8* source;  // whose rows are aligned to 16 bytes
+  i64 row_bytes;
+  const int* sources;  // of each row of the result
+  u8* result;          // contiguous
+  i64 chunks;          // of 16 bytes
+  int row_chunks;
+};
+
 // Both are contiguous and 16-bit.
 struct ActivateParams {
   const u16* features;

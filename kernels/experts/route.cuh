@@ -24,8 +24,9 @@ class BlockTableWriter {
     RowBlock* next = wanted_.table->blocks() + written_ + prefix.before;
     written_ += prefix.total;
 #pragma unroll 1
-    for (int first = 0; first < count; first += kBlocksInRun) {
-      const int size = min(kBlocksInRun, count - first);
+    for (int first = 0, size = 0; first < count; first += size) {
+      const int runs = ceil_div(count - first, ceil_div(kRowsInRun, wanted_.shape.height));
+      size = ceil_div(count - first, runs);
       Range run = rows;
       if (size < count) {
         run = {even_part(rows, wanted_.shape.granule, first, count).begin,

@@ -22,6 +22,19 @@ TT_DEVICE Chunk load_chunk(const u16* source) {
   return Access<kElement, true>::load(reinterpret_cast<const char*>(source), 0, kChunkColumns);
 }
 
+// For the GEMM kernels that do not gather their own tokens.
+struct GatherRows {
+  static TT_DEVICE void run(const GatherRowsParams& params) {
+    i64 row;
+    int column;
+    if (!start_chunk(params.chunks, params.row_chunks, row, column)) return;
+    const auto* const source =
+        reinterpret_cast<const uint4*>(params.source + params.sources[row] * params.row_bytes);
+    const int chunk = column / kChunkColumns;
+    reinterpret_cast<uint4*>(params.result)[row * params.row_chunks + chunk] = source[chunk];
+  }
+};
+
 // For the GEMM kernels that do not gate their own sums.
 class Activate {
  public:

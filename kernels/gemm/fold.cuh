@@ -87,13 +87,14 @@ TT_DEVICE u32 halves_of(u32 bytes, int pair) {
 class RowFolding {
  public:
   // Returns whether the row folds well.
+  template <bool kMayReorder = false>
   static TT_DEVICE bool fold(const FoldParams& params, OperandRow row) {
     const FoldedOperand& operand = params.operands[row.side];
     bool folds_well;
     with_mx_format(operand.source.format, [&]<Format kFormat>() {
       folds_well = can_repack(kFormat) && operand.source.repacked
-                       ? fold<kFormat, true>(operand, row.index, params.columns)
-                       : fold<kFormat, false>(operand, row.index, params.columns);
+                       ? fold<kFormat, true, kMayReorder>(operand, row.index, params.columns)
+                       : fold<kFormat, false, kMayReorder>(operand, row.index, params.columns);
     });
     return folds_well;
   }
@@ -158,7 +159,25 @@ class RowFolding {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  template <Format kFormat, bool kRepacked>
+  // Of a block that two lanes hold. The first gets the even columns and the second the odd ones:
+  // those of each word of repacked FP4 together.
+  static TT_DEVICE uint4 as_repacked(uint4 half) {
+    const bool second = ptx::lane() % 2 != 0;
+    const auto sorted = [](u32 first_four, u32 next_four, bool odd) {
+      return ptx::pick_bytes(first_four, next_four, odd ? 0x7531 : 0x6420);
+    };
+    const u32 own[] = {sorted(half.x, half.y, second), sorted(half.z, half.w, second)};
+    const u32 other[] = {ptx::exchange(sorted(half.x, half.y, !second), 1),
+                         ptx::exchange(sorted(half.z, half.w, !second), 1)};
+    const auto word = [&](u32 picks, bool upper) {
+      return ptx::pick_bytes(ptx::pick_bytes(own[0], own[1], picks),
+                             ptx::pick_bytes(other[0], other[1], picks),
+                             (second ? 0x1054 : 0x5410) + (upper ? 0x2222 : 0));
+    };
+    return {word(0x5140, false), word(0x5140, true), word(0x7362, false), word(0x7362, true)};
+  }
+
+  template <Format kFormat, bool kRepacked, bool kMayReorder>
   static TT_DEVICE bool fold(const FoldedOperand& operand, i64 index, int columns) {
     constexpr int kLaneColumns = FoldRow::kBlock / 2;
     constexpr int kWarpColumns = kWarpThreads * kLaneColumns;
@@ -180,7 +199,8 @@ class RowFolding {
       if (start == 0) row.find_top_scale();  // here, so that all loads wait together
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        const uint4 folded = fold_half_block(codes[i], row.power<kFormat>(scales[i]), i, loss);
+        uint4 folded = fold_half_block(codes[i], row.power<kFormat>(scales[i]), i, loss);
+        if (kMayReorder && operand.as_repacked) folded = as_repacked(folded);
         const int column = first + i * kWarpColumns;
         if (column < columns) *reinterpret_cast<uint4*>(destination + column) = folded;
       }
@@ -216,7 +236,7 @@ class Fold {
       const u32 taken = ptx::uniform(ptx::lane() == 0 ? atomicAdd(&rows_taken, 1) : 0);
       const u32 place = taken * gridDim.x + blockIdx.x;
       if (place >= params.early_rows) break;
-      if (!RowFolding::fold(params, params.row_at(place)) && ptx::lane() == 0)
+      if (!RowFolding::fold<true>(params, params.row_at(place)) && ptx::lane() == 0)
         atomicOr(&refused, 1);
     }
 
@@ -228,7 +248,7 @@ class Fold {
   static TT_DEVICE void reset_progress(const FoldParams& params) {
     if (threadIdx.x == 0)
       *params.late = {.next_place = params.early_rows,
-                      .rows_left = params.rows() - params.early_rows};
+                      .rows_left = params.rows() - params.early_rows + params.judges};
     for (int side = 0; side < 2; ++side) {
       const FoldedOperand& operand = params.operands[side];
       const int first_late = params.early_rows_of(side);

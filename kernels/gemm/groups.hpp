@@ -29,8 +29,9 @@ constexpr Range even_part(Range rows, int granule, int index, int count) {
   return {start(index), start(index + 1)};
 }
 
-// So many of an expert's blocks are walked together, to share its weights in the L2 cache.
-inline constexpr int kBlocksInRun = 8;
+// Up to about so many of an expert's rows are walked together, to share its weights in the L2
+// cache.
+inline constexpr int kRowsInRun = 2304;
 
 // It describes its whole run, so that one load finds any tile.
 struct alignas(16) RowBlock {
@@ -43,7 +44,7 @@ struct alignas(16) RowBlock {
 // The blocks follow it in memory.
 struct alignas(16) BlockTable {
   u32 count;
-  u32 counter;  // from which tiles are drawn; zero before and after a GEMM
+  u64 drawn;  // tiles from the front, and in the upper half from the back; it serves one GEMM
 
   RowBlock* blocks() { return reinterpret_cast<RowBlock*>(this + 1); }
 };

@@ -27,8 +27,8 @@ inline constexpr int kFoldPanelRows = 256;  // the GEMM waits for this many at a
 // The state of the rows that are folded under the GEMM.
 struct LateRows {
   u32 next_place;
-  u32 rows_left;
-  u32 refused;  // nonzero if one of them folds badly
+  u32 rows_left;  // and judges
+  u32 refused;    // nonzero if one of them folds badly
 };
 
 // Absent where nothing was folded.
@@ -44,6 +44,7 @@ struct FoldedOperand {
   float* factors;  // one for each row
   u32* rows_left;  // to fold, in each panel
   int rows;
+  bool as_repacked = false;  // each 32 columns are in the order of the codes of repacked FP4
 };
 
 struct OperandRow {
@@ -60,6 +61,7 @@ struct FoldParams {
   int columns;
   u32 leading_tokens;
   u32 early_rows;  // which the first pass folds
+  u32 judges;      // warps of a GEMM that folds its weights as it goes
 
   constexpr u32 features() const { return operands[1].rows; }
   constexpr u32 rows() const { return operands[0].rows + features(); }
@@ -205,8 +207,8 @@ constexpr int scale_words(Format format) { return kStepDepth / block_size(format
 // As many as fill 4 KiB.
 constexpr int skinny_part_features(Format format) { return 4096 / step_bytes(format); }
 
-// The last three are the FP8 kernel's ways of scaling.
-enum class Gemm : int { skinny, wide, plain, folded, by_block, by_column };
+// The last four are on FP8 tensor cores, and the last three are one kernel's ways of scaling.
+enum class Gemm : int { skinny, wide, plain, folding, folded, by_block, by_column };
 
 // A tile's rows are features and its columns tokens, but the other way round by_block.
 struct GemmConfig {
@@ -225,8 +227,18 @@ struct GemmConfig {
 
   constexpr bool operator==(const GemmConfig&) const = default;
 
-  constexpr bool is_fp8() const { return kernel >= Gemm::folded; }
+  constexpr bool is_fp8() const { return kernel >= Gemm::folding; }
   constexpr int rows() const { return warpgroups * kWarpgroupRows; }
+
+  // A grouped tile for so few tokens that memory is the limit.
+  constexpr bool is_narrow() const { return grouped && columns <= 64; }
+
+  // For experts in FP4 with few tokens each. To keep up with memory, widening needs twice the
+  // warps, and the L2 cache needs boxes of 128 bytes a row.
+  constexpr bool by_warps() const { return grouped && columns == 32; }
+  constexpr int ctas_per_sm() const { return by_warps() ? 2 : 1; }
+  constexpr int stage_steps() const { return by_warps() ? 2 : 1; }
+
   constexpr int threads() const {
     return kernel == Gemm::skinny ? kSkinnyWarps * kWarpThreads
                                   : (1 + warpgroups) * kWarpgroupThreads;
@@ -239,8 +251,11 @@ struct GemmConfig {
   // width is a mainloop of its own, so only the kernels that matter most have eight.
   constexpr int tokens() const { return kernel == Gemm::by_block ? rows() : columns; }
   constexpr int granule() const {
+    if (kernel == Gemm::folding) return 32;
+    if (by_warps()) return 16;
     return tokens() / (columns == 256 && (repacked || kernel == Gemm::plain) ? 8 : 4);
   }
+  constexpr bool can_gather() const { return is_narrow() || (grouped && kernel == Gemm::wide); }
   constexpr int gate_run() const { return kernel == Gemm::by_block ? columns / 2 : 8; }
 
   // The widest tile's stages have no room for the other splits' sums.
@@ -251,6 +266,7 @@ struct GemmConfig {
 
   // Of the result in shared memory at once, and of a transposed result in one TMA store.
   constexpr int staged_columns() const {
+    if (kernel == Gemm::folding) return 160;
     return columns > 192 && kernel != Gemm::by_block ? 128 : min(columns, 64);
   }
   constexpr int stored_tokens() const {
@@ -277,9 +293,9 @@ struct GemmConfig {
       const int activations = columns * (kWidenedStepBytes + 4 * scale_words(format));
       return kSkinnyWarps * (kSkinnyStages * weights + activations) + kControlBytes;
     }
-    const int panels =
-        column_stages > 0 ? column_stages : row_stages * (kernel == Gemm::wide ? 2 : 1);
-    int bytes = row_stages * (rows() * step_bytes(format) + stage_scale_bytes()) +
+    const int steps = row_stages * stage_steps();
+    const int panels = column_stages > 0 ? column_stages : steps * (kernel == Gemm::wide ? 2 : 1);
+    int bytes = steps * (rows() * step_bytes(format) + stage_scale_bytes()) +
                 panels * columns * 128 + bytes_of(Element::bfloat16, staged_columns() * rows());
     if (is_fp8()) {
       bytes += 4 * (row_stages * (column_scales() + 4) +
@@ -320,6 +336,10 @@ struct GatheredTokens {
   int term_rows = 0;  // from a token's first term to its second, if it has one
 };
 
+// What needs each 128 bytes of a narrow tile's weights, which tells the L2 cache how long to keep
+// them.
+enum class Lines : int { read_once, shared_by_steps, shared_by_rows };
+
 struct GemmParams {
   OperandMaps rows;
   OperandMaps columns;
@@ -343,6 +363,8 @@ struct GemmParams {
   Groups groups;
   int expert_batches;  // in the map of the weights
   GatheredTokens gathered;
+  bool from_both_ends;  // of the table of blocks: see GroupTileScheduler
+  Lines weight_lines;
 };
 
 struct SkinnyParams {

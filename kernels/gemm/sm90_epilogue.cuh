@@ -59,7 +59,7 @@ class TransposingEpilogue {
     apply_first_factor(sums);
     with_element(result_.element, [&]<Element kElement>() {
       if constexpr (kElement != Element::float32) {
-        if constexpr (kConfig.grouped) {
+        if constexpr (kConfig.grouped && kConfig.kernel != Gemm::folding) {
           if (gates<kConfig>(params_)) return write_gated<kElement>(sums, staging);
         }
         if (params_.result_is_mapped) return write_staged<kElement>(sums, staging, adjust);

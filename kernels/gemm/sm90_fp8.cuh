@@ -201,20 +201,21 @@ class Fp8Gemm {
 
   static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Scheduler& scheduler) {
     State state(shared.pipeline);
-    scheduler.lead([&](Tile tile) {
+    scheduler.lead([&](Tile tile, auto look_ahead) {
       if constexpr (kFolded) wait_until_folded(params.fold, tile);
       const OperandBox rows = scheduler.row_box(tile);
       const OperandBox columns(params.columns, tile.column, kColumns);
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
         Stage& stage = shared.stages[state.stage()];
+        look_ahead(end - step);
         state.wait_until_empty();
         if constexpr (kConfig.grouped && kByBlock) {
           load_expert_columns(params, tile, stage, step, state.full());
         } else {
           state.full().arrive_expecting((rows.size + (kConfig.grouped ? 0 : columns.size)) *
                                         kStepDepth);
-          rows.load(stage.rows, step * kStepDepth, state.full());
+          scheduler.load_weights(rows, stage.rows, step, kStepDepth, state.full());
           if constexpr (!kConfig.grouped)
             load_columns<kConfig>(params, columns, stage.columns, step * kStepDepth, state.full());
         }
@@ -230,8 +231,8 @@ class Fp8Gemm {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const int feature = feature_at<kConfig>(params, tile.column + part * kPartColumns);
-      load_shared_box<kPair>(part, stage.columns[part].address(), params.columns.whole,
-                             {step * kStepDepth, feature, 0, tile.expert}, loaded);
+      ptx::tma_load(stage.columns[part].address(), params.columns.whole,
+                    {step * kStepDepth, feature, 0, tile.expert}, loaded);
     }
   }
 
@@ -326,6 +327,16 @@ class Fp8Gemm {
     used.release_and_advance();
   }
 
+  // For a warpgroup that has none of a tile's rows.
+  static TT_DEVICE void skip(int steps, int warp, State& state, State& used) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      state.wait_until_full();
+      sync_warpgroup(warp / 4);
+      used.release_and_advance();
+    }
+  }
+
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared,
                                 const Scheduler& scheduler, int warp) {
     if (kFolded && !early_rows_fold_well(params.folding)) return;
@@ -335,6 +346,9 @@ class Fp8Gemm {
     State used(shared.pipeline);
 
     scheduler.serve([&](Tile tile) {
+      if constexpr (kConfig.grouped && kByBlock) {
+        if (tile.row + warp / 4 * kWarpgroupRows >= tile.end) return skip(steps, warp, state, used);
+      }
       if (kFolded) state.wait_until_full();  // which shows that the tile's factors exist too
       const GemmResult& result = scheduler.result(tile);
       const BlockMatrix& weights = scheduler.weights(tile);

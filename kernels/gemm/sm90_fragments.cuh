@@ -14,6 +14,60 @@
 
 namespace truetile::kernels::sm90 {
 
+// A step's swizzled tiles that hold this `row`. Those past the last are replaced by the last. They
+// meet codes of zero. Whether the step `exists` may be left open.
+template <Format kFormat>
+TT_DEVICE void copy_scale_tiles(const BlockMatrix& weights, u32 row, int step, bool exists,
+                                u32 destination, ptx::Mbarrier& loaded) {
+  constexpr int kGroups = kStepDepth / block_size(kFormat) / kSwizzleBlocks;
+  const u32 groups = weights.layout.row_bytes / kSwizzleBlocks;
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) {
+    const u32 group = step * kGroups + i;
+    const u64 tile =
+        u64{row / kSwizzleRows} * groups + (i == 0 && exists ? group : min(group, groups - 1));
+    ptx::bulk_load(destination + i * kSwizzleTileBytes, weights.scales + tile * kSwizzleTileBytes,
+                   kSwizzleTileBytes, loaded, ptx::EvictionPolicy(false));
+  }
+}
+
+// The role that draws the tiles and fills the stages of `codes`, and if those are repacked, of
+// `scales`.
+template <GemmConfig kConfig>
+TT_DEVICE void load_packed_weights(const GemmParams& params, const auto& scheduler, auto state,
+                                   auto* codes, auto* scales) {
+  constexpr int kSteps = kConfig.stage_steps();
+  constexpr int kTileBytes = sizeof(*scales) / kConfig.scale_tiles();
+  const int scale_tiles =
+      kConfig.grouped ? 1 + params.groups.gating.in_halves() : kConfig.scale_tiles();
+  const u32 scale_bytes = kConfig.repacked ? kSteps * scale_tiles * kTileBytes : 0;
+  scheduler.lead([&](auto tile, auto look_ahead) {
+    const OperandBox box = scheduler.row_box(tile);
+    const BlockMatrix& weights = scheduler.weights(tile);
+#pragma unroll 1
+    for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
+      look_ahead(end - step);
+      state.wait_until_empty();
+      state.full().arrive_expecting(box.size * codes->kRowBytes + scale_bytes);
+      scheduler.load_weights(box, &codes[state.stage()], step, codes->kRowBytes, state.full());
+#pragma unroll
+      for (int i = 0; i < (kConfig.repacked ? kConfig.scale_tiles() : 0); ++i) {
+        if (i == scale_tiles) break;
+        const int place = tile.row + i * (kConfig.grouped ? kConfig.gate_run() : kSwizzleRows);
+        const int row = min(feature_at<kConfig>(params, place), params.result.features - 1);
+#pragma unroll
+        for (int own = 0; own < kSteps; ++own) {
+          copy_scale_tiles<kConfig.format>(
+              weights, row, kSteps * step + own, own == 0,
+              ptx::shared_address(&scales[kSteps * state.stage() + own]) + i * kTileBytes,
+              state.full());
+        }
+      }
+      state.advance();
+    }
+  });
+}
+
 template <GemmConfig kConfig>
 class FragmentReader {
   static constexpr Format kFormat = kConfig.format;
@@ -33,7 +87,7 @@ class FragmentReader {
   static constexpr int kRun = 32;  // the columns that give a lane an octet
   static constexpr int kPanelRuns = kPanelDepth / kRun;
 
-  using Tile = BlockReader<kFormat, kRows>::Tile;
+  using Tile = SmemTile<info_of(kFormat).element, kRows, kConfig.stage_steps() * kStepDepth>;
 
   struct alignas(16) Scales {
     conditional_t<kRepacked, u8[kConfig.stage_scale_bytes()], u32[scale_words(kFormat)][kRows]>
@@ -133,13 +187,13 @@ class FragmentReader {
 #pragma unroll
         for (int i = 0; i < 4; ++i) runs[run].slices[i / 2][i % 2 * 2 + row] = octet.pairs[i];
       }
-      scale(runs[run], column(run), scales.factors);
+      scale(runs[run], column(run) % kStepDepth, scales.factors);
       // One branch serves all the runs that nothing has used yet.
       constexpr bool kByRuns = sizeof...(before) > 0;
       if (kMayLackRoom && (kByRuns || run == kPanelRuns - 1) && scales.lack_room) [[unlikely]] {
 #pragma unroll
         for (int each = kByRuns ? run : 0; each <= run; ++each)
-          scale(runs[each], column(each), {Decode::two_scales(scales.bytes)});
+          scale(runs[each], column(each) % kStepDepth, {Decode::two_scales(scales.bytes)});
       }
     }
     ptx::pin(operand.slices);

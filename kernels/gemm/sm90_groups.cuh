@@ -14,15 +14,19 @@ struct ExpertTile : TileCorner {
   Range depth;
 };
 
-// Tiles that differ in cost are drawn from a counter. Those that memory bounds go at a fixed stride
-// to as few CTAs as keep the waves as few, so that all finish together.
+// Tiles differ in cost, so they are drawn from a counter. Narrow ones go to as few CTAs as keep the
+// waves as few, so that all finish together. Half the CTAs may draw from the table's end, which
+// runs a large expert that the tensor cores bound beside small ones that memory bounds.
+//
+// Giving each partition of the L2 cache its own end gains only 1% on an H100, and prefetching the
+// weights nothing.
 template <GemmConfig kConfig>
 class GroupTileScheduler {
   static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kSlots = 2;
   static constexpr bool kByBlock = kConfig.kernel == Gemm::by_block;
   static constexpr int kFeatures = kByBlock ? kConfig.columns : kConfig.rows();
-  static_assert(kConfig.warpgroups == 2);
+  static_assert(kConfig.warpgroups == 2 && (kPair == 1 || kConfig.kernel == Gemm::plain));
 
  public:
   using Tile = ExpertTile;
@@ -65,19 +69,35 @@ class GroupTileScheduler {
     return box;
   }
 
+  // Where a row's first line is the last of the row before, it must outlast the tile's other lines.
+  TT_DEVICE void load_weights(const OperandBox& box, const void* tile, int step, int bytes,
+                              ptx::Mbarrier& loaded) const {
+    if constexpr (kConfig.is_narrow()) {
+      const bool straddles = params_.weight_lines == Lines::shared_by_rows;
+      ptx::EvictionPolicy policy(params_.weight_lines == Lines::read_once ||
+                                 (straddles && step + 1 == end_step()));
+      if (straddles && step == 0 && end_step() > 1) policy = ptx::EvictionPolicy::last();
+      box.load(tile, step * bytes, loaded, policy);
+    } else {
+      box.load(tile, step * bytes, loaded);
+    }
+  }
+
   // By the one thread that draws the tiles. It must be the role that runs furthest ahead.
+  // `visit(tile, look_ahead)` calls the latter in each step, with the steps that are left.
   TT_DEVICE void lead(auto visit) const {
+    constexpr int kFetchAt = 4;  // late keeps the CTAs level; this hides the two round trips
+    constexpr int kLookUpAt = 2;
     const Groups& groups = params_.groups;
+    u32 index = ptx::cluster_index();
+    RowBlock block = groups.table->blocks()[index / groups.block_tiles()];
     const u32 tiles = groups.table->count * groups.block_tiles();
-    const bool draws = params_.tiling.counter != nullptr;
-    const u32 stride = ceil_div(tiles, ::max(ceil_div(tiles, ptx::cluster_count()), 1U));
+    const u32 clusters = ptx::cluster_count();
+    const u32 busy =
+        kConfig.is_narrow() ? ceil_div(tiles, ::max(ceil_div(tiles, clusters), 1U)) : clusters;
+    const bool from_back = params_.from_both_ends && index % 2 == 1;
     shared_.dynamic.first(tiles);
-    u32 index = draws || ptx::cluster_index() < stride ? ptx::cluster_index() : tiles;
-    RowBlock block = {};
-    const auto look_up = [&] {
-      if (index < tiles) block = groups.table->blocks()[index / groups.block_tiles()];
-    };
-    look_up();
+    if (index >= busy) index = tiles;
 #pragma unroll 1
     for (PipelineState<kSlots> state(shared_.pipeline);; state.advance()) {
       const Tile tile = index < tiles ? tile_of(groups.tile_of(index, block)) : Tile{.end = -1};
@@ -85,15 +105,26 @@ class GroupTileScheduler {
       shared_.tiles[state.stage()] = tile;
       state.full().arrive();
       if (tile.end < 0) return;
-      if (!draws) {
-        index += stride;
-        look_up();
-      }
-      if (tile.expert >= 0) visit(tile);
-      if (draws) {
-        index = shared_.dynamic.next(shared_.dynamic.fetch(params_.tiling.counter));
-        look_up();
-      }
+      int next_at = kFetchAt;
+      u64 drawn = 0;
+      const auto look_ahead = [&](int left) {
+        if (left > next_at) return;
+        if (next_at == kFetchAt) {
+          if (blockIdx.x % kPair == 0)
+            drawn = atomicAdd(&groups.table->drawn, u64{1} << 32 * from_back);
+          next_at = kLookUpAt;
+          return;
+        }
+        const u32 front = busy + static_cast<u32>(drawn);
+        const u32 back = drawn >> 32;
+        index = shared_.dynamic.share(front + back >= tiles ? tiles
+                                      : from_back           ? tiles - 1 - back
+                                                            : front);
+        if (index < tiles) block = groups.table->blocks()[index / groups.block_tiles()];
+        next_at = -1;
+      };
+      if (tile.expert >= 0) visit(tile, look_ahead);
+      while (next_at >= 0) look_ahead(0);
     }
   }
 
@@ -128,14 +159,10 @@ class GroupTileScheduler {
  private:
   // The CTAs of a pair have the same columns.
   static TT_DEVICE Tile tile_of(const GroupTile& tile) {
-    const int own_rows = blockIdx.x % kPair * kConfig.rows();
-    if constexpr (kByBlock) {
-      const int first = tile.tokens.begin + own_rows;
-      return {{first, tile.feature_tile * kFeatures},
-              tile.expert,
-              min(tile.tokens.end, first + kConfig.rows())};
-    }
-    return {{tile.feature_tile * kPair * kFeatures + own_rows, tile.tokens.begin},
+    if constexpr (kByBlock)
+      return {{tile.tokens.begin, tile.feature_tile * kFeatures}, tile.expert, tile.tokens.end};
+    return {{(tile.feature_tile * kPair + static_cast<int>(blockIdx.x % kPair)) * kFeatures,
+             tile.tokens.begin},
             tile.expert,
             tile.tokens.end,
             tile.depth};
@@ -178,7 +205,7 @@ class TokenLoader {
 
   // By a consumer, between a stage's arrival and its MMAs.
   static TT_DEVICE void fence(const GemmParams& params) {
-    if constexpr (kConfig.grouped) ptx::fence_async_proxy(gathers(params));
+    if constexpr (kConfig.can_gather()) ptx::fence_async_proxy(gathers(params));
   }
 
   // A stage has `kPanels`, and `panel_at(index)` finds those of all stages.
@@ -216,7 +243,7 @@ class TokenLoader {
         for (int box = 0; box < boxes; ++box) {
 #pragma unroll
           for (int i = 0; i < kPanels; ++i) {
-            load_shared_box<kByBlock ? 1 : kConfig.cluster_size>(
+            load_shared_box<kConfig.cluster_size>(
                 box, address(i) + box * kBoxBytes, (kByBlock ? params.rows : params.columns).whole,
                 {byte + i * kRowBytes, tokens_of(tile).begin + box * kConfig.granule()},
                 state.full());
@@ -232,7 +259,7 @@ class TokenLoader {
   static constexpr int kTurnRows = kWarpThreads / kRowLanes * kLaneRows;  // of a warp
 
   static TT_DEVICE bool gathers(const GemmParams& params) {
-    return kConfig.grouped && params.gathered.data != nullptr;
+    return kConfig.can_gather() && params.gathered.data != nullptr;
   }
 
   static TT_DEVICE Range tokens_of(const ExpertTile& tile) {

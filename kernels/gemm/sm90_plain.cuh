@@ -10,7 +10,7 @@
 //
 // Roles
 // - Warp 0 draws the tiles, and loads the rows. It also loads transposed columns.
-// - Warps 1 to 3 load the tokens (sm90_groups.cuh), into the same pipeline.
+// - Warps 1 to 3 load or gather the tokens (sm90_groups.cuh), into the same pipeline.
 // - Two consumer warpgroups have 64 rows each.
 #pragma once
 
@@ -36,8 +36,9 @@ class PlainGemm {
       State state(shared.pipeline);
       if (warp == 0) {
         ptx::keep_one_lane();
-        scheduler.lead(
-            [&](const ExpertTile& tile) { load(params, shared, scheduler, tile, state); });
+        scheduler.lead([&](const ExpertTile& tile, auto look_ahead) {
+          load(params, shared, scheduler, tile, state, look_ahead);
+        });
       } else if constexpr (!kSumsRows) {
         Tokens::template run<1>(params, scheduler, state, scheduler.end_step(),
                                 [&](int stage) { return &shared.stages[stage].columns; });
@@ -81,7 +82,7 @@ class PlainGemm {
   }
 
   static TT_DEVICE void load(const GemmParams& params, Shared& shared, const Scheduler& scheduler,
-                             const ExpertTile& tile, State& state) {
+                             const ExpertTile& tile, State& state, auto look_ahead) {
     const OperandBox box = scheduler.row_box(tile);
     const Placement depth = kSumsRows ? Placement::packed(tile.depth) : Placement{tile.expert};
 #pragma unroll 1
@@ -90,6 +91,7 @@ class PlainGemm {
       const auto transposed_at = [&](int column) {
         return ptx::BoxCorner{column, depth.origin + step * kPlainDepth, 0, depth.batch};
       };
+      look_ahead(end - step);
       state.wait_until_empty();
       state.full().arrive_expecting(kSumsRows ? sizeof(stage) : box.size * stage.rows[0].kRowBytes);
       if constexpr (kRowsTransposed) {
@@ -99,7 +101,7 @@ class PlainGemm {
                         transposed_at(tile.row + i * kWarpgroupRows), state.full());
         }
       } else {
-        box.load(stage.rows, step * kPlainDepth * sizeof(u16), state.full());
+        scheduler.load_weights(box, stage.rows, step, kPlainDepth * sizeof(u16), state.full());
       }
 #pragma unroll
       for (int i = 0; i < (kSumsRows ? stage.columns.kPanels : 0); ++i) {

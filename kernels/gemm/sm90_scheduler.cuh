@@ -29,8 +29,8 @@ struct OperandBox {
     size = last ? maps.last_size : whole_size;
   }
 
-  TT_DEVICE void load(const void* tile, int depth, ptx::Mbarrier& loaded) const {
-    ptx::tma_load(ptx::shared_address(tile), *map, {depth, start, 0, batch}, loaded);
+  TT_DEVICE void load(const void* tile, int depth, ptx::Mbarrier& loaded, auto... policy) const {
+    ptx::tma_load(ptx::shared_address(tile), *map, {depth, start, 0, batch}, loaded, policy...);
   }
 };
 
@@ -69,6 +69,11 @@ class DenseTileScheduler {
   TT_DEVICE const BlockMatrix& weights(Tile) const { return params_.weights; }
   TT_DEVICE OperandBox row_box(Tile tile) const { return {params_.rows, tile.row, kConfig.rows()}; }
 
+  TT_DEVICE void load_weights(const OperandBox& box, const void* tile, int step, int bytes,
+                              ptx::Mbarrier& loaded) const {
+    box.load(tile, step * bytes, loaded);
+  }
+
   TT_DEVICE u32 splits() const { return kPair == 1 ? tiling_.splits : 1; }
   TT_DEVICE int split() const { return kPair == 1 ? ptx::cluster_rank() : 0; }
   TT_DEVICE int first_step() const { return split() * tiling_.split_steps; }
@@ -90,13 +95,14 @@ class DenseTileScheduler {
   // By the one thread that draws the tiles. It must be the role that runs furthest ahead.
   TT_DEVICE void lead(auto visit) const {
     shared_.dynamic.first(tiles());
-    for_each(visit, [&](PipelineState<kSlots>& state) {
-      const u32 tile = shared_.dynamic.next(shared_.dynamic.fetch(tiling_.counter));
-      state.wait_until_empty();
-      shared_.tiles[state.stage()] = tile;
-      state.full().arrive();
-      return tile;
-    });
+    for_each([&](Tile tile) { visit(tile, [](int) {}); },
+             [&](PipelineState<kSlots>& state) {
+               const u32 tile = shared_.dynamic.next(shared_.dynamic.fetch(tiling_.counter));
+               state.wait_until_empty();
+               shared_.tiles[state.stage()] = tile;
+               state.full().arrive();
+               return tile;
+             });
   }
 
   template <bool kWholeWarp = true>

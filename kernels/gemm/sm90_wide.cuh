@@ -13,6 +13,8 @@
 // Widening does not hide under the MMAs, however the two are interleaved. On an H100 it is about a
 // fifth of a step at 96 or 128 tokens. Sharing such a tile's activations in a pair gains nothing.
 //
+// Experts in FP4 with few tokens each are multiplied by mma.sync, in two CTAs an SM.
+//
 // Of a float32 scale the weights take only the power of two. Each step's sums get the rest as they
 // are added to a second accumulator.
 //
@@ -58,7 +60,8 @@ class WideGemm {
         load_activations(params, shared, scheduler);
       } else {
         ptx::keep_one_lane();
-        warp == 0 ? load_weights(params, shared, scheduler)
+        warp == 0 ? load_packed_weights<kConfig>(params, scheduler, State(shared.pipeline),
+                                                 shared.stages.weights, shared.scales)
                   : load_activations(params, shared, scheduler);
       }
     };
@@ -74,8 +77,9 @@ class WideGemm {
   static constexpr int kPair = kConfig.cluster_size;
   static constexpr int kStages = kConfig.row_stages;
   static constexpr bool kJoint = kConfig.column_stages == 0;
-  static constexpr int kTokenStages = kJoint ? 2 * kStages : kConfig.column_stages;
-  static constexpr int kTurnPanels = kJoint ? 2 : 1;
+  static constexpr int kStageSteps = kConfig.stage_steps();  // the scheduler counts them as one
+  static constexpr int kTurnPanels = kJoint ? 2 * kStageSteps : 1;
+  static constexpr int kTokenStages = kJoint ? kTurnPanels * kStages : kConfig.column_stages;
   static constexpr bool kPromotes = has_float_scales(kFormat);
   static_assert(!kJoint || kPair == 1);
   static_assert(!kConfig.by_runs || (kJoint && !kPromotes && !kConfig.grouped));
@@ -98,7 +102,7 @@ class WideGemm {
   struct Shared {
     Stages stages;
     Epilogue::Staging staging;
-    Reader::Scales scales[kStages];
+    Reader::Scales scales[kStages * kStageSteps];
     Pipeline<kStages> pipeline;
     Pipeline<kJoint ? 1 : kTokenStages, kPair> token_pipeline;
     Scheduler::Shared scheduler;
@@ -106,49 +110,6 @@ class WideGemm {
   };
   static_assert(sizeof(Shared) <= kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
-
-  static TT_DEVICE void load_weights(const GemmParams& params, Shared& shared,
-                                     const Scheduler& scheduler) {
-    constexpr int kTileBytes = sizeof(typename Reader::Scales) / kConfig.scale_tiles();
-    const int scale_tiles =
-        kConfig.grouped ? 1 + params.groups.gating.in_halves() : kConfig.scale_tiles();
-    const u32 scale_bytes = kConfig.repacked ? scale_tiles * kTileBytes : 0;
-    State state(shared.pipeline);
-    scheduler.lead([&](Tile tile) {
-      const OperandBox box = scheduler.row_box(tile);
-      const BlockMatrix& weights = scheduler.weights(tile);
-#pragma unroll 1
-      for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
-        state.wait_until_empty();
-        state.full().arrive_expecting(box.size * WeightTile::kRowBytes + scale_bytes);
-        box.load(&shared.stages.weights[state.stage()], step * step_bytes(kFormat), state.full());
-#pragma unroll
-        for (int i = 0; i < (kConfig.repacked ? kConfig.scale_tiles() : 0); ++i) {
-          if (i == scale_tiles) break;
-          const int place = tile.row + i * (kConfig.grouped ? kConfig.gate_run() : kSwizzleRows);
-          copy_scales(weights, min(feature_at<kConfig>(params, place), params.result.features - 1),
-                      step, ptx::shared_address(&shared.scales[state.stage()]) + i * kTileBytes,
-                      state.full());
-        }
-        state.advance();
-      }
-    });
-  }
-
-  // A step's swizzled tiles that hold this `row`. One past the last is replaced by the last. It
-  // meets codes of zero.
-  static TT_DEVICE void copy_scales(const BlockMatrix& weights, u32 row, int step, u32 destination,
-                                    ptx::Mbarrier& loaded) {
-    constexpr int kGroups = kStepDepth / block_size(kFormat) / kSwizzleBlocks;
-    const u32 groups = weights.layout.row_bytes / kSwizzleBlocks;
-#pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      const u64 tile = u64{row / kSwizzleRows} * groups +
-                       (i == 0 ? step * kGroups : min<u32>(step * kGroups + 1, groups - 1));
-      ptx::bulk_load(destination + i * kSwizzleTileBytes, weights.scales + tile * kSwizzleTileBytes,
-                     kSwizzleTileBytes, loaded, ptx::EvictionPolicy(false));
-    }
-  }
 
   static TT_DEVICE void gather_scales(const GemmParams& params, Shared& shared,
                                       const Scheduler& scheduler) {
@@ -166,8 +127,11 @@ class WideGemm {
 #pragma unroll 1
       for (int step = scheduler.first_step(), end = scheduler.end_step(); step < end; ++step) {
         state.wait_until_empty();
-        start_copies<kFormat>(weights, params.scale_blocks, rows, step,
-                              shared.scales[state.stage()].words, thread);
+#pragma unroll
+        for (int i = 0; i < kStageSteps; ++i) {
+          start_copies<kFormat>(weights, params.scale_blocks, rows, kStageSteps * step + i,
+                                shared.scales[kStageSteps * state.stage() + i].words, thread);
+        }
         state.full().arrive_after_copies();
         state.advance();
       }
@@ -179,7 +143,8 @@ class WideGemm {
     conditional_t<kJoint, State, TokenState> state(
         choose<kJoint>(shared.pipeline, shared.token_pipeline));
     if constexpr (kConfig.grouped) {
-      Tokens::template run<kTurnPanels>(params, scheduler, state, 2 * scheduler.end_step(),
+      Tokens::template run<kTurnPanels>(params, scheduler, state,
+                                        2 * kStageSteps * scheduler.end_step(),
                                         [&](int panel) { return &shared.stages.tokens[panel]; });
     } else {
       scheduler.template follow<false>([&](Tile tile) {
@@ -311,6 +276,41 @@ class WideGemm {
     finish_step(steps > 0);
   }
 
+  // The same by mma.sync, for `kGroups` of eight tokens. A wgmma takes no less time for being so
+  // narrow, and memory would wait for it.
+  template <int kGroups, int kWidth>
+  static TT_DEVICE void multiply_by_warps(Shared& shared, const Reader& reader, int steps, int warp,
+                                          State& state, Accumulator<kWidth>& sums) {
+    const int lane = ptx::fresh_lane();
+    const auto first = shared.stages.tokens[0].place(lane % 8, lane / 8 * 8);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int stage = state.stage();
+      state.wait_until_full();
+      typename Reader::StepScales scales;
+#pragma unroll
+      for (int panel = 0; panel < kTurnPanels; ++panel) {
+        if (panel % 2 == 0) scales = reader.read(shared.scales[kStageSteps * stage + panel / 2]);
+        Operand<kPanelDepth> weights;
+        reader.widen(shared.stages.weights[stage], scales, panel, weights);
+#pragma unroll
+        for (int k = 0; k < kPanelDepth; k += 2 * kMmaDepth) {
+#pragma unroll
+          for (int group = 0; group < kGroups; ++group) {
+            u32 tokens[4];
+            ptx::load_matrices(tokens, first.further(k) + TokenTile::row_offset(8 * group) +
+                                           (kTurnPanels * stage + panel) * TokenTile::kBytes);
+            ptx::mma(sums.values + 4 * group, weights.slices[k / kMmaDepth], tokens[0], tokens[1]);
+            ptx::mma(sums.values + 4 * group, weights.slices[k / kMmaDepth + 1], tokens[2],
+                     tokens[3]);
+          }
+        }
+      }
+      sync_warpgroup(warp / 4);
+      state.release_and_advance();
+    }
+  }
+
   static TT_DEVICE void consume(const GemmParams& params, Shared& shared,
                                 const Scheduler& scheduler, int warp) {
     const int steps = scheduler.end_step() - scheduler.first_step();
@@ -329,6 +329,11 @@ class WideGemm {
         sum_in_parts(used, steps, params.part_steps, [&](int first, int end) {
           if constexpr (kConfig.by_runs) {
             multiply_by_runs(shared, reader, end - first, state, used);
+          } else if constexpr (kConfig.by_warps()) {
+            constexpr int kGroups = sizeof(used) / sizeof(Accumulator<8>);
+            params.tiling.tile_columns == kTokens&& tile.end - tile.column <= 8 * (kGroups - 1)
+                ? multiply_by_warps<kGroups - 1>(shared, reader, end - first, warp, state, used)
+                : multiply_by_warps<kGroups>(shared, reader, end - first, warp, state, used);
           } else {
             multiply(params, shared, reader, end - first, state, tokens, used);
           }

@@ -56,6 +56,12 @@ struct EvictionPolicy {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
     bits = read_once ? first : normal;
   }
+
+  static TT_DEVICE EvictionPolicy last() {
+    EvictionPolicy policy(false);
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
 };
 
 TT_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner at, Mbarrier& loaded,

@@ -112,6 +112,16 @@ TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::bfloat16, ".bf16.bf16")
                    : d_operands                                                                   \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}));                         \
     }                                                                                             \
+    template <Major kMajorB> requires(kMajorB == Major::k)                                        \
+    static TT_DEVICE void run(float (&d)[n / 2], const u32 (&a)[4], Descriptor b,                 \
+                              bool accumulate) {                                                  \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, " i5 ", 0;"                                    \
+                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32" types " {" d_list "}, {"    \
+                   i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p, 1, 1; }"                             \
+                   : d_operands                                                                   \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                   \
+                     "r"(int{accumulate}));                                                       \
+    }                                                                                             \
   };
 // clang-format on
 

@@ -30,7 +30,7 @@ def grouped_mm(
             offsets[e] to offsets[e + 1]. Rows outside every expert give 0.
         bias: (E, N), float16, bfloat16 or float32.
         out_dtype: By default that of `out`, or of a plain `a`, or else bfloat16.
-        fast: As in `scaled_mm`. No grouped kernel makes use of it yet.
+        fast: As in `scaled_mm`, for a quantised `a` and prepared MXFP4 weights.
         out: Write the result, (rows, N), into this array, whose last stride is 1.
     """
     backend, (left, right) = operands("a", (a, b))

@@ -25,7 +25,7 @@ from truetile.testing.arrays import (
     same,
     stored_bytes,
 )
-from truetile.testing.formats import FLOAT_SCALED_FORMATS, FORMATS, decode
+from truetile.testing.formats import FLOAT_SCALED_FORMATS, FORMATS, MX_FORMATS, decode
 from truetile.testing.gemm import ACTIVATION_DTYPES, FP8_RATE, ExpectedGemm, relative_error
 from truetile.testing.machine import Machine
 from truetile.testing.timing import Bench, Cost, Result
@@ -61,7 +61,7 @@ def grouped_errors(arguments: dict[str, Any], out: Any, step: int = 1) -> Errors
             call = {
                 "a": a[begin:end],
                 "b": b[expert],
-                "fast": _is_fp8(arguments["a"]) and _is_fp8(b),
+                "fast": arguments.get("fast") or (_is_fp8(arguments["a"]) and _is_fp8(b)),
             }
             call["bias"] = None if bias is None else bias[expert]
             found.append(ExpectedGemm(call).errors(out[begin:end]))
@@ -198,6 +198,7 @@ class GroupedCase(_ExpertsCase):
     bias: str | None = None  # its dtype
     out_dtype: str = "bfloat16"
     gap: int = 0  # rows before the first expert, and after the last
+    fast: bool = False
     name: str = ""
 
     def __str__(self) -> str:
@@ -208,6 +209,7 @@ class GroupedCase(_ExpertsCase):
             self.layout,
             "" if self.out_dtype == "bfloat16" else f"to {self.out_dtype}",
             f"bias({self.bias})" if self.bias else "",
+            "fast" if self.fast else "",
         )
 
     def arguments(self, machine: Machine) -> dict[str, Any]:
@@ -218,6 +220,7 @@ class GroupedCase(_ExpertsCase):
             "offsets": machine.place(np.cumsum([self.gap, *self.counts], dtype=np.int32)),
             "bias": machine.randn((experts, self.n), self.bias, 2) if self.bias else None,
             "out_dtype": machine.dtype(self.out_dtype),
+            "fast": self.fast,
         }
 
     def run(self, arguments: dict[str, Any]) -> Any:
@@ -238,7 +241,7 @@ class GroupedCase(_ExpertsCase):
         read = stored_bytes(b) // experts * int(np.count_nonzero(self.counts))
         seconds = bench.time_rotating(lambda b: self.run(arguments | {"b": b}), b, read=read)
         cost = Cost(2 * sum(self.counts) * self.n * self.k, read + stored_bytes(a) + out.nbytes)
-        rate = FP8_RATE if _is_fp8(a) and bench.machine.on_gpu else 1
+        rate = FP8_RATE if (_is_fp8(a) or self.fast) and bench.machine.on_gpu else 1
         error = errors.get("relative", errors["outside"]).found
         return bench.result(self, self.plan(arguments), error, seconds, cost, rate)
 
@@ -394,6 +397,13 @@ def cases(machine: Machine) -> list[_ExpertsCase]:
         found.append(
             layer(inner=96, activation_format=format, activation=next(activations), biased=True)
         )
+    for a, b, layout in _operand_kinds():
+        if b.endswith("fp4"):  # these have a tile for still fewer rows
+            fewest = (*few, *[0] * 16)
+            found.append(GroupedCase(fewest, 392, 672, a, b, layout, bias=next(dtypes), gap=7))
+    for a, (n, k) in zip(MX_FORMATS, ((392, 416), (136, 640), (520, 96)), strict=True):
+        case = GroupedCase(many, n, k, a, "mxfp4", "prepared", gap=7, fast=True)
+        found += [case, replace(case, bias=next(dtypes), out_dtype=next(dtypes))]
     for dtype, counts in product(ACTIVATION_DTYPES, (few, many)):
         found += [WeightGradientCase(counts, 328, 136, dtype, each) for each in (dtype, "float32")]
     if machine.on_gpu:  # sums in several parts, and more experts than a CTA has threads

@@ -135,6 +135,7 @@ void check_offsets(const TensorView& offsets, int64_t rows, const Execution& exe
 
 GroupedMmProblem GroupedMm::validate() {
   GroupedMmProblem problem = validate_grouped(inputs.a, inputs.b, options.bias);
+  problem.fast = options.fast;
   const Argument a = {"a", data_of(problem.a)};
   problem.groups.table =
       validate_table({"offsets", inputs.offsets}, problem.groups.experts + 1, "(E + 1,)", a);

@@ -158,8 +158,7 @@ std::string fault_in_blocks(std::span<const int> ids, int experts, kernels::Bloc
         block.run.end != end)
       return text("expert ", expert, " has rows ", block.run.begin, " to ", block.run.end);
   }
-  return table.count == count && table.counter == 0 ? ""
-                                                    : text("there are ", table.count, " blocks");
+  return table.count == count && table.drawn == 0 ? "" : text("there are ", table.count, " blocks");
 }
 
 }  // namespace
@@ -177,7 +176,7 @@ std::vector<GroupedCase> usual_cases(int height, const GroupedCase& like) {
   set(0, height + 45, 392, 672, DType::bfloat16, RowLayout::offsets);
   set(1, height - 3, 136, 416, DType::float32, RowLayout::counts);
   set(2, height * 5 / 8, 24, 160, DType::float16, RowLayout::ends);
-  set(3, (kernels::kBlocksInRun + 1) * height + 9, 8, 32, DType::bfloat16, RowLayout::ids);
+  set(3, kernels::kRowsInRun + height + 9, 8, 32, DType::bfloat16, RowLayout::ids);
   cases[1].gathers = like.transposed != Transposed::both;
 
   const auto* const b = std::get_if<Format>(&like.b);

@@ -164,11 +164,15 @@ void multiply_groups(const GroupedKernel& kernel, GroupedCall call, const Tensor
   activate(features, gating, out, launches);
 }
 
-void schedule_and_multiply(const GroupedKernel& kernel, GroupedCall call, const TensorView& out,
-                           Launches& launches) {
+void schedule(const GroupedKernel& kernel, GroupedCall& call, Launches& launches) {
   const kernels::ScheduleGroupsParams params = {call.problem.groups,
                                                 table_for(kernel, call, launches)};
   launches.launch(kScheduleGroups, {1}, params, "cuts each expert's rows into blocks");
+}
+
+void schedule_and_multiply(const GroupedKernel& kernel, GroupedCall call, const TensorView& out,
+                           Launches& launches) {
+  schedule(kernel, call, launches);
   multiply_groups(kernel, call, out, launches);
 }
 
@@ -232,9 +236,20 @@ std::string GroupedKernel::check(Launches& launches, const Kernel* /*beside*/) c
 void grouped_mm(const GroupedMmProblem& problem, const TensorView& out, Launches& launches) {
   require_16_bits("a", problem.a);
   require_16_bits("b", problem.b);
-  const GroupedCall call = call_of(problem);
+  GroupedCall call = call_of(problem);
   if (out.size() == 0) return skip_grouped(call, launches);
-  schedule_and_multiply(choose_grouped(call, launches), call, out, launches);
+  const GroupedKernel& exact = choose_grouped(call, launches);
+  Ranking<GroupedKernel> ranking = {launches.target(), launches.settings()};
+  sm90::rank_fast_grouped(ranking, call, exact);
+  const GroupedKernel* const fast = launches.find(ranking);
+  schedule(exact, call, launches);
+  if (fast != nullptr) {
+    kernels::BlockTable* const of_exact = call.table;
+    schedule(*fast, call, launches);
+    fast->launch(call, out, launches);
+    call.table = of_exact;
+  }
+  multiply_groups(exact, call, out, launches);
 }
 
 void weight_gradient(const WeightGradientProblem& problem, const TensorView& db,
@@ -270,21 +285,17 @@ void moe(const MoeProblem& problem, const TensorView& out, Launches& launches) {
   const GroupedKernel& down_kernel = choose_grouped(down, launches);
 
   const TensorView& ids = problem.ids;
-  kernels::RouteParams params = {.ids = {ids.data, 1, ids.dtype == DType::int64},
-                                 .token_stride = ids.strides[0],
-                                 .choice_stride = ids.strides[1],
-                                 .choices = static_cast<int>(problem.choices()),
-                                 .pairs = static_cast<int>(problem.pairs()),
-                                 .experts = problem.up.groups.experts,
-                                 .rows = rows,
-                                 .sources = sources,
-                                 .fills_rest = format == Format::nvfp4,  // for its global scale
-                                 .tables = {table_for(up_kernel, up, launches)}};
-  if (down_kernel.block_shape(down) == params.tables[0].shape) {
-    down.table = up.table;
-  } else {
-    params.tables[1] = table_for(down_kernel, down, launches);
-  }
+  kernels::RouteParams params = {
+      .ids = {ids.data, 1, ids.dtype == DType::int64},
+      .token_stride = ids.strides[0],
+      .choice_stride = ids.strides[1],
+      .choices = static_cast<int>(problem.choices()),
+      .pairs = static_cast<int>(problem.pairs()),
+      .experts = problem.up.groups.experts,
+      .rows = rows,
+      .sources = sources,
+      .fills_rest = format == Format::nvfp4,  // for its global scale
+      .tables = {table_for(up_kernel, up, launches), table_for(down_kernel, down, launches)}};
   route(params, launches);
 
   const auto run = [&](const GroupedKernel& kernel, const GroupedCall& call,

@@ -49,6 +49,10 @@ struct GroupedCall {
   Transposed transposed = Transposed::neither;
   kernels::BlockTable* table = nullptr;
   bool in_short_parts = false;  // in a self-check
+
+  // What the fast route's kernel leaves for the exact one.
+  kernels::FoldReports folding = {};
+  void* operands = nullptr;
 };
 
 inline GroupedCall gradient_call(const WeightGradientProblem& problem) {
@@ -94,7 +98,7 @@ class GroupedKernel : public Kernel {
   virtual bool gates(const GroupedCall& /*call*/) const { return false; }
 
   // Once the call's table is written.
-  virtual void launch(const GroupedCall& call, const TensorView& out, Launches& launches) const = 0;
+  virtual void launch(GroupedCall& call, const TensorView& out, Launches& launches) const = 0;
 
   virtual std::vector<GroupedCase> cases() const = 0;
 
@@ -121,6 +125,11 @@ std::string check_combine(const Placement& place, const CombineBackend& backend)
 // With `sums_rows`, a list gets the kernels of the weights' gradient, and else the others.
 namespace sm90 {
 void rank_grouped(Ranking<GroupedKernel>& ranking, const GroupedCall& call);
+
+// Adds nothing unless the call asks for the fast route, and that can pay. The device then decides
+// whether that kernel or `exact` gives the result.
+void rank_fast_grouped(Ranking<GroupedKernel>& ranking, const GroupedCall& call,
+                       const GroupedKernel& exact);
 void list_grouped(KernelList& list, bool sums_rows);
 }  // namespace sm90
 

@@ -18,6 +18,7 @@ struct GroupedMmProblem {
   int64_t expected_rows = 0;     // of an expert; it only chooses the kernel
   const int* sources = nullptr;  // of each row among those of `a`
   kernels::Gating gating = {};
+  bool fast = false;
 
   int64_t columns() const { return gating.exists() ? n / 2 : n; }
   const Quantized* quantized_a() const { return std::get_if<Quantized>(&a); }

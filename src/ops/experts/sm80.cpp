@@ -20,7 +20,7 @@ class PortableGrouped final : public GroupedKernel {
     return {config.tokens / call.terms(), 8};
   }
 
-  void launch(const GroupedCall& call, const TensorView& out, Launches& launches) const override {
+  void launch(GroupedCall& call, const TensorView& out, Launches& launches) const override {
     const ScaledMmProblem problem = call.as_dense(out.shape[0]);
     GemmCall dense(problem, out, launches);
     dense.sources = call.problem.sources;
@@ -66,7 +66,7 @@ class PortablePlain final : public GroupedKernel {
     return {kPlainSide, 2 * kernels::kWarpRows};
   }
 
-  void launch(const GroupedCall& call, const TensorView& out, Launches& launches) const override {
+  void launch(GroupedCall& call, const TensorView& out, Launches& launches) const override {
     const auto strided = [](const TensorView& view) {
       return kernels::Strided<const kernels::u16>{static_cast<const kernels::u16*>(view.data),
                                                   view.strides[0], view.strides[1]};

@@ -11,13 +11,11 @@ namespace {
 using kernels::BlockMatrix;
 using kernels::sm90::GemmParams;
 
-const AuxiliaryKernel kFold({"fold", "gemm/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads,
-                             nullptr, dispatch::kSm90});
-
 std::string variant_name(const GemmConfig& config) {
   if (config.kernel == Gemm::by_block) return text("_by_block_n", config.columns);
   if (config.kernel == Gemm::by_column) return text("_by_column_m", config.columns);
-  if (config.kernel == Gemm::folded) return text("_m", config.columns);
+  if (config.kernel == Gemm::folded || config.kernel == Gemm::folding)
+    return text("_m", config.columns);
   if (config.kernel == Gemm::plain)
     return text("_", plain_format_name(config.element, config.transposed), "_m", config.columns);
   return text("_", kernel_format_name(config.format), config.repacked ? "_repacked" : "", "_m",
@@ -46,37 +44,14 @@ class HopperGemm final : public GemmKernel {
   const GemmConfig config;
 
  private:
-  // The widened activations take the place of the folded operands: widening waits for the GEMM.
   GemmParams fold(GemmCall& call, const GemmGrid& grid) const {
     const auto [m, n, k] = std::tie(call.problem.m, call.problem.n, call.problem.k);
-    const int ctas = call.launches.sms();
-    const auto panels = [](int64_t rows) {
-      return ceil_div<int64_t>(rows, kernels::kFoldPanelRows);
-    };
-    const int64_t operand_bytes = std::max((m + n) * k, call.widened_bytes());
-    call.operands = call.launches.scratch(operand_bytes + ctas * sizeof(kernels::u32) +
-                                          sizeof(kernels::LateRows) + (m + n) * sizeof(float) +
-                                          (panels(m) + panels(n)) * sizeof(kernels::u32));
-    auto* const codes = static_cast<kernels::u8*>(call.operands);
-    auto* const reports = reinterpret_cast<kernels::u32*>(codes + operand_bytes);
-    auto* const late = reinterpret_cast<kernels::LateRows*>(reports + ctas);
-    auto* const factors = reinterpret_cast<float*>(late + 1);
-    auto* const rows_left = reinterpret_cast<kernels::u32*>(factors + m + n);
-    call.folding = {reports, ctas, late};
-
-    GemmParams params = {
-        .fold = {.operands = {{call.a, codes, factors, rows_left, static_cast<int>(m)},
-                              {call.b, codes + m * k, factors + m, rows_left + panels(m),
-                               static_cast<int>(n)}},
-                 .reports = reports,
-                 .late = late,
-                 .columns = static_cast<int>(k)}};
+    GemmParams params = {.fold = room_to_fold(call, n)};
     order_folding(params.fold, call.problem, config, grid);
-    call.launches.launch(kFold, {ctas}, params.fold,
-                         "moves the scales into the codes, and judges the loss");
-
-    map_operands(call, with_four_axes(codes + m * k, DType::uint8, n, k, k),
-                 with_four_axes(codes, DType::uint8, m, k, k), params);
+    launch_fold(params.fold, call);
+    const auto& [tokens, features] = params.fold.operands;
+    map_operands(call, with_four_axes(features.codes, DType::uint8, n, k, k),
+                 with_four_axes(tokens.codes, DType::uint8, m, k, k), params);
     return params;
   }
 
@@ -186,7 +161,8 @@ KernelSpec gemm_spec(const GemmConfig& config) {
   using Names = std::array<const char*, 3>;
   constexpr std::array kNamesOfGemm = {
       Names{"skinny", "SkinnyGemm", "SkinnyParams"}, Names{"wide", "WideGemm", "GemmParams"},
-      Names{"plain", "PlainGemm", "GemmParams"}, Names{"fp8", "Fp8Gemm", "GemmParams"}};
+      Names{"plain", "PlainGemm", "GemmParams"}, Names{"folding", "FoldingGemm", "GemmParams"},
+      Names{"fp8", "Fp8Gemm", "GemmParams"}};
   const auto [name, type, params] =
       kNamesOfGemm[static_cast<std::size_t>(std::min(config.kernel, Gemm::folded))];
   return {.name = text("sm90_gemm_", name, variant_name(config), config.grouped ? "_grouped" : "",
@@ -195,7 +171,40 @@ KernelSpec gemm_spec(const GemmConfig& config) {
           .type = text("sm90::", type, "<sm90::GemmConfig", source_of(config), ">"),
           .params = text("sm90::", params),
           .threads = config.threads(),
-          .shared_bytes = config.shared_bytes()};
+          .shared_bytes = config.shared_bytes(),
+          .ctas_per_sm = config.ctas_per_sm()};
+}
+
+const AuxiliaryKernel kFold({"fold", "gemm/fold.cuh", "Fold", "FoldParams", kernels::kFoldThreads,
+                             nullptr, dispatch::kSm90});
+
+// The widened activations take the place of the folded operands: widening waits for the GEMM.
+kernels::FoldParams room_to_fold(GemmCall& call, int64_t n) {
+  const auto [m, k] = std::tie(call.problem.m, call.problem.k);
+  const int ctas = call.launches.sms();
+  const auto panels = [](int64_t rows) { return ceil_div<int64_t>(rows, kernels::kFoldPanelRows); };
+  const int64_t operand_bytes = std::max((m + n) * k, call.widened_bytes());
+  call.operands = call.launches.scratch(operand_bytes + ctas * sizeof(kernels::u32) +
+                                        sizeof(kernels::LateRows) + (m + n) * sizeof(float) +
+                                        (panels(m) + panels(n)) * sizeof(kernels::u32));
+  auto* const codes = static_cast<kernels::u8*>(call.operands);
+  auto* const reports = reinterpret_cast<kernels::u32*>(codes + operand_bytes);
+  auto* const late = reinterpret_cast<kernels::LateRows*>(reports + ctas);
+  auto* const factors = reinterpret_cast<float*>(late + 1);
+  auto* const rows_left = reinterpret_cast<kernels::u32*>(factors + m + n);
+  call.folding = {reports, ctas, late};
+  return {.operands = {{call.a, codes, factors, rows_left, static_cast<int>(m)},
+                       {call.b, codes + m * k, factors + m, rows_left + panels(m),
+                        static_cast<int>(n)}},
+          .reports = reports,
+          .late = late,
+          .columns = static_cast<int>(k),
+          .early_rows = static_cast<kernels::u32>(m + n)};
+}
+
+void launch_fold(const kernels::FoldParams& params, const GemmCall& call) {
+  call.launches.launch(kFold, {call.folding.count}, params,
+                       "moves the scales into the codes, and judges the loss");
 }
 
 TensorView codes_of(const GemmCall& call, const BlockMatrix& matrix, int64_t rows) {
@@ -224,9 +233,9 @@ TensorView in_bfloat16(GemmCall& call) {
 }
 
 kernels::sm90::OperandMaps operand_maps(const TensorView& matrix, int tile, int pieces, int bytes,
-                                        const Launches& launches) {
+                                        const Launches& launches, runtime::Fetch fetch) {
   const auto map_of = [&](int box) {
-    return launches.tensor_map(matrix, false, box, bytes / size_of(matrix.dtype));
+    return launches.tensor_map(matrix, false, box, bytes / size_of(matrix.dtype), fetch);
   };
   const int size = static_cast<int>(matrix.shape[1]);
   const int last = pieces == 1 ? size % tile : 0;

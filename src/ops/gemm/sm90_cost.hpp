@@ -94,7 +94,8 @@ inline int tiles_over(int64_t size, int64_t tile) { return static_cast<int>(ceil
 
 inline GemmConfig with_most_stages(GemmConfig config) {
   config.row_stages = 12;
-  while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes) --config.row_stages;
+  while (config.ctas_per_sm() * config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
+    --config.row_stages;
   return config;
 }
 
@@ -115,6 +116,7 @@ inline GemmConfig wide_gemm(Format weights, bool repacked, int tokens, int warpg
                                         .columns = tokens,
                                         .warpgroups = warpgroups,
                                         .grouped = grouped});
+  if (config.by_warps()) return config;
   if (warpgroups == 2 ? config.row_stages >= 4 : tokens <= 128) {
     config.by_runs = !grouped && (warpgroups == 3 || gains_by_runs(weights, repacked, tokens));
     return config;

@@ -1,6 +1,7 @@
 """The expert layers of three open models."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,12 @@ def experts(on_gpu: bool) -> Iterator[GroupedCase | MoeCase]:
                 products["up, skewed"] = skewed, up
             for product, (rows, shape) in products.items():
                 name = f"{model.name} {product}, {tokens} tokens:"
-                yield GroupedCase(tuple(rows.tolist()), *shape, model.a, model.b, layout, name=name)
+                case = GroupedCase(
+                    tuple(rows.tolist()), *shape, model.a, model.b, layout, name=name
+                )
+                yield case
+                if model.b == "mxfp4" and tokens == 8192 and rows is counts:
+                    yield replace(case, a="mxfp8", fast=True)
     model = models[0]
     for tokens in model.tokens:
         sizes = tokens, model.experts, model.choices, model.width, model.inner
