@@ -21,6 +21,9 @@ struct MlaInputs {
   TensorView page_table;       ///< (requests, max_pages), int32 or int64
   TensorView kv_lens;          ///< (requests), counting the new tokens too
   CacheScale kv_scale = 1.0F;  ///< a float, or a tensor of one element
+  /// (requests + 1), as in PagedInputs. The queries are then (total_queries, heads, dim), and `lse`
+  /// is (heads, total_queries).
+  std::optional<TensorView> cu_seqlens_q = {};
 };
 
 struct MlaOptions {

@@ -34,6 +34,7 @@ using Operations = List<
     AppendKv,
     KvCacheAttention,
     MlaDecode,
+    PackedMlaDecode,
     Quantize,
     Dequantize,
     ConvertScales,

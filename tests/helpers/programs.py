@@ -108,10 +108,14 @@ def generate_arguments(device, n):
     return q, k, *cache, n, ints(device, [n + 1, 2, 0]), *rotary, half(device, 2, 3, 1, 4, 32)
 
 
-def decode(q, cache, table, lengths, kv_scale, out):
+def decode(q, cache, table, lengths, kv_scale, out, offsets):
     nope, pe, rest = q[..., :512], q[..., 512:], (cache, table, lengths)
     tt.mla_decode(nope, pe, *rest, scale=0.1, kv_scale=kv_scale, out=out)
-    return tt.mla_decode(nope[:, 0], pe[:, 0], *rest, scale=0.1, kv_scale=2.0, return_lse=True)
+    tt.mla_decode(nope[:, 1], pe[:, 0], *rest, scale=0.1, cu_seqlens_q=offsets, out=out[:, 1])
+    return (
+        tt.mla_decode(nope[:, 1], pe[:, 1], *rest, scale=0.1, cu_seqlens_q=offsets),
+        *tt.mla_decode(nope[:, 0], pe[:, 0], *rest, scale=0.1, kv_scale=2.0, return_lse=True),
+    )
 
 
 def decode_arguments(device, n):
@@ -121,7 +125,7 @@ def decode_arguments(device, n):
         half(device, 20, 16, 576),
         half(device, n, 2, 3, 512),
     )
-    return q, cache, *requests, torch.tensor([0.5], device=device), out
+    return q, cache, *requests, torch.tensor([0.5], device=device), out, ints(device, range(n + 1))
 
 
 def multiply(x, experts, nvfp4, alpha, bias, out):

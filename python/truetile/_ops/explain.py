@@ -62,5 +62,9 @@ def explain(
         name, call = with_masking(name, call)
     elif name == "paged_attention":
         name = "masked_paged_attention"
+    elif name == "mla_decode" and call["cu_seqlens_q"] is not None:
+        name = "packed_mla_decode"
+    elif name == "mla_decode":
+        del call["cu_seqlens_q"]
     method: Callable[..., _core.Plan] = getattr(backend.direct, f"explain_{name}")
     return method(**call, **wanted, arch=arch, compiler=compiler)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from truetile._dispatch import backend_of, explainable
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
 
     class MlaOptions(TypedDict, Generic[Array], total=False):
+        cu_seqlens_q: Any
         kv_scale: Any
         num_splits: int | None
         out: Array | None
@@ -50,6 +52,7 @@ def mla_decode(
     kv_lens: Any,
     *,
     scale: float,
+    cu_seqlens_q: Any = None,
     kv_scale: Any = None,
     num_splits: int | None = None,
     return_lse: bool = False,
@@ -69,6 +72,8 @@ def mla_decode(
         page_table: (requests, max_pages) int32 or int64. Entries past a length are ignored.
         kv_lens: (requests,) int32 or int64: the keys of each request, the new tokens included.
         scale: Of the scores. It is the model's own, and does not follow from these dims.
+        cu_seqlens_q: As in `paged_attention`. The queries are then (total_queries, heads, dim),
+            and the LSE is (heads, total_queries).
         kv_scale: The cache holds key / kv_scale. A positive float, or an array of one element on
             the device of q_nope. 1 by default.
         num_splits: The parts, 1 to 1024, into which a GPU splits the keys of each request. If it is
@@ -81,7 +86,10 @@ def mla_decode(
     if backend.may_autocast():
         q_nope, q_pe = backend.autocast((q_nope, q_pe), kv_cache, out)
     backend.refuse_gradient("mla_decode", (q_nope, q_pe, kv_cache, kv_scale, out))
-    return backend.ops.mla_decode(
+    run = backend.ops.mla_decode
+    if cu_seqlens_q is not None:
+        run = partial(backend.ops.packed_mla_decode, cu_seqlens_q=cu_seqlens_q)
+    return run(
         q_nope=q_nope,
         q_pe=q_pe,
         kv_cache=kv_cache,

@@ -78,6 +78,14 @@ def mla_decode(call: Arguments) -> Any:
     return 2 * keys * math.prod(rows) * (2 * latent_dim + call.q_pe.shape[-1])
 
 
+def packed_mla_decode(call: Arguments) -> Any:
+    queries, heads, latent_dim = call.q_nope.shape
+    pairs = queries * call.page_table.shape[1] * call.kv_cache.shape[1]
+    if _has_values(call.kv_lens, call.cu_seqlens_q):
+        pairs = int((call.kv_lens * call.cu_seqlens_q.diff().long()).sum())
+    return 2 * pairs * heads * (2 * latent_dim + call.q_pe.shape[-1])
+
+
 def scaled_mm(call: Arguments) -> Any:
     return 2 * call.a.shape[0] * _matrix_size(call.b_data, call, "b")
 

@@ -233,6 +233,13 @@ append = _operation("append_kv", "()", lambda _: None)
 mla = Attending(
     "mla_decode", FIELDS["mla_decode"], _CORE.mla_decode, _fake_decode, flops.mla_decode
 )
+packed_mla = Attending(
+    "packed_mla_decode",
+    FIELDS["packed_mla_decode"],
+    _CORE.packed_mla_decode,
+    lambda call: _empty_results(call.q_nope, call.q_nope.shape[-1]),
+    flops.packed_mla_decode,
+)
 
 
 def _scales_dtype(format: str) -> Any:

@@ -100,6 +100,11 @@ def mla_decode(**call: Any) -> Any:
     return _attend(registry.mla.call, call)
 
 
+def packed_mla_decode(**call: Any) -> Any:
+    _require_axes("q_nope", call["q_nope"], 3)
+    return _attend(registry.packed_mla.call, call)
+
+
 def value_shape(t: Parts) -> tuple[int, ...]:
     _require_format(t.format, t.swizzled)
     _require_axes("data", t.data, 2 if t.swizzled else 1, 8)

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int64_t kKeyDim = kMlaLatentDim + kMlaRopeDim;
 
-bool has_query_axis(const MlaInputs& inputs) { return inputs.q_nope.rank == 4; }
+bool has_query_axis(const MlaInputs& inputs) {
+  return inputs.q_nope.rank == 4 && !inputs.cu_seqlens_q;
+}
 
 // Inserts an axis of size 1, with the stride that it has in a contiguous tensor.
 TensorView with_axis(TensorView view, int axis) {
@@ -22,8 +24,9 @@ TensorView with_axis(TensorView view, int axis) {
   return view;
 }
 
-TensorView with_query_axis(const TensorView& rows) {
-  return rows.rank == 4 ? rows : with_axis(rows, 1);
+// As (requests, queries, heads, dim). Packed queries are a batch of one.
+TensorView with_four_axes(const TensorView& rows, const MlaInputs& inputs) {
+  return rows.rank == 4 ? rows : with_axis(rows, inputs.cu_seqlens_q ? 0 : 1);
 }
 
 // Of a tensor that has `dim` columns for each row of q_nope.
@@ -31,6 +34,8 @@ Layout rows_of(int64_t dim, const MlaInputs& inputs) {
   const bool latent = dim == kMlaLatentDim;
   Shape shape(shape_of(inputs.q_nope));
   shape.from_end(0) = dim;
+  if (inputs.cu_seqlens_q)
+    return {shape, latent ? "(total_queries, heads, 512)" : "(total_queries, heads, 64)"};
   if (has_query_axis(inputs)) {
     return {shape, latent ? "(requests, queries, heads, 512)" : "(requests, queries, heads, 64)"};
   }
@@ -40,11 +45,12 @@ Layout rows_of(int64_t dim, const MlaInputs& inputs) {
 void require_queries(const MlaInputs& inputs) {
   const Argument q = {"q_nope", inputs.q_nope};
   require_tensor(q, has_query_axis(inputs) ? 4 : 3,
-                 "(requests, heads, 512) or (requests, queries, heads, 512)");
+                 inputs.cu_seqlens_q ? "(total_queries, heads, 512)"
+                                     : "(requests, heads, 512) or (requests, queries, heads, 512)");
   require_floats(q.name, q.view.dtype);
   require_layout(q, rows_of(kMlaLatentDim, inputs), q);
   require_layout({"q_pe", inputs.q_pe}, rows_of(kMlaRopeDim, inputs), q);
-  const TensorView rows = with_query_axis(q.view);
+  const TensorView rows = with_four_axes(q.view, inputs);
   if (rows.shape[1] > kMostRows) {
     fail("q_nope has ", rows.shape[1], " queries; 0 to 2^29 are accepted");
   }
@@ -68,7 +74,7 @@ MlaProblem MlaDecode::validate() {
          "the dims of its cache");
   }
 
-  const TensorView queries = with_query_axis(q.view);
+  const TensorView queries = with_four_axes(q.view, inputs);
   const AttentionShape shape = {.batch = queries.shape[0],
                                 .queries = queries.shape[1],
                                 .keys = most_keys(inputs.page_table, cache.view),
@@ -83,43 +89,50 @@ MlaProblem MlaDecode::validate() {
   if (const auto* const scale = std::get_if<TensorView>(&inputs.kv_scale))
     require_one_element({"kv_scale", *scale});
   const kernels::CacheFactor factor = cache_factor("kv_scale", inputs.kv_scale, cache);
-  const MlaProblem problem = {
+  const std::optional<TensorView>& offsets = inputs.cu_seqlens_q;
+  const int64_t requests = offsets ? count_sequences({"cu_seqlens_q", *offsets}) : shape.batch;
+  MlaProblem problem = {
       {.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = options.scale}),
-       .requests = shape.batch,
+       .requests = requests,
        .q = queries,
        .k = keys,
        .v = values,
-       .table = page_table(inputs.page_table, inputs.kv_lens, shape.batch, cache.view, q),
+       .table = page_table(inputs.page_table, inputs.kv_lens, requests, cache.view, q),
        .k_scale = factor,
        .v_scale = factor,
        .num_splits = splits_of(options.num_splits)},
-      with_query_axis(inputs.q_pe)};
+      with_four_axes(inputs.q_pe, inputs)};
+  if (offsets) problem.query_offsets = index_table({"cu_seqlens_q", *offsets}, q);
   results.out.expect(rows_of(kMlaLatentDim, inputs), q);
   const Layout with_queries = {{shape.batch, shape.heads, shape.queries},
                                "(requests, heads, queries)",
                                DType::float32,
                                true};
   const Layout without = {{shape.batch, shape.heads}, "(requests, heads)", DType::float32, true};
-  results.lse.expect(has_query_axis(inputs) ? with_queries : without, q);
+  const Layout of_packed = {
+      {shape.heads, shape.queries}, "(heads, total_queries)", DType::float32, true};
+  results.lse.expect(offsets ? of_packed : has_query_axis(inputs) ? with_queries : without, q);
   return problem;
 }
 
 AttentionOutputs MlaDecode::outputs() const {
-  AttentionOutputs views = {with_query_axis(results.out.argument().view), results.lse.view};
-  if (views.lse && !has_query_axis(inputs)) views.lse = with_axis(*views.lse, 2);
+  AttentionOutputs views = {with_four_axes(results.out.argument().view, inputs), results.lse.view};
+  if (views.lse && !has_query_axis(inputs))
+    views.lse = with_axis(*views.lse, inputs.cu_seqlens_q ? 0 : 2);
   return views;
 }
 
 void MlaDecode::check_values(const MlaProblem& problem, const Execution& execution) const {
-  check_requests(problem, inputs.page_table, inputs.kv_lens, std::nullopt, execution);
+  check_requests(problem, inputs.page_table, inputs.kv_lens, inputs.cu_seqlens_q, execution);
   check_scale("kv_scale", inputs.kv_scale, execution);
 }
 
 std::string MlaDecode::describe(const MlaProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
   return text("MLA decode, ", problem.attention.dtype, ", ", problem.requests, " requests with ",
-              shape.queries, " queries each on up to ", shape.keys, " keys, ", shape.heads,
-              " heads, ", problem.k.dtype, " pages of ", problem.table.page_size,
+              shape.queries, problem.query_offsets ? " queries in all" : " queries each",
+              " on up to ", shape.keys, " keys, ", shape.heads, " heads, ", problem.k.dtype,
+              " pages of ", problem.table.page_size,
               problem.num_splits > 0 ? text(", ", problem.num_splits, " splits") : "");
 }
 

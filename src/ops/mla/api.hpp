@@ -13,6 +13,7 @@ struct MlaDecode {
   MlaInputs inputs;
   MlaOptions options;
   ForwardResults results = {};
+  bool packed = false;  // an op of its own has the offsets, so that exported programs keep theirs
 
   void fields(auto&& visit) {
     visit(inputs.q_nope, {"q_nope"});
@@ -20,6 +21,7 @@ struct MlaDecode {
     visit(inputs.kv_cache, {"kv_cache", kCacheTypes});
     visit(inputs.page_table, {"page_table", kIndices});
     visit(inputs.kv_lens, {"kv_lens", kIndices});
+    if (packed) visit(inputs.cu_seqlens_q, {"cu_seqlens_q", kIndices});
     visit(inputs.kv_scale, {"kv_scale"});
     visit(options.scale, {.name = "scale", .accepted = "a float"});
     visit(options.num_splits, {"num_splits"});
@@ -37,6 +39,11 @@ struct MlaDecode {
   void gpu(const MlaProblem& problem, gpu::Launches& launches) const {
     gpu::mla_decode(problem, outputs(), launches);
   }
+};
+
+struct PackedMlaDecode : MlaDecode {
+  static constexpr const char* kName = "packed_mla_decode";
+  PackedMlaDecode() { packed = true; }
 };
 
 }  // namespace truetile::ops

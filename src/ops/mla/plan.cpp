@@ -54,6 +54,7 @@ std::string check_mla(const Placement& place, const MlaVariant& variant,
   const std::vector<PagedCase> cases = {
       {{}, {70, 0, 650, 1, 129}, 40, 64, 0, kCausal, 0, 3, 170, 12},
       {{}, {333, 290}, 5, variant.any_page_size ? 3 : 8, 0, kCausal, 5, 2, 1},
+      {{0, 2, 2, 3, 6}, {200, 7, 90, 2}, 24, 16, 0, kCausal, 0},
       {{}, {500}, 130, 24, 0, kCausal, 0, 1, -2, 72}};
   const PagedVariant dims = {variant.dtype, variant.fp8_cache, kMlaLatentDim + kMlaRopeDim,
                              kMlaLatentDim, false};
