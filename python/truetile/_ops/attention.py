@@ -133,7 +133,7 @@ def attention(
         softcap=softcap,
         deterministic=deterministic,
         dropout_p=dropout_p,
-        dropout_seed=_seed(backend, q, dropout_p),
+        dropout_seed=seed_for(backend, q, dropout_p),
         return_lse=return_lse,
         out=out,
     )
@@ -220,13 +220,13 @@ def varlen_attention(
         softcap=softcap,
         deterministic=deterministic,
         dropout_p=dropout_p,
-        dropout_seed=_seed(backend, q, dropout_p),
+        dropout_seed=seed_for(backend, q, dropout_p),
         return_lse=return_lse,
         out=out,
     )
 
 
-def _seed(backend: Backend, q: Any, dropout_p: Any) -> Any:
+def seed_for(backend: Backend, q: Any, dropout_p: Any) -> Any:
     """None without dropout. _core refuses a bad number."""
     number = dropout_p if type(dropout_p) is float else to_scalar("dropout_p", dropout_p)
     is_on = isinstance(number, (float, int)) and number > 0

@@ -1,5 +1,6 @@
 """The arguments that the versions of FlashAttention have in common."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -71,6 +72,20 @@ def unpacked(name: str, packed: Tensor, *rows: str) -> Any:
     if len(shape) != len(rows) + 3 or shape[-3] != len(name):  # sooner seen than by require_axes
         require_axes(name, packed, (*rows, len(name), "heads", "head_dim"))
     return packed.unbind(-3)
+
+
+def combined(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None, out_dtype: Any
+) -> tuple[Tensor, Tensor]:
+    """`flash_attn_combine`, whose LSEs have their heads last."""
+    tokens = ("total",) if getattr(out_partial, "ndim", 0) == 4 else ("batch", "length")
+    require_axes("out_partial", out_partial, ("splits", *tokens, "heads", "head_dim"))
+    require_axes("lse_partial", lse_partial, out_partial.shape[:-1])
+    if out is not None:
+        require_axes("out", out, out_partial.shape[1:])
+    lses = lse_partial.nan_to_num(nan=math.nan, posinf=-math.inf, neginf=-math.inf)
+    merged, lse = tt.merge_attention(out_partial.unbind(), lses.mT.unbind())
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
 
 
 def hopper_error(error: tt.Error, names: Names, q: object, v: object) -> tt.Error:

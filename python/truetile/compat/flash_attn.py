@@ -306,11 +306,8 @@ def _attend(
         return results[..., :dim] if dim else results
 
     out, lse = results
-    is_dense = packing is None
-    keys = k.shape[1] if is_dense else packing.max_seqlen_k
-    if (slopes := _shifting_slopes(slopes, causal, window, keys)) is not None:
-        lse = _shift_dense(lse, slopes, keys) if is_dense else _shift_packed(lse, slopes, packing)
-    if not is_dense or keys < q.shape[1]:  # or else each query sees its own position
+    lse = _shifted(lse, k, packing, keywords)
+    if packing is not None or k.shape[1] < q.shape[1]:  # or else each query sees its own position
         lse = _mark_blind(lse)
     return out[..., :dim] if dim else out, lse, out.new_empty(0)
 
@@ -365,6 +362,17 @@ def _require_narrow_rotary(rotary_cos: object, dim: int) -> None:
 def _mark_blind(lse: Tensor) -> Tensor:
     """A query that sees no key has +inf."""
     return lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def _shifted(lse: Tensor, k: Tensor, packing: Any, options: Any, sign: int = 1) -> Tensor:
+    """FlashAttention's LSE from truetile's, or with a sign of -1 the other way."""
+    keys = k.shape[1] if packing is None else packing.max_seqlen_k
+    slopes = _shifting_slopes(options["alibi_slopes"], options["causal"], options["window"], keys)
+    if slopes is None:
+        return lse
+    if packing is None:
+        return _shift_dense(lse, sign * slopes, keys)
+    return _shift_packed(lse, sign * slopes, packing)
 
 
 def _shifting_slopes(slopes: Tensor | None, causal: bool, window: Any, max_keys: Any) -> Any:

@@ -7,6 +7,7 @@ raise `tt.Unsupported`.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import truetile as tt
@@ -17,6 +18,7 @@ from truetile.compat._block_lists import mask_of
 from truetile.compat._flash import (
     NAMES,
     check_hints,
+    combined,
     hopper_error,
     is_negative,
     length_hint,
@@ -25,7 +27,12 @@ from truetile.compat._flash import (
 )
 from truetile.compat._flash_varlen import attend, attend_paged
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "get_scheduler_metadata",
+]
 
 _NAMES = NAMES | {
     "sinks": "learnable_sink",
@@ -214,6 +221,27 @@ def flash_attn_varlen_func(
     except REFUSALS as error:
         raise hopper_error(error, _NAMES, q, v) from None
     return results if wants_lse else (results, None)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    virtual_batch_idx: Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Merges attention over separate keys. Every row is merged, so `cu_seqlens` is not read."""
+    require_absent(seqused=seqused, virtual_batch_idx=virtual_batch_idx)
+    wants_lse = flag("return_lse", return_lse)
+    merged, lse = combined(out_partial, lse_partial, out, out_dtype)
+    return merged, lse if wants_lse else None
+
+
+def get_scheduler_metadata(*sizes: object, **options: object) -> None:
+    """truetile schedules inside each call, so there is nothing to pass on."""
 
 
 def _requires_grad(*tensors: object) -> bool:

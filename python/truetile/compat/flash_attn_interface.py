@@ -25,6 +25,7 @@ from truetile.compat._flash import (
     NAMES,
     WindowSize,
     check_hints,
+    combined,
     hopper_error,
     length_hint,
     softcap_of,
@@ -34,6 +35,7 @@ from truetile.compat._flash import (
 from truetile.compat._flash_varlen import attend
 
 __all__ = [
+    "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
@@ -265,6 +267,16 @@ def flash_attn_with_kvcache(
         return results
     out, lse = _with_lse(results, k_cache)
     return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges attention over separate keys. The parts lie along the first axis."""
+    return combined(out_partial, lse_partial, out, out_dtype)
 
 
 def get_scheduler_metadata(
