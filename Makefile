@@ -7,6 +7,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-compile
+# The engines share gigabytes of CUDA libraries, which uv links to instead of copying.
+UV_INSTALL := $(VENV)/bin/uv pip install --quiet --cache-dir build/engines/cache --python
 # Without stealing, one worker is dealt most of the slow tests while the others idle.
 PYTEST := pytest --quiet --numprocesses=auto --dist=worksteal
 SOURCES := CMakeLists.txt pyproject.toml \
@@ -27,13 +29,16 @@ CUTLASS := $(VERSIONS)/cutlass-4.2.0.0
 USES_CUTLASS := tests/tcgen05/cutlass_descriptors.cpp
 TORCH_TESTS := autograd dtensor flop_counter function_transforms scalars torch_compile torch_ops \
 	unusual_tensors writes
+ENGINES := vllm sglang
+vllm_RELEASE := vllm==0.36.0
+sglang_RELEASE := sglang==1.0.1
 VERSION_TESTS := --quiet -p no:cacheprovider tests/versions/test_nvrtc.py \
 	$(TORCH_TESTS:%=tests/torch/test_%.py) tests/compat/test_flash_attn_interfaces.py \
 	tests/nn $(addprefix tests/integrations/test_transformers_,documents.py masks.py) \
 	$(addprefix tests/integrations/test_transformers.py::test_,generate training)
 
 .PHONY: demo wheel test check test-core test-python test-sweep test-kernels test-packaging \
-	test-emulator test-versions test-oldest test-newest lint format clean
+	test-emulator test-engines $(ENGINES:%=test-%) test-versions test-oldest test-newest lint format clean
 
 # GPU tensors come from torch, a large download that a machine without a GPU is spared.
 demo: $(VENV)/.package
@@ -49,7 +54,7 @@ test:
 
 check: test
 	$(MAKE) --no-print-directory --jobs test-sweep test-packaging
-	$(MAKE) --no-print-directory --jobs=2 lint test-versions test-emulator
+	$(MAKE) --no-print-directory --jobs=2 lint test-engines test-versions test-emulator
 
 test-core: $(VENV)/.builders
 	cmake -S . -B build/core -G Ninja -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1' \
@@ -70,6 +75,13 @@ test-packaging: $(VENV)/.package $(VENV)/.tools
 
 test-emulator: $(VENV)/.package $(VENV)/.tools $(VERSIONS)/triton-3.9.0 $(CUTLASS)
 	OMP_NUM_THREADS=1 $(PYTEST) -p no:cacheprovider tests/tcgen05
+
+test-engines: $(ENGINES:%=test-%)
+
+$(ENGINES:%=test-%): test-%: build/engines/%/.tools build/wheel/.built
+	$(UV_INSTALL) $(<D) --no-deps --reinstall build/wheel/*.whl
+	OMP_NUM_THREADS=1 $(<D)/bin/pytest --quiet -p no:cacheprovider --confcutdir=tests/engines \
+		tests/engines/test_$*.py
 
 test-versions: test-oldest test-newest
 
@@ -107,7 +119,7 @@ clean:
 
 $(VENV)/.builders:
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) cmake ninja 'scikit-build-core>=0.11' 'nanobind>=2.9,<4'
+	$(INSTALL) cmake ninja uv 'scikit-build-core>=0.11' 'nanobind>=2.9,<4'
 	touch $@
 
 build/wheel/.built: $(VENV)/.builders $(SOURCES)
@@ -129,6 +141,12 @@ $(VENV)/.tools: $(VENV)/.builders requirements-dev.txt
 $(VERSIONS)/%/.tools: tests/versions/%.txt
 	$(if $(filter oldest,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+build/engines/%/.tools: tests/engines/%.txt | $(VENV)/.builders
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV_INSTALL) $(@D) -r $<
+	$(UV_INSTALL) $(@D) --no-deps $($*_RELEASE)
 	touch $@
 
 # Each has a folder of its own, since torch pins another release.

@@ -1,0 +1,118 @@
+"""Models for an engine to serve, and what Transformers makes of its answers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+import truetile as tt
+from tiny_models import WORDS, save_tiny_model
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 256}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN |= {"original_max_position_embeddings": 64}
+TINY = {
+    "gpt_oss": SIZES
+    | {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": 8, "intermediate_size": 64}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": SIZES
+    | {"num_key_value_heads": 4, "q_lora_rank": 128, "intermediate_size": 128}
+    | {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
+    | {"scoring_func": "sigmoid", "moe_layer_freq": 1, "rope_parameters": YARN},
+    "gemma2": SIZES
+    | {"num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8, "intermediate_size": 64}
+    | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+}
+STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 2
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: torch.nn.Module
+    prompts: list[list[int]]  # the last starts with the first
+
+    def chosen_log_probabilities(self, prompt, answer):
+        """Of each token of the answer, and of the best in its place."""
+        tokens = torch.tensor([[*prompt, *answer]])
+        with torch.no_grad():
+            logits = self.model(tokens, attention_mask=torch.ones_like(tokens)).logits
+        table = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        return table[range(len(answer)), answer], table.amax(-1)
+
+    def assert_greedy(self, prompt, answer, log_probabilities):
+        chosen, best = self.chosen_log_probabilities(prompt, answer)
+        assert torch.equal(chosen, best)
+        torch.testing.assert_close(torch.tensor(log_probabilities), chosen, rtol=0, atol=1e-3)
+
+    def assert_as_near_as_fp8(self, answers):
+        """Rounding may change a token. The error is held to twice that of rounded layer inputs."""
+
+        def of_model():
+            return torch.cat([self.chosen_log_probabilities(p, a)[0] for p, a, _ in answers])
+
+        def rounded(layer, inputs):
+            return tt.dequantize(tt.quantize(inputs[0], "fp8_1x128"), torch.float32), *inputs[1:]
+
+        given, exact = torch.tensor([x for *_, row in answers for x in row]), of_model()
+        for name, layer in self.model.named_modules():
+            if "_proj" in name or name.endswith(".experts"):
+                layer.register_forward_pre_hook(rounded)
+        assert (given - exact).abs().mean() < 2 * (of_model() - exact).abs().mean()
+
+
+def smollm():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    texts = STORY, "The capital of France is", "one two three one two three one", STORY + "One day"
+    prompts = transformers.AutoTokenizer.from_pretrained(folder)(list(texts)).input_ids
+    return Checkpoint(folder, _eager(folder), prompts)
+
+
+def tiny(folder, architecture, format=None):
+    torch.manual_seed(0)
+    save_tiny_model(folder, architecture, **TINY[architecture])
+    if format is not None:
+        tensors = load_file(folder / "model.safetensors")
+        stored, config = {"mxfp4": _as_gpt_oss, "fp8": _as_deepseek}[format](tensors)
+        save_file(tensors, folder / "model.safetensors")
+    model = _eager(folder)
+    if format is not None:
+        save_file(stored, folder / "stored")
+        (folder / "stored").replace(folder / "model.safetensors")
+        settings = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+    prompts = [torch.randint(WORDS, (length,)).tolist() for length in (45, 3, 18)]
+    return Checkpoint(folder, model, [*prompts, [*prompts[0], 1, 2, 3]])
+
+
+def _eager(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def _as_gpt_oss(tensors):
+    """Returns the stored form, and rounds `tensors` to its values."""
+    stored = dict(tensors)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        weight = tt.quantize(stored.pop(name).mT, "mxfp4")
+        stored[f"{name}_blocks"] = weight.data.view(torch.uint8).unflatten(-1, (-1, 16))
+        stored[f"{name}_scales"] = weight.scales.view(torch.uint8)
+        tensors[name] = tt.dequantize(weight, torch.float32).mT.contiguous()
+    return stored, {"quant_method": "mxfp4"}
+
+
+def _as_deepseek(tensors):
+    stored = dict(tensors)
+    for name in [name for name in tensors if "_proj" in name and name.endswith("weight")]:
+        weight = tt.quantize(tensors[name], "fp8_128x128")
+        stored[name], stored[f"{name}_scale_inv"] = weight.data, weight.scales
+        tensors[name] = tt.dequantize(weight, torch.float32)
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    return stored, config | {"weight_block_size": [128, 128]}

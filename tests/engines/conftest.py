@@ -1,0 +1,5 @@
+import os
+
+import loopback
+
+os.environ |= loopback.ENVIRONMENT  # before an engine or Triton is imported
