@@ -38,8 +38,9 @@ TT_DEVICE void load_packed_weights(const GemmParams& params, const auto& schedul
                                    auto* codes, auto* scales) {
   constexpr int kSteps = kConfig.stage_steps();
   constexpr int kTileBytes = sizeof(*scales) / kConfig.scale_tiles();
-  const int scale_tiles =
-      kConfig.grouped ? 1 + params.groups.gating.in_halves() : kConfig.scale_tiles();
+  const int scale_tiles = kConfig.kernel == Gemm::folding ? 1  // no gates, and no register to spare
+                          : kConfig.grouped               ? 1 + params.groups.gating.in_halves()
+                                                          : kConfig.scale_tiles();
   const u32 scale_bytes = kConfig.repacked ? kSteps * scale_tiles * kTileBytes : 0;
   scheduler.lead([&](auto tile, auto look_ahead) {
     const OperandBox box = scheduler.row_box(tile);
