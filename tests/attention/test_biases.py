@@ -195,3 +195,11 @@ def test_out_may_not_overlap_a_bias():
     out = torch.zeros_like(q)
     with pytest.raises(tt.InvalidArgument, match=r"^out overlaps the memory of bias"):
         tt.attention(q, k, v, bias=out.transpose(1, 2), out=out)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the bias swallows the scores")
+def test_keys_that_share_a_huge_positive_bias_keep_their_scores():
+    q, k, v = torch.randn(3, 1, 16, 1, 32)
+    bias = torch.zeros(16, 16).index_fill_(1, torch.arange(4), 1e9)
+    expected = tt.attention(q, k[:, :4], v[:, :4])
+    torch.testing.assert_close(tt.attention(q, k, v, bias=bias), expected)
