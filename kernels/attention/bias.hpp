@@ -13,6 +13,7 @@ struct BiasTable {
   i64 query_stride = 0;
   i64 key_stride = 0;
   Element element = Element::float32;
+  i64 level_plane = 0;  // beside another bias, where its part of the levels lies behind them
 
   constexpr i64 index(int batch, int head, int query, int key) const {
     return batch * batch_stride + head * head_stride + query * query_stride + key * key_stride;

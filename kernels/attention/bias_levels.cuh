@@ -16,19 +16,28 @@ struct BiasLevels {
     const int query = blockIdx.x % params.ctas_per_head * (kLevelThreads / kLevelLanes) +
                       threadIdx.x / kLevelLanes;
     const int lane = threadIdx.x % kLevelLanes;
-    const bool forward = params.lse.data == nullptr;
+    const bool first = params.search == LevelSearch::before_forward;
+    const bool again = params.search == LevelSearch::after_forward;
     const auto read = [](const BiasTable& table, i64 index) {
       return float_at(table.data, index, table.element);
     };
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();
     const BiasRow row = {params.masking, params.band, batch, head, query};
-    float largest = row.kHidden;
-    if (query < params.band.queries &&
-        (forward || row.may_have_level(params.lse.of({batch}, head)[query])))
-      largest = row.largest<kLevelLanes>(lane, forward, read);
-    largest = ptx::max_lanes<kLevelLanes>(largest);
-    if (lane == 0) params.masking.levels.of({batch}, head)[query] = row.level_of(largest);
+    if (first && blockIdx.x == 0 && threadIdx.x == 0) *params.missed = 0;
+    const float known = again ? row.level() : 0;
+    bool searches = query < params.band.queries;
+    if (searches && !first) {
+      const float lse = params.lse.of({batch}, head)[query];
+      searches = again ? !is_plain(lse - known) : row.may_have_level(lse);
+    }
+    const BiasRow::Top own =
+        searches ? row.largest<kLevelLanes>(lane, first, read) : BiasRow::Top{};
+    const float largest = ptx::max_lanes<kLevelLanes>(own.bias);
+    const float top_lane = ptx::max_lanes<kLevelLanes>(own.bias == largest ? lane : 0);
+    if (lane != top_lane || (again && !searches)) return;
+    row.set_level(own, read);
+    if (again && row.level() != known) *params.missed = 1;
   }
 };
 

@@ -187,19 +187,17 @@ class MaskedScores {
   template <int kColumns>
   TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
     constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
-    bool first = true;  // of the biases, off which the levels are taken
 #pragma unroll 1
     for (const BiasTable& table : masking_.biases) {
       if (table.data == nullptr) continue;
       const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
       with_element(table.element, [&]<Element kElement>() {
         if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
-          add_bias<kElement, true>(scores, table, first_column, kUsualStride, first);
+          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
         } else {
-          add_bias<kElement, false>(scores, table, first_column, stride, first);
+          add_bias<kElement, false>(scores, table, first_column, stride);
         }
       });
-      first = false;
     }
   }
 
@@ -242,7 +240,7 @@ class MaskedScores {
   // Rows that do not exist take the bias of the last that does, and such columns take none.
   template <Element kElement, bool kWhole, int kColumns>
   TT_DEVICE void add_bias(Accumulator<kColumns>& scores, const BiasTable& table, int first_column,
-                          i64 stride, bool leveled) const {
+                          i64 stride) const {
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       const u32 lane = ptx::fresh_lane();
@@ -253,11 +251,11 @@ class MaskedScores {
           static_cast<const Stored<kElement>*>(table.data) +
           table.index(batch_, head_, kRowsAreKeys ? column : row, kRowsAreKeys ? row : column);
       const float* const levels =
-          masking_.levels.of({batch_}, head_) + (kRowsAreKeys ? column : row);
+          masking_.levels.of({batch_}, head_) + table.level_plane + (kRowsAreKeys ? column : row);
 #pragma unroll
       for (int index = 0; index < scores.kPerRow; ++index) {
         const bool exists = kWhole || scores.column_offset(index) < existing;
-        const float level = leveled ? levels[kRowsAreKeys ? scores.column_offset(index) : 0] : 0;
+        const float level = levels[kRowsAreKeys ? scores.column_offset(index) : 0];
         scores.at(i, index) += widened<kElement>(exists ? __ldg(value) : 0) - level;
         value += (scores.column_offset(index + 1) - scores.column_offset(index)) * stride;
       }

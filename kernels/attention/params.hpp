@@ -32,7 +32,9 @@ struct Masking {
   MaskIndex query_blocks;  // for each tile of keys
   BiasTable biases[2];
   RowTable<float> levels;  // with a bias, for whole tiles of queries: see bias_levels.hpp
+  const u32* missed_levels = nullptr;  // of a second forward, which does nothing if this is 0
 
+  constexpr bool is_needless() const { return missed_levels != nullptr && *missed_levels == 0; }
   constexpr const MaskIndex& index(bool rows_are_keys) const {
     return rows_are_keys ? query_blocks : key_blocks;
   }

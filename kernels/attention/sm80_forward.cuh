@@ -22,6 +22,7 @@ class AttentionForward {
     if (!tile.find(params.schedule, Anchor::last_row, kShape)) return;
     const Sequence& sequence = tile.sequence;
     if constexpr (kConfig.masked) {
+      if (params.masking.is_needless()) return;
       if (threadIdx.x == 0) {
         tile.visited.find(params.masking.key_blocks, sequence.index, tile.head, tile.row,
                           tile.columns);

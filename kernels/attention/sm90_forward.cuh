@@ -92,6 +92,7 @@ struct AttentionForward {
       shared.scheduler.describe(params.schedule, count,
                                 count > 0 ? shared.scheduler.fetch(params.schedule) : 0);
       Tile& tile = shared.scheduler[count];
+      if (kBiased && params.masking.is_needless()) tile.steps = -1;
       if (tile.steps < 0) return tile;
       if (kConfig.bias == BiasForm::dense)
         put_sharers_together(tile, params.schedule, params.bias.sharers);

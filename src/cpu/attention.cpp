@@ -79,13 +79,12 @@ void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head
     const auto score = [&, first = keys.begin, row = query - queries.begin](int key) -> float& {
       return scores[row * query_step + (key - first) * key_step];
     };
-    float level = sequence.level(query, head);  // which is taken off the first bias
     for (const kernels::BiasTable& table : masking.biases) {
       if (table.data == nullptr) continue;
+      const float level = sequence.level(query, head, table.level_plane);
       for (int key = keys.begin; key < keys.end; ++key)
         score(key) +=
             float_at(table.data, table.index(batch, head, query, key), table.element) - level;
-      level = 0;
     }
     kernels::u32 word = 0;
     for (int key = keys.begin; partial && key < keys.end; ++key) {

@@ -32,9 +32,9 @@ struct Sequence {
   RowIndex key(int row, int64_t head) const { return {batch, first_key + row, head}; }
 
   // Of a query: see attention/bias_levels.hpp.
-  float level(int query, int64_t head) const {
+  float level(int query, int64_t head, int64_t plane = 0) const {
     if (masking == nullptr || !masking->has_bias()) return 0;
-    return masking->levels.of({static_cast<int>(batch)}, static_cast<int>(head))[query];
+    return masking->levels.of({static_cast<int>(batch)}, static_cast<int>(head))[plane + query];
   }
 
   // With the keys in the role of queries.

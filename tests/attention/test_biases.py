@@ -116,6 +116,41 @@ def test_rows_that_see_only_huge_biases(device, huge, dtype, route, dim, dirty_m
 
 
 @on_each_device
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("huge", [1e6, 1e9, torch.finfo(torch.float32).max])
+def test_keys_that_share_a_huge_positive_bias(device, huge, route, dim, dirty_memory):
+    """Beside them lie plain biases, and a smaller huge one."""
+    options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in ROUTES[route].items()}
+    problem = dense_problem(device, 300, 210, dims=(dim, dim), dlse=True) | options
+    forced = (torch.arange(300, device=device) >= 150)[:, None] & (torch.rand(300, 1) < 0.3).to(
+        device
+    )
+    chosen = torch.zeros(210, dtype=torch.bool, device=device)
+    chosen[17:60:8] = True
+    bias = torch.where(forced & chosen, huge, 0.0)
+    bias[:, 2:3] = forced * huge / 2
+
+    def run(bias):
+        torch.manual_seed(0)
+        return differentiate(**problem, bias=bias)
+
+    expected = run(torch.where(forced & ~chosen, -math.inf, 0))
+    out = tt.attention(*(problem[name] for name in "qkv"), bias=bias, **options)  # with no LSE
+    assert route == "dropout" or largest_error(out, expected["out"].double()) < 0.03
+    assert_alike(run(bias), expected, forced[:, 0] * huge)
+
+
+@on_each_device
+@pytest.mark.parametrize("huge", HUGE)
+def test_a_huge_relative_bias_beside_a_plain_dense_one(device, huge):
+    problem = dense_problem(device, dlse=True) | {"bias": torch.randn(150, 210, device=device)}
+    table = torch.zeros(1, 359, device=device)
+    found = differentiate(**problem, relative_bias=table + huge)
+    assert_alike(found, differentiate(**problem, relative_bias=table), huge)
+
+
+@on_each_device
 @pytest.mark.parametrize("keys", [300, 1700])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("huge", HUGE)
@@ -195,11 +230,3 @@ def test_out_may_not_overlap_a_bias():
     out = torch.zeros_like(q)
     with pytest.raises(tt.InvalidArgument, match=r"^out overlaps the memory of bias"):
         tt.attention(q, k, v, bias=out.transpose(1, 2), out=out)
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the bias swallows the scores")
-def test_keys_that_share_a_huge_positive_bias_keep_their_scores():
-    q, k, v = torch.randn(3, 1, 16, 1, 32)
-    bias = torch.zeros(16, 16).index_fill_(1, torch.arange(4), 1e9)
-    expected = tt.attention(q, k[:, :4], v[:, :4])
-    torch.testing.assert_close(tt.attention(q, k, v, bias=bias), expected)

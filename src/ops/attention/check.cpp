@@ -35,7 +35,7 @@ struct AttentionCase {
   std::optional<std::array<int64_t, 4>> bias = {};  // its shape
   DType bias_dtype = DType::float32;
   bool relative_bias = false;
-  bool huge_bias = false;  // in its first elements
+  bool huge_bias = false;  // negative in its first elements, and positive in a few of its last
 };
 
 // Between them the cases use every auxiliary kernel that may be launched beside the main one.
@@ -169,7 +169,10 @@ class AttentionCheck {
         DType::float32, {each.relative_bias ? heads : 0, queries + keys - 1}, kBiasBound);
     if (each.huge_bias) {
       const CheckCase::Tensor& table = each.bias ? bias_ : relative_bias_;
-      check_.write(table, std::vector(table.view.size() * 2 / 5, kHugeBias));
+      std::vector<float> values(table.view.size());
+      std::fill_n(values.begin(), values.size() * 2 / 5, kHugeBias);
+      std::fill_n(values.end() - 40, 9, -kHugeBias);
+      check_.write(table, values);
     }
   }
 

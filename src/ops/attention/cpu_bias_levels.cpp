@@ -23,8 +23,7 @@ struct LevelWorker {
         continue;
       const BiasRow row = {masking, sequence.band, static_cast<int>(sequence.batch),
                            static_cast<int>(head), query};
-      masking.levels.of({row.batch}, row.head)[query] =
-          BiasRow::level_of(row.largest<1>(0, lse == nullptr, read));
+      row.set_level(row.largest<1>(0, false, read), read);
     }
   }
 
@@ -37,7 +36,8 @@ struct LevelWorker {
 LeveledProblem::LeveledProblem(const AttentionProblem& problem, const TensorView* lse)
     : AttentionProblem(problem) {
   if (!masking || !has_bias()) return;
-  levels_.resize(shape.batch * shape.heads * shape.queries);
+  const int64_t rows = shape.batch * shape.heads * shape.queries;
+  levels_.resize(rows * kernels::add_level_planes(*masking, rows));
   masking->levels = {levels_.data(), shape.heads * shape.queries, shape.queries};
   const std::vector<Sequence> sequences = sequences_of(*this);
   const double most_work = static_cast<double>(shape.heads) * visible_pairs(sequences);
@@ -46,7 +46,7 @@ LeveledProblem::LeveledProblem(const AttentionProblem& problem, const TensorView
 
 TensorView LeveledProblem::lse_without_levels(const AttentionBackward& tensors) {
   if (std::ranges::none_of(levels_, std::identity())) return tensors.lse;
-  lse_.resize(levels_.size());
+  lse_.resize(tensors.lse.size());
   std::vector<float> out(tensors.out.size());
   const TensorView lse = TensorView::contiguous(lse_.data(), DType::float32,
                                                 {shape.batch, shape.heads, shape.queries});

@@ -18,7 +18,7 @@ class LeveledProblem : public AttentionProblem {
   TensorView lse_without_levels(const AttentionBackward& tensors);
 
  private:
-  std::vector<float> levels_;  // these two are shaped like an LSE
+  std::vector<float> levels_;  // planes that are shaped like an LSE
   std::vector<float> lse_;
 };
 

@@ -356,7 +356,7 @@ ScheduledGrid schedule(const AttentionProblem& problem, TileShape tile, int64_t 
 std::string ForwardKernel::check(Launches& launches, const Kernel* /*beside*/) const {
   return check_forward(on_gpu(launches), variant,
                        [&](const AttentionProblem& problem, const auto&... tensors) {
-                         launch(with_bias_levels(problem, launches), tensors..., launches);
+                         forward_with_levels(*this, problem, tensors..., launches);
                        });
 }
 
@@ -393,8 +393,7 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
   make_addressable({&inputs.q, &inputs.k, &inputs.v}, launches);
   if (suits_paged(problem, outputs, launches))
     return paged_attention(as_paged(problem, inputs, outputs), outputs, launches);
-  const ForwardKernel& kernel = launches.choose(rank());
-  kernel.launch(with_bias_levels(problem, launches), inputs, outputs, launches);
+  forward_with_levels(launches.choose(rank()), problem, inputs, outputs, launches);
 }
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,

@@ -135,8 +135,12 @@ kernels::sm90::BiasSource bias_source(const AttentionProblem& problem, int queri
 
 extern const AuxiliaryKernel kStageBias;
 
-// For attention/bias_levels.hpp. Each leaves a problem without a bias as it is.
-AttentionProblem with_bias_levels(AttentionProblem problem, Launches& launches);
+class ForwardKernel;
+
+// For attention/bias_levels.hpp. Neither adds anything to a problem without a bias.
+void forward_with_levels(const ForwardKernel& kernel, const AttentionProblem& given,
+                         const AttentionInputs& inputs, const AttentionOutputs& wanted,
+                         Launches& launches);
 
 // Gives `problem` its levels too. Returns the LSE from which backward's statistics come.
 TensorView level_for_backward(AttentionProblem& problem, const AttentionBackward& tensors,

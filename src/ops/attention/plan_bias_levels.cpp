@@ -28,45 +28,81 @@ const AuxiliaryKernel kLeveledLseBf16(leveled_lse("leveled_lse_bf16",
 const AuxiliaryKernel kLeveledLseF16(leveled_lse("leveled_lse_f16",
                                                  "sm80::LeveledLse<Element::float16>"));
 
-// Without an LSE, sequences or heads that have the same biases and mask share their levels.
-void find_levels(const AttentionProblem& problem, kernels::Masking& masking, const TensorView* lse,
-                 Launches& launches) {
-  const auto& [dense, relative] = masking.biases;
-  const auto own = [&](int64_t size, std::initializer_list<int64_t> strides) {
-    return lse != nullptr || std::ranges::any_of(strides, std::identity()) ? size : 1;
-  };
-  const auto& mask = masking.elements.rows;
-  const int64_t batch = own(problem.shape.batch, {dense.batch_stride, mask.batch_stride});
-  const int64_t heads =
-      own(problem.shape.heads, {dense.head_stride, relative.head_stride, mask.head_stride});
-  const int64_t queries = round_up<int64_t>(problem.shape.queries, kernels::kMaskSide);
-  const int64_t ctas_per_head = queries * kernels::kLevelLanes / kernels::kLevelThreads;
-  const int64_t ctas = checked_product("batch * heads * queries", {batch, heads, ctas_per_head});
-  if (ctas > std::numeric_limits<int>::max())
-    fail<Unsupported>("bias has ", ctas, " tiles of rows; a GPU call takes fewer than 2^31");
-  const TensorView levels = launches.scratch(DType::float32, {batch, heads, queries});
-  masking.levels = {static_cast<float*>(levels.data), batch > 1 ? heads * queries : 0,
-                    heads > 1 ? queries : 0};
-  kernels::BiasLevelsParams params = {.masking = masking,
-                                      .band = problem.band,
-                                      .heads = static_cast<kernels::u32>(heads),
-                                      .ctas_per_head = static_cast<kernels::u32>(ctas_per_head)};
-  if (lse != nullptr) params.lse = row_table(problem, static_cast<const float*>(lse->data));
-  launches.launch(kBiasLevels, {ctas}, params, "finds the rows that have only huge biases");
-}
+using kernels::LevelSearch;
+
+// Gives a problem its table of levels, and fills it. In forward, sequences or heads that have the
+// same biases and mask share their levels.
+class Levels {
+ public:
+  Levels(AttentionProblem& problem, bool forward, Launches& launches)
+      : problem_(problem), launches_(launches) {
+    kernels::Masking& masking = *problem.masking;
+    const auto& [dense, relative] = masking.biases;
+    const auto own = [&](int64_t size, std::initializer_list<int64_t> strides) {
+      return !forward || std::ranges::any_of(strides, std::identity()) ? size : 1;
+    };
+    const auto& mask = masking.elements.rows;
+    const int64_t batch = own(problem.shape.batch, {dense.batch_stride, mask.batch_stride});
+    const int64_t heads =
+        own(problem.shape.heads, {dense.head_stride, relative.head_stride, mask.head_stride});
+    const int64_t queries = round_up<int64_t>(problem.shape.queries, kernels::kMaskSide);
+    const int64_t ctas_per_head = queries * kernels::kLevelLanes / kernels::kLevelThreads;
+    ctas_ = checked_product("batch * heads * queries", {batch, heads, ctas_per_head});
+    if (ctas_ > std::numeric_limits<int>::max())
+      fail<Unsupported>("bias has ", ctas_, " tiles of rows; a GPU call takes fewer than 2^31");
+    const int64_t rows = batch * heads * queries;
+    const int64_t floats = rows * kernels::add_level_planes(masking, rows);
+    auto* const levels = static_cast<float*>(launches.scratch((floats + 1) * sizeof(float)));
+    masking.levels = {levels, batch > 1 ? heads * queries : 0, heads > 1 ? queries : 0};
+    params_ = {.masking = masking,
+               .band = problem.band,
+               .missed = reinterpret_cast<kernels::u32*>(levels + floats),
+               .heads = static_cast<kernels::u32>(heads),
+               .ctas_per_head = static_cast<kernels::u32>(ctas_per_head)};
+  }
+
+  const kernels::u32* missed() const { return params_.missed; }
+
+  void find(LevelSearch search, const void* lse, const char* job) {
+    params_.search = search;
+    params_.lse = row_table(problem_, static_cast<const float*>(lse));
+    launches_.launch(kBiasLevels, {ctas_}, params_, job);
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  Launches& launches_;
+  kernels::BiasLevelsParams params_ = {};
+  int64_t ctas_ = 0;
+};
 
 }  // namespace
 
-AttentionProblem with_bias_levels(AttentionProblem problem, Launches& launches) {
-  if (problem.masking && problem.has_bias())
-    find_levels(problem, *problem.masking, nullptr, launches);
-  return problem;
+void forward_with_levels(const ForwardKernel& kernel, const AttentionProblem& given,
+                         const AttentionInputs& inputs, const AttentionOutputs& wanted,
+                         Launches& launches) {
+  if (!given.masking || !given.has_bias()) return kernel.launch(given, inputs, wanted, launches);
+  AttentionProblem problem =
+      kernel.variant.needs_staged_bias() ? with_staged_bias(given, launches) : given;
+  const AttentionShape& shape = problem.shape;
+  AttentionOutputs outputs = wanted;
+  if (!outputs.lse)
+    outputs.lse = launches.scratch(DType::float32, {shape.batch, shape.heads, shape.queries});
+  Levels levels(problem, true, launches);
+  levels.find(LevelSearch::before_forward, nullptr, "finds the rows that have only huge biases");
+  kernel.launch(problem, inputs, outputs, launches);
+  levels.find(LevelSearch::after_forward, outputs.lse->data,
+              "finds huge positive biases; the next launch does nothing without one");
+  problem.masking->missed_levels = levels.missed();
+  kernel.launch(problem, inputs, outputs, launches);
 }
 
 TensorView level_for_backward(AttentionProblem& problem, const AttentionBackward& tensors,
                               Launches& launches) {
   if (!problem.masking || !problem.has_bias() || tensors.lse.size() == 0) return tensors.lse;
-  find_levels(problem, *problem.masking, &tensors.lse, launches);
+  Levels(problem, false, launches)
+      .find(LevelSearch::before_backward, tensors.lse.data,
+            "finds the rows whose largest bias is huge");
   const AttentionShape& shape = problem.shape;
   const TensorView result =
       launches.scratch(DType::float32, {shape.batch, shape.heads, shape.queries});

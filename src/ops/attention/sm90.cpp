@@ -172,11 +172,9 @@ class Forward final : public ForwardKernel {
     if (outputs.out.dtype != DType::float32)
       params.out = output_of(maps, outputs.out, config.value_dim, config.staging_columns);
     const TileShape tile = {false, config.cluster_queries(), config.cluster_size};
-    if (config.bias == BiasForm::none)
-      return launch_with(params, config.alibi, tile, problem, outputs, launches);
-    const AttentionProblem staged = with_staged_bias(problem, launches);
-    params.bias = bias_source(staged, config.cta_queries(), launches);
-    launch_with(params, false, tile, staged, outputs, launches);
+    if (config.bias != BiasForm::none)
+      params.bias = bias_source(problem, config.cta_queries(), launches);
+    launch_with(params, config.alibi, tile, problem, outputs, launches);
   }
 
   const ForwardConfig config;
