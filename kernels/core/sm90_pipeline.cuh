@@ -87,6 +87,8 @@ class WorkTileReader {
  public:
   explicit TT_DEVICE WorkTileReader(Scheduler& scheduler) : scheduler_(scheduler) {}
 
+  TT_DEVICE u32 count() const { return count_; }
+
   TT_DEVICE auto& wait(u32 ahead = 0) const {
     const u32 count = count_ + ahead;
     scheduler_.pipeline.full[count % Scheduler::kSlots].wait(count / Scheduler::kSlots % 2);

@@ -11,7 +11,7 @@
 
 #include "attention/mask.cuh"
 #include "core/sm80_tile.cuh"
-#include "mla/params.hpp"
+#include "mla/gather.cuh"
 #include "paged/epilogue.cuh"
 #include "paged/sm80_kv_loader.cuh"
 
@@ -23,6 +23,13 @@ class MlaDecode {
   static TT_DEVICE void run(const MlaParams& params) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+    if (!has_rotary(params)) {
+      for (int i = threadIdx.x; i < 2 * Block::kPanelBytes / 16; i += kConfig.threads()) {
+        ptx::store_four_words(
+            shared.keys[i % 2].address() + Block::offset(0, kLatentColumns) + i / 2 * 16,
+            {0, 0, 0, 0});
+      }
+    }
     shared.scheduler.for_each(params, [&](PagedWorkTile& work) {
       const int row = work.row + warp / kQuarters * kWarpRows;
       const PackedRows rows(work, row, params.schedule.heads.group);
@@ -31,11 +38,20 @@ class MlaDecode {
       Accumulator<kColumns> output[1] = {};
       const int steps = ptx::uniform(work.steps);
       const int top_key = ptx::uniform(work.top_key);
+      const bool gathers = kConfig.sparse && warp < kGatherWarps && steps > 0;
+      Gather gather(params, work);
+      if (gathers) gather.look_up_first();
       const auto copy = [&](u32 step) {
-        if (step < steps)
+        if (step >= steps) return;
+        if constexpr (kConfig.sparse) {
+          if (gathers) gather.start(shared.keys[step % 2], shared.notes[step % 2]);
+        } else {
           copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, work,
                            top_key - step * kKeys);
+        }
       };
+      RowMaxima maxima;
+      maxima.clear();
 
       copy(0);
       const Queries q[] = {read_queries(params, work, rows, warp % kQuarters)};
@@ -47,13 +63,23 @@ class MlaDecode {
       const auto add_block = [&] {
         Block& block = shared.keys[step % 2];
         ptx::wait_for_copies();
-        Copy::finish(block);
+        if constexpr (!kConfig.sparse) {
+          Copy::finish(block);
+        } else if (kConfig.fp8 && gathers) {
+          __syncwarp();
+          Gather::widen(params, block, shared.notes[step % 2]);
+        }
         __syncthreads();
         copy(step + 1);
         Accumulator<kKeys> scores[1] = {};
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
-        mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
+        if constexpr (kConfig.sparse) {
+          mask_unlisted(scores[0], shared.notes[step % 2].listed);
+          if (params.maxima != nullptr) maxima.add(scores[0]);
+        } else {
+          mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
+        }
         softmax.absorb(scores[0], carry, output[0]);
         multiply(output, rounded<kConfig.element>(scores), block,
                  static_cast<u32>(warp) % kQuarters * kColumns);
@@ -69,6 +95,7 @@ class MlaDecode {
           });
 
       // All four write the same statistics.
+      if (kConfig.sparse && params.maxima != nullptr) maxima.raise(params, work, rows);
       RowEnd ends[kThreadRows];
       write_statistics(params, work, rows, softmax.finish(), params.cache.scale, ends);
       write_rows<kConfig.element>(ends, output[0], warp % kQuarters * kColumns, kColumns);
@@ -82,14 +109,20 @@ class MlaDecode {
   static constexpr int kDepth = kMlaKeyColumns / kQuarters;
   using Block = SmemTile<kConfig.element, kKeys, kMlaKeyColumns>;
   using Copy = TileCopy<kConfig.threads(), kConfig.fp8>;
+  using Gather = KeyGather<Block, true, kConfig.fp8, 0>;
   using Queries = Operand<kDepth>;
 
   struct Shared {
     Block keys[2];
     float4 scores[kConfig.strips * kQuarters][kKeys / 8][kWarpThreads];
+    GatherNotes notes[kConfig.sparse ? 2 : 1];
     PagedTileScheduler<kConfig.tile()> scheduler;
   };
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  static TT_DEVICE bool has_rotary(const MlaParams& params) {
+    return !kConfig.sparse || params.latent.columns() > kLatentColumns;
+  }
 
   // The quarter's latent columns, and then its 16 rotary ones.
   static TT_DEVICE Queries read_queries(const MlaParams& params, const PagedWorkTile& work,
@@ -107,7 +140,7 @@ class MlaDecode {
 #pragma unroll
       for (int column = 0; column < kDepth; column += 8) {
         const u16* const pair = column < kColumns ? latent + column : rotary + column - kColumns;
-        if (exists)
+        if (exists && (column < kColumns || has_rotary(params)))
           q.slices[column / kMmaDepth][column / 8 % 2 * 2 + i] =
               *reinterpret_cast<const u32*>(pair);
       }

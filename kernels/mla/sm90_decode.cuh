@@ -43,7 +43,7 @@
 
 #include "attention/mask.cuh"
 #include "core/sm90_pipeline.cuh"
-#include "mla/params.hpp"
+#include "mla/gather.cuh"
 #include "paged/epilogue.cuh"
 #include "paged/sm90_kv_loader.cuh"
 
@@ -61,25 +61,27 @@ inline constexpr int kOutputWarpgroups = 2;
 template <MlaConfig kConfig>
 struct MlaShared {
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kConvertWarps = kConfig.fp8 ? 2 : 1;  // warps
-  using Codes = SmemTile<Element::float8_e4m3, kMlaKeys, kMlaKeyColumns, true>;
+  static constexpr int kConvertWarps = kConfig.gathers() ? kGatherWarps : 1;
   using State = PipelineState<kStages, kConfig.cluster_size>;
 
   MlaStage<kConfig> stages[kStages];
-  SmemTile<kConfig.mma_element(), kWarpgroupRows, kMlaKeyColumns - kHeldQueryColumns> rest_of_q;
-  conditional_t<kConfig.fp8, Codes[kConfig.landing_stages()], u8> codes;
+  SmemTile<kConfig.mma_element(), kWarpgroupRows, kConfig.key_columns - kHeldQueryColumns>
+      rest_of_q;
+  GatherNotes notes[kStages];
+  RowMaxima maxima[kWarpgroupThreads];
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
   RowEnd ends[kWarpgroupRows];
   RowAddresses<kMlaKeys> row_addresses;
   PagedTileScheduler scheduler;
-  Pipeline<kConfig.landing_stages()> landed;
+  WorkTileFinder<kConfig.tile()> finder;  // of a warp that also gathers
+  Pipeline<kStages> landed;
   Pipeline<kStages, kConfig.cluster_size> pipeline;
   ptx::Mbarrier p_ready[kStages];
   ptx::Mbarrier qk_issued[kStages];
   Pipeline<1> ends_pipeline;
 
   TT_DEVICE void init() {
-    scheduler.init(1 + kConvertWarps + 4 * kConfig.warpgroups);
+    scheduler.init(!kConfig.gathers() + kConvertWarps + 4 * kConfig.warpgroups);
     landed.init(kConvertWarps);
     pipeline.init(kOutputWarpgroups, kConvertWarps);
 #pragma unroll
@@ -91,10 +93,7 @@ struct MlaShared {
   }
 
   TT_DEVICE auto kv_loader() {
-    if constexpr (kConfig.fp8)
-      return kv_loader_of<kConfig.tile()>(stages, pipeline, codes, landed, true);
-    else
-      return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
+    return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
   }
 
   // The CTA's first row of a work tile.
@@ -125,7 +124,7 @@ class MlaScorer {
  private:
   using Queries = Operand<kHeldQueryColumns>;
   static constexpr Element kElement = kConfig.mma_element();
-  static constexpr int kSlices = kMlaKeyColumns / kMmaDepth;
+  static constexpr int kSlices = kConfig.key_columns / kMmaDepth;
   static constexpr int kHeldSlices = kHeldQueryColumns / kMmaDepth;
 
   // Where the thread writes for the first stage.
@@ -136,6 +135,10 @@ class MlaScorer {
 
   TT_DEVICE int warp_row(const PagedWorkTile& work) const {
     return shared_.first_row(work) + warp_ * kWarpRows;
+  }
+
+  TT_DEVICE RowMaxima& maxima() const {
+    return shared_.maxima[ptx::fresh_thread() % kWarpgroupThreads];
   }
 
   // Returns a further factor of the scores.
@@ -153,7 +156,7 @@ class MlaScorer {
     float factor = 1;
     if constexpr (kElement != kConfig.element) factor = bfloat16_to_float16(tile, row);
     const auto start = tile.place(row + lane % 16, lane / 16 * 8);
-    Operand<kMlaKeyColumns - kHeldQueryColumns> rest;
+    Operand<kConfig.key_columns - kHeldQueryColumns> rest;
 #pragma unroll
     for (int slice = kHeldSlices; slice < kSlices; ++slice)
       ptx::load_matrices(rest.slices[slice - kHeldSlices], start.further(slice * kMmaDepth));
@@ -184,7 +187,12 @@ class MlaScorer {
 
     SoftmaxCarry<kElement> carry;
     int stage = -1;
-    stages_.wait_until_full();
+    const auto wait_for_keys = [&] {
+      stages_.wait_until_full();
+      if constexpr (kConfig.sparse && !kConfig.fp8) ptx::fence_async_proxy();
+    };
+    if constexpr (kConfig.sparse) maxima().clear();
+    wait_for_keys();
     const auto score_block = [&] {
       Accumulator<kMlaKeys> scores;
       start_scores(scores, q, shared_.stages[stages_.stage()]);
@@ -192,9 +200,16 @@ class MlaScorer {
       stage = stages_.stage();
       stages_.advance();
       // Under the MMA, since even a barrier that is ready takes over 100 cycles to say so.
-      if (key != last_key) stages_.wait_until_full();
+      if (key != last_key) wait_for_keys();
+      const u32 listed = kConfig.sparse ? shared_.notes[stage].listed : 0;
       wait_mma<0>(scores);
-      if (key > plain_key) [[unlikely]] {
+      if constexpr (kConfig.sparse) {
+        if (params_.scales_first) [[unlikely]]
+          scores.scale_rows({params_.scale, params_.scale});
+        mask_unlisted(scores, listed);
+        if (params_.maxima != nullptr) [[unlikely]]
+          maxima().add(scores);
+      } else if (key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
         BandMask(band, {0, band.queries}, warp_row(work), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
@@ -213,6 +228,8 @@ class MlaScorer {
           send({{.factor = factors.x}, {.factor = factors.y}});
         });
     signal_qk_issued(stage);
+    if (kConfig.sparse && params_.maxima != nullptr)
+      maxima().raise(params_, work, {work, warp_row(work), params_.schedule.heads.group});
     return softmax;
   }
 
@@ -227,7 +244,7 @@ class MlaScorer {
 #pragma unroll
     for (int slice = 0; slice < kHeldSlices; ++slice) multiply(q.slices[slice], slice * kMmaDepth);
 #pragma unroll
-    for (int column = kHeldQueryColumns; column < kMlaKeyColumns; column += kMmaDepth)
+    for (int column = kHeldQueryColumns; column < kConfig.key_columns; column += kMmaDepth)
       multiply(descriptor_of(rest) + rest.offset(0, column - kHeldQueryColumns), column);
     ptx::wgmma_commit();
   }
@@ -396,9 +413,13 @@ class MlaDecode {
       shared.init();
     };
     const auto produce = [&](int warp) {
-      if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
-      if (warp == 1) load(params, shared);
-      if (warp >= 2 && warp < 2 + kConvertWarps) convert(params, shared);
+      if constexpr (kConfig.gathers()) {
+        gather(params, shared, warp);
+      } else {
+        if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
+        if (warp == 1) load(params, shared);
+        if (warp == 2) convert(params, shared);
+      }
     };
     run_roles<kConfig>(
         set_up, produce,
@@ -412,8 +433,10 @@ class MlaDecode {
           }
         },
         [&] {
-          guess_first_work_tile<kConfig.tile(), 2 * kMlaKeys>(params, shared.scheduler,
-                                                              params.cache);
+          const auto guess = [&](const auto&... sides) {
+            guess_first_work_tile<kConfig.tile(), 2 * kMlaKeys>(params, shared.scheduler, sides...);
+          };
+          kConfig.sparse ? guess() : guess(params.cache);
         });
   }
 
@@ -450,6 +473,57 @@ class MlaDecode {
     });
   }
 
+  // In place of the three roles above. 16-bit keys announce themselves as they land.
+  static TT_DEVICE void gather(const MlaParams& params, Shared& shared, int warp) {
+    constexpr int kLag = kConfig.fp8 ? 2 : 0;  // blocks from starting a copy to widening it
+    constexpr int kAhead = kConfig.fp8 ? 2 : 0;
+    using Keys = KeyGather<MlaStage<kConfig>, kConfig.sparse, kConfig.fp8, kAhead>;
+    typename Shared::State copied(shared.pipeline);
+    typename Shared::State widened(shared.pipeline);
+    const auto announce = [&](auto& state, bool when_landed) {
+      when_landed ? state.full().expect_copies() : ptx::fence_async_proxy();
+      __syncwarp();
+      state.full().arrive(ptx::lane() == 0);
+      state.advance();
+    };
+    if (warp == 0) shared.finder = {};
+#pragma unroll 1
+    for (WorkTileReader reader(shared.scheduler);; reader.release_and_advance()) {
+      if (warp == 0) {
+        WorkTileFinder<kConfig.tile()> finder = shared.finder;
+        schedule_work_tile(params, shared.scheduler, finder, reader.count(), [] {});
+        shared.finder = finder;
+      }
+      PagedWorkTile& work = reader.wait();
+      const int steps = ptx::uniform(work.steps);
+      if (steps < 0) return;
+      if (steps == 0) continue;
+#pragma unroll 1
+      for (int first = 0; first < kWarpgroupRows; first += kMlaKeys, widened.advance()) {
+        copied.wait_until_empty();
+        copy_queries(params, work, first, shared.stages[copied.stage()]);
+        announce(copied, true);
+      }
+      Keys keys(params, work);
+      keys.look_up_first();
+#pragma unroll 1
+      for (int left = steps; left > -kLag; --left) {
+        if (kConfig.fp8 && left <= steps - kLag) {
+          ptx::wait_for_copy_groups<max(kLag - 1, 0)>();
+          __syncwarp();
+          Keys::widen(params, shared.stages[widened.stage()], shared.notes[widened.stage()]);
+          announce(widened, false);
+        }
+        if (left > 0) {
+          copied.wait_until_empty();
+          keys.start(shared.stages[copied.stage()], shared.notes[copied.stage()]);
+          kConfig.fp8 ? copied.advance() : announce(copied, true);
+        }
+        if constexpr (kConfig.fp8) ptx::commit_copies();
+      }
+    }
+  }
+
   // A lane finds a row, and eight copy it together. Rows that do not exist are zero.
   static TT_DEVICE void copy_queries(const MlaParams& params, const PagedWorkTile& work,
                                      int first_row, MlaStage<kConfig>& stage) {
@@ -470,7 +544,8 @@ class MlaDecode {
 #pragma unroll
       for (int skipped = 0; skipped < kLatentColumns; skipped += stage.kPanelColumns)
         ptx::copy_chunk(start.further(skipped), latent + skipped, present);
-      ptx::copy_chunk(start.further(kLatentColumns), rotary, present);
+      if constexpr (kConfig.key_columns > kLatentColumns)
+        ptx::copy_chunk(start.further(kLatentColumns), rotary, present);
     }
   }
 };

@@ -1,14 +1,13 @@
 // The two kernels that write a paged cache. Memory bounds both, and a thread moves eight columns at
 // a time.
 //
-// AppendKv writes tokens to their slots. It skips a slot outside the pool, and of tokens that share
-// a slot the last stays. StepCache runs before the attention of kvcache_attention(). There a row of
-// a cache is one page, and with left padding every key is a page, so the paged kernels know nothing
-// of either.
+// AppendKv writes tokens to their slots. StepCache runs before the attention of
+// kvcache_attention(). There a row of a cache is one page, and with left padding every key is a
+// page, so the paged kernels know nothing of either.
 #pragma once
 
 #include "core/element.cuh"
-#include "paged/params.hpp"
+#include "paged/destinations.cuh"
 #include "paged/tile_scheduler.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/narrow.cuh"
@@ -20,7 +19,9 @@ TT_DEVICE void store_scaled(const AppendedSide& side, int request, i64 page, i64
   char* const row = side.cache + page * side.cache_strides[0] + slot * side.cache_strides[1] +
                     head * side.cache_strides[2];
   const float scale = value_of(side.scale, request, head);
-  for (float& value : chunk.values) value /= scale;
+  if (scale != 1) {
+    for (float& value : chunk.values) value /= scale;
+  }
   if (side.cache_element == Element::float8_e4m3) {
     const auto* const halves = reinterpret_cast<const float4*>(chunk.values);
     *reinterpret_cast<uint2*>(row + column) = {ptx::to_e4m3x4(halves[0]),
@@ -33,39 +34,52 @@ TT_DEVICE void store_scaled(const AppendedSide& side, int request, i64 page, i64
   }
 }
 
+// Half of a CTA takes the keys, and half the values.
 class AppendKv {
  public:
   static TT_DEVICE void run(const AppendParams& params) {
+    __shared__ Destinations destinations;
+    const AppendedSide& side = params.sides[threadIdx.x / kSideThreads];
+    const u32 token_chunks = params.kv_heads * side.row_chunks.value;
+    const Range tokens = destinations.tokens(params);
+    const auto chunk_at = [&](u32 index) {
+      const u32 head = side.row_chunks.divide(index);
+      const u32 column = (index - head * side.row_chunks.value) * kChunkColumns;
+      return Place{head, column,
+                   side.rows + tokens.begin * side.row_strides[0] + head * side.row_strides[1] +
+                       column * side.row_strides[2]};
+    };
     ptx::let_next_grid_launch();
     ptx::wait_for_previous_grid();
-    for (int token = params.tokens.begin + blockIdx.x; token < params.tokens.end;
-         token += gridDim.x) {
-      const i64 slot = params.slots[token];
-      bool replaced = false;
-#pragma unroll 8
-      for (int later = token + 1 + threadIdx.x; later < params.tokens.end; later += kAppendThreads)
-        replaced |= params.slots[later] == slot;
-      if (__syncthreads_or(replaced) || slot < 0 || slot >= params.pool_slots) continue;
-      const i64 page = slot / params.page_size;
-      append(params.k, params.kv_heads, token, page, slot - page * params.page_size);
-      append(params.v, params.kv_heads, token, page, slot - page * params.page_size);
-    }
-  }
-
- private:
-  static TT_DEVICE void append(const AppendedSide& side, u32 heads, int token, i64 page, i64 slot) {
-    const char* const rows = side.rows + token * side.row_strides[0];
+    ptx::prefetch_line(chunk_at(min(threadIdx.x % kSideThreads, token_chunks - 1)).source);
+    destinations.find(params);
     with_access(side.format, [&](auto access) {
-      for (u32 index = threadIdx.x; index < heads * side.row_chunks.value;
-           index += kAppendThreads) {
-        const u32 head = side.row_chunks.divide(index);
-        const u32 column = (index - head * side.row_chunks.value) * kChunkColumns;
-        store_scaled(side, 0, page, slot, head, column,
-                     access.load(rows + head * side.row_strides[1] + column * side.row_strides[2],
-                                 side.row_strides[2], kChunkColumns));
+      for (u32 index = threadIdx.x % kSideThreads; index < token_chunks; index += kSideThreads) {
+        const auto [head, column, source] = chunk_at(index);
+        const auto load = [&](int token) {
+          return access.load(source + min(token, tokens.size() - 1) * side.row_strides[0],
+                             side.row_strides[2], kChunkColumns);
+        };
+        Chunk next = load(0);
+#pragma unroll 1
+        for (int token = 0; token < tokens.size(); ++token) {
+          const Chunk chunk = next;
+          next = load(token + 1);
+          if (const auto [page, slot] = destinations[token]; page >= 0)
+            store_scaled(side, 0, page, slot, head, column, chunk);
+        }
       }
     });
   }
+
+ private:
+  static constexpr int kSideThreads = kAppendThreads / 2;
+
+  struct Place {
+    u32 head;
+    u32 column;
+    const char* source;
+  };
 };
 
 // What precedes attention to a cache that grows: it appends the new tokens, applies rotary

@@ -240,10 +240,11 @@ struct PagedParams : PagedBaseParams {
   NewTokenMask mask;  // only with the ALiBi step
 };
 
-inline constexpr int kAppendThreads = 128;
+inline constexpr int kAppendThreads = 256;
+inline constexpr int kMostCtaTokens = 16;
 
 // A token looks for a later one with its slot among those of its launch. Later launches overwrite.
-inline constexpr int kMostAppendedTokens = 4096;
+inline constexpr int kMostAppendedTokens = 16384;
 
 // The keys or the values. Strides count bytes.
 struct AppendedSide {
@@ -257,15 +258,17 @@ struct AppendedSide {
   CacheFactor scale;
 };
 
-// A CTA takes a token at a time.
-struct AppendParams {
-  AppendedSide k;
-  AppendedSide v;
+struct AppendedSlots {
   IndexTable slots;
   i64 pool_slots;
   i64 page_size;
   Range tokens;
-  int kv_heads;
+  int cta_tokens;
+};
+
+struct AppendParams : AppendedSlots {
+  AppendedSide sides[2];
+  u32 kv_heads;
 };
 
 // Where a request's old and new tokens lie in a cache.

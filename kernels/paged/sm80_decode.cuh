@@ -22,6 +22,9 @@ class PagedDecode {
   static TT_DEVICE void run(const PagedParams& params) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+#if __CUDA_ARCH__ >= 900
+    shared.scheduler.template prefetch_static<kPrefetchedKeys>(params, params.k, params.v);
+#endif
     shared.scheduler.for_each(params, [&](PagedWorkTile& work) {
       attend(params, shared, work, warp);
       __syncthreads();
@@ -38,6 +41,7 @@ class PagedDecode {
   static constexpr int kKeys = kConfig.warp_keys();
   static constexpr int kBlockKeys = kConfig.tile().block_keys;
   static constexpr int kStages = kConfig.stages;
+  static constexpr int kPrefetchedKeys = 128;
   static constexpr int kUnitColumns = 32;  // that a warp combines at once
 
   using Tile = SmemTile<kConfig.fp8 ? Element::float8_e4m3 : kElement, kKeys, kDim>;

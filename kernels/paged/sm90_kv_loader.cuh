@@ -18,38 +18,6 @@
 
 namespace truetile::kernels::sm90 {
 
-// Of a work tile, by a whole warp.
-template <PagedTile kTile, int kKeys>
-TT_DEVICE void prefetch_first_keys(const PagedBaseParams& params, const PagedWorkTile& guess,
-                                   const auto&... sides) {
-  const int end = guess.top_key + kTile.block_keys;
-  const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
-                      min(guess.keys.end, end)};
-  const u8* const entries = params.entries + guess.request.index * params.entry_strides[0];
-  const int first = kTile.cluster_size > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
-  constexpr int kStride = kTile.cluster_size * kWarpThreads;
-  u32 ids[kKeys / kStride];
-#pragma unroll
-  for (int i = 0; i < kKeys / kStride; ++i) {
-    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    const auto* const entry =
-        entries + params.page_size.divide(max(key, 0)) * params.entry_strides[1];
-    ids[i] =
-        key >= keys.begin ? page_id(params, reinterpret_cast<const u32*>(entry)) : params.pages;
-  }
-#pragma unroll
-  for (int i = 0; i < kKeys / kStride; ++i) {
-    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    if (ids[i] >= params.pages) continue;
-    const u32 slot = key - params.page_size.divide(key) * params.page_size.value;
-    (ptx::prefetch_to_l2(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
-                             guess.kv_head * sides.head_bytes,
-                         sides.row_bytes),
-     ...);
-  }
-  __syncwarp();
-}
-
 // A short call spends a quarter of its time getting started, and memory idles as the kernel before
 // it winds down. So while that may still be running, a warp guesses the CTA's first work tile from
 // the lengths as they are, and has its first keys fetched into L2. A wrong guess costs only time.
@@ -258,38 +226,32 @@ TT_DEVICE void zero_rows_outside(SmemTile<kElement, kRows, kColumns, kByAtoms>& 
 
 // From e4m3 to float16, by `kWarps` warps. Neighbouring threads take
 // neighbouring rows, which the swizzle puts in different banks.
-template <int kWarps, int kRows, int kColumns, bool kByAtoms>
-TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, kByAtoms>& codes,
-                          SmemTile<Element::float16, kRows, kColumns, kByAtoms>& tile) {
+template <int kWarps, int kRows, int kColumns>
+TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns>& codes,
+                          SmemTile<Element::float16, kRows, kColumns>& tile) {
   constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
-  constexpr int kRoundColumns = kByAtoms ? kColumns / 3 : kColumns;  // longer rounds spill
-  constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
+  constexpr int kChunks = kColumns / 16 / kRowThreads;
   constexpr int kAhead = min(kChunks, 4);  // reads queue behind those of the tensor cores
   const u32 thread = thread_among<kWarps>();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
-  auto source = codes.place(row, first_column);
-  auto destination = tile.place(row, first_column);
+  const auto source = codes.place(row, first_column);
+  const auto destination = tile.place(row, first_column);
   const auto column_of = [&](int chunk) { return chunk * kRowThreads * 16; };
-#pragma unroll 1
-  for (int round = 0; round < kColumns / kRoundColumns; ++round) {
-    u32 words[kChunks][4];
+  u32 words[kChunks][4];
 #pragma unroll
-    for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
+  for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
 #pragma unroll
-      for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
-        u32 pairs[4];
+    for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
+      u32 pairs[4];
 #pragma unroll
-        for (int pair = 0; pair < 4; ++pair)
-          pairs[pair] =
-              ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
-        ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
-      }
-      if (chunk + kAhead < kChunks)
-        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead)));
+      for (int pair = 0; pair < 4; ++pair)
+        pairs[pair] =
+            ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
+      ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
     }
-    source.address += codes.offset(0, kRoundColumns);
-    destination.address += tile.offset(0, kRoundColumns);
+    if (chunk + kAhead < kChunks)
+      ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead)));
   }
 }
 
@@ -408,19 +370,18 @@ class KvLoader {
   // In place of load() and convert_block(), for a stage that the convert warps fill with something
   // else. They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
   TT_DEVICE void leave_stage() {
-    if constexpr (kFp8) return;
     ready_.wait_until_empty();
     landed_.full().arrive(ptx::lane() == 0);
     advance(true);
   }
 
   TT_DEVICE void fill_stage(auto start_copies) {
-    kFp8 ? ready_.wait_until_empty() : landed_.wait_until_full();
+    landed_.wait_until_full();
     start_copies(stages_[ready_.stage()]);
     ready_.full().expect_copies();
     __syncwarp();
     ready_.full().arrive(ptx::lane() == 0);
-    advance(!kFp8);
+    advance(true);
   }
 
  private:

@@ -36,20 +36,27 @@ struct PagedTileScheduler {
   }
 };
 
+// Hands out the `count`th work tile, by a whole warp. False if it says that none is left.
+template <PagedTile kTile>
+TT_DEVICE bool schedule_work_tile(const PagedBaseParams& params, PagedTileScheduler& scheduler,
+                                  WorkTileFinder<kTile>& finder, u32 count, auto before_fetch) {
+  const u32 slot = count % scheduler.kSlots;
+  scheduler.pipeline.empty[slot].wait(~(count / scheduler.kSlots) & 1);
+  PagedWorkTile& work = scheduler.slots[count == 0 ? 1 : slot];
+  const bool found = finder.next(params, work, before_fetch);
+  count == 0 ? scheduler.offer_first(work) : scheduler.pipeline.full[slot].arrive(ptx::lane() == 0);
+  __syncwarp();
+  return found;
+}
+
 // The job of one warp.
 template <PagedTile kTile>
 TT_DEVICE void schedule_work_tiles(const PagedBaseParams& params, PagedTileScheduler& scheduler) {
-  PipelineState<PagedTileScheduler::kSlots> state(scheduler.pipeline);
   WorkTileFinder<kTile> finder = {};
 #pragma unroll 1
-  for (bool found = true; found; state.advance()) {
-    state.wait_until_empty();
-    const bool first = state.count() == 0;
-    PagedWorkTile& work = scheduler.slots[first ? 1 : state.stage()];
-    found = finder.next(params, work, [&] { scheduler.wanted.wait((state.count() - 1) % 2); });
-    first ? scheduler.offer_first(work) : state.full().arrive(ptx::lane() == 0);
-    __syncwarp();
-  }
+  for (u32 count = 0; schedule_work_tile(params, scheduler, finder, count,
+                                         [&] { scheduler.wanted.wait((count - 1) % 2); });)
+    ++count;
 }
 
 }  // namespace truetile::kernels::sm90

@@ -12,11 +12,18 @@ TT_DEVICE void copy_word(void* destination, const void* source, int bytes) {
                : "memory");
 }
 
-// The same for 16 bytes, or zeros if they are not `present`.
+// The same for 16 bytes, or zeros if they are not `present`. A miss in L2 may fetch a whole line.
+template <bool kWholeLine = true>
 TT_DEVICE void copy_chunk(u32 destination, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "r"(present ? 16 : 0)
-               : "memory");
+  if constexpr (kWholeLine) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+  }
 }
 
 TT_DEVICE void prefetch_line(const void* address) {

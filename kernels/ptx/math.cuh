@@ -30,6 +30,13 @@ TT_DEVICE float reciprocal(float x) {
   return y;
 }
 
+// Keeps NaN.
+TT_DEVICE float relu(float x) {
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Relative error 2^-11.
 TT_DEVICE float tanh(float x) {
   float y;

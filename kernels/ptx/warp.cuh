@@ -59,6 +59,7 @@ TT_DEVICE float max_lanes(float value) {
 }
 
 TT_DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+TT_DEVICE u32 warp_or(u32 value) { return __reduce_or_sync(kAllLanes, value); }
 TT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 // Zero in the lanes that have none so far below them.

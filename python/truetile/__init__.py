@@ -12,11 +12,13 @@ from truetile._ops.attention import attention, varlen_attention
 from truetile._ops.experts import grouped_mm, moe
 from truetile._ops.explain import explain
 from truetile._ops.gemm import scaled_mm
+from truetile._ops.indexer import select_keys
 from truetile._ops.kvcache import kvcache_attention
 from truetile._ops.merge import merge_attention
 from truetile._ops.mla import mla_decode
 from truetile._ops.paged import append_kv, paged_attention
 from truetile._ops.quantize import dequantize, quantize
+from truetile._ops.sparse import append_latent, sparse_attention
 from truetile.errors import Error, InvalidArgument, KernelWarning, Unsupported
 
 __version__ = _core.version()
@@ -30,6 +32,7 @@ __all__ = [
     "Plan",
     "Unsupported",
     "append_kv",
+    "append_latent",
     "attention",
     "config",
     "dequantize",
@@ -42,6 +45,8 @@ __all__ = [
     "paged_attention",
     "quantize",
     "scaled_mm",
+    "select_keys",
+    "sparse_attention",
     "varlen_attention",
 ]
 

@@ -85,6 +85,17 @@ struct Batching {
 void require_floats(const char* name, DType dtype);
 void require_dtype(Argument tensor, DType dtype);
 
+// Inserts an axis of size 1, with the stride that it has in a contiguous tensor.
+inline TensorView with_axis(TensorView view, int axis) {
+  const int64_t stride = axis < view.rank ? view.shape[axis] * view.strides[axis] : 1;
+  std::shift_right(view.shape.begin() + axis, view.shape.end(), 1);
+  std::shift_right(view.strides.begin() + axis, view.strides.end(), 1);
+  view.shape[axis] = 1;
+  view.strides[axis] = stride;
+  ++view.rank;
+  return view;
+}
+
 // So that an axis of size 1 serves every index.
 inline int64_t broadcast_stride(const TensorView& tensor, int axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;

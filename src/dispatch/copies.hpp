@@ -8,7 +8,7 @@ namespace truetile::gpu {
 
 extern const AuxiliaryKernel kGather;
 
-// The rank-4, 16-bit tensor itself if TMA can address it, else a contiguous copy in scratch.
+// The rank-4 tensor itself if TMA can address it, else a contiguous copy in scratch.
 TensorView addressable(const TensorView& tensor, Launches& launches);
 
 // A tensor that is not empty, as a matrix: its last axis, with stride 1, by all the others. Every

@@ -4,12 +4,14 @@
 #include "ops/attention/api.hpp"
 #include "ops/experts/api.hpp"
 #include "ops/gemm/api.hpp"
+#include "ops/indexer/api.hpp"
 #include "ops/kvcache/api.hpp"
 #include "ops/mask/api.hpp"
 #include "ops/merge/api.hpp"
 #include "ops/mla/api.hpp"
 #include "ops/paged/api.hpp"
 #include "ops/quantize/api.hpp"
+#include "ops/sparse/api.hpp"
 
 namespace truetile::ops {
 
@@ -35,6 +37,11 @@ using Operations = List<
     KvCacheAttention,
     MlaDecode,
     PackedMlaDecode,
+    SparseAttention,
+    SparseAttentionWithMaxima,
+    AppendLatent,
+    SelectKeys,
+    ScoreKeys,
     Quantize,
     Dequantize,
     ConvertScales,

@@ -1,7 +1,5 @@
 #include "ops/mla/api.hpp"
 
-#include <algorithm>
-
 #include "base/text.hpp"
 
 namespace truetile::ops {
@@ -11,17 +9,6 @@ constexpr int64_t kKeyDim = kMlaLatentDim + kMlaRopeDim;
 
 bool has_query_axis(const MlaInputs& inputs) {
   return inputs.q_nope.rank == 4 && !inputs.cu_seqlens_q;
-}
-
-// Inserts an axis of size 1, with the stride that it has in a contiguous tensor.
-TensorView with_axis(TensorView view, int axis) {
-  const int64_t stride = axis < view.rank ? view.shape[axis] * view.strides[axis] : 1;
-  std::shift_right(view.shape.begin() + axis, view.shape.end(), 1);
-  std::shift_right(view.strides.begin() + axis, view.strides.end(), 1);
-  view.shape[axis] = 1;
-  view.strides[axis] = stride;
-  ++view.rank;
-  return view;
 }
 
 // As (requests, queries, heads, dim). Packed queries are a batch of one.
@@ -61,6 +48,12 @@ void require_queries(const MlaInputs& inputs) {
 
 }  // namespace
 
+double required_scale(const MlaOptions& options) {
+  if (options.scale) return *options.scale;
+  fail("scale is not given; a number is required, since a model's scale does not follow from ",
+       "the dims of its cache");
+}
+
 MlaProblem MlaDecode::validate() {
   constexpr const char* kCacheAxes = "(pages, page_size, 576)";
   const Argument q = {"q_nope", inputs.q_nope};
@@ -69,10 +62,7 @@ MlaProblem MlaDecode::validate() {
   require_tensor(cache, 3, kCacheAxes);
   require_shape(cache, {cache.view.shape[0], cache.view.shape[1], kKeyDim}, kCacheAxes);
   require_cache(cache, q);
-  if (!options.scale) {
-    fail("scale is not given; a number is required, since a model's scale does not follow from ",
-         "the dims of its cache");
-  }
+  const double scale = required_scale(options);
 
   const TensorView queries = with_four_axes(q.view, inputs);
   const AttentionShape shape = {.batch = queries.shape[0],
@@ -86,13 +76,13 @@ MlaProblem MlaDecode::validate() {
   const TensorView keys = with_axis(cache_in_place(cache), 2);
   TensorView values = keys;
   values.shape[3] = kMlaLatentDim;
-  if (const auto* const scale = std::get_if<TensorView>(&inputs.kv_scale))
-    require_one_element({"kv_scale", *scale});
+  if (const auto* const tensor = std::get_if<TensorView>(&inputs.kv_scale))
+    require_one_element({"kv_scale", *tensor});
   const kernels::CacheFactor factor = cache_factor("kv_scale", inputs.kv_scale, cache);
   const std::optional<TensorView>& offsets = inputs.cu_seqlens_q;
   const int64_t requests = offsets ? count_sequences({"cu_seqlens_q", *offsets}) : shape.batch;
   MlaProblem problem = {
-      {.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = options.scale}),
+      {.attention = with_options(shape, q.view.dtype, {.causal = true, .scale = scale}),
        .requests = requests,
        .q = queries,
        .k = keys,

@@ -6,6 +6,8 @@
 
 namespace truetile::ops {
 
+double required_scale(const MlaOptions& options);
+
 struct MlaDecode {
   static constexpr const char* kName = "mla_decode";
   static constexpr auto kList = gpu::list_mla_decode;

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "dispatch/copies.hpp"
+#include "ops/sparse/plan.hpp"
 #include "truetile/mla.hpp"
 
 namespace truetile::gpu {
@@ -28,13 +29,24 @@ void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
   cache.map = map;
   const kernels::QueryRows q_nope = query_rows(problem, problem.q, launches);
   const kernels::QueryRows q_pe = query_rows(problem, problem.q_pe, launches);
-  const kernels::MlaParams params = {
-      schedule_paged(problem, outputs, division, piece_rows, launches),
-      cache,
-      q_nope,
-      q_pe,
-      problem.attention.scale,
-      modifies_scores(problem.attention, problem.k_scale.constant)};
+  kernels::MlaParams params = {schedule_paged(problem, outputs, division, piece_rows, launches),
+                               cache,
+                               q_nope,
+                               q_pe,
+                               problem.attention.scale,
+                               modifies_scores(problem.attention, problem.k_scale.constant)};
+  if (problem.sparse) {
+    params.lse_strides = {1, 0, problem.requests};
+    params.latent = problem.sparse->cache;
+    params.skips_outside = problem.sparse->skips_outside;
+    params.maxima = problem.sparse->maxima;
+  } else {
+    params.latent = {{.code_columns = kernels::kMlaKeyColumns, .wide_offset = cache.row_bytes},
+                     static_cast<kernels::u8*>(problem.k.data),
+                     cache.page_bytes,
+                     cache.slot_bytes};
+    params.latent.page_size = params.page_size;
+  }
   launch_and_merge(*this, params, division, launches);
 }
 
@@ -67,11 +79,12 @@ std::string check_mla(const Placement& place, const MlaVariant& variant,
 }
 
 std::string MlaKernel::check(Launches& launches, const Kernel* /*beside*/) const {
-  return check_mla(on_gpu(launches), variant_,
-                   [&](const MlaProblem& problem, const AttentionOutputs& outputs, int sms) {
-                     launches.plan_for(sms);
-                     launch(problem, outputs, launches);
-                   });
+  const auto check = variant_.sparse_columns.empty() ? check_mla : check_sparse;
+  return check(on_gpu(launches), variant_,
+               [&](const MlaProblem& problem, const AttentionOutputs& outputs, int sms) {
+                 launches.plan_for(sms);
+                 launch(problem, outputs, launches);
+               });
 }
 
 void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches) {
@@ -87,7 +100,7 @@ void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& l
 void list_mla_decode(KernelList& list) {
   sm100::list_mla(list);
   sm90::list_mla(list);
-  sm80::list_mla(list);
+  sm80::list_mla(list, false);
   list_paged_auxiliary(list);
 }
 

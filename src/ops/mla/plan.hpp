@@ -12,6 +12,7 @@ struct MlaVariant {
   DType dtype;
   bool fp8_cache;
   bool any_page_size;
+  std::vector<int> sparse_columns = {};  // of the keys that a sparse kernel takes
 };
 
 // Whether TMA can fetch the cache's rows eight at a time.
@@ -20,7 +21,7 @@ bool loads_by_tma(const MlaProblem& problem);
 class MlaKernel : public Kernel {
  public:
   MlaKernel(dispatch::Traits traits, MlaVariant variant, kernels::PagedTile tile, int ctas_per_sm)
-      : Kernel(traits), variant_(variant), tile_(tile), ctas_per_sm_(ctas_per_sm) {}
+      : Kernel(traits), variant_(std::move(variant)), tile_(tile), ctas_per_sm_(ctas_per_sm) {}
 
   PagedDivision divide(const MlaProblem& problem, int sms) const;
 
@@ -48,11 +49,12 @@ void list_mla(KernelList& list);
 namespace sm90 {
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem);
 void list_mla(KernelList& list);
+void list_sparse(KernelList& list);
 }  // namespace sm90
 
 namespace sm80 {
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem);
-void list_mla(KernelList& list);
+void list_mla(KernelList& list, bool sparse);
 }  // namespace sm80
 
 // The last argument is the number of SMs to plan for.

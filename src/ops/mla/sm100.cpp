@@ -43,7 +43,7 @@ class Mla final : public MlaKernel {
 }  // namespace
 
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
-  if (!ranking.is_for(dispatch::kSm100)) return;
+  if (!ranking.is_for(dispatch::kSm100) || problem.sparse) return;
   const bool fits = problem.k.dtype != DType::float8_e4m3fn && loads_by_tma(problem);
   ranking.add(variant_of<Mla>(MlaConfig{element_of(problem.attention.dtype)}),
               "Blackwell's own tensor cores",

@@ -10,12 +10,16 @@ using kernels::sm80::MlaConfig;
 class Mla final : public MlaKernel {
  public:
   explicit Mla(const MlaConfig& config)
-      : MlaKernel({dispatch::kPortable}, {dtype_of(config.element), config.fp8, true},
+      : MlaKernel({dispatch::kPortable},
+                  {dtype_of(config.element), config.fp8, true,
+                   config.sparse ? std::vector{kernels::kMlaKeyColumns, kernels::kLatentColumns}
+                                 : std::vector<int>{}},
                   config.tile(), config.strips == 1 ? kCtasAtOnce : 1),
         config(config) {}
 
   KernelSpec spec() const override {
-    return {.name = text("sm80_mla_decode_", short_name(config.element), config.fp8 ? "_e4m3" : "",
+    return {.name = text(config.sparse ? "sm80_sparse_attention_" : "sm80_mla_decode_",
+                         short_name(config.element), config.fp8 ? "_e4m3" : "",
                          config.strips == 1 ? "_few" : "_many"),
             .header = "mla/sm80_decode.cuh",
             .type = text("sm80::MlaDecode<sm80::MlaConfig", source_of(config), ">"),
@@ -39,14 +43,17 @@ const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
   const AttentionShape& shape = problem.attention.shape;
   const int strips = shape.queries * shape.heads > kernels::kWarpRows ? 2 : 1;
-  ranking.add(
-      mla({element_of(problem.attention.dtype), problem.k.dtype == DType::float8_e4m3fn, strips}),
-      dispatch::kPortableReason);
+  ranking.add(mla({element_of(problem.attention.dtype), problem.has_fp8_cache(), strips,
+                   problem.sparse.has_value()}),
+              dispatch::kPortableReason);
 }
 
-void list_mla(KernelList& list) {
+void list_mla(KernelList& list, bool sparse) {
   for (const kernels::Element element : kHalves) {
-    for (const bool fp8 : {false, true}) list.add(mla({element, fp8, 1}), mla({element, fp8, 2}));
+    for (const bool fp8 : {false, true}) {
+      if (!sparse || !fp8 || element == kernels::Element::bfloat16)
+        list.add(mla({element, fp8, 1, sparse}), mla({element, fp8, 2, sparse}));
+    }
   }
 }
 

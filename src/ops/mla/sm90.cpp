@@ -29,14 +29,18 @@ class Mla final : public MlaKernel {
  public:
   explicit Mla(const MlaConfig& config)
       : MlaKernel({dispatch::kSm90, config.cluster_size == 2},
-                  {dtype_of(config.element), config.fp8, config.cluster_size == 1}, config.tile(),
-                  1),
+                  {dtype_of(config.element), config.fp8, config.cluster_size == 1,
+                   std::vector(config.sparse ? 1 : 0, config.key_columns)},
+                  config.tile(), 1),
         config(config) {}
 
   KernelSpec spec() const override {
     const char* const rows = config.stages == kStagesForManyRows ? "_many" : "_few";
-    return {.name = text("sm90_mla_decode_", short_name(config.element),
-                         config.fp8 ? "_e4m3" : rows, config.cluster_size == 2 ? "_2cta" : ""),
+    return {.name = config.sparse ? text("sm90_sparse_attention_", short_name(config.element),
+                                         config.fp8 ? "_e4m3" : "", "_d", config.key_columns)
+                                  : text("sm90_mla_decode_", short_name(config.element),
+                                         config.fp8 ? "_e4m3" : rows,
+                                         config.cluster_size == 2 ? "_2cta" : ""),
             .header = "mla/sm90_decode.cuh",
             .type = text("sm90::MlaDecode<sm90::MlaConfig", source_of(config), ">"),
             .params = "MlaParams",
@@ -47,7 +51,7 @@ class Mla final : public MlaKernel {
 
   void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
               Launches& launches) const override {
-    const bool by_tma = loads_by_tma(problem);
+    const bool by_tma = !config.gathers() && loads_by_tma(problem);
     const auto map = by_tma ? map_of_rows(problem.k, launches) : kernels::TensorMap{};
     launch_with(map, by_tma ? kernels::kFewestTmaRows : 1, problem, outputs, launches);
   }
@@ -57,17 +61,25 @@ class Mla final : public MlaKernel {
 
 const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 
+const Mla& sparse(Element element, bool fp8, int columns) {
+  return mla({element, fp8, kStagesForManyRows, 1, true, columns});
+}
+
 }  // namespace
 
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
   const int64_t rows = problem.attention.shape.queries * problem.attention.shape.heads;
   const int64_t tiles = ceil_div<int64_t>(rows, kernels::kWarpgroupRows);
-  const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
+  const bool fp8 = problem.has_fp8_cache();
   const auto add = [&](int stages, int cluster_size, std::string_view reason) {
     ranking.add(mla({element_of(problem.attention.dtype), fp8, stages, cluster_size}), reason);
   };
-  if (fp8) {
-    add(kStagesForFewRows, 1, "the kernel for an e4m3 cache");
+  if (problem.sparse) {
+    ranking.add(sparse(element_of(problem.attention.dtype), fp8,
+                       static_cast<int>(problem.attention.shape.head_dim)),
+                "the kernel for this cache");
+  } else if (fp8) {
+    add(kStagesForManyRows, 1, "the kernel for an e4m3 cache");
   } else if (tiles <= 1) {
     add(kStagesForFewRows, 1, "memory bounds so few rows");
     add(kStagesForManyRows, 1, "the schedule for more rows");
@@ -86,9 +98,16 @@ void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
 
 void list_mla(KernelList& list) {
   for (const Element element : kHalves) {
-    list.add(mla({element, false, kStagesForFewRows}), mla({element, true, kStagesForFewRows}),
+    list.add(mla({element, false, kStagesForFewRows}), mla({element, true, kStagesForManyRows}),
              mla({element, false, kStagesForManyRows}),
              mla({element, false, kStagesForManyRows, 2}));
+  }
+}
+
+void list_sparse(KernelList& list) {
+  for (const int columns : {kernels::kMlaKeyColumns, kernels::kLatentColumns}) {
+    for (const Element element : kHalves) list.add(sparse(element, false, columns));
+    list.add(sparse(Element::bfloat16, true, columns));
   }
 }
 

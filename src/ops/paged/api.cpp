@@ -230,6 +230,36 @@ void require_pages(const kernels::PageTable& table, int64_t row, kernels::Range 
   }
 }
 
+int require_length(const kernels::PageTable& table, int64_t request) {
+  const int64_t length = table.lengths[request];
+  if (length < 0 || length > table.most_keys) {
+    fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
+         " is accepted, which is what a row of page_table has room for");
+  }
+  return static_cast<int>(length);
+}
+
+void check_slots(const TensorView& slots, int64_t pool, const Execution& execution) {
+  if (!checks_values(slots.device, execution)) return;
+  const HostCopy copy(slots, execution);
+  const kernels::IndexTable table = last_axis(copy.view());
+  for (int64_t token = 0; token < slots.shape[0]; ++token) {
+    if (table[token] < -1 || table[token] >= pool) {
+      fail("slots[", token, "] is ", table[token], "; slots from 0 to below the cache's ", pool,
+           " are accepted, and -1 to skip the token");
+    }
+  }
+}
+
+void require_pool(Argument cache) {
+  const int64_t pages = cache.view.shape[0];
+  const int64_t page_size = cache.view.shape[1];
+  if (page_size < 1 || page_size > kMostRows || pages > kMostPages / page_size) {
+    fail(cache.name, " has ", pages, " pages of ", page_size,
+         "; pages of 1 to 2^29, and fewer than 2^31 slots in all, are accepted");
+  }
+}
+
 void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution) {
@@ -246,17 +276,12 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
   const kernels::IndexTable starts = last_axis(offsets.view());
   for (int64_t request = 0; request < problem.requests; ++request) {
     const int64_t queries = cu_seqlens_q ? starts[request + 1] - starts[request] : rows;
-    const int64_t length = table.lengths[request];
-    if (length < 0 || length > table.most_keys) {
-      fail("kv_lens[", request, "] is ", length, "; 0 to ", table.most_keys,
-           " is accepted, which is what a row of page_table has room for");
-    }
+    const int length = require_length(table, request);
     if (problem.mask.data != nullptr && queries > problem.mask.columns) {
       fail("mask has ", problem.mask.columns, " columns, and request ", request, " has ", queries,
            " queries; a column for each new token is accepted");
     }
-    const auto band = kernels::Band::of(static_cast<int>(queries), static_cast<int>(length),
-                                        problem.attention.reach);
+    const auto band = kernels::Band::of(static_cast<int>(queries), length, problem.attention.reach);
     require_pages(table, request, band.keys_seen_by_any({0, band.queries}), "a query");
   }
 }
@@ -341,17 +366,8 @@ AppendProblem AppendKv::validate() const {
           .slots = index_table(places, keys)};
 }
 
-void AppendKv::check_values(const AppendProblem&, const Execution& execution) const {
-  if (!checks_values(slots.device, execution)) return;
-  const HostCopy copy(slots, execution);
-  const kernels::IndexTable table = last_axis(copy.view());
-  const int64_t pool = cache.k.shape[0] * cache.k.shape[1];
-  for (int64_t token = 0; token < slots.shape[0]; ++token) {
-    if (table[token] < -1 || table[token] >= pool) {
-      fail("slots[", token, "] is ", table[token], "; slots from 0 to below the cache's ", pool,
-           " are accepted, and -1 to skip the token");
-    }
-  }
+void AppendKv::check_values(const AppendProblem& problem, const Execution& execution) const {
+  check_slots(slots, problem.pages() * problem.page_size(), execution);
   check_scales(cache, execution);
 }
 

@@ -15,6 +15,9 @@ inline constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DTyp
 // Checks the pages, the dtype and the device. `first` is the call's first argument.
 void require_cache(Argument cache, Argument first);
 
+// Of a cache whose slots an int32 must be able to name.
+void require_pool(Argument cache);
+
 // Checks the layout. The stride of an axis of size 1 may be anything, and is replaced by one that
 // is aligned too.
 TensorView cache_in_place(Argument cache);
@@ -43,6 +46,10 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
 // The table is on the host. `user` is what needs the keys.
 void require_pages(const kernels::PageTable& table, int64_t row, kernels::Range keys,
                    const char* user);
+
+int require_length(const kernels::PageTable& table, int64_t request);
+
+void check_slots(const TensorView& slots, int64_t pool, const Execution& execution);
 
 void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,

@@ -160,6 +160,7 @@ std::string check_paged(const Placement& place, const PagedVariant& variant,
 std::string check_append(const Placement& place,
                          const std::function<void(const AppendProblem&)>& backend) {
   using enum DType;
+  constexpr int kTokens = 37;
   constexpr std::array<std::pair<DType, DType>, 4> kCases = {{{float16, float16},
                                                               {float16, float8_e4m3fn},
                                                               {bfloat16, bfloat16},
@@ -167,10 +168,12 @@ std::string check_append(const Placement& place,
   return first_fault(kCases, [&](const auto& each) {
     const auto [dtype, stored] = each;
     CheckCase check(text("a cache of ", stored));
-    const auto slots = check.add(std::vector{14, -1, 0, 7, 8});
+    std::vector<int> listed(kTokens);  // more than a CTA for each, and most share a slot
+    for (int& slot : listed) slot = static_cast<int>(check.random() % 15) - 1;
+    const auto slots = check.add(listed);
     const auto scales = check.add(std::vector{0.3F, 0.004F, 7.F, 1.F, 90.F});
-    const auto k = check.add_random(dtype, {1, 5, 5, 240}, 2);
-    auto v = check.add_random(dtype, {1, 5, 5, 48}, 2);
+    const auto k = check.add_random(dtype, {1, kTokens, 5, 240}, 2);
+    auto v = check.add_random(dtype, {1, kTokens, 5, 48}, 2);
     v.view.shape[3] = 16;
     v.view.strides[3] = 3;
     const auto k_cache = check.add(stored, {5, 3, 5, 240});

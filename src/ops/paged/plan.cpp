@@ -388,19 +388,12 @@ void append_kv(const AppendProblem& problem, Launches& launches) {
         "k_cache has dtype float32; on a GPU float16, bfloat16 and float8_e4m3fn are accepted");
   }
   if (problem.k.rows.size() == 0) return;
-  constexpr int kCtasPerSm = 16;
-  kernels::AppendParams params = {.k = appended_side(problem.k),
-                                  .v = appended_side(problem.v),
-                                  .slots = problem.slots,
-                                  .pool_slots = problem.pages() * problem.page_size(),
-                                  .page_size = problem.page_size(),
-                                  .kv_heads = static_cast<int>(problem.k.rows.shape[2])};
-  const int tokens = static_cast<int>(problem.tokens());
-  for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
-    params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
-    const int ctas = std::min(params.tokens.size(), kCtasPerSm * launches.sms());
-    launches.launch(kAppendKv, {ctas}, params);
-  }
+  launch_appending(kAppendKv,
+                   kernels::AppendParams{
+                       {problem.slots, problem.pages() * problem.page_size(), problem.page_size()},
+                       {appended_side(problem.k), appended_side(problem.v)},
+                       static_cast<kernels::u32>(problem.k.rows.shape[2])},
+                   static_cast<int>(problem.tokens()), launches);
 }
 
 void list_paged_auxiliary(KernelList& list) { list.add(kGather, kSchedulePaged, kMergeSplits); }

@@ -137,6 +137,18 @@ void list_paged_auxiliary(KernelList& list);
 // Every row of the cache starts on a multiple of 16 bytes, or the pool is empty.
 kernels::AppendedSide appended_side(const AppendedRows& part);
 
+// For a kernel on paged/destinations.cuh.
+template <class Params>
+void launch_appending(const Kernel& kernel, Params params, int tokens, Launches& launches) {
+  constexpr int kCtasPerSm = 8;
+  for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
+    params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
+    params.cta_tokens = std::min(ceil_div(params.tokens.size(), kCtasPerSm * launches.sms()),
+                                 kernels::kMostCtaTokens);
+    launches.launch(kernel, {ceil_div(params.tokens.size(), params.cta_tokens)}, params);
+  }
+}
+
 // A self-check case.
 struct PagedCase {
   std::vector<int> offsets;  // of ragged queries; if empty, each request has `queries`
