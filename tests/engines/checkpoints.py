@@ -1,7 +1,7 @@
 """Models for an engine to serve, and what Transformers makes of its answers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -24,10 +24,12 @@ TINY = {
     | {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 2}
     | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
     | {"scoring_func": "sigmoid", "moe_layer_freq": 1, "rope_parameters": YARN},
+    "llama": SIZES | {"num_key_value_heads": 2, "intermediate_size": 64},
     "gemma2": SIZES
     | {"num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8, "intermediate_size": 64}
     | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
 }
+NOISE = 0.01
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 2
 
 
@@ -37,13 +39,25 @@ class Checkpoint:
     model: torch.nn.Module
     prompts: list[list[int]]  # the last starts with the first
 
-    def chosen_log_probabilities(self, prompt, answer):
-        """Of each token of the answer, and of the best in its place."""
+    def log_probabilities(self, prompt, answer):
         tokens = torch.tensor([[*prompt, *answer]])
         with torch.no_grad():
             logits = self.model(tokens, attention_mask=torch.ones_like(tokens)).logits
-        table = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        return logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+
+    def chosen_log_probabilities(self, prompt, answer):
+        """Of each token of the answer, and of the best in its place."""
+        table = self.log_probabilities(prompt, answer)
         return table[range(len(answer)), answer], table.amax(-1)
+
+    def rounds(self, prompt, answer, depth, branches=1):
+        """Of verification, if this model drafts. A wrong draft shows only in this count."""
+        guesses = self.log_probabilities(prompt, answer).topk(branches).indices
+        hits = [token in row for token, row in zip(answer, guesses, strict=True)]
+        rounds, done = 0, 1
+        while done < len(answer):
+            rounds, done = rounds + 1, done + [*hits[done : done + depth], False].index(False) + 1
+        return rounds
 
     def assert_greedy(self, prompt, answer, log_probabilities):
         chosen, best = self.chosen_log_probabilities(prompt, answer)
@@ -74,9 +88,9 @@ def smollm():
     return Checkpoint(folder, _eager(folder), prompts)
 
 
-def tiny(folder, architecture, format=None):
+def tiny(folder, architecture, format=None, **settings):
     torch.manual_seed(0)
-    save_tiny_model(folder, architecture, **TINY[architecture])
+    save_tiny_model(folder, architecture, **TINY[architecture] | settings)
     if format is not None:
         tensors = load_file(folder / "model.safetensors")
         stored, config = {"mxfp4": _as_gpt_oss, "fp8": _as_deepseek}[format](tensors)
@@ -89,6 +103,44 @@ def tiny(folder, architecture, format=None):
         (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
     prompts = [torch.randint(WORDS, (length,)).tolist() for length in (45, 3, 18)]
     return Checkpoint(folder, model, [*prompts, [*prompts[0], 1, 2, 3]])
+
+
+def with_draft(folder, architecture):
+    """The draft is a noisy copy, so it is right often but not always."""
+    target, draft = tiny(folder, architecture), tiny(folder / "draft", architecture)
+    for weight in draft.model.parameters():
+        weight.data += NOISE * torch.randn_like(weight)
+    draft.model.save_pretrained(draft.folder)
+    return target, draft
+
+
+def with_mtp(folder):
+    """A DeepSeek whose second layer adds nothing. Its layer for multi-token prediction is a noisy
+    copy of the first that ignores the hidden states, so Transformers can run it as a model."""
+    target = tiny(folder, "deepseek_v3", first_k_dense_replace=0, num_nextn_predict_layers=1)
+    tensors, width = load_file(folder / "model.safetensors"), SIZES["hidden_size"]
+    for name, weight in tensors.items():
+        if ".layers.1." in name and name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight.zero_()
+    noisy = {
+        name: weight + NOISE * torch.randn_like(weight)
+        for name, weight in tensors.items()
+        if ".layers.0." in name
+    }
+    words = tensors["model.embed_tokens.weight"]
+    words /= words.square().mean(-1, keepdim=True).sqrt()  # so that their norm changes nothing
+    more = {f"{name}.weight": torch.ones(width) for name in ("enorm", "hnorm", "shared_head.norm")}
+    more["eh_proj.weight"] = torch.eye(width, 2 * width)
+    more["embed_tokens.weight"] = words.clone()
+    more["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    more |= {name.removeprefix("model.layers.0."): weight for name, weight in noisy.items()}
+    more = {f"model.layers.2.{name}": weight for name, weight in more.items()}
+    models = []
+    for stored in (tensors | noisy, tensors | more):
+        save_file(stored, folder / "stored")
+        (folder / "stored").replace(folder / "model.safetensors")
+        models.append(_eager(folder))
+    return replace(target, model=models[1]), replace(target, model=models[0])
 
 
 def _eager(folder):

@@ -8,6 +8,8 @@ from truetile.integrations._engines import is_known
 
 SERIES = "1.0"
 
+_DRAFT_FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
+
 
 def register() -> None:
     """SGLang calls this in each of its processes."""
@@ -38,6 +40,25 @@ def _with_sinks(server_args: Any, adjust: Callable[[Any], None]) -> None:
 
 
 def _backend(runner: Any) -> Any:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
     from truetile.integrations.sglang.attention import Backend
 
+    if runner.is_draft_worker:  # so an engine that does not ask for us has no hook
+        HookRegistry.register(_DRAFT_FACTORY, _offer_drafts, HookType.BEFORE)
+        HookRegistry.apply_hooks()
     return Backend(runner)
+
+
+def _offer_drafts(
+    factory: Any, phase: str, makers: dict[str, Any], *others: Any, **options: Any
+) -> None:
+    """SGLang takes a draft model's back ends from a table of its own, not from its registry."""
+    from truetile.integrations.sglang.attention import Backend, Drafts
+
+    runner, sizes = factory.draft_model_runner, (factory.topk, factory.speculative_num_steps)
+    decodes = options.get("stamps_children")
+    makers["truetile"] = lambda: (
+        "truetile",
+        Drafts(runner, *sizes) if decodes else Backend(runner),
+    )

@@ -1,6 +1,7 @@
 """SGLang's attention layers on `paged_attention`, and its latent ones on `mla_decode`."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
-from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
+from sglang.srt.speculative.eagle_utils import default_tree_mask_mode, per_step_draft_out_cache_loc
 from torch import Tensor
 
 import truetile as tt
@@ -19,21 +20,24 @@ from truetile.integrations._engines import Call, doublings, empty_batches, prove
 from truetile.integrations.sglang._step import Step
 
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
+_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
 
 
 class Backend(AttentionBackend):  # type: ignore[misc]
     extend_dummy_seqs_capped_by_req_pool = True
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, branches: int = 1, depths: int = 1) -> None:
         super().__init__()
+        self.branches, self.depths, self.depth = branches, depths, 0
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
         self.page_size, self.use_mla = runner.page_size, runner.use_mla_backend
         self.dtype, self.has_window_pool = runner.dtype, self.kv_layers.routes_to(_WINDOW)
         self.in_window_pool = partial(self.runner_ids.ids_in, _WINDOW)
         spec = get_spec()
-        branches = runner.spec_algorithm.is_ngram() or (spec.speculative_eagle_topk or 1) > 1
-        self.guesses = spec.speculative_num_draft_tokens if branches else 0  # of a tree
+        trees = runner.spec_algorithm.is_ngram() or (spec.speculative_eagle_topk or 1) > 1
+        verifies_trees = trees and not runner.is_draft_worker
+        self.guesses = spec.speculative_num_draft_tokens if verifies_trees else 0
         self.step = self._make_step(len(self.req_to_token_pool.req_to_token))
         layers = {
             layer: getattr(parent, "sinks", None)
@@ -53,16 +57,23 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         def some(name: str, usual: Any) -> bool:
             return any(getattr(layer, name) != usual for layer in layers)
 
-        windows = some("sliding_window_size", -1)
+        windows, drafter = some("sliding_window_size", -1), runner.spec_algorithm.name
+        if get_spec().enable_multi_layer_eagle:
+            drafter = "multi-layer EAGLE"
         needs = {
             f"a cache in {runner.kv_cache_dtype}": runner.kv_cache_dtype
             not in (self.dtype, torch.float8_e4m3fn),
             "a unified memory pool": self.runner_ids.is_translating,
             "context parallelism": get_parallel().dcp_size > 1,
             "diffusion": get_exec().dllm.dllm_algorithm is not None,
-            "a draft model (set --speculative-draft-attention-backend)": runner.is_draft_worker,
+            f"a draft model for {drafter} (set --speculative-draft-attention-backend)": (
+                runner.is_draft_worker and drafter not in _DRAFTERS
+            ),
             "trees of guesses with windows or latent attention": self.guesses
             and (windows or self.use_mla),
+            # Its graph would expand the latents, as if no request had a cached prefix.
+            "full graphs of latent prefills": self.use_mla
+            and get_exec().graph.cuda_graph_config.prefill.backend == "full",
             "chunked attention": runner.attention_chunk_size is not None,
             "cross-attention": some("is_cross_attention", False),
             "attention that is not causal": some("attn_type", AttentionType.DECODER),
@@ -73,11 +84,12 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         return [need for need, applies in needs.items() if applies]
 
     def _make_step(self, requests: int) -> Step:
-        slots = self.req_to_token_pool.req_to_token
-        return Step(slots, self.page_size, requests, 1 + self.has_window_pool, self.guesses)
+        slots, tables = self.req_to_token_pool.req_to_token, 1 + self.has_window_pool
+        rows = requests * self.branches
+        return Step(slots, self.page_size, rows, tables, self.guesses, self.depths)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        if max_bs > len(self.step.kv_lens):
+        if max_bs * self.branches > self.step.kv_lens.shape[1]:
             self.step = self._make_step(max_bs)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
@@ -120,7 +132,7 @@ class Backend(AttentionBackend):  # type: ignore[misc]
             raise tt.Unsupported(f"the model passes {given[0]}, which truetile's back end lacks")
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         windowed = self.has_window_pool and self.kv_layers.plays(layer.layer_id, _WINDOW)
-        indices = self.step.indices(int(windowed))
+        indices = self.step.indices(int(windowed), self.depth)
         if self._is_expanded(layer):
             most = max(forward_batch.extend_seq_lens_cpu)
             operation, arguments = _prefill(q, k, v, indices["cu_seqlens_q"], most, layer)
@@ -140,12 +152,18 @@ class Backend(AttentionBackend):  # type: ignore[misc]
 
     def _caches(self, layer: Any) -> dict[str, Any]:
         held = self.kv_layers.read(layer.layer_id)
-        k = held.key().unflatten(0, (-1, self.page_size))
+        k = self._in_pages(held.key())
         if self.use_mla:  # whose latents SGLang stores without a scale
             return {"k_cache": k[..., :LATENT_DIM], "v_cache": k[..., LATENT_DIM:]}
-        caches = {"k_cache": k, "v_cache": held.value().unflatten(0, (-1, self.page_size))}
+        caches = {"k_cache": k, "v_cache": self._in_pages(held.value())}
         scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float}
         return caches if k.dtype == self.dtype else caches | scales
+
+    def _in_pages(self, cache: Tensor) -> Tensor:
+        """With SGLANG_USE_HND_KVCACHE it has pages already, whose heads come first."""
+        return (
+            cache.transpose(1, 2) if cache.ndim == 4 else cache.unflatten(0, (-1, self.page_size))
+        )
 
     def _store(self, layer: Any, k: Tensor, v: Tensor, slots: Tensor) -> None:
         if self.use_mla:
@@ -183,6 +201,38 @@ class Backend(AttentionBackend):  # type: ignore[misc]
                 trees = self.step.trees[: len(indices["kv_lens"])].flatten(0, 1)
                 rows = q[:1].expand(len(trees), -1, -1)
                 yield self._cached(rows, layer, sinks, indices | {"mask": trees})
+
+
+class Drafts(AttentionBackend):  # type: ignore[misc]
+    """A draft model's decodes, which share their tables. SGLang wants a back end for each."""
+
+    def __init__(self, runner: Any, branches: int, steps: int) -> None:
+        super().__init__()
+        self.first = Backend(runner, branches, steps - 1)  # the last step only samples
+        self.attn_backends = [self.first, *(copy(self.first) for _ in range(steps - 2))]
+        for depth, backend in enumerate(self.attn_backends):
+            backend.depth = depth
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        self.first.init_cuda_graph_state(max_bs, max_num_tokens)
+        for backend in self.attn_backends:
+            backend.step = self.first.step
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        batch, first = forward_batch, self.first
+        if batch.forward_mode.is_idle():
+            return
+        keys = batch.req_pool_indices, batch.seq_lens, int(batch.seq_lens_cpu.max())
+        first.step.place_branches(*keys, first.in_window_pool, first.branches)
+        first.step.place_queries(1)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        batch, first = forward_batch, self.first
+        if first.has_window_pool and not batch.forward_mode.is_idle():
+            sizes = batch.batch_size, first.branches, first.depths + 1
+            slots = per_step_draft_out_cache_loc(first.in_window_pool(batch.out_cache_loc), *sizes)
+            for backend in self.attn_backends:
+                backend.window_slots = slots[backend.depth]
 
 
 def _prefill(q: Tensor, k: Any, v: Any, offsets: Tensor, most: int, layer: Any) -> Call:
