@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -24,12 +26,18 @@ TINY = {
     | {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 2}
     | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"}
     | {"scoring_func": "sigmoid", "moe_layer_freq": 1, "rope_parameters": YARN},
+    "bloom": {"hidden_size": 96, "n_head": 6},
+    "qwen3_moe": SIZES
+    | {"num_key_value_heads": 2, "head_dim": 32, "moe_intermediate_size": 64, "num_experts": 4}
+    | {"num_experts_per_tok": 2, "intermediate_size": 64, "mlp_only_layers": [0]}
+    | {"attention_bias": False, "norm_topk_prob": True},
     "llama": SIZES | {"num_key_value_heads": 2, "intermediate_size": 64},
     "gemma2": SIZES
     | {"num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8, "intermediate_size": 64}
     | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
 }
 NOISE = 0.01
+UNQUANTIZED = ["lm_head", "model.layers.1.mlp.gate", "model.layers.0.self_attn.o_proj"]
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 2
 
 
@@ -64,14 +72,16 @@ class Checkpoint:
         assert torch.equal(chosen, best)
         torch.testing.assert_close(torch.tensor(log_probabilities), chosen, rtol=0, atol=1e-3)
 
-    def assert_as_near_as_fp8(self, answers):
+    def assert_as_near_as(self, format, answers):
         """Rounding may change a token. The error is held to twice that of rounded layer inputs."""
 
         def of_model():
             return torch.cat([self.chosen_log_probabilities(p, a)[0] for p, a, _ in answers])
 
         def rounded(layer, inputs):
-            return tt.dequantize(tt.quantize(inputs[0], "fp8_1x128"), torch.float32), *inputs[1:]
+            if format == "bfloat16":
+                return inputs[0].bfloat16().float(), *inputs[1:]
+            return tt.dequantize(tt.quantize(inputs[0], format), torch.float32), *inputs[1:]
 
         given, exact = torch.tensor([x for *_, row in answers for x in row]), of_model()
         for name, layer in self.model.named_modules():
@@ -93,7 +103,7 @@ def tiny(folder, architecture, format=None, **settings):
     save_tiny_model(folder, architecture, **TINY[architecture] | settings)
     if format is not None:
         tensors = load_file(folder / "model.safetensors")
-        stored, config = {"mxfp4": _as_gpt_oss, "fp8": _as_deepseek}[format](tensors)
+        stored, config = FORMATS[format](tensors)
         save_file(tensors, folder / "model.safetensors")
     model = _eager(folder)
     if format is not None:
@@ -168,3 +178,71 @@ def _as_deepseek(tensors):
         tensors[name] = tt.dequantize(weight, torch.float32)
     config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     return stored, config | {"weight_block_size": [128, 128]}
+
+
+def _layers_to_quantize(tensors):
+    """Up projections grow, so that their global scales are far from those of their gates."""
+    names = [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]
+    for name in names:
+        if name.endswith("up_proj"):
+            tensors[f"{name}.weight"] *= 1.7
+    return [name for name in names if "_proj" in name and name not in UNQUANTIZED]
+
+
+def _as_modelopt(format, tensors):
+    names, stored = _layers_to_quantize(tensors), dict(tensors)
+    for name in names:
+        weight = tt.quantize(tensors[f"{name}.weight"], format)
+        stored[f"{name}.weight"] = weight.data.view(torch.uint8) if "4" in format else weight.data
+        stored[f"{name}.weight_scale"] = weight.scales.view(torch.uint8)
+        if format == "nvfp4":
+            stored[f"{name}.weight_scale"] = weight.scales
+            stored[f"{name}.weight_scale_2"] = weight.global_scale.reshape(())
+            stored[f"{name}.input_scale"] = torch.tensor(0.01)
+        tensors[f"{name}.weight"] = tt.dequantize(weight, torch.float32)
+    config = {"quant_method": "modelopt", "producer": {"name": "modelopt"}}
+    return stored, config | {"quant_algo": format.upper(), "ignore": UNQUANTIZED}
+
+
+def _as_compressed_tensors(preset, tensors):
+    """That library writes it, from a model with a linear layer for each projection."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    names, model = _layers_to_quantize(tensors), torch.nn.Module()
+    for name in (*names, *UNQUANTIZED):
+        *path, leaf = name.split(".")
+        parent, weight = model, tensors[f"{name}.weight"]
+        for step in path:
+            parent = parent._modules.setdefault(step, torch.nn.Module())
+        parent.add_module(leaf, torch.nn.Linear(*weight.mT.shape, bias=False))
+        parent.get_submodule(leaf).weight.data = weight.clone()
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    config = {"config_groups": {"group_0": scheme}, "ignore": UNQUANTIZED}
+    quantization.apply_quantization_config(model, quantization.QuantizationConfig(**config))
+    for layer in map(model.get_submodule, names):
+        blocks, scale = layer.weight.data.unflatten(1, (-1, scheme.weights.group_size)), None
+        if preset == "NVFP4":
+            layer.weight_global_scale.data = scale = generate_gparam(*blocks.aminmax())
+            layer.input_global_scale.data.fill_(100)
+        layer.weight_scale.data, _ = calculate_qparams(
+            *blocks.aminmax(dim=2), scheme.weights, scale
+        )
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    quantized = {f"{name}.weight" for name in names}
+    stored = {key: tensor for key, tensor in tensors.items() if key not in quantized}
+    stored |= {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    with TemporaryDirectory() as folder:
+        compressor.update_config(folder)
+        config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+    for name in names:  # its own decompression would round to bfloat16
+        weight = tt.BlockScaled.from_checkpoint(stored, f"{name}.")
+        tensors[f"{name}.weight"] = tt.dequantize(weight, torch.float32)
+    return stored, config
+
+
+FORMATS = {"mxfp4": _as_gpt_oss, "fp8": _as_deepseek}
+for each in ("nvfp4", "mxfp4", "mxfp8"):
+    FORMATS[f"modelopt-{each}"] = partial(_as_modelopt, each)
+    FORMATS[f"compressed-{each}"] = partial(_as_compressed_tensors, each.upper())

@@ -45,7 +45,7 @@ def flags(monkeypatch, tmp_path):
 @pytest.fixture
 def serve(flags, tmp_path):
     """Most of a start is three processes' imports, so these servers are forked after them."""
-    import sglang.srt.entrypoints.http_server  # noqa: F401
+    import sglang.srt.entrypoints.http_server
     import sglang.srt.models.registry  # noqa: F401
     import sglang_as_on_gpu
     from sglang import launch_server
@@ -117,7 +117,9 @@ def test_fp8_caches_are_near_transformers(serve, monkeypatch, tmp_path, architec
     checkpoint = checkpoints.tiny(tmp_path, architecture)
     with serve(checkpoint, "--page-size=16", "--kv-cache-dtype=fp8_e4m3") as post:
         answers, _ = generate(post, checkpoint)
-    checkpoint.assert_as_near_as_fp8(answers)
+    with pytest.raises(AssertionError):  # or the cache is not in FP8
+        checkpoint.assert_greedy(*answers[0])
+    checkpoint.assert_as_near_as("fp8_1x128", answers)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,23 @@
 """vLLM itself on the CPU back end, against Transformers."""
 
 import gc
+import json
 import os
 import sys
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import checkpoints
 import loopback
 import pytest
+import torch
+from safetensors.torch import load, save_file
 
 import truetile as tt
+from truetile import _prepare
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -33,12 +41,15 @@ def on_cpu(tmp_path_factory):
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch):
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+
     def engine(checkpoint, backend="TRUETILE", **options):
         gc.collect()  # or an earlier engine's end would undo this one's start
+        gc.freeze()  # vLLM collects often, and what it has imported takes half a second to visit
         return vllm.LLM(
             str(checkpoint.folder),
             attention_backend=backend,
@@ -97,7 +108,131 @@ def test_tiny_models_match_transformers(start, tmp_path, architecture, format, o
 def test_fp8_is_near_transformers(start, tmp_path, architecture, format, options):
     checkpoint = checkpoints.tiny(tmp_path, architecture, format)
     engine = start(checkpoint, quantization="truetile", block_size=16, **options)
-    checkpoint.assert_as_near_as_fp8([*answers(engine, checkpoint)])
+    checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "prepared"),
+    [
+        ("deepseek_v3", "modelopt-nvfp4", True),
+        ("qwen3_moe", "modelopt-nvfp4", False),
+        ("qwen3_moe", "modelopt-mxfp8", False),
+        ("qwen3_moe", "modelopt-mxfp4", False),
+        ("qwen3_moe", "compressed-mxfp8", False),
+        ("deepseek_v3", "compressed-mxfp4", True),
+    ],
+)
+def test_checkpoints_of_other_makers(start, monkeypatch, tmp_path, architecture, format, prepared):
+    """Each part of a fused layer has its own global scale. Hopper has its weights prepared."""
+    checkpoint = checkpoints.tiny(tmp_path, architecture, format)
+    monkeypatch.setattr(_prepare, "helps_on", lambda device: prepared)
+    backend = "TRUETILE_MLA" if architecture == "deepseek_v3" else "TRUETILE"
+    engine = start(checkpoint, backend, quantization="truetile", block_size=16)
+    (dtypes,) = engine.apply_model(lambda model: {each.dtype for each in model.parameters()})
+    assert (torch.int32 in dtypes) == prepared
+    checkpoint.assert_as_near_as("bfloat16", [*answers(engine, checkpoint, 6)])
+
+
+@pytest.mark.parametrize(
+    ("format", "key"), [("modelopt-nvfp4", "{0}_proj.{0}_scale"), ("compressed-mxfp4", "{0}_scale")]
+)
+def test_a_checkpoint_brings_its_fp8_cache(start, tmp_path, format, key):
+    checkpoint, scales = checkpoints.tiny(tmp_path, "qwen3_moe", format), {"k": 0.03, "v": 0.05}
+    tensors = load((file := tmp_path / "model.safetensors").read_bytes())
+    for layer, (name, scale) in product(range(2), scales.items()):
+        tensors[f"model.layers.{layer}.self_attn.{key.format(name)}"] = torch.tensor([scale])
+    save_file(tensors, file)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    scheme = {"dynamic": False, "num_bits": 8, "type": "float"}
+    if format.startswith("compressed"):
+        scheme |= {"strategy": "tensor", "symmetric": True}
+    config["quantization_config"]["kv_cache_scheme"] = scheme
+    file.write_text(json.dumps(config))
+    engine = start(checkpoint, quantization="truetile", block_size=16)
+    (layer,) = engine.apply_model(lambda model: model.model.layers[1].self_attn.attn)
+    assert layer.kv_cache_dtype.startswith("fp8")
+    assert {"k": layer._k_scale.item(), "v": layer._v_scale.item()} == pytest.approx(scales)
+    checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
+
+
+def test_batch_invariance(start, monkeypatch, tmp_path):
+    """On a CPU the bits agree anyway, so each call's setting is checked too."""
+    from vllm import SamplingParams
+    from vllm.model_executor.determinism import batch_invariant
+
+    @contextmanager
+    def config(real=tt.config, **settings):
+        with real(**settings), patch.dict(current, settings):
+            yield
+
+    def spy(name, operation, *arguments, **options):
+        seen.add((name, current.get("batch_invariant")))
+        return operation(*arguments, **options)
+
+    def last_states(prompts):
+        states.clear()
+        engine.reset_prefix_cache()
+        greedy = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+        engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy)
+        return {tuple(row) for each in states for row in each.tolist()}
+
+    def row_by_row(x, weight, bias=None):
+        """For the layers that are not quantised, since torch's products follow the batch."""
+        return (x[..., None, :] * weight).sum(-1)
+
+    def watch(model):
+        model.logits_processor.register_forward_pre_hook(lambda _, x: states.append(x[1].clone()))
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # For the rest of the process, vLLM would swap torch's kernels for Triton's, and tune NCCL.
+    for name in ("enable_batch_invariant_mode", "override_envs_for_invariance"):
+        monkeypatch.setattr(batch_invariant, name, lambda: None)
+    current, seen, states = {}, set(), []
+    checkpoint = checkpoints.tiny(tmp_path, "qwen3_moe", "compressed-nvfp4")
+    engine = start(checkpoint, quantization="truetile", block_size=16)
+    checkpoint.assert_as_near_as("bfloat16", [*answers(engine, checkpoint, 6)])
+    engine.apply_model(watch)
+    names = "paged_attention", "scaled_mm", "moe"
+    monkeypatch.setattr(torch.nn.functional, "linear", row_by_row)
+    monkeypatch.setattr(tt, "config", config)
+    for name in names:
+        monkeypatch.setattr(tt, name, partial(spy, name, getattr(tt, name)))
+    alone = last_states(checkpoint.prompts[2:3])
+    assert len(alone) == 4
+    assert alone < last_states(checkpoint.prompts)
+    assert seen == {(name, True) for name in names}
+
+
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_drafts_are_guessed_and_verified(start, tmp_path, method):
+    """Bloom has ALiBi, and a number of heads that is no power of 2."""
+    speculation = {"method": method, "num_speculative_tokens": 3}
+    if method == "mtp":
+        backend, (checkpoint, draft) = "TRUETILE_MLA", checkpoints.with_mtp(tmp_path)
+    else:
+        backend, (checkpoint, draft) = "TRUETILE", checkpoints.with_draft(tmp_path, "bloom")
+        speculation["model"] = str(draft.folder)
+    options = {"speculative_config": speculation, "disable_log_stats": False, "block_size": 16}
+    engine = start(checkpoint, backend, quantization="truetile", **options)
+    results = [*answers(engine, checkpoint, 8)]
+    for answer in results:
+        checkpoint.assert_greedy(*answer)
+    (rounds,) = (x.value for x in engine.get_metrics() if x.name == "vllm:spec_decode_num_drafts")
+    shift = method == "mtp"
+    if shift:  # that layer is not given the first token, and gets zeros for the second
+        words = draft.model.get_input_embeddings()
+        words.register_forward_hook(lambda _, x, out: out.index_fill(1, torch.tensor(0), 0))
+    assert rounds == sum(draft.rounds(prompt[shift:], answer, 3) for prompt, answer, _ in results)
+
+
+def test_slopes_keep_their_precision():
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from truetile.integrations.vllm.attention import Impl
+
+    with set_default_torch_dtype(torch.bfloat16):  # as while vLLM builds a model
+        slopes = Impl(1, 64, 0.125, 1, [0.5**0.5], None, "auto").alibi_slopes
+    assert slopes.item() == pytest.approx(0.5**0.5, rel=1e-7)
 
 
 def test_what_it_cannot_serve_is_refused_at_the_start(start, tmp_path):
@@ -106,6 +241,66 @@ def test_what_it_cannot_serve_is_refused_at_the_start(start, tmp_path):
     with pytest.raises((tt.Unsupported, ValueError), match="takes FP8 in blocks of 128"):
         start(checkpoint, quantization="truetile", hf_overrides=other)
     with pytest.raises(ValueError, match="TRUETILE_MLA serves"):
+        start(checkpoint, quantization="truetile")
+
+
+def compressed(format, group_size=16):
+    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": group_size}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        (NVFP4 | {"quant_algo": "MIXED_PRECISION"}, "ModelOpt's MIXED_PRECISION"),
+        (NVFP4 | {"group_size": 32}, "NVFP4 in blocks of 32"),
+        (NVFP4 | {"pre_quant_scale": True}, "a pre_quant_scale"),
+        (NVFP4 | {"weight_scale_encoding": "other"}, "a weight_scale_encoding"),
+        (compressed("pack-quantized"), "the format pack-quantized for Linear"),
+        (compressed("mxfp4-pack-quantized"), "mxfp4-pack-quantized in blocks of 16"),
+        (compressed("nvfp4-pack-quantized") | {"transform_config": {"a": 1}}, "a transform_config"),
+    ],
+)
+def test_other_quantization_is_refused_by_name(tmp_path, config, cause):
+    from vllm.engine.arg_utils import EngineArgs
+
+    checkpoints.tiny(tmp_path, "llama")
+    options = {"quantization": "truetile", "hf_overrides": {"quantization_config": config}}
+    with pytest.raises((tt.Unsupported, ValueError), match=f"the checkpoint has {cause};"):
+        EngineArgs(model=str(tmp_path), **options, **SMALL).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "config", "cause"),
+    [
+        ("llama", {}, NVFP4, "quantises lm_head"),
+        ("llama", {"intermediate_size": 48}, NVFP4, "down_proj has 48 inputs"),
+        ("gpt_oss", {}, NVFP4, "biases or gpt-oss's activation"),
+        (
+            "qwen3_moe",
+            {},
+            compressed("nvfp4-pack-quantized") | {"ignore": ["re:.*experts.*down_proj"]},
+            "several formats in model.layers.1.mlp.experts",
+        ),
+    ],
+)
+def test_layers_are_refused_by_name(start, tmp_path, architecture, sizes, config, cause):
+    checkpoint = checkpoints.tiny(tmp_path, architecture, **sizes)
+    with pytest.raises(tt.Unsupported, match=cause):
+        start(checkpoint, quantization="truetile", hf_overrides={"quantization_config": config})
+
+
+def test_a_missing_global_scale_is_refused(start, tmp_path):
+    checkpoint = checkpoints.tiny(tmp_path, "qwen3_moe", "modelopt-nvfp4")
+    tensors = load((file := tmp_path / "model.safetensors").read_bytes())
+    del tensors["model.layers.1.self_attn.k_proj.weight_scale_2"]
+    save_file(tensors, file)
+    with pytest.raises(tt.InvalidArgument, match="lacks a weight_scale_2"):
         start(checkpoint, quantization="truetile")
 
 

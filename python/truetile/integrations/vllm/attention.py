@@ -83,7 +83,9 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.reach = None if sliding_window is None else sliding_window - 1
         self.softcap, self.sinks = logits_soft_cap or None, sinks
-        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
+        self.alibi_slopes = None
+        if alibi_slopes is not None:  # vLLM has made the model's dtype the default
+            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         # Layers of one kind have the same kernels.
         self.kind = (num_heads, self.reach, self.softcap, sinks is None, alibi_slopes is None)
 
