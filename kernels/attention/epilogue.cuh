@@ -75,15 +75,16 @@ TT_DEVICE void store_residuals(Accumulator<kColumns>& rows, int row, u8* destina
 // Writes what is wanted of the finished rows before they are rounded. True if that is the output.
 template <Element kElement, int kColumns>
 TT_DEVICE bool store_unrounded(Accumulator<kColumns>& rows, const UnroundedRows& tensors,
-                               const Sequence& sequence, int head, int first_row) {
+                               const Sequence& sequence, int head, int first_row,
+                               int first_column = 0) {
   const u32 lane = ptx::fresh_lane();
   const auto for_each_row = [&](const auto& tensor, auto store) {
     if (tensor.data == nullptr) return false;
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       const int row = first_row + fragment_row(i, lane);
-      store(i, tensor.of(sequence.rows, row, head),
-            row < sequence.band.queries ? tensor.columns : 0);
+      store(i, tensor.of(sequence.rows, row, head) + first_column,
+            row < sequence.band.queries ? tensor.columns - first_column : 0);
     }
     __syncwarp();
     return true;

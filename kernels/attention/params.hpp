@@ -282,7 +282,8 @@ struct SinkGradientParams {
 namespace truetile::kernels::sm80 {
 
 // A warp keeps `strips` times 16 rows, and blocks of columns go past them. With two strips, each
-// fragment that it reads from shared memory serves twice as many MMAs.
+// fragment that it reads from shared memory serves twice as many MMAs. Where a result is too wide
+// for its registers, `parts` warps have the same rows and scores, and some of its columns each.
 struct Shape {
   int head_dim = 0;
   int value_dim = 0;
@@ -290,12 +291,15 @@ struct Shape {
   int strips = 1;
   int block_columns = 0;
   int stages = 1;
+  int parts = 1;
 
   constexpr bool operator==(const Shape&) const = default;
 
   constexpr int threads() const { return warps * kWarpThreads; }
   constexpr int warp_rows() const { return strips * kWarpRows; }
-  constexpr int rows() const { return warps * warp_rows(); }
+  constexpr int rows() const { return warps / parts * warp_rows(); }
+  constexpr int first_row(int warp) const { return warp / parts * warp_rows(); }
+  constexpr int first_column(int warp, int dim) const { return warp % parts * (dim / parts); }
 
   // With `resident_columns` for each row, and a KiB for the rest.
   constexpr int shared_bytes(Element element, int resident_columns) const {
@@ -394,6 +398,13 @@ struct BiasGradientParams {
 
 namespace truetile::kernels::sm90 {
 
+// Of a head, in each of the `dim_parts` CTAs of a cluster: see sm90_dim_parts.cuh.
+inline constexpr int kPartColumns = 256;
+
+constexpr int partial_score_bytes(int dim_parts, int columns) {
+  return (dim_parts - 1) * 2 * kWarpgroupRows * columns * static_cast<int>(sizeof(float));
+}
+
 // The bias from which a kernel's scores start.
 struct BiasSource {
   TensorMap map;   // of a dense one
@@ -416,12 +427,16 @@ struct ForwardConfig {
   bool dropout = false;
   bool masked = false;  // `alibi` then stands for softcap too
   BiasForm bias = BiasForm::none;
+  int dim_parts = 1;  // the dims above are those of one
 
   constexpr bool operator==(const ForwardConfig&) const = default;
 
   constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
   constexpr int cta_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int cluster_queries() const { return cluster_size * cta_queries(); }
+  constexpr int held_columns() const {
+    return !q_in_registers ? 0 : dim_parts == 1 ? head_dim : 80;
+  }  // of Q
   constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
 
   constexpr int shared_bytes() const {
@@ -429,7 +444,8 @@ struct ForwardConfig {
         cta_queries() * (stored_columns(head_dim) + staging_columns) +
         stages * block_keys * (stored_columns(head_dim) + stored_columns(value_dim));
     const int biases = stages * bias_bytes(bias, cta_queries(), block_keys);
-    return bytes_of(element, elements) + round_up(biases, 1024) + kControlBytes;
+    return bytes_of(element, elements) + round_up(biases, 1024) +
+           partial_score_bytes(dim_parts, block_keys) + kControlBytes;
   }
 };
 
@@ -476,6 +492,7 @@ struct BackwardConfig {
   bool dropout = false;
   bool masked = false;
   BiasForm bias = BiasForm::none;
+  int dim_parts = 1;  // the dims above are those of one
 
   constexpr bool operator==(const BackwardConfig&) const = default;
 
@@ -491,6 +508,8 @@ struct BackwardConfig {
   // Up to dim 128, an H100 recomputes dS as fast as it reads it. Dropout leaves no registers.
   constexpr bool can_store_ds() const { return pass == Pass::dkdv_by_role && !dropout; }
 
+  constexpr int score_parts() const { return pass == Pass::dq_from_ds ? 1 : dim_parts; }
+
   constexpr int resident_rows() const {
     return streams_residents() || pass == Pass::dq_from_ds ? 0 : cta_rows();
   }
@@ -503,7 +522,7 @@ struct BackwardConfig {
 
   // Softcap, ALiBi and dropout leave no registers for it.
   constexpr bool can_make_statistics() const {
-    return pass == Pass::dq && !modifies_scores && !dropout;
+    return pass == Pass::dq && !modifies_scores && !dropout && dim_parts == 1;
   }
 
   // Whether the tensor cores add the streamed statistics: see sm90_column_terms.cuh.
@@ -525,7 +544,8 @@ struct BackwardConfig {
         (adds_statistics() ? 16 : 4) * block_columns * (head_stages + value_stages);
     const int biases = head_stages * bias_bytes(bias, cta_rows(), block_columns);
     return bytes_of(element, elements) + exchange_bytes() + round_up(statistics, 1024) +
-           round_up(biases, 1024) + (masked ? 2 : 1) * kControlBytes;
+           round_up(biases, 1024) + partial_score_bytes(score_parts(), block_columns) +
+           (masked ? 2 : 1) * kControlBytes;
   }
 };
 

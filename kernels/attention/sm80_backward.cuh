@@ -58,6 +58,8 @@ class AttentionBackward {
   static constexpr int kStrips = kShape.strips;
   static constexpr int kColumns = kShape.block_columns;
   static constexpr int kStages = kShape.stages;
+  static constexpr int kOwnHeadDim = kShape.head_dim / kShape.parts;
+  static constexpr int kOwnValueDim = kShape.value_dim / kShape.parts;
   using Copy = TileCopy<kShape.threads()>;
   using Block = Accumulator<kColumns>[kStrips];
   static_assert(kStages <= 2);
@@ -93,8 +95,8 @@ class AttentionBackward {
 
   // Two walks use the first in turn.
   struct Carries {
-    Carry<kShape.head_dim / 2> head[kStrips];
-    Carry<kRowsAreKeys && !kConfig.in_two_walks ? kShape.value_dim / 2 : 4> value[kStrips];
+    Carry<kOwnHeadDim / 2> head[kStrips];
+    Carry<kRowsAreKeys && !kConfig.in_two_walks ? kOwnValueDim / 2 : 4> value[kStrips];
 
     TT_DEVICE auto& of_value(int strip) {
       if constexpr (kConfig.in_two_walks)
@@ -143,8 +145,9 @@ class AttentionBackward {
     TT_DEVICE OfWarp& own() const { return shared_.of_warp[warp_]; }
     TT_DEVICE const Band& band() const { return tile_.sequence.band; }
     TT_DEVICE int row_of(int strip) const {
-      return tile_.row + warp_ * kShape.warp_rows() + strip * kWarpRows;
+      return tile_.row + kShape.first_row(warp_) + strip * kWarpRows;
     }
+    TT_DEVICE int first_column() const { return kShape.first_column(warp_, kShape.head_dim); }
     TT_DEVICE Range rows() const { return {row_of(0), row_of(kStrips)}; }
 
     TT_DEVICE int boost() const { return kElement == Element::float16 ? own().boost : 0; }
@@ -276,7 +279,7 @@ class AttentionBackward {
 
     TT_DEVICE void absorb(MaskBlock block, int stage) {
       const int column = block.column;
-      const int first_row = warp_ * kShape.warp_rows();
+      const int first_row = kShape.first_row(warp_);
       const bool at_edge = own().visible_blocks.at_edge(column, kColumns) || block.partial();
       Visible<kColumns> visible[kStrips];  // worked out first, while there are registers for it
       if (at_edge) [[unlikely]] {
@@ -325,11 +328,11 @@ class AttentionBackward {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) gradients[strip].multiply_by(probs[strip]);
         if constexpr (kFused) share(gradients);
-        multiply(head_gradient_, rounded<kElement>(gradients), shared_.head[stage]);
+        multiply(head_gradient_, rounded<kElement>(gradients), shared_.head[stage], first_column());
       }
       kept.keep(probs[0]);
       if constexpr (kGivesValue)
-        multiply(value_gradient_, rounded<kElement>(probs), shared_.value[stage]);
+        multiply(value_gradient_, rounded<kElement>(probs), shared_.value[stage], first_column());
     }
 
     TT_DEVICE void share(const Block& ds) const {
@@ -357,9 +360,9 @@ class AttentionBackward {
       constexpr int kWidth = kWarpSlices / kOwnStrips * 16;
       constexpr u32 kRowWarps = kShape.head_dim / kWidth;
       const u32 first_query = warp_ / kRowWarps * kOwnStrips * kWarpRows;
-      const u32 first_column = warp_ % kRowWarps * kWidth;
+      const u32 own_column = warp_ % kRowWarps * kWidth;
       Accumulator<kWidth> dq[kOwnStrips] = {};
-      multiply(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head, first_column);
+      multiply(dq, columns_of_tile(shared_.ds, first_query), shared_.resident_head, own_column);
       if (boost() != 0) [[unlikely]] {
         for (auto& rows : dq)
           rows.scale_rows({ptx::power_of_two(-boost()), ptx::power_of_two(-boost())});
@@ -368,7 +371,7 @@ class AttentionBackward {
       const u32 lane = ptx::fresh_lane();
       const int query = column + first_query + fragment_row(0, lane);
       float* row = params_.query_sums.of(tile_.sequence.columns, query, own().query_head) +
-                   first_column + lane % 4 * 4;
+                   own_column + lane % 4 * 4;
 #pragma unroll
       for (int i = 0; i < kOwnStrips * kThreadRows; ++i, row += 8 * kShape.head_dim) {
         if (query + 8 * i >= columns_.end) continue;
@@ -394,7 +397,8 @@ class AttentionBackward {
       const auto store = [&](int head) {
         Operand<kDim> result;
         gradient.template round_into<kElement>(result);
-        store_rows(result, tensor.of(tile_.sequence.rows, row, head), tensor, band().queries - row);
+        store_rows(result, tensor.of(tile_.sequence.rows, row, head), tensor, band().queries - row,
+                   first_column());
       };
       int terms = kRowsAreKeys ? params_.heads.terms() : 1;
       if constexpr (kConfig.in_two_walks) ptx::pin(terms);  // or it is kept through the second
@@ -413,8 +417,8 @@ class AttentionBackward {
     const DenseTile& tile_;
     u32 warp_;
     const Range& columns_;
-    Accumulator<kShape.head_dim> head_gradient_[kStrips] = {};
-    Accumulator<kShape.value_dim> value_gradient_[kStrips] = {};
+    Accumulator<kOwnHeadDim> head_gradient_[kStrips] = {};
+    Accumulator<kOwnValueDim> value_gradient_[kStrips] = {};
   };
 };
 

@@ -91,7 +91,7 @@ class AttentionForward {
   }
 
   static TT_DEVICE void write(const ForwardParams& params, const DenseTile& tile, int row,
-                              RowTotals totals, Accumulator<kShape.value_dim>& output) {
+                              RowTotals totals, Accumulator<Mainloop::kOwnColumns>& output) {
     const Sequence& sequence = tile.sequence;
     const int valid_rows = sequence.band.queries - row;
     if (row < 0 || valid_rows <= 0) return;
@@ -99,12 +99,15 @@ class AttentionForward {
       restore_levels(totals, params.masking, sequence.index, tile.head, row);
     finish_sequence_rows(totals, sequence, tile.head, row, params.sinks, params.lse);
     if constexpr (kConfig.dropout) totals.amplify(params.dropout.gain);
-    Operand<kShape.value_dim> rounded;
+    const int column = Mainloop::first_column_of_warp();
+    Operand<Mainloop::kOwnColumns> rounded;
     output.scale_rows(totals.normalizer);
-    if (store_unrounded<kConfig.element>(output, params.unrounded, sequence, tile.head, row))
+    if (store_unrounded<kConfig.element>(output, params.unrounded, sequence, tile.head, row,
+                                         column))
       return;
     output.template round_into<kConfig.element>(rounded);
-    store_rows(rounded, params.out.of(sequence.rows, row, tile.head), params.out, valid_rows);
+    store_rows(rounded, params.out.of(sequence.rows, row, tile.head), params.out, valid_rows,
+               column);
   }
 };
 

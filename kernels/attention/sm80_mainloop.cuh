@@ -61,6 +61,7 @@ class ForwardMainloop {
   static constexpr Shape kShape = kConfig.shape;
   static constexpr int kStrips = kShape.strips;
   static constexpr int kKeys = kShape.block_columns;
+  static constexpr int kOwnColumns = kShape.value_dim / kShape.parts;
   using Copy = TileCopy<kShape.threads(), kFp8>;
 
   template <class Description>
@@ -74,7 +75,7 @@ class ForwardMainloop {
 
   struct Sums {
     OnlineSoftmax<kConfig.element> softmax[2];
-    Accumulator<kShape.value_dim> output[kStrips] = {};
+    Accumulator<kOwnColumns> output[kStrips] = {};
 
     explicit TT_DEVICE Sums(float to_log2)
         : softmax{OnlineSoftmax<kConfig.element>(to_log2),
@@ -92,7 +93,7 @@ class ForwardMainloop {
     const auto tokens = [&] {
       return tokens_of(tile.group, tile.row + first_row_of_warp(), kShape.warp_rows());
     };
-    VisibleBlocks& visible_blocks = tiles.visible[first_row_of_warp() / kShape.warp_rows()];
+    VisibleBlocks& visible_blocks = tiles.visible[warp()];
     visible_blocks.look(tile.band, tokens(), modifies_scores);
     if constexpr (kConfig.masked) visible_blocks.see_all();
     const auto start_copies = [&](auto& buffers, auto copy, int step, bool ahead = false) {
@@ -106,7 +107,7 @@ class ForwardMainloop {
     };
 
     SoftmaxCarry<kConfig.element> carries[kStrips];
-    Carry<kShape.value_dim / 2> output_carries[kStrips];
+    Carry<kOwnColumns / 2> output_carries[kStrips];
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) {
       start_copies(tiles.k, copy_keys, step);
@@ -142,7 +143,8 @@ class ForwardMainloop {
               .template draw<kKeys>(key)
               .keep(scores[strip]);
       }
-      multiply(sums.output, rounded<kConfig.element>(scores), tiles.v[step % kStages]);
+      multiply(sums.output, rounded<kConfig.element>(scores), tiles.v[step % kStages],
+               first_column_of_warp());
 
       // The warp may have let the tile's first blocks go by, and may not see its last.
       const u32 done = 1 + ::min(step, static_cast<u32>(visible_blocks.seen.end - 1 - key) / kKeys);
@@ -160,8 +162,10 @@ class ForwardMainloop {
     }
   }
 
-  static TT_DEVICE int first_row_of_warp() {
-    return ptx::uniform(threadIdx.x / kWarpThreads) * kShape.warp_rows();
+  static TT_DEVICE int warp() { return ptx::uniform(threadIdx.x / kWarpThreads); }
+  static TT_DEVICE int first_row_of_warp() { return kShape.first_row(warp()); }
+  static TT_DEVICE int first_column_of_warp() {
+    return kShape.first_column(warp(), kShape.value_dim);
   }
 };
 

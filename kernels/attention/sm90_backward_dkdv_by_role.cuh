@@ -94,6 +94,7 @@ struct BackwardDkdvByRole {
     TT_DEVICE void convert(Block& scores, Step step, const auto& kept) {
       const ScoreParams& params = consumer.params.scores;
       consumer.release_residents_after(step, kConfig.held_head_dim == kConfig.head_dim);
+      consumer.complete(scores);
       Block chain;
       if constexpr (kConfig.modifies_scores) {
         chain.for_each([](float& value, int, int) { value = 1; });
@@ -145,6 +146,7 @@ struct BackwardDkdvByRole {
       }
       consumer.values.release_and_advance();
       consumer.release_residents_after(step, kConfig.held_value_dim == kConfig.value_dim);
+      consumer.complete(dp);
       consumer.shared.exchange.multiply(dp);
     }
 

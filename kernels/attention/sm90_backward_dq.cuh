@@ -116,6 +116,7 @@ struct BackwardDq {
         wait_mma<0>(gradients);
         consumer.values.release_and_advance();
         consumer.release_residents_after(step);
+        consumer.complete(gradients);
         kept.pass_back(gradients, consumer.gain(),
                        [&](int row, int) { return statistics[row].shift; });
       });

@@ -48,6 +48,7 @@
 #include "attention/scores.cuh"
 #include "attention/sm90_bias.cuh"
 #include "attention/sm90_column_terms.cuh"
+#include "attention/sm90_dim_parts.cuh"
 #include "attention/sm90_stored_ds.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
@@ -181,7 +182,8 @@ struct BackwardMainloop {
     ToldStep first_step;
   };
 
-  using BackwardWorkTile = conditional_t<kMasked, MaskedTile, BandTile>;
+  using BackwardWorkTile =
+      InOwnColumns<conditional_t<kMasked, MaskedTile, BandTile>, kConfig.dim_parts>;
 
   // The producer's state, for which it has no registers, and what it has told.
   struct MaskedWalk {
@@ -215,8 +217,9 @@ struct BackwardMainloop {
                   kRowsAreKeys ? Anchor::first_row
                   : kMasked    ? Anchor::last_tile
                                : Anchor::last_row,
-                  kReadsDs ? kColumns : 1>
+                  kReadsDs ? kColumns : 1, kConfig.dim_parts>
         scheduler;
+    PartialScores<kConfig.score_parts(), kColumns> partial_scores;
     conditional_t<kMasked, MaskedWalk, u8> masked;
   };
   static_assert(sizeof(Shared) + 4 * kConfig.warpgroups * Staging::kBytes <=
@@ -491,6 +494,7 @@ struct BackwardMainloop {
     Range rows;  // the warpgroup's
     Parts<kColumns / kMmaDepth> parts;
     bool boosted;
+    u32 swaps = 0;
     u32 told = 0;
     ToldStep heard;  // of the next step. It is read long before its use
     Step next;
@@ -535,7 +539,8 @@ struct BackwardMainloop {
     TT_DEVICE const auto& shifts() const { return shared.shifts[values.stage()]; }
 
     TT_DEVICE DsWriter<kConfig.can_store_ds()> ds_writer() const {
-      return {params.stored_ds, *work, work->walk.uniform().heads, rows};
+      return {params.stored_ds, *work, work->walk.uniform().heads,
+              first_own_column<kConfig.dim_parts>() == 0 ? rows : Range{}};
     }
 
     TT_DEVICE bool residents_are_in_stages() const {
@@ -668,12 +673,18 @@ struct BackwardMainloop {
       }
     }
 
+    // Of S or dP, once its MMA has finished.
+    TT_DEVICE void complete(Accumulator<kColumns>& sums) {
+      shared.partial_scores.complete(sums, warp, swaps);
+    }
+
     TT_DEVICE float gain() const { return kConfig.dropout ? params.dropout.gain : 1; }
 
     // These two leave dP + shift where the columns are queries. Unless dropout comes between them,
     // the MMA starts from the shifts, which saves adding them.
     TT_DEVICE void before_dp(Accumulator<kColumns>& dp) const {
       if constexpr (!kConfig.dropout) shifts().fill(dp);
+      if constexpr (kConfig.dim_parts > 1) dp.scale_rows({0.5F, 0.5F});  // both CTAs add them
     }
 
     TT_DEVICE void after_dp(Accumulator<kColumns>& dp, const auto& kept) const {
@@ -693,6 +704,7 @@ struct BackwardMainloop {
                                  const auto& mask, auto finish_gradients) {
       const ScoreModifier score_modifier = modifier(step);
       wait_mma<1>(probs);
+      complete(probs);
       // Softcap's derivative goes straight into dP, since no registers are left to keep it in.
       if constexpr (kConfig.modifies_scores) {
         finish_gradients();
@@ -759,6 +771,7 @@ struct BackwardMainloop {
           shared.statistics_pipeline.init(2);
           shared.signals.init();
           shared.scheduler.init();
+          shared.partial_scores.init();
           if constexpr (kMasked) shared.masked.told = 0;
           if constexpr (kHasScout) shared.masked.scout.init();
         },

@@ -39,6 +39,7 @@
 #include "attention/general_mask.cuh"
 #include "attention/scores.cuh"
 #include "attention/sm90_bias.cuh"
+#include "attention/sm90_dim_parts.cuh"
 #include "attention/sm90_mainloop.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
@@ -53,6 +54,7 @@ struct AttentionForward {
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kStages = kConfig.stages;
   static constexpr int kClusterSize = kConfig.cluster_size;
+  static constexpr int kParts = kConfig.dim_parts;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
 
@@ -69,7 +71,7 @@ struct AttentionForward {
   struct MaskedTile : WorkTile {
     MaskBlocks<kMasked ? kKeys : kMaskSide> blocks;
   };
-  using Tile = conditional_t<kMasked, MaskedTile, WorkTile>;
+  using Tile = InOwnColumns<conditional_t<kMasked, MaskedTile, WorkTile>, kParts>;
 
   struct Shared : BiasStages<kConfig.bias, kMaskSide, kKeys, kStages> {
     SmemTile<kElement, kWarpgroupRows, kHeadDim> q[kWarpgroups];
@@ -79,8 +81,9 @@ struct AttentionForward {
     Pipeline<kStages, kClusterSize> k_pipeline;
     Pipeline<kStages, kClusterSize> v_pipeline;
     TileScheduler<Tile, kClusterSize, kConfig.cta_queries(), kKeys,
-                  kMasked ? Anchor::last_tile : Anchor::last_row>
+                  kMasked ? Anchor::last_tile : Anchor::last_row, 1, kParts>
         scheduler;
+    PartialScores<kParts, kKeys> partial_scores;
     MaskBlock next_blocks[kToldBlocks];
     TileScout scout;
   };
@@ -263,6 +266,7 @@ struct AttentionForward {
       ScoreModifier modifier(params_.scores, band.position(warp_row));
       if constexpr (kConfig.alibi) modifier.read_slope(work.sequence.index, work.head);
       const auto modify = [&](Accumulator<kKeys>& scores, int key) {
+        shared_.partial_scores.complete(scores, warp_, swaps_);
         if constexpr (kConfig.softcap) modifier.cap(scores);
         if constexpr (kConfig.alibi) modifier.bias(scores, key);
         mask.apply(scores, key, -ptx::infinity());
@@ -342,7 +346,7 @@ struct AttentionForward {
       }
     }
 
-    TT_DEVICE void write(const WorkTile& work, RowTotals totals, Accumulator<kValueDim>& output) {
+    TT_DEVICE void write(const Tile& work, RowTotals totals, Accumulator<kValueDim>& output) {
       const Sequence& sequence = work.sequence;
       const int row = rows_of(work).begin + first_row_of_warp();
       const int valid_rows = ptx::uniform(sequence.band.queries) - row;
@@ -353,7 +357,9 @@ struct AttentionForward {
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
       output.scale_rows(totals.normalizer);
-      if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row)) return;
+      if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row,
+                                    first_own_column<kParts>()))
+        return;
       Staging(shared_, warp_)
           .store(output, params_.out, work.row_corner(row, work.head), valid_rows);
     }
@@ -363,6 +369,7 @@ struct AttentionForward {
     int warp_;  // counted from the first consumer
     ForwardMainloop<kConfig, Shared, true> mainloop_;
     PipelineState<1> queries_;
+    u32 swaps_ = 0;
     u32 told_ = 0;
   };
 
@@ -377,6 +384,7 @@ struct AttentionForward {
           shared.k_pipeline.init(kWarpgroups, 1 + kBiased);
           shared.v_pipeline.init(kWarpgroups);
           shared.scheduler.init();
+          shared.partial_scores.init();
           if constexpr (kMasked) shared.scout.init();
         },
         [&](int warp) {

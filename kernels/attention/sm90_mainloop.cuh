@@ -56,8 +56,7 @@ class ForwardMainloop {
                         Accumulator<kConfig.value_dim>& output, auto modify, const auto& dropout,
                         auto release_q, auto wind_up, auto... fill) {
     const int last_key = key - (blocks - 1) * kKeys;
-    const Resident<kElement, kHeadDim, kConfig.q_in_registers ? kHeadDim : 0> q(
-        q_tile, warp_ % 4 * kWarpRows);
+    const Resident<kElement, kHeadDim, kConfig.held_columns()> q(q_tile, warp_ % 4 * kWarpRows);
     Accumulator<kKeys> scores;
     Operand<kKeys> probs;
     SoftmaxCarry<kElement> carry;
@@ -73,7 +72,7 @@ class ForwardMainloop {
       const auto kept = dropout.template draw<kKeys>(key);
       wait_mma<kFirstBlock ? 0 : 1>(scores);
       keys_.release_and_advance();
-      if (kConfig.q_in_registers ? kFirstBlock : key == last_key) release_q();
+      if (kConfig.held_columns() == kHeadDim ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
       modify(scores, key);
       softmax.template absorb<kFirstBlock, true>(scores, carry);

@@ -17,7 +17,7 @@ class DsWriter {
       : stored_(stored) {
     if (!kEnabled || stored.data == nullptr) return;
     const Range seen = work.sequence.band.keys_seen_by_any(keys);
-    if (ptx::any_lane(seen.empty())) return;
+    if (ptx::any_lane(seen.empty() || keys.empty())) return;
     queries_ = {ptx::uniform(seen.begin & -kCore), ptx::uniform(round_up(seen.end, kCore))};
     strip_ = ptx::uniform(stored.strip(work.sequence.index, 0, keys.begin));
 #pragma unroll 1

@@ -106,14 +106,14 @@ TT_DEVICE void store_row(const Operand<kColumns>& rows, int row, u16* destinatio
   }
 }
 
-// The warp's rows, of which the first `valid_rows` exist.
+// The warp's rows, from `first_column` on. The first `valid_rows` exist.
 template <int kColumns>
 TT_DEVICE void store_rows(const Operand<kColumns>& rows, u16* first_row, const StridedRows& tensor,
-                          int valid_rows) {
+                          int valid_rows, int first_column = 0) {
 #pragma unroll
   for (int row = 0; row < kThreadRows; ++row) {
-    store_row(rows, row, first_row + fragment_row(row) * tensor.row_stride,
-              fragment_row(row) < valid_rows ? tensor.columns : 0);
+    store_row(rows, row, first_row + fragment_row(row) * tensor.row_stride + first_column,
+              fragment_row(row) < valid_rows ? tensor.columns - first_column : 0);
   }
 }
 

@@ -45,6 +45,18 @@ constexpr int consumer_registers(int consumers, int producer_registers, int prod
   return (at_launch * (producers + consumers) - producers * producer_registers) / consumers / 8 * 8;
 }
 
+// The CTAs of a cluster share either their loads, or their rows: see attention/sm90_dim_parts.cuh.
+template <class Config>
+constexpr int cluster_ctas(const Config& config) {
+  if constexpr (requires { config.forward; }) {
+    return cluster_ctas(config.forward);
+  } else if constexpr (requires { config.dim_parts; }) {
+    return config.cluster_size * config.dim_parts;
+  } else {
+    return config.cluster_size;
+  }
+}
+
 // The width of a TMA store, for rows that pass through `staging_columns` of shared memory.
 constexpr int store_columns(int columns, int staging_columns) {
   return min(panel_columns(columns), panel_columns(staging_columns));

@@ -153,7 +153,7 @@ class PingPongBarrier {
 // last consumer but one.
 template <auto kConfig, bool kWaitsFirst = true>
 TT_DEVICE void run_roles(auto set_up, auto produce, auto consume, auto... while_waiting) {
-  constexpr int kClusterSize = kConfig.cluster_size;
+  constexpr int kClusterSize = cluster_ctas(kConfig);
   constexpr int kProducers = kConfig.threads() / kWarpgroupThreads - kConfig.warpgroups;
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp == 0 && ptx::elect_one()) {

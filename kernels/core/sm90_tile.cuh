@@ -171,10 +171,11 @@ class WarpStaging {
     Operand<kColumns> result;
     rows.template round_into<kElement>(result);
     if constexpr (kStagingColumns > 0) {
-      store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner);
+      store_staged(result, panels<store_columns(kColumns, kStagingColumns)>(), output.map, corner,
+                   corner.column);
     } else {
       store_rows(result, output.rows.at(corner.batch, corner.row, corner.head), output.rows,
-                 valid_rows);
+                 valid_rows, corner.column);
     }
   }
 

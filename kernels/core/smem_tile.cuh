@@ -97,8 +97,9 @@ struct alignas(1024) SmemTile {
     const int first_row = kClusterSize == 1 ? 0 : ptx::cluster_rank() * (kRows / kClusterSize);
     corner.row += first_row;
 #pragma unroll
-    for (corner.column = 0; corner.column < kColumns; corner.column += kPanelColumns) {
-      const u32 destination = address() + offset(first_row, corner.column);
+    for (int column = 0; column < kColumns;
+         column += kPanelColumns, corner.column += kPanelColumns) {
+      const u32 destination = address() + offset(first_row, column);
       if constexpr (kClusterSize == 1) {
         ptx::tma_load(destination, map, corner, loaded);
       } else {

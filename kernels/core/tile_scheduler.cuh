@@ -141,7 +141,7 @@ struct WorkTile {
 // for as long as they work on the tile. The producer cannot hand out a tile until all have started
 // on the one before, so it never comes round to a slot in use.
 template <class Slot, int kClusterSize, int kCtaRows, int kColumns, Anchor kAnchor,
-          int kAlignment = 1>
+          int kAlignment = 1, int kDimParts = 1>
 class TileScheduler {
  public:
   static constexpr u32 kSlots = 4;
@@ -182,7 +182,7 @@ class TileScheduler {
   }
 
   Slot slots_[kSlots];
-  DynamicScheduler<kClusterSize> dynamic_;
+  DynamicScheduler<kClusterSize * kDimParts> dynamic_;
   TileFinder finder_;
 };
 

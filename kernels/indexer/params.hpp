@@ -120,6 +120,7 @@ struct TopKParams {
   int* out;        // (all_queries, top_k)
   i64 out_stride;
   int* counts;  // null if not wanted
+  u32 wave;     // the CTAs that run at once
 };
 
 }  // namespace truetile::kernels

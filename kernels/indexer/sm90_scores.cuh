@@ -127,6 +127,8 @@ class KeyScores {
  private:
   static constexpr int kQueries = kConfig.queries;
   static constexpr int kColumns = kQueries * kConfig.heads;
+  static constexpr int kMmaColumns = 128;
+  static constexpr int kMmas = kColumns / kMmaColumns;
   static constexpr int kOwnHeads = kConfig.heads / 4;
   static constexpr int kProducers = 4;
   static constexpr int kStages = 2 * kProducers;
@@ -210,33 +212,49 @@ class KeyScores {
       float weights[kQueries][kOwnHeads];
       read_weights(params, tile, weights);
       queries.wait_until_full();
+      keys.wait_until_full();
+      float sums[kQueries][kThreadRows] = {};
+      float scale = 0;
 #pragma unroll 1
       for (int block = tile.blocks.begin; block < tile.blocks.end; ++block) {
-        Accumulator<kColumns> products;
-        keys.wait_until_full();
-        float scale = shared.scales[keys.stage()][row];
-        ptx::pin(scale);
+        Accumulator<kMmaColumns> products[kMmas];
         const ptx::Descriptor k =
             descriptor_of(shared.k[keys.stage()]) + Keys::row_offset(warp / 4 * kWarpgroupRows);
         const ptx::Descriptor q = descriptor_of(shared.q[queries.stage()]);
+        const float next_scale = shared.scales[keys.stage()][row];
         ping_pong.wait();
         ptx::wgmma_fence();
 #pragma unroll
-        for (int column = 0; column < kIndexerDim; column += 2 * kMmaDepth) {
-          ptx::Wgmma<kColumns, Element::float8_e4m3>::template run<ptx::Major::k>(
-              products.values, k + column, q + column, column > 0);
+        for (int mma = 0; mma < kMmas; ++mma) {
+#pragma unroll
+          for (int column = 0; column < kIndexerDim; column += 2 * kMmaDepth) {
+            ptx::Wgmma<kMmaColumns, Element::float8_e4m3>::template run<ptx::Major::k>(
+                products[mma].values, k + column, q + Keys::offset(mma * kMmaColumns, column),
+                column > 0);
+          }
+          ptx::wgmma_commit();
         }
-        ptx::wgmma_commit();
         ping_pong.signal();
-        wait_mma<0>(products);
-        keys.release_and_advance();
-        float sums[kQueries][kThreadRows] = {};
-        products.for_each([&](float product, int own_row, int index) {
-          float& sum = sums[index / kOwnHeads][own_row];
-          sum = fmaf(ptx::relu(product), weights[index / kOwnHeads][index % kOwnHeads], sum);
-        });
-        write(params, shared, tile, block * kIndexerKeys + row, sums, scale);
+        ptx::Mbarrier& used = keys.empty();
+        keys.advance();
+        write(params, shared, tile,
+              block > tile.blocks.begin ? (block - 1) * kIndexerKeys + row : -1, sums, scale);
+        if (block + 1 < tile.blocks.end) keys.wait_until_full();
+        scale = next_scale;
+#pragma unroll
+        for (int mma = 0; mma < kMmas; ++mma) {
+          mma + 1 < kMmas ? wait_mma<1>(products[mma]) : wait_mma<0>(products[mma]);
+          keys.release(used, mma + 1 == kMmas);
+          products[mma].for_each([&](float product, int own_row, int index) {
+            const int query = mma * kQueries / kMmas + index / kOwnHeads;
+            float& sum = sums[query][own_row];
+            sum = fmaf(ptx::relu(product), weights[query][index % kOwnHeads],
+                       index % kOwnHeads > 0 ? sum : 0);
+          });
+          ptx::pin(sums);
+        }
       }
+      write(params, shared, tile, (tile.blocks.end - 1) * kIndexerKeys + row, sums, scale);
       queries.release_and_advance();
     });
   }

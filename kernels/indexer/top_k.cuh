@@ -1,12 +1,13 @@
-// The exact top k of each query's scores, by radix select. A CTA takes a query, and has an SM to
-// itself, so that a row of up to 200 KiB is read from L1 after the first pass.
+// The exact top k of each query's scores, by radix select. A CTA takes a query, and its registers
+// hold a stretch of 32,768 scores. Longer rows are read again in each pass. Memory bounds it, so a
+// CTA also fetches the row of the next wave into L2.
 //
 // Up to three passes count the scores by 11 more of their bits, which finds the lowest one to keep.
-// A warp has one stretch of the row, and two more passes count and write the keys that it keeps. So
-// they come out in their own order, and of equal scores the first keys stay.
+// The last pass writes the keys in their own order, so of equal scores the first keys stay.
 #pragma once
 
 #include "indexer/params.hpp"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 
 namespace truetile::kernels {
@@ -25,9 +26,9 @@ class TopK {
     const int kept = broken ? params.top_k : min(seen.keys.size(), params.top_k);
     const bool selects = !broken && seen.keys.size() > params.top_k;
     if (selects) {
-      const Row row(params.scores.data + blockIdx.x * params.scores.stride, seen.keys);
+      Row row(params.scores.data + blockIdx.x * params.scores.stride, seen.keys);
+      if (blockIdx.x + params.wave < gridDim.x) row.prefetch(params.wave * params.scores.stride);
       write_keys(row, find_cut(row, params.top_k, shared), shared, out);
-      __syncthreads();
     }
     for (int i = threadIdx.x; i < params.top_k; i += kTopKThreads) {
       out[i] = broken     ? kBadSlot
@@ -57,43 +58,39 @@ class TopK {
     Cut cut;
   };
 
+  // A warp has 1024 adjacent keys of each stretch, and a lane every 32nd of those.
   class Row {
    public:
+    using Ranks = u32[kWarpThreads];
+
     TT_DEVICE Row(const float* scores, Range keys) : scores_(scores), keys_(keys) {
-      const int first = keys.begin & -kIndexerKeys;
-      const int stretch = round_up(ceil_div(keys.end - first, kWarps), kIndexerKeys);
-      first_ = first + threadIdx.x / kWarpThreads * stretch;
-      end_ = min(first_ + stretch, keys.end);
+      read(warp_key(first()));
     }
 
-    // Calls `visit(key, ranks)` for the lane's four of each block. Unseen keys have rank 0.
-    TT_DEVICE void for_each(auto visit) const {
+    TT_DEVICE void prefetch(i64 further) const {
+      if (const int key = first() + threadIdx.x * kWarpThreads; key < keys_.end)
+        ptx::prefetch_to_l2(scores_ + further + key, 1);
+    }
+
+    // Calls `visit(key, ranks)` with the warp's first key of each stretch. Unseen keys have rank 0.
+    TT_DEVICE void for_each(auto visit) {
 #pragma unroll 1
-      for (int first = first_; first < end_; first += kAtOnce * kIndexerKeys) {
-        float4 read[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          if (const int block = first + i * kIndexerKeys; block < end_)
-            read[i] = reinterpret_cast<const float4*>(scores_ + block)[ptx::lane()];
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const int block = first + i * kIndexerKeys;
-          if (block >= end_) break;
-          const int key = block + 4 * ptx::lane();
-          u32 ranks[] = {rank_of(read[i].x), rank_of(read[i].y), rank_of(read[i].z),
-                         rank_of(read[i].w)};
-          if (block < keys_.begin || block + kIndexerKeys > keys_.end) [[unlikely]] {
-            for (int j = 0; j < 4; ++j)
-              ranks[j] = key + j >= keys_.begin && key + j < keys_.end ? ranks[j] : 0;
-          }
-          visit(key, ranks);
-        }
+      for (int stretch = first(); stretch < keys_.end; stretch += kStretch) {
+        if (stretch != held_) read(warp_key(held_ = stretch));
+        visit(warp_key(stretch), ranks_);
       }
     }
 
+    TT_DEVICE bool has(int key) const { return key < keys_.end; }
+
    private:
-    static constexpr int kAtOnce = 4;
+    static constexpr int kWarpKeys = kWarpThreads * kWarpThreads;
+    static constexpr int kStretch = kWarps * kWarpKeys;
+
+    TT_DEVICE int first() const { return keys_.begin & -kWarpThreads; }
+    static TT_DEVICE int warp_key(int stretch) {
+      return stretch + ptx::uniform(threadIdx.x / kWarpThreads) * kWarpKeys;
+    }
 
     // Adding 0 makes the two zeros equal, and every NaN the highest.
     static TT_DEVICE u32 rank_of(float score) {
@@ -101,10 +98,23 @@ class TopK {
       return bits ^ (bits >> 31 | 0x80000000);
     }
 
+    TT_DEVICE void read(int key) {
+      const float* const own = scores_ + key + ptx::lane();
+      const int left = keys_.end - key - ptx::lane();
+      float scores[kWarpThreads];
+#pragma unroll
+      for (int i = 0; i < kWarpThreads; ++i)
+        scores[i] = i * kWarpThreads < left ? own[i * kWarpThreads] : 0;
+#pragma unroll
+      for (int i = 0; i < kWarpThreads; ++i)
+        ranks_[i] = i * kWarpThreads < left ? rank_of(scores[i]) : 0;
+      if (key + ptx::lane() < keys_.begin) ranks_[0] = 0;
+    }
+
     const float* scores_;
     Range keys_;
-    int first_;
-    int end_;
+    int held_ = first();
+    Ranks ranks_;
   };
 
   // By all threads. Of the counts of the warps before the caller's.
@@ -112,13 +122,15 @@ class TopK {
     return ptx::warp_sum(ptx::lane() < threadIdx.x / kWarpThreads ? of_warps[ptx::lane()] : 0);
   }
 
-  static TT_DEVICE Cut find_cut(const Row& row, u32 top_k, Shared& shared) {
+  static TT_DEVICE Cut find_cut(Row& row, u32 top_k, Shared& shared) {
     Cut cut = {0, ~0U, top_k, false};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses && !cut.keeps_all_ties; ++pass) {
       const int shift = max(32 - (pass + 1) * kDigitBits, 0);
       u32* const counts = &shared.counts[pass][0].x;
-      row.for_each([&](int, const u32(&ranks)[4]) {
+      row.for_each([&](int key, const Row::Ranks& ranks) {
+        if (!row.has(key)) return;
+#pragma unroll
         for (const u32 rank : ranks) {
           if (cut.highest - rank <= cut.highest - cut.lowest)
             atomicAdd(counts + ((cut.highest - rank) >> shift), 1);
@@ -142,38 +154,41 @@ class TopK {
     return cut;
   }
 
-  static TT_DEVICE void write_keys(const Row& row, const Cut& cut, Shared& shared, int* out) {
-    u32 above = 0;
-    u32 reached = 0;  // those above, and the ties
-    row.for_each([&](int, const u32(&ranks)[4]) {
-      for (const u32 rank : ranks) {
-        above += rank > cut.highest;
-        reached += rank >= cut.lowest;
-      }
-    });
-    shared.of_warps[0][threadIdx.x / kWarpThreads] = ptx::warp_sum(above);
-    shared.of_warps[1][threadIdx.x / kWarpThreads] = ptx::warp_sum(reached - above);
-    __syncthreads();
-    above = sum_before(shared.of_warps[0]);
-    u32 ties = sum_before(shared.of_warps[1]);
-    row.for_each([&](int key, const u32(&ranks)[4]) {
-      const auto count_of = [&](u32 rank) {
-        return rank > cut.highest ? 1 : rank >= cut.lowest ? 1 << 16 : 0;
-      };
-      const u32 own =
-          count_of(ranks[0]) + count_of(ranks[1]) + count_of(ranks[2]) + count_of(ranks[3]);
-      const u32 so_far = ptx::sum_so_far(own);
-      u32 tie = ties + ((so_far - own) >> 16);
-      u32 place = above + (so_far - own & 0xffff) + ::min(tie, cut.ties);
+  // Votes give each lane a bit for each of 32 adjacent keys.
+  static TT_DEVICE void write_keys(Row& row, const Cut& cut, Shared& shared, int* out) {
+    u32 kept_before = 0;  // these two are of the earlier stretches
+    u32 ties_before = 0;
+    row.for_each([&](int key, const Row::Ranks& ranks) {
+      const auto keys_from = [&](u32 lowest) {
+        u32 own = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const bool tied = ranks[i] >= cut.lowest && ranks[i] <= cut.highest;
-        if (ranks[i] > cut.highest || (tied && tie < cut.ties)) out[place++] = key + i;
-        tie += tied;
+        for (int i = 0; i < kWarpThreads; ++i) {
+          const u32 votes = ptx::lanes_where(ranks[i] >= lowest);
+          if (ptx::lane() == i) own = votes;
+        }
+        return own;
+      };
+      // By all threads. Of the keys before the lane's, which moves `before` past the stretch.
+      const auto count_before = [&](u32 bits, u32(&of_warps)[kWarps], u32& before) {
+        const u32 so_far = ptx::sum_so_far(__popc(bits));
+        if (ptx::lane() == kWarpThreads - 1) of_warps[threadIdx.x / kWarpThreads] = so_far;
+        __syncthreads();
+        const u32 count = before + sum_before(of_warps) + so_far - __popc(bits);
+        before += ptx::warp_sum(of_warps[ptx::lane()]);
+        return count;
+      };
+      u32 kept = row.has(key) ? keys_from(cut.lowest) : 0;
+      if (!cut.keeps_all_ties) {
+        u32 ties = kept & ~(cut.highest == ~0U ? 0 : keys_from(cut.highest + 1));
+        for (u32 tie = count_before(ties, shared.of_warps[0], ties_before);
+             ties != 0 && tie < cut.ties; ++tie)
+          ties &= ties - 1;
+        kept &= ~ties;
       }
-      const u32 all = ptx::from_lane(so_far, kWarpThreads - 1);
-      above += all & 0xffff;
-      ties += all >> 16;
+      for (u32 place = count_before(kept, shared.of_warps[1], kept_before); kept != 0;
+           kept &= kept - 1)
+        out[place++] = key + ptx::lane() * kWarpThreads + __ffs(kept) - 1;
+      __syncthreads();
     });
   }
 

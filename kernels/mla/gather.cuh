@@ -70,6 +70,9 @@ class KeyGather {
   TT_DEVICE KeyGather(const MlaParams& params, PagedWorkTile& work)
       : params_(params),
         work_(work),
+        entries_(params.entries + ptx::uniform(work.request.index) * params.entry_strides[0]),
+        keys_{ptx::uniform(work.top_key - (work.steps - 1) * kMlaKeys),
+              ptx::uniform(work.keys.end)},
         key_(work.top_key + ptx::fresh_thread() % (kGatherWarps * kWarpThreads) / 4) {}
 
   // Of a work tile that has keys.
@@ -147,8 +150,10 @@ class KeyGather {
 
  private:
   static constexpr u32 kNone = ~0U;
+  static constexpr u32 kMostRowLines = 7;
   static constexpr int kChunkCodes = 16;
-  static constexpr int kReadsAhead = 2;  // they queue behind those of the tensor cores
+  static constexpr int kReadsAhead =
+      kSparse ? 3 : 4;  // they queue behind those of the tensor cores
   static constexpr int kMostCodePanels = kLatentColumns / Tile::kPanelColumns;
   static constexpr int kFewestCodePanels = kMostCodePanels - 1;
 
@@ -161,17 +166,16 @@ class KeyGather {
   TT_DEVICE int key(int ahead) const { return key_ - ahead * kMlaKeys; }
 
   TT_DEVICE Entry look_up(int ahead) const {
-    const u32 nearest = clamp(key(ahead), 0, work_.keys.end - 1);
+    const u32 nearest = clamp(key(ahead), 0, keys_.end - 1);
     const auto* const entry = reinterpret_cast<const u32*>(
-        params_.entries + work_.request.index * params_.entry_strides[0] +
+        entries_ +
         (kSparse ? nearest : cache().page_size.divide(nearest)) * params_.entry_strides[1]);
     return {__ldg(entry), params_.wide_entries ? __ldg(entry + 1) : 0};
   }
 
   // A slot, or the id of a page. One outside the pool marks the work tile as broken.
   TT_DEVICE u32 checked(Entry entry, int ahead) const {
-    const bool exists =
-        key(ahead) < work_.keys.end && key(ahead) >= work_.top_key - (work_.steps - 1) * kMlaKeys;
+    const bool exists = key(ahead) >= keys_.begin && key(ahead) < keys_.end;
     const bool in_pool =
         entry.high == 0 && entry.low < (kSparse ? cache().pool_slots : params_.pages);
     const bool skipped =
@@ -196,9 +200,9 @@ class KeyGather {
     pending_ = look_up(kAhead + 1);
     if constexpr (kAhead > 0) {
       const auto [page, slot] = place_of(kAhead);
-      if (ids_[kAhead] != kNone && own % 4 == 0)
-        ptx::bulk_prefetch(cache().row(page, slot),
-                           cache().wide_offset + cache().wide_columns * sizeof(u16));
+      const u32 last = cache().wide_offset + cache().wide_columns * sizeof(u16) - 1;
+      for (u32 line = own % 4; line < kMostRowLines && ids_[kAhead] != kNone; line += 4)
+        ptx::prefetch_to_l2(cache().row(page, slot) + ::min(128 * line, last), 1);
     }
     __syncwarp();
   }
@@ -242,7 +246,9 @@ class KeyGather {
 
   const MlaParams& params_;
   PagedWorkTile& work_;
-  int key_;  // the thread's, in the next block
+  const u8* entries_;
+  Range keys_;  // of the split
+  int key_;     // the thread's, in the next block
   u32 ids_[kAhead + 1];
   Entry pending_;
 };

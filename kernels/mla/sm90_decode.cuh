@@ -154,7 +154,8 @@ class MlaScorer {
     MlaStage<kConfig>& tile = shared_.stages[warp_ < 2 ? stages[0] : stages[1]];
     const int row = warp_ % 2 * kWarpRows;
     float factor = 1;
-    if constexpr (kElement != kConfig.element) factor = bfloat16_to_float16(tile, row);
+    if constexpr (kElement != kConfig.element)
+      factor = bfloat16_to_float16(tile, row, [](float largest) { return largest; });
     const auto start = tile.place(row + lane % 16, lane / 16 * 8);
     Operand<kConfig.key_columns - kHeldQueryColumns> rest;
 #pragma unroll
@@ -189,7 +190,8 @@ class MlaScorer {
     int stage = -1;
     const auto wait_for_keys = [&] {
       stages_.wait_until_full();
-      if constexpr (kConfig.sparse && !kConfig.fp8) ptx::fence_async_proxy();
+      // On behalf of the gathering warps, where it would wait for all their copies.
+      if constexpr (kConfig.gathers()) ptx::fence_async_proxy();
     };
     if constexpr (kConfig.sparse) maxima().clear();
     wait_for_keys();
@@ -481,7 +483,7 @@ class MlaDecode {
     typename Shared::State copied(shared.pipeline);
     typename Shared::State widened(shared.pipeline);
     const auto announce = [&](auto& state, bool when_landed) {
-      when_landed ? state.full().expect_copies() : ptx::fence_async_proxy();
+      if (when_landed) state.full().expect_copies();
       __syncwarp();
       state.full().arrive(ptx::lane() == 0);
       state.advance();

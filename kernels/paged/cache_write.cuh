@@ -56,23 +56,26 @@ class AppendKv {
     with_access(side.format, [&](auto access) {
       for (u32 index = threadIdx.x % kSideThreads; index < token_chunks; index += kSideThreads) {
         const auto [head, column, source] = chunk_at(index);
-        const auto load = [&](int token) {
-          return access.load(source + min(token, tokens.size() - 1) * side.row_strides[0],
-                             side.row_strides[2], kChunkColumns);
-        };
-        Chunk next = load(0);
 #pragma unroll 1
-        for (int token = 0; token < tokens.size(); ++token) {
-          const Chunk chunk = next;
-          next = load(token + 1);
-          if (const auto [page, slot] = destinations[token]; page >= 0)
-            store_scaled(side, 0, page, slot, head, column, chunk);
+        for (int first = 0; first < tokens.size(); first += kAtOnce) {
+          Chunk chunks[kAtOnce];
+#pragma unroll
+          for (int i = 0; i < kAtOnce; ++i)
+            chunks[i] =
+                access.load(source + min(first + i, tokens.size() - 1) * side.row_strides[0],
+                            side.row_strides[2], kChunkColumns);
+#pragma unroll
+          for (int i = 0; i < kAtOnce && first + i < tokens.size(); ++i) {
+            if (const auto [page, slot] = destinations[first + i]; page >= 0)
+              store_scaled(side, 0, page, slot, head, column, chunks[i]);
+          }
         }
       }
     });
   }
 
  private:
+  static constexpr int kAtOnce = 4;
   static constexpr int kSideThreads = kAppendThreads / 2;
 
   struct Place {

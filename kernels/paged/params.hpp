@@ -188,6 +188,9 @@ struct PagedTile {
   int block_keys;
   int cluster_size = 1;
   bool may_be_static = false;  // see tile_scheduler.cuh
+  int dim_parts = 1;           // CTAs of a worker that have the same rows
+
+  constexpr int ctas() const { return cluster_size * dim_parts; }
 };
 
 // The keys or the values.
@@ -241,7 +244,8 @@ struct PagedParams : PagedBaseParams {
 };
 
 inline constexpr int kAppendThreads = 256;
-inline constexpr int kMostCtaTokens = 16;
+inline constexpr int kMostCtaTokens = 32;
+inline constexpr int kAppendCtasPerSm = 4;
 
 // A token looks for a later one with its slot among those of its launch. Later launches overwrite.
 inline constexpr int kMostAppendedTokens = 16384;
@@ -445,14 +449,17 @@ namespace truetile::kernels::sm90 {
 
 struct PagedConfig {
   static constexpr int warpgroups = 2;
-  static constexpr int cluster_size = 1;
 
   ForwardConfig forward;  // `alibi` stands for softcap too, which is then chosen at run time
   int fp8_stages = 0;     // in which an e4m3 cache's blocks land; 0 for a 16-bit cache
 
   constexpr bool operator==(const PagedConfig&) const = default;
 
-  constexpr PagedTile tile() const { return {forward.cta_queries(), forward.block_keys}; }
+  constexpr PagedTile tile() const {
+    return {.rows = forward.cta_queries(),
+            .block_keys = forward.block_keys,
+            .dim_parts = forward.dim_parts};
+  }
   constexpr bool fp8() const { return fp8_stages > 0; }
   // The widest FP8 tile has no registers left for a NewTokenMask.
   constexpr bool takes_mask() const {

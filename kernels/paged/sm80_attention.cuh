@@ -46,7 +46,9 @@ class PagedAttention {
         RowEnd ends[kThreadRows];
         write_statistics(params, work, {work, warp_row + strip * kWarpRows, group},
                          sums.softmax[strip].finish(), params.v.scale, ends);
-        write_rows<kConfig.forward.element>(ends, sums.output[strip], 0, params.results.value_dim);
+        const int column = Mainloop::first_column_of_warp();
+        write_rows<kConfig.forward.element>(ends, sums.output[strip], column,
+                                            params.results.value_dim - column);
       }
     });
   }

@@ -60,6 +60,7 @@ class PagedConsumer {
  public:
   TT_DEVICE PagedConsumer(const PagedParams& params, Shared& shared, int warp)
       : params_(params),
+        shared_(shared),
         q_(shared.q[warp / 4]),
         warp_(warp),
         work_tiles_(shared.scheduler),
@@ -113,6 +114,7 @@ class PagedConsumer {
     return config;
   }();
   static constexpr int kKeys = kConfig.block_keys;
+  static constexpr int kParts = kConfig.dim_parts;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kStagedBytes = bytes_of(kConfig.element, kConfig.staging_columns);  // a row
 
@@ -133,7 +135,8 @@ class PagedConsumer {
     if (!work.exists() || steps_seen(work).empty()) return;
     const int lane = ptx::fresh_lane();
     const PackedRows rows = rows_of(work);
-    const u16* const request = params_.q.data + params_.q.strides.of(work.request) + lane % 8 * 8;
+    const u16* const request = params_.q.data + params_.q.strides.of(work.request) +
+                               first_own_column<kParts>() + lane % 8 * 8;
 #pragma unroll
     for (int first = 0; first < kWarpRows; first += 4) {
       const int index = first + static_cast<u32>(lane) / 8;
@@ -144,7 +147,7 @@ class PagedConsumer {
       for (int panel = 0; panel < q_.kPanels; ++panel) {
         const int column = panel * q_.kPanelColumns + lane % 8 * 8;
         ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + panel * q_.kPanelColumns,
-                        row.exists && column < params_.head_dim);
+                        row.exists && first_own_column<kParts>() + column < params_.head_dim);
       }
     }
   }
@@ -154,9 +157,15 @@ class PagedConsumer {
     ptx::wait_for_copies();
     __syncwarp();
     float factor = 1;
-    if constexpr (kMmaConfig.element != kConfig.element)
-      factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows);
-    if (!kConfig.q_in_registers) ptx::fence_async_proxy();
+    if constexpr (kMmaConfig.element != kConfig.element) {
+      factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows, [&](float largest) {
+        Accumulator<kKeys> both = {};  // the parts of a row must agree on its factor
+        both.values[0] = largest / 2;
+        shared_.partial_scores.complete(both, warp_, swaps_);
+        return kParts == 1 ? largest : fminf(2 * both.values[0], kLargestFloat);
+      });
+    }
+    if (kConfig.held_columns() < kConfig.head_dim) ptx::fence_async_proxy();
     __syncwarp();
     return factor;
   }
@@ -169,6 +178,7 @@ class PagedConsumer {
                         params_.schedule.heads.group.value);
     const auto modifier = score_modifier_of(params_.scores, key_scale, work, rows_of(work));
     const auto modify = [&](Accumulator<kKeys>& scores, int key) {
+      shared_.partial_scores.complete(scores, warp_, swaps_);
       if constexpr (kConfig.alibi) modifier.apply(scores, key);
       if constexpr (kPaged.takes_mask())
         mask_new_tokens(scores, params_, work, warp_row(work), key);
@@ -180,8 +190,10 @@ class PagedConsumer {
   }
 
   TT_DEVICE void write(const RowEnd (&ends)[kThreadRows], Accumulator<kValueDim>& output) const {
-    const int columns = params_.results.value_dim;
-    if constexpr (kStagedBytes == 0) return write_rows<kConfig.element>(ends, output, 0, columns);
+    const int first = first_own_column<kParts>();
+    const int columns = params_.results.value_dim - first;
+    if constexpr (kStagedBytes == 0)
+      return write_rows<kConfig.element>(ends, output, first, columns);
     write_rows<kConfig.element>(ends, output, 0, columns, [&](const Operand<kValueDim>& rounded) {
       const auto of = [&](int i) { return ends[i].exists ? ends[i].destination : nullptr; };
       const int row = ptx::fresh_lane() % 4;
@@ -196,10 +208,12 @@ class PagedConsumer {
   }
 
   const PagedParams& params_;
+  Shared& shared_;
   SmemTile<kMmaConfig.element, kWarpgroupRows, kConfig.head_dim>& q_;
   int warp_;  // counted from the first consumer
   WorkTileReader<PagedTileScheduler> work_tiles_;
   ForwardMainloop<kMmaConfig, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
+  u32 swaps_ = 0;
 };
 
 template <PagedConfig kConfig>
@@ -213,6 +227,7 @@ class PagedAttention {
         ptx::prefetch_map(params.v.map);
       }
       shared.scheduler.init(2 + kConvertWarps + 4 * kConfig.warpgroups);
+      shared.partial_scores.init();
       shared.k_landed.init(kConvertWarps);
       shared.v_landed.init(kConvertWarps);
       shared.k_pipeline.init(kConfig.warpgroups, kConvertWarps);
@@ -228,8 +243,8 @@ class PagedAttention {
         set_up, produce,
         [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
         [&] {
-          guess_first_work_tile<kConfig.tile(), kKeys>(params, shared.scheduler, params.k,
-                                                       params.v);
+          guess_first_work_tile<kConfig.tile(), kKeys * kForward.dim_parts>(
+              params, shared.scheduler, params.k, params.v);
         });
   }
 
@@ -254,6 +269,7 @@ class PagedAttention {
     SmemTile<kElement, kKeys, kForward.value_dim> v[kStages];
     RowAddresses<kKeys> row_addresses[2];
     PagedTileScheduler scheduler;
+    PartialScores<kForward.dim_parts, kKeys> partial_scores;
     Pipeline<kLandingStages> k_landed;
     Pipeline<kLandingStages> v_landed;
     Pipeline<kStages> k_pipeline;

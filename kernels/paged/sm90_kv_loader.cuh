@@ -9,6 +9,7 @@
 // H100.
 #pragma once
 
+#include "attention/sm90_dim_parts.cuh"
 #include "core/decode.cuh"
 #include "core/schedule.hpp"
 #include "core/sm90_pipeline.cuh"
@@ -136,8 +137,9 @@ class PageLoader {
 #pragma unroll
     for (int panel = 0; panel < (Tile::kByAtoms ? 1 : Tile::kPanels); ++panel) {
       const u32 destination = tile.address() + panel * Tile::kPanelBytes + Tile::row_offset(row_);
-      const ptx::BoxCorner corner = {panel * Tile::kPanelColumns, static_cast<int>(place.slot),
-                                     kv_head_, static_cast<int>(place.id)};
+      const ptx::BoxCorner corner = {
+          first_own_column<kTile.dim_parts>() + panel * Tile::kPanelColumns,
+          static_cast<int>(place.slot), kv_head_, static_cast<int>(place.id)};
       if constexpr (kClusterSize > 1) {
         ptx::tma_multicast<kClusterSize>(destination, side_.map, corner, landed, policy_);
       } else {
@@ -156,9 +158,10 @@ class PageLoader {
     constexpr int kRounds = kKeys / kRoundRows;
     constexpr int kBatch = kRounds % 4 == 0 && !Tile::kByAtoms ? 4 : 2;
     const u32 lane = ptx::fresh_lane();
-    const u32 byte = lane % kRowLanes * 16;
     const u32 row = lane / kRowLanes * 2;
-    const u32 column = byte / bytes_of(Tile::kElement);
+    const u32 column = lane % kRowLanes * 16 / bytes_of(Tile::kElement);
+    const u32 byte =
+        lane % kRowLanes * 16 + bytes_of(Tile::kElement, first_own_column<kTile.dim_parts>());
     const u32 starts[] = {tile.place(row, column).address, tile.place(row + 1, column).address};
 #pragma unroll
     for (int first = 0; first < kRounds; first += kBatch) {
@@ -258,10 +261,10 @@ TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns>&
 // e4m3 becomes float16 in one instruction a pair and bfloat16 in four, so the MMAs with an e4m3
 // cache are always in float16, and bfloat16 queries are brought into its range. Rewrites the warp's
 // 16 rows, and returns the power of two by which this thread's two became too small. It is exact
-// for every value above 2^-31 of the largest in those two rows.
+// for every value above 2^-31 of the largest in those two rows. `bound(largest)` may raise that.
 template <int kRows, int kColumns, bool kByAtoms>
 TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, kByAtoms>& q,
-                                    int warp_row) {
+                                    int warp_row, auto bound) {
   constexpr int kPanelSlices = panel_columns(kColumns) / kMmaDepth;
   const u32 lane = ptx::fresh_lane();
   const auto for_each_slice = [&](auto visit) {
@@ -286,7 +289,7 @@ TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, 
     }
   });
   constexpr int kTopPower = 14;
-  const int exponent = __float_as_int(ptx::max_lanes<4>(largest)) >> 23;
+  const int exponent = __float_as_int(bound(ptx::max_lanes<4>(largest))) >> 23;
   const int shortfall = max(exponent - 127 - kTopPower, -64);
 
   const float factor = ptx::power_of_two(-shortfall);

@@ -176,8 +176,8 @@ TT_DEVICE void prefetch_first_keys(const PagedBaseParams& params, const PagedWor
   const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
                       min(guess.keys.end, end)};
   const u8* const entries = params.entries + guess.request.index * params.entry_strides[0];
-  const int first = kTile.cluster_size > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
-  constexpr int kStride = kTile.cluster_size * kWarpThreads;
+  const int first = kTile.ctas() > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
+  constexpr int kStride = kTile.ctas() * kWarpThreads;
   u32 ids[kKeys / kStride];
 #pragma unroll
   for (int i = 0; i < kKeys / kStride; ++i) {
@@ -393,8 +393,8 @@ class WorkTileFinder {
  private:
   static constexpr int kKeys = kTile.block_keys;
 
-  static TT_DEVICE u32 worker() { return blockIdx.x / kTile.cluster_size; }
-  static TT_DEVICE u32 workers() { return gridDim.x / kTile.cluster_size; }
+  static TT_DEVICE u32 worker() { return blockIdx.x / kTile.ctas(); }
+  static TT_DEVICE u32 workers() { return gridDim.x / kTile.ctas(); }
 
   // A request that has more than one tile after all keeps its workers for all of them. It is read
   // anew for each, since a bad page id marks it as broken.
@@ -479,7 +479,7 @@ class WorkTileFinder {
     const u32 work_tiles = totals->work_tiles;
     if (!started_) {
       taken_ = worker();
-    } else if (kTile.cluster_size > 1 || workers() >= work_tiles) {
+    } else if (kTile.ctas() > 1 || workers() >= work_tiles) {
       taken_ += workers();
     } else {
       before_fetch();

@@ -37,6 +37,14 @@ class Mbarrier {
                  : "memory");
   }
 
+  TT_DEVICE void arrive_expecting(u32 bytes, bool condition) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+        "  @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(address()),
+        "r"(bytes), "r"(int{condition})
+        : "memory");
+  }
+
   // Arrives once this thread's calls of copy_word() have landed.
   TT_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())

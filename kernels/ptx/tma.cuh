@@ -115,11 +115,6 @@ TT_DEVICE void bulk_load(u32 destination, const void* source, u32 bytes, Mbarrie
       : "memory");
 }
 
-// Into the L2 cache.
-TT_DEVICE void bulk_prefetch(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 TT_DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
                "r"(source), "r"(bytes)

@@ -57,9 +57,10 @@ std::string source_of(const Config& config) {
     TT_LIST(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
     TT_LIST(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
     TT_LIST(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
+    TT_LIST(17, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, q)
 #undef TT_LIST
     // clang-format on
-    static_assert(kCount >= 1 && kCount <= 16, "a config has from 1 to 16 fields");
+    static_assert(kCount >= 1 && kCount <= 17, "a config has from 1 to 17 fields");
   }
 }
 

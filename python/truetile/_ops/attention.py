@@ -88,7 +88,7 @@ def attention(
     Args:
         q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
         k: (batch, keys, kv_heads, head_dim). `heads` is a multiple of `kv_heads`.
-        v: (batch, keys, kv_heads, value_dim). Both dims are multiples of 8 up to 256.
+        v: (batch, keys, kv_heads, value_dim). Both dims are multiples of 8 up to 512.
         causal: Hide the keys after p.
         window: (left, right) shows only keys p - left to p + right. None or -1 is unbounded.
         mask: A `Mask`, or a bool array that broadcasts to (batch, heads, queries, keys). A key is

@@ -14,7 +14,7 @@ using kernels::IndexTable;
 
 constexpr int64_t kMaxSequences = 1 << 29;
 constexpr int64_t kMaxLength = 1 << 29;
-constexpr int64_t kMaxHeadDim = 256;
+constexpr int64_t kMaxHeadDim = 512;
 
 constexpr const char* kOffsetAxes = "(sequences + 1,)";
 constexpr Axes kKeyAxes = {"(batch, keys, kv_heads, head_dim)", "(total_keys, kv_heads, head_dim)"};

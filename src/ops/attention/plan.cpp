@@ -32,6 +32,14 @@ void require_aligned(const char* name, const std::optional<TensorView>& contiguo
     fail(name, " has address ", contiguous->data, "; on a GPU a multiple of 8 is accepted");
 }
 
+void require_served(const AttentionProblem& problem) {
+  require_16_bits(problem);
+  if (problem.dropout &&
+      std::max(problem.shape.head_dim, problem.shape.value_dim) > kMostDropoutDim)
+    fail<Unsupported>("dropout_p is not 0; on a GPU that is accepted for head dims up to ",
+                      kMostDropoutDim);
+}
+
 void make_addressable(std::initializer_list<TensorView*> tensors, Launches& launches) {
   for (TensorView* tensor : tensors) {
     if (tensor->size() > 0) *tensor = addressable(*tensor, launches);
@@ -379,7 +387,7 @@ std::string BiasGradientKernel::check(Launches& launches, const Kernel* /*beside
 
 void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
                        const AttentionOutputs& outputs, Launches& launches) {
-  require_16_bits(problem);
+  require_served(problem);
   const auto rank = [&] {
     if (problem.masking)
       return launches.rank<ForwardKernel>(problem, sm90::rank_masked_forward,
@@ -398,7 +406,7 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
 
 void attention_backward(const AttentionProblem& problem, const AttentionBackward& tensors,
                         Launches& launches) {
-  require_16_bits(problem);
+  require_served(problem);
   const AttentionGradients& gradients = tensors.gradients;
   require_writable("dq", gradients.dq);
   require_writable("dk", gradients.dk);

@@ -49,6 +49,8 @@ inline void require_16_bits(const AttentionProblem& problem) {
   }
 }
 
+inline constexpr int kMostDropoutDim = 256;
+
 // How many columns the average row sees.
 inline int64_t mean_width(const kernels::Band& band) {
   return visible_pairs(band) / std::max(band.queries, 1);
@@ -309,6 +311,14 @@ void list_backward(KernelList& list);
 }  // namespace sm100
 
 namespace sm90 {
+// Of all the CTAs that share a tile's rows.
+int head_dim_of(const auto& config) { return config.head_dim * config.dim_parts; }
+int value_dim_of(const auto& config) { return config.value_dim * config.dim_parts; }
+
+bool holds(const auto& config, const AttentionShape& shape) {
+  return head_dim_of(config) >= shape.head_dim && value_dim_of(config) >= shape.value_dim;
+}
+
 void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);

@@ -25,11 +25,13 @@ struct Tiles {
   int fused_from_keys = 0;  // seen by the average query
 };
 
-// As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
-// that spill on no architecture. The forward tile at 192/128 is that of 192, since two strips
+// As {head_dim, value_dim, warps, strips, block_columns, stages, parts}. Measured on an H100, among
+// those that spill on no architecture. The forward tile at 192/128 is that of 192, since two strips
 // spill.
 // clang-format off
-constexpr std::array<Tiles, 5> kTiles = {{
+constexpr Tiles kWidestTiles = {.forward = {512, 512, 4, 1, 32, 1, 2}, .dq = {512, 512, 4, 1, 16, 1, 2},
+                                .dkdv = {{512, 512, 4, 1, 16, 1, 2}, true}};
+constexpr std::array<Tiles, 6> kTiles = {{
     {.forward = {64, 64, 4, 2, 128, 1}, .dq = {64, 64, 4, 2, 48, 2}, .dkdv = {{64, 64, 4, 2, 32, 2}},
      .fused = {{{64, 64, 4, 2, 32, 1}}}, .fused_from_keys = 384},
     {.forward = {128, 128, 4, 2, 48, 1}, .dq = {128, 128, 4, 2, 32, 2}, .dkdv = {{128, 128, 4, 1, 64, 2}},
@@ -39,6 +41,7 @@ constexpr std::array<Tiles, 5> kTiles = {{
      .fused = {{{192, 192, 8, 1, 32, 2}}}, .fused_from_keys = 384},
     {.forward = {256, 256, 4, 1, 64, 1}, .dq = {256, 256, 4, 1, 32, 1}, .dkdv = {{256, 256, 4, 1, 32, 1}, true},
      .fused = {{{256, 256, 8, 1, 64, 1}, true}}, .fused_from_keys = 384},
+    kWidestTiles,
 }};
 // clang-format on
 
@@ -61,7 +64,7 @@ constexpr std::array<ShortTiles, 6> kShortTiles = {{
 }};
 
 // For a mask or a bias. Rows and columns divide a block of the mask, and a warp keeps one strip.
-constexpr std::array<Tiles, 3> kMaskedTiles = {{
+constexpr std::array<Tiles, 4> kMaskedTiles = {{
     {.forward = {64, 64, 4, 1, 128, 1},
      .dq = {64, 64, 4, 1, 64, 2},
      .dkdv = {{64, 64, 4, 1, 64, 2}}},
@@ -71,6 +74,7 @@ constexpr std::array<Tiles, 3> kMaskedTiles = {{
     {.forward = {256, 256, 4, 1, 32, 1},
      .dq = {256, 256, 4, 1, 32, 1},
      .dkdv = {{256, 256, 4, 1, 32, 1}, true}},
+    kWidestTiles,
 }};
 
 constexpr std::string_view kMaskedReason = "it takes masks and biases";
@@ -195,6 +199,14 @@ const Tiles& tiles_of(const AttentionProblem& problem) {
   });
 }
 
+// Calls `add(element, dropout)` for each variant that the tiles have.
+void for_each_variant(const Tiles& tiles, auto add) {
+  for (const Element element : kHalves) {
+    add(element, false);
+    if (tiles.forward.head_dim <= kMostDropoutDim) add(element, true);
+  }
+}
+
 // Null unless the sequences are short.
 const ShortTiles* short_tiles(const AttentionProblem& problem, const Settings& settings,
                               int ShortTiles::* most_rows) {
@@ -244,11 +256,10 @@ void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& pr
 
 void list_masked(KernelList& list) {
   for (const Tiles& tiles : kMaskedTiles) {
-    for (const Element element : kHalves) {
-      for (const bool dropout : {false, true})
-        list.add(forward(tiles, element, dropout, true), dq(tiles, element, dropout, true),
-                 dkdv(tiles, element, dropout, true));
-    }
+    for_each_variant(tiles, [&](Element element, bool dropout) {
+      list.add(forward(tiles, element, dropout, true), dq(tiles, element, dropout, true),
+               dkdv(tiles, element, dropout, true));
+    });
   }
 }
 
@@ -293,8 +304,8 @@ void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) 
 
 void list_forward(KernelList& list) {
   for (const Tiles& tiles : kTiles) {
-    for (const Element element : kHalves)
-      list.add(forward(tiles, element, false), forward(tiles, element, true));
+    for_each_variant(
+        tiles, [&](Element element, bool dropout) { list.add(forward(tiles, element, dropout)); });
   }
   for (const ShortTiles& tiles : kShortTiles) {
     for (const Element element : kHalves) list.add(short_forward(tiles, element));
@@ -303,12 +314,11 @@ void list_forward(KernelList& list) {
 
 void list_backward(KernelList& list) {
   for (const Tiles& tiles : kTiles) {
-    for (const Element element : kHalves) {
-      for (const bool dropout : {false, true})
-        list.add(dq(tiles, element, dropout), dkdv(tiles, element, dropout));
+    for_each_variant(tiles, [&](Element element, bool dropout) {
+      list.add(dq(tiles, element, dropout), dkdv(tiles, element, dropout));
       if (const Backward* const kernel = fused(tiles, element, list.target))
         list.add(*kernel, kRoundSums);
-    }
+    });
   }
   for (const ShortTiles& tiles : kShortTiles) {
     for (const Element element : kHalves)

@@ -14,6 +14,7 @@ using kernels::Element;
 using kernels::kWarpgroupRows;
 using kernels::panel_columns;
 using kernels::sm90::BackwardConfig;
+using kernels::sm90::cluster_ctas;
 using kernels::sm90::ForwardConfig;
 using kernels::sm90::Pass;
 using kernels::sm90::store_columns;
@@ -78,6 +79,7 @@ constexpr auto kForwardTiles = std::to_array<ForwardTile>({
     {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, Variants::with_clusters, kMedium, kLong},
     {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, Variants::all, 0, kMedium},
     {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, Variants::with_clusters, kMedium, kMedium},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .q_in_registers = true, .dim_parts = 2}, Variants::all},
 });
 // clang-format on
 
@@ -85,7 +87,7 @@ constexpr auto kForwardTiles = std::to_array<ForwardTile>({
 // additions to dQ grow as the tile shrinks. Multicast pays only where a kernel asks most of L2:
 // with those additions at dim 128, and with the 64 keys of the kernel by role.
 // clang-format off
-constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
+constexpr std::array<BackwardTiles, 7> kBackwardTiles = {{
     {.dq = {{.head_dim = 64, .value_dim = 64, .warpgroups = 3, .block_columns = 96, .head_stages = 3, .value_stages = 3, .staging_columns = 64}, kNever},
      .dkdv = {{.pass = Pass::dkdv, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever},
      .fused = {{{.pass = Pass::fused, .head_dim = 64, .value_dim = 64, .block_columns = 128, .staging_columns = 64}, kNever}},
@@ -102,6 +104,8 @@ constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
      .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 192, .value_dim = 192, .block_columns = 64, .head_stages = 4, .value_stages = 4, .held_head_dim = 192, .held_value_dim = 192, .staging_columns = 64}, kLong}},
     {.dq = {{.head_dim = 256, .value_dim = 256, .block_columns = 64, .value_stages = 1, .held_head_dim = 80}, kNever},
      .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 160, .held_value_dim = 160, .staging_columns = 64}, kLong}},
+    {.dq = {{.head_dim = 256, .value_dim = 256, .block_columns = 48, .value_stages = 1, .held_head_dim = 96, .dim_parts = 2}, kNever},
+     .dkdv = {{.pass = Pass::dkdv_by_role, .head_dim = 256, .value_dim = 256, .block_columns = 48, .head_stages = 3, .held_head_dim = 128, .held_value_dim = 128, .dim_parts = 2}, kNever}},
 }};
 
 // The value pipeline carries dS, so `value_dim` is the tile's queries. A third consumer, or a
@@ -109,6 +113,7 @@ constexpr std::array<BackwardTiles, 6> kBackwardTiles = {{
 constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
     {.pass = Pass::dq_from_ds, .head_dim = 192, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 192},
     {.pass = Pass::dq_from_ds, .head_dim = 256, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 128},
+    {.pass = Pass::dq_from_ds, .head_dim = 256, .value_dim = 128, .block_columns = 64, .head_stages = 4, .value_stages = 4, .staging_columns = 128, .dim_parts = 2},
 });
 
 // For a mask or a bias: 128 rows, and blocks that divide 128.
@@ -137,24 +142,25 @@ class Forward final : public ForwardKernel {
  public:
   explicit Forward(const ForwardConfig& config)
       : ForwardKernel(
-            {dispatch::kSm90, config.cluster_size == 2},
-            {config.element, config.head_dim, config.value_dim, config.dropout, config.softcap,
-             config.alibi && !config.masked, config.masked && config.alibi, false, config.masked,
-             config.bias == BiasForm::dense, config.bias == BiasForm::relative}),
+            {dispatch::kSm90, cluster_ctas(config) == 2},
+            {config.element, head_dim_of(config), value_dim_of(config), config.dropout,
+             config.softcap, config.alibi && !config.masked, config.masked && config.alibi, false,
+             config.masked, config.bias == BiasForm::dense, config.bias == BiasForm::relative}),
         config(config) {}
 
   KernelSpec spec() const override {
-    return {.name = text("sm90_attention_forward_", short_name(config.element), "_d",
-                         config.head_dim, "_v", config.value_dim, "_", config.cta_queries(), "x",
-                         config.block_keys, config.masked ? "_masked" : "", name_of(config.bias),
-                         config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
-                         config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
-            .header = "attention/sm90_forward.cuh",
-            .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
-            .params = "sm90::ForwardParams",
-            .threads = config.threads(),
-            .shared_bytes = config.shared_bytes(),
-            .cluster_size = config.cluster_size};
+    return {
+        .name = text("sm90_attention_forward_", short_name(config.element), "_d",
+                     head_dim_of(config), "_v", value_dim_of(config), "_", config.cta_queries(),
+                     "x", config.block_keys, config.masked ? "_masked" : "", name_of(config.bias),
+                     config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
+                     config.dropout ? "_dropout" : "", cluster_ctas(config) == 2 ? "_2cta" : ""),
+        .header = "attention/sm90_forward.cuh",
+        .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
+        .params = "sm90::ForwardParams",
+        .threads = config.threads(),
+        .shared_bytes = config.shared_bytes(),
+        .cluster_size = cluster_ctas(config)};
   }
 
   void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
@@ -171,7 +177,7 @@ class Forward final : public ForwardKernel {
     }
     if (outputs.out.dtype != DType::float32)
       params.out = output_of(maps, outputs.out, config.value_dim, config.staging_columns);
-    const TileShape tile = {false, config.cluster_queries(), config.cluster_size};
+    const TileShape tile = {false, config.cluster_queries(), cluster_ctas(config)};
     if (config.bias != BiasForm::none)
       params.bias = bias_source(problem, config.cta_queries(), launches);
     launch_with(params, config.alibi, tile, problem, outputs, launches);
@@ -184,14 +190,14 @@ class Backward final : public BackwardKernel {
  public:
   explicit Backward(const BackwardConfig& config)
       : BackwardKernel(
-            {dispatch::kSm90, config.cluster_size == 2},
-            {config.element, config.head_dim, config.value_dim, config.dropout,
+            {dispatch::kSm90, cluster_ctas(config) == 2},
+            {config.element, head_dim_of(config), value_dim_of(config), config.dropout,
              config.modifies_scores && !config.masked, config.modifies_scores && !config.masked,
              config.modifies_scores && config.masked, config.pass == Pass::dq_from_ds,
              config.masked, config.bias == BiasForm::dense, config.bias == BiasForm::relative},
             {.gives = {!config.rows_are_keys() || config.pass == Pass::fused,
                        config.rows_are_keys()},
-             .tile = {config.rows_are_keys(), config.cluster_rows(), config.cluster_size},
+             .tile = {config.rows_are_keys(), config.cluster_rows(), cluster_ctas(config)},
              .overlaps_dkdv = config.pass == Pass::dq,
              .can_make_statistics = config.can_make_statistics(),
              .can_store_ds = config.can_store_ds(),
@@ -205,18 +211,18 @@ class Backward final : public BackwardKernel {
                                          Names{"fused", "fused", "Fused"},
                                          Names{"dq_from_ds", "dq_from_ds", "DqFromDs"}};
     const auto [kernel, file, type] = kNamesOfPass[static_cast<int>(config.pass)];
-    return {
-        .name = text("sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
-                     config.head_dim, variant.reads_ds ? "" : text("_v", config.value_dim), "_",
-                     config.cta_rows(), "x", config.block_columns, config.masked ? "_masked" : "",
-                     name_of(config.bias), config.modifies_scores ? "_softcap_alibi" : "",
-                     config.dropout ? "_dropout" : "", config.cluster_size == 2 ? "_2cta" : ""),
-        .header = text("attention/sm90_backward_", file, ".cuh"),
-        .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
-        .params = "sm90::BackwardParams",
-        .threads = config.threads(),
-        .shared_bytes = config.shared_bytes(),
-        .cluster_size = config.cluster_size};
+    return {.name = text(
+                "sm90_attention_backward_", kernel, "_", short_name(config.element), "_d",
+                head_dim_of(config), variant.reads_ds ? "" : text("_v", value_dim_of(config)), "_",
+                config.cta_rows(), "x", config.block_columns, config.masked ? "_masked" : "",
+                name_of(config.bias), config.modifies_scores ? "_softcap_alibi" : "",
+                config.dropout ? "_dropout" : "", cluster_ctas(config) == 2 ? "_2cta" : ""),
+            .header = text("attention/sm90_backward_", file, ".cuh"),
+            .type = text("sm90::Backward", type, "<sm90::BackwardConfig", source_of(config), ">"),
+            .params = "sm90::BackwardParams",
+            .threads = config.threads(),
+            .shared_bytes = config.shared_bytes(),
+            .cluster_size = cluster_ctas(config)};
   }
 
   void launch(const BackwardCall& call, Launches& launches) const override {
@@ -270,6 +276,7 @@ const Forward& forward(const ForwardTile& tile, Element element, int cluster_siz
   config.cluster_size = cluster_size;
   config.softcap = softcap;
   config.alibi = alibi;
+  if (config.dim_parts > 1 && (softcap || alibi)) config.q_in_registers = false;
   return variant_of<Forward>(config);
 }
 
@@ -304,17 +311,13 @@ const Backward& backward(const BackwardTile& tile, Element element, int cluster_
   return variant_of<Backward>(config);
 }
 
-bool holds(const auto& config, const AttentionShape& shape) {
-  return config.head_dim >= shape.head_dim && config.value_dim >= shape.value_dim;
-}
-
 // The tiles of the smallest dims that hold the problem's, and at which some tile has `wanted`.
 std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, Variants wanted) {
   const ForwardTile& found = *std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
     return holds(tile.config, shape) && tile.variants >= wanted;
   });
   const auto dims = [](const ForwardTile& tile) {
-    return std::pair(tile.config.head_dim, tile.config.value_dim);
+    return std::pair(head_dim_of(tile.config), value_dim_of(tile.config));
   };
   return std::ranges::equal_range(kForwardTiles, dims(found), {}, dims);
 }
@@ -347,6 +350,7 @@ void rank_backward(Ranking<BackwardKernel>& ranking, const AttentionProblem& pro
   if (problem.dropout)
     return ranking.add(backward(tile, element, 1, false, true), reason,
                        caps_or_biases(problem) ? kNoDropoutWithModifiers : "");
+  if (tile.config.dim_parts > 1) return ranking.add(backward(tile, element, 1, modifies), reason);
   const bool pays =
       mean_width(band) >= tile.two_cta_from_width && band.queries >= kFewestRowsForPairs;
   const int cluster_size = ranking.settings.two_cta == TwoCta::on || pays ? 2 : 1;
@@ -448,9 +452,10 @@ const BackwardTiles& tiles_beside(const BackwardConfig& dq) {
 int fused_from_keys(const AttentionShape& shape) { return backward_tiles(shape).fused_from_keys; }
 
 void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
-  const ForwardConfig& config = *std::ranges::find_if(
+  const auto* const config = std::ranges::find_if(
       kMaskedForwardTiles, [&](const ForwardConfig& each) { return holds(each, problem.shape); });
-  rank_masked(ranking, problem, config, "the tile that takes masks and biases");
+  if (config != kMaskedForwardTiles.end())
+    rank_masked(ranking, problem, *config, "the tile that takes masks and biases");
 }
 
 void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
@@ -518,6 +523,8 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
     return ranking.add(forward_with_dropout(best, element), "the tile that has dropout",
                        softcap || alibi ? kNoDropoutWithModifiers : "");
   }
+  if (best.config.dim_parts > 1)
+    return ranking.add(forward(best, element, 1, softcap, alibi), "two CTAs divide the columns");
   const auto add = [&](const ForwardTile& tile, int cluster_size, std::string_view reason) {
     if (tile.variants >= wanted && (cluster_size == 1 || tile.variants >= Variants::with_clusters))
       ranking.add(forward(tile, element, cluster_size, softcap, alibi), reason);
@@ -550,9 +557,9 @@ void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem
 }
 
 void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
-  const int head_dim = backward_tiles(problem.shape).dkdv.config.head_dim;
+  const int head_dim = head_dim_of(backward_tiles(problem.shape).dkdv.config);
   const BackwardConfig& config =
-      *std::ranges::find(kDqFromDsTiles, head_dim, &BackwardConfig::head_dim);
+      *std::ranges::find(kDqFromDsTiles, head_dim, head_dim_of<BackwardConfig>);
   ranking.add(backward({config}, element_of(problem.dtype), 1, false),
               "dQ from stored dS, which spares two GEMMs");
 }
@@ -563,14 +570,15 @@ void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) 
 
 void list_forward(KernelList& list) {
   for (const ForwardTile& tile : kForwardTiles) {
+    const bool whole = tile.config.dim_parts == 1;
     for (const Element element : kHalves) {
-      for (int cluster_size = 1; cluster_size <= (tile.variants == Variants::plain ? 1 : 2);
-           ++cluster_size) {
+      for (int cluster_size = 1;
+           cluster_size <= (tile.variants == Variants::plain || !whole ? 1 : 2); ++cluster_size) {
         for (int modifiers = 0; modifiers < (tile.variants == Variants::all ? 4 : 1); ++modifiers)
           list.add(
               forward(tile, element, cluster_size, (modifiers & 1) != 0, (modifiers & 2) != 0));
       }
-      if (tile.variants == Variants::all) list.add(forward_with_dropout(tile, element));
+      if (tile.variants == Variants::all && whole) list.add(forward_with_dropout(tile, element));
     }
   }
 }
@@ -582,10 +590,10 @@ void list_backward(KernelList& list) {
   for (const BackwardTiles& tiles : kBackwardTiles) {
     for (const Element element : kHalves) {
       for (const BackwardTile& tile : {tiles.dq, tiles.dkdv}) {
-        for (const int cluster_size : {1, 2})
-          list.add(backward(tile, element, cluster_size, false),
-                   backward(tile, element, cluster_size, true));
-        list.add(backward(tile, element, 1, false, true));
+        list.add(backward(tile, element, 1, false), backward(tile, element, 1, true));
+        if (tile.config.dim_parts > 1) continue;
+        list.add(backward(tile, element, 2, false), backward(tile, element, 2, true),
+                 backward(tile, element, 1, false, true));
       }
       if (const auto& fused = tiles.fused; fused && list.allows({dispatch::kSm90}))
         list.add(backward(*fused, element, 1, false), backward(*fused, element, 2, false),

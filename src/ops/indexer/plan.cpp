@@ -76,7 +76,8 @@ void select_keys_by(const KeyScoresKernel& kernel, const IndexerProblem& problem
       .positions = selection.positions,
       .out = static_cast<int*>(selection.out.data),
       .out_stride = selection.out.strides[0],
-      .counts = selection.lens};
+      .counts = selection.lens,
+      .wave = static_cast<kernels::u32>(launches.sms())};
   if (selects)
     params.scores.data = static_cast<float*>(launches.scratch(sizeof(float) * rows * columns));
   if (!selects && launches.records()) launches.note(kernel);

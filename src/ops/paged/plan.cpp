@@ -27,7 +27,8 @@ const AuxiliaryKernel kMergeSplits({"merge_splits", "paged/merge_splits.cuh", "M
                                     "MergeSplitsParams", kernels::kMergeSplitsThreads, nullptr,
                                     dispatch::kPortable, kMergeCtasPerSm});
 const AuxiliaryKernel kAppendKv({"append_kv", "paged/cache_write.cuh", "AppendKv", "AppendParams",
-                                 kernels::kAppendThreads, check_on_gpu<check_append, append_kv>});
+                                 kernels::kAppendThreads, check_on_gpu<check_append, append_kv>,
+                                 dispatch::kPortable, kernels::kAppendCtasPerSm});
 
 // The scratch of one call, which is one allocation.
 struct Workspace {
@@ -206,7 +207,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
   const int64_t all_rows = shape.batch * shape.queries * shape.heads;
   PagedDivision division = {.tile = tile,
                             .most_split_rows = decode_rows,
-                            .workers = std::max(ctas / tile.cluster_size, 1),
+                            .workers = std::max(ctas / tile.ctas(), 1),
                             .team_size = 1};
   if (problem.num_splits > 0) {
     bound_fixed_splits(problem, division);
@@ -324,8 +325,7 @@ kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOu
 void merge_splits(const kernels::PagedResults& results, const PagedDivision& division,
                   Launches& launches) {
   if (division.merged_rows == 0) return;
-  const int64_t most_ctas =
-      int64_t{kMergeCtasPerSm} * division.workers * division.tile.cluster_size;
+  const int64_t most_ctas = int64_t{kMergeCtasPerSm} * division.workers * division.tile.ctas();
   const int abreast = division.abreast;
   const kernels::MergeSplitsParams params = {
       results, abreast, FastDivmod(ceil_div(results.value_dim, kernels::merged_columns(abreast)))};

@@ -124,7 +124,7 @@ void merge_splits(const kernels::PagedResults& results, const PagedDivision& div
 template <class Params>
 void launch_and_merge(const Kernel& kernel, const Params& params, const PagedDivision& division,
                       Launches& launches) {
-  launches.launch(kernel, {int64_t{division.workers} * division.tile.cluster_size}, params);
+  launches.launch(kernel, {int64_t{division.workers} * division.tile.ctas()}, params);
   merge_splits(params.results, division, launches);
 }
 
@@ -140,11 +140,11 @@ kernels::AppendedSide appended_side(const AppendedRows& part);
 // For a kernel on paged/destinations.cuh.
 template <class Params>
 void launch_appending(const Kernel& kernel, Params params, int tokens, Launches& launches) {
-  constexpr int kCtasPerSm = 8;
   for (int first = 0; first < tokens; first += kernels::kMostAppendedTokens) {
     params.tokens = {first, std::min(first + kernels::kMostAppendedTokens, tokens)};
-    params.cta_tokens = std::min(ceil_div(params.tokens.size(), kCtasPerSm * launches.sms()),
-                                 kernels::kMostCtaTokens);
+    params.cta_tokens =
+        std::min(ceil_div(params.tokens.size(), kernels::kAppendCtasPerSm * launches.sms()),
+                 kernels::kMostCtaTokens);
     launches.launch(kernel, {ceil_div(params.tokens.size(), params.cta_tokens)}, params);
   }
 }

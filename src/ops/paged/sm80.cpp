@@ -17,14 +17,15 @@ struct PagedTiles {
   std::optional<Shape> decode = {};  // where a warp's second strip would only multiply zeros
 };
 
-// As {head_dim, value_dim, warps, strips, block_columns, stages}. Measured on an H100, among those
-// that spill on no architecture.
-constexpr std::array<PagedTiles, 5> kPagedTiles = {{
+// As {head_dim, value_dim, warps, strips, block_columns, stages, parts}. Measured on an H100, among
+// those that spill on no architecture.
+constexpr std::array<PagedTiles, 6> kPagedTiles = {{
     {{64, 64, 4, 2, 64, 3}},
     {{128, 128, 4, 2, 32, 4}, {{128, 128, 4, 1, 64, 2}}},
     {{192, 128, 4, 1, 64, 1}},
     {{192, 192, 4, 1, 64, 1}},
     {{256, 256, 4, 1, 64, 1}},
+    {{512, 512, 4, 1, 32, 1, 2}},
 }};
 
 // As {element, fp8, dim, strips, warps, stages, ctas_per_sm}. Measured on an H200. The first that

@@ -17,7 +17,7 @@ struct PagedTile {
 
 // An e4m3 cache needs shared memory to land in, and registers for the warpgroup that widens it.
 // clang-format off
-constexpr std::array<PagedTile, 5> kPagedTiles = {{
+constexpr std::array<PagedTile, 6> kPagedTiles = {{
     {{{.head_dim =  64, .value_dim =  64, .block_keys = 128, .stages = 4}},
      {{.head_dim =  64, .value_dim =  64, .block_keys = 128}, 4}},
     {{{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 136}},
@@ -28,6 +28,8 @@ constexpr std::array<PagedTile, 5> kPagedTiles = {{
      {{.head_dim = 192, .value_dim = 192, .block_keys =  64}, 3}},
     {{{.head_dim = 256, .value_dim = 256, .block_keys =  64}},
      {{.head_dim = 256, .value_dim = 256, .block_keys =  32, .stages = 3}, 4}},
+    {{{.head_dim = 256, .value_dim = 256, .block_keys =  64, .dim_parts = 2}},
+     {{.head_dim = 256, .value_dim = 256, .block_keys =  32, .stages = 3, .dim_parts = 2}, 3}},
 }};
 // clang-format on
 
@@ -59,18 +61,21 @@ void add_map(kernels::CacheSide& side, const TensorView& cache, int tile_columns
 
 class Paged final : public PagedKernel {
  public:
-  explicit Paged(const PagedConfig& config) : PagedKernel({dispatch::kSm90}), config(config) {}
+  explicit Paged(const PagedConfig& config)
+      : PagedKernel({dispatch::kSm90, config.forward.dim_parts > 1}), config(config) {}
 
   KernelSpec spec() const override {
     const auto& forward = config.forward;
     return {.name = text("sm90_paged_attention_", short_name(forward.element),
-                         config.fp8() ? "_e4m3" : "", "_d", forward.head_dim, "_v",
-                         forward.value_dim, forward.alibi ? "_softcap_alibi" : ""),
+                         config.fp8() ? "_e4m3" : "", "_d", head_dim_of(forward), "_v",
+                         value_dim_of(forward), forward.alibi ? "_softcap_alibi" : "",
+                         forward.dim_parts > 1 ? "_2cta" : ""),
             .header = "paged/sm90_attention.cuh",
             .type = text("sm90::PagedAttention<sm90::PagedConfig", source_of(config), ">"),
             .params = "PagedParams",
             .threads = config.threads(),
-            .shared_bytes = config.shared_bytes()};
+            .shared_bytes = config.shared_bytes(),
+            .cluster_size = forward.dim_parts};
   }
 
   PagedDivision divide(const PagedProblem& problem, int sms) const override {
@@ -92,7 +97,7 @@ class Paged final : public PagedKernel {
 
   std::string check(Launches& launches, const Kernel* /*beside*/) const override {
     const auto& tile = config.forward;
-    return check_as({dtype_of(tile.element), config.fp8(), tile.head_dim, tile.value_dim,
+    return check_as({dtype_of(tile.element), config.fp8(), head_dim_of(tile), value_dim_of(tile),
                      tile.alibi, config.takes_mask()},
                     launches);
   }
@@ -116,9 +121,7 @@ void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem) {
   const bool fp8 = problem.k.dtype == DType::float8_e4m3fn;
   std::string_view reason = "the smallest tile that holds these dims";
   for (const PagedTile& tile : kPagedTiles) {
-    const auto& dims = tile.wide_cache.forward;
-    if (dims.head_dim < attention.shape.head_dim || dims.value_dim < attention.shape.value_dim)
-      continue;
+    if (!holds(tile.wide_cache.forward, attention.shape)) continue;
     const Paged& kernel = paged(tile, fp8, element_of(attention.dtype), modifies);
     ranking.add(
         kernel, reason,
