@@ -78,10 +78,13 @@ struct ScoreRows {
   bool from_start;  // column 0 is the first key that the query sees, and not key 0
   int fewest_keys;  // a query that sees fewer gets no scores
 
+  // Those of a query's keys that have a column.
+  constexpr Range stored(Range seen) const {
+    return {seen.begin, min(seen.end, columns + (from_start ? seen.begin : 0))};
+  }
+
   constexpr void write(int row, Range seen, int key, float score) const {
-    const int column = from_start ? key - seen.begin : key;
-    if (key >= seen.begin && key < seen.end && column < columns)
-      data[row * stride + column] = score;
+    if (key < stored(seen).end) data[row * stride + key - (from_start ? seen.begin : 0)] = score;
   }
 };
 
@@ -93,7 +96,7 @@ struct KeyScoresParams {
   QueryKeys seen;
   FastDivmod page_size;
   Range round;
-  const u8* q;
+  const u8* q;  // of the round
   i64 q_strides[2];
   const float* weights;
   i64 weight_strides[2];

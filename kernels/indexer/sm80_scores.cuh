@@ -30,7 +30,7 @@ class KeyScores {
     if (warp_row < kIndexerHeads) {
       const Operand<kIndexerDim> heads = widened(params, [&](int i) {
         const int head = warp_row + fragment_row(i);
-        return SourceRow{params.q + query * params.q_strides[0] + head * params.q_strides[1],
+        return SourceRow{params.q + row * params.q_strides[0] + head * params.q_strides[1],
                          head < params.heads};
       });
       for (int i = 0; i < kIndexerDim / 4; ++i) {

@@ -127,8 +127,6 @@ class KeyScores {
  private:
   static constexpr int kQueries = kConfig.queries;
   static constexpr int kColumns = kQueries * kConfig.heads;
-  static constexpr int kMmaColumns = 128;
-  static constexpr int kMmas = kColumns / kMmaColumns;
   static constexpr int kOwnHeads = kConfig.heads / 4;
   static constexpr int kProducers = 4;
   static constexpr int kStages = 2 * kProducers;
@@ -155,8 +153,7 @@ class KeyScores {
       if (warp == 0) {
         queries.wait_until_empty();
         if (ptx::elect_one()) {
-          shared.q[queries.stage()].load(params.q_map, {.head = params.round.begin + tile.row},
-                                         queries.full());
+          shared.q[queries.stage()].load(params.q_map, {.head = tile.row}, queries.full());
         }
         __syncwarp();
         queries.advance();
@@ -198,7 +195,8 @@ class KeyScores {
     if (row == 0) keys.full().arrive_expecting(Keys::kBytes);
     if (in_piece == 0) {
       ptx::tma_load(shared.k[keys.stage()].address() + Keys::row_offset(row), params.k_map,
-                    {.row = slot, .batch = max(page, 0)}, keys.full());
+                    {.row = slot, .batch = max(page, 0)}, keys.full(),
+                    ptx::EvictionPolicy(kColumns <= kIndexerKeys));
     }
     __syncwarp();
   }
@@ -211,13 +209,14 @@ class KeyScores {
     shared.schedule.for_each(params, [&](const WorkTile& tile) TT_INLINE {
       float weights[kQueries][kOwnHeads];
       read_weights(params, tile, weights);
+      const Writer writer(params, shared, tile);
       queries.wait_until_full();
       keys.wait_until_full();
       float sums[kQueries][kThreadRows] = {};
       float scale = 0;
 #pragma unroll 1
       for (int block = tile.blocks.begin; block < tile.blocks.end; ++block) {
-        Accumulator<kMmaColumns> products[kMmas];
+        Accumulator<kColumns> products;
         const ptx::Descriptor k =
             descriptor_of(shared.k[keys.stage()]) + Keys::row_offset(warp / 4 * kWarpgroupRows);
         const ptx::Descriptor q = descriptor_of(shared.q[queries.stage()]);
@@ -225,36 +224,27 @@ class KeyScores {
         ping_pong.wait();
         ptx::wgmma_fence();
 #pragma unroll
-        for (int mma = 0; mma < kMmas; ++mma) {
-#pragma unroll
-          for (int column = 0; column < kIndexerDim; column += 2 * kMmaDepth) {
-            ptx::Wgmma<kMmaColumns, Element::float8_e4m3>::template run<ptx::Major::k>(
-                products[mma].values, k + column, q + Keys::offset(mma * kMmaColumns, column),
-                column > 0);
-          }
-          ptx::wgmma_commit();
+        for (int column = 0; column < kIndexerDim; column += 2 * kMmaDepth) {
+          ptx::Wgmma<kColumns, Element::float8_e4m3>::template run<ptx::Major::k>(
+              products.values, k + column, q + column, column > 0);
         }
+        ptx::wgmma_commit();
         ping_pong.signal();
         ptx::Mbarrier& used = keys.empty();
         keys.advance();
-        write(params, shared, tile,
-              block > tile.blocks.begin ? (block - 1) * kIndexerKeys + row : -1, sums, scale);
+        writer.write(block > tile.blocks.begin ? (block - 1) * kIndexerKeys + row : -1, sums,
+                     scale);
         if (block + 1 < tile.blocks.end) keys.wait_until_full();
         scale = next_scale;
-#pragma unroll
-        for (int mma = 0; mma < kMmas; ++mma) {
-          mma + 1 < kMmas ? wait_mma<1>(products[mma]) : wait_mma<0>(products[mma]);
-          keys.release(used, mma + 1 == kMmas);
-          products[mma].for_each([&](float product, int own_row, int index) {
-            const int query = mma * kQueries / kMmas + index / kOwnHeads;
-            float& sum = sums[query][own_row];
-            sum = fmaf(ptx::relu(product), weights[query][index % kOwnHeads],
-                       index % kOwnHeads > 0 ? sum : 0);
-          });
-          ptx::pin(sums);
-        }
+        wait_mma<0>(products);
+        keys.release(used);
+        products.for_each([&](float product, int own_row, int index) {
+          float& sum = sums[index / kOwnHeads][own_row];
+          sum = fmaf(ptx::relu(product), weights[index / kOwnHeads][index % kOwnHeads],
+                     index % kOwnHeads > 0 ? sum : 0);
+        });
       }
-      write(params, shared, tile, (tile.blocks.end - 1) * kIndexerKeys + row, sums, scale);
+      writer.write((tile.blocks.end - 1) * kIndexerKeys + row, sums, scale);
       queries.release_and_advance();
     });
   }
@@ -275,25 +265,46 @@ class KeyScores {
     }
   }
 
-  // Four lanes add their heads, and each is left with one key of half the queries.
-  static TT_DEVICE void write(const KeyScoresParams& params, const Shared& shared,
-                              const WorkTile& tile, int key,
-                              const float (&sums)[kQueries][kThreadRows], float scale) {
-    const u32 lane = ptx::fresh_lane();
-    const auto fold = [&](int bit, float low, float high) {
-      return (lane & bit ? high : low) + ptx::exchange(lane & bit ? low : high, bit);
-    };
+  // Four lanes add their heads, and each is left with one key of half the queries. It has no
+  // branch and reads no memory, so that it fits under an MMA.
+  class Writer {
+   public:
+    TT_DEVICE Writer(const KeyScoresParams& params, const Shared& shared, const WorkTile& tile)
+        : rows_(params.scores) {
+      const int odd = ptx::fresh_lane() / 2 % 2;
+      first_row_ = rows_.data + (tile.row + odd) * rows_.stride;
 #pragma unroll
-    for (int pair = 0; pair < kQueries; pair += 2) {
-      const float sum = fold(2, fold(1, sums[pair][0], sums[pair][1]),
-                             fold(1, sums[pair + 1][0], sums[pair + 1][1]));
-      const int query = pair + lane / 2 % 2;
-      const int row = tile.row + min(query, tile.queries - 1);
-      const Range seen = shared.schedule.keys[row];
-      params.scores.write(row, seen, query < tile.queries ? key : -1, sum * scale);
+      for (int i = 0; i < kQueries / 2; ++i) {
+        const Range seen =
+            rows_.stored(shared.schedule.keys[tile.row + min(2 * i + odd, tile.queries - 1)]);
+        first_key_[i] = seen.begin;
+        keys_[i] = 2 * i + odd < tile.queries ? seen.size() : 0;
+      }
     }
-    __syncwarp();
-  }
+
+    TT_DEVICE void write(int key, const float (&sums)[kQueries][kThreadRows], float scale) const {
+      const auto fold = [&](int bit, float low, float high) {
+        const bool upper = threadIdx.x & bit;
+        return (upper ? high : low) + ptx::exchange(upper ? low : high, bit);
+      };
+      float of_key[kQueries];
+#pragma unroll
+      for (int query = 0; query < kQueries; ++query)
+        of_key[query] = fold(1, sums[query][0], sums[query][1]);
+#pragma unroll
+      for (int i = 0; i < kQueries / 2; ++i) {
+        const u32 place = key - first_key_[i];
+        ptx::store_float(first_row_ + 2 * i * rows_.stride + (rows_.from_start ? place : key),
+                         fold(2, of_key[2 * i], of_key[2 * i + 1]) * scale, place < keys_[i]);
+      }
+    }
+
+   private:
+    const ScoreRows& rows_;
+    float* first_row_;
+    int first_key_[kQueries / 2];
+    u32 keys_[kQueries / 2];
+  };
 };
 
 }  // namespace truetile::kernels::sm90

@@ -42,7 +42,8 @@ class TopK {
   static constexpr int kWarps = kTopKThreads / kWarpThreads;
   static constexpr int kPasses = 3;
   static constexpr int kDigitBits = 11;
-  static_assert(2 * kTopKThreads == 1 << kDigitBits && kWarps == kWarpThreads);
+  static constexpr u32 kDigits = 1 << kDigitBits;
+  static_assert(2 * kTopKThreads == kDigits && kWarps == kWarpThreads);
 
   // Ranks above `highest` stay, and the first `ties` of those from `lowest` to there.
   struct Cut {
@@ -53,7 +54,7 @@ class TopK {
   };
 
   struct Shared {
-    uint2 counts[kPasses][kTopKThreads];  // from the highest digit down
+    uint2 counts[kPasses][kTopKThreads + 1];  // from the highest digit down, and then all others
     u32 of_warps[2][kWarps];
     Cut cut;
   };
@@ -131,10 +132,8 @@ class TopK {
       row.for_each([&](int key, const Row::Ranks& ranks) {
         if (!row.has(key)) return;
 #pragma unroll
-        for (const u32 rank : ranks) {
-          if (cut.highest - rank <= cut.highest - cut.lowest)
-            atomicAdd(counts + ((cut.highest - rank) >> shift), 1);
-        }
+        for (const u32 rank : ranks)
+          atomicAdd(counts + ::min((cut.highest - rank) >> shift, kDigits), 1);
       });
       __syncthreads();
       const auto [upper, lower] = shared.counts[pass][threadIdx.x];

@@ -50,7 +50,7 @@ class AppendLatent {
       const float scale = cache.scale_for(largest);
       if (column % (1 << cache.group_shift) == 0)
         cache.write_scale(cache.scales(page, slot), column, scale);
-      for (float& value : chunk.values) value /= scale;
+      for (float& value : chunk.values) value = cache.scaled(value, scale);
       const auto* const halves = reinterpret_cast<const float4*>(chunk.values);
       *reinterpret_cast<uint2*>(row + column) = {ptx::to_e4m3x4(halves[0]),
                                                  ptx::to_e4m3x4(halves[1])};

@@ -1,7 +1,5 @@
-// The MLA kernels' loader for keys that TMA cannot bring: those of a list of slots, and those that
-// must be widened. Four warps copy eight keys of a block each, by cp.async. A thread's codes land
-// in the first half of the place of their values, so widening needs no more memory and no barrier.
-// Keys that are not listed become zeros.
+// The MLA kernels' loader for lists of slots. Four warps take eight keys of a block each, and four
+// lanes a key. Keys that are not listed become zeros.
 #pragma once
 
 #include "core/decode.cuh"
@@ -13,12 +11,10 @@ namespace truetile::kernels {
 
 inline constexpr int kGatherWarps = 4;
 
-// What comes with a block of listed keys.
-struct GatherNotes {
-  alignas(16) u8 scales[kMlaKeys][kMostScaleBytes];
-  u32 listed;  // a bit for each key
-};
+inline constexpr int kWarpKeys = kMlaKeys / kGatherWarps;
+inline constexpr int kChunkCodes = 16;
 
+// `listed` has a bit for each key.
 TT_DEVICE void mask_unlisted(Accumulator<kMlaKeys>& scores, u32 listed) {
   if (listed == ~0U) [[likely]]
     return;
@@ -62,195 +58,137 @@ struct RowMaxima {
   }
 };
 
-// One thread's part in a work tile. Four neighbours have the same key of each block. The table is
-// read a block ahead of its use, and `kAhead` more blocks are fetched into L2.
-template <class Tile, bool kSparse, bool kFp8, int kAhead>
-class KeyGather {
+TT_DEVICE u32 gathering_thread() { return ptx::fresh_thread() % (kGatherWarps * kWarpThreads); }
+
+// Where a key lies.
+struct GatheredKey {
+  const u8* row;
+  const u8* scales;
+  bool listed;
+};
+
+// One thread's key of each block of a work tile. The table is read a block ahead of its use.
+class KeyWalk {
  public:
-  TT_DEVICE KeyGather(const MlaParams& params, PagedWorkTile& work)
+  TT_DEVICE KeyWalk(const MlaParams& params, PagedWorkTile& work)
       : params_(params),
         work_(work),
         entries_(params.entries + ptx::uniform(work.request.index) * params.entry_strides[0]),
-        keys_{ptx::uniform(work.top_key - (work.steps - 1) * kMlaKeys),
-              ptx::uniform(work.keys.end)},
-        key_(work.top_key + ptx::fresh_thread() % (kGatherWarps * kWarpThreads) / 4) {}
+        end_(ptx::uniform(work.keys.end)),
+        key_(work.top_key + gathering_thread() / 4) {}
 
   // Of a work tile that has keys.
-  TT_DEVICE void look_up_first() {
-    Entry first[kAhead + 1];
-#pragma unroll
-    for (int i = 0; i <= kAhead; ++i) first[i] = look_up(i);
-    pending_ = look_up(kAhead + 1);
-#pragma unroll
-    for (int i = 0; i <= kAhead; ++i) ids_[i] = checked(first[i], i);
+  TT_DEVICE void start() {
+    look_up();
+    ptx::prefetch_line(entry_of(key_ - (1 + gathering_thread() % 4) * kMlaKeys));
   }
 
-  // Starts to copy the next block.
-  TT_DEVICE void start(Tile& tile, GatherNotes& notes) {
-    const bool listed = ids_[0] != kNone;
-    const u32 own = ptx::fresh_thread() % (kGatherWarps * kWarpThreads);
-    const auto [page, slot] = place_of(0);
-    if constexpr (kFp8) {
-      copy_codes(tile, own, cache().row(page, slot), listed);
-    } else {
-      copy_wide(tile, own, cache().row(page, slot), listed);
-    }
-    if constexpr (kSparse && kFp8) {
-      const int byte = own % 4 * 4;
-      const bool present = listed && byte < cache().scale_bytes;
-      ptx::copy_word(notes.scales[own / 4] + byte, cache().scales(page, slot) + byte,
-                     present ? 4 : 0);
-    }
-    if constexpr (kSparse) {
-      const u32 bits = ptx::warp_or(u32{listed} << own / 4 % 8);
-      if (own % kWarpThreads == 0) reinterpret_cast<u8*>(&notes.listed)[own / kWarpThreads] = bits;
-    }
-    advance(own);
-  }
-
-  // Once the warp's own copies have landed. Scaled values are rounded once.
-  static TT_DEVICE void widen(const MlaParams& params, Tile& tile, const GatherNotes& notes) {
-    const u32 own = ptx::fresh_thread() % (kGatherWarps * kWarpThreads);
-    const int column = own % 4 * kChunkCodes;
-    const auto start = tile.place(own / 4, column);
-    const int panels = kSparse ? params.latent.code_columns / Tile::kPanelColumns : Tile::kPanels;
-    struct Read {
-      u32 codes[4];
-      float scale;
-    };
-    Read reads[Tile::kPanels];
-#pragma unroll
-    for (int panel = -kReadsAhead; panel < (kSparse ? kMostCodePanels : Tile::kPanels); ++panel) {
-      if (const int next = panel + kReadsAhead; next < (kSparse ? kMostCodePanels : panels)) {
-        ptx::load_four_words(reads[next].codes, start.further(next * Tile::kPanelColumns));
-        if constexpr (kSparse) {
-          reads[next].scale =
-              params.latent.read_scale(notes.scales[own / 4], next * Tile::kPanelColumns + column);
-        }
-      }
-      if (panel < 0) continue;
-      if (panel >= kFewestCodePanels && panel >= panels) break;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        u32 pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          pairs[i] =
-              ptx::e4m3x2_to_f16x2(ptx::half_of(reads[panel].codes[2 * half + i / 2], i % 2));
-          if constexpr (kSparse) {
-            const auto [low, high] = halves_to_floats(pairs[i]);
-            pairs[i] =
-                ptx::pack<Tile::kElement>(low * reads[panel].scale, high * reads[panel].scale);
-          }
-        }
-        ptx::store_four_words(start.further(panel * Tile::kPanelColumns + 8 * half), pairs);
-      }
-    }
+  // A slot outside the pool marks the work tile as broken.
+  TT_DEVICE GatheredKey next() {
+    const LatentCache& cache = params_.latent;
+    const auto [low, high] = pending_;  // one word twice, unless the entries are wide
+    const bool in_pool = high == (params_.wide_entries ? 0 : low) && low < cache.pool_slots;
+    const bool listed = key_ < end_ && in_pool;
+    if (key_ < end_ && !in_pool && (low & high) != ~0U && !params_.skips_outside)
+      work_.request.kind = Sequence::Kind::broken;
+    const u32 index = listed ? low : 0;
+    const u32 page = cache.page_size.divide(index);
+    const u32 slot = index - page * cache.page_size.value;
+    key_ -= kMlaKeys;
+    look_up();
+    return {cache.row(page, slot), cache.scales(page, slot), listed};
   }
 
  private:
-  static constexpr u32 kNone = ~0U;
-  static constexpr u32 kMostRowLines = 7;
-  static constexpr int kChunkCodes = 16;
-  static constexpr int kReadsAhead =
-      kSparse ? 3 : 4;  // they queue behind those of the tensor cores
-  static constexpr int kMostCodePanels = kLatentColumns / Tile::kPanelColumns;
-  static constexpr int kFewestCodePanels = kMostCodePanels - 1;
-
-  struct Entry {
-    u32 low;
-    u32 high;
-  };
-
-  TT_DEVICE const LatentCache& cache() const { return params_.latent; }
-  TT_DEVICE int key(int ahead) const { return key_ - ahead * kMlaKeys; }
-
-  TT_DEVICE Entry look_up(int ahead) const {
-    const u32 nearest = clamp(key(ahead), 0, keys_.end - 1);
-    const auto* const entry = reinterpret_cast<const u32*>(
-        entries_ +
-        (kSparse ? nearest : cache().page_size.divide(nearest)) * params_.entry_strides[1]);
-    return {__ldg(entry), params_.wide_entries ? __ldg(entry + 1) : 0};
+  TT_DEVICE const u32* entry_of(int key) const {
+    return reinterpret_cast<const u32*>(entries_ +
+                                        clamp(key, 0, end_ - 1) * params_.entry_strides[1]);
   }
 
-  // A slot, or the id of a page. One outside the pool marks the work tile as broken.
-  TT_DEVICE u32 checked(Entry entry, int ahead) const {
-    const bool exists = key(ahead) >= keys_.begin && key(ahead) < keys_.end;
-    const bool in_pool =
-        entry.high == 0 && entry.low < (kSparse ? cache().pool_slots : params_.pages);
-    const bool skipped =
-        kSparse && (params_.skips_outside ||
-                    (entry.low == kNone && entry.high == (params_.wide_entries ? kNone : 0)));
-    if (exists && !in_pool && !skipped) work_.request.kind = Sequence::Kind::broken;
-    return exists && in_pool ? entry.low : kNone;
-  }
-
-  TT_DEVICE uint2 place_of(int ahead) const {
-    const u32 id = ids_[ahead] == kNone ? 0 : ids_[ahead];
-    const u32 place = kSparse ? id : max(key(ahead), 0);
-    const u32 page = cache().page_size.divide(place);
-    return {kSparse ? page : id, place - page * cache().page_size.value};
-  }
-
-  TT_DEVICE void advance(u32 own) {
-    key_ -= kMlaKeys;
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) ids_[i] = ids_[i + 1];
-    ids_[kAhead] = checked(pending_, kAhead);
-    pending_ = look_up(kAhead + 1);
-    if constexpr (kAhead > 0) {
-      const auto [page, slot] = place_of(kAhead);
-      const u32 last = cache().wide_offset + cache().wide_columns * sizeof(u16) - 1;
-      for (u32 line = own % 4; line < kMostRowLines && ids_[kAhead] != kNone; line += 4)
-        ptx::prefetch_to_l2(cache().row(page, slot) + ::min(128 * line, last), 1);
-    }
-    __syncwarp();
-  }
-
-  // Eight lanes copy a whole line at a time.
-  TT_DEVICE void copy_wide(Tile& tile, u32 own, const u8* row, bool listed) const {
-    const u32 lanes = ptx::lanes_where(listed);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 in_warp = half * 4 + own / 8 % 4;
-      const u8* const source =
-          reinterpret_cast<const u8*>(ptx::from_lane(reinterpret_cast<u64>(row), 4 * in_warp)) +
-          own % 8 * 16;
-      const auto start = tile.place(own / kWarpThreads * 8 + in_warp, own % 8 * 8);
-      const bool present = lanes >> 4 * in_warp & 1;
-#pragma unroll
-      for (int column = 0; column < kMlaKeyColumns; column += Tile::kPanelColumns) {
-        if (column < kLatentColumns || column < cache().wide_columns)
-          ptx::copy_chunk(start.further(column), source + column * sizeof(u16), present);
-      }
-    }
-  }
-
-  // A list's rows lie apart, so no more of their lines is fetched than they need.
-  TT_DEVICE void copy_codes(Tile& tile, u32 own, const u8* row, bool listed) const {
-    const auto start = tile.place(own / 4, own % 4 * kChunkCodes);
-    const u8* const codes = row + own % 4 * kChunkCodes;
-#pragma unroll
-    for (int panel = 0; panel < (kSparse ? kMostCodePanels : Tile::kPanels); ++panel) {
-      const int column = panel * Tile::kPanelColumns;
-      if (!kSparse || panel < kFewestCodePanels || column < cache().code_columns)
-        ptx::copy_chunk<!kSparse>(start.further(column), codes + column, listed);
-    }
-    if (!kSparse || cache().wide_columns == 0) return;
-    const u8* const wide = row + cache().wide_offset + own % 4 * kChunkCodes * sizeof(u16);
-    const u32 panel = cache().code_columns / Tile::kPanelColumns * Tile::kPanelBytes;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      ptx::copy_chunk<false>(start.further(8 * half) + panel, wide + 16 * half, listed);
+  TT_DEVICE void look_up() {
+    const u32* const entry = entry_of(key_);
+    pending_ = {__ldg(entry), __ldg(entry + params_.wide_entries)};
   }
 
   const MlaParams& params_;
   PagedWorkTile& work_;
   const u8* entries_;
-  Range keys_;  // of the split
-  int key_;     // the thread's, in the next block
-  u32 ids_[kAhead + 1];
-  Entry pending_;
+  int end_;
+  int key_;
+  uint2 pending_;
 };
+
+// Sets a warp's bits of a block's `listed`, from a bit for each of its `lanes`.
+TT_DEVICE void note_listed(u32& listed, int warp, u32 lanes) {
+  u32 bits = (lanes & 0x01010101) | (lanes >> 3 & 0x02020202);
+  bits = bits * 0x01041040 >> 24;
+  if (ptx::fresh_lane() == 0) reinterpret_cast<u8*>(&listed)[warp] = bits;
+}
+
+// Starts to copy 16-bit keys, and returns the lanes whose key is listed. Eight lanes copy a line at
+// a time.
+template <class Tile>
+TT_DEVICE u32 copy_wide_keys(Tile& tile, const LatentCache& cache, const GatheredKey& key) {
+  const u32 own = gathering_thread();
+  const u32 lanes = ptx::lanes_where(key.listed);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const u32 in_warp = half * 4 + own / 8 % 4;
+    const u8* const source =
+        reinterpret_cast<const u8*>(ptx::from_lane(reinterpret_cast<u64>(key.row), 4 * in_warp)) +
+        own % 8 * 16;
+    const auto start = tile.place(own / kWarpThreads * kWarpKeys + in_warp, own % 8 * 8);
+    const bool present = lanes >> 4 * in_warp & 1;
+#pragma unroll
+    for (int column = 0; column < kMlaKeyColumns; column += Tile::kPanelColumns) {
+      if (column < kLatentColumns || column < cache.wide_columns)
+        ptx::copy_chunk(start.further(column), source + column * sizeof(u16), present);
+    }
+  }
+  return lanes;
+}
+
+// Scales a thread's 16 codes of each panel, rounds them once, and stores them at `destination`.
+// `source(panel)` is their address in shared memory. `read_wide(words, half)` gives its 16 wide
+// columns, if they are to be moved too.
+template <class Tile>
+TT_DEVICE void widen_key(typename Tile::Place destination, const LatentCache& cache,
+                         const u8* scales, auto source, auto... read_wide) {
+  constexpr int kPanels = PanelScales::kPanels;
+  constexpr int kAhead = 3;  // reads queue behind those of the tensor cores
+  const PanelScales& table = cache.panel_scales;
+  u32 codes[kPanels][4];
+  u32 words[kPanels];
+  u32 wide[2][4];
+#pragma unroll
+  for (int panel = -kAhead; panel < kPanels; ++panel) {
+    if (const int next = panel + kAhead; next < kPanels) {
+      ptx::load_four_words(codes[next], source(next));
+      words[next] = *reinterpret_cast<const u32*>(scales + table.offsets[next]);
+    } else if (next - kPanels < 2) {
+      (read_wide(wide[next - kPanels], next - kPanels), ...);
+    }
+    if (panel < 0) continue;
+    if (panel == kPanels - 1 && cache.code_columns < kLatentColumns) break;
+    const float factor = __uint_as_float(
+        __funnelshift_l(words[panel], words[panel], table.rotations[panel]) & table.mask);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto [low, high] = halves_to_floats(
+            ptx::e4m3x2_to_f16x2(ptx::half_of(codes[panel][2 * half + i / 2], i % 2)));
+        pairs[i] = ptx::pack<Tile::kElement>(low * factor, high * factor);
+      }
+      ptx::store_four_words(destination.further(panel * Tile::kPanelColumns + 8 * half), pairs);
+    }
+  }
+  if constexpr (sizeof...(read_wide) > 0) {
+    const u32 last_panel = cache.code_columns / Tile::kPanelColumns * Tile::kPanelBytes;
+    for (int half = 0; half < 2; ++half)
+      ptx::store_four_words(destination.further(8 * half) + last_panel, wide[half]);
+  }
+}
 
 }  // namespace truetile::kernels

@@ -19,7 +19,7 @@ struct MlaParams : PagedBaseParams {
   float scale;
   bool scales_first;   // before the maximum is taken, with which a scale of 0 or less does not
                        // commute
-  LatentCache latent;  // the cache again, for gather.cuh
+  LatentCache latent;  // the rest is for a sparse call, which has this in place of `cache`
   bool skips_outside;  // slots outside the pool, like -1
   float* maxima;       // of the logits, which are raised; null if not wanted
 };
@@ -80,7 +80,6 @@ struct MlaConfig {
     return {cluster_size * kWarpgroupRows, kMlaKeys, cluster_size};
   }
   constexpr Element mma_element() const { return fp8 && !sparse ? Element::float16 : element; }
-  constexpr bool gathers() const { return fp8 || sparse; }
   static constexpr int producer_registers() { return 48; }
   static constexpr int threads() { return (1 + warpgroups) * kWarpgroupThreads; }
   static constexpr int shared_bytes() { return kMaxSharedBytes; }

@@ -38,13 +38,13 @@ class MlaDecode {
       Accumulator<kColumns> output[1] = {};
       const int steps = ptx::uniform(work.steps);
       const int top_key = ptx::uniform(work.top_key);
-      const bool gathers = kConfig.sparse && warp < kGatherWarps && steps > 0;
-      Gather gather(params, work);
-      if (gathers) gather.look_up_first();
+      const bool gathers = kConfig.sparse && warp < kGatherWarps;
+      KeyWalk keys(params, work);
+      if (gathers && steps > 0) keys.start();
       const auto copy = [&](u32 step) {
         if (step >= steps) return;
         if constexpr (kConfig.sparse) {
-          if (gathers) gather.start(shared.keys[step % 2], shared.notes[step % 2]);
+          if (gathers) gather(params.latent, keys.next(), shared, step % 2);
         } else {
           copy_paged<Copy>(shared.keys[step % 2], params, params.cache, kMlaKeyColumns, work,
                            top_key - step * kKeys);
@@ -67,7 +67,10 @@ class MlaDecode {
           Copy::finish(block);
         } else if (kConfig.fp8 && gathers) {
           __syncwarp();
-          Gather::widen(params, block, shared.notes[step % 2]);
+          const u32 own = gathering_thread();
+          const auto place = block.place(own / 4, own % 4 * kChunkCodes);
+          widen_key<Block>(place, params.latent, shared.scales[step % 2][own / 4],
+                           [&](int panel) { return place.further(panel * Block::kPanelColumns); });
         }
         __syncthreads();
         copy(step + 1);
@@ -75,7 +78,7 @@ class MlaDecode {
         score(scores, q, block, shared, warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         if constexpr (kConfig.sparse) {
-          mask_unlisted(scores[0], shared.notes[step % 2].listed);
+          mask_unlisted(scores[0], shared.listed[step % 2]);
           if (params.maxima != nullptr) maxima.add(scores[0]);
         } else {
           mask.apply(scores[0], top_key - step * kKeys, -ptx::infinity());
@@ -109,16 +112,39 @@ class MlaDecode {
   static constexpr int kDepth = kMlaKeyColumns / kQuarters;
   using Block = SmemTile<kConfig.element, kKeys, kMlaKeyColumns>;
   using Copy = TileCopy<kConfig.threads(), kConfig.fp8>;
-  using Gather = KeyGather<Block, true, kConfig.fp8, 0>;
   using Queries = Operand<kDepth>;
 
   struct Shared {
     Block keys[2];
     float4 scores[kConfig.strips * kQuarters][kKeys / 8][kWarpThreads];
-    GatherNotes notes[kConfig.sparse ? 2 : 1];
+    alignas(16) u8 scales[2][kConfig.sparse ? kKeys : 1][kMostScaleBytes];
+    u32 listed[2];
     PagedTileScheduler<kConfig.tile()> scheduler;
   };
   static_assert(sizeof(Shared) == kConfig.shared_bytes() && sizeof(Shared) <= kPortableSharedBytes);
+
+  // Starts to copy a block of a list. Codes land in the first half of the place of their values.
+  static TT_DEVICE void gather(const LatentCache& cache, const GatheredKey& key, Shared& shared,
+                               int stage) {
+    const u32 own = gathering_thread();
+    note_listed(shared.listed[stage], own / kWarpThreads, ptx::lanes_where(key.listed));
+    if constexpr (!kConfig.fp8) return void(copy_wide_keys(shared.keys[stage], cache, key));
+    const int column = own % 4 * kChunkCodes;
+    const auto start = shared.keys[stage].place(own / 4, column);
+#pragma unroll
+    for (int first = 0; first < kLatentColumns; first += Block::kPanelColumns) {
+      if (first < cache.code_columns)
+        ptx::copy_chunk<false>(start.further(first), key.row + first + column, key.listed);
+    }
+    for (int half = 0; half < 2; ++half) {
+      ptx::copy_chunk<false>(
+          start.further(8 * half) + cache.code_columns / Block::kPanelColumns * Block::kPanelBytes,
+          key.row + cache.wide_offset + 2 * column + 16 * half, key.listed);
+    }
+    const int byte = own % 4 * sizeof(u32);
+    ptx::copy_word(shared.scales[stage][own / 4] + byte, key.scales + byte,
+                   key.listed && byte < cache.scale_bytes ? sizeof(u32) : 0);
+  }
 
   static TT_DEVICE bool has_rotary(const MlaParams& params) {
     return !kConfig.sparse || params.latent.columns() > kLatentColumns;

@@ -43,7 +43,7 @@
 
 #include "attention/mask.cuh"
 #include "core/sm90_pipeline.cuh"
-#include "mla/gather.cuh"
+#include "mla/sm90_landing.cuh"
 #include "paged/epilogue.cuh"
 #include "paged/sm90_kv_loader.cuh"
 
@@ -61,27 +61,33 @@ inline constexpr int kOutputWarpgroups = 2;
 template <MlaConfig kConfig>
 struct MlaShared {
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kConvertWarps = kConfig.gathers() ? kGatherWarps : 1;
+  static constexpr bool kWidensPages = kConfig.fp8 && !kConfig.sparse;
+  static constexpr int kConvertWarps = kConfig.sparse ? kGatherWarps : kConfig.fp8 ? 2 : 1;
+  static constexpr int kLandingStages = kWidensPages ? 3 : kStages;
+  using Codes = SmemTile<Element::float8_e4m3, kMlaKeys, kMlaKeyColumns, true>;
   using State = PipelineState<kStages, kConfig.cluster_size>;
 
   MlaStage<kConfig> stages[kStages];
   SmemTile<kConfig.mma_element(), kWarpgroupRows, kConfig.key_columns - kHeldQueryColumns>
       rest_of_q;
-  GatherNotes notes[kStages];
-  RowMaxima maxima[kWarpgroupThreads];
+  conditional_t<kWidensPages, Codes[kLandingStages], u8> codes;
+  conditional_t<kConfig.fp8 && kConfig.sparse, KeyLanding<MlaStage<kConfig>>, NoLanding> landing;
+  u32 listed[kStages];
+  RowMaxima maxima[kConfig.sparse ? kWarpgroupThreads : 1];
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
   RowEnd ends[kWarpgroupRows];
   RowAddresses<kMlaKeys> row_addresses;
   PagedTileScheduler scheduler;
   WorkTileFinder<kConfig.tile()> finder;  // of a warp that also gathers
-  Pipeline<kStages> landed;
+  Pipeline<kLandingStages> landed;
   Pipeline<kStages, kConfig.cluster_size> pipeline;
   ptx::Mbarrier p_ready[kStages];
   ptx::Mbarrier qk_issued[kStages];
   Pipeline<1> ends_pipeline;
 
   TT_DEVICE void init() {
-    scheduler.init(!kConfig.gathers() + kConvertWarps + 4 * kConfig.warpgroups);
+    scheduler.init(!kConfig.sparse + kConvertWarps + 4 * kConfig.warpgroups);
+    landing.init();
     landed.init(kConvertWarps);
     pipeline.init(kOutputWarpgroups, kConvertWarps);
 #pragma unroll
@@ -93,7 +99,10 @@ struct MlaShared {
   }
 
   TT_DEVICE auto kv_loader() {
-    return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
+    if constexpr (kWidensPages)
+      return kv_loader_of<kConfig.tile()>(stages, pipeline, codes, landed, true);
+    else
+      return kv_loader_of<kConfig.tile()>(stages, pipeline, stages, landed, true);
   }
 
   // The CTA's first row of a work tile.
@@ -191,7 +200,7 @@ class MlaScorer {
     const auto wait_for_keys = [&] {
       stages_.wait_until_full();
       // On behalf of the gathering warps, where it would wait for all their copies.
-      if constexpr (kConfig.gathers()) ptx::fence_async_proxy();
+      if constexpr (kConfig.sparse) ptx::fence_async_proxy();
     };
     if constexpr (kConfig.sparse) maxima().clear();
     wait_for_keys();
@@ -203,7 +212,7 @@ class MlaScorer {
       stages_.advance();
       // Under the MMA, since even a barrier that is ready takes over 100 cycles to say so.
       if (key != last_key) wait_for_keys();
-      const u32 listed = kConfig.sparse ? shared_.notes[stage].listed : 0;
+      const u32 listed = kConfig.sparse ? shared_.listed[stage] : 0;
       wait_mma<0>(scores);
       if constexpr (kConfig.sparse) {
         if (params_.scales_first) [[unlikely]]
@@ -211,7 +220,9 @@ class MlaScorer {
         mask_unlisted(scores, listed);
         if (params_.maxima != nullptr) [[unlikely]]
           maxima().add(scores);
-      } else if (key > plain_key) [[unlikely]] {
+      }
+      // Not an `else`: NVRTC 13.0 would discard the next statement with it.
+      if (!kConfig.sparse && key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
         BandMask(band, {0, band.queries}, warp_row(work), params_.schedule.heads.group.value)
             .apply(scores, key, -ptx::infinity());
@@ -415,12 +426,12 @@ class MlaDecode {
       shared.init();
     };
     const auto produce = [&](int warp) {
-      if constexpr (kConfig.gathers()) {
+      if constexpr (kConfig.sparse) {
         gather(params, shared, warp);
       } else {
         if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
         if (warp == 1) load(params, shared);
-        if (warp == 2) convert(params, shared);
+        if (warp >= 2 && warp < 2 + kConvertWarps) convert(params, shared);
       }
     };
     run_roles<kConfig>(
@@ -475,18 +486,19 @@ class MlaDecode {
     });
   }
 
-  // In place of the three roles above. 16-bit keys announce themselves as they land.
+  // In place of the three roles above.
   static TT_DEVICE void gather(const MlaParams& params, Shared& shared, int warp) {
-    constexpr int kLag = kConfig.fp8 ? 2 : 0;  // blocks from starting a copy to widening it
-    constexpr int kAhead = kConfig.fp8 ? 2 : 0;
-    using Keys = KeyGather<MlaStage<kConfig>, kConfig.sparse, kConfig.fp8, kAhead>;
-    typename Shared::State copied(shared.pipeline);
-    typename Shared::State widened(shared.pipeline);
-    const auto announce = [&](auto& state, bool when_landed) {
-      if (when_landed) state.full().expect_copies();
+    constexpr int kBuffers = kConfig.fp8 ? kLandingBuffers : 0;
+    typename Shared::State stages(shared.pipeline);
+    LandingState landing = {warp};
+    // `fill(stage)` may leave copies in flight.
+    const auto fill_stage = [&](bool copies, auto fill) {
+      stages.wait_until_empty();
+      fill(shared.stages[stages.stage()]);
+      if (copies) stages.full().expect_copies();
       __syncwarp();
-      state.full().arrive(ptx::lane() == 0);
-      state.advance();
+      stages.full().arrive(ptx::lane() == 0);
+      stages.advance();
     };
     if (warp == 0) shared.finder = {};
 #pragma unroll 1
@@ -500,28 +512,27 @@ class MlaDecode {
       const int steps = ptx::uniform(work.steps);
       if (steps < 0) return;
       if (steps == 0) continue;
+      KeyWalk keys(params, work);
+      keys.start();
 #pragma unroll 1
-      for (int first = 0; first < kWarpgroupRows; first += kMlaKeys, widened.advance()) {
-        copied.wait_until_empty();
-        copy_queries(params, work, first, shared.stages[copied.stage()]);
-        announce(copied, true);
-      }
-      Keys keys(params, work);
-      keys.look_up_first();
+      for (int step = -kBuffers; step < steps; ++step) {
 #pragma unroll 1
-      for (int left = steps; left > -kLag; --left) {
-        if (kConfig.fp8 && left <= steps - kLag) {
-          ptx::wait_for_copy_groups<max(kLag - 1, 0)>();
-          __syncwarp();
-          Keys::widen(params, shared.stages[widened.stage()], shared.notes[widened.stage()]);
-          announce(widened, false);
+        for (int first = 0; step == 0 && first < kWarpgroupRows; first += kMlaKeys)
+          fill_stage(true, [&](auto& stage) { copy_queries(params, work, first, stage); });
+        if (step >= 0) {
+          fill_stage(!kConfig.fp8, [&](auto& stage) {
+            u32 lanes;
+            if constexpr (kConfig.fp8) {
+              lanes = shared.landing.widen(landing, params.latent, stage);
+            } else {
+              lanes = copy_wide_keys(stage, params.latent, keys.next());
+            }
+            note_listed(shared.listed[stages.stage()], warp, lanes);
+          });
         }
-        if (left > 0) {
-          copied.wait_until_empty();
-          keys.start(shared.stages[copied.stage()], shared.notes[copied.stage()]);
-          kConfig.fp8 ? copied.advance() : announce(copied, true);
+        if constexpr (kConfig.fp8) {
+          if (step + kBuffers < steps) shared.landing.start(landing, params.latent, keys.next());
         }
-        if constexpr (kConfig.fp8) ptx::commit_copies();
       }
     }
   }

@@ -229,32 +229,38 @@ TT_DEVICE void zero_rows_outside(SmemTile<kElement, kRows, kColumns, kByAtoms>& 
 
 // From e4m3 to float16, by `kWarps` warps. Neighbouring threads take
 // neighbouring rows, which the swizzle puts in different banks.
-template <int kWarps, int kRows, int kColumns>
-TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns>& codes,
-                          SmemTile<Element::float16, kRows, kColumns>& tile) {
+template <int kWarps, int kRows, int kColumns, bool kByAtoms>
+TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, kByAtoms>& codes,
+                          SmemTile<Element::float16, kRows, kColumns, kByAtoms>& tile) {
   constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
-  constexpr int kChunks = kColumns / 16 / kRowThreads;
+  constexpr int kRoundColumns = kByAtoms ? kColumns / 3 : kColumns;  // longer rounds spill
+  constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
   constexpr int kAhead = min(kChunks, 4);  // reads queue behind those of the tensor cores
   const u32 thread = thread_among<kWarps>();
   const int row = thread % kRows;
   const int first_column = kRowThreads == 1 ? 0 : thread / kRows * 16;
-  const auto source = codes.place(row, first_column);
-  const auto destination = tile.place(row, first_column);
+  auto source = codes.place(row, first_column);
+  auto destination = tile.place(row, first_column);
   const auto column_of = [&](int chunk) { return chunk * kRowThreads * 16; };
-  u32 words[kChunks][4];
+#pragma unroll 1
+  for (int round = 0; round < kColumns / kRoundColumns; ++round) {
+    u32 words[kChunks][4];
 #pragma unroll
-  for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
+    for (int chunk = -kAhead; chunk < kChunks; ++chunk) {
 #pragma unroll
-    for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
-      u32 pairs[4];
+      for (int half = 0; half < (chunk < 0 ? 0 : 2); ++half) {
+        u32 pairs[4];
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair)
-        pairs[pair] =
-            ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
-      ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
+        for (int pair = 0; pair < 4; ++pair)
+          pairs[pair] =
+              ptx::e4m3x2_to_f16x2(ptx::half_of(words[chunk][half * 2 + pair / 2], pair % 2));
+        ptx::store_four_words(destination.further(column_of(chunk) + half * 8), pairs);
+      }
+      if (chunk + kAhead < kChunks)
+        ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead)));
     }
-    if (chunk + kAhead < kChunks)
-      ptx::load_four_words(words[chunk + kAhead], source.further(column_of(chunk + kAhead)));
+    source.address += codes.offset(0, kRoundColumns);
+    destination.address += tile.offset(0, kRoundColumns);
   }
 }
 
@@ -373,18 +379,19 @@ class KvLoader {
   // In place of load() and convert_block(), for a stage that the convert warps fill with something
   // else. They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
   TT_DEVICE void leave_stage() {
+    if constexpr (kFp8) return;
     ready_.wait_until_empty();
     landed_.full().arrive(ptx::lane() == 0);
     advance(true);
   }
 
   TT_DEVICE void fill_stage(auto start_copies) {
-    landed_.wait_until_full();
+    kFp8 ? ready_.wait_until_empty() : landed_.wait_until_full();
     start_copies(stages_[ready_.stage()]);
     ready_.full().expect_copies();
     __syncwarp();
     ready_.full().arrive(ptx::lane() == 0);
-    advance(true);
+    advance(!kFp8);
   }
 
  private:

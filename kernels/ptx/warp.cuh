@@ -59,7 +59,6 @@ TT_DEVICE float max_lanes(float value) {
 }
 
 TT_DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
-TT_DEVICE u32 warp_or(u32 value) { return __reduce_or_sync(kAllLanes, value); }
 TT_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 // Zero in the lanes that have none so far below them.
@@ -223,6 +222,13 @@ TT_DEVICE void store_once(void* destination, u32 word, bool condition) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.cs.b32 [%0], %1; }" ::"l"(destination),
       "r"(word), "r"(int{condition}));
+}
+
+// To global memory. The condition is a predicate, not a branch.
+TT_DEVICE void store_float(float* destination, float value, bool condition) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(destination),
+      "f"(value), "r"(int{condition}));
 }
 
 TT_DEVICE void store_pair(u32 address, float first, float second) {

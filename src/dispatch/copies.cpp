@@ -12,26 +12,6 @@ namespace {
 
 static_assert(kernels::kGatherRank == TensorView::kMaxRank);
 
-TensorView gather(const TensorView& source, void* destination, Launches& launches) {
-  constexpr int64_t kCtasPerSm = 8;
-  kernels::GatherParams params = {.source = source.data,
-                                  .count = 1,
-                                  .rank = source.rank,
-                                  .element_bytes = size_of(source.dtype)};
-  TensorView copy = source;
-  params.destination = copy.data = destination;
-  for (int axis = source.rank - 1; axis >= 0; params.count *= source.shape[axis--]) {
-    copy.strides[axis] = params.count;
-  }
-  std::ranges::reverse_copy(shape_of(source), params.shape);
-  std::ranges::reverse_copy(strides_of(source), params.strides);
-  const int64_t ctas = std::min(ceil_div<int64_t>(params.count, kernels::kGatherThreads),
-                                kCtasPerSm * launches.sms());
-  launches.launch(kGather, {ctas, Start::after_previous}, params,
-                  "copies an argument whose layout the kernels cannot read");
-  return copy;
-}
-
 TensorView contiguous_copy(const TensorView& tensor, Launches& launches) {
   return gather(tensor, launches.scratch(tensor.size() * size_of(tensor.dtype)), launches);
 }
@@ -95,6 +75,26 @@ kernels::BlockMatrix with_float_scales(const TensorView& data, const Quantized& 
 
 const AuxiliaryKernel kGather({"gather", "core/gather.cuh", "Gather", "GatherParams",
                                kernels::kGatherThreads, check_gather});
+
+TensorView gather(const TensorView& source, void* destination, Launches& launches) {
+  constexpr int64_t kCtasPerSm = 8;
+  kernels::GatherParams params = {.source = source.data,
+                                  .count = 1,
+                                  .rank = source.rank,
+                                  .element_bytes = size_of(source.dtype)};
+  TensorView copy = source;
+  params.destination = copy.data = destination;
+  for (int axis = source.rank - 1; axis >= 0; params.count *= source.shape[axis--]) {
+    copy.strides[axis] = params.count;
+  }
+  std::ranges::reverse_copy(shape_of(source), params.shape);
+  std::ranges::reverse_copy(strides_of(source), params.strides);
+  const int64_t ctas = std::min(ceil_div<int64_t>(params.count, kernels::kGatherThreads),
+                                kCtasPerSm * launches.sms());
+  launches.launch(kGather, {ctas, Start::after_previous}, params,
+                  "copies an argument whose layout the kernels cannot read");
+  return copy;
+}
 
 TensorView addressable(const TensorView& tensor, Launches& launches) {
   return runtime::tma_can_address(tensor) ? tensor : contiguous_copy(tensor, launches);

@@ -8,6 +8,9 @@ namespace truetile::gpu {
 
 extern const AuxiliaryKernel kGather;
 
+// Copies the tensor to `destination`, where it is contiguous.
+TensorView gather(const TensorView& source, void* destination, Launches& launches);
+
 // The rank-4 tensor itself if TMA can address it, else a contiguous copy in scratch.
 TensorView addressable(const TensorView& tensor, Launches& launches);
 

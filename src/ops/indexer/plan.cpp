@@ -13,22 +13,24 @@ const AuxiliaryKernel kTopK({"top_k", "indexer/top_k.cuh", "TopK", "TopKParams",
                              kernels::kTopKThreads});
 
 // Null if there are no queries.
-const KeyScoresKernel* choose_key_scores(IndexerProblem& problem, Launches& launches) {
+const KeyScoresKernel* choose_key_scores(const IndexerProblem& problem, Launches& launches) {
   const auto ranking =
       launches.rank<KeyScoresKernel>(problem, sm90::rank_key_scores, sm80::rank_key_scores);
-  if (problem.queries() == 0) {
-    launches.skip(ranking);
-    return nullptr;
-  }
-  const TensorView q = addressable(ops::with_axis(problem.q, 0), launches);
-  problem.q.data = q.data;
-  problem.q.strides = {q.strides[1], q.strides[2], 1};
-  return &launches.choose(ranking);
+  if (problem.queries() > 0) return &launches.choose(ranking);
+  launches.skip(ranking);
+  return nullptr;
 }
 
-void score_round(const KeyScoresKernel& kernel, const IndexerProblem& problem, kernels::Range round,
-                 const kernels::ScoreRows& scores, Launches& launches) {
-  const auto& [q, weights, k, scales, seen] = problem;
+// Rounds that must copy their queries all use the same `copy`, which starts as null.
+void score_round(const KeyScoresKernel& kernel, IndexerProblem problem, kernels::Range round,
+                 const kernels::ScoreRows& scores, void*& copy, Launches& launches) {
+  auto& [q, weights, k, scales, seen] = problem;
+  q.data = static_cast<char*>(q.data) + round.begin * q.strides[0];
+  q.shape[0] = round.size();
+  if (!runtime::tma_can_address(ops::with_axis(q, 0))) {
+    if (copy == nullptr) copy = launches.scratch(q.size());
+    q = gather(q, copy, launches);
+  }
   kernel.launch(problem,
                 {.seen = seen,
                  .page_size = kernels::FastDivmod(seen.table.page_size),
@@ -49,16 +51,17 @@ void score_round(const KeyScoresKernel& kernel, const IndexerProblem& problem, k
 
 void score_keys_by(const KeyScoresKernel& kernel, const IndexerProblem& problem,
                    const WrittenScores& scores, Launches& launches) {
+  void* copy = nullptr;
   for (int first = 0; first < problem.queries(); first += kMostRoundQueries) {
     score_round(kernel, problem, {first, std::min(first + kMostRoundQueries, problem.queries())},
-                scores.from(first), launches);
+                scores.from(first), copy, launches);
   }
 }
 
 // Rounds of queries take turns with the same scratch. Their top k is found in whole waves.
 void select_keys_by(const KeyScoresKernel& kernel, const IndexerProblem& problem,
                     const Selection& selection, Launches& launches) {
-  const int most_scores = launches.is_self_check() ? 1 << 16 : 62 << 20;
+  const int most_scores = launches.is_self_check() ? 1 << 16 : 60 << 20;
   const int top_k = static_cast<int>(selection.out.shape[1]);
   const int keys = problem.seen.table.most_keys;
   const int columns = round_up(keys, kernels::kIndexerKeys);
@@ -81,9 +84,10 @@ void select_keys_by(const KeyScoresKernel& kernel, const IndexerProblem& problem
   if (selects)
     params.scores.data = static_cast<float*>(launches.scratch(sizeof(float) * rows * columns));
   if (!selects && launches.records()) launches.note(kernel);
+  void* copy = nullptr;
   for (int first = 0; first < problem.queries(); first += rows) {
     params.round = {first, std::min(first + rows, problem.queries())};
-    if (selects) score_round(kernel, problem, params.round, params.scores, launches);
+    if (selects) score_round(kernel, problem, params.round, params.scores, copy, launches);
     launches.launch(kTopK, {params.round.size()}, params, "finds each query's best keys");
   }
 }
@@ -99,12 +103,12 @@ std::string KeyScoresKernel::check(Launches& launches, const Kernel* /*beside*/)
       });
 }
 
-void select_keys(IndexerProblem problem, const Selection& selection, Launches& launches) {
+void select_keys(const IndexerProblem& problem, const Selection& selection, Launches& launches) {
   if (const KeyScoresKernel* const kernel = choose_key_scores(problem, launches))
     select_keys_by(*kernel, problem, selection, launches);
 }
 
-void score_keys(IndexerProblem problem, const WrittenScores& scores, Launches& launches) {
+void score_keys(const IndexerProblem& problem, const WrittenScores& scores, Launches& launches) {
   if (const KeyScoresKernel* const kernel = choose_key_scores(problem, launches))
     score_keys_by(*kernel, problem, scores, launches);
 }

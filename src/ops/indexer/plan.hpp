@@ -18,7 +18,7 @@ class KeyScoresKernel : public Kernel {
   KeyScoresKernel(dispatch::Traits traits, IndexerVariant variant)
       : Kernel(traits), variant_(variant) {}
 
-  // For a round of queries. TMA can address q.
+  // The problem's q is only the round's, and TMA can address it.
   virtual void launch(const IndexerProblem& problem, kernels::KeyScoresParams params,
                       Launches& launches) const = 0;
 

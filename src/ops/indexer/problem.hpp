@@ -48,8 +48,8 @@ void score_keys(const IndexerProblem& problem, const WrittenScores& scores);
 
 namespace truetile::gpu {
 
-void select_keys(IndexerProblem problem, const Selection& selection, Launches& launches);
-void score_keys(IndexerProblem problem, const WrittenScores& scores, Launches& launches);
+void select_keys(const IndexerProblem& problem, const Selection& selection, Launches& launches);
+void score_keys(const IndexerProblem& problem, const WrittenScores& scores, Launches& launches);
 void list_indexer(KernelList& list);
 
 }  // namespace truetile::gpu

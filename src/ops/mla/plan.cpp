@@ -40,12 +40,6 @@ void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
     params.latent = problem.sparse->cache;
     params.skips_outside = problem.sparse->skips_outside;
     params.maxima = problem.sparse->maxima;
-  } else {
-    params.latent = {{.code_columns = kernels::kMlaKeyColumns, .wide_offset = cache.row_bytes},
-                     static_cast<kernels::u8*>(problem.k.data),
-                     cache.page_bytes,
-                     cache.slot_bytes};
-    params.latent.page_size = params.page_size;
   }
   launch_and_merge(*this, params, division, launches);
 }

@@ -51,7 +51,7 @@ class Mla final : public MlaKernel {
 
   void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
               Launches& launches) const override {
-    const bool by_tma = !config.gathers() && loads_by_tma(problem);
+    const bool by_tma = !config.sparse && loads_by_tma(problem);
     const auto map = by_tma ? map_of_rows(problem.k, launches) : kernels::TensorMap{};
     launch_with(map, by_tma ? kernels::kFewestTmaRows : 1, problem, outputs, launches);
   }
@@ -62,7 +62,7 @@ class Mla final : public MlaKernel {
 const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 
 const Mla& sparse(Element element, bool fp8, int columns) {
-  return mla({element, fp8, kStagesForManyRows, 1, true, columns});
+  return mla({element, fp8, fp8 ? kStagesForFewRows : kStagesForManyRows, 1, true, columns});
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
                        static_cast<int>(problem.attention.shape.head_dim)),
                 "the kernel for this cache");
   } else if (fp8) {
-    add(kStagesForManyRows, 1, "the kernel for an e4m3 cache");
+    add(kStagesForFewRows, 1, "the kernel for an e4m3 cache");
   } else if (tiles <= 1) {
     add(kStagesForFewRows, 1, "memory bounds so few rows");
     add(kStagesForManyRows, 1, "the schedule for more rows");
@@ -98,7 +98,7 @@ void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
 
 void list_mla(KernelList& list) {
   for (const Element element : kHalves) {
-    list.add(mla({element, false, kStagesForFewRows}), mla({element, true, kStagesForManyRows}),
+    list.add(mla({element, false, kStagesForFewRows}), mla({element, true, kStagesForFewRows}),
              mla({element, false, kStagesForManyRows}),
              mla({element, false, kStagesForManyRows, 2}));
   }

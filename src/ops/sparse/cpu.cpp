@@ -168,7 +168,7 @@ void append_latent(const AppendLatentProblem& problem) {
       for (const float value : values) largest = std::fmax(largest, std::abs(value));
       const float scale = cache.scale_for(largest);
       cache.write_scale(token.scales, column, scale);
-      for (float& value : values) value /= scale;
+      for (float& value : values) value = cache.scaled(value, scale);
     }
     write_row(token.codes, {}, row.data(), 1);
     write_row(token.wide, {}, row.data() + cache.code_columns, 1);

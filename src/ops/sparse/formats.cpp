@@ -91,6 +91,7 @@ kernels::LatentCache latent_cache(Argument cache, const std::optional<std::strin
            "' the bytes of a ", scales_last ? "page" : "token", " must be contiguous");
     }
     found = {token};
+    found.panel_scales = kernels::PanelScales::of(token);
     found.page_stride = broadcast_stride(view, 0);
     found.slot_stride = scales_last ? row_bytes : broadcast_stride(view, 1);
     found.first_scales = scales_last ? page_size * row_bytes : token.code_columns;
