@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import truetile as tt
+from truetile._dispatch import backend_of
 from truetile.compat import deep_gemm, flash_mla, nvf_cutlass, sgl_kernel
 
 
@@ -128,6 +129,37 @@ def decode_arguments(device, n):
     return q, cache, *requests, torch.tensor([0.5], device=device), out, ints(device, range(n + 1))
 
 
+def pick(q, kv, keys, caches, index_q, weights, table, lengths, sinks, outs):
+    cache, indexed, slots = caches[0], caches[1], table.flatten()[: kv.shape[0]] * 8 + 1
+    tt.append_latent(kv, cache, slots, cache_format="deepseek_v3.2")
+    tt.append_latent(keys, indexed, slots, cache_format="deepseek_indexer")
+    requests = {"k_cache": indexed, "page_table": table, "kv_lens": lengths}
+    tt.select_keys(index_q, weights, **requests, top_k=3, positions=True, out=outs[0])
+    chosen, lens = tt.select_keys(index_q, weights, **requests, top_k=3, return_lens=True)
+    options = {"scale": 0.1, "cache_format": "deepseek_v3.2"}
+    tt.sparse_attention(q, cache, chosen, **options, index_lens=lens, out=outs[1])
+
+    # These two serve the compat modules.
+    ops, lists = backend_of("q", q).ops, {"q": q, "kv_cache": cache, "indices": chosen}
+    ops.score_keys(q=index_q, weights=weights, **requests, scores=outs[2], from_start=False)
+    ops.sparse_attention_with_maxima(**lists, **options, maxima=outs[3], out=outs[4])
+    return (
+        ops.sparse_attention_with_maxima(**lists, **options, maxima=outs[3]),
+        *tt.sparse_attention(q, cache, chosen, **options, sinks=sinks, return_lse=True),
+    )
+
+
+def pick_arguments(device, n):
+    caches = [torch.zeros(2 * n, 8, width, dtype=torch.uint8, device=device) for width in (656, 36)]
+    tokens = half(device, n, 4, 576), half(device, n, 576), half(device, n, 32)
+    index_q = half(device, n, 2, 32).to(torch.float8_e4m3fn).view(torch.uint8)  # for opcheck
+    requests = torch.arange(2 * n, device=device).view(n, 2), ints(device, [12] * n)
+    scores, maxima = torch.zeros(n, 16, device=device), torch.zeros(4, n, device=device)
+    slots, out = ints(device, [[0] * 3] * n), half(device, n, 4, 512)
+    weights, outs = torch.rand(n, 2).to(device), [slots, out, scores, maxima, out.clone()]
+    return *tokens, caches, index_q, weights, *requests, half(device, 4), outs
+
+
 def multiply(x, experts, nvfp4, alpha, bias, out):
     mx, nv = tt.quantize(x, "mxfp8", rounding="floor"), tt.quantize(x, "nvfp4", swizzled=True)
     halved = tt.BlockScaled(mx.data, mx.scales, "mxfp8", global_scale=0.5)
@@ -208,6 +240,7 @@ PROGRAMS = {
     "serve": Program(serve, serve_arguments),
     "generate": Program(generate, generate_arguments),
     "decode": Program(decode, decode_arguments),
+    "pick": Program(pick, pick_arguments),
     "multiply": Program(multiply, multiply_arguments),
     "learn_experts": Program(learn_experts, learn_experts_arguments),
     "route": Program(route, route_arguments),

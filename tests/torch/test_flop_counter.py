@@ -95,6 +95,26 @@ def test_mla_counts_keys_of_576_and_values_of_512():
     assert count(tt.mla_decode, *arguments, scale=0.1) == 2 * 14 * 3 * (576 + 512)
 
 
+def test_sparse_attention_counts_the_entries_of_its_lists():
+    arguments = half("cpu", 2, 3, 576), half("cpu", 2, 16, 576), ints("cpu", [[0, -1, 5]] * 2)
+    options, per_key = {"scale": 0.1, "index_lens": ints("cpu", [3, 1])}, 2 * 3 * (576 + 512)
+    assert count(tt.sparse_attention, *arguments, scale=0.1) == 6 * per_key
+    assert count(tt.sparse_attention, *arguments, **options) == 4 * per_key
+    assert count(tt.sparse_attention, *on_meta(arguments), **on_meta(options)) == 6 * per_key
+
+
+def test_the_indexer_counts_the_keys_of_each_request():
+    q, cache = torch.zeros(4, 3, 32, dtype=torch.uint8), torch.zeros(2, 16, 36, dtype=torch.uint8)
+    arguments = q, torch.ones(4, 3), cache, ints("cpu", [[0], [1]]), ints("cpu", [5, 9])
+
+    def pairs(*arguments, **options):
+        return count(tt.select_keys, *arguments, top_k=2, **options) / (2 * 3 * 32)
+
+    assert pairs(*arguments) == 2 * 5 + 2 * 9
+    assert pairs(*arguments, cu_seqlens_q=ints("cpu", [0, 1, 4])) == 5 + 3 * 9
+    assert pairs(*arguments[:3]) == pairs(*on_meta(arguments)) == 4 * 16
+
+
 def test_a_scaled_product_counts_as_a_plain_one():
     a, b = half("cpu", 5, 64), half("cpu", 8, 64)
     expected, weight = count(torch.mm, a, b.T), tt.quantize(b, "mxfp4")

@@ -9,11 +9,7 @@ from truetile._ops.attention import with_masking
 from truetile._ops.gemm import operands
 from truetile.errors import InvalidArgument
 
-_NAMES = [
-    name.removeprefix("explain_")
-    for name in _core.FIELDS
-    if name.startswith("explain_") and "masked" not in name and "gradient" not in name
-]
+_PLANNED = [name.removeprefix("explain_") for name in _core.FIELDS if name.startswith("explain_")]
 _WANTED = ("return_dbias", "return_drelative_bias")
 _OPERANDS = {"grouped_mm": ("a", "b"), "moe": ("x", "up", "down")}
 _AUTOCAST = ("q", "k", "v", "q_nope", "q_pe")
@@ -34,9 +30,10 @@ def explain(
     machine; the tensors may then be on the CPU.
     """
     name = getattr(op, "__name__", op) if op in EXPLAINABLE.values() else op
-    if not isinstance(name, str) or name not in _NAMES:
+    public = [each for each in _PLANNED if each.removesuffix("_backward") in EXPLAINABLE]
+    if not isinstance(name, str) or name not in public:
         raise InvalidArgument(
-            f"op is {op!r}; {', '.join(map(repr, _NAMES))} and truetile's functions of those "
+            f"op is {op!r}; {', '.join(map(repr, public))} and truetile's functions of those "
             "names are accepted"
         )
     wanted = {

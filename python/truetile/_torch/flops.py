@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from truetile._formats import Parts, value_shape
+from truetile._ops.mla import LATENT_DIM
 from truetile._torch.views import take_view, with_every_base, written_by
 
 Arguments = SimpleNamespace  # an op's, by name
@@ -84,6 +85,23 @@ def packed_mla_decode(call: Arguments) -> Any:
     if _has_values(call.kv_lens, call.cu_seqlens_q):
         pairs = int((call.kv_lens * call.cu_seqlens_q.diff().long()).sum())
     return 2 * pairs * heads * (2 * latent_dim + call.q_pe.shape[-1])
+
+
+def sparse_attention(call: Arguments) -> Any:
+    """Of every entry of a list, -1 or not."""
+    lens = call.index_lens
+    pairs = int(lens.sum()) if lens is not None and _has_values(lens) else call.indices.numel()
+    return 2 * pairs * call.q.shape[1] * (call.q.shape[2] + LATENT_DIM)
+
+
+def indexer(call: Arguments) -> Any:
+    queries, heads, dim = call.q.shape
+    table, lens, offsets = call.page_table, call.kv_lens, call.cu_seqlens_q
+    pairs = queries * call.k_cache.shape[1] * (1 if table is None else table.shape[1])
+    if lens is not None and lens.numel() and _has_values(lens, offsets):
+        each = queries // lens.shape[0] if offsets is None else offsets.long().diff()
+        pairs = int((lens.long() * each).sum())
+    return 2 * pairs * heads * dim
 
 
 def scaled_mm(call: Arguments) -> Any:

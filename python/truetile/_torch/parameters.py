@@ -72,6 +72,10 @@ def _text(name: str, value: Any) -> Values:
     return (value,)
 
 
+def _optional_text(name: str, value: Any) -> Values:
+    return (None,) if value is None else _text(name, value)
+
+
 def _float_dtype(name: str, value: Any) -> Values:
     dtype = (value.__name__ if isinstance(value, type) else str(value)).removeprefix("torch.")
     if value is not None and dtype not in _FLOAT_DTYPES:
@@ -171,7 +175,8 @@ TYPES: dict[str, tuple[str, Callable[[str, Any], Values], Callable[[Iterator[Any
     "Tensor[]": ("Tensor[] {0}", _tensors, lambda values: tuple(next(values))),
     "bool": ("bool {0}", lambda name, value: (to_flag(name, value),), next),
     "str": ("str {0}", _text, next),
-    "format?": ("str? {0}", lambda name, x: (None,) if x is None else _text(name, x), next),
+    "str?": ("str? {0}", _optional_text, next),
+    "format?": ("str? {0}", _optional_text, next),
     "dtype": ("ScalarType? {0}", _float_dtype, next),
     "float": ("float? {0}", _float, next),
     "int": ("SymInt? {0}", _integer, next),

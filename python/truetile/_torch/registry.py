@@ -18,6 +18,7 @@ from truetile._formats import (
     value_shape,
 )
 from truetile._mask_parts import ENTRY_WORDS, MASK_SIDE, WORD_BITS
+from truetile._ops.mla import LATENT_DIM
 from truetile._torch import flops
 from truetile._torch.autograd import Attention, Call, FirstDerivative, GroupedMm, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
@@ -240,6 +241,46 @@ packed_mla = Attending(
     lambda call: _empty_results(call.q_nope, call.q_nope.shape[-1]),
     flops.packed_mla_decode,
 )
+
+
+def _sparse(name: str) -> Attending:
+    def fake(call: Arguments) -> Values:
+        return _empty_results(call.q, LATENT_DIM)
+
+    return Attending(name, FIELDS[name], getattr(_CORE, name), fake, flops.sparse_attention)
+
+
+def _fake_selection(call: Arguments) -> Values:
+    slots = call.q.new_empty((call.q.shape[0], call.top_k), dtype=torch.int32)
+    return slots, slots.new_empty(call.q.shape[0])
+
+
+def _as_constant(_: Call, forward: Callable[[], Any]) -> Any:
+    """Integers have no gradient to lose, so inputs that require one are no mistake."""
+    return forward()
+
+
+sparse = _sparse("sparse_attention")
+sparse_with_maxima = _sparse("sparse_attention_with_maxima")
+append_latent = _operation("append_latent", "()", lambda _: None)
+select_keys = _operation(
+    "select_keys",
+    "(Tensor, Tensor)",
+    _fake_selection,
+    partial(_CORE.select_keys, return_lens=True),
+    differentiate=_as_constant,
+    count=flops.indexer,
+)
+select_keys_out = Operation(
+    "select_keys_out",
+    FIELDS["select_keys"] | {"out": "Tensor!"},
+    "Tensor",
+    lambda **call: _CORE.select_keys(**call, return_lens=True)[1],
+    lambda call: _fake_selection(call)[1],
+    differentiate=_as_constant,
+    count=flops.indexer,
+)
+score_keys = _operation("score_keys", "()", lambda _: None, count=flops.indexer)
 
 
 def _scales_dtype(format: str) -> Any:

@@ -16,7 +16,7 @@ from truetile._torch.autograd import Call, require_differentiable
 from truetile._torch.backend import TorchBackend
 from truetile._torch.operation import Operation
 from truetile._torch.parameters import Values, is_dtensor
-from truetile._values import to_flag
+from truetile._values import to_flag, to_scalar
 from truetile.errors import InvalidArgument
 
 BACKEND = TorchBackend()
@@ -103,6 +103,38 @@ def mla_decode(**call: Any) -> Any:
 def packed_mla_decode(**call: Any) -> Any:
     _require_axes("q_nope", call["q_nope"], 3)
     return _attend(registry.packed_mla.call, call)
+
+
+def sparse_attention(**call: Any) -> Any:
+    _require_axes("q", call["q"], 3)
+    return _attend(registry.sparse.call, {"return_lse": False} | call)
+
+
+def sparse_attention_with_maxima(**call: Any) -> Any:
+    _require_axes("q", call["q"], 3)
+    return _attend(registry.sparse_with_maxima.call, {"return_lse": False} | call)
+
+
+def append_latent(**call: Any) -> None:
+    registry.append_latent.call(call)
+
+
+def select_keys(**call: Any) -> Any:
+    _require_axes("q", call["q"], 3)
+    top_k = to_scalar("top_k", call["top_k"])
+    if top_k is None or (isinstance(top_k, int) and top_k < 1):
+        raise InvalidArgument(f"top_k is {top_k}; 1 to 2^24 is accepted")
+    wants_lens = to_flag("return_lens", call.get("return_lens", False))
+    call = {"positions": False} | call
+    if call.get("out") is None:
+        results = registry.select_keys.call(call)
+    else:
+        results = call["out"], registry.select_keys_out.call(call)
+    return results if wants_lens else results[0]
+
+
+def score_keys(**call: Any) -> None:
+    registry.score_keys.call({"from_start": False} | call)
 
 
 def value_shape(t: Parts) -> tuple[int, ...]:
