@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import flop_counter
 
 from truetile._formats import Parts, value_shape
-from truetile._ops.mla import LATENT_DIM
 from truetile._torch.views import take_view, with_every_base, written_by
 
 Arguments = SimpleNamespace  # an op's, by name
 Formula = Callable[[Arguments], Any]
+
+SPARSE_VALUE_DIM = 512  # the first columns of a key
 
 _MODE = getattr(flop_counter, "_FlopCounterMode", flop_counter.FlopCounterMode)
 
@@ -91,7 +92,7 @@ def sparse_attention(call: Arguments) -> Any:
     """Of every entry of a list, -1 or not."""
     lens = call.index_lens
     pairs = int(lens.sum()) if lens is not None and _has_values(lens) else call.indices.numel()
-    return 2 * pairs * call.q.shape[1] * (call.q.shape[2] + LATENT_DIM)
+    return 2 * pairs * call.q.shape[1] * (call.q.shape[2] + SPARSE_VALUE_DIM)
 
 
 def indexer(call: Arguments) -> Any:

@@ -18,7 +18,6 @@ from truetile._formats import (
     value_shape,
 )
 from truetile._mask_parts import ENTRY_WORDS, MASK_SIDE, WORD_BITS
-from truetile._ops.mla import LATENT_DIM
 from truetile._torch import flops
 from truetile._torch.autograd import Attention, Call, FirstDerivative, GroupedMm, Merge
 from truetile._torch.batching import Rule, as_one_batch, one_by_one
@@ -245,7 +244,7 @@ packed_mla = Attending(
 
 def _sparse(name: str) -> Attending:
     def fake(call: Arguments) -> Values:
-        return _empty_results(call.q, LATENT_DIM)
+        return _empty_results(call.q, flops.SPARSE_VALUE_DIM)
 
     return Attending(name, FIELDS[name], getattr(_CORE, name), fake, flops.sparse_attention)
 
