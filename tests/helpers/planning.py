@@ -8,7 +8,19 @@ import numpy as np
 import truetile as tt
 from truetile._block_scaled import unchecked
 from truetile._formats import Parts, plain_scales_dtype, scales_shape
-from truetile.testing import attention, experts, gemm, kvcache, masks, mla, paged, quantize, verify
+from truetile.testing import (
+    attention,
+    experts,
+    gemm,
+    indexer,
+    kvcache,
+    masks,
+    mla,
+    paged,
+    quantize,
+    sparse,
+    verify,
+)
 from truetile.testing.arrays import DTYPES
 from truetile.testing.formats import SPECIFICATIONS
 from truetile.testing.machine import Machine
@@ -47,7 +59,7 @@ def conformance_plans(array_type):
     def arguments_of(case):
         return {name: moved(value) for name, value in case.arguments(Unfilled("cpu")).items()}
 
-    for operation in (attention, masks, paged, mla, experts):
+    for operation in (attention, masks, paged, mla, sparse, indexer, experts):
         for case in operation.cases(gpu):
             yield partial(case.plan, arguments_of(case))
     for case in kvcache.cases(gpu):
@@ -64,7 +76,8 @@ def mismatched_kernels(array_type):
     They are for this process's GPU, whose arrays have the given type.
     """
     gpu = Machine("cuda")
-    reached = {"gather", "merge", "merge_backward", kvcache.APPEND_KERNEL, *quantize.CONVERSIONS}
+    reached = {"gather", "merge", "merge_backward", *quantize.CONVERSIONS}
+    reached |= {kvcache.APPEND_KERNEL, sparse.APPEND_KERNEL}
     for case in quantize.cases(gpu):  # these kernels have no plan
         reached.update(case.kernels(on_gpu=True))
     for case in masks.cases(gpu):

@@ -10,7 +10,19 @@ from tqdm import tqdm
 
 import truetile as tt
 from truetile import _core
-from truetile.testing import attention, experts, gemm, kvcache, masks, merge, mla, paged, quantize
+from truetile.testing import (
+    attention,
+    experts,
+    gemm,
+    indexer,
+    kvcache,
+    masks,
+    merge,
+    mla,
+    paged,
+    quantize,
+    sparse,
+)
 from truetile.testing.accuracy import Outcome
 from truetile.testing.machine import Found, Machine, in_threads
 
@@ -49,6 +61,9 @@ OPERATIONS = {
     "kvcache_attention": Operation(kvcache.cases),
     "append_kv": Operation(kvcache.append_cases, has_families=False),
     "mla_decode": Operation(mla.cases, has_clusters=True, jobs=("mla_decode",)),
+    "sparse_attention": Operation(sparse.cases),
+    "append_latent": Operation(sparse.append_cases, has_families=False),
+    "select_keys": Operation(indexer.cases),
     "quantize": Operation(quantize.cases, has_families=False),
     "scaled_mm": Operation(gemm.cases, has_clusters=True, jobs=("gemm",)),
     "experts": Operation(experts.cases, has_clusters=True),
