@@ -62,7 +62,10 @@ def test_the_recorded_times_belong_to_the_suites_cases():
     recorded = {name: recorded_us(name) for name in CASES if recorded_us(name)}
     masks = [str(case) for case in SUITES["masks"](True)]
     assert all(map(recorded_us, masks))
-    assert len(recorded) + len(masks) == len(RECORDED["us"])
+    sparse = [str(case) for name in ("sparse", "indexer") for case in SUITES[name](True)]
+    without = [name for name in sparse if not recorded_us(name)]  # torch.topk was not timed on it
+    assert without == ["index top2048 d128 h64 b128 s1/32768 pages(64)"]
+    assert len(recorded) + len(masks) + len(sparse) - 1 == len(RECORDED["us"])
     for name in ("dense", "window", "dense-backward", "window-backward", "prefill", "decode"):
         for case in SUITES[name](True):
             assert (str(case) in recorded) == ("fp8" not in str(case)), case

@@ -29,7 +29,11 @@ PEER_NAMES = {
     "fp8": "plain FP8",
     "deepgemm": "DeepGEMM",
 }
-ONLY_RECORDED = {"fa4": "FA4", "cudnn_frontend": "cuDNN Frontend"}
+ONLY_RECORDED = {
+    "fa4": "FA4",
+    "cudnn_frontend": "cuDNN Frontend",
+    "deepgemm_topk": "DeepGEMM + torch.topk",
+}
 
 
 def is_paged(result: Result) -> bool:

@@ -11,6 +11,7 @@ from truetile.testing.attention import Case
 from truetile.testing.bench.experts import experts
 from truetile.testing.bench.masks import masks
 from truetile.testing.bench.models import models
+from truetile.testing.bench.sparse import indexer, sparse
 from truetile.testing.formats import FLOAT_SCALED_FORMATS, FORMATS
 from truetile.testing.gemm import GemmCase
 from truetile.testing.mla import MlaCase
@@ -202,6 +203,8 @@ SUITES: dict[str, Suite] = {
     "prefill": prefill,
     "decode": decode,
     "mla": mla,
+    "sparse": sparse,
+    "indexer": indexer,
     "cpu": cpu,
     "gemm": gemm,
     "linear": linear,

@@ -25,7 +25,17 @@ from truetile.testing.timing import Result
 Rows = list[list[str]]
 
 # Decodes are known by their bytes a second, and quantising has no FLOPs.
-RATED_BY_BOUND = ("models", "decode", "mla", "gemm", "linear", "quantize", "shape")
+RATED_BY_BOUND = (
+    "models",
+    "decode",
+    "mla",
+    "sparse",
+    "indexer",
+    "gemm",
+    "linear",
+    "quantize",
+    "shape",
+)
 FACTS = {"driver": "driver ", "compiler": "", "torch": "torch ", "truetile": "truetile "}
 
 # Names come from saved files, and have to stay text in whatever shows them.
@@ -150,6 +160,9 @@ def _groups(report: Report) -> dict[str, list[Result]]:
         "dense and window, backward": of("dense-backward", "window-backward"),
         "paged prefill and decode": list(filter(is_paged, of("prefill", "decode"))),
         "MLA": of("mla"),
+        "sparse attention": of("sparse"),
+        "indexer, with selection": [r for r in of("indexer") if "scores" not in r.case.split()],
+        "indexer, scores alone": [r for r in of("indexer") if "scores" in r.case.split()],
     } | {
         f"{suite}, {name}": [result for result in of(suite) if is_backward(result) == backward]
         for suite in ("nearby", "models")
@@ -181,6 +194,9 @@ def notes(report: Report) -> list[str]:
     ]
     if any("flex" in recorded_us(result.case) for result in results):
         lines.append(f"So were the times under masks and biases, with {RECORDED['mask_versions']}.")
+    if report.suites.keys() & {"sparse", "indexer"}:
+        versions = RECORDED["sparse_versions"]
+        lines.append(f"So were the times of sparse attention and the indexer, with {versions}.")
     for each in report.corrections:
         run = f"In the run of {', '.join(each.suites)} they" if report.corrections[1:] else "They"
         lines.append(visible(f"{run} are {each}."))
