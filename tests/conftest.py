@@ -12,7 +12,7 @@ from truetile.testing.machine import Machine, why_no_gpu
 from truetile.testing.timing import Ceilings
 from truetile.testing.verify import OPERATIONS
 
-pytest.register_assert_rewrite("support", "gradients", "latent", "operands", "serving")
+pytest.register_assert_rewrite("support", "gradients", "latent", "lists", "operands", "serving")
 
 
 def pytest_addoption(parser):
