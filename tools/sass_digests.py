@@ -32,6 +32,9 @@ SAMPLE = (
     "sm90_paged_attention_bf16_e4m3_d256_v256_softcap_alibi",
     "sm90_mla_decode_bf16_e4m3",
     "sm90_mla_decode_fp16_many_2cta",
+    "sm90_sparse_attention_bf16_e4m3_d576",
+    "sm90_sparse_attention_fp16_d512",
+    "sm90_key_scores_h64_q4",
     "sm90_gemm_fp8_m256_2cta",
     "sm90_gemm_fp8_by_block_n256_2cta",
     "sm90_gemm_fp8_by_column_m32",
@@ -49,6 +52,8 @@ SAMPLE = (
     "sm80_attention_backward_fused_bf16_d128_v128_64x64",
     "sm80_paged_attention_bf16_e4m3_d64_v64_128x64",
     "sm80_mla_decode_bf16_e4m3_many",
+    "sm80_sparse_attention_bf16_e4m3_many",
+    "sm80_key_scores",
     "sm80_gemm_mxfp8_m16",
     "sm80_gemm_nvfp4_m128",
 )

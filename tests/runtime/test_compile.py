@@ -130,7 +130,7 @@ def test_sass_digests_tell_moved_code_from_changed_code(tmp_path):
     (tmp_path / "not_embedded.cuh").write_text(source.replace("store_scaled", "renamed"))
     assert digests("--compare", saved).returncode == 0
 
-    (tmp_path / "not_embedded.cuh").write_text(source.replace("slot < 0", "slot < 1"))
+    (tmp_path / "not_embedded.cuh").write_text(source.replace("page >= 0", "page >= 1"))
     changed = digests("--compare", saved)
     assert changed.returncode == 1
     assert changed.stdout.startswith("differs: sm_90/append_kv\n")
