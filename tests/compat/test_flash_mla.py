@@ -45,6 +45,7 @@ def check_flash(inputs, out, lse, causal):
 
 def test_the_parameters_have_flashmlas_names_and_order():
     names = [*flash_arguments(with_rows("cpu", [1], (1, 1))), "causal", "is_fp8_kvcache", *SPARSE]
+    names += ["out", "enable_batch_invariant"]
     assert list(inspect.signature(flash_mla_with_kvcache).parameters) == names
 
 
@@ -121,18 +122,27 @@ def test_the_newer_style_gets_an_object():
     assert get_mla_metadata() == (FlashMLASchedMeta(), None)
 
 
-@pytest.mark.parametrize("name", [*SPARSE, "is_fp8_kvcache"])
-def test_sparse_attention_is_refused(name):
+@pytest.mark.parametrize("name", [*SPARSE[1:], "is_fp8_kvcache"])
+def test_what_is_for_sparse_calls_is_refused_without_indices(name):
     arguments = flash_arguments(with_rows("cpu", [5], (1, 4)))
-    arguments |= {"k_cache": torch.zeros(1, 64, 1, 656).byte(), "block_table": None}
-    with pytest.raises(tt.Unsupported, match=f"^{name} is"):
+    error = tt.InvalidArgument if name in SPARSE else tt.Unsupported
+    with pytest.raises(error, match=f"^{name} is .* without indices"):
         flash_mla_with_kvcache(**arguments, **{name: torch.zeros(1) if name in SPARSE else True})
 
 
-@pytest.mark.parametrize(("name", "value"), [("topk", 2048), ("is_fp8_kvcache", True)])
-def test_sparse_metadata_is_refused(name, value):
-    with pytest.raises(tt.Unsupported, match=f"^{name} is"):
-        get_mla_metadata(torch.ones(3).int(), 16, 1, **{name: value})
+def test_sparse_metadata_is_like_the_dense():
+    _, num_splits = get_mla_metadata(torch.ones(3).int(), 16, 1, 16, True, 2048)
+    assert num_splits.tolist() == [0] * 4
+
+
+@on_each_device
+def test_out_is_written(device):
+    inputs = with_rows(device, LENGTHS, (2, 16))
+    given = torch.empty_like(inputs["q_nope"])
+    options = {"out": given, "enable_batch_invariant": True}
+    out, lse = flash_mla_with_kvcache(**flash_arguments(inputs), **options)
+    assert out is given
+    check_flash(inputs, out, lse, causal=False)
 
 
 @pytest.mark.parametrize(

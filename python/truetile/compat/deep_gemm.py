@@ -1,4 +1,4 @@
-"""DeepGEMM's dense and M-grouped GEMMs, and the helpers that prepare their operands.
+"""DeepGEMM's dense and M-grouped GEMMs, the helpers for their operands, and its indexer.
 
 This module is its own `utils`. Scales are float32, as on Hopper.
 """
@@ -13,6 +13,13 @@ import truetile as tt
 from truetile._dispatch import backend_of
 from truetile._formats import scales_shape
 from truetile.compat._arguments import REFUSALS, count, flag, renamed, require_axes, require_tensor
+from truetile.compat._indexer_scores import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 
 __all__ = [
     "align",
@@ -21,12 +28,17 @@ __all__ = [
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
     "fp8_fp4_gemm_tt",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_tensor",
+    "get_paged_mqa_logits_metadata",
     "get_tma_aligned_size",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
