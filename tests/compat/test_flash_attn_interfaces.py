@@ -99,9 +99,10 @@ def test_no_argument_is_ignored(function):
     unread |= {"block_sparse_tensors_bwd"} if function is fa4.flash_attn_func else set()
     dense = function in (fa3.flash_attn_func, fa3.flash_attn_qkvpacked_func, fa4.flash_attn_func)
     masks = ("attention_chunk", "block_sparse_tensors") if dense else ()
+    served = (*masks, "qv") if inspect.getmodule(function) is fa3 else masks
     for name in sorted(inspect.signature(function).parameters.keys() - unread):
         value = True if name == "gather_bwd_recompute_p" else "nonsense"
-        error = tt.Unsupported if name in LACKING and name not in masks else tt.InvalidArgument
+        error = tt.Unsupported if name in LACKING and name not in served else tt.InvalidArgument
         with pytest.raises(error, match=rf"^{name}\b"):
             function(**arguments_of(function, **{name: value}))
 
@@ -137,7 +138,7 @@ UNSUPPORTED = [
         "an argument requires grad, and flash_attn_with_kvcache",
     ),
     (fa3.flash_attn_func, {"q": fp8(4, 6, 4, 64)}, "q has dtype torch.float8_e4m3fn"),
-    (fa3.flash_attn_with_kvcache, {"v_cache": zeros(4, 8, 2, 512)}, "the values have dim 512"),
+    (fa3.flash_attn_with_kvcache, {"qv": zeros(4, 6, 4, 256)}, "qv has dim 256, and q has 64"),
     (fa3.flash_attn_with_kvcache, {"k_descale": torch.ones(4, 2)}, "k_descale is given with a"),
     (fa4.flash_attn_varlen_func, {"q": fp8(70, 4, 64)}, "q has dtype torch.float8_e4m3fn"),
     (fa4.flash_attn_func, {"window_size": (-1, 0)}, "window_size is (-1, 0)"),

@@ -12,7 +12,8 @@ from truetile.compat._arguments import Names, count, flag, integer, renamed, req
 WindowSize = tuple[int, int] | Tensor
 
 NAMES = {"scale": "softmax_scale", "window": "window_size"}
-MAX_DIM = 256
+MAX_DIM = 512
+MAX_DIM_WITH_DROPOUT = 256  # on a GPU
 
 
 def is_negative(bound: Any) -> bool:
@@ -88,16 +89,11 @@ def combined(
     return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
 
 
-def hopper_error(error: tt.Error, names: Names, q: object, v: object) -> tt.Error:
+def hopper_error(error: tt.Error, names: Names, q: object) -> tt.Error:
     """`renamed`, for versions 3 and 4: some tensors that truetile refuses are valid there."""
     if isinstance(q, Tensor) and q.is_floating_point() and q.element_size() == 1:
         return tt.Unsupported(
             f"q has dtype {q.dtype}, and truetile lacks FP8 queries; "
             "float16 and bfloat16 are accepted"
-        )
-    if isinstance(v, Tensor) and v.ndim > 2 and v.shape[-1] > MAX_DIM:
-        return tt.Unsupported(
-            f"the values have dim {v.shape[-1]}; up to {MAX_DIM} is accepted. "
-            "truetile.mla_decode serves MLA's 512"
         )
     return renamed(error, names)

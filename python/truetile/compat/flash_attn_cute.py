@@ -104,7 +104,7 @@ def flash_attn_func(
             return_lse=wants_lse,
         )
     except REFUSALS as error:
-        raise hopper_error(error, _NAMES, q, v) from None
+        raise hopper_error(error, _NAMES, q) from None
     return results if wants_lse else (results, None)
 
 
@@ -219,7 +219,7 @@ def flash_attn_varlen_func(
             options["deterministic"] = deterministic
             results = attend(q, k, v, queries, (cu_seqlens_k, seqused_k), options)
     except REFUSALS as error:
-        raise hopper_error(error, _NAMES, q, v) from None
+        raise hopper_error(error, _NAMES, q) from None
     return results if wants_lse else (results, None)
 
 

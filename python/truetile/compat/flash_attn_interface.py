@@ -1,8 +1,8 @@
 """The functions of FlashAttention-3's `flash_attn_interface`, with its signatures and conventions.
 
 A negative window bound is unbounded. A query that sees no key has LSE -inf, or +inf if k is empty.
-FP8 queries and `qv` raise `tt.Unsupported`, and so does `attention_chunk` on a
-packed batch or a cache.
+FP8 queries raise `tt.Unsupported`, and so does `attention_chunk` on a packed batch or a cache.
+With `qv`, which has dim 512 beside a head dim of 64, scores are q . k + qv . v.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile.compat import _flash_latent as latent
 from truetile.compat._arguments import (
     REFUSALS,
     count,
@@ -73,26 +74,30 @@ def flash_attn_func(
 
     Returns the output, or with `return_attn_probs` (output, LSE).
     """
-    require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    require_absent(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     check_hints(num_splits, pack_gqa)
     wants_lse = flag("return_attn_probs", return_attn_probs)
     chunks = _chunks(count("attention_chunk", attention_chunk), q, k)
+    options: dict[str, Any] = {
+        "causal": flag("causal", causal),
+        "window": window_of(window_size),
+        "scale": softmax_scale,
+        "softcap": softcap_of(softcap),
+        "deterministic": flag("deterministic", deterministic),
+        "return_lse": wants_lse,
+    }
     try:
         with _leaving(sm_margin):
-            results = tt.attention(
-                q,
-                k,
-                v,
-                causal=flag("causal", causal),
-                window=window_of(window_size),
-                mask=chunks,
-                scale=softmax_scale,
-                softcap=softcap_of(softcap),
-                deterministic=flag("deterministic", deterministic),
-                return_lse=wants_lse,
-            )
+            if qv is None:
+                results = tt.attention(q, k, v, mask=chunks, **options)
+            else:
+                latent.require_served(q, qv, options, attention_chunk=chunks)
+                batch = latent.count_requests(q, None)
+                require_axes("k", k, (batch, "keys", "kv_heads", "head_dim"))
+                keys = latent.cached_keys(q, k, v, None, None, None, batch)
+                results = latent.attend(q, qv, keys, None, options)
     except REFUSALS as error:
-        raise hopper_error(error, NAMES, q, v) from None
+        raise hopper_error(error, NAMES, q) from None
     return _with_lse(results, k) if wants_lse else results
 
 
@@ -164,10 +169,10 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k`, (batch,), keep only the start of each sequence. The other rows get
     output and gradient 0. Returns as `flash_attn_func` does.
     """
-    require_absent(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    require_absent(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     _require_no_chunks(attention_chunk)
     check_hints(num_splits, pack_gqa)
-    options = {
+    options: dict[str, Any] = {
         "max_seqlen_q": length_hint("max_seqlen_q", max_seqlen_q),
         "max_seqlen_k": length_hint("max_seqlen_k", max_seqlen_k),
         "causal": flag("causal", causal),
@@ -179,9 +184,16 @@ def flash_attn_varlen_func(
     }
     try:
         with _leaving(sm_margin):
-            results = attend(q, k, v, (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k), options)
+            if qv is None:
+                lengths = (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k)
+                results = attend(q, k, v, *lengths, options)
+            else:
+                latent.require_served(q, qv, options, seqused_q=seqused_q)
+                batch, longest = latent.count_requests(q, cu_seqlens_q), options["max_seqlen_k"]
+                keys = latent.packed_keys(q, k, v, cu_seqlens_k, seqused_k, longest, batch)
+                results = latent.attend(q, qv, keys, cu_seqlens_q, options)
     except REFUSALS as error:
-        raise hopper_error(error, NAMES, q, v) from None
+        raise hopper_error(error, NAMES, q) from None
     return _with_lse(results, k) if options["return_lse"] else results
 
 
@@ -223,7 +235,7 @@ def flash_attn_with_kvcache(
     Returns the output, or (output, LSE, two empty tensors in place of the results of each split).
     It has no derivative.
     """
-    require_absent(qv=qv, q_descale=q_descale)
+    require_absent(q_descale=q_descale)
     _require_no_chunks(attention_chunk)
     length_hint("max_seqlen_q", max_seqlen_q)
     wants_lse = flag("return_softmax_lse", return_softmax_lse)
@@ -235,34 +247,57 @@ def flash_attn_with_kvcache(
         _check_descale("v_descale", v_descale, k_cache, q, cu_seqlens_q)
     try:
         with _leaving(sm_margin):
-            results = tt.kvcache_attention(
-                q,
-                k_cache,
-                v_cache,
-                k,
-                v,
-                cache_seqlens=cache_seqlens,
-                page_table=page_table,
-                cache_batch_idx=cache_batch_idx,
-                cache_leftpad=cache_leftpad,
-                cu_seqlens_q=cu_seqlens_q,
-                cu_seqlens_k_new=cu_seqlens_k_new,
-                rotary_cos=rotary_cos,
-                rotary_sin=rotary_sin,
-                rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
-                # Callers pass it even without a rotation.
-                rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
-                causal=flag("causal", causal),
-                window=window_of(window_size),
-                scale=softmax_scale,
-                softcap=softcap_of(softcap),
-                k_scale=k_descale,
-                v_scale=v_descale,
-                num_splits=check_hints(num_splits, pack_gqa),
-                return_lse=wants_lse,
-            )
+            if qv is None:
+                results = tt.kvcache_attention(
+                    q,
+                    k_cache,
+                    v_cache,
+                    k,
+                    v,
+                    cache_seqlens=cache_seqlens,
+                    page_table=page_table,
+                    cache_batch_idx=cache_batch_idx,
+                    cache_leftpad=cache_leftpad,
+                    cu_seqlens_q=cu_seqlens_q,
+                    cu_seqlens_k_new=cu_seqlens_k_new,
+                    rotary_cos=rotary_cos,
+                    rotary_sin=rotary_sin,
+                    rotary_interleaved=flag("rotary_interleaved", rotary_interleaved),
+                    # Callers pass it even without a rotation.
+                    rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
+                    causal=flag("causal", causal),
+                    window=window_of(window_size),
+                    scale=softmax_scale,
+                    softcap=softcap_of(softcap),
+                    k_scale=k_descale,
+                    v_scale=v_descale,
+                    num_splits=check_hints(num_splits, pack_gqa),
+                    return_lse=wants_lse,
+                )
+            else:
+                options = {
+                    "causal": flag("causal", causal),
+                    "window": window_of(window_size),
+                    "scale": softmax_scale,
+                    "softcap": softcap_of(softcap),
+                    "num_splits": check_hints(num_splits, pack_gqa),
+                    "return_lse": wants_lse,
+                }
+                latent.require_served(
+                    *(q, qv, options),
+                    cache_leftpad=cache_leftpad,
+                    rotary_cos=rotary_cos,
+                    rotary_sin=rotary_sin,
+                    k_descale=k_descale,
+                    v_descale=v_descale,
+                )
+                batch = latent.count_requests(q, cu_seqlens_q)
+                places = page_table, cache_batch_idx, cache_seqlens
+                keys = latent.cached_keys(q, k_cache, v_cache, *places, batch)
+                keys = latent.appended(keys, k, v, cu_seqlens_k_new)
+                results = latent.attend(q, qv, keys, cu_seqlens_q, options)
     except REFUSALS as error:
-        raise hopper_error(error, _CACHE_NAMES, q, v_cache) from None
+        raise hopper_error(error, _CACHE_NAMES, q) from None
     if not wants_lse:
         return results
     out, lse = _with_lse(results, k_cache)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 import truetile as tt
 from truetile._mask import Mask
 from truetile.compat._arguments import REFUSALS, flag, renamed, require_tensor
-from truetile.compat._flash import MAX_DIM
+from truetile.compat._flash import MAX_DIM, MAX_DIM_WITH_DROPOUT
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -167,10 +167,13 @@ class _Activation:
 def _serve_or_hand_back(query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any) -> Any:
     """The op is every library's, so what no flash kernel takes stays with torch."""
     dtypes = (torch.float16, torch.bfloat16, *(() if query.is_cuda else (torch.float32,)))
+    drops = query.is_cuda and bool(more[1] if len(more) > 1 else named.get("dropout_p"))
+    widest = MAX_DIM_WITH_DROPOUT if drops else MAX_DIM
     if query.dtype not in dtypes:
         cause = f"query is {query.dtype} on {query.device.type}"
-    elif not all(x.ndim > 1 and 0 < x.shape[-1] <= MAX_DIM for x in (query, value)):
+    elif not all(x.ndim > 1 and 0 < x.shape[-1] <= widest for x in (query, value)):
         cause = f"query and value have shapes {tuple(query.shape)} and {tuple(value.shape)}"
+        cause += " beside dropout" if drops else ""
     else:
         return scaled_dot_product_attention(query, key, value, *more, **named)
     warnings.warn(
