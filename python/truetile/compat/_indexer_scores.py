@@ -123,8 +123,8 @@ def fp8_fp4_paged_mqa_logits(q: tuple[Tensor, None], *arguments: Any, **keywords
     """
     required, rest = arguments[:6], arguments[6:]
     names = ["clean_logits"] * bool(rest and isinstance(rest[0], bool))
-    named = dict(zip([*names, "logits_dtype", "indices"][: len(rest)], rest, strict=True))
-    return fp8_paged_mqa_logits(_fp8_queries(q), *required, **named, **keywords)
+    named: Any = dict(zip([*names, "logits_dtype", "indices"][: len(rest)], rest, strict=True))
+    return fp8_paged_mqa_logits(_fp8_queries(q), *required, **named | keywords)
 
 
 def get_paged_mqa_logits_metadata(
