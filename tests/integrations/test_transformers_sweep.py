@@ -15,11 +15,12 @@ COUNTED_VERSION = "5.27"
 DOCS = Path(__file__).parents[2] / "docs/transformers.md"
 REFUSALS = {
     "own attention code": "attention code of its own|works on the attention mask itself",
-    "sparse keys": "for a sparse selection of keys",
-    "head dim 512": "q has head dim 512",
 }
 # Its recurrence reads padding that sees no key, where eager attention averages all values.
 BY_SDPA = {"recurrent_gemma"}
+# Their indexers give no key to padding on the right, whose logits are compared.
+BY_SDPA |= {"axk2", "deepseek_v32", "glm_moe_dsa", "qwen4", "qwen4_text"}
+BY_SDPA |= {"qwen4_moe", "qwen4_moe_text"}
 
 
 def outcome_of(model_type):
@@ -47,6 +48,7 @@ def test_no_type_of_model_differs(monkeypatch):
     assert {key: types[key] for key in types.keys() - {"not built", "equal", *REFUSALS}} == {}
     assert {"gemma3", "llama4", "paligemma", "swin", "t5"} <= set(types["equal"])
     if transformers.__version__.startswith(COUNTED_VERSION):
+        assert {"deepseek_v32", "gemma4", "glm_moe_dsa"} <= set(types["equal"])
         rows = re.findall(r"^\| (?:refused: )?([a-z 0-9]+).* \| (\d+) \|$", DOCS.read_text(), re.M)
         assert {key.strip(): int(count) for key, count in rows} == {
             k: len(v) for k, v in types.items()

@@ -30,10 +30,9 @@ from truetile.integrations._patterns import refuse
 # Keywords that change the result. Models also pass down many that do not concern attention.
 _REFUSED = {
     "head_mask": "a mask on the weights",
-    "indices": "a sparse selection of keys",
-    "block_indices": "a sparse selection of keys",
     "output_attentions": "the weights, which are never formed",
 }
+_SELECTIONS = ("indices", "block_indices")
 # A cache does not say where its documents start. Positions show that it has several, but may lag
 # it for other reasons too, so they are looked at only in a layer that has split a row. There this
 # attribute says whether it split the latest prompt.
@@ -59,6 +58,8 @@ def attention_forward(
     for name in kwargs:
         if name in _REFUSED and kwargs[name] is not None and kwargs[name] is not False:
             refuse(f"{name} is given, for {_REFUSED[name]}", "attention without it is accepted")
+        if name in _SELECTIONS and kwargs[name] is not None:
+            attention_mask = _selected(name, attention_mask)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     q, k, v = in_one_dtype(module, q, k, v)
     options: Options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
@@ -77,6 +78,15 @@ def attention_forward(
     if sinks.shape != (*lse.shape, 1):
         refuse(f"sinks has shape {tuple(sinks.shape)}", "(batch, heads, queries, 1) is accepted")
     return tt.merge_attention([out, torch.zeros_like(out)], [lse, sinks[..., 0].float()])[0], None
+
+
+def _selected(name: str, mask: Any) -> Any:
+    """A model with an indexer has expanded its keys for each head, which `sparse_attention` does
+    not take. It also gives its selection as a mask, whose hidden blocks are skipped if it is bool.
+    """
+    if not isinstance(mask, torch.Tensor):
+        refuse(f"{name} is given without a mask tensor", "a selection beside its mask is accepted")
+    return mask if mask.dtype == torch.bool else mask == 0
 
 
 def _attend(
