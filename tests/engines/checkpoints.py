@@ -36,6 +36,19 @@ TINY = {
     | {"num_key_value_heads": 2, "head_dim": 32, "sliding_window": 8, "intermediate_size": 64}
     | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
 }
+INDEXER = {"index_topk": 12, "index_n_heads": 8}
+TINY["deepseek_v32"] = TINY["deepseek_v3"] | INDEXER
+TINY["glm_moe_dsa"] = TINY["deepseek_v32"] | {
+    "rope_parameters": None,
+    "index_topk_pattern": "FS",
+    "indexer_rope_interleave": True,
+}
+TINY["gemma4_text"] = (
+    SIZES
+    | {"num_key_value_heads": 2, "head_dim": 256, "sliding_window": 8, "intermediate_size": 64}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
+)
 NOISE = 0.01
 UNQUANTIZED = ["lm_head", "model.layers.1.mlp.gate", "model.layers.0.self_attn.o_proj"]
 STORY = "Once upon a time, in a village by the sea, there lived an old fisherman and his cat. " * 2
@@ -124,10 +137,11 @@ def with_draft(folder, architecture):
     return target, draft
 
 
-def with_mtp(folder):
+def with_mtp(folder, architecture="deepseek_v3", **settings):
     """A DeepSeek whose second layer adds nothing. Its layer for multi-token prediction is a noisy
     copy of the first that ignores the hidden states, so Transformers can run it as a model."""
-    target = tiny(folder, "deepseek_v3", first_k_dense_replace=0, num_nextn_predict_layers=1)
+    settings |= {"first_k_dense_replace": 0, "num_nextn_predict_layers": 1}
+    target = tiny(folder, architecture, **settings)
     tensors, width = load_file(folder / "model.safetensors"), SIZES["hidden_size"]
     for name, weight in tensors.items():
         if ".layers.1." in name and name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -154,9 +168,46 @@ def with_mtp(folder):
 
 
 def _eager(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    for name, layer in model.named_modules():
+        if name.endswith(".indexer"):
+            layer.forward = partial(_ScoresInFp8.run, layer.forward)
+    return model
+
+
+class _ScoresInFp8(torch.overrides.TorchFunctionMode):
+    """Transformers' indexer leaves out the rounding of its queries and keys, so it would choose
+    other keys than an engine. Its first product is theirs."""
+
+    done = False
+
+    @classmethod
+    def run(cls, forward, *arguments, **options):
+        with cls():
+            return forward(*arguments, **options)
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.matmul and not self.done:
+            self.done, arguments = True, (_rounded(arguments[0]), _rounded(arguments[1].mT).mT)
+        return function(*arguments, **options or {})
+
+
+def round_latents(model):
+    """As a cache in DeepSeek-V3.2's FP8 format does."""
+
+    def expand(original, latents, rotary):
+        groups = _rounded(latents.unflatten(-1, (-1, 128)))
+        return original(groups.flatten(-2), rotary.bfloat16().float())
+
+    for layer in model.model.layers:
+        layer.self_attn.expand_kv = partial(expand, layer.self_attn.expand_kv)
+
+
+def _rounded(rows):
+    scales = (rows.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (rows / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 def _as_gpt_oss(tensors):

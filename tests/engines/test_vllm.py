@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.timeout(600)
 SMALL = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 ON_CPU = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.05}
 NGRAMS = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+SPARSE = {"backend": "TRUETILE_MLA_SPARSE", "tokenizer_mode": "hf"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -155,6 +157,92 @@ def test_a_checkpoint_brings_its_fp8_cache(start, tmp_path, format, key):
     checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
 
 
+def use_models(monkeypatch, fused=False):
+    """On an NVIDIA GPU, vLLM has other classes for its sparse models, with fused Triton kernels.
+
+    Given a class, vLLM also starts no process to inspect it, which would take ten seconds.
+    """
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.gemma4 import Gemma4ForCausalLM
+    from vllm.models import deepseek_v32 as plain
+    from vllm.models.deepseek_v32.nvidia import model, mtp
+
+    classes = {
+        "Gemma4ForCausalLM": Gemma4ForCausalLM,
+        "DeepseekV32ForCausalLM": (model if fused else plain).DeepseekV32ForCausalLM,
+        "GlmMoeDsaForCausalLM": model.DeepseekV32ForCausalLM
+        if fused
+        else plain.GlmMoeDsaForCausalLM,
+        "DeepseekV32MTPModel": (mtp if fused else plain).DeepseekV32MTP,
+    }
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    for name, chosen in classes.items():
+        ModelRegistry.register_model(name, chosen)
+
+
+def test_gemma_4_matches_transformers(start, monkeypatch, tmp_path):
+    use_models(monkeypatch)
+    checkpoint = checkpoints.tiny(tmp_path, "gemma4_text")
+    engine = start(checkpoint, block_size=16)
+    (dims,) = engine.apply_model(lambda x: [y.self_attn.attn.head_size for y in x.model.layers])
+    assert dims == [256, 512] * 2
+    for answer in answers(engine, checkpoint, 4):
+        checkpoint.assert_greedy(*answer)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cache", "fused"),
+    [
+        ("deepseek_v32", "fp8_ds_mla", False),
+        ("glm_moe_dsa", "auto", False),
+        ("glm_moe_dsa", "fp8_ds_mla", True),
+    ],
+)
+def test_sparse_models_match_transformers(start, monkeypatch, tmp_path, architecture, cache, fused):
+    """Prompts are longer than the top k. GLM's second layer reuses the first one's choice."""
+
+    def spy(q, pool, slots, *, index_lens, real=tt.sparse_attention, **options):
+        assert torch.equal(index_lens, (slots >= 0).sum(1).int())
+        lengths.update(index_lens.tolist())
+        return real(q, pool, slots, index_lens=index_lens, **options)
+
+    checkpoint, lengths = checkpoints.tiny(tmp_path, architecture), set()
+    if cache != "auto":
+        checkpoints.round_latents(checkpoint.model)
+    use_models(monkeypatch, fused)
+    engine = start(
+        checkpoint, **SPARSE, quantization="truetile", block_size=16, kv_cache_dtype=cache
+    )
+    assert engine.apply_model(lambda model: "nvidia" in type(model).__module__) == [fused]
+    monkeypatch.setattr(tt, "sparse_attention", spy)
+    for answer in answers(engine, checkpoint, 4):
+        checkpoint.assert_greedy(*answer)
+    assert lengths == set(range(1, checkpoints.INDEXER["index_topk"] + 1))
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "cause"),
+    [
+        ("attention", {}, "which TRUETILE_MLA_SPARSE serves"),
+        ("mla", {}, "which TRUETILE_MLA_SPARSE serves"),
+        ("sparse", {"kv_cache_dtype": "fp8"}, "is fp8_ds_mla"),
+        ("sparse", {"kv_cache_dtype": "nvfp4_ds_mla"}, "kv_cache_dtype not supported"),
+        ("sparse", {"kv_cache_dtype": "fp8_ds_mla", "dtype": torch.float16}, "beside a model in"),
+        ("sparse", {"device_capability": (10, 0)}, "compute capability not supported"),
+        ("sparse", {"use_dcp": True}, "DCP not supported"),
+    ],
+)
+def test_what_sparse_attention_lacks_is_declared(backend, changes, cause):
+    from vllm.platforms.interface import DeviceCapability
+
+    needs = {"head_size": 576, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 64}
+    needs |= dict.fromkeys(["has_sink", "use_mm_prefix", "use_per_head_quant_scales"], False)
+    needs |= {"use_mla": True, "use_sparse": True, "attn_type": "decoder"} | changes
+    needs["device_capability"] = DeviceCapability(*needs.get("device_capability", (9, 0)))
+    module = import_module(f"truetile.integrations.vllm.{backend}")
+    assert cause in str(module.Backend.validate_configuration(**needs))
+
+
 def test_batch_invariance(start, monkeypatch, tmp_path):
     """On a CPU the bits agree anyway, so each call's setting is checked too."""
     from vllm import SamplingParams
@@ -203,17 +291,27 @@ def test_batch_invariance(start, monkeypatch, tmp_path):
     assert seen == {(name, True) for name in names}
 
 
-@pytest.mark.parametrize("method", ["draft_model", "mtp"])
-def test_drafts_are_guessed_and_verified(start, tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "architecture", "options"),
+    [
+        ("draft_model", "bloom", {}),
+        ("mtp", "deepseek_v3", {"backend": "TRUETILE_MLA"}),
+        ("mtp", "deepseek_v32", SPARSE),
+    ],
+)
+def test_drafts_are_guessed_and_verified(
+    start, monkeypatch, tmp_path, method, architecture, options
+):
     """Bloom has ALiBi, and a number of heads that is no power of 2."""
+    use_models(monkeypatch)
     speculation = {"method": method, "num_speculative_tokens": 3}
     if method == "mtp":
-        backend, (checkpoint, draft) = "TRUETILE_MLA", checkpoints.with_mtp(tmp_path)
+        checkpoint, draft = checkpoints.with_mtp(tmp_path, architecture)
     else:
-        backend, (checkpoint, draft) = "TRUETILE", checkpoints.with_draft(tmp_path, "bloom")
+        checkpoint, draft = checkpoints.with_draft(tmp_path, architecture)
         speculation["model"] = str(draft.folder)
-    options = {"speculative_config": speculation, "disable_log_stats": False, "block_size": 16}
-    engine = start(checkpoint, backend, quantization="truetile", **options)
+    fixed = {"speculative_config": speculation, "disable_log_stats": False, "block_size": 16}
+    engine = start(checkpoint, quantization="truetile", **fixed | options)
     results = [*answers(engine, checkpoint, 8)]
     for answer in results:
         checkpoint.assert_greedy(*answer)

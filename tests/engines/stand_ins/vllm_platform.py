@@ -1,7 +1,24 @@
 """See vllm_on_cpu, which vLLM imports too early for this."""
 
 import torch
+from triton.runtime import interpreter
 from vllm.platforms.cpu import CpuPlatform
+
+NARROW = {
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "bf16": (torch.bfloat16, torch.uint16),
+}
+
+
+def convert_float(values, source, target, rounding, others=interpreter._convert_float):
+    """Triton's interpreter truncates to bfloat16, and in FP8 loses the carry of a rounding."""
+    if not source.is_fp32() or target.name not in NARROW:
+        return others(values, source, target, rounding)
+    dtype, bits = NARROW[target.name]
+    return torch.tensor(values).to(dtype).view(bits).numpy()
+
+
+interpreter._convert_float = convert_float
 
 
 class Platform(CpuPlatform):

@@ -1,4 +1,4 @@
-"""The plug-in for vLLM: `--attention-backend TRUETILE` or TRUETILE_MLA, and `--quantization`."""
+"""The plug-in for vLLM: `--attention-backend TRUETILE` and its kin, and `--quantization`."""
 
 from typing import Any
 
@@ -6,7 +6,11 @@ from truetile.integrations._engines import is_known
 
 SERIES = "0.36"
 
-_BACKENDS = {"TRUETILE": "attention.Backend", "TRUETILE_MLA": "mla.Backend"}
+_BACKENDS = {
+    "TRUETILE": "attention.Backend",
+    "TRUETILE_MLA": "mla.Backend",
+    "TRUETILE_MLA_SPARSE": "sparse.Backend",
+}
 
 
 def register() -> None:

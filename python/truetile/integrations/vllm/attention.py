@@ -33,6 +33,7 @@ class Metadata:
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    metadata_cls = Metadata
     supports_update_block_table = True
     supports_draft_decode_metadata_update = True
 
@@ -53,7 +54,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
                 "this model is causal in only some requests; truetile's back end takes one mask"
             )
         tables = step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping
-        return Metadata(step.num_actual_tokens, *tables, step.causal)
+        return self.metadata_cls(step.num_actual_tokens, *tables, step.causal)
 
     def update_block_table(
         self, metadata: Metadata, blk_table: Tensor, slot_mapping: Tensor
@@ -196,10 +197,12 @@ class Backend(_shared.Capabilities, AttentionBackend):  # type: ignore[misc]
         kv_cache_dtype: str | None,
         block_size: int | None,
         use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
         *others: Any,
     ) -> str | None:
         if use_mla:
-            return "latent attention, which TRUETILE_MLA serves"
+            return f"latent attention, which TRUETILE_MLA{'_SPARSE' if use_sparse else ''} serves"
         if kv_cache_dtype in _shared.FP8_NAMES and head_size % 16 != 0:
             return "an FP8 cache whose head size is not a multiple of 16"
         return _shared.why_not_cache(dtype, kv_cache_dtype)

@@ -181,6 +181,16 @@ class Backend(_shared.Capabilities, MLACommonBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        kv_cache_dtype: str | None,
+        block_size: int | None,
+        use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
+        *others: Any,
     ) -> str | None:
+        if use_sparse:
+            return "sparse attention, which TRUETILE_MLA_SPARSE serves"
         return _shared.why_not_cache(dtype, kv_cache_dtype)
