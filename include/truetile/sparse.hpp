@@ -27,6 +27,7 @@ struct SparseInputs {
   /// query's results NaN.
   TensorView indices;
   std::optional<TensorView> index_lens = {};  ///< (queries): how many leading entries count
+  std::optional<TensorView> q_pe = {};        ///< (queries, heads, 64), which follow the 512 of `q`
   std::optional<TensorView> sinks = {};       ///< (heads)
 };
 

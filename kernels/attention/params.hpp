@@ -434,9 +434,10 @@ struct ForwardConfig {
   constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
   constexpr int cta_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int cluster_queries() const { return cluster_size * cta_queries(); }
+  // Of Q. Beside the output of 256 columns, registers have room for only some.
   constexpr int held_columns() const {
     return !q_in_registers ? 0 : dim_parts == 1 ? head_dim : 80;
-  }  // of Q
+  }
   constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
 
   constexpr int shared_bytes() const {

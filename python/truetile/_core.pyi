@@ -101,13 +101,13 @@ class Operations:
         scale: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
     def sparse_attention(self, *, q: Any = ..., kv_cache: Any = ..., indices: Any = ...,
-        sinks: Any = ..., index_lens: Any = ..., cache_format: str | None = ...,
+        q_pe: Any = ..., sinks: Any = ..., index_lens: Any = ..., cache_format: str | None = ...,
         scale: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
     def sparse_attention_with_maxima(self, *, q: Any = ..., kv_cache: Any = ..., indices: Any = ...,
-        sinks: Any = ..., index_lens: Any = ..., maxima: Any = ..., cache_format: str | None = ...,
-        scale: float | None = ..., num_splits: int | None = ..., out: Any = ...,
-        return_lse: bool = ...) -> Any: ...
+        q_pe: Any = ..., sinks: Any = ..., index_lens: Any = ..., maxima: Any = ...,
+        cache_format: str | None = ..., scale: float | None = ..., num_splits: int | None = ...,
+        out: Any = ..., return_lse: bool = ...) -> Any: ...
     def append_latent(self, *, kv: Any = ..., kv_cache: Any = ..., slots: Any = ...,
         cache_format: str | None = ...) -> Any: ...
     def select_keys(self, *, q: Any = ..., weights: Any = ..., k_cache: Any = ...,

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
 
     class SparseOptions(TypedDict, Generic[Array], total=False):
+        q_pe: Any
         sinks: Any
         index_lens: Any
         cache_format: str | None
@@ -43,6 +44,7 @@ def sparse_attention(
     indices: Any,
     *,
     scale: float,
+    q_pe: Any = None,
     sinks: Any = None,
     index_lens: Any = None,
     cache_format: str | None = None,
@@ -64,6 +66,7 @@ def sparse_attention(
             skipped, and a repeated slot counts again. Any other slot outside the pool touches no
             memory, and makes that query's results NaN.
         scale: Of the scores. It is the model's own, and does not follow from these dims.
+        q_pe: (queries, heads, 64): the last 64 columns of a dim of 576, if q has only 512.
         sinks: (heads,): one more logit for each head, which has no value.
         index_lens: (queries,) int32 or int64: how many leading entries of each list count. The
             others take no time, whereas a -1 does.
@@ -77,12 +80,13 @@ def sparse_attention(
     """
     backend = backend_of("q", q)
     if backend.may_autocast():
-        (q,) = backend.autocast((q,), kv_cache, out)
-    backend.refuse_gradient("sparse_attention", (q, kv_cache, sinks, out))
+        q, q_pe = backend.autocast((q, q_pe), kv_cache, out)
+    backend.refuse_gradient("sparse_attention", (q, q_pe, kv_cache, sinks, out))
     return backend.ops.sparse_attention(
         q=q,
         kv_cache=kv_cache,
         indices=indices,
+        q_pe=q_pe,
         sinks=sinks,
         index_lens=index_lens,
         cache_format=cache_format,

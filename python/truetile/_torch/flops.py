@@ -92,7 +92,8 @@ def sparse_attention(call: Arguments) -> Any:
     """Of every entry of a list, -1 or not."""
     lens = call.index_lens
     pairs = int(lens.sum()) if lens is not None and _has_values(lens) else call.indices.numel()
-    return 2 * pairs * call.q.shape[1] * (call.q.shape[2] + SPARSE_VALUE_DIM)
+    dim = call.q.shape[2] + (0 if call.q_pe is None else call.q_pe.shape[2])
+    return 2 * pairs * call.q.shape[1] * (dim + SPARSE_VALUE_DIM)
 
 
 def indexer(call: Arguments) -> Any:

@@ -59,7 +59,15 @@ MlaProblem SparseAttention::validate() {
     fail("q has dim ", dim, "; 576 and 512 are accepted");
   if (heads < 1 || heads > kMostRows) fail("q has ", heads, " heads; 1 to 2^29 are accepted");
   require_few_rows(q, {.batch = queries, .queries = 1, .heads = heads});
-  SparseKeys keys = {latent_cache({"kv_cache", inputs.kv_cache.data}, inputs.kv_cache.format, q)};
+  TensorView whole = q.view;  // with the shape of both parts
+  if (inputs.q_pe) {
+    require_shape(q, {queries, heads, kMlaLatentDim}, "(queries, heads, 512) beside q_pe");
+    require_layout({"q_pe", *inputs.q_pe}, {{queries, heads, kMlaRopeDim}, "(queries, heads, 64)"},
+                   q);
+    whole.shape[2] += kMlaRopeDim;
+  }
+  SparseKeys keys = {
+      latent_cache({"kv_cache", inputs.kv_cache.data}, inputs.kv_cache.format, {"q", whole})};
   if (inputs.kv_cache.format && q.view.dtype == DType::float16)
     fail("q has dtype float16; an FP8 cache holds bfloat16 values, so q must be bfloat16 too");
   require_tensor(indices, 2, kIndexAxes);
@@ -74,7 +82,8 @@ MlaProblem SparseAttention::validate() {
     keys.skips_outside = true;
   }
 
-  MlaProblem problem = sparse_problem(q.view, indices.view, keys, required_scale(options));
+  MlaProblem problem = sparse_problem(whole, indices.view, keys, required_scale(options));
+  if (inputs.q_pe) problem.q_pe = with_axis(*inputs.q_pe, 1);
   problem.num_splits = splits_of(options.num_splits);
   add_head_tables(problem.attention, {.sinks = inputs.sinks}, q, queries, "");
   if (inputs.index_lens) {

@@ -24,6 +24,7 @@ struct SparseAttention {
     visit(inputs.q, {"q"});
     visit(inputs.kv_cache.data, {"kv_cache", kLatentTypes});
     visit(inputs.indices, {"indices", kIndices});
+    visit(inputs.q_pe, {"q_pe"});
     visit(inputs.sinks, {"sinks"});
     visit(inputs.index_lens, {"index_lens", kIndices});
     if (maxima) visit(*maxima, {"maxima", kFloat32, Role::updated});

@@ -76,7 +76,7 @@ class Impl(MLAAttentionImpl):  # type: ignore[misc]
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Metadata, layer: Any
     ) -> tuple[Tensor, None]:
-        rows = torch.cat(q, -1) if isinstance(q, tuple) else q
+        rows, q_pe = q if isinstance(q, tuple) else (q, None)
         # vLLM gives a draft's modules the target's buffer after it has built them.
         slots = getattr(layer.indexer, "topk_indices_buffer", self.topk_indices_buffer)
         with _shared.settings():
@@ -84,6 +84,7 @@ class Impl(MLAAttentionImpl):  # type: ignore[misc]
                 rows,
                 kv_c_and_k_pe_cache,
                 slots[: len(rows)],
+                q_pe=q_pe,
                 index_lens=_indexer.lengths_for(attn_metadata),
                 scale=self.scale,
                 cache_format=self.cache_format,
