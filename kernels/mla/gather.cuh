@@ -70,12 +70,12 @@ struct GatheredKey {
 // One thread's key of each block of a work tile. The table is read a block ahead of its use.
 class KeyWalk {
  public:
-  TT_DEVICE KeyWalk(const MlaParams& params, PagedWorkTile& work)
+  TT_DEVICE KeyWalk(const MlaParams& params, PagedWorkTile& work, u32 own = gathering_thread())
       : params_(params),
         work_(work),
         entries_(params.entries + ptx::uniform(work.request.index) * params.entry_strides[0]),
         end_(ptx::uniform(work.keys.end)),
-        key_(work.top_key + gathering_thread() / 4) {}
+        key_(work.top_key + own / 4) {}
 
   // Of a work tile that has keys.
   TT_DEVICE void start() {
@@ -128,8 +128,8 @@ TT_DEVICE void note_listed(u32& listed, int warp, u32 lanes) {
 // Starts to copy 16-bit keys, and returns the lanes whose key is listed. Eight lanes copy a line at
 // a time.
 template <class Tile>
-TT_DEVICE u32 copy_wide_keys(Tile& tile, const LatentCache& cache, const GatheredKey& key) {
-  const u32 own = gathering_thread();
+TT_DEVICE u32 copy_wide_keys(Tile& tile, const LatentCache& cache, const GatheredKey& key,
+                             u32 own = gathering_thread()) {
   const u32 lanes = ptx::lanes_where(key.listed);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -48,11 +48,12 @@ struct MlaConfig {
 
   constexpr bool operator==(const MlaConfig&) const = default;
   constexpr PagedTile tile() const { return {strips * kWarpRows, block_keys}; }
-  constexpr int threads() const { return strips * strip_warps * kWarpThreads; }
+  constexpr int loader_warps() const { return sparse && !fp8 && strips == 1 ? 2 : 0; }
+  constexpr int threads() const { return (strips * strip_warps + loader_warps()) * kWarpThreads; }
   constexpr int shared_bytes() const {
     return bytes_of(element, 2 * block_keys * kMlaKeyColumns) +
            strips * strip_warps * kWarpRows * block_keys * static_cast<int>(sizeof(float)) +
-           (sparse ? 2048 : 1024);
+           (sparse ? 2 + strips : 1) * 1024;
   }
 };
 

@@ -137,8 +137,8 @@ TEST(Catalogue, HoldsEveryCandidateForEveryDim) {
   const std::vector<const Kernel*> listed = all_kernels({90});
   std::set<std::string> names;
   for (const Kernel* kernel : listed) EXPECT_TRUE(names.insert(kernel->spec().name).second);
-  for (int dim = 8; dim <= 256; dim += 8) {
-    for (int value_dim = 8; value_dim <= 256; value_dim += 8) {
+  for (int dim = 8; dim <= 512; dim += 8) {
+    for (int value_dim = 8; value_dim <= 512; value_dim += 8) {
       const AttentionProblem problem =
           problem_of({1, 4096, 4096, 8, 8, dim, value_dim}, {.softcap = dim % 16});
       const auto serves = [&](const auto* kernel) {

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("dirty_memory")
 GRADIENTS = ("dq", "dk", "dv")
 
 
-@pytest.mark.parametrize("dim", [56, 128, 256])
+@pytest.mark.parametrize("dim", [56, 128, 256, 504])
 def test_memory_around_the_inputs_does_not_leak_in(device, dim):
     problem = dense_problem(device, 48, 96, dims=(dim, dim))
     surrounded = {
@@ -37,7 +37,7 @@ def test_nan_shows_in_its_own_sequence_and_no_other(device):
     assert_same(results, expected)
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (256, 256), (512, 512)], ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(5, 2), (400, 20)])
 def test_rows_that_see_no_key(device, dims, queries, keys):
     results = check_gradients(

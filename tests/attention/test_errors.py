@@ -28,7 +28,7 @@ BAD_ARGUMENTS = {
     "q has 3 heads and k has 2; q's must be": lambda q, k, v: {"q": q[:, :, :3]},
     "q has 4 heads and k has 0": lambda q, k, v: {"k": k[:, :, :0], "v": v[:, :, :0]},
     "q has head dim 60; multiples of 8": lambda q, k, v: {"q": q[..., :60], "k": k[..., :60]},
-    "v has head dim 320; multiples of 8 from 8 to 256": lambda q, k, v: {"v": v.tile(5)},
+    "v has head dim 576; multiples of 8 from 8 to 512": lambda q, k, v: {"v": v.tile(9)},
     "k has shape (1, 210, 2, 64); (batch, keys, kv_heads, head_dim) = (2, 210, 2, 64)": (
         lambda q, k, v: {"k": k[:1]}
     ),

@@ -9,7 +9,7 @@ import truetile as tt
 from support import HALF_DTYPES, check_attention, random_qkv, run_python
 
 
-@pytest.mark.parametrize("dim", [56, 128, 256])
+@pytest.mark.parametrize("dim", [56, 128, 256, 504])
 def test_memory_around_the_inputs_does_not_leak_in(device, dim):
     qkv = random_qkv(device, 48, 96, dims=(dim, dim))
     surrounded = []
@@ -37,7 +37,7 @@ def test_nan_shows_in_its_own_sequence_and_no_other(device):
     assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (256, 256), (512, 512)], ids=str)
 def test_rows_that_see_no_key(device, dims):
     out, lse = check_attention(*random_qkv(device, 5, 2, dims=dims), causal=True)
     assert (out[:, :3] == 0).all()

@@ -59,7 +59,7 @@ def require_stored(problem, **options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("dims", [(192, 128), (136, 184), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(192, 128), (136, 184), (256, 256), (512, 512)], ids=str)
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [

@@ -111,7 +111,7 @@ def test_nan_in_one_sequence_leaves_its_neighbours_untouched(device, queries, ke
     assert_same(results, expected, atomic_dq=keys is LONG_KEYS)
 
 
-@pytest.mark.parametrize("dims", [(64, 64), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (192, 128), (256, 256), (512, 512)], ids=str)
 @pytest.mark.parametrize("unused", [(0, 2), (150, 300)], ids=str)
 def test_rows_outside_every_sequence_are_blank_whatever_they_hold(device, dims, unused):
     problem = packed_problem(

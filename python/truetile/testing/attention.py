@@ -31,6 +31,8 @@ FUSED_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256))
 SMALL_DIMS = ((32, 32), (64, 64), (80, 80), (96, 96))
 SHORT_DIMS = ((32, 32), (64, 64), (128, 128))
 PADDED_DIMS = ((8, 8), (40, 56), (72, 64), (104, 120), (136, 128), (64, 160), (200, 248))
+WIDE_DIMS = ((512, 512),)  # which have no dropout on a GPU
+PADDED_WIDE_DIMS = ((320, 264), (64, 512), (504, 128))
 
 Run = tuple[tt.Plan, dict[str, Any], bool]  # with the results, and whether they repeat
 Peer = Callable[[], Any]  # returns the output in truetile's layout
@@ -359,9 +361,10 @@ def _both_ways(*forward: Case) -> Iterator[Case]:
 def cases(machine: Machine) -> Iterator[Case]:
     """Between them they reach every kernel."""
     dtypes = machine.dtypes
-    backward = (replace(case, backward=True) for case in _backward_cases())
+    backward = [replace(case, backward=True) for case in _backward_cases()]
     yield from _at(chain(_forward_cases(), backward, _dropout_cases()), dtypes, TUNED_DIMS)
     yield from _at(_few_query_cases(), dtypes, TUNED_DIMS)
+    yield from _at(chain(_forward_cases(), backward, _few_query_cases()), dtypes, WIDE_DIMS)
     decodes = replace(_MANY_TILES, batch=130, queries=1, keys=40, heads=20, kv_heads=10)
     four_consumers = replace(_MANY_TILES, batch=9, queries=197, keys=60, causal=False)
     yield from _at([decodes, four_consumers], dtypes, ((64, 64),))
@@ -371,10 +374,14 @@ def cases(machine: Machine) -> Iterator[Case]:
     yield from _at(waves, dtypes, SMALL_DIMS)
     if machine.on_gpu:  # long enough for the widest tiles
         widest = replace(_BASE, queries=841, keys=6901, heads=1, kv_heads=1, causal=True)
-        yield from _at([widest], dtypes, TUNED_DIMS)
-        yield from _at(_stored_ds_cases(), dtypes, TUNED_DIMS[3:])
+        yield from _at([widest], dtypes, TUNED_DIMS + WIDE_DIMS)
+        yield from _at(_stored_ds_cases(), dtypes, TUNED_DIMS[3:] + WIDE_DIMS)
     yield from _at(_long_backward_cases(), dtypes, FUSED_DIMS)
-    yield from _at(_both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)), dtypes, PADDED_DIMS)
+    yield from _at(
+        _both_ways(Case(2, 150, 277, 3, 1, 8, 8, causal=True)),
+        dtypes,
+        PADDED_DIMS + PADDED_WIDE_DIMS,
+    )
     scaled = (Case(1, 129, 300, 2, 2, 8, 8, causal=True, scale=scale) for scale in (0.0, -0.2))
     capped = replace(_BASE, heads=2, causal=True, softcap=3.0, alibi=True, dropout=0.1)
     yield from _at(_both_ways(*scaled, capped), dtypes, ((64, 64),))

@@ -14,7 +14,9 @@ from truetile.testing.arrays import beside
 from truetile.testing.attention import Case
 from truetile.testing.machine import Machine
 
-_DIMS = ((64, 64), (72, 128), (192, 128), (256, 256))
+_DIMS = ((64, 64), (72, 128), (192, 128), (256, 256), (512, 512))
+_WIDEST = 512  # has no dropout on a GPU, and only one kernel for each pass
+_MOST_WIDE_KEYS = 1000
 _BLOCK = 128
 
 
@@ -120,6 +122,8 @@ def _sharing_cases() -> Iterator[MaskedCase]:
 def cases(machine: Machine) -> Iterator[MaskedCase]:
     """Between them they reach every kernel."""
     for case, dtype, (head_dim, value_dim) in product(_cases(), machine.dtypes, _DIMS):
+        if head_dim == _WIDEST and (case.dropout or case.keys > _MOST_WIDE_KEYS):
+            continue
         for backward in (False, True):
             yield replace(
                 case,

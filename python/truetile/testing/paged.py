@@ -299,9 +299,9 @@ class PagedCase(Case):
         return table[request, position // self.page_size], position % self.page_size
 
 
-TUNED_DIMS = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256))
-PADDED_DIMS = ((8, 8), (40, 56), (96, 96), (136, 128), (64, 160), (200, 248))
-PADDED_FP8_DIMS = ((16, 16), (96, 96), (144, 112), (64, 160), (208, 240))
+TUNED_DIMS = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512))
+PADDED_DIMS = ((8, 8), (40, 56), (96, 96), (136, 128), (64, 160), (200, 248), (328, 264), (64, 512))
+PADDED_FP8_DIMS = ((16, 16), (96, 96), (144, 112), (64, 160), (208, 240), (272, 496))
 # The first load by TMA, and the others row by row.
 TILED_PAGE_SIZES = (8, 16, 48, 64, 256, 672)
 ODD_PAGE_SIZES = (1, 3)

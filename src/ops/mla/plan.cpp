@@ -84,8 +84,8 @@ std::string MlaKernel::check(Launches& launches, const Kernel* /*beside*/) const
 void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches) {
   fix_splits(problem, launches.settings());
   require_16_bits(problem.attention);
-  const auto ranking =
-      launches.rank<MlaKernel>(problem, sm100::rank_mla, sm90::rank_mla, sm80::rank_mla);
+  const auto ranking = launches.rank<MlaKernel>(problem, sm80::rank_few_heads, sm100::rank_mla,
+                                                sm90::rank_mla, sm80::rank_mla);
   if (outputs.out.size() == 0) return launches.skip(ranking);
   require_writable("out", outputs.out);
   launches.choose(ranking).launch(problem, outputs, launches);

@@ -53,6 +53,9 @@ void list_sparse(KernelList& list);
 }  // namespace sm90
 
 namespace sm80 {
+// This one stands ahead of all other families.
+void rank_few_heads(Ranking<MlaKernel>& ranking, const MlaProblem& problem);
+
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem);
 void list_mla(KernelList& list, bool sparse);
 }  // namespace sm80

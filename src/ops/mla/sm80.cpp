@@ -25,7 +25,8 @@ class Mla final : public MlaKernel {
             .type = text("sm80::MlaDecode<sm80::MlaConfig", source_of(config), ">"),
             .params = "MlaParams",
             .threads = config.threads(),
-            .shared_bytes = config.shared_bytes()};
+            .shared_bytes = config.shared_bytes(),
+            .ctas_per_sm = config.loader_warps() > 0 ? kCtasAtOnce : 1};
   }
 
   void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
@@ -38,9 +39,21 @@ class Mla final : public MlaKernel {
 
 const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 
+bool has_few_heads(const MlaProblem& problem) {
+  return problem.sparse && !problem.has_fp8_cache() &&
+         problem.attention.shape.heads <= kernels::kWarpRows;
+}
+
 }  // namespace
 
+void rank_few_heads(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
+  if (has_few_heads(problem))
+    ranking.add(mla({element_of(problem.attention.dtype), false, 1, true}),
+                "so few heads fill only 16 rows");
+}
+
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
+  if (has_few_heads(problem)) return;
   const AttentionShape& shape = problem.attention.shape;
   const int strips = shape.queries * shape.heads > kernels::kWarpRows ? 2 : 1;
   ranking.add(mla({element_of(problem.attention.dtype), problem.has_fp8_cache(), strips,

@@ -109,6 +109,8 @@ const Paged& paged(const PagedTile& tile, bool fp8, Element element, bool modifi
   PagedConfig config = fp8 ? tile.fp8_cache : tile.wide_cache;
   config.forward.element = element;
   config.forward.alibi = modifies_scores;
+  if (modifies_scores && config.forward.dim_parts > 1)
+    config.forward.block_keys = 32;  // or it spills
   config.forward.q_in_registers &= !modifies_scores;
   return variant_of<Paged>(config);
 }

@@ -70,6 +70,16 @@ def window(on_gpu: bool) -> Iterator[Case]:
         yield Case(batch, length, length, 16, 16, dim, value_dim, causal=True, window=(left, None))
 
 
+def wide(on_gpu: bool) -> Iterator[TimedCase]:
+    """Head dim 512, as in Gemma 4's global layers."""
+    length = 8192 if on_gpu else 256
+    for backward in (False, True):
+        yield Case(1, length, length, 16, 2, 512, 512, causal=True, backward=backward)
+    paged = PagedCase(1, 0, 0, 16, 2, 512, 512)
+    yield paged.serve([(length // 2, length // 2)])
+    yield paged.serve([(1, length // 2)] * 32)
+
+
 def nearby(on_gpu: bool) -> Iterator[Case]:
     for backward, shape in product((False, True), NEARBY_SHAPES):
         dim, heads, kv_heads, batch, length, causal = shape
@@ -194,6 +204,7 @@ SUITES: dict[str, Suite] = {
     "window": window,
     "dense-backward": _backward_of(dense),
     "window-backward": _backward_of(window),
+    "wide": wide,
     "nearby": nearby,
     "models": models,
     "deterministic": deterministic,
