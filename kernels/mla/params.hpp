@@ -45,11 +45,11 @@ struct MlaConfig {
   bool fp8 = false;
   int strips = 1;  // of 16 rows
   bool sparse = false;
+  int loader_warps = 0;  // 0 or 2
 
   constexpr bool operator==(const MlaConfig&) const = default;
   constexpr PagedTile tile() const { return {strips * kWarpRows, block_keys}; }
-  constexpr int loader_warps() const { return sparse && !fp8 && strips == 1 ? 2 : 0; }
-  constexpr int threads() const { return (strips * strip_warps + loader_warps()) * kWarpThreads; }
+  constexpr int threads() const { return (strips * strip_warps + loader_warps) * kWarpThreads; }
   constexpr int shared_bytes() const {
     return bytes_of(element, 2 * block_keys * kMlaKeyColumns) +
            strips * strip_warps * kWarpRows * block_keys * static_cast<int>(sizeof(float)) +

@@ -6,7 +6,7 @@
 // the columns that it has just read as keys, so a strip reads a block from shared memory only
 // twice.
 //
-// A warp that issues cp.async stalls until the copies flow. So with one strip, two further warps
+// A warp that issues cp.async stalls until the copies flow. So on Hopper, two further warps
 // gather a list's 16-bit keys, which gains 11% on an H100.
 //
 // Shared memory holds two blocks of keys, and the scores of every warp.
@@ -33,14 +33,16 @@ class MlaDecode {
             {0, 0, 0, 0});
       }
     }
+    if (kLoaders > 0 && warp >= kWarps)
+      return shared.scheduler.template for_each<false>(
+          params, [&](PagedWorkTile& work) { load(params, shared, work); });
     shared.scheduler.for_each(params, [&](PagedWorkTile& work) {
-      if (kLoaders > 0 && warp >= kWarps) return load(params, shared, work);
       const int row = work.row + warp / kQuarters * kWarpRows;
       const auto rows = [&] {
         return PackedRows(work, work.row + warp / kQuarters * kWarpRows,
                           params.schedule.heads.group);
       };
-      const float scale = params.scale * value_of(params.cache.scale, 0, 0);
+      const float scale = params.scale * (kConfig.sparse ? 1 : value_of(params.cache.scale, 0, 0));
       OnlineSoftmax<kConfig.element> softmax(params.scales_first ? kLog2E : scale * kLog2E);
       Accumulator<kColumns> output[1] = {};
       const int steps = ptx::uniform(work.steps);
@@ -76,8 +78,10 @@ class MlaDecode {
         }
         __syncthreads();
         copy(step + 1);
+        // Read anew, or the addresses that follow from it are kept, and spilled.
+        const int own_warp = ptx::uniform(ptx::fresh_thread() / kWarpThreads);
         Accumulator<kKeys> scores[1] = {};
-        score(scores, q, block, shared, warp);
+        score(scores, q, block, shared, own_warp);
         if (params.scales_first) scores[0].scale_rows({scale, scale});
         if constexpr (kConfig.sparse) {
           mask_unlisted(scores[0], shared.listed[step % 2]);
@@ -87,7 +91,7 @@ class MlaDecode {
         }
         softmax.absorb(scores[0], carry, output[0]);
         multiply(output, rounded<kConfig.element>(scores), block,
-                 static_cast<u32>(warp) % kQuarters * kColumns);
+                 static_cast<u32>(own_warp) % kQuarters * kColumns);
       };
       in_parts(
           steps, part_blocks<kKeys>(params.part_steps),
@@ -111,7 +115,7 @@ class MlaDecode {
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kQuarters = kConfig.strip_warps;
   static constexpr int kWarps = kConfig.strips * kQuarters;  // that compute
-  static constexpr int kLoaders = kConfig.loader_warps();
+  static constexpr int kLoaders = kConfig.loader_warps;
   static constexpr int kColumns = kLatentColumns / kQuarters;
   static constexpr int kDepth = kMlaKeyColumns / kQuarters;
   using Block = SmemTile<kConfig.element, kKeys, kMlaKeyColumns>;

@@ -16,6 +16,10 @@
 // - The scorer is one warpgroup, which holds most of Q in registers.
 // - The outputs are two warpgroups, with 256 columns of O each.
 //
+// A sparse call has another KV loader. All four of the first warps gather its keys (gather.cuh),
+// and warp 0 finds work tiles in between. 16-bit keys go straight to the stages. FP8 keys are
+// widened by the warp that fetched them (sm90_landing.cuh), and that bounds such a call.
+//
 // The barriers of a stage, in order
 // - landed leads from the loader to the convert warps, for the blocks that need them.
 // - pipeline.full leads to the scorer.

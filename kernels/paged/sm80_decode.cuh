@@ -6,9 +6,10 @@
 // of stages, and keeps a softmax of its own, so the mainloop has no barrier. An e4m3 cache is
 // widened in registers. At the end the warps' results are combined in shared memory.
 //
-// Memory bounds it. Guessing the first work tile, as Hopper's kernel does, gains nothing here. A
-// cache hint on its cp.async makes ptxas 13.0 emit an illegal instruction. For each strip,
-// registers hold Q (dim / 4), O (dim / 2) and S.
+// Memory bounds it. Under the static schedule, a CTA fetches its first keys into L2 while the
+// kernel before it, such as a write to the cache, is still running. A cache hint on its cp.async
+// makes ptxas 13.0 emit an illegal instruction. For each strip, registers hold Q (dim / 4), O (dim
+// / 2) and S.
 #pragma once
 
 #include "paged/epilogue.cuh"

@@ -11,8 +11,11 @@ namespace truetile::kernels::sm80 {
 template <PagedTile kTile>
 class PagedTileScheduler {
  public:
+  template <bool kMayFind = true>
   TT_DEVICE void for_each(const PagedBaseParams& params, auto visit) {
-    const auto finds = [] { return ptx::uniform(ptx::fresh_thread() / kWarpThreads) == 0; };
+    const auto finds = [] {
+      return kMayFind && ptx::uniform(ptx::fresh_thread() / kWarpThreads) == 0;
+    };
     if (finds()) finder_ = {};
     ptx::wait_for_previous_grid();
     ptx::let_next_grid_launch();

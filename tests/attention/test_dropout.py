@@ -209,3 +209,9 @@ def test_the_fused_backward_agrees_with_the_deterministic_one(options, dim):
     repeatable = gradients(True)
     assert all(map(torch.equal, repeatable, gradients(True)))
     torch.testing.assert_close(gradients(False), repeatable, atol=1e-3, rtol=2e-3)
+
+
+def test_a_gpu_refuses_it_above_dim_256():
+    q = torch.zeros(1, 8, 1, 264, dtype=torch.bfloat16)
+    with pytest.raises(tt.Unsupported, match=r"dropout_p .* up to 256"):
+        tt.explain(tt.attention, q, q, q, dropout_p=0.1, arch="sm_90")

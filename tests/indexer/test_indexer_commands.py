@@ -101,6 +101,14 @@ def test_scratch_stays_under_256_mib(arch, family, queries, keys):
     assert 4 * keys <= plan.scratch_bytes < MOST_SCRATCH
 
 
+def test_a_copy_of_q_fits_in_that_too():
+    q = torch.empty(2**15, 128, 64, dtype=torch.uint8).mT
+    weights, cache = torch.empty(2**15, 64), torch.empty(1, 2**16, 132, dtype=torch.uint8)
+    plan = tt.explain(tt.select_keys, q, weights, cache, top_k=2048, arch="sm_90")
+    assert "gather" in str(plan)
+    assert plan.scratch_bytes < MOST_SCRATCH
+
+
 @pytest.mark.gpu
 def test_a_long_prefill_allocates_what_explain_says():
     problem = indexer_problem("cuda", [(4096, 131_072)], top_k=2048)

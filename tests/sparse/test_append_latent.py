@@ -114,6 +114,16 @@ def test_a_slot_outside_the_pool(device):
                 written(kv, slots, V32, 656)
 
 
+@pytest.mark.parametrize(("format", "dim", "width"), FORMATS[:2])
+def test_the_largest_values_stay_finite(device, format, dim, width):
+    kv = torch.full((1, dim), torch.finfo(torch.bfloat16).max, device=device).bfloat16()
+    cache = torch.zeros(PAGES, PAGE_SIZE, width, dtype=torch.uint8, device=device)
+    slots = torch.tensor([5], device=device)
+    tt.append_latent(kv, cache, slots, cache_format=format)
+    out = tt.sparse_attention(0 * kv[None], cache, slots[None], scale=1.0, cache_format=format)
+    assert (out[..., :448] == 240 * 2.0**120).all()
+
+
 def test_no_tokens(device):
     kv, slots = torch.zeros(0, 576, device=device), torch.arange(0, device=device)
     assert torch.equal(written(kv, slots, V32, 656), blank(device, 656))

@@ -151,6 +151,17 @@ def test_strides_and_int64_change_no_bit(device, cache):
         assert same_bits(attend(problem, **change), expected), number
 
 
+@pytest.mark.parametrize("cache_format", [None, V32])
+def test_the_two_parts_of_q_may_lie_apart(device, cache_format):
+    problem = sparse_problem(device, cache_format=cache_format)
+    q, q_pe = (part.clone() for part in problem["q"].split([512, 64], -1))
+    assert same_bits(attend(problem, q=q, q_pe=q_pe), attend(problem))
+    with pytest.raises(tt.InvalidArgument, match="q_pe has shape"):
+        attend(problem, q=q, q_pe=q_pe[..., :32])
+    with pytest.raises(tt.InvalidArgument, match=r"q has shape .* beside q_pe"):
+        attend(problem, q_pe=q_pe)
+
+
 def test_queries_may_share_one_list(device):
     problem = sparse_problem(device)
     check_sparse(problem, indices=problem["indices"][:1].expand(5, -1))

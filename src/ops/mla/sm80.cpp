@@ -10,7 +10,7 @@ using kernels::sm80::MlaConfig;
 class Mla final : public MlaKernel {
  public:
   explicit Mla(const MlaConfig& config)
-      : MlaKernel({dispatch::kPortable},
+      : MlaKernel({config.loader_warps > 0 ? dispatch::kSm90 : dispatch::kPortable},
                   {dtype_of(config.element), config.fp8, true,
                    config.sparse ? std::vector{kernels::kMlaKeyColumns, kernels::kLatentColumns}
                                  : std::vector<int>{}},
@@ -18,7 +18,8 @@ class Mla final : public MlaKernel {
         config(config) {}
 
   KernelSpec spec() const override {
-    return {.name = text(config.sparse ? "sm80_sparse_attention_" : "sm80_mla_decode_",
+    return {.name = text(config.loader_warps > 0 ? "sm90_" : "sm80_",
+                         config.sparse ? "sparse_attention_" : "mla_decode_",
                          short_name(config.element), config.fp8 ? "_e4m3" : "",
                          config.strips == 1 ? "_few" : "_many"),
             .header = "mla/sm80_decode.cuh",
@@ -26,7 +27,7 @@ class Mla final : public MlaKernel {
             .params = "MlaParams",
             .threads = config.threads(),
             .shared_bytes = config.shared_bytes(),
-            .ctas_per_sm = config.loader_warps() > 0 ? kCtasAtOnce : 1};
+            .ctas_per_sm = config.loader_warps > 0 ? kCtasAtOnce : 1};
   }
 
   void launch(const MlaProblem& problem, const AttentionOutputs& outputs,
@@ -39,21 +40,19 @@ class Mla final : public MlaKernel {
 
 const Mla& mla(const MlaConfig& config) { return variant_of<Mla>(config); }
 
-bool has_few_heads(const MlaProblem& problem) {
-  return problem.sparse && !problem.has_fp8_cache() &&
-         problem.attention.shape.heads <= kernels::kWarpRows;
-}
+// Hopper's own kernel would multiply 64 rows.
+const Mla& with_loaders(kernels::Element element) { return mla({element, false, 1, true, 2}); }
 
 }  // namespace
 
 void rank_few_heads(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
-  if (has_few_heads(problem))
-    ranking.add(mla({element_of(problem.attention.dtype), false, 1, true}),
+  if (problem.sparse && !problem.has_fp8_cache() &&
+      problem.attention.shape.heads <= kernels::kWarpRows)
+    ranking.add(with_loaders(element_of(problem.attention.dtype)),
                 "so few heads fill only 16 rows");
 }
 
 void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
-  if (has_few_heads(problem)) return;
   const AttentionShape& shape = problem.attention.shape;
   const int strips = shape.queries * shape.heads > kernels::kWarpRows ? 2 : 1;
   ranking.add(mla({element_of(problem.attention.dtype), problem.has_fp8_cache(), strips,
@@ -63,6 +62,7 @@ void rank_mla(Ranking<MlaKernel>& ranking, const MlaProblem& problem) {
 
 void list_mla(KernelList& list, bool sparse) {
   for (const kernels::Element element : kHalves) {
+    if (sparse) list.add(with_loaders(element));
     for (const bool fp8 : {false, true}) {
       if (!sparse || !fp8 || element == kernels::Element::bfloat16)
         list.add(mla({element, fp8, 1, sparse}), mla({element, fp8, 2, sparse}));
