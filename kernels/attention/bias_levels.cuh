@@ -29,7 +29,7 @@ struct BiasLevels {
     bool searches = query < params.band.queries;
     if (searches && !first) {
       const float lse = params.lse.of({batch}, head)[query];
-      searches = again ? !is_plain(lse - known) : row.may_have_level(lse);
+      searches = again ? lse != row.kHidden && !is_plain(lse - known) : row.may_have_level(lse);
     }
     const BiasRow::Top own =
         searches ? row.largest<kLevelLanes>(lane, first, read) : BiasRow::Top{};

@@ -84,7 +84,7 @@ TT_DEVICE bool store_unrounded(Accumulator<kColumns>& rows, const UnroundedRows&
     for (int i = 0; i < kThreadRows; ++i) {
       const int row = first_row + fragment_row(i, lane);
       store(i, tensor.of(sequence.rows, row, head) + first_column,
-            row < sequence.band.queries ? tensor.columns - first_column : 0);
+            row < sequence.band.queries ? max(tensor.columns - first_column, 0) : 0);
     }
     __syncwarp();
     return true;

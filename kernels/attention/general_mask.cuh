@@ -187,18 +187,18 @@ class MaskedScores {
   template <int kColumns>
   TT_DEVICE void add_biases(Accumulator<kColumns>& scores, int first_column) const {
     constexpr int kUsualStride = kRowsAreKeys ? -1 : 1;
-#pragma unroll 1
-    for (const BiasTable& table : masking_.biases) {
-      if (table.data == nullptr) continue;
-      const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
-      with_element(table.element, [&]<Element kElement>() {
-        if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
-          add_bias<kElement, true>(scores, table, first_column, kUsualStride);
-        } else {
-          add_bias<kElement, false>(scores, table, first_column, stride);
-        }
-      });
-    }
+    if (!masking_.has_bias()) return;
+    if (masking_.has_bias(kDenseBias) && masking_.has_bias(kRelativeBias))
+      return add_two_biases(scores, first_column);
+    const BiasTable& table = masking_.biases[masking_.has_bias(kRelativeBias)];
+    const i64 stride = kRowsAreKeys ? table.query_stride : table.key_stride;
+    with_element(table.element, [&]<Element kElement>() {
+      if (stride == kUsualStride && first_column + kColumns <= band_.keys) {
+        add_bias<kElement, true>(scores, table, first_column, kUsualStride);
+      } else {
+        add_bias<kElement, false>(scores, table, first_column, stride);
+      }
+    });
   }
 
  private:
@@ -251,7 +251,7 @@ class MaskedScores {
           static_cast<const Stored<kElement>*>(table.data) +
           table.index(batch_, head_, kRowsAreKeys ? column : row, kRowsAreKeys ? row : column);
       const float* const levels =
-          masking_.levels.of({batch_}, head_) + table.level_plane + (kRowsAreKeys ? column : row);
+          masking_.levels.of({batch_}, head_) + (kRowsAreKeys ? column : row);
 #pragma unroll
       for (int index = 0; index < scores.kPerRow; ++index) {
         const bool exists = kWhole || scores.column_offset(index) < existing;
@@ -259,6 +259,33 @@ class MaskedScores {
         scores.at(i, index) += widened<kElement>(exists ? __ldg(value) : 0) - level;
         value += (scores.column_offset(index + 1) - scores.column_offset(index)) * stride;
       }
+    }
+  }
+
+  // They are added to each other first, since each may be huge where their sum is not. A loop whose
+  // turns rotate the scores keeps the code small.
+  template <int kColumns>
+  TT_DEVICE void add_two_biases(Accumulator<kColumns>& scores, int first_column) const {
+    constexpr int kOwn = 2 * kThreadRows;  // of eight columns
+#pragma unroll 1
+    for (int first = first_column; first < first_column + kColumns; first += 8) {
+      const u32 lane = ptx::fresh_lane();
+      float sums[kOwn];
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const int row = min(warp_row_ + fragment_row(i / 2, lane), band_.queries - 1);
+        const int column = min(first + fragment_column(lane) + i % 2, band_.keys - 1);
+        const int query = kRowsAreKeys ? column : row;
+        const auto leveled = [&](const BiasTable& table) {
+          const i64 index = table.index(batch_, head_, query, kRowsAreKeys ? row : column);
+          return float_at(table.data, index, table.element) -
+                 masking_.levels.of({batch_}, head_)[table.level_plane + query];
+        };
+        sums[i] = scores.values[i] + (leveled(masking_.biases[0]) + leveled(masking_.biases[1]));
+      }
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i)
+        scores.values[i] = i + kOwn < kColumns / 2 ? scores.values[i + kOwn] : sums[i % kOwn];
     }
   }
 

@@ -77,7 +77,7 @@ class PartialScores {
 
   float4 inboxes_[kWarps][kQuads][kWarpThreads];
   ptx::Mbarrier full_[kWarps];
-  ptx::Mbarrier empty_[kWarps];  // says that the twin's inbox is
+  ptx::Mbarrier empty_[kWarps];  // the twin's inbox has been read
 };
 
 template <int kColumns>

@@ -16,6 +16,8 @@
 //   Both consumers then take every block of the tile. A bias travels with K (sm90_bias.cuh). A
 //   scout finds the next tile's runs.
 //
+// Above dim 256, the CTAs of a cluster share their rows and not their loads (sm90_dim_parts.cuh).
+//
 // Barriers
 // - q_pipeline[w] has one stage. It carries consumer w's Q, and announces a work tile.
 // - k_pipeline and v_pipeline are separate, so that K is freed one MMA earlier than V.
@@ -30,7 +32,7 @@
 //   with four.
 //
 // Choices, measured on an H100
-// - Clusters serve only long sequences, and never dims up to 96. Multicast gains 1 to 2% on long
+// - Multicast serves only long sequences, and never dims up to 96. It gains 1 to 2% on long
 //   sequences by saving power; elsewhere, coupling two CTAs loses 3 to 5%.
 // - Only the scout prefetches to L2. That gains 1% on short masked tiles, and nothing elsewhere.
 #pragma once

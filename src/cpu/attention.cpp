@@ -79,12 +79,17 @@ void apply_masking(Panel<kBlockRows>& scores, const Sequence& sequence, int head
     const auto score = [&, first = keys.begin, row = query - queries.begin](int key) -> float& {
       return scores[row * query_step + (key - first) * key_step];
     };
-    for (const kernels::BiasTable& table : masking.biases) {
-      if (table.data == nullptr) continue;
-      const float level = sequence.level(query, head, table.level_plane);
-      for (int key = keys.begin; key < keys.end; ++key)
-        score(key) +=
-            float_at(table.data, table.index(batch, head, query, key), table.element) - level;
+    const auto& [dense, relative] = masking.biases;
+    const float dense_level = sequence.level(query, head, dense.level_plane);
+    const float relative_level = sequence.level(query, head, relative.level_plane);
+    for (int key = keys.begin; masking.has_bias() && key < keys.end; ++key) {
+      const auto leveled = [&](const kernels::BiasTable& table, float level) {
+        return table.data == nullptr
+                   ? 0
+                   : float_at(table.data, table.index(batch, head, query, key), table.element) -
+                         level;
+      };
+      score(key) += leveled(dense, dense_level) + leveled(relative, relative_level);
     }
     kernels::u32 word = 0;
     for (int key = keys.begin; partial && key < keys.end; ++key) {

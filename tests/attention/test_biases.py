@@ -151,6 +151,17 @@ def test_a_huge_relative_bias_beside_a_plain_dense_one(device, huge):
 
 
 @on_each_device
+@pytest.mark.parametrize("huge", HUGE[:3] + HUGE[4:])
+def test_two_biases_that_are_huge_at_different_keys(device, huge):
+    problem = dense_problem(device, dlse=True)
+    table = huge * (torch.arange(359, device=device) % 3 == 0)[None]
+    diagonals = torch.arange(210, device=device) - torch.arange(150, device=device)[:, None] + 149
+    bias = huge - table[0, diagonals]
+    found = differentiate(**problem, bias=bias, relative_bias=table)
+    assert_alike(found, differentiate(**problem, bias=0 * bias, relative_bias=0 * table), huge)
+
+
+@on_each_device
 @pytest.mark.parametrize("keys", [300, 1700])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("huge", HUGE)

@@ -87,6 +87,20 @@ def test_it_is_the_residual_that_makes_it_so(where):
     assert tied_maxima_error(partial(dq, keep=False), where) > 0.1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("value_dim", [64, 128, 264])
+def test_the_residual_of_values_that_are_narrower_than_wide_keys(kernels, value_dim):
+    """Half of such a kernel then has few columns to write, or none."""
+    q, k = torch.zeros(2, 1, 300, 2, 504, dtype=torch.bfloat16, device="cuda")
+    v = torch.rand(1, 300, 2, value_dim, device="cuda").bfloat16()
+    with tt.config(kernels=kernels):
+        found = attention_forward(q, k, v, return_residual=True)[2]
+        expected = attention_forward(q[..., :8], k[..., :8], v[..., :64], return_residual=True)[2]
+    assert expected.any()
+    assert (found[..., :64] == expected).float().mean() > 0.99
+
+
 def test_torchs_switch_chooses_the_deterministic_backward():
     q = torch.empty(2, 4096, 8, 128, dtype=torch.bfloat16)
 

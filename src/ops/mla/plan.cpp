@@ -1,5 +1,6 @@
 #include "ops/mla/plan.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "dispatch/copies.hpp"
@@ -28,7 +29,9 @@ void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
   kernels::CacheSide cache = side_of(problem.k, problem.k_scale);
   cache.map = map;
   const kernels::QueryRows q_nope = query_rows(problem, problem.q, launches);
-  const kernels::QueryRows q_pe = query_rows(problem, problem.q_pe, launches);
+  const kernels::QueryRows q_pe = problem.attention.shape.head_dim > kMlaLatentDim
+                                      ? query_rows(problem, problem.q_pe, launches)
+                                      : q_nope;
   kernels::MlaParams params = {schedule_paged(problem, outputs, division, piece_rows, launches),
                                cache,
                                q_nope,
@@ -82,6 +85,9 @@ std::string MlaKernel::check(Launches& launches, const Kernel* /*beside*/) const
 }
 
 void mla_decode(MlaProblem problem, const AttentionOutputs& outputs, Launches& launches) {
+  // A list's query cannot tell a decode from a prefill, whose splits would take gigabytes.
+  if (problem.sparse && launches.settings().batch_invariant)
+    problem.num_splits = std::max(problem.num_splits, 1);
   fix_splits(problem, launches.settings());
   require_16_bits(problem.attention);
   const auto ranking = launches.rank<MlaKernel>(problem, sm80::rank_few_heads, sm100::rank_mla,
