@@ -53,7 +53,10 @@ class AppendKv {
     ptx::wait_for_previous_grid();
     ptx::prefetch_line(chunk_at(min(threadIdx.x % kSideThreads, token_chunks - 1)).source);
     destinations.find(params);
-    with_access(side.format, [&](auto access) {
+    with_access(side.format, [&]<Element kElement, bool kAligned>(
+                                 Access<kElement, kAligned> access) {
+      constexpr int kAtOnce =
+          kAligned && kElement != Element::float32 ? 3 : 1;  // tokens, as registers allow
       for (u32 index = threadIdx.x % kSideThreads; index < token_chunks; index += kSideThreads) {
         const auto [head, column, source] = chunk_at(index);
 #pragma unroll 1
@@ -75,7 +78,6 @@ class AppendKv {
   }
 
  private:
-  static constexpr int kAtOnce = 4;
   static constexpr int kSideThreads = kAppendThreads / 2;
 
   struct Place {
