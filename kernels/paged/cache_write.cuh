@@ -56,7 +56,7 @@ class AppendKv {
     with_access(side.format, [&]<Element kElement, bool kAligned>(
                                  Access<kElement, kAligned> access) {
       constexpr int kAtOnce =
-          kAligned && kElement != Element::float32 ? 3 : 1;  // tokens, as registers allow
+          kAligned && kElement != Element::float32 ? 2 : 1;  // tokens, as registers allow
       for (u32 index = threadIdx.x % kSideThreads; index < token_chunks; index += kSideThreads) {
         const auto [head, column, source] = chunk_at(index);
 #pragma unroll 1
