@@ -66,6 +66,7 @@ class PartialScores {
       own[4 * i + 2] += other.z;
       own[4 * i + 3] += other.w;
     }
+    ptx::fence_async_proxy();  // or the twin's next sums may overtake these loads
     __syncwarp();
     empty_[warp].arrive_in_cta(twin, lane == 0);
     parity ^= 1;

@@ -146,6 +146,17 @@ def test_fifty_deterministic_runs_give_the_same_bits(device, dims):
         assert_same(differentiate(**problem), first)
 
 
+@pytest.mark.gpu
+def test_partial_scores_are_read_before_the_twin_sends_more():
+    """With softcap, S and dP pass through one inbox in quick succession."""
+    problem = dense_problem("cuda", 397, 529, heads=(4, 2), dims=(504, 504), dtype=torch.float16)
+    problem |= {"window": (150, 21), "softcap": 5.0}
+    with tt.config(batch_invariant=True):
+        first = check_gradients(problem)
+        for _ in range(300):
+            assert_same(differentiate(**problem), first)
+
+
 @pytest.mark.parametrize("kernels", ["auto", "portable"])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.float16, 2**-4)]
