@@ -63,7 +63,7 @@ TEST(MlaSelfCheck, CatchesWrongKernels) {
     problem.table.lengths = {lengths.data()};
     cpu::mla_decode(problem, outputs);
   };
-  for (const gpu::MlaVariant shape :
+  for (const gpu::MlaVariant& shape :
        {gpu::MlaVariant{DType::bfloat16, false, false}, {DType::float16, true, true}}) {
     EXPECT_NE(gpu::check_mla(on_host, shape, on_any_machine(rounds_the_scale)), "");
     EXPECT_NE(gpu::check_mla(on_host, shape, on_any_machine(ignores_q_pe)), "");

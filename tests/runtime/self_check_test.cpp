@@ -49,6 +49,16 @@ bool passes_backward(void (*sabotage)(AttentionProblem&, AttentionBackward&)) {
   return check_backward(on_host, kVariant, {}, backend).empty();
 }
 
+TEST(SelfCheck, PassesARightKernelThatTakesAMaskAndOneBiasOrNone) {
+  for (const auto& [dense, relative] : {std::pair{false, false}, {true, false}, {false, true}}) {
+    AttentionVariant variant = kVariant;
+    variant.masked = true;
+    variant.dense_bias = dense;
+    variant.relative_bias = relative;
+    EXPECT_EQ(check_forward(on_host, variant, cpu::attention_forward), "");
+  }
+}
+
 TEST(BackwardSelfCheck, NoticesAMaskOrABiasThatIsLeftOut) {
   AttentionVariant variant = kVariant;
   variant.masked = variant.dense_bias = variant.relative_bias = true;

@@ -167,7 +167,7 @@ class AttentionCheck {
     bias_ = check_.add_random(each.bias_dtype, {bias[0], bias[1], bias[2], bias[3]}, kBiasBound);
     relative_bias_ = check_.add_random(
         DType::float32, {each.relative_bias ? heads : 0, queries + keys - 1}, kBiasBound);
-    if (each.huge_bias) {
+    if (each.huge_bias && (each.bias || each.relative_bias)) {
       const CheckCase::Tensor& table = each.bias ? bias_ : relative_bias_;
       std::vector<float> values(table.view.size());
       std::fill_n(values.begin(), values.size() * 2 / 5, kHugeBias);

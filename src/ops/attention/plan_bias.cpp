@@ -85,7 +85,7 @@ std::optional<BiasForm> bias_form(const AttentionProblem& problem) {
 AttentionProblem with_staged_bias(AttentionProblem problem, Launches& launches) {
   const int queries = problem.band.queries;
   const int keys = problem.band.keys;
-  if (!problem.masking) return problem;
+  if (!problem.masking || !problem.has_bias()) return problem;
   auto& [dense, relative] = problem.masking->biases;
   if (relative.data != nullptr) {
     const TensorView own = {.shape = {1, 1, relative.head_stride == 0 ? 1 : problem.shape.heads}};

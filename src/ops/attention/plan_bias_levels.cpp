@@ -34,9 +34,9 @@ using kernels::LevelSearch;
 // same biases and mask share their levels.
 class Levels {
  public:
-  Levels(AttentionProblem& problem, bool forward, Launches& launches)
+  Levels(const AttentionProblem& problem, kernels::Masking& masking, bool forward,
+         Launches& launches)
       : problem_(problem), launches_(launches) {
-    kernels::Masking& masking = *problem.masking;
     const auto& [dense, relative] = masking.biases;
     const auto own = [&](int64_t size, std::initializer_list<int64_t> strides) {
       return !forward || std::ranges::any_of(strides, std::identity()) ? size : 1;
@@ -81,26 +81,28 @@ class Levels {
 void forward_with_levels(const ForwardKernel& kernel, const AttentionProblem& given,
                          const AttentionInputs& inputs, const AttentionOutputs& wanted,
                          Launches& launches) {
-  if (!given.masking || !given.has_bias()) return kernel.launch(given, inputs, wanted, launches);
   AttentionProblem problem =
       kernel.variant.needs_staged_bias() ? with_staged_bias(given, launches) : given;
+  if (!problem.masking || !problem.has_bias())
+    return kernel.launch(problem, inputs, wanted, launches);
+  kernels::Masking& masking = *problem.masking;
   const AttentionShape& shape = problem.shape;
   AttentionOutputs outputs = wanted;
   if (!outputs.lse)
     outputs.lse = launches.scratch(DType::float32, {shape.batch, shape.heads, shape.queries});
-  Levels levels(problem, true, launches);
+  Levels levels(problem, masking, true, launches);
   levels.find(LevelSearch::before_forward, nullptr, "finds the rows that have only huge biases");
   kernel.launch(problem, inputs, outputs, launches);
   levels.find(LevelSearch::after_forward, outputs.lse->data,
               "finds huge positive biases; the next launch does nothing without one");
-  problem.masking->missed_levels = levels.missed();
+  masking.missed_levels = levels.missed();
   kernel.launch(problem, inputs, outputs, launches);
 }
 
 TensorView level_for_backward(AttentionProblem& problem, const AttentionBackward& tensors,
                               Launches& launches) {
   if (!problem.masking || !problem.has_bias() || tensors.lse.size() == 0) return tensors.lse;
-  Levels(problem, false, launches)
+  Levels(problem, *problem.masking, false, launches)
       .find(LevelSearch::before_backward, tensors.lse.data,
             "finds the rows whose largest bias is huge");
   const AttentionShape& shape = problem.shape;
