@@ -35,7 +35,7 @@ def masked_attention(**call: Any) -> Any:
 
 def masked_attention_backward(**call: Any) -> Values:
     return _backward(
-        registry.masked, {"return_dbias": False, "return_drelative_bias": False} | call
+        registry.masked, {"return_dbias": False, "return_drelative_bias": False, **call}
     )
 
 
@@ -107,12 +107,12 @@ def packed_mla_decode(**call: Any) -> Any:
 
 def sparse_attention(**call: Any) -> Any:
     _require_axes("q", call["q"], 3)
-    return _attend(registry.sparse.call, {"return_lse": False} | call)
+    return _attend(registry.sparse.call, {"return_lse": False, **call})
 
 
 def sparse_attention_with_maxima(**call: Any) -> Any:
     _require_axes("q", call["q"], 3)
-    return _attend(registry.sparse_with_maxima.call, {"return_lse": False} | call)
+    return _attend(registry.sparse_with_maxima.call, {"return_lse": False, **call})
 
 
 def append_latent(**call: Any) -> None:
@@ -125,7 +125,7 @@ def select_keys(**call: Any) -> Any:
     if top_k is None or (isinstance(top_k, int) and top_k < 1):
         raise InvalidArgument(f"top_k is {top_k}; 1 to 2^24 is accepted")
     wants_lens = to_flag("return_lens", call.get("return_lens", False))
-    call = {"positions": False} | call
+    call = {"positions": False, **call}
     if call.get("out") is None:
         results = registry.select_keys.call(call)
     else:
@@ -134,7 +134,7 @@ def select_keys(**call: Any) -> Any:
 
 
 def score_keys(**call: Any) -> None:
-    registry.score_keys.call({"from_start": False} | call)
+    registry.score_keys.call({"from_start": False, **call})
 
 
 def value_shape(t: Parts) -> tuple[int, ...]:
