@@ -1,7 +1,7 @@
 // The auxiliary kernels before and after attention backward. Memory bounds them all.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/backward_params.hpp"
 #include "attention/scores.cuh"
 #include "attention/statistics.cuh"
 #include "core/element.cuh"

@@ -8,7 +8,7 @@
 // whether its rows are queries or keys, and wherever its blocks start.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/dropout.hpp"
 #include "core/fragment.cuh"
 
 namespace truetile::kernels {

@@ -1,7 +1,7 @@
 // Combines attention over separate sets of keys: out = sum of softmax(lses)[part] * outs[part].
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/merge_params.hpp"
 #include "core/element.cuh"
 #include "ptx/math.cuh"
 

@@ -1,7 +1,7 @@
 // The score policy: what happens to q.k before the mask.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/backward_params.hpp"
 #include "core/element.cuh"
 #include "core/fragment.cuh"
 #include "core/long_sum.cuh"

@@ -1,7 +1,7 @@
 // What the host and Blackwell's attention kernels agree on.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/backward_params.hpp"
 
 namespace truetile::kernels::sm100 {
 

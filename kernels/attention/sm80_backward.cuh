@@ -20,7 +20,7 @@
 #include "attention/dropout.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/general_mask.cuh"
-#include "attention/params.hpp"
+#include "attention/sm80_params.hpp"
 #include "attention/scores.cuh"
 #include "core/fragment.cuh"
 #include "core/sm80_tile.cuh"

@@ -13,7 +13,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/general_mask.cuh"
-#include "attention/params.hpp"
+#include "attention/sm80_params.hpp"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "core/sm80_tile.cuh"

@@ -44,7 +44,7 @@
 #include "attention/dropout.cuh"
 #include "attention/epilogue.cuh"
 #include "attention/general_mask.cuh"
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "attention/scores.cuh"
 #include "attention/sm90_bias.cuh"
 #include "attention/sm90_column_terms.cuh"

@@ -3,7 +3,7 @@
 // follows the MMA is as in plain attention.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "core/element.cuh"
 #include "core/smem_tile.cuh"
 #include "core/tile_scheduler.cuh"

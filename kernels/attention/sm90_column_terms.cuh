@@ -4,7 +4,7 @@
 // H100 that gains 5% at dim 64.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "core/sm90_tile.cuh"
 #include "ptx/narrow.cuh"
 

@@ -4,7 +4,7 @@
 // is loaded or multiplied twice.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "core/fragment.cuh"
 #include "ptx/tma.cuh"
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "attention/softmax.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"

@@ -1,7 +1,7 @@
 // How a dKdV kernel leaves its dS in global memory, for sm90_backward_dq_from_ds.cuh.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/sm90_params.hpp"
 #include "core/fragment.cuh"
 #include "core/tile_scheduler.cuh"
 

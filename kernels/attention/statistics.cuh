@@ -1,7 +1,7 @@
 // How backward's statistics come from a query's LSE, its output and that output's gradient.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/backward_params.hpp"
 #include "ptx/math.cuh"
 
 namespace truetile::kernels {

@@ -6,7 +6,8 @@
 // combines. A worker is a CTA or a cluster, and tile_scheduler.cuh gives it its work tiles.
 #pragma once
 
-#include "attention/params.hpp"
+#include "attention/sm80_params.hpp"
+#include "attention/sm90_params.hpp"
 #include "core/params.hpp"
 #include "core/schedule.hpp"
 #include "core/types.hpp"

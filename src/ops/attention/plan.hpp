@@ -3,6 +3,8 @@
 
 #include <functional>
 
+#include "attention/sm80_params.hpp"
+#include "attention/sm90_params.hpp"
 #include "dispatch/self_check.hpp"
 #include "ops/attention/problem.hpp"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "attention/params.hpp"
+#include "attention/backward_params.hpp"
 #include "core/schedule.hpp"
 #include "dispatch/elements.hpp"
 #include "dispatch/launches.hpp"

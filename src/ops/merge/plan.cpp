@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "attention/params.hpp"
+#include "attention/merge_params.hpp"
 #include "base/checks.hpp"
 #include "dispatch/elements.hpp"
 #include "dispatch/self_check.hpp"
