@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "truetile/execution.hpp"
 #include "truetile/mask.hpp"
@@ -34,6 +35,7 @@ struct AttentionOptions {
   std::optional<TensorView> alibi_slopes = {};  ///< (heads) or (batch, heads)
   bool deterministic = false;  ///< backward repeats bit for bit, as forward always does
   Dropout dropout = {};        ///< not on a paged cache
+  bool fast = false;           ///< attention() may round q and k to 8 bits. It then has no backward
 };
 
 struct AttentionShape {
@@ -59,9 +61,12 @@ struct Packing {
 /// (batch, keys, kv_heads, value_dim), with any strides. With `packing`, every tensor of the call
 /// lacks the batch axis, and queries and keys count the rows of all sequences.
 ///
-/// The last three serve a dense batch. A key is visible if the mask and the window both allow it.
-/// The biases are floats with any strides, and are added after softcap. One below -2^23 hides its
-/// key, as -inf does.
+/// q, k and v may all be float8_e4m3fn, and then hold value / scale. Such a call has no mask, bias,
+/// dropout or backward, and its output is float16, bfloat16 or float32.
+///
+/// The mask and the biases serve a dense batch. A key is visible if the mask and the window both
+/// allow it. The biases are floats with any strides, and are added after softcap. One below -2^23
+/// hides its key, as -inf does.
 struct AttentionInputs {
   TensorView q;
   TensorView k;
@@ -71,6 +76,11 @@ struct AttentionInputs {
   std::optional<TensorView> bias = {};  ///< broadcastable to (batch, heads, queries, keys)
   /// (heads or 1, queries + keys - 1), read at key - query + queries - 1.
   std::optional<TensorView> relative_bias = {};
+
+  /// A float, or a tensor on the device of q: one float, (kv_heads) or (batch, kv_heads).
+  std::variant<float, TensorView> q_scale = 1.0F;
+  std::variant<float, TensorView> k_scale = 1.0F;
+  std::variant<float, TensorView> v_scale = 1.0F;
 };
 
 /// out is (batch, queries, heads, value_dim). lse is (batch, heads, queries), contiguous float32.

@@ -39,6 +39,9 @@ struct KvCacheInputs {
   std::optional<TensorView> cu_seqlens_q = {};
   std::optional<NewTokens> appended = {};
   std::optional<Rotary> rotary = {};
+
+  /// With a float8_e4m3fn q, the new tokens are such codes too, and there is no rotary.
+  CacheScale q_scale = 1.0F;
 };
 
 /// Writes the new tokens into the cache, and computes paged_attention() to all its keys. On a GPU

@@ -8,7 +8,8 @@
 
 namespace truetile {
 
-/// A float, or a tensor on the cache's device: one float, or one for each KV head.
+/// A float, or a tensor on the cache's device: one float, (kv_heads), or in attention (requests,
+/// kv_heads).
 using CacheScale = std::variant<float, TensorView>;
 
 /// k is (pages, page_size, kv_heads, head_dim) and v is (pages, page_size, kv_heads, value_dim).
@@ -34,6 +35,9 @@ struct PagedInputs {
   /// (total_queries, most_new_tokens), boolean: which of its own request's new tokens each query
   /// sees, in place of the causal rule. Cached keys stay visible, as far as the window reaches.
   std::optional<TensorView> mask = {};
+
+  /// Of a float8_e4m3fn q, which needs such a cache too. The output is then float16 or bfloat16.
+  CacheScale q_scale = 1.0F;
 };
 
 struct PagedOptions {

@@ -23,6 +23,16 @@ struct ScoreParams {
   float to_log2 = 0;  // positive in forward, so that it commutes with taking the maximum
 };
 
+// In what Q K^T is taken. 8 bits double its rate, while P V stays in 16: a P in e4m3 is off by 3%,
+// and Hopper's sums of e4m3 products keep too few bits for a long row.
+enum class KeyForm : int { wide, e4m3, int8 };
+
+struct InputScales {
+  HeadScale q;
+  HeadScale k;
+  HeadScale v;
+};
+
 inline constexpr int kDenseBias = 0;
 inline constexpr int kRelativeBias = 1;
 

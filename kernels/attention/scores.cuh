@@ -22,9 +22,9 @@ class ScoreModifier {
   }
 
   template <int kKeys>
-  TT_DEVICE void cap(Accumulator<kKeys>& scores) const {
-    scores.for_each(
-        [&](float& score, int, int) { score = ptx::tanh(score * params_.before_tanh); });
+  TT_DEVICE void cap(Accumulator<kKeys>& scores, float key_scale = 1) const {
+    const float factor = params_.before_tanh * key_scale;
+    scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * factor); });
   }
 
   template <int kKeys>

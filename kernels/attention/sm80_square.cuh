@@ -6,6 +6,7 @@
 
 #include "attention/general_mask.cuh"
 #include "attention/scores.cuh"
+#include "attention/sm80_params.hpp"
 #include "core/sm80_tile.cuh"
 
 namespace truetile::kernels::sm80 {

@@ -16,6 +16,9 @@
 //   Both consumers then take every block of the tile. A bias travels with K (sm90_bias.cuh). A
 //   scout finds the next tile's runs.
 //
+// Q and K may be e4m3 or int8 (sm90_int8.cuh). V is then still 16-bit: the producer's three
+// spare warps widen an e4m3 one into scratch, heads ahead of its use (widen.cuh).
+//
 // Above dim 256, the CTAs of a cluster share their rows and not their loads (sm90_dim_parts.cuh).
 //
 // Barriers
@@ -42,7 +45,9 @@
 #include "attention/scores.cuh"
 #include "attention/sm90_bias.cuh"
 #include "attention/sm90_dim_parts.cuh"
+#include "attention/sm90_int8.cuh"
 #include "attention/sm90_mainloop.cuh"
+#include "attention/widen.cuh"
 #include "core/sm90_pipeline.cuh"
 #include "core/sm90_tile.cuh"
 #include "core/tile_scheduler.cuh"
@@ -63,6 +68,8 @@ struct AttentionForward {
   using Staging = WarpStaging<kElement, kConfig.staging_columns>;
   using KeyValueState = PipelineState<kStages, kClusterSize>;
 
+  static constexpr bool kE4m3 = kConfig.keys == KeyForm::e4m3;
+  static constexpr bool kInt8 = kConfig.keys == KeyForm::int8;
   static constexpr bool kMasked = kConfig.masked;
   static constexpr bool kBiased = kConfig.bias != BiasForm::none;
   static_assert(!kMasked || (kClusterSize == 1 && kConfig.cta_queries() == kMaskSide));
@@ -76,9 +83,9 @@ struct AttentionForward {
   using Tile = InOwnColumns<conditional_t<kMasked, MaskedTile, WorkTile>, kParts>;
 
   struct Shared : BiasStages<kConfig.bias, kMaskSide, kKeys, kStages> {
-    SmemTile<kElement, kWarpgroupRows, kHeadDim> q[kWarpgroups];
-    SmemTile<kElement, kKeys, kHeadDim> k[kStages];
-    SmemTile<kElement, kKeys, kValueDim> v[kStages];
+    SmemTile<kConfig.key_element(), kWarpgroupRows, kHeadDim> q[kWarpgroups];
+    SmemTile<kConfig.key_element(), kKeys, kHeadDim> k[kStages];
+    ValueStage<kConfig> v[kStages];
     Pipeline<1> q_pipeline[kWarpgroups];
     Pipeline<kStages, kClusterSize> k_pipeline;
     Pipeline<kStages, kClusterSize> v_pipeline;
@@ -88,6 +95,7 @@ struct AttentionForward {
     PartialScores<kParts, kKeys> partial_scores;
     MaskBlock next_blocks[kToldBlocks];
     TileScout scout;
+    conditional_t<kInt8, BiasedSums, u8> biased_sums;
   };
   static_assert(sizeof(Shared) + 4 * kWarpgroups * Staging::kBytes == kConfig.shared_bytes());
   static_assert(kConfig.shared_bytes() <= kMaxSharedBytes);
@@ -150,6 +158,7 @@ struct AttentionForward {
           work().column_corner(work().top_column, work().head / params_.heads_per_kv_head);
       load_next(shared_.k, keys_, params_.k, corner);
       publish_tile();
+      if constexpr (kE4m3) wait_until_widened(params_.widening, corner.batch, corner.head);
 #pragma unroll 1
       for (int left = steps; left > 0; --left) {
         const ptx::BoxCorner previous = corner;
@@ -232,8 +241,9 @@ struct AttentionForward {
         if (!work.exists()) break;
         const Range own = kMasked ? Range{0, ptx::uniform(work.steps)}
                                   : work.template steps_seen_by<kKeys>(rows_of(work));
-        OnlineSoftmax<kElement> softmax(params_.scores.to_log2);
-        Accumulator<kValueDim> output = {};
+        const float key_scale = scale_of(params_.scales.q, work) * scale_of(params_.scales.k, work);
+        Softmax softmax(params_.scores.to_log2 * (kConfig.softcap ? 1 : key_scale));
+        Output output = {};
         mainloop_.skip(own.begin);
         if (own.empty()) {
           mainloop_.pass_turn();
@@ -242,15 +252,20 @@ struct AttentionForward {
         } else if constexpr (kMasked) {
           attend_masked(work, own.end, softmax, output);
         } else {
-          attend(work, own, softmax, output);
+          attend(work, own, key_scale, softmax, output);
         }
-        write(work, softmax.finish(), output);
+        auto&& values = output.template first_columns<kValueDim>();
+        write(work, softmax.finish(output), values);
         mainloop_.skip(ptx::uniform(work.steps) - own.end);
       }
       Staging(shared_, warp_).drain();
     }
 
    private:
+    using Mainloop = ForwardMainloop<kConfig, Shared, true>;
+    using Softmax = typename Mainloop::Softmax;
+    using Output = typename Mainloop::Output;
+
     TT_DEVICE int warpgroup() const { return warp_ / 4; }
     TT_DEVICE int first_row_of_warp() const { return warp_ % 4 * kWarpRows; }
 
@@ -259,8 +274,29 @@ struct AttentionForward {
       return {first, first + kWarpgroupRows};
     }
 
-    TT_DEVICE void attend(const WorkTile& work, Range blocks, OnlineSoftmax<kElement>& softmax,
-                          Accumulator<kValueDim>& output) {
+    TT_DEVICE int kv_head_of(const WorkTile& work) const {
+      return work.head / params_.heads_per_kv_head;
+    }
+
+    TT_DEVICE float scale_of(const HeadScale& scale, const WorkTile& work) const {
+      if (!kE4m3) return 1;
+      if (scale.table.data == nullptr || work.sequence.kind != Sequence::Kind::real)
+        return scale.constant;
+      return value_of(scale, work.sequence.index, kv_head_of(work));
+    }
+
+    TT_DEVICE auto source_of(const WorkTile& work, int warp_row) const {
+      if constexpr (kInt8) {
+        return Int8Factors(params_.int8, work.sequence, work.head, kv_head_of(work), warp_row,
+                           work.steps);
+      } else {
+        return DropoutIf<kConfig.dropout>(params_.dropout, work.sequence.index, work.head,
+                                          warp_row);
+      }
+    }
+
+    TT_DEVICE void attend(const WorkTile& work, Range blocks, float key_scale, Softmax& softmax,
+                          Output& output) {
       const Band& band = work.sequence.band;
       const Range rows = rows_of(work);
       const int warp_row = rows.begin + first_row_of_warp();
@@ -269,15 +305,14 @@ struct AttentionForward {
       if constexpr (kConfig.alibi) modifier.read_slope(work.sequence.index, work.head);
       const auto modify = [&](Accumulator<kKeys>& scores, int key) {
         shared_.partial_scores.complete(scores, warp_, swaps_);
-        if constexpr (kConfig.softcap) modifier.cap(scores);
+        if constexpr (kConfig.softcap) modifier.cap(scores, key_scale);
         if constexpr (kConfig.alibi) modifier.bias(scores, key);
         mask.apply(scores, key, -ptx::infinity());
       };
-      const DropoutIf<kConfig.dropout> dropout(params_.dropout, work.sequence.index, work.head,
-                                               warp_row);
+      const auto source = source_of(work, warp_row);
       mainloop_.attend(
           shared_.q[warpgroup()], ptx::uniform(work.top_column) - blocks.begin * kKeys,
-          blocks.end - blocks.begin, softmax, output, modify, dropout,
+          blocks.end - blocks.begin, softmax, output, modify, source,
           [&] { queries_.release_and_advance(); }, [] {});
     }
 
@@ -312,8 +347,7 @@ struct AttentionForward {
       }
     };
 
-    TT_DEVICE void attend_masked(const Tile& work, int steps, OnlineSoftmax<kElement>& softmax,
-                                 Accumulator<kValueDim>& output) {
+    TT_DEVICE void attend_masked(const Tile& work, int steps, Softmax& softmax, Output& output) {
       const Sequence& sequence = work.sequence;
       const Range rows = rows_of(work);
       const int warp_row = rows.begin + first_row_of_warp();
@@ -356,8 +390,12 @@ struct AttentionForward {
 
       if (kBiased && (params_.lse.data != nullptr || params_.sinks.data != nullptr))
         restore_levels(totals, params_.masking, sequence.index, work.head, row);
+      if (kInt8 && (params_.lse.data != nullptr || params_.sinks.data != nullptr))
+        restore_key_mean(totals, params_.int8, sequence, work.head, row,
+                         params_.scores.before_bias);
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
+      if constexpr (kE4m3) totals.amplify(scale_of(params_.scales.v, work));
       output.scale_rows(totals.normalizer);
       if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row,
                                     first_own_column<kParts>()))
@@ -369,7 +407,7 @@ struct AttentionForward {
     const ForwardParams& params_;
     Shared& shared_;
     int warp_;  // counted from the first consumer
-    ForwardMainloop<kConfig, Shared, true> mainloop_;
+    Mainloop mainloop_;
     PipelineState<1> queries_;
     u32 swaps_ = 0;
     u32 told_ = 0;
@@ -377,6 +415,8 @@ struct AttentionForward {
 
   static TT_DEVICE void run(const ForwardParams& params) {
     Shared& shared = shared_memory<Shared>();
+    write_ones<kConfig>(shared.v);
+    if constexpr (kInt8) shared.biased_sums.init();
     run_roles<kConfig>(
         [&] {
           ptx::prefetch_map(params.q);
@@ -390,6 +430,9 @@ struct AttentionForward {
           if constexpr (kMasked) shared.scout.init();
         },
         [&](int warp) {
+          if constexpr (kE4m3) {
+            if (warp > 0) widen_late_heads<kElement, kWarpgroups == 2 ? 6 : 3>(params.widening);
+          }
           if (warp > (kMasked ? 1 : 0)) return;
           ptx::keep_one_lane();
           if constexpr (kMasked) {

@@ -11,11 +11,37 @@
 
 namespace truetile::kernels::sm90 {
 
+// A block of values, and the panel after it, which starts with ones.
+template <ForwardConfig kConfig>
+struct ValuesAndOnes : SmemTile<kConfig.element, kConfig.block_keys, kConfig.value_dim> {
+  SmemTile<kConfig.element, kConfig.block_keys, panel_columns(kConfig.value_dim)> ones;
+};
+
+template <ForwardConfig kConfig>
+using ValueStage = conditional_t<kConfig.sums_by_mma(), ValuesAndOnes<kConfig>,
+                                 SmemTile<kConfig.element, kConfig.block_keys, kConfig.value_dim>>;
+
+// By all threads, before the CTA's first barrier.
+template <ForwardConfig kConfig>
+TT_DEVICE void write_ones(ValueStage<kConfig> (&stages)[kConfig.stages]) {
+  if constexpr (kConfig.sums_by_mma()) {
+    const u32 pair = ptx::pack<kConfig.element>(1, 1);
+    for (auto& stage : stages) {
+      if (threadIdx.x < kConfig.block_keys)
+        ptx::store_four_words(stage.ones.place(threadIdx.x, 0).address, {pair, pair, pair, pair});
+    }
+    ptx::fence_async_proxy();
+  }
+}
+
 // `Shared` has the stages `k` and `v`, and their barriers `k_pipeline` and `v_pipeline`.
 // With `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
 template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves = false>
 class ForwardMainloop {
  public:
+  using Softmax = OnlineSoftmax<kConfig.element, !kConfig.sums_by_mma()>;
+  using Output = Accumulator<kConfig.output_columns()>;
+
   // `warp` is counted from the first consumer.
   TT_DEVICE ForwardMainloop(Shared& shared, int warp, const u32& part_steps)
       : shared_(shared),
@@ -47,43 +73,60 @@ class ForwardMainloop {
 
   // Walks down from the block at `key`. `modify(scores, key)` applies all that comes before
   // softmax, `release_q()` runs once Q has been read for the last time, and `wind_up()` under the
-  // last MMA. With a bias, `fill(scores, stage)` gives the scores their start.
+  // last MMA. With a bias, `fill(scores, stage)` gives the scores their start. `source.draw()` runs
+  // under Q K^T, and gives what dropout keeps of the block, or the factors of its int8 scores.
   //
   // Takes one turn more than there are blocks: each turn starts Q K^T for one block and P V for
   // the block before.
-  TT_DEVICE void attend(const SmemTile<kConfig.element, kWarpgroupRows, kConfig.head_dim>& q_tile,
-                        int key, int blocks, OnlineSoftmax<kConfig.element>& softmax,
-                        Accumulator<kConfig.value_dim>& output, auto modify, const auto& dropout,
-                        auto release_q, auto wind_up, auto... fill) {
+  TT_DEVICE void attend(
+      const SmemTile<kConfig.key_element(), kWarpgroupRows, kConfig.head_dim>& q_tile, int key,
+      int blocks, Softmax& softmax, Output& output, auto modify, const auto& source, auto release_q,
+      auto wind_up, auto... fill) {
     const int last_key = key - (blocks - 1) * kKeys;
-    const Resident<kElement, kHeadDim, kConfig.held_columns()> q(q_tile, warp_ % 4 * kWarpRows);
+    const Resident<kConfig.key_element(), kHeadDim, kConfig.held_columns()> q(
+        q_tile, warp_ % 4 * kWarpRows);
     Accumulator<kKeys> scores;
+    Accumulator<kKeys, int> integers;
+    auto& products = choose<kInt8>(integers, scores);
     Operand<kKeys> probs;
     SoftmaxCarry<kElement> carry;
-    Carry<kConfig.value_dim / 2> output_carry;
+    Carry<kConfig.output_columns() / 2> output_carry;
 
     const auto start_scores = [&] {
       (fill(scores, keys_.stage()), ...);
       if constexpr (sizeof...(fill) > 0) ptx::pin(scores.values);
       ping_pong_.wait();
-      start_mma_transposed<(sizeof...(fill) > 0)>(scores, q, shared_.k[keys_.stage()]);
+      if constexpr (kInt8) shared_.biased_sums.start(integers);
+      start_mma_transposed<(kInt8 || sizeof...(fill) > 0)>(products, q, shared_.k[keys_.stage()]);
     };
     const auto softmax_step = [&]<bool kFirstBlock> {
-      const auto kept = dropout.template draw<kKeys>(key);
-      wait_mma<kFirstBlock ? 0 : 1>(scores);
+      const auto drawn = source.template draw<kKeys>(key);
+      wait_mma<kFirstBlock ? 0 : 1>(products);
       keys_.release_and_advance();
       if (kConfig.held_columns() == kHeadDim ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
-      modify(scores, key);
-      softmax.template absorb<kFirstBlock, true>(scores, carry);
-      kept.keep(scores);
+      if constexpr (!kInt8) {
+        modify(scores, key);
+        softmax.template absorb<kFirstBlock, true>(scores, carry);
+        drawn.keep(scores);
+      } else if constexpr (kFirstBlock) {  // no other is masked
+        scores.for_each(
+            [&](float& score, int row, int index) { score = unbiased(integers.at(row, index)); });
+        scores.scale_rows(drawn.of_row);
+        modify(scores, key);
+        softmax.template absorb<true>(scores, carry);
+      } else {
+        softmax.absorb(integers, drawn.of_row, scores, carry);
+      }
     };
     const auto start_output = [&] {
       values_.wait_until_full();
+      const auto& block = reinterpret_cast<SmemTile<kElement, kKeys, kConfig.output_columns()>&>(
+          shared_.v[values_.stage()]);
       if constexpr (kInHalves) {
-        start_mma_accumulate_in_halves(output, probs, shared_.v[values_.stage()]);
+        start_mma_accumulate_in_halves(output, probs, block);
       } else {
-        start_mma_accumulate(output, probs, shared_.v[values_.stage()]);
+        start_mma_accumulate(output, probs, block);
       }
     };
     const auto finish_output = [&] {
@@ -131,6 +174,7 @@ class ForwardMainloop {
   static constexpr Element kElement = kConfig.element;
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr bool kInt8 = kConfig.keys == KeyForm::int8;
 
   Shared& shared_;
   const u32& part_steps_;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "attention/backward_params.hpp"
+#include "attention/int8_params.hpp"
+#include "attention/widen_params.hpp"
 
 namespace truetile::kernels::sm90 {
 
@@ -35,9 +37,16 @@ struct ForwardConfig {
   bool masked = false;  // `alibi` then stands for softcap too
   BiasForm bias = BiasForm::none;
   int dim_parts = 1;  // the dims above are those of one
+  KeyForm keys = KeyForm::wide;
 
   constexpr bool operator==(const ForwardConfig&) const = default;
 
+  // Of Q and K. `element` is that of P, V and O.
+  constexpr Element key_element() const {
+    return keys == KeyForm::wide   ? element
+           : keys == KeyForm::e4m3 ? Element::float8_e4m3
+                                   : Element::int8;
+  }
   constexpr int threads() const { return (1 + warpgroups) * kWarpgroupThreads; }
   constexpr int cta_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int cluster_queries() const { return cluster_size * cta_queries(); }
@@ -45,14 +54,19 @@ struct ForwardConfig {
   constexpr int held_columns() const {
     return !q_in_registers ? 0 : dim_parts == 1 ? head_dim : 80;
   }
+  // Of P V. Beside 8-bit keys softmax is the bottleneck, so the tensor cores sum P too, against a
+  // column of ones. That leaves P's rounding in the LSE.
+  constexpr bool sums_by_mma() const { return keys != KeyForm::wide && value_dim <= 128; }
+  constexpr int output_columns() const { return value_dim + (sums_by_mma() ? 8 : 0); }
   constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
 
   constexpr int shared_bytes() const {
+    const int key_bytes =
+        bytes_of(key_element(), stored_columns(head_dim)) * (cta_queries() + stages * block_keys);
     const int elements =
-        cta_queries() * (stored_columns(head_dim) + staging_columns) +
-        stages * block_keys * (stored_columns(head_dim) + stored_columns(value_dim));
+        cta_queries() * staging_columns + stages * block_keys * stored_columns(output_columns());
     const int biases = stages * bias_bytes(bias, cta_queries(), block_keys);
-    return bytes_of(element, elements) + round_up(biases, 1024) +
+    return key_bytes + bytes_of(element, elements) + round_up(biases, 1024) +
            partial_score_bytes(dim_parts, block_keys) + kControlBytes;
   }
 };
@@ -71,6 +85,9 @@ struct ForwardParams {
   DropoutParams dropout;
   Masking masking;
   BiasSource bias;
+  InputScales scales;  // these two are for e4m3 inputs
+  WidenRowsParams widening;
+  Int8Scales int8;
 };
 
 // Every backward kernel keeps rows of two tensors resident and streams the other two past them. In

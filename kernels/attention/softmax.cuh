@@ -73,12 +73,17 @@ inline constexpr float kNoMaximum = -kLargestFloat;
 // logit would overflow. Past this size the maximum is subtracted first, which is exact.
 inline constexpr float kLargestFusedShift = 2048;
 
+// Of an integer that was added to the bits of kIntegerBias.
+TT_DEVICE float unbiased(int bits) { return __int_as_float(bits) - kIntegerBias; }
+
 // For scores in the fragments of a warp's registers.
 //
 // A dominant P is no power of two, and is rounded to `kElement` like the others. So the output is
 // normalised by a sum in which each thread's share of a block counts as rounded in the way that its
 // largest element is. That cancels the error where one key or equal keys dominate.
-template <Element kElement>
+//
+// Unless it `kSums` P, an MMA does, as a further column of the output.
+template <Element kElement, bool kSums = true>
 class OnlineSoftmax {
  public:
   explicit TT_DEVICE OnlineSoftmax(float to_log2) : window_(to_log2) {}
@@ -97,40 +102,53 @@ class OnlineSoftmax {
     const bool by_integers = kByIntegers && !kFirstBlock && !was_negative_;
     if (!by_integers) {
       find_tops();
-    } else {
-      for (int row = 0; row < kThreadRows; ++row) top[row] = own_max_if_positive(scores, row);
+    } else {  // positive floats compare as integers do
+      for (int row = 0; row < kThreadRows; ++row)
+        top[row] = __int_as_float(own_max_as_integers(scores, row));
     }
     if constexpr (kByIntegers)
       was_negative_ = ptx::any_lane((__float_as_int(top[0]) | __float_as_int(top[1])) < 0);
     const bool misled = by_integers && was_negative_;
-    bool moves = misled;
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      shift[row] = window_.shift_of(max_[row]);
-      moves |= fmaf(top[row], window_.to_log2, -shift[row]) > window_.kCeiling;
-      moves |= fabsf(shift[row]) > kLargestFusedShift;
-    }
-    moved_ = kFirstBlock || ptx::any_lane(moves);
+    moved_ = kFirstBlock || ptx::any_lane(outgrows(top, shift, misled));
     if (moved_) [[unlikely]] {
       if (misled) find_tops();
-      float least[] = {max_[0], max_[1]};
-      if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity()))
-          [[unlikely]]
-        start_part(carry, least);
-      move_max(scores, least, top, shift);
+      move_max<kFirstBlock>(carry, top, shift, [&] {
+        scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
+        for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
+        shift[0] = shift[1] = -window_.kFloor;
+      });
       (output.scale_rows(correction_), ...);
     }
-    // The block's share is the growth of the sum, which spares the registers for a sum of its own.
-    const auto error = [&](int row) {
-      return rounding_error(fmaf(top[row], window_.to_log2, -shift[row]));
-    };
-    const u32 errors = ptx::pack<Element::bfloat16>(error(0), error(1));
-    add_excess(errors, -1);
-    scores.for_each([&](float& score, int row, int) {
-      score = ptx::exp2(fmaf(score, window_.to_log2, -shift[row]));
-      sum_[row] += score;
+    exponentiate(scores, top, shift, [&](int row, int index) {
+      return fmaf(scores.at(row, index), window_.to_log2, -shift[row]);
     });
-    add_excess(errors, 1);
+  }
+
+  // The same for a later block of scores that are `integers` times the factor of their row. Their
+  // bias goes into the shift, whose rounding is then still less than one step of theirs.
+  template <int kKeys>
+  TT_DEVICE void absorb(Accumulator<kKeys, int>& integers, const float (&factors)[kThreadRows],
+                        Accumulator<kKeys>& probs, const SoftmaxCarry<kElement>& carry) {
+    const int own[] = {own_max_as_integers(integers, 0), own_max_as_integers(integers, 1)};
+    float top[] = {unbiased(own[0]) * factors[0], unbiased(own[1]) * factors[1]};
+    float shift[kThreadRows];
+    moved_ = ptx::any_lane(outgrows(top, shift, false));
+    if (moved_) [[unlikely]] {
+      move_max<false>(carry, top, shift, [&] {
+        integers.for_each([&](int& integer, int row, int) {
+          integer -= own[row] - __float_as_int(kIntegerBias);
+        });
+        for (int row = 0; row < kThreadRows; ++row) {
+          shift[row] = window_.shift_of(max_[row] - top[row]);
+          top[row] = 0;
+        }
+      });
+    }
+    exponentiate(probs, top, shift, [&](int row, int index) {
+      const float factor = factors[row] * window_.to_log2;
+      return fmaf(__int_as_float(integers.at(row, index)), factor,
+                  -fmaf(kIntegerBias, factor, shift[row]));
+    });
   }
 
   // Brings what was accumulated before the last absorb() to the new maximum.
@@ -166,6 +184,22 @@ class OnlineSoftmax {
     return factors;
   }
 
+  // Of a finished output, whose last columns hold the sums if this does not.
+  template <int kColumns>
+  TT_DEVICE RowTotals finish(Accumulator<kColumns>& output) const {
+    if constexpr (kSums) {
+      return finish();
+    } else {
+      RowTotals totals;
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) {
+        const float sum = output.at(row, output.kPerRow - 1);
+        window_.finish(totals, row, max_[row], sum, sum);
+      }
+      return totals;
+    }
+  }
+
   TT_DEVICE RowTotals finish() const {
     RowTotals totals;
 #pragma unroll
@@ -186,17 +220,45 @@ class OnlineSoftmax {
     return fmaxf(chains[0], chains[1]);
   }
 
-  // The same, unless the result is negative. Positive floats compare as integers do, of which one
-  // instruction takes three.
-  template <int kKeys>
-  static TT_DEVICE float own_max_if_positive(Accumulator<kKeys>& scores, int row) {
-    int chains[2] = {__float_as_int(scores.at(row, 0)), __float_as_int(scores.at(row, 1))};
+  // One instruction takes three integers.
+  template <int kKeys, class Bits>
+  static TT_DEVICE int own_max_as_integers(Accumulator<kKeys, Bits>& scores, int row) {
+    const auto at = [&](int index) { return __builtin_bit_cast(int, scores.at(row, index)); };
+    int chains[2] = {at(0), at(1)};
 #pragma unroll
     for (int index = 2; index < Accumulator<kKeys>::kPerRow; ++index) {
       int& chain = chains[index / 2 % 2];
-      chain = ::max(chain, __float_as_int(scores.at(row, index)));
+      chain = ::max(chain, at(index));
     }
-    return __int_as_float(::max(chains[0], chains[1]));
+    return ::max(chains[0], chains[1]);
+  }
+
+  // Whether the reference must move, or `anyway`. Leaves the shifts for one that stays.
+  TT_DEVICE bool outgrows(const float (&top)[kThreadRows], float (&shift)[kThreadRows],
+                          bool anyway) const {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      shift[row] = window_.shift_of(max_[row]);
+      anyway |= fmaf(top[row], window_.to_log2, -shift[row]) > window_.kCeiling;
+      anyway |= fabsf(shift[row]) > kLargestFusedShift;
+    }
+    return anyway;
+  }
+
+  template <int kKeys>
+  TT_DEVICE void exponentiate(Accumulator<kKeys>& probs, const float (&top)[kThreadRows],
+                              const float (&shift)[kThreadRows], auto power_of) {
+    // The block's share is the growth of the sum, which spares the registers for a sum of its own.
+    const auto error = [&](int row) {
+      return rounding_error(fmaf(top[row], window_.to_log2, -shift[row]));
+    };
+    const u32 errors = ptx::pack<Element::bfloat16>(error(0), error(1));
+    if (kSums) add_excess(errors, -1);
+    probs.for_each([&](float& prob, int row, int index) {
+      prob = ptx::exp2(power_of(row, index));
+      if (kSums) sum_[row] += prob;
+    });
+    if (kSums) add_excess(errors, 1);
   }
 
   // Relative, of the P that is 2^power.
@@ -220,9 +282,13 @@ class OnlineSoftmax {
     least[1] = fmaxf(highest.y - drop, kNoMaximum);
   }
 
-  template <int kKeys>
-  TT_DEVICE void move_max(Accumulator<kKeys>& scores, const float (&least)[kThreadRows],
-                          float (&top)[kThreadRows], float (&shift)[kThreadRows]) {
+  // `subtract()` takes the maximum off the scores, where it is too large for a fused shift.
+  template <bool kFirstBlock>
+  TT_DEVICE void move_max(const SoftmaxCarry<kElement>& carry, float (&top)[kThreadRows],
+                          float (&shift)[kThreadRows], auto subtract) {
+    float least[] = {max_[0], max_[1]};
+    if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity())) [[unlikely]]
+      start_part(carry, least);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float previous = max_[row];
@@ -232,11 +298,8 @@ class OnlineSoftmax {
       excess_[row] *= correction_[row];
       shift[row] = window_.shift_of(max_[row]);
     }
-    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]] {
-      scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
-      for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
-      shift[0] = shift[1] = -window_.kFloor;
-    }
+    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]]
+      subtract();
   }
 
   SoftmaxWindow<kElement> window_;

@@ -90,6 +90,12 @@ TT_DEVICE u32 truncate_to_pair(float2 floats) {
   return ptx::pick_bytes(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
 }
 
+template <Element kElement>
+TT_DEVICE u32 e4m3x2_to_pair(u16 codes) {
+  const u32 halves = ptx::e4m3x2_to_f16x2(codes);
+  return kElement == Element::float16 ? halves : truncate_to_pair(halves_to_floats(halves));
+}
+
 TT_DEVICE u32 in_both_halves(float value) {
   const u16 truncated = ptx::half_of(__float_as_uint(value), 1);
   return ptx::pair_of(truncated, truncated);

@@ -50,6 +50,13 @@ TT_DEVICE float lookup(const HeadTable& table, int batch, int head) {
   return float_at(table.data, batch * table.batch_stride + head * table.head_stride, table.element);
 }
 
+// NaN for a scale that is not positive and finite.
+TT_DEVICE float value_of(const HeadScale& factor, int sequence, int kv_head) {
+  if (factor.table.data == nullptr) return factor.constant;
+  const float scale = factor.constant * lookup(factor.table, sequence, kv_head);
+  return scale > 0 && scale < ptx::infinity() ? scale : ptx::nan();
+}
+
 // Loads and stores a few consecutive values of any dtype and alignment, as floats.
 struct alignas(16) Chunk {
   float values[kChunkColumns];

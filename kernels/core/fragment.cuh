@@ -10,6 +10,8 @@ namespace truetile::kernels {
 inline constexpr int kThreadRows = 2;
 inline constexpr int kMmaDepth = 16;  // the K of one 16-bit matrix instruction
 
+constexpr int mma_depth(Element element) { return kMmaDepth * 16 / bits_of(element); }
+
 // Where the thread's elements start within its warp's rows.
 TT_DEVICE int fragment_row(int row, u32 lane = ptx::lane()) { return lane / 4 + 8 * row; }
 TT_DEVICE int fragment_column(u32 lane = ptx::lane()) { return lane % 4 * 2; }
@@ -35,15 +37,27 @@ struct Operand {
   u32 slices[kColumns / kMmaDepth][4];
 };
 
-template <int kColumns>
+template <int kColumns, class Sum = float>
 struct Accumulator {
   static constexpr int kPerRow = kColumns / 4;
 
-  float values[kColumns / 2];
+  Sum values[kColumns / 2];
 
   // The thread's `index`th element of its `row`th row, and how far past fragment_column() it lies.
-  TT_DEVICE float& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
+  TT_DEVICE Sum& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
   static constexpr int column_offset(int index) { return index / 2 * 8 + index % 2; }
+
+  // Itself, or a copy: with a cast, ptxas serialises the wgmmas.
+  template <int kFirst>
+  TT_DEVICE decltype(auto) first_columns() {
+    if constexpr (kFirst == kColumns) {
+      return *this;
+    } else {
+      Accumulator<kFirst> first;
+      first.for_each([&](float& value, int row, int index) { value = at(row, index); });
+      return first;
+    }
+  }
 
   template <class Visitor>
   TT_DEVICE void for_each(Visitor visit) {

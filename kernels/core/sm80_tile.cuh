@@ -27,12 +27,6 @@ struct HeadRows {
   }
 };
 
-template <Element kElement>
-TT_DEVICE u32 e4m3x2_to_pair(u16 codes) {
-  const u32 halves = ptx::e4m3x2_to_f16x2(codes);
-  return kElement == Element::float16 ? halves : truncate_to_pair(halves_to_floats(halves));
-}
-
 // A thread copies 16 bytes of each panel of its rows. If those are e4m3 codes, they land in the
 // first half of the place of their values, so that widening needs neither more memory nor a
 // barrier.

@@ -47,6 +47,17 @@ class PipelineState {
     if (kLap != kStages && stage() == kStages) count_ += kLap - kStages;
   }
 
+  TT_DEVICE void skip(int stages) {
+    static_assert(kLap == kStages);
+    count_ += stages;
+  }
+
+  TT_DEVICE PipelineState further(int stages) const {
+    PipelineState state = *this;
+    state.skip(stages);
+    return state;
+  }
+
   // One thread speaks for the warpgroup, so all four warps must be past their use of the stage.
   // A completed wgmma implies that: it needs all four to have issued it.
   static TT_DEVICE void release(ptx::Mbarrier& empty, bool condition = true) {

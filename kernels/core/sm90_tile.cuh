@@ -18,23 +18,25 @@ TT_DEVICE ptx::Descriptor descriptor_of(const Tile& tile) {
 // registers, which spares shared memory's bandwidth.
 template <Element kElement, int kDepth, int kHeld>
 struct Resident {
+  static constexpr int kSlice = mma_depth(kElement);
+
   const SmemTile<kElement, kWarpgroupRows, kDepth>& tile;
-  Operand<max(kHeld, kMmaDepth)> held;
+  Operand<max(kHeld / kSlice, 1) * kMmaDepth> held;
 
   TT_DEVICE Resident(const SmemTile<kElement, kWarpgroupRows, kDepth>& tile, int warp_row)
       : tile(tile) {
     const int lane = ptx::fresh_lane();
     if constexpr (kHeld > 0) {
 #pragma unroll
-      for (int k = 0; k < kHeld; k += kMmaDepth)
-        ptx::load_matrices(held.slices[k / kMmaDepth], tile.slice_address(warp_row, k, lane));
+      for (int k = 0; k < kHeld; k += kSlice)
+        ptx::load_matrices(held.slices[k / kSlice], tile.slice_address(warp_row, k, lane));
     }
   }
 };
 
 // Starts d = a * b^T, or d += a * b^T, as one wgmma group, to which `last()` may add.
 template <bool kAdds = false, Element kElement, int kN, int kDepth, int kHeld>
-TT_DEVICE void start_mma_transposed(Accumulator<kN>& d, const Resident<kElement, kDepth, kHeld>& a,
+TT_DEVICE void start_mma_transposed(auto& d, const Resident<kElement, kDepth, kHeld>& a,
                                     const SmemTile<kElement, kN, kDepth>& b, auto... last) {
   const auto multiply = [&](const auto& slice, int k) {
     ptx::Wgmma<kN, kElement>::template run<ptx::Major::k>(
@@ -44,10 +46,10 @@ TT_DEVICE void start_mma_transposed(Accumulator<kN>& d, const Resident<kElement,
   ptx::wgmma_fence();
   if constexpr (kHeld > 0) {
 #pragma unroll
-    for (int k = 0; k < kHeld; k += kMmaDepth) multiply(a.held.slices[k / kMmaDepth], k);
+    for (int k = 0; k < kHeld; k += a.kSlice) multiply(a.held.slices[k / a.kSlice], k);
   }
 #pragma unroll
-  for (int k = kHeld; k < kDepth; k += kMmaDepth * 16 / bits_of(kElement)) {
+  for (int k = kHeld; k < kDepth; k += a.kSlice) {
     multiply(descriptor_of(a.tile) + a.tile.offset(0, k), k);
   }
   (last(), ...);
@@ -101,8 +103,8 @@ TT_DEVICE void start_mma_accumulate_in_halves(Accumulator<kN>& d, Operand<kDepth
 }
 
 // Waits for the MMA that writes `d`, after which `kLater` more were started.
-template <int kLater, int kN>
-TT_DEVICE void wait_mma(Accumulator<kN>& d) {
+template <int kLater>
+TT_DEVICE void wait_mma(auto& d) {
   ptx::wgmma_wait<kLater>();
   ptx::pin(d.values);
 }

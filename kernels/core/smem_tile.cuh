@@ -68,10 +68,9 @@ struct alignas(1024) SmemTile {
     return place;
   }
 
-  // The address that this lane gives ldmatrix or stmatrix for the 16x16 slice at (row, column).
+  // The address that this lane gives ldmatrix or stmatrix for 16 rows of 32 bytes at (row, column).
   TT_DEVICE u32 slice_address(int row, int column, int lane) const {
-    static_assert(bits_of(kElement) == 16);
-    const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * 8);
+    const u32 start = offset(row + (lane & 15), (lane >> 4 & 1) * (mma_depth(kElement) / 2));
     return address() + offset(0, column - column % kPanelColumns) +
            (swizzled(start) ^ column % kPanelColumns * kColumnBytes<kElement>);
   }

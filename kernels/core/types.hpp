@@ -20,6 +20,9 @@ inline constexpr int kPortableSharedBytes = 99 * 1024;
 // Matrix instructions in one part of a long sum: see long_sum.cuh.
 inline constexpr u32 kPartSteps = 1024;
 
+// Adding an integer below 2^22 to this float adds it to its bits.
+inline constexpr float kIntegerBias = 0x1.8p23F;
+
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
@@ -30,7 +33,8 @@ enum class Element : int {
   float8_e4m3,
   float8_e5m2,
   float8_e8m0,
-  float4_e2m1
+  float4_e2m1,
+  int8
 };
 
 constexpr int bits_of(Element element) {
@@ -59,6 +63,12 @@ struct HeadTable {
   i64 batch_stride = 0;
   i64 head_stride = 0;
   Element element = Element::float32;
+};
+
+// value = stored * constant * table[sequence, KV head], where the table is 1 if it is absent.
+struct HeadScale {
+  float constant = 1;
+  HeadTable table = {};
 };
 
 // A vector of 32-bit or 64-bit integers, such as the offsets of packed sequences.

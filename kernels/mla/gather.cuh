@@ -148,47 +148,25 @@ TT_DEVICE u32 copy_wide_keys(Tile& tile, const LatentCache& cache, const Gathere
   return lanes;
 }
 
-// Scales a thread's 16 codes of each panel, rounds them once, and stores them at `destination`.
-// `source(panel)` is their address in shared memory. `read_wide(words, half)` gives its 16 wide
-// columns, if they are to be moved too.
+// Scales 16 codes, rounds them once, and stores them from `column` on.
 template <class Tile>
-TT_DEVICE void widen_key(typename Tile::Place destination, const LatentCache& cache,
-                         const u8* scales, auto source, auto... read_wide) {
-  constexpr int kPanels = PanelScales::kPanels;
-  constexpr int kAhead = 3;  // reads queue behind those of the tensor cores
-  const PanelScales& table = cache.panel_scales;
-  u32 codes[kPanels][4];
-  u32 words[kPanels];
-  u32 wide[2][4];
+TT_DEVICE void widen_codes(typename Tile::Place destination, int column, const u32 (&codes)[4],
+                           float factor) {
 #pragma unroll
-  for (int panel = -kAhead; panel < kPanels; ++panel) {
-    if (const int next = panel + kAhead; next < kPanels) {
-      ptx::load_four_words(codes[next], source(next));
-      words[next] = *reinterpret_cast<const u32*>(scales + table.offsets[next]);
-    } else if (next - kPanels < 2) {
-      (read_wide(wide[next - kPanels], next - kPanels), ...);
+  for (int half = 0; half < 2; ++half) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto [low, high] =
+          halves_to_floats(ptx::e4m3x2_to_f16x2(ptx::half_of(codes[2 * half + i / 2], i % 2)));
+      pairs[i] = ptx::pack<Tile::kElement>(low * factor, high * factor);
     }
-    if (panel < 0) continue;
-    if (panel == kPanels - 1 && cache.code_columns < kLatentColumns) break;
-    const float factor = __uint_as_float(
-        __funnelshift_l(words[panel], words[panel], table.rotations[panel]) & table.mask);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto [low, high] = halves_to_floats(
-            ptx::e4m3x2_to_f16x2(ptx::half_of(codes[panel][2 * half + i / 2], i % 2)));
-        pairs[i] = ptx::pack<Tile::kElement>(low * factor, high * factor);
-      }
-      ptx::store_four_words(destination.further(panel * Tile::kPanelColumns + 8 * half), pairs);
-    }
+    ptx::store_four_words(destination.further(column + 8 * half), pairs);
   }
-  if constexpr (sizeof...(read_wide) > 0) {
-    const u32 last_panel = cache.code_columns / Tile::kPanelColumns * Tile::kPanelBytes;
-    for (int half = 0; half < 2; ++half)
-      ptx::store_four_words(destination.further(8 * half) + last_panel, wide[half]);
-  }
+}
+
+TT_DEVICE float panel_scale(u32 word, u32 rotation, const PanelScales& table) {
+  return __uint_as_float(__funnelshift_l(word, word, rotation) & table.mask);
 }
 
 }  // namespace truetile::kernels

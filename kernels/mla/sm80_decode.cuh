@@ -160,8 +160,23 @@ class MlaDecode {
     const u32 own = gathering_thread();
     __syncwarp();
     const auto place = shared.keys[stage].place(own / 4, own % 4 * kChunkCodes);
-    widen_key<Block>(place, cache, shared.scales[stage][own / 4],
-                     [&](int panel) { return place.further(panel * Block::kPanelColumns); });
+    constexpr int kPanels = PanelScales::kPanels;
+    constexpr int kAhead = 3;
+    const PanelScales& table = cache.panel_scales;
+    u32 codes[kPanels][4];
+    u32 words[kPanels];
+#pragma unroll
+    for (int panel = -kAhead; panel < kPanels; ++panel) {
+      if (const int next = panel + kAhead; next < kPanels) {
+        ptx::load_four_words(codes[next], place.further(next * Block::kPanelColumns));
+        words[next] =
+            *reinterpret_cast<const u32*>(shared.scales[stage][own / 4] + table.offsets[next]);
+      }
+      if (panel < 0) continue;
+      if (panel == kPanels - 1 && cache.code_columns < kLatentColumns) break;
+      widen_codes<Block>(place, panel * Block::kPanelColumns, codes[panel],
+                         panel_scale(words[panel], table.rotations[panel], table));
+    }
   }
 
   // By the two loader warps, each of which stands for two gathering warps.

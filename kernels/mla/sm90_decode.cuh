@@ -18,7 +18,8 @@
 //
 // A sparse call has another KV loader. All four of the first warps gather its keys (gather.cuh),
 // and warp 0 finds work tiles in between. 16-bit keys go straight to the stages. FP8 keys are
-// widened by the warp that fetched them (sm90_landing.cuh), and that bounds such a call.
+// widened by the outputs, three blocks ahead of their P V (sm90_landing.cuh). Instruction issue
+// then bounds the call.
 //
 // The barriers of a stage, in order
 // - landed leads from the loader to the convert warps, for the blocks that need them.
@@ -67,6 +68,7 @@ struct MlaShared {
   static constexpr int kStages = kConfig.stages;
   static constexpr bool kWidensPages = kConfig.fp8 && !kConfig.sparse;
   static constexpr int kConvertWarps = kConfig.sparse ? kGatherWarps : kConfig.fp8 ? 2 : 1;
+  static constexpr bool kWidensLists = kConfig.fp8 && kConfig.sparse;
   static constexpr int kLandingStages = kWidensPages ? 3 : kStages;
   using Codes = SmemTile<Element::float8_e4m3, kMlaKeys, kMlaKeyColumns, true>;
   using State = PipelineState<kStages, kConfig.cluster_size>;
@@ -75,7 +77,7 @@ struct MlaShared {
   SmemTile<kConfig.mma_element(), kWarpgroupRows, kConfig.key_columns - kHeldQueryColumns>
       rest_of_q;
   conditional_t<kWidensPages, Codes[kLandingStages], u8> codes;
-  conditional_t<kConfig.fp8 && kConfig.sparse, KeyLanding<MlaStage<kConfig>>, NoLanding> landing;
+  conditional_t<kWidensLists, KeyLanding<MlaStage<kConfig>>, NoLanding> landing;
   u32 listed[kStages];
   RowMaxima maxima[kConfig.sparse ? kWarpgroupThreads : 1];
   float2 corrections[kStages][kWarpgroupRows / kThreadRows];
@@ -89,11 +91,11 @@ struct MlaShared {
   ptx::Mbarrier qk_issued[kStages];
   Pipeline<1> ends_pipeline;
 
-  TT_DEVICE void init() {
+  TT_DEVICE void init(const MlaParams& params) {
     scheduler.init(!kConfig.sparse + kConvertWarps + 4 * kConfig.warpgroups);
-    landing.init();
+    landing.init(params.latent);
     landed.init(kConvertWarps);
-    pipeline.init(kOutputWarpgroups, kConvertWarps);
+    pipeline.init(kOutputWarpgroups, kWidensLists ? 4 * kOutputWarpgroups : kConvertWarps);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       p_ready[stage].init(4);
@@ -197,35 +199,35 @@ class MlaScorer {
     const int last_key = key - (ptx::uniform(work.steps) - 1) * kMlaKeys;
     // The blocks above this key need more than softmax.
     const int plain_key = params_.scales_first ? -1 : ptx::uniform(band.keys_of(0).end) - kMlaKeys;
+    // One branch then serves all that a list's block may need, since each costs 40 cycles.
+    const u32 plain_keys =
+        ptx::uniform(params_.scales_first || params_.maxima != nullptr ? 0 : ~0U);
     const Places places = find_places();
 
     SoftmaxCarry<kElement> carry;
     int stage = -1;
     const auto wait_for_keys = [&] {
       stages_.wait_until_full();
-      // On behalf of the gathering warps, where it would wait for all their copies.
+      // On behalf of the warps that gather or widen, where it would wait for all their writes.
       if constexpr (kConfig.sparse) ptx::fence_async_proxy();
     };
     if constexpr (kConfig.sparse) maxima().clear();
     wait_for_keys();
     const auto score_block = [&] {
       Accumulator<kMlaKeys> scores;
+      const u32 listed = kConfig.sparse ? shared_.listed[stages_.stage()] : 0;
       start_scores(scores, q, shared_.stages[stages_.stage()]);
       signal_qk_issued(stage);
       stage = stages_.stage();
       stages_.advance();
       // Under the MMA, since even a barrier that is ready takes over 100 cycles to say so.
       if (key != last_key) wait_for_keys();
-      const u32 listed = kConfig.sparse ? shared_.listed[stage] : 0;
       wait_mma<0>(scores);
-      if constexpr (kConfig.sparse) {
-        if (params_.scales_first) [[unlikely]]
-          scores.scale_rows({params_.scale, params_.scale});
+      if (kConfig.sparse && (listed & plain_keys) != ~0U) [[unlikely]] {
+        if (params_.scales_first) scores.scale_rows({params_.scale, params_.scale});
         mask_unlisted(scores, listed);
-        if (params_.maxima != nullptr) [[unlikely]]
-          maxima().add(scores);
+        if (params_.maxima != nullptr) maxima().add(scores);
       }
-      // Not an `else`: NVRTC 13.0 would discard the next statement with it.
       if (!kConfig.sparse && key > plain_key) [[unlikely]] {
         if (params_.scales_first) scores.scale_rows({scale, scale});
         BandMask(band, {0, band.queries}, warp_row(work), params_.schedule.heads.group.value)
@@ -329,7 +331,8 @@ class MlaOutput {
  public:
   // `warp` is counted from the first of these warpgroups.
   TT_DEVICE MlaOutput(const MlaParams& params, MlaShared<kConfig>& shared, int warp)
-      : value_dim_(params.results.value_dim),
+      : cache_(params.latent),
+        value_dim_(params.results.value_dim),
         part_steps_(params.part_steps),
         shared_(shared),
         warp_(warp),
@@ -339,7 +342,13 @@ class MlaOutput {
   TT_DEVICE void run() {
     WorkTileReader(shared_.scheduler).for_each([&](const PagedWorkTile& work) {
       const int steps = ptx::uniform(work.steps);
-      if (steps > 0) release_queries();
+      unwidened_ = steps;
+#pragma unroll 1
+      for (int block = 0; block < kWidenedAhead; ++block) {
+        const bool needs_a_stage_of_q = block == kWidenedAhead - 1;
+        if (needs_a_stage_of_q && steps > 0) release_queries();
+        widen(needs_a_stage_of_q ? block : kQueryStages + block);
+      }
       Accumulator<kColumns> output = {};
       Carry<kColumns / 2> carry;
       RowEnd ends[kThreadRows];
@@ -361,6 +370,21 @@ class MlaOutput {
  private:
   static constexpr int kColumns = kLatentColumns / kOutputWarpgroups;
 
+  static constexpr int kWidenedAhead = MlaShared<kConfig>::kWidensLists ? 3 : 1;
+
+  // The work tile's next block, if one is left, into a stage that lies so far `ahead`.
+  TT_DEVICE void widen(int ahead) {
+    if constexpr (MlaShared<kConfig>::kWidensLists) {
+      if (unwidened_ == 0) return;
+      --unwidened_;
+      const auto stage = stages_.further(ahead);
+      stage.wait_until_empty();
+      shared_.landing.widen(widened_++, warp_, cache_, shared_.stages[stage.stage()],
+                            shared_.listed[stage.stage()]);
+      stage.full().arrive(ptx::fresh_lane() == 0);
+    }
+  }
+
   TT_DEVICE int first_column() const { return warp_ / 4 * kColumns; }
   TT_DEVICE void wait_for_p() const { shared_.p_ready[stages_.stage()].wait(stages_.parity()); }
 
@@ -381,7 +405,9 @@ class MlaOutput {
     ptx::fence_async_proxy();  // on behalf of the scorer, which has no time for it
     if (ptx::any_lane(corrections.x != 1 || corrections.y != 1))
       output.scale_rows({corrections.x, corrections.y});
-    shared_.qk_issued[stages_.stage()].wait(stages_.parity());
+    // Where these warps widen, they are the bottleneck and not the scorer.
+    if constexpr (!MlaShared<kConfig>::kWidensLists)
+      shared_.qk_issued[stages_.stage()].wait(stages_.parity());
 
     const MlaStage<kConfig>& block = shared_.stages[stages_.stage()];
     const ptx::Descriptor probs = descriptor_of(block) + block.offset(0, kLatentColumns);
@@ -397,6 +423,7 @@ class MlaOutput {
           values + block.offset(key, i % 2 * kColumns / 2), true);
     }
     ptx::wgmma_commit();
+    widen(kWidenedAhead);
     wait_mma<0>(output);
     stages_.release_and_advance();
   }
@@ -411,6 +438,7 @@ class MlaOutput {
     ends_.advance();
   }
 
+  const LatentCache& cache_;
   int value_dim_;  // read at run time: its branches keep ptxas from spilling as it reorders the
                    // stores
   const u32& part_steps_;
@@ -418,6 +446,8 @@ class MlaOutput {
   int warp_;
   typename MlaShared<kConfig>::State stages_;
   PipelineState<1> ends_;
+  int unwidened_ = 0;  // of the work tile's blocks
+  u32 widened_ = 0;    // of all
 };
 
 template <MlaConfig kConfig>
@@ -427,7 +457,7 @@ class MlaDecode {
     Shared& shared = shared_memory<Shared>();
     const auto set_up = [&] {
       if (params.piece_rows >= kFewestTmaRows) ptx::prefetch_map(params.cache.map);
-      shared.init();
+      shared.init(params);
     };
     const auto produce = [&](int warp) {
       if constexpr (kConfig.sparse) {
@@ -492,16 +522,15 @@ class MlaDecode {
 
   // In place of the three roles above.
   static TT_DEVICE void gather(const MlaParams& params, Shared& shared, int warp) {
-    constexpr int kBuffers = kConfig.fp8 ? kLandingBuffers : 0;
     typename Shared::State stages(shared.pipeline);
-    LandingState landing = {warp};
-    // `fill(stage)` may leave copies in flight.
-    const auto fill_stage = [&](bool copies, auto fill) {
+    u32 started = 0;
+    // `copy(stage)` leaves its copies in flight. A warp arrives for two that would widen.
+    const auto fill_stage = [&](auto copy) {
       stages.wait_until_empty();
-      fill(shared.stages[stages.stage()]);
-      if (copies) stages.full().expect_copies();
+      copy(shared.stages[stages.stage()]);
+      stages.full().expect_copies();
       __syncwarp();
-      stages.full().arrive(ptx::lane() == 0);
+      stages.full().arrive(ptx::lane() < 1 + kConfig.fp8);
       stages.advance();
     };
     if (warp == 0) shared.finder = {};
@@ -519,25 +548,20 @@ class MlaDecode {
       KeyWalk keys(params, work);
       keys.start();
 #pragma unroll 1
-      for (int step = -kBuffers; step < steps; ++step) {
+      for (int step = 0; step < steps; ++step) {
 #pragma unroll 1
         for (int first = 0; step == 0 && first < kWarpgroupRows; first += kMlaKeys)
-          fill_stage(true, [&](auto& stage) { copy_queries(params, work, first, stage); });
-        if (step >= 0) {
-          fill_stage(!kConfig.fp8, [&](auto& stage) {
-            u32 lanes;
-            if constexpr (kConfig.fp8) {
-              lanes = shared.landing.widen(landing, params.latent, stage);
-            } else {
-              lanes = copy_wide_keys(stage, params.latent, keys.next());
-            }
-            note_listed(shared.listed[stages.stage()], warp, lanes);
+          fill_stage([&](auto& stage) { copy_queries(params, work, first, stage); });
+        if constexpr (kConfig.fp8) {
+          shared.landing.start(started++, warp, params.latent, keys.next());
+        } else {
+          fill_stage([&](auto& stage) {
+            note_listed(shared.listed[stages.stage()], warp,
+                        copy_wide_keys(stage, params.latent, keys.next()));
           });
         }
-        if constexpr (kConfig.fp8) {
-          if (step + kBuffers < steps) shared.landing.start(landing, params.latent, keys.next());
-        }
       }
+      if constexpr (kConfig.fp8) stages.skip(steps);
     }
   }
 

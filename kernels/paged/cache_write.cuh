@@ -14,10 +14,14 @@
 
 namespace truetile::kernels {
 
+TT_DEVICE char* cache_row(const AppendedSide& side, i64 page, i64 slot, u32 head) {
+  return side.cache + page * side.cache_strides[0] + slot * side.cache_strides[1] +
+         head * side.cache_strides[2];
+}
+
 TT_DEVICE void store_scaled(const AppendedSide& side, int request, i64 page, i64 slot, u32 head,
                             u32 column, Chunk chunk) {
-  char* const row = side.cache + page * side.cache_strides[0] + slot * side.cache_strides[1] +
-                    head * side.cache_strides[2];
+  char* const row = cache_row(side, page, slot, head);
   const float scale = value_of(side.scale, request, head);
   if (scale != 1) {
     for (float& value : chunk.values) value /= scale;
@@ -153,6 +157,9 @@ class StepCache {
 
     const char* const source = side.rows + batch * side.batch_stride + row * side.row_strides[0] +
                                head * side.row_strides[1];
+    if (side.format.element == Element::float8_e4m3)
+      return copy_codes(side, source + column * side.row_strides[2],
+                        cache_row(side, page, slot, head) + column);
     const auto load = [&](int first) {
       Chunk chunk;
       with_access(side.format, [&](auto access) {
@@ -167,6 +174,15 @@ class StepCache {
       chunk = rotated(chunk, column, params.rotation, position, load);
     }
     store_scaled(side, request, page, slot, head, column, chunk);
+  }
+
+  // They have been divided by the scale already.
+  static TT_DEVICE void copy_codes(const SteppedSide& side, const char* source, char* destination) {
+    if (side.format.aligned) {
+      *reinterpret_cast<uint2*>(destination) = *reinterpret_cast<const uint2*>(source);
+    } else {
+      for (int i = 0; i < kChunkColumns; ++i) destination[i] = source[i * side.row_strides[2]];
+    }
   }
 
   static TT_DEVICE Chunk rotated(const Chunk& own, int column, const Rotation& rotation,

@@ -9,6 +9,15 @@
 
 namespace truetile::kernels {
 
+// The further factor of a work tile's scores. Only the queries of an e4m3 cache have a scale.
+template <bool kFp8>
+TT_DEVICE float score_scale(const PagedParams& params, const PagedWorkTile& work) {
+  const auto of = [&](const HeadScale& scale) {
+    return value_of(scale, work.request.index, work.kv_head);
+  };
+  return kFp8 ? of(params.k.scale) * of(params.q_scale) : of(params.k.scale);
+}
+
 // What is left to do with an accumulated row.
 struct alignas(16) RowEnd {
   void* destination;
@@ -22,7 +31,7 @@ struct alignas(16) RowEnd {
 template <int kRows>
 TT_DEVICE void write_statistics(const PagedBaseParams& params, const PagedWorkTile& work,
                                 const PackedRows& rows, Totals<kRows> totals,
-                                const CacheFactor& value_scale, RowEnd (&ends)[kRows]) {
+                                const HeadScale& value_scale, RowEnd (&ends)[kRows]) {
   const PagedRequest request = work.request;
   const PagedResults& results = params.results;
   const int split = work.split;

@@ -31,12 +31,6 @@ struct PageTable {
   }
 };
 
-// value = stored * constant * table[request, KV head], where the table is 1 if it is absent.
-struct CacheFactor {
-  float constant = 1;
-  HeadTable table = {};
-};
-
 inline constexpr int kMostWavesOfSplits = 4;  // of the automatic splits
 inline constexpr int kSplitsMergedAtOnce = 16;
 inline constexpr int kMergeSplitsThreads = 128;
@@ -202,7 +196,7 @@ struct CacheSide {
   i64 slot_bytes;
   i64 head_bytes;
   int row_bytes;
-  CacheFactor scale;
+  HeadScale scale;
 };
 
 struct PagedBaseParams {
@@ -221,7 +215,7 @@ struct PagedBaseParams {
   SchedulePagedParams schedule;
 };
 
-// Rows of 16-bit elements.
+// Rows of 16-bit elements, or of pairs of e4m3.
 struct QueryRows {
   const u16* data;
   RowStrides strides;
@@ -242,6 +236,8 @@ struct PagedParams : PagedBaseParams {
   int head_dim;
   ScoreParams scores;
   NewTokenMask mask;  // only with the ALiBi step
+  HeadScale q_scale;  // these two only with an e4m3 cache
+  bool e4m3_queries;
 };
 
 inline constexpr int kAppendThreads = 256;
@@ -260,7 +256,7 @@ struct AppendedSide {
   i64 cache_strides[3];  // page, slot, head
   Element cache_element;
   FastDivmod row_chunks;
-  CacheFactor scale;
+  HeadScale scale;
 };
 
 struct AppendedSlots {
@@ -462,14 +458,22 @@ struct PagedConfig {
             .dim_parts = forward.dim_parts};
   }
   constexpr bool fp8() const { return fp8_stages > 0; }
+  constexpr bool widens_keys() const { return fp8() && forward.keys == KeyForm::wide; }
   // The widest FP8 tile has no registers left for a NewTokenMask.
   constexpr bool takes_mask() const {
-    return forward.alibi && !(fp8() && forward.block_keys == 128 && forward.value_dim == 128);
+    return forward.alibi &&
+           !(widens_keys() && forward.block_keys == 128 && forward.value_dim == 128);
   }
   constexpr Element mma_element() const { return fp8() ? Element::float16 : forward.element; }
+  constexpr ForwardConfig mainloop() const {
+    ForwardConfig config = forward;
+    config.element = mma_element();
+    return config;
+  }
   constexpr int producer_warpgroups() const { return fp8() ? 2 : 1; }
   // Copying rows of three panels takes more, and consumers with narrow values can spare it.
   constexpr int producer_registers() const {
+    if (forward.keys == KeyForm::e4m3) return forward.value_dim == 256 ? 40 : 48;
     return !fp8() && forward.head_dim > forward.value_dim ? 72 : 56;
   }
   constexpr int threads() const { return (producer_warpgroups() + warpgroups) * kWarpgroupThreads; }
@@ -477,7 +481,7 @@ struct PagedConfig {
   constexpr int shared_bytes() const {
     constexpr int kRowAddressBytes = 2048;
     return forward.shared_bytes() + kRowAddressBytes +
-           fp8_stages * forward.block_keys * (forward.head_dim + forward.value_dim);
+           fp8_stages * forward.block_keys * (forward.head_dim * widens_keys() + forward.value_dim);
   }
 };
 

@@ -17,9 +17,7 @@ class PagedAttention {
     const FastDivmod& group = params.schedule.heads.group;
     shared.description.for_each(params, [&](PagedWorkTile& work) {
       const int steps = ptx::uniform(work.steps);
-      const auto key_scale = [&] {
-        return value_of(params.k.scale, work.request.index, work.kv_head);
-      };
+      const auto key_scale = [&] { return score_scale<kConfig.fp8>(params, work); };
       typename Mainloop::Sums sums(params.scores.to_log2 *
                                    (params.scores.biased || steps == 0 ? 1 : key_scale()));
       if (steps > 0) {

@@ -127,6 +127,18 @@ class PagedDecode {
     for (int row = 0; row < kThreadRows; ++row) {
       const auto [token, head, exists] = rows[fragment_row(row)];
       const u16* const source = params.q.data + params.q.strides.of(work.request, token, head);
+      if (kConfig.fp8 && params.e4m3_queries) {
+#pragma unroll
+        for (int slice = 0; slice < kDim / kMmaDepth; ++slice) {
+          const auto* const own = source + (slice * kMmaDepth + column_of(0)) / 2;
+          const u32 codes = exists && slice * kMmaDepth < params.head_dim
+                                ? *reinterpret_cast<const u32*>(own)
+                                : 0;
+          for (int half = 0; half < 2; ++half)
+            q.slices[slice][2 * half + row] = widened(codes, half);
+        }
+        continue;
+      }
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i) {
         const bool present = exists && 8 * i < params.head_dim;
@@ -212,9 +224,7 @@ class PagedDecode {
     if (const HeadTable& sinks = params.results.sinks; sinks.data != nullptr)
       ptx::prefetch_line(address_of(sinks, 0, work.kv_head * params.schedule.heads.group.value));
 
-    const auto key_scale = [&] {
-      return value_of(params.k.scale, work.request.index, work.kv_head);
-    };
+    const auto key_scale = [&] { return score_scale<kConfig.fp8>(params, work); };
     const OnlineSoftmax<kElement> unused(params.scores.to_log2 *
                                          (params.scores.biased || steps == 0 ? 1 : key_scale()));
     OnlineSoftmax<kElement> softmax[] = {unused, unused};

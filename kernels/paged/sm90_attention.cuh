@@ -10,7 +10,8 @@
 // Roles
 // - Warp 0 finds work tiles.
 // - Warps 1 and 2 are the KV loaders, one for K and one for V (sm90_kv_loader.cuh).
-// - The convert warp is warp 3, or for an e4m3 cache a whole further warpgroup.
+// - The convert warp is warp 3, or for an e4m3 cache a whole further warpgroup. With e4m3 queries
+//   that widens only V, and warp 3 keeps K.
 // - The consumers are two warpgroups with 64 packed rows each, which load their own Q. In a decode
 //   only the second has rows.
 //
@@ -76,15 +77,13 @@ class PagedConsumer {
       const Range own = steps_seen(work);
       const int steps_after = ptx::uniform(work.steps) - own.end;
       const float key_scale =
-          own.empty()
-              ? 1
-              : value_of(params_.k.scale, work.request.index, work.kv_head) * finish_loading_q();
-      OnlineSoftmax<kMmaConfig.element> softmax(params_.scores.to_log2 *
-                                                (kConfig.alibi ? 1 : key_scale));
-      Accumulator<kValueDim> output = {};
+          own.empty() ? 1 : score_scale<kPaged.fp8()>(params_, work) * finish_loading_q();
+      Softmax softmax(params_.scores.to_log2 * (kConfig.alibi ? 1 : key_scale));
+      Output output = {};
       RowEnd ends[kThreadRows];
       const auto end_rows = [&] {
-        write_statistics(params_, work, rows_of(work), softmax.finish(), params_.v.scale, ends);
+        write_statistics(params_, work, rows_of(work), softmax.finish(output), params_.v.scale,
+                         ends);
       };
       wound_up = !own.empty() && steps_after == 0;
       mainloop_.skip(own.begin);
@@ -94,29 +93,30 @@ class PagedConsumer {
         attend(work, own, key_scale, softmax, output, [&] {
           if (!wound_up) return;
           start_loading_q(work_tiles_.wait(1));
-          end_rows();
+          if constexpr (!kConfig.sums_by_mma()) end_rows();
         });
       }
-      if (!wound_up) {
+      if (!wound_up || kConfig.sums_by_mma()) {
         mainloop_.skip(steps_after);
         end_rows();
       }
-      write(ends, output);
+      auto&& values = output.template first_columns<kValueDim>();
+      write(ends, values);
     });
     if constexpr (kStagedBytes > 0) ptx::wait_for_store_reads<0>();
   }
 
  private:
   static constexpr ForwardConfig kConfig = kPaged.forward;
-  static constexpr ForwardConfig kMmaConfig = [] {
-    ForwardConfig config = kConfig;
-    config.element = kPaged.mma_element();
-    return config;
-  }();
+  static constexpr ForwardConfig kMmaConfig = kPaged.mainloop();
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kParts = kConfig.dim_parts;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kStagedBytes = bytes_of(kConfig.element, kConfig.staging_columns);  // a row
+  using Mainloop = ForwardMainloop<kMmaConfig, Shared, false, kPaged.fp8() && kValueDim == 256>;
+  using Softmax = typename Mainloop::Softmax;
+  using Output = typename Mainloop::Output;
+  using Queries = SmemTile<kMmaConfig.key_element(), kWarpgroupRows, kConfig.head_dim>;
 
   TT_DEVICE int warp_row(const PagedWorkTile& work) const { return work.row + warp_ * kWarpRows; }
 
@@ -133,21 +133,25 @@ class PagedConsumer {
   // zero.
   TT_DEVICE void start_loading_q(const PagedWorkTile& work) {
     if (!work.exists() || steps_seen(work).empty()) return;
-    const int lane = ptx::fresh_lane();
+    constexpr u32 kRowLanes = Queries::kRowBytes / 16;
+    constexpr int kPacking = 16 / bits_of(Queries::kElement);  // columns in a u16
+    const u32 lane = ptx::fresh_lane();
+    const int own = lane % kRowLanes * 8 * kPacking;
     const PackedRows rows = rows_of(work);
     const u16* const request = params_.q.data + params_.q.strides.of(work.request) +
-                               first_own_column<kParts>() + lane % 8 * 8;
+                               first_own_column<kParts>() + own / kPacking;
 #pragma unroll
-    for (int first = 0; first < kWarpRows; first += 4) {
-      const int index = first + static_cast<u32>(lane) / 8;
+    for (int first = 0; first < kWarpRows; first += kWarpThreads / kRowLanes) {
+      const int index = first + lane / kRowLanes;
       const PackedRow row = rows[index];
       const u16* const source = request + params_.q.strides.within(row.token, row.head);
-      const u32 destination = q_.place(warp_ % 4 * kWarpRows + index, lane % 8 * 8).address;
+      const u32 destination = q_.place(warp_ % 4 * kWarpRows + index, own).address;
 #pragma unroll
       for (int panel = 0; panel < q_.kPanels; ++panel) {
-        const int column = panel * q_.kPanelColumns + lane % 8 * 8;
-        ptx::copy_chunk(destination + panel * q_.kPanelBytes, source + panel * q_.kPanelColumns,
-                        row.exists && first_own_column<kParts>() + column < params_.head_dim);
+        const int skipped = panel * q_.kPanelColumns;
+        ptx::copy_chunk(
+            destination + panel * q_.kPanelBytes, source + skipped / kPacking,
+            row.exists && first_own_column<kParts>() + skipped + own < params_.head_dim);
       }
     }
   }
@@ -157,7 +161,7 @@ class PagedConsumer {
     ptx::wait_for_copies();
     __syncwarp();
     float factor = 1;
-    if constexpr (kMmaConfig.element != kConfig.element) {
+    if constexpr (kPaged.widens_keys() && kMmaConfig.element != kConfig.element) {
       factor = bfloat16_to_float16(q_, warp_ % 4 * kWarpRows, [&](float largest) {
         Accumulator<kKeys> both = {};  // the parts of a row must agree on its factor
         both.values[0] = largest / 2;
@@ -170,9 +174,8 @@ class PagedConsumer {
     return factor;
   }
 
-  TT_DEVICE void attend(const PagedWorkTile& work, Range steps, float key_scale,
-                        OnlineSoftmax<kMmaConfig.element>& softmax, Accumulator<kValueDim>& output,
-                        auto wind_up) {
+  TT_DEVICE void attend(const PagedWorkTile& work, Range steps, float key_scale, Softmax& softmax,
+                        Output& output, auto wind_up) {
     const Band& band = work.request.band;
     const BandMask mask(band, work.of_warpgroup[warp_ / 4].tokens, warp_row(work),
                         params_.schedule.heads.group.value);
@@ -209,10 +212,10 @@ class PagedConsumer {
 
   const PagedParams& params_;
   Shared& shared_;
-  SmemTile<kMmaConfig.element, kWarpgroupRows, kConfig.head_dim>& q_;
+  Queries& q_;
   int warp_;  // counted from the first consumer
   WorkTileReader<PagedTileScheduler> work_tiles_;
-  ForwardMainloop<kMmaConfig, Shared, false, kPaged.fp8() && kValueDim == 256> mainloop_;
+  Mainloop mainloop_;
   u32 swaps_ = 0;
 };
 
@@ -226,19 +229,22 @@ class PagedAttention {
         ptx::prefetch_map(params.k.map);
         ptx::prefetch_map(params.v.map);
       }
-      shared.scheduler.init(2 + kConvertWarps + 4 * kConfig.warpgroups);
+      shared.scheduler.init(2 + kE4m3Keys + kConvertWarps + 4 * kConfig.warpgroups);
       shared.partial_scores.init();
-      shared.k_landed.init(kConvertWarps);
+      shared.k_landed.init(kKeyWarps);
       shared.v_landed.init(kConvertWarps);
-      shared.k_pipeline.init(kConfig.warpgroups, kConvertWarps);
+      shared.k_pipeline.init(kConfig.warpgroups, kKeyWarps);
       shared.v_pipeline.init(kConfig.warpgroups, kConvertWarps);
     };
     const auto produce = [&](int warp) {
       if (warp == 0) schedule_work_tiles<kConfig.tile()>(params, shared.scheduler);
       if (warp == 1) load<true>(params, shared);
       if (warp == 2) load<false>(params, shared);
-      if (warp >= (kFp8 ? 4 : 3)) convert(shared, params.piece_rows < kFewestTmaRows);
+      const bool by_rows = params.piece_rows < kFewestTmaRows;
+      if (kE4m3Keys && warp == 3) convert<true, false>(shared, by_rows);
+      if (warp >= (kFp8 ? 4 : 3)) convert<!kE4m3Keys, true>(shared, by_rows);
     };
+    write_ones<kConfig.mainloop()>(shared.v);
     run_roles<kConfig>(
         set_up, produce,
         [&](int warp) { PagedConsumer<kConfig, Shared>(params, shared, warp).run(); },
@@ -255,22 +261,27 @@ class PagedAttention {
   static constexpr int kKeys = kForward.block_keys;
   static constexpr int kStages = kForward.stages;
   static constexpr int kLandingStages = kFp8 ? kConfig.fp8_stages : kStages;
-  static constexpr int kConvertWarps = kFp8 ? 4 : 1;  // warps
+  static constexpr int kConvertWarps = kFp8 ? 4 : 1;
+  static constexpr bool kE4m3Keys = kForward.keys == KeyForm::e4m3;
+  static constexpr int kKeyWarps = kE4m3Keys ? 1 : kConvertWarps;
+  static constexpr Element kKeyElement = kE4m3Keys ? Element::float8_e4m3 : kElement;
 
   struct NoCodes {};
-  struct Codes {
-    SmemTile<Element::float8_e4m3, kKeys, kForward.head_dim> k_codes[kLandingStages];
+  struct ValueCodes {
     SmemTile<Element::float8_e4m3, kKeys, kForward.value_dim> v_codes[kLandingStages];
   };
+  struct Codes : ValueCodes {
+    SmemTile<Element::float8_e4m3, kKeys, kForward.head_dim> k_codes[kLandingStages];
+  };
 
-  struct Shared : conditional_t<kFp8, Codes, NoCodes> {
-    SmemTile<kElement, kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
-    SmemTile<kElement, kKeys, kForward.head_dim> k[kStages];
-    SmemTile<kElement, kKeys, kForward.value_dim> v[kStages];
+  struct Shared : conditional_t<kE4m3Keys, ValueCodes, conditional_t<kFp8, Codes, NoCodes>> {
+    SmemTile<kKeyElement, kWarpgroupRows, kForward.head_dim> q[kConfig.warpgroups];
+    SmemTile<kKeyElement, kKeys, kForward.head_dim> k[kStages];
+    ValueStage<kConfig.mainloop()> v[kStages];
     RowAddresses<kKeys> row_addresses[2];
     PagedTileScheduler scheduler;
     PartialScores<kForward.dim_parts, kKeys> partial_scores;
-    Pipeline<kLandingStages> k_landed;
+    Pipeline<kE4m3Keys ? kStages : kLandingStages> k_landed;
     Pipeline<kLandingStages> v_landed;
     Pipeline<kStages> k_pipeline;
     Pipeline<kStages> v_pipeline;
@@ -283,9 +294,9 @@ class PagedAttention {
   template <bool kOfKeys>
   static TT_DEVICE auto kv_loader(Shared& shared) {
     const auto of = [](auto&... parts) { return kv_loader_of<kConfig.tile()>(parts..., !kOfKeys); };
-    if constexpr (kFp8 && kOfKeys)
+    if constexpr (kConfig.widens_keys() && kOfKeys)
       return of(shared.k, shared.k_pipeline, shared.k_codes, shared.k_landed);
-    else if constexpr (kFp8)
+    else if constexpr (kFp8 && !kOfKeys)
       return of(shared.v, shared.v_pipeline, shared.v_codes, shared.v_landed);
     else if constexpr (kOfKeys)
       return of(shared.k, shared.k_pipeline, shared.k, shared.k_landed);
@@ -306,6 +317,7 @@ class PagedAttention {
   }
 
   // In the order in which the consumers need the blocks: V runs one behind K.
+  template <bool kOfKeys, bool kOfValues>
   static TT_DEVICE void convert(Shared& shared, bool by_rows) {
     auto keys = kv_loader<true>(shared);
     auto values = kv_loader<false>(shared);
@@ -315,8 +327,8 @@ class PagedAttention {
       Range seen = keys.first_seen(work);
 #pragma unroll 1
       for (int step = 0; step <= steps; ++step, before = seen, seen = keys.next_seen(seen)) {
-        if (step < steps) keys.template convert_block<kConvertWarps>(seen, by_rows);
-        if (step > 0) values.template convert_block<kConvertWarps>(before, by_rows);
+        if (kOfKeys && step < steps) keys.template convert_block<kKeyWarps>(seen, by_rows);
+        if (kOfValues && step > 0) values.template convert_block<kConvertWarps>(before, by_rows);
       }
     });
   }

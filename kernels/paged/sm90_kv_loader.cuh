@@ -233,7 +233,9 @@ template <int kWarps, int kRows, int kColumns, bool kByAtoms>
 TT_DEVICE void widen_rows(const SmemTile<Element::float8_e4m3, kRows, kColumns, kByAtoms>& codes,
                           SmemTile<Element::float16, kRows, kColumns, kByAtoms>& tile) {
   constexpr int kRowThreads = kWarps * kWarpThreads / kRows;
-  constexpr int kRoundColumns = kByAtoms ? kColumns / 3 : kColumns;  // longer rounds spill
+  constexpr int kRoundColumns = kByAtoms          ? kColumns / 3
+                                : kColumns == 256 ? 128
+                                                  : kColumns;  // longer rounds spill
   constexpr int kChunks = kRoundColumns / 16 / kRowThreads;
   constexpr int kAhead = min(kChunks, 4);  // reads queue behind those of the tensor cores
   const u32 thread = thread_among<kWarps>();
@@ -311,12 +313,12 @@ TT_DEVICE float bfloat16_to_float16(SmemTile<Element::float16, kRows, kColumns, 
   return ptx::power_of_two(shortfall);
 }
 
-// One warp's view of the KV loader. The blocks of a 16-bit cache land in the stages themselves, and
-// those of an e4m3 cache in tiles of their own, which `landed` hands back once they are widened.
+// One warp's view of the KV loader. Blocks land in the stages themselves, or if they are to be
+// widened in tiles of their own, which `landed` hands back once they are widened.
 template <PagedTile kTile, class Tile, int kStages, class LandingTile, int kLandingStages>
 class KvLoader {
  public:
-  static constexpr bool kFp8 = LandingTile::kElement == Element::float8_e4m3;
+  static constexpr bool kWidens = LandingTile::kElement != Tile::kElement;
 
   TT_DEVICE KvLoader(Tile (&stages)[kStages], Pipeline<kStages, kTile.cluster_size>& pipeline,
                      LandingTile (&landing)[kLandingStages], Pipeline<kLandingStages>& landed,
@@ -341,7 +343,7 @@ class KvLoader {
     for (Range seen = first_seen(work);; key -= kKeys, --left, seen = next_seen(seen)) {
       if (wanted != nullptr && left == fetch_at) wanted->arrive(ptx::lane() == 0);
       if (left == 0) break;
-      kFp8 ? landed_.wait_until_empty() : ready_.wait_until_empty();
+      kWidens ? landed_.wait_until_empty() : ready_.wait_until_empty();
       const bool converted = needs_converting(seen, kByRows);
       loader.load(landing_tile(), converted ? landed_.full() : ready_.full(), [&] {
         if (left > 1) loader.look_up(key - kKeys);
@@ -363,7 +365,7 @@ class KvLoader {
     const bool converts = needs_converting(seen, by_rows);
     if (converts) {
       landed_.wait_until_full();
-      if constexpr (kFp8) {
+      if constexpr (kWidens) {
         ready_.wait_until_empty();
         widen_rows<kWarps>(landing_tile(), stages_[ready_.stage()]);
       }
@@ -371,7 +373,7 @@ class KvLoader {
       ptx::fence_async_proxy();
       __syncwarp();
       ready_.full().arrive(ptx::lane() == 0);
-      if constexpr (kFp8) landed_.empty().arrive(ptx::lane() == 0);
+      if constexpr (kWidens) landed_.empty().arrive(ptx::lane() == 0);
     }
     advance(converts);
   }
@@ -379,26 +381,26 @@ class KvLoader {
   // In place of load() and convert_block(), for a stage that the convert warps fill with something
   // else. They run ahead of a 16-bit cache's stages, so the loader tells them when it is free.
   TT_DEVICE void leave_stage() {
-    if constexpr (kFp8) return;
+    if constexpr (kWidens) return;
     ready_.wait_until_empty();
     landed_.full().arrive(ptx::lane() == 0);
     advance(true);
   }
 
   TT_DEVICE void fill_stage(auto start_copies) {
-    kFp8 ? ready_.wait_until_empty() : landed_.wait_until_full();
+    kWidens ? ready_.wait_until_empty() : landed_.wait_until_full();
     start_copies(stages_[ready_.stage()]);
     ready_.full().expect_copies();
     __syncwarp();
     ready_.full().arrive(ptx::lane() == 0);
-    advance(!kFp8);
+    advance(!kWidens);
   }
 
  private:
   static constexpr int kKeys = kTile.block_keys;
 
   TT_DEVICE LandingTile& landing_tile() const {
-    return landing_[kFp8 ? landed_.stage() : ready_.stage()];
+    return landing_[kWidens ? landed_.stage() : ready_.stage()];
   }
 
   TT_DEVICE bool needs_zeros(Range seen) const {
@@ -407,7 +409,7 @@ class KvLoader {
 
   // Other blocks go straight from the loader to the consumers.
   TT_DEVICE bool needs_converting(Range seen, bool by_rows) const {
-    return kFp8 || by_rows || needs_zeros(seen);
+    return kWidens || by_rows || needs_zeros(seen);
   }
 
   TT_DEVICE void advance(bool converted) {

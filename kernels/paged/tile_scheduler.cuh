@@ -28,13 +28,6 @@
 
 namespace truetile::kernels {
 
-// NaN for a scale that is not positive and finite.
-TT_DEVICE float value_of(const CacheFactor& factor, int request, int kv_head) {
-  if (factor.table.data == nullptr) return factor.constant;
-  const float scale = factor.constant * lookup(factor.table, request, kv_head);
-  return scale > 0 && scale < ptx::infinity() ? scale : ptx::nan();
-}
-
 // Its key blocks are walked from `top_key` down.
 struct PagedWorkTile {
   PagedRequest request;

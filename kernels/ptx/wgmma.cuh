@@ -77,7 +77,7 @@ struct Wgmma;
       asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;"                                    \
                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types " {" d_list "}, "     \
                    i0 ", " i1 ", p, 1, 1, " i3 ", " i4 "; }"                                      \
-                   : d_operands                                                                   \
+                   : d_operands("+f")                                                             \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int(kMajorA)),       \
                      "n"(int(kMajorB)));                                                          \
     }                                                                                             \
@@ -87,7 +87,7 @@ struct Wgmma;
       asm volatile("{ .reg .pred p; setp.ne.b32 p, " i5 ", 0;"                                    \
                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types " {" d_list "}, {"    \
                    i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p, 1, 1, " i6 "; }"                     \
-                   : d_operands                                                                   \
+                   : d_operands("+f")                                                             \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                   \
                      "r"(int{accumulate}), "n"(int(kMajorB)));                                    \
     }                                                                                             \
@@ -98,34 +98,43 @@ TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::float16, ".f16.f16")
 TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::bfloat16, ".bf16.bf16")
 #undef TT_WGMMA
 
-// The same for e4m3 operands. Their K is 32, which is the same 32 bytes.
+// The same for 8-bit operands. Their K is 32, which is the same 32 bytes. Integers take no signs.
 
 // clang-format off
-#define TT_WGMMA(element, types, n, d_list, d_operands, i0, i1, i2, i3, i4, i5, i6)               \
+#define TT_WGMMA_8(Sum, kind, signs, element, types, n, d_list, d_operands, i0, i1, i2, i3, i4,   \
+                   i5, i6)                                                                        \
   template <>                                                                                     \
   struct Wgmma<n, element> {                                                                      \
     template <Major kMajorB> requires(kMajorB == Major::k)                                        \
-    static TT_DEVICE void run(float (&d)[n / 2], Descriptor a, Descriptor b, bool accumulate) {   \
+    static TT_DEVICE void run(Sum (&d)[n / 2], Descriptor a, Descriptor b, bool accumulate) {     \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, " i2 ", 0;"                                    \
-                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32" types " {" d_list "}, "     \
-                   i0 ", " i1 ", p, 1, 1; }"                                                      \
-                   : d_operands                                                                   \
+                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32" types " {" d_list "}, "         \
+                   i0 ", " i1 ", p" signs "; }"                                                   \
+                   : d_operands(kind)                                                             \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}));                         \
     }                                                                                             \
     template <Major kMajorB> requires(kMajorB == Major::k)                                        \
-    static TT_DEVICE void run(float (&d)[n / 2], const u32 (&a)[4], Descriptor b,                 \
+    static TT_DEVICE void run(Sum (&d)[n / 2], const u32 (&a)[4], Descriptor b,                   \
                               bool accumulate) {                                                  \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, " i5 ", 0;"                                    \
-                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32" types " {" d_list "}, {"    \
-                   i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p, 1, 1; }"                             \
-                   : d_operands                                                                   \
+                   "  wgmma.mma_async.sync.aligned.m64n" #n "k32" types " {" d_list "}, {"        \
+                   i0 ", " i1 ", " i2 ", " i3 "}, " i4 ", p" signs "; }"                          \
+                   : d_operands(kind)                                                             \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()),                   \
                      "r"(int{accumulate}));                                                       \
     }                                                                                             \
   };
 // clang-format on
+#define TT_WGMMA_E4M3(...) TT_WGMMA_8(float, "+f", ", 1, 1", __VA_ARGS__)
+#define TT_WGMMA_E5M2(...) TT_WGMMA_8(int, "+r", ", 1, 1", __VA_ARGS__)  // gives a float's bits
+#define TT_WGMMA_INT8(...) TT_WGMMA_8(int, "+r", "", __VA_ARGS__)
 
-TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA, Element::float8_e4m3, ".e4m3.e4m3")
-#undef TT_WGMMA
+TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA_E4M3, Element::float8_e4m3, ".f32.e4m3.e4m3")
+TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA_E5M2, Element::float8_e5m2, ".f32.e5m2.e5m2")
+TT_FOR_EACH_WGMMA_SHAPE(TT_WGMMA_INT8, Element::int8, ".s32.s8.s8")
+#undef TT_WGMMA_INT8
+#undef TT_WGMMA_E5M2
+#undef TT_WGMMA_E4M3
+#undef TT_WGMMA_8
 
 }  // namespace truetile::kernels::ptx

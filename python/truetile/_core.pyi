@@ -66,6 +66,21 @@ class Operations:
         softcap: float | None = ..., deterministic: bool = ..., dropout_p: float | None = ...,
         dropout_seed: Any = ..., out: Any = ..., lse: Any = ..., dout: Any = ..., dlse: Any = ...,
         residual: Any = ...) -> Any: ...
+    def quantized_attention(self, *, q: Any = ..., k: Any = ..., v: Any = ..., sinks: Any = ...,
+        alibi_slopes: Any = ..., mask: MaskParts | None = ..., bias: Any = ...,
+        relative_bias: Any = ..., q_scale: Any = ..., k_scale: Any = ..., v_scale: Any = ...,
+        fast: bool = ..., causal: bool = ..., window: tuple[int | None, int | None] = ...,
+        scale: float | None = ..., softcap: float | None = ..., deterministic: bool = ...,
+        dropout_p: float | None = ..., dropout_seed: Any = ..., out: Any = ...,
+        return_lse: bool = ..., return_residual: bool = ...) -> Any: ...
+    def quantized_varlen_attention(self, *, q: Any = ..., k: Any = ..., v: Any = ...,
+        sinks: Any = ..., alibi_slopes: Any = ..., cu_seqlens_q: Any = ..., cu_seqlens_k: Any = ...,
+        max_seqlen_q: int | None = ..., max_seqlen_k: int | None = ..., q_scale: Any = ...,
+        k_scale: Any = ..., v_scale: Any = ..., causal: bool = ...,
+        window: tuple[int | None, int | None] = ..., scale: float | None = ...,
+        softcap: float | None = ..., deterministic: bool = ..., dropout_p: float | None = ...,
+        dropout_seed: Any = ..., out: Any = ..., return_lse: bool = ...,
+        return_residual: bool = ...) -> Any: ...
     def merge_attention(self, *, outs: tuple[Any, ...] = ...,
         lses: tuple[Any, ...] = ...) -> Any: ...
     def merge_attention_backward(self, *, outs: tuple[Any, ...] = ..., lses: tuple[Any, ...] = ...,
@@ -82,6 +97,12 @@ class Operations:
         causal: bool = ..., window: tuple[int | None, int | None] = ..., scale: float | None = ...,
         softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
+    def quantized_paged_attention(self, *, q: Any = ..., q_scale: Any = ..., sinks: Any = ...,
+        alibi_slopes: Any = ..., k_cache: Any = ..., v_cache: Any = ..., k_scale: Any = ...,
+        v_scale: Any = ..., page_table: Any = ..., kv_lens: Any = ..., cu_seqlens_q: Any = ...,
+        mask: Any = ..., causal: bool = ..., window: tuple[int | None, int | None] = ...,
+        scale: float | None = ..., softcap: float | None = ..., num_splits: int | None = ...,
+        out: Any = ..., return_lse: bool = ...) -> Any: ...
     def append_kv(self, *, k: Any = ..., v: Any = ..., k_cache: Any = ..., v_cache: Any = ...,
         k_scale: Any = ..., v_scale: Any = ..., slots: Any = ...) -> Any: ...
     def kvcache_attention(self, q: Any = ..., k: Any = ..., v: Any = ..., sinks: Any = ...,
@@ -91,6 +112,15 @@ class Operations:
         cu_seqlens_k_new: Any = ..., rotary_cos: Any = ..., rotary_sin: Any = ...,
         rotary_interleaved: bool = ..., rotary_seqlens: Any = ..., causal: bool = ...,
         window: tuple[int | None, int | None] = ..., scale: float | None = ...,
+        softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
+        return_lse: bool = ...) -> Any: ...
+    def quantized_kvcache_attention(self, *, q: Any = ..., q_scale: Any = ..., k: Any = ...,
+        v: Any = ..., sinks: Any = ..., alibi_slopes: Any = ..., k_cache: Any = ...,
+        v_cache: Any = ..., k_scale: Any = ..., v_scale: Any = ..., cache_seqlens: Any = ...,
+        page_table: Any = ..., cache_batch_idx: Any = ..., cache_leftpad: Any = ...,
+        cu_seqlens_q: Any = ..., cu_seqlens_k_new: Any = ..., rotary_cos: Any = ...,
+        rotary_sin: Any = ..., rotary_interleaved: bool = ..., rotary_seqlens: Any = ...,
+        causal: bool = ..., window: tuple[int | None, int | None] = ..., scale: float | None = ...,
         softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
     def mla_decode(self, *, q_nope: Any = ..., q_pe: Any = ..., kv_cache: Any = ...,

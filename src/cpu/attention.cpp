@@ -266,10 +266,10 @@ class TileWorker {
       first += kPanelWidth;
     }
     const int64_t kv_head = head / (problem_.shape.heads / problem_.shape.kv_heads);
-    const auto value_of = [&](const kernels::CacheFactor& factor) {
+    const auto value_of = [&](const kernels::HeadScale& factor) {
       return sequence.index == Sequence::kPadding ? 1 : lookup(factor, sequence.index, kv_head);
     };
-    const float scale = problem_.scale * value_of(inputs_.k_scale);
+    const float scale = problem_.scale * value_of(problem_.scales.k) * value_of(problem_.scales.q);
     Range block = next_block(sequence, head, rows, 0);
     for (int done = 1; !block.empty();
          block = next_block(sequence, head, rows, block.end), ++done) {
@@ -283,7 +283,7 @@ class TileWorker {
         if (done % Carry::kAdditions == 0) panel.carry(problem_.shape.value_dim);
       }
     }
-    for (QueryPanel& panel : panels) finish(panel, value_of(inputs_.v_scale));
+    for (QueryPanel& panel : panels) finish(panel, value_of(problem_.scales.v));
   }
 
  private:

@@ -103,8 +103,6 @@ struct ForwardInputs {
   const TensorView& k;
   const TensorView& v;
   const kernels::PageTable* table = nullptr;
-  kernels::CacheFactor k_scale = {};
-  kernels::CacheFactor v_scale = {};
   const TensorView* q_tail = nullptr;  // further columns of q
   bool restores_levels = true;         // to the LSE
 

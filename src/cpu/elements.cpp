@@ -85,7 +85,7 @@ float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head) {
   return float_at(table.data, batch * table.batch_stride + head * table.head_stride, table.element);
 }
 
-float lookup(const kernels::CacheFactor& factor, int64_t request, int64_t kv_head) {
+float lookup(const kernels::HeadScale& factor, int64_t request, int64_t kv_head) {
   return factor.constant *
          (factor.table.data != nullptr ? lookup(factor.table, request, kv_head) : 1);
 }

@@ -36,6 +36,6 @@ inline float& row_scalar(const TensorView& tensor, RowIndex index) {
 float float_at(const void* data, int64_t index, kernels::Element element);
 
 float lookup(const kernels::HeadTable& table, int64_t batch, int64_t head);
-float lookup(const kernels::CacheFactor& factor, int64_t request, int64_t kv_head);
+float lookup(const kernels::HeadScale& factor, int64_t request, int64_t kv_head);
 
 }  // namespace truetile::cpu

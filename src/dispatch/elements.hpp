@@ -12,6 +12,7 @@ inline constexpr std::array kHalves = {kernels::Element::float16, kernels::Eleme
 
 inline kernels::Element element_of(DType dtype) {
   if (dtype == DType::float32) return kernels::Element::float32;
+  if (dtype == DType::float8_e4m3fn) return kernels::Element::float8_e4m3;
   return dtype == DType::float16 ? kernels::Element::float16 : kernels::Element::bfloat16;
 }
 

@@ -114,6 +114,7 @@ def test_tiny_models_match_transformers(serve, tmp_path, architecture):
 @pytest.mark.parametrize("architecture", ["gpt_oss", "deepseek_v3"])
 def test_fp8_caches_are_near_transformers(serve, monkeypatch, tmp_path, architecture):
     monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", "1")  # the other tests have the usual layout
+    monkeypatch.setenv("TRUETILE_FP8_QUERIES", "1")  # which latent attention does without
     checkpoint = checkpoints.tiny(tmp_path, architecture)
     with serve(checkpoint, "--page-size=16", "--kv-cache-dtype=fp8_e4m3") as post:
         answers, _ = generate(post, checkpoint)

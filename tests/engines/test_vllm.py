@@ -113,6 +113,17 @@ def test_fp8_is_near_transformers(start, tmp_path, architecture, format, options
     checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
 
 
+def test_fp8_queries(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRUETILE_FP8_QUERIES", "1")
+    checkpoint, dtypes, attend = checkpoints.tiny(tmp_path, "gpt_oss"), set(), tt.paged_attention
+    engine = start(checkpoint, block_size=16, kv_cache_dtype="fp8")
+    monkeypatch.setattr(
+        tt, "paged_attention", lambda q, **rest: dtypes.add(q.dtype) or attend(q, **rest)
+    )
+    checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
+    assert dtypes == {torch.float8_e4m3fn}
+
+
 @pytest.mark.parametrize(
     ("architecture", "format", "prepared"),
     [

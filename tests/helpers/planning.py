@@ -10,6 +10,7 @@ from truetile._block_scaled import unchecked
 from truetile._formats import Parts, plain_scales_dtype, scales_shape
 from truetile.testing import (
     attention,
+    eight_bits,
     experts,
     gemm,
     indexer,
@@ -59,7 +60,7 @@ def conformance_plans(array_type):
     def arguments_of(case):
         return {name: moved(value) for name, value in case.arguments(Unfilled("cpu")).items()}
 
-    for operation in (attention, masks, paged, mla, sparse, indexer, experts):
+    for operation in (attention, masks, paged, eight_bits, mla, sparse, indexer, experts):
         for case in operation.cases(gpu):
             yield partial(case.plan, arguments_of(case))
     for case in kvcache.cases(gpu):

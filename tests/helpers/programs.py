@@ -232,6 +232,38 @@ def stand_in_arguments(device, n):
     return *decode_arguments(device, n)[:4], *operands, torch.tensor([3.0], device=device)
 
 
+def narrow(x, scale, offsets, cache, lengths, outs):
+    q, scales = x.to(torch.float8_e4m3fn), {"q_scale": scale, "k_scale": 0.5, "v_scale": scale}
+    table, step = offsets[:2, None] * 0, {"cache_seqlens": lengths, **scales}
+    packed = q[0], q[0], q[0], offsets, offsets
+    tt.attention(q, q, q, **scales, out=outs[0])
+    tt.varlen_attention(*packed, **scales, out=outs[1][0])
+    tt.paged_attention(q, cache, cache, table, lengths, **scales, out=outs[2])
+    tt.kvcache_attention(q, cache, cache, **step, out=outs[3])
+    k_cache, v_cache = cache.clone(), cache.clone()
+    tt.kvcache_attention(q, k_cache, v_cache, q[:, :1], q[:, :1], **step, out=outs[4])
+    return (
+        tt.attention(x, x, x, fast=True),
+        tt.varlen_attention(*packed, **scales),
+        tt.paged_attention(q, cache, cache, table, lengths, **scales),
+        tt.kvcache_attention(q, cache, cache, **step),
+        tt.kvcache_attention(q, k_cache, v_cache, q[:, 1:2], q[:, 1:2], **step),
+    )
+
+
+def narrow_arguments(device, n):
+    cache, outs = half(device, 2, 16, 3, 16), [half(device, 2, n, 3, 16).half() for _ in range(5)]
+    scale, lengths = torch.rand(2, 3).to(device) + 1, ints(device, [9, 4])
+    return (
+        half(device, 2, n, 3, 16),
+        scale,
+        ints(device, [0, 4, n]),
+        cache.to(torch.float8_e4m3fn),
+        lengths,
+        outs,
+    )
+
+
 PROGRAMS = {
     "train": Program(train, train_arguments),
     "hide": Program(hide, hide_arguments),
@@ -239,6 +271,7 @@ PROGRAMS = {
     "write": Program(write, write_arguments),
     "serve": Program(serve, serve_arguments),
     "generate": Program(generate, generate_arguments),
+    "narrow": Program(narrow, narrow_arguments),
     "decode": Program(decode, decode_arguments),
     "pick": Program(pick, pick_arguments),
     "multiply": Program(multiply, multiply_arguments),

@@ -22,7 +22,7 @@ auto on_any_machine(auto backend) {
 TEST(PagedSelfCheck, PassesRightKernelsAndCatchesWrongOnes) {
   const gpu::PagedVariant shape = {DType::bfloat16, true, 64, 64, true};
   const auto drops_the_value_scale = [](PagedProblem problem, const AttentionOutputs& outputs) {
-    problem.v_scale = {};
+    problem.attention.scales.v = {};
     cpu::paged_attention(problem, outputs);
   };
   const auto sees_one_key_too_few = [](PagedProblem problem, const AttentionOutputs& outputs) {

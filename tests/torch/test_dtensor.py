@@ -52,6 +52,17 @@ def on_shards(placements, attend=truetile_attention):
     return run
 
 
+def check_scales_of_e4m3():
+    q, k, v = (torch.randn(4, 8, heads, 16).to(torch.float8_e4m3fn) for heads in (8, 4, 4))
+    scales = {"q_scale": torch.rand(4, 4) + 1, "k_scale": torch.rand(4) + 1, "v_scale": 2.0}
+    out = tt.attention(*(spread(x, BATCH, HEADS) for x in (q, k, v)), **scales)
+    assert torch.equal(out.full_tensor(), tt.attention(q, k, v, **scales))
+
+
+def test_scales_are_divided_with_their_heads(ranks):
+    ranks.run(check_scales_of_e4m3)
+
+
 def check_placements(placements, batch=4, heads=(8, 4), attend=truetile_attention):
     problem = dense_problem("cpu", 8, 8, batch=batch, heads=heads, **SMALL) | {
         "causal": True,

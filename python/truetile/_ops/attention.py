@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 from truetile._backend import Backend
 from truetile._dispatch import backend_of, explainable
 from truetile._mask import Mask, parts_of
-from truetile._values import to_scalar
+from truetile._values import to_flag, to_scalar
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+SCALES = ("q_scale", "k_scale", "v_scale")
 MASKING = ("mask", "bias", "relative_bias")
 _DEFAULTS = {"causal": False, "window": (None, None), "deterministic": False, "dropout_p": 0.0}
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
         softcap: float | None
         sinks: Array | None
         alibi_slopes: Array | None
+        q_scale: Any
+        k_scale: Any
+        v_scale: Any
         out: Array | None
 
     class Options(ForwardOptions[Array], total=False):
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
         mask: Mask | Array | None
         bias: Array | None
         relative_bias: Array | None
+        fast: bool
 
     class VarlenOptions(Options[Array], total=False):
         max_seqlen_q: int | None
@@ -74,6 +79,10 @@ def attention(
     alibi_slopes: Any = None,
     bias: Any = None,
     relative_bias: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    fast: bool = False,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -86,7 +95,8 @@ def attention(
     Under torch.autocast, q, k and v are cast to its dtype.
 
     Args:
-        q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32.
+        q: (batch, queries, heads, head_dim), float16 or bfloat16; on the CPU also float32. With
+            float8_e4m3fn there is no derivative, and the result is bfloat16 or like `out`.
         k: (batch, keys, kv_heads, head_dim). `heads` is a multiple of `kv_heads`.
         v: (batch, keys, kv_heads, value_dim). Both dims are multiples of 8 up to 512.
         causal: Hide the keys after p.
@@ -100,6 +110,12 @@ def attention(
         bias: Floats that broadcast to (batch, heads, queries, keys), added after softcap.
         relative_bias: (heads or 1, queries + keys - 1). Query i and key j add its entry
             j - i + queries - 1 in the same way.
+        q_scale: A float8_e4m3fn q holds query / q_scale. A positive float, or an array on the
+            device of q: one element, (kv_heads,) or (batch, kv_heads). 1 by default.
+        k_scale: The same for the keys.
+        v_scale: The same for the values.
+        fast: Let a GPU round q and k to 8 bits, where every query sees many keys and none is
+            hidden. That moves the result by about 1%. There is then no derivative.
         dropout_p: Drop each weight with this probability, below 1, and scale the others up. The
             seed comes from the default generator of q's device, or from np.random. The LSE is that
             without dropout.
@@ -111,11 +127,21 @@ def attention(
     backend = backend_of("q", q)
     if backend.may_autocast():
         q, k, v = backend.autocast((q, k, v), out)
-    wants_gradient = backend.wants_gradient(
-        (q, k, v, sinks, alibi_slopes, out, bias, relative_bias)
-    )
-    ops = backend.autograd if wants_gradient else backend.ops
-    if mask is None and bias is None and relative_bias is None:
+    tensors = (q, k, v, sinks, alibi_slopes, out, bias, relative_bias)
+    ops = backend.autograd if backend.wants_gradient(tensors) else backend.ops
+    if is_quantized(q, q_scale, k_scale, v_scale) or (fast is not False and to_flag("fast", fast)):
+        backend.refuse_gradient("attention in 8 bits", (*tensors, q_scale, k_scale, v_scale))
+        run = partial(
+            ops.quantized_attention,
+            mask=parts_of(mask),
+            bias=bias,
+            relative_bias=relative_bias,
+            q_scale=q_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            fast=fast,
+        )
+    elif mask is None and bias is None and relative_bias is None:
         run = ops.attention
     else:
         run = partial(
@@ -177,6 +203,9 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -203,8 +232,16 @@ def varlen_attention(
     backend = backend_of("q", q)
     if backend.may_autocast():
         q, k, v = backend.autocast((q, k, v), out)
-    wants_gradient = backend.wants_gradient((q, k, v, sinks, alibi_slopes, out))
-    return (backend.autograd if wants_gradient else backend.ops).varlen_attention(
+    tensors = (q, k, v, sinks, alibi_slopes, out)
+    ops = backend.autograd if backend.wants_gradient(tensors) else backend.ops
+    if is_quantized(q, q_scale, k_scale, v_scale):
+        backend.refuse_gradient("attention in 8 bits", (*tensors, q_scale, k_scale, v_scale))
+        run = partial(
+            ops.quantized_varlen_attention, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale
+        )
+    else:
+        run = ops.varlen_attention
+    return run(
         q=q,
         k=k,
         v=v,
@@ -224,6 +261,11 @@ def varlen_attention(
         return_lse=return_lse,
         out=out,
     )
+
+
+def is_quantized(q: Any, q_scale: Any, k_scale: Any = None, v_scale: Any = None) -> bool:
+    """Whether a call needs the operation that has these fields."""
+    return q.dtype.itemsize == 1 or not (q_scale is None and k_scale is None and v_scale is None)
 
 
 def seed_for(backend: Backend, q: Any, dropout_p: Any) -> Any:

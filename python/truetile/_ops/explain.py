@@ -4,10 +4,11 @@ from typing import Any
 
 from truetile import _core
 from truetile._dispatch import EXPLAINABLE, backend_of
+from truetile._mask import parts_of
 from truetile._ops import experts
-from truetile._ops.attention import with_masking
+from truetile._ops.attention import SCALES, is_quantized, with_masking
 from truetile._ops.gemm import operands
-from truetile.errors import InvalidArgument
+from truetile.errors import InvalidArgument, Unsupported
 
 _PLANNED = [name.removeprefix("explain_") for name in _core.FIELDS if name.startswith("explain_")]
 _WANTED = ("return_dbias", "return_drelative_bias")
@@ -55,10 +56,15 @@ def explain(
         call.update(zip(cast, backend.autocast([call[key] for key in cast], *models), strict=True))
     if name.endswith("_backward"):
         del call["out"], call["return_lse"]
-    if name in ("attention", "attention_backward"):
+        scales = [call.pop(key) for key in SCALES]
+        if is_quantized(call["q"], *scales) or call.pop("fast", False):
+            raise Unsupported(f"op is {name!r}, and attention in 8 bits has no derivative")
+    if name == "attention_backward":
         name, call = with_masking(name, call)
-    elif name == "paged_attention":
-        name = "masked_paged_attention"
+    elif name == "attention":
+        name, call["mask"] = "quantized_attention", parts_of(call["mask"])
+    elif "q_scale" in call:
+        name = f"quantized_{name}"  # which has every field
     elif name == "mla_decode" and call["cu_seqlens_q"] is not None:
         name = "packed_mla_decode"
     elif name == "mla_decode":

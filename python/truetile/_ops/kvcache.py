@@ -1,9 +1,10 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from truetile._dispatch import backend_of, explainable
-from truetile._ops.attention import Array, Window
+from truetile._ops.attention import Array, Window, is_quantized
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,6 +69,7 @@ def kvcache_attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     num_splits: int | None = None,
@@ -84,6 +86,7 @@ def kvcache_attention(
         v_cache: The same with value_dim.
         k: New keys, (requests, new, kv_heads, head_dim), or (total_new, kv_heads, head_dim) with
             `cu_seqlens_k_new`. They are written after each request's `cache_seqlens` keys.
+            They have the dtype of q. Floats are divided by k_scale, and float8_e4m3fn is copied.
         v: Their values.
         cache_seqlens: The keys in the cache before this call, left padding included: an integer,
             or (requests,) int32 or int64. It is not updated. None means the whole cache.
@@ -102,11 +105,14 @@ def kvcache_attention(
     backend = backend_of("q", q)
     if backend.may_autocast():
         q, k, v = backend.autocast((q, k, v), k_cache, out)
-    tables = (rotary_cos, rotary_sin, sinks, alibi_slopes, k_scale, v_scale)
+    tables = (rotary_cos, rotary_sin, sinks, alibi_slopes, q_scale, k_scale, v_scale)
     backend.refuse_gradient("kvcache_attention", (q, k_cache, v_cache, k, v, out, *tables))
+    if is_quantized(q, q_scale):
+        run = partial(backend.ops.quantized_kvcache_attention, q, q_scale)
+    else:
+        run = partial(backend.ops.kvcache_attention, q)
     # In the order of its fields, since Python builds a dict for a call with over 15 keywords.
-    return backend.ops.kvcache_attention(
-        q,
+    return run(
         k,
         v,
         sinks,

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from truetile._dispatch import backend_of, explainable
-from truetile._ops.attention import Array, Window
+from truetile._ops.attention import Array, Window, is_quantized
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
     class PagedOptions(ForwardOptions[Array], total=False):
         cu_seqlens_q: Any
-        k_scale: Any
-        v_scale: Any
         num_splits: int | None
 
 
@@ -58,6 +56,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Any = None,
     alibi_slopes: Any = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     num_splits: int | None = None,
@@ -82,8 +81,9 @@ def paged_attention(
         mask: (total_queries, most_new_tokens) bool: which of its own request's new tokens each
             query sees, in place of the causal rule. Cached keys stay visible.
         alibi_slopes: (heads,) or (requests, heads).
+        q_scale: As for `attention`. A float8_e4m3fn q needs such a cache too.
         k_scale: The cache holds key / k_scale. A positive float, or an array on the device of q:
-            one element, or (kv_heads,). 1 by default.
+            one element, (kv_heads,) or (requests, kv_heads). 1 by default.
         v_scale: The same for the values.
         num_splits: The parts, 1 to 1024, into which a GPU splits the keys of a request with few
             queries. If it is given, a request's bits do not depend on the other requests.
@@ -94,10 +94,14 @@ def paged_attention(
     backend = backend_of("q", q)
     if backend.may_autocast():
         (q,) = backend.autocast((q,), k_cache, out)
-    tensors = (q, k_cache, v_cache, sinks, alibi_slopes, k_scale, v_scale, out)
+    tensors = (q, k_cache, v_cache, sinks, alibi_slopes, q_scale, k_scale, v_scale, out)
     backend.refuse_gradient("paged_attention", tensors)
     ops = backend.ops
-    run = ops.paged_attention if mask is None else partial(ops.masked_paged_attention, mask=mask)
+    run: Any = ops.paged_attention
+    if is_quantized(q, q_scale):
+        run = partial(ops.quantized_paged_attention, mask=mask, q_scale=q_scale)
+    elif mask is not None:
+        run = partial(ops.masked_paged_attention, mask=mask)
     return run(
         q=q,
         k_cache=k_cache,
@@ -139,7 +143,7 @@ def append_kv(
         v_cache: Likewise. It may interleave with k_cache.
         slots: (tokens,) int32 or int64. Token i goes to position slots[i] % page_size of page
             slots[i] // page_size. A slot of -1 is skipped.
-        k_scale: As for `paged_attention`.
+        k_scale: As for `paged_attention`, but the same for all requests.
         v_scale: The same for the values.
     """
     backend = backend_of("k", k)

@@ -57,9 +57,6 @@ def paged_attention(call: Arguments) -> Any:
     return _on_cache(call, call.kv_lens if _has_values(call.kv_lens) else capacity)
 
 
-masked_paged_attention = paged_attention
-
-
 def kvcache_attention(call: Arguments) -> Any:
     capacity = call.k_cache.shape[1] * (1 if call.page_table is None else call.page_table.shape[1])
     cached = call.cache_seqlens_value if call.cache_seqlens is None else call.cache_seqlens

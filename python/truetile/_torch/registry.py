@@ -37,10 +37,15 @@ def _operation(
 
 def _empty_results(q: torch.Tensor, value_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
     *batch, queries, heads, _ = q.shape
+    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
     return (
-        q.new_empty((*batch, queries, heads, value_dim)),
+        q.new_empty((*batch, queries, heads, value_dim), dtype=dtype),
         q.new_empty((*batch, heads, queries), dtype=torch.float32),
     )
+
+
+def _fake_attention(call: Arguments) -> Values:
+    return _empty_results(call.q, call.v.shape[-1])
 
 
 def _empty_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -60,7 +65,7 @@ class Passes:
             name,
             FIELDS[name],
             self._forward,
-            self._fake_forward,
+            _fake_attention,
             flops.attention,
             differentiate=lambda call, _: self.with_residual.call(call)[:2],
             vmap=vmap,
@@ -117,11 +122,8 @@ class Passes:
         dq, dk, dv, dsinks, *dbiases = run_with(chosen, self._backward, call)
         return dq, dk, dv, call["lse"].new_empty(0) if dsinks is None else dsinks, *dbiases
 
-    def _fake_forward(self, call: Arguments) -> Values:
-        return _empty_results(call.q, call.v.shape[-1])
-
     def _fake_with_residual(self, call: Arguments) -> Values:
-        out, lse = self._fake_forward(call)
+        out, lse = _fake_attention(call)
         columns = 0 if out.dtype == torch.float32 else out.shape[-1]
         return out, lse, lse.new_empty((*lse.shape, columns), dtype=torch.uint8)
 
@@ -183,6 +185,10 @@ index_mask = _operation("index_mask", "(Tensor, Tensor)", _fake_indices)
 masked = MaskedPasses("masked_attention", one_by_one)
 dense = Passes("attention", as_one_batch)
 varlen = Passes("varlen_attention", one_by_one)
+quantized, quantized_varlen = (
+    Attending(name, FIELDS[name], getattr(_CORE, name), _fake_attention, flops.attention)
+    for name in ("quantized_attention", "quantized_varlen_attention")
+)
 
 merge_backward = _operation(
     "merge_attention_backward",
@@ -199,20 +205,29 @@ merge = _operation(
 )
 
 
-def _on_cache(name: str, method: str, fields: Fields) -> Attending:
+def _on_cache(name: str, method: str, fields: Fields, count: flops.Formula) -> Attending:
     def fake(call: Arguments) -> Values:
         return _empty_results(call.q, call.v_cache.shape[-1])
 
-    return Attending(name, fields, getattr(_CORE, method), fake, getattr(flops, method))
+    return Attending(name, fields, getattr(_CORE, method), fake, count)
 
 
-def _kvcache(name: str, cache: str) -> Attending:
-    """The schemas have k and v later than _core, which must know them before the caches."""
-    fields = FIELDS["kvcache_attention"] | {"k_cache": cache, "v_cache": cache}
-    order = [key for key in fields if key not in ("k", "v")]
+def _kvcache(prefix: str) -> list[Attending]:
+    """One op that only reads its cache, which torch treats far more lightly, and one that appends.
+
+    The schemas have k and v later than _core, which must know them before the caches.
+    """
+    method = f"{prefix}kvcache_attention"
+    order = [key for key in FIELDS[method] if key not in ("k", "v")]
     place = order.index("cu_seqlens_k_new")
     order[place:place] = "k", "v"
-    return _on_cache(name, "kvcache_attention", {key: fields[key] for key in order})
+    fields = {key: FIELDS[method][key] for key in order}
+    return [
+        _on_cache(
+            name, method, fields | {"k_cache": cache, "v_cache": cache}, flops.kvcache_attention
+        )
+        for name, cache in ((method, "Tensor"), (f"{prefix}kvcache_append_attention", "Tensor!"))
+    ]
 
 
 def _fake_decode(call: Arguments) -> Values:
@@ -222,13 +237,12 @@ def _fake_decode(call: Arguments) -> Values:
     return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-paged = _on_cache("paged_attention", "paged_attention", FIELDS["paged_attention"])
-masked_paged = _on_cache(
-    "masked_paged_attention", "masked_paged_attention", FIELDS["masked_paged_attention"]
+paged, masked_paged, quantized_paged = (
+    _on_cache(name, name, FIELDS[name], flops.paged_attention)
+    for name in ("paged_attention", "masked_paged_attention", "quantized_paged_attention")
 )
-# Two, since torch treats a cache that is only read far more lightly.
-kvcache_reading = _kvcache("kvcache_attention", "Tensor")
-kvcache_appending = _kvcache("kvcache_append_attention", "Tensor!")
+kvcache = _kvcache("")
+quantized_kvcache = _kvcache("quantized_")
 append = _operation("append_kv", "()", lambda _: None)
 mla = Attending(
     "mla_decode", FIELDS["mla_decode"], _CORE.mla_decode, _fake_decode, flops.mla_decode

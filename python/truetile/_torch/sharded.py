@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from truetile._mask_parts import MaskParts
+from truetile._ops.attention import SCALES
 from truetile._torch.autograd import Call
 from truetile._torch.operation import Attending
 from truetile._torch.parameters import Values
@@ -138,6 +139,9 @@ def attention(ops: Attending, call: Call) -> Values:
         "cu_seqlens_q": Axes(),
         "cu_seqlens_k": Axes(),
     }
+    for name in SCALES:
+        if isinstance(scale := call.get(name), torch.Tensor):
+            axes[name] = _scale_axes(name, scale, k, rows.batch)
     local = {name: split.local(name, call.get(name), where) for name, where in axes.items()}
     if "bias" in call:
         local |= _local_masking(split, call)
@@ -149,6 +153,15 @@ def attention(ops: Attending, call: Call) -> Values:
     if out is not None:
         return out, split.whole(lse, lse_axes)
     return split.watched(split.whole(result, rows), split.whole(lse, lse_axes))
+
+
+def _scale_axes(name: str, scale: torch.Tensor, k: Any, batch_axis: int | None) -> Axes:
+    if scale.numel() == 1:
+        return Axes()
+    kv_heads = k.shape[-2]
+    rows = (tuple(k.shape[:-3]) or (scale.shape[0],)) if scale.ndim == 2 else ()
+    _require_shape(name, scale, (*rows, kv_heads))
+    return Axes(batch_axis if rows else None, None if kv_heads == 1 else scale.ndim - 1)
 
 
 def _local_masking(split: Split, call: Call) -> Call:

@@ -14,7 +14,7 @@ from truetile._formats import PACKING, Parts
 from truetile._torch import registry
 from truetile._torch.autograd import Call, require_differentiable
 from truetile._torch.backend import TorchBackend
-from truetile._torch.operation import Operation
+from truetile._torch.operation import Attending, Operation
 from truetile._torch.parameters import Values, is_dtensor
 from truetile._values import to_flag, to_scalar
 from truetile.errors import InvalidArgument
@@ -23,6 +23,7 @@ BACKEND = TorchBackend()
 BACKEND.is_traced = True
 BACKEND.ops = BACKEND.autograd = sys.modules[__name__]  # type: ignore[assignment]
 _KVCACHE_FIELDS = tuple(_core.FIELDS["kvcache_attention"])
+_QUANTIZED_KVCACHE_FIELDS = tuple(_core.FIELDS["quantized_kvcache_attention"])
 
 
 def attention(**call: Any) -> Any:
@@ -56,6 +57,14 @@ def varlen_attention(**call: Any) -> Any:
     return _forward(registry.varlen, call, axes=3)
 
 
+def quantized_attention(**call: Any) -> Any:
+    return _on_rows(registry.quantized, call, axes=4)
+
+
+def quantized_varlen_attention(**call: Any) -> Any:
+    return _on_rows(registry.quantized_varlen, call, axes=3)
+
+
 def attention_backward(**call: Any) -> Values:
     return _backward(registry.dense, call)
 
@@ -85,10 +94,16 @@ def masked_paged_attention(**call: Any) -> Any:
     return _on_cache(registry.masked_paged, call)
 
 
+def quantized_paged_attention(**call: Any) -> Any:
+    return _on_cache(registry.quantized_paged, call)
+
+
 def kvcache_attention(*in_order: Any, **keywords: Any) -> Any:
-    call = keywords or {name: in_order[place] for place, name in enumerate(_KVCACHE_FIELDS)}
-    ops = registry.kvcache_reading if call["k"] is None else registry.kvcache_appending
-    return _on_cache(ops, call)
+    return _step(registry.kvcache, _KVCACHE_FIELDS, in_order, keywords)
+
+
+def quantized_kvcache_attention(*in_order: Any, **keywords: Any) -> Any:
+    return _step(registry.quantized_kvcache, _QUANTIZED_KVCACHE_FIELDS, in_order, keywords)
 
 
 def append_kv(**call: Any) -> None:
@@ -212,19 +227,28 @@ def _forward(passes: registry.Passes, call: Call, axes: int) -> Any:
     ]
     if BACKEND.wants_gradient(tensors):
         require_differentiable(call)
+    return _on_rows(passes.forward, call, axes)
+
+
+def _on_rows(ops: Attending, call: Call, axes: int) -> Any:
     for name in "qkv":
         _require_axes(name, call[name], axes)
     if not is_dtensor(call["q"]):
-        return _attend(passes.forward.call, call)
+        return _attend(ops.call, call)
     from truetile._torch import sharded
 
-    return _attend(lambda call: sharded.attention(passes.forward, call), call)
+    return _attend(lambda call: sharded.attention(ops, call), call)
 
 
 def _backward(passes: registry.Passes, call: Call) -> Values:
     op = passes.backward if call["residual"] is None else passes.backward_with_residual
     dq, dk, dv, *others = op.call(call)
     return dq, dk, dv, None if call.get("sinks") is None else others[0], *others[1:]
+
+
+def _step(ops: list[Attending], names: Values, in_order: Values, keywords: Call) -> Any:
+    call = keywords or {name: in_order[place] for place, name in enumerate(names)}
+    return _on_cache(ops[0] if call["k"] is None else ops[1], call)
 
 
 def _on_cache(ops: Any, call: Call) -> Any:

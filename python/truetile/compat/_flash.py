@@ -7,7 +7,7 @@ from torch import Tensor
 
 import truetile as tt
 from truetile._values import to_bounds, to_scalar
-from truetile.compat._arguments import Names, count, flag, integer, renamed, require_axes
+from truetile.compat._arguments import count, flag, integer, require_axes
 
 WindowSize = tuple[int, int] | Tensor
 
@@ -87,13 +87,3 @@ def combined(
     lses = lse_partial.nan_to_num(nan=math.nan, posinf=-math.inf, neginf=-math.inf)
     merged, lse = tt.merge_attention(out_partial.unbind(), lses.mT.unbind())
     return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
-
-
-def hopper_error(error: tt.Error, names: Names, q: object) -> tt.Error:
-    """`renamed`, for versions 3 and 4: some tensors that truetile refuses are valid there."""
-    if isinstance(q, Tensor) and q.is_floating_point() and q.element_size() == 1:
-        return tt.Unsupported(
-            f"q has dtype {q.dtype}, and truetile lacks FP8 queries; "
-            "float16 and bfloat16 are accepted"
-        )
-    return renamed(error, names)

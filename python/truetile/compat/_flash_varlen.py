@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile._ops.attention import SCALES
 from truetile.compat._arguments import require_axes, require_indices
 
 Lengths = tuple[Any, Any]  # cu_seqlens and seqused, each a tensor or None
@@ -34,6 +35,11 @@ def attend(
         q_cuts, k_cuts = q_side.cuts(), k_side.cuts()
         q_offsets = q_side.divided(q_cuts, q_offsets[1:])
         k_offsets = k_side.divided(k_cuts, k_cuts)
+        options = {**options}
+        for name in SCALES:
+            if getattr(scale := options.get(name), "ndim", 0) == 2:
+                require_axes(name, scale, (q_side.count, "kv_heads"))
+                options[name] = scale.repeat_interleave(3, 0)
     try:
         results = tt.varlen_attention(
             q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3), q_offsets, k_offsets, **options

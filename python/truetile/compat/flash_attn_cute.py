@@ -1,7 +1,7 @@
 """The functions of FlashAttention-4's `flash_attn.cute`, with its signatures and conventions.
 
 Both return (output, LSE). The LSE includes the sink, and is None unless `return_lse` is set or an
-input requires grad. FP8, `qv`, score or mask functions, and block sparsity in a packed batch
+input requires grad. `scales`, `qv`, score or mask functions, and block sparsity in a packed batch
 raise `tt.Unsupported`.
 """
 
@@ -13,13 +13,12 @@ from torch import Tensor
 import truetile as tt
 from truetile._ops.attention import Window
 from truetile._values import to_bounds
-from truetile.compat._arguments import REFUSALS, count, flag, require_absent, require_axes
+from truetile.compat._arguments import REFUSALS, count, flag, renamed, require_absent, require_axes
 from truetile.compat._block_lists import mask_of
 from truetile.compat._flash import (
     NAMES,
     check_hints,
     combined,
-    hopper_error,
     is_negative,
     length_hint,
     softcap_of,
@@ -104,7 +103,7 @@ def flash_attn_func(
             return_lse=wants_lse,
         )
     except REFUSALS as error:
-        raise hopper_error(error, _NAMES, q) from None
+        raise renamed(error, _NAMES) from None
     return results if wants_lse else (results, None)
 
 
@@ -219,7 +218,7 @@ def flash_attn_varlen_func(
             options["deterministic"] = deterministic
             results = attend(q, k, v, queries, (cu_seqlens_k, seqused_k), options)
     except REFUSALS as error:
-        raise hopper_error(error, _NAMES, q) from None
+        raise renamed(error, _NAMES) from None
     return results if wants_lse else (results, None)
 
 

@@ -1,7 +1,7 @@
 """The functions of FlashAttention-3's `flash_attn_interface`, with its signatures and conventions.
 
 A negative window bound is unbounded. A query that sees no key has LSE -inf, or +inf if k is empty.
-FP8 queries raise `tt.Unsupported`, and so does `attention_chunk` on a packed batch or a cache.
+`attention_chunk` raises `tt.Unsupported` on a packed batch, on a cache and with FP8 queries.
 With `qv`, which has dim 512 beside a head dim of 64, scores are q . k + qv . v.
 """
 
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 import truetile as tt
+from truetile._ops.attention import SCALES
 from truetile.compat import _flash_latent as latent
 from truetile.compat._arguments import (
     REFUSALS,
     count,
     flag,
-    require_absent,
+    renamed,
     require_axes,
     require_tensor,
 )
@@ -27,7 +28,6 @@ from truetile.compat._flash import (
     WindowSize,
     check_hints,
     combined,
-    hopper_error,
     length_hint,
     softcap_of,
     unpacked,
@@ -44,8 +44,9 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
-_CACHE_NAMES = NAMES | {
+_NAMES = NAMES | {
     "kvcache_attention": "flash_attn_with_kvcache",
+    "q_scale": "q_descale",
     "k_scale": "k_descale",
     "v_scale": "v_descale",
 }
@@ -74,7 +75,9 @@ def flash_attn_func(
 
     Returns the output, or with `return_attn_probs` (output, LSE).
     """
-    require_absent(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    scales = _scales(q, q_descale, k_descale, v_descale)
+    if attention_chunk != 0 and getattr(q, "dtype", None) == torch.float8_e4m3fn:
+        _require_no_chunks(attention_chunk)
     check_hints(num_splits, pack_gqa)
     wants_lse = flag("return_attn_probs", return_attn_probs)
     chunks = _chunks(count("attention_chunk", attention_chunk), q, k)
@@ -89,7 +92,7 @@ def flash_attn_func(
     try:
         with _leaving(sm_margin):
             if qv is None:
-                results = tt.attention(q, k, v, mask=chunks, **options)
+                results = tt.attention(q, k, v, mask=chunks, **options, **scales)
             else:
                 latent.require_served(q, qv, options, attention_chunk=chunks)
                 batch = latent.count_requests(q, None)
@@ -97,7 +100,7 @@ def flash_attn_func(
                 keys = latent.cached_keys(q, k, v, None, None, None, batch)
                 results = latent.attend(q, qv, keys, None, options)
     except REFUSALS as error:
-        raise hopper_error(error, NAMES, q) from None
+        raise renamed(error, _NAMES) from None
     return _with_lse(results, k) if wants_lse else results
 
 
@@ -169,7 +172,7 @@ def flash_attn_varlen_func(
     `seqused_q` and `seqused_k`, (batch,), keep only the start of each sequence. The other rows get
     output and gradient 0. Returns as `flash_attn_func` does.
     """
-    require_absent(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    scales = _scales(q, q_descale, k_descale, v_descale)
     _require_no_chunks(attention_chunk)
     check_hints(num_splits, pack_gqa)
     options: dict[str, Any] = {
@@ -186,14 +189,14 @@ def flash_attn_varlen_func(
         with _leaving(sm_margin):
             if qv is None:
                 lengths = (cu_seqlens_q, seqused_q), (cu_seqlens_k, seqused_k)
-                results = attend(q, k, v, *lengths, options)
+                results = attend(q, k, v, *lengths, {**options, **scales})
             else:
                 latent.require_served(q, qv, options, seqused_q=seqused_q)
                 batch, longest = latent.count_requests(q, cu_seqlens_q), options["max_seqlen_k"]
                 keys = latent.packed_keys(q, k, v, cu_seqlens_k, seqused_k, longest, batch)
                 results = latent.attend(q, qv, keys, cu_seqlens_q, options)
     except REFUSALS as error:
-        raise hopper_error(error, NAMES, q) from None
+        raise renamed(error, _NAMES) from None
     return _with_lse(results, k) if options["return_lse"] else results
 
 
@@ -231,11 +234,11 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`tt.kvcache_attention`: rotate and append k and v in place, then attend to the caches.
 
-    `k_descale` and `v_descale`, (batch, kv_heads), go with an FP8 cache and 16-bit queries.
+    `k_descale` and `v_descale`, (batch, kv_heads), go with an FP8 cache, whatever the queries are.
     Returns the output, or (output, LSE, two empty tensors in place of the results of each split).
     It has no derivative.
     """
-    require_absent(q_descale=q_descale)
+    _scales(q, q_descale)
     _require_no_chunks(attention_chunk)
     length_hint("max_seqlen_q", max_seqlen_q)
     wants_lse = flag("return_softmax_lse", return_softmax_lse)
@@ -269,6 +272,7 @@ def flash_attn_with_kvcache(
                     window=window_of(window_size),
                     scale=softmax_scale,
                     softcap=softcap_of(softcap),
+                    q_scale=q_descale,
                     k_scale=k_descale,
                     v_scale=v_descale,
                     num_splits=check_hints(num_splits, pack_gqa),
@@ -297,7 +301,7 @@ def flash_attn_with_kvcache(
                 keys = latent.appended(keys, k, v, cu_seqlens_k_new)
                 results = latent.attend(q, qv, keys, cu_seqlens_q, options)
     except REFUSALS as error:
-        raise hopper_error(error, _CACHE_NAMES, q) from None
+        raise renamed(error, _NAMES) from None
     if not wants_lse:
         return results
     out, lse = _with_lse(results, k_cache)
@@ -373,7 +377,7 @@ def _chunks(size: int, q: Tensor, k: Tensor) -> tt.Mask | None:
 def _require_no_chunks(attention_chunk: int) -> None:
     if attention_chunk != 0:
         raise tt.Unsupported(
-            f"attention_chunk is {attention_chunk!r}, on a packed batch or a cache; "
+            f"attention_chunk is {attention_chunk!r}, on a packed batch, a cache or FP8; "
             "there only 0 is accepted, and flash_attn_func takes chunks"
         )
 
@@ -399,6 +403,21 @@ def _split_heads(qkv: Tensor, num_heads_q: int | None) -> Any:
         )
     kv_heads = (total - heads) // 2
     return qkv.split((heads, kv_heads, kv_heads), 2)
+
+
+def _scales(q: Tensor, *descales: Tensor | None) -> dict[str, Any]:
+    """The keywords of those that are given. Beside 16-bit inputs, FlashAttention ignores them."""
+    given = {
+        name: descale
+        for name, descale in zip(SCALES, descales, strict=False)
+        if descale is not None
+    }
+    for name in given:
+        if getattr(q, "dtype", None) != torch.float8_e4m3fn:
+            raise tt.Unsupported(
+                f"{_NAMES[name]} is given; it is accepted only where q is float8_e4m3fn"
+            )
+    return given
 
 
 def _check_descale(name: str, descale: Tensor, cache: Tensor, q: Tensor, cu_seqlens_q: Any) -> None:

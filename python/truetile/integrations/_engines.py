@@ -1,6 +1,7 @@
 """What the plug-ins for serving engines share."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -26,6 +27,14 @@ def is_known(engine: str, series: str) -> bool:
             *(engine, found, engine, series),
         )
     return known
+
+
+def wants_fp8_queries() -> bool:
+    """Beside an FP8 cache. They make a prefill faster, and add as much error as the keys do."""
+    value = os.environ.get("TRUETILE_FP8_QUERIES") or "0"
+    if value not in ("0", "1"):
+        raise tt.InvalidArgument(f"TRUETILE_FP8_QUERIES is {value!r}; 0 and 1 are accepted")
+    return value == "1"
 
 
 def doublings(most: int) -> Iterator[int]:

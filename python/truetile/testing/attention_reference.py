@@ -191,6 +191,14 @@ class Problem:
             gradients["dlse"] = machine.randn(shape, "float32", seed=4)
         return gradients
 
+    def limit(self, name: str, plain: Any, exact: Any) -> float:
+        """Of a result's error, given that of the plain formula in the case's dtype."""
+        if name == "out":
+            return 2 * distance(plain, exact)
+        if name == "lse":
+            return lse_limit(exact, SOFTCAP_LSE_TOLERANCE if self.softcap else LSE_TOLERANCE)
+        return error_limit(plain, exact, self.dtype)
+
     def shown(self, part: "Part", mask: Any) -> Any:
         """The scores of a part that the call's mask leaves."""
         return part.pairs(mask)
@@ -480,7 +488,7 @@ class Expectation:
                 self._exact[name], self._limits[name] = self._dsinks(case, inputs, exacts, plains)
             else:
                 self._exact[name] = join(exacts)
-                self._limits[name] = _limit(case, name, join(plains), self._exact[name])
+                self._limits[name] = case.limit(name, join(plains), self._exact[name])
 
     def tighten(self, name: str, limit: float) -> None:
         self._limits[name] = min(self._limits[name], limit)
@@ -514,11 +522,3 @@ class Expectation:
             squares = [(plain - x) ** 2 for plain, x in zip(plains, exacts, strict=True)]
             typical = max(typical, largest(per_head(squares)) ** 0.5)
         return exact, 2 * max(distance(per_head(plains), exact), typical)
-
-
-def _limit(case: Problem, name: str, plain: Any, exact: Any) -> float:
-    if name == "out":
-        return 2 * distance(plain, exact)
-    if name == "lse":
-        return lse_limit(exact, SOFTCAP_LSE_TOLERANCE if case.softcap else LSE_TOLERANCE)
-    return error_limit(plain, exact, case.dtype)

@@ -194,6 +194,8 @@ class Bench:
 
     def with_gain(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Multiplies the queries in place, so that they keep their dtype and strides."""
+        if "q_scale" in arguments:
+            return arguments | {"q_scale": arguments["q_scale"] * self.query_gain}
         for name in arguments.keys() & {"q", "q_nope", "q_pe"}:
             arguments[name][...] = arguments[name] * self.query_gain
         return arguments

@@ -12,6 +12,7 @@ import truetile as tt
 from truetile import _core
 from truetile.testing import (
     attention,
+    eight_bits,
     experts,
     gemm,
     indexer,
@@ -59,6 +60,7 @@ OPERATIONS = {
     "masked_attention": Operation(masks.cases),
     "paged_attention": Operation(paged.cases),
     "kvcache_attention": Operation(kvcache.cases),
+    "quantized_attention": Operation(eight_bits.cases, has_clusters=True),
     "append_kv": Operation(kvcache.append_cases, has_families=False),
     "mla_decode": Operation(mla.cases, has_clusters=True, jobs=("mla_decode",)),
     "sparse_attention": Operation(sparse.cases),

@@ -109,8 +109,11 @@ PackedSequences sequences_of(const Packing& packing, const AttentionShape& shape
 void expect_out(Result& out, const AttentionShape& shape, Batching batching, Argument q,
                 bool may_be_float32) {
   const bool wide = may_be_float32 && out.view && out.view->dtype == DType::float32;
+  std::optional<DType> dtype;
+  if (wide) dtype = DType::float32;
+  if (q.view.dtype == DType::float8_e4m3fn) dtype = float_dtype(q, out.view);
   out.expect({batching.shape({shape.batch, shape.queries, shape.heads, shape.value_dim}),
-              batching.axes(kOutAxes), wide ? std::optional(DType::float32) : std::nullopt},
+              batching.axes(kOutAxes), dtype},
              q);
 }
 
@@ -141,6 +144,23 @@ void expect_bias_gradient(Result& gradient, const char* name,
   } else if (gradient.view || gradient.wanted) {
     fail(gradient.field.name, " is asked for without ", name, "; it is accepted only with one");
   }
+}
+
+void refuse_beside_e4m3(const AttentionInputs& inputs, const AttentionOptions& options) {
+  const char* const name = inputs.mask                        ? "mask"
+                           : inputs.bias                      ? "bias"
+                           : inputs.relative_bias             ? "relative_bias"
+                           : options.dropout.probability != 0 ? "dropout_p"
+                                                              : nullptr;
+  if (name != nullptr)
+    fail<Unsupported>(
+        name, " is given, and q has dtype float8_e4m3fn; it is accepted with float16 and bfloat16");
+}
+
+void require_derivative(const AttentionProblem& problem) {
+  if (problem.e4m3 || problem.fast)
+    fail<Unsupported>(problem.e4m3 ? "q has dtype float8_e4m3fn" : "fast is set",
+                      ", and attention in 8 bits has no derivative");
 }
 
 // As back ends take them: a packed batch is a batch of one.
@@ -264,7 +284,8 @@ void add_head_tables(AttentionProblem& problem, const AttentionOptions& options,
   }
 }
 
-AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options) {
+AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options,
+                          const std::optional<TensorView>& out) {
   const Argument q = {"q", inputs.q};
   const Argument k = {"k", inputs.k};
   const Argument v = {"v", inputs.v};
@@ -272,7 +293,10 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   batching.require_tensor(q, 4, kQueryAxes);
   batching.require_tensor(k, 4, kKeyAxes);
   batching.require_tensor(v, 4, kValueAxes);
-  require_floats(q.name, q.view.dtype);
+  const bool e4m3 = q.view.dtype == DType::float8_e4m3fn;
+  const DType dtype = float_dtype(q, out);
+  require_floats(q.name, dtype);
+  if (e4m3) refuse_beside_e4m3(inputs, options);
 
   const AttentionInputs dense = batched(inputs);
   const AttentionShape shape = {.batch = dense.q.shape[0],
@@ -289,12 +313,20 @@ AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions&
   batching.require_shape(k, {shape.batch, shape.keys, shape.kv_heads, shape.head_dim}, kKeyAxes);
   batching.require_shape(v, {shape.batch, shape.keys, shape.kv_heads, shape.value_dim}, kValueAxes);
 
-  AttentionProblem problem = validate(shape, q.view.dtype, options);
+  // A float32 output is that of a bfloat16 call, before its rounding.
+  AttentionProblem problem =
+      validate(shape, e4m3 && dtype == DType::float32 ? DType::bfloat16 : dtype, options);
   problem.dropout = dropout_of(options.dropout, q);
   problem.masking = masking_of(inputs, shape);
   if (inputs.packing) problem.packed = sequences_of(*inputs.packing, shape, q);
-  add_head_tables(problem, options, q, problem.packed ? problem.packed->count : shape.batch,
+  const int64_t sequences = problem.packed ? problem.packed->count : shape.batch;
+  add_head_tables(problem, options, q, sequences,
                   batching.axes({"(heads,) or (batch, heads)", "(heads,) or (sequences, heads)"}));
+  problem.scales = {e4m3_scales("q_scale", inputs.q_scale, q, shape.kv_heads, sequences),
+                    e4m3_scales("k_scale", inputs.k_scale, q, shape.kv_heads, sequences),
+                    e4m3_scales("v_scale", inputs.v_scale, q, shape.kv_heads, sequences)};
+  problem.e4m3 = e4m3;
+  problem.fast = options.fast;
   return problem;
 }
 
@@ -321,6 +353,9 @@ void AttentionArguments::check_values(const AttentionProblem&, const Execution& 
     fail("dropout_seed is missing, and dropout_p is ", options.dropout.probability,
          "; one int64 on the device of q is accepted");
   }
+  check_scale("q_scale", inputs.q_scale, execution);
+  check_scale("k_scale", inputs.k_scale, execution);
+  check_scale("v_scale", inputs.v_scale, execution);
   if (!inputs.packing || !checks_values(inputs.q.device, execution)) return;
   const HostCopy query_offsets(inputs.packing->cu_seqlens_q, execution);
   const HostCopy key_offsets(inputs.packing->cu_seqlens_k, execution);
@@ -329,7 +364,8 @@ void AttentionArguments::check_values(const AttentionProblem&, const Execution& 
 }
 
 AttentionProblem Attention::validate() {
-  const AttentionProblem problem = ops::validate(inputs, options);
+  const AttentionProblem problem = ops::validate(inputs, options, results.out.view);
+  if (residual.wanted || residual.view) require_derivative(problem);
   const Argument q = {"q", inputs.q};
   results.expect(problem.shape, batching(), q, true);
   expect_residual(residual, problem.shape, batching(), q, results.out);
@@ -346,6 +382,7 @@ void Attention::gpu(const AttentionProblem& problem, gpu::Launches& launches) co
 
 AttentionProblem AttentionBackwardPass::validate() {
   const AttentionProblem problem = ops::validate(inputs, options);
+  require_derivative(problem);
   const AttentionShape& shape = problem.shape;
   const Argument q = {"q", inputs.q};
   expect_out(out, shape, batching(), q, true);
@@ -391,9 +428,10 @@ std::string describe(const AttentionProblem& problem) {
   const int64_t right = problem.band.end_offset - 1 - diagonal;
   const std::string batch =
       problem.packed ? text("packed batch ", problem.packed->count) : text("batch ", shape.batch);
-  std::string description = text("attention, ", problem.dtype, ", ", batch, ", ", shape.queries,
-                                 " queries on ", shape.keys, " keys, heads ", shape.heads, "/",
-                                 shape.kv_heads, ", dims ", shape.head_dim, "/", shape.value_dim);
+  std::string description =
+      text("attention, ", problem.input_dtype(), ", ", batch, ", ", shape.queries, " queries on ",
+           shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ", shape.head_dim,
+           "/", shape.value_dim);
   if (right < shape.queries) description += right == 0 ? ", causal" : text(", right bound ", right);
   if (left < shape.keys) description += text(", left bound ", left);
   description += describe_scores(problem);
@@ -401,12 +439,13 @@ std::string describe(const AttentionProblem& problem) {
   if (problem.has_bias()) description += ", bias";
   if (problem.dropout) description += ", dropout";
   if (problem.deterministic) description += ", deterministic";
+  if (problem.fast) description += ", fast";
   return description;
 }
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const AttentionOptions& options, const Execution& execution) {
-  ops::Attention op = {{inputs, options, true},
+  ops::Attention op = {{inputs, options, true, true},
                        ops::ForwardResults::of({outputs.out, outputs.lse})};
   op.residual.view = outputs.residual;
   dispatch::run(op, execution);

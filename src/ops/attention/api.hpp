@@ -10,6 +10,13 @@ namespace truetile::ops {
 inline constexpr Axes kQueryAxes = {"(batch, queries, heads, head_dim)",
                                     "(total_queries, heads, head_dim)"};
 
+inline constexpr std::array kFloatsAndE4m3 = {DType::float16, DType::bfloat16, DType::float32,
+                                              DType::float8_e4m3fn};
+
+inline DTypes query_dtypes(bool quantized) { return quantized ? DTypes(kFloatsAndE4m3) : kFloats; }
+
+using Scale = std::variant<float, TensorView>;
+
 // What errors call the keys and the values.
 struct KeyNames {
   const char* k = "k";
@@ -32,7 +39,25 @@ kernels::HeadTable head_table(Argument table, Argument q);
 void add_head_tables(AttentionProblem& problem, const AttentionOptions& options, Argument q,
                      int64_t sequences, const char* slope_axes);
 
-AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options);
+// The dtype of q, or if that is e4m3, of the output.
+DType float_dtype(Argument q, const std::optional<TensorView>& out);
+
+// If the scale is a tensor, its shape has been checked.
+kernels::HeadScale head_scale(const char* name, const Scale& scale, Argument scaled);
+
+// Checks the shape too. Tokens that are only appended belong to none of the `sequences`.
+kernels::HeadScale head_scales(const char* name, const Scale& scale, Argument scaled,
+                               int64_t kv_heads, std::optional<int64_t> sequences = {});
+
+// The same for a scale that only e4m3 queries may have.
+kernels::HeadScale e4m3_scales(const char* name, const Scale& scale, Argument q, int64_t kv_heads,
+                               int64_t sequences);
+
+// Of a tensor's values: always on the CPU, and on a GPU if the settings ask for it.
+void check_scale(const char* name, const Scale& scale, const Execution& execution);
+
+AttentionProblem validate(const AttentionInputs& inputs, const AttentionOptions& options,
+                          const std::optional<TensorView>& out = {});
 
 // Checks the mask and the biases, if there are any.
 std::optional<kernels::Masking> masking_of(const AttentionInputs& inputs,
@@ -67,13 +92,15 @@ struct ForwardResults {
 struct AttentionArguments {
   AttentionInputs inputs;
   AttentionOptions options;
-  bool masked = false;  // only a masked operation has these fields in Python and in its schema
+  bool masked = false;     // only a masked operation has these fields in Python and in its schema
+  bool quantized = false;  // likewise
 
   void fields(auto& visit) {
     static constexpr std::array kSeed = {DType::int64};
-    visit(inputs.q, {"q"});
-    visit(inputs.k, {"k"});
-    visit(inputs.v, {"v"});
+    const DTypes dtypes = query_dtypes(quantized);
+    visit(inputs.q, {"q", dtypes});
+    visit(inputs.k, {"k", dtypes});
+    visit(inputs.v, {"v", dtypes});
     visit(options.sinks, {"sinks"});
     visit(options.alibi_slopes, {"alibi_slopes"});
     if (inputs.packing) {
@@ -86,6 +113,12 @@ struct AttentionArguments {
       visit(inputs.mask, {"mask", kInt32});
       visit(inputs.bias, {"bias"});
       visit(inputs.relative_bias, {"relative_bias"});
+    }
+    if (quantized) {
+      visit(inputs.q_scale, {"q_scale"});
+      visit(inputs.k_scale, {"k_scale"});
+      visit(inputs.v_scale, {"v_scale"});
+      if (!inputs.packing) visit(options.fast, {"fast"});
     }
     score_fields(visit, options);
     visit(options.deterministic, {"deterministic"});
@@ -169,6 +202,19 @@ struct MaskedAttentionBackwardPass : AttentionBackwardPass {
 struct VarlenAttention : Attention {
   static constexpr const char* kName = "varlen_attention";
   VarlenAttention() { inputs.packing.emplace(); }
+};
+
+// These two take e4m3 inputs, or `fast`, and have no backward.
+struct QuantizedAttention : MaskedAttention {
+  static constexpr const char* kName = "quantized_attention";
+  static constexpr auto kList = gpu::list_quantized_attention;
+  QuantizedAttention() { quantized = true; }
+};
+
+struct QuantizedVarlenAttention : VarlenAttention {
+  static constexpr const char* kName = "quantized_varlen_attention";
+  static constexpr auto kList = gpu::list_quantized_attention;
+  QuantizedVarlenAttention() { quantized = true; }
 };
 
 struct VarlenAttentionBackwardPass : AttentionBackwardPass {

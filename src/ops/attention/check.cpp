@@ -15,6 +15,8 @@ constexpr float kBfloat16Tolerance = 1e-2F;
 constexpr float kTolerance = 4e-3F;
 // Relative to a gradient's largest element.
 constexpr float kGradientToleranceFactor = 2;
+// With logits of spread 3, int8 moves the largest of them by about 0.1.
+constexpr float kInt8Tolerance = 0.12F;
 constexpr float kSoftcap = 5;
 constexpr float kBiasBound = 2;
 constexpr float kHugeBias = -0x1p40F;  // which leaves nothing else in an LSE
@@ -112,11 +114,24 @@ std::vector<AttentionCase> masked_cases(int dim, int value_dim) {
   };
 }
 
+// Every query sees every key.
+std::vector<AttentionCase> int8_cases(int dim, int value_dim) {
+  return {{.shape = {1, 333, 1101, 2, 1, dim, value_dim}},
+          {.shape = {2, 397, 261, 4, 2, dim - 8, value_dim - 8}, .sinks = true}};
+}
+
 std::vector<AttentionCase> cases_of(const AttentionVariant& variant) {
-  const auto cases = variant.masked     ? masked_cases
-                     : variant.reads_ds ? stored_ds_cases
-                                        : attention_cases;
+  const auto cases = variant.keys == kernels::KeyForm::int8 ? int8_cases
+                     : variant.masked                       ? masked_cases
+                     : variant.reads_ds                     ? stored_ds_cases
+                                                            : attention_cases;
   std::vector<AttentionCase> found = cases(variant.head_dim, variant.value_dim);
+  if (variant.keys == kernels::KeyForm::e4m3) {
+    for (AttentionCase& each : found) {
+      each.shape.head_dim &= -16;
+      each.shape.value_dim &= -16;
+    }
+  }
   if (!variant.masked || (variant.dense_bias && variant.relative_bias)) return found;
   for (AttentionCase& each : found) {
     if (!variant.dense_bias) each.bias.reset();
@@ -139,7 +154,9 @@ AttentionProblem problem_of(const AttentionCase& each, const AttentionVariant& v
           .softcap = softcap ? kSoftcap : 0,
           .reach = reach_of(each.causal, each.window),
           .dropout =
-              variant.dropout ? std::optional(kernels::DropoutParams::of(kDropout)) : std::nullopt};
+              variant.dropout ? std::optional(kernels::DropoutParams::of(kDropout)) : std::nullopt,
+          .e4m3 = variant.keys == kernels::KeyForm::e4m3,
+          .fast = variant.keys == kernels::KeyForm::int8};
 }
 
 class AttentionCheck {
@@ -151,14 +168,16 @@ class AttentionCheck {
         tolerance_(problem_.dtype == DType::float16 ? kTolerance : kBfloat16Tolerance),
         check_(describe(problem_), each.shape.queries) {
     const auto [batch, queries, keys, heads, kv_heads, dim, value_dim] = each.shape;
-    q_ = check_.add_random(problem_.dtype, {batch, queries, heads, dim});
-    k_ = check_.add_random(problem_.dtype, {batch, keys, kv_heads, dim});
-    v_ = check_.add_random(problem_.dtype, {batch, keys, kv_heads, value_dim});
+    q_ = check_.add_random(problem_.input_dtype(), {batch, queries, heads, dim});
+    k_ = check_.add_random(problem_.input_dtype(), {batch, keys, kv_heads, dim});
+    v_ = check_.add_random(problem_.input_dtype(), {batch, keys, kv_heads, value_dim});
+    if (problem_.fast) vary_keys();
     out_ = check_.add(problem_.dtype, {batch, queries, heads, value_dim});
     lse_ = check_.add(DType::float32, {batch, heads, queries});
     residual_ = check_.add(DType::uint8, {batch, heads, each.residual ? queries : 0, value_dim});
     sinks_ = check_.add_ramp(heads, 2);
     slopes_ = check_.add_ramp(heads, 0.01F);
+    scales_ = check_.add(std::vector{1.F, 0.6F, 0.9F, 0.5F, 0.8F, 0.7F});
     seed_ = check_.add(std::vector{0x12345678, static_cast<int>(0x87654321)});
     query_offsets_ = check_.add(each.query_offsets);
     key_offsets_ = check_.add(each.key_offsets);
@@ -177,8 +196,10 @@ class AttentionCheck {
   }
 
   std::string forward(const Placement& place, const ForwardBackend& backend) {
-    check_.expect("out", out_, {.absolute = tolerance_});
-    check_.expect("lse", lse_, {.absolute = kTolerance});
+    check_.expect("out", out_, {.absolute = problem_.fast ? kInt8Tolerance : tolerance_});
+    check_.expect("lse", lse_,
+                  {.absolute = problem_.fast ? 2 * kInt8Tolerance : kTolerance,
+                   .of_largest = problem_.e4m3 ? kE4m3SumError : 0});
     check_.ignore(residual_);
     const std::string fault =
         check_.run(place, forward_by(backend), forward_by(cpu::attention_forward));
@@ -226,10 +247,24 @@ class AttentionCheck {
   }
 
  private:
+  // Gives them a mean, and neighbouring groups different scales.
+  void vary_keys() {
+    std::vector<float> values = CheckCase::values_of(k_, check_.base());
+    for (int64_t index = 0; float& value : values) {
+      const int64_t key = index++ / k_.view.strides[1];
+      value = (key / 2 + key / 160) % 3 == 0 ? value + 3 : value / 2 + 3;
+    }
+    check_.write(k_, values);
+  }
+
   AttentionProblem problem_at(char* base) const {
     AttentionProblem problem = problem_;
     if (case_.sinks) problem.sinks = {.data = sinks_.data(base), .head_stride = 1};
     if (alibi_) problem.slopes = {.data = slopes_.data(base), .head_stride = 1};
+    if (problem.e4m3) {
+      const float* const table = scales_.data<float>(base);
+      problem.scales = {{4, {table, 1, 1}}, {0.3F, {table + 1, 0, 1}}, {1, {table, 0, 2}}};
+    }
     if (problem.dropout) problem.dropout->seed = seed_.data<kernels::u64>(base);
     AttentionInputs inputs = inputs_at(base);
     if (mask_) inputs.mask = mask_->at(base);
@@ -287,8 +322,8 @@ class AttentionCheck {
   bool alibi_;
   float tolerance_;
   CheckCase check_;
-  CheckCase::Tensor q_, k_, v_, out_, lse_, residual_, sinks_, slopes_, seed_, query_offsets_,
-      key_offsets_, bias_, relative_bias_;
+  CheckCase::Tensor q_, k_, v_, out_, lse_, residual_, sinks_, slopes_, scales_, seed_,
+      query_offsets_, key_offsets_, bias_, relative_bias_;
   std::optional<CheckMask> mask_;
 };
 

@@ -34,6 +34,12 @@ void require_aligned(const char* name, const std::optional<TensorView>& contiguo
 
 void require_served(const AttentionProblem& problem) {
   require_16_bits(problem);
+  for (const auto& [name, dim] :
+       {std::pair{"q", problem.shape.head_dim}, {"v", problem.shape.value_dim}}) {
+    if (problem.e4m3 && dim % 16 != 0)
+      fail<Unsupported>(name, " has head dim ", dim,
+                        "; on a GPU, multiples of 16 are accepted for float8_e4m3fn");
+  }
   if (problem.dropout &&
       std::max(problem.shape.head_dim, problem.shape.value_dim) > kMostDropoutDim)
     fail<Unsupported>("dropout_p is not 0; on a GPU that is accepted for head dims up to ",
@@ -392,13 +398,15 @@ void attention_forward(const AttentionProblem& problem, AttentionInputs inputs,
     if (problem.masking)
       return launches.rank<ForwardKernel>(problem, sm90::rank_masked_forward,
                                           sm80::rank_masked_forward);
-    return launches.rank<ForwardKernel>(problem, sm80::rank_short_forward, sm100::rank_forward,
-                                        sm90::rank_forward, sm80::rank_forward);
+    return launches.rank<ForwardKernel>(problem, sm90::rank_8_bit_forward, sm80::rank_short_forward,
+                                        sm100::rank_forward, sm90::rank_forward,
+                                        sm80::rank_forward);
   };
   if (outputs.out.size() == 0) return launches.skip(rank());
   require_writable("out", outputs.out);
   require_aligned("residual", outputs.residual);
   make_addressable({&inputs.q, &inputs.k, &inputs.v}, launches);
+  if (problem.e4m3) return e4m3_forward(problem, inputs, outputs, launches);
   if (suits_paged(problem, outputs, launches))
     return paged_attention(as_paged(problem, inputs, outputs), outputs, launches);
   forward_with_levels(launches.choose(rank()), problem, inputs, outputs, launches);
@@ -472,8 +480,15 @@ void list_attention(KernelList& list) {
   list_merge_backward(list);
 }
 
+void list_quantized_attention(KernelList& list) {
+  sm90::list_8_bit_forward(list);
+  list_quantized_paged_attention(list);
+  list.add(kSchedulePacked);
+}
+
 void list_masked_attention(KernelList& list) {
-  sm90::list_masked(list);
+  sm90::list_masked_forward(list);
+  sm90::list_masked_backward(list);
   sm80::list_masked(list);
   list_bias_gradient(list);
   list_bias_levels(list);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 
 #include "attention/sm80_params.hpp"
 #include "attention/sm90_params.hpp"
@@ -23,6 +24,7 @@ struct AttentionVariant {
   bool masked = false;
   bool dense_bias = false;  // a kernel that takes just one form needs it
   bool relative_bias = false;
+  kernels::KeyForm keys = kernels::KeyForm::wide;
 
   bool needs_staged_bias() const { return dense_bias != relative_bias; }
 };
@@ -47,7 +49,8 @@ extern const AuxiliaryKernel kRoundSums;
 // Throws unless the GPU kernels take the problem's dtype.
 inline void require_16_bits(const AttentionProblem& problem) {
   if (problem.dtype == DType::float32) {
-    fail<Unsupported>("q has dtype float32; on a GPU, float16 and bfloat16 are accepted");
+    fail<Unsupported>(problem.e4m3 ? "out" : "q",
+                      " has dtype float32; on a GPU, float16 and bfloat16 are accepted");
   }
 }
 
@@ -78,9 +81,9 @@ inline kernels::ScoreParams score_params(const AttentionProblem& problem, bool b
 // Whether scores need more than softmax's own factor, where one step takes softcap and ALiBi alike.
 // That step scales before the maximum is taken, as a scale of 0 or less needs, and one so small
 // that a further factor could make it 0.
-inline bool modifies_scores(const AttentionProblem& problem, float key_scale = 1) {
+inline bool modifies_scores(const AttentionProblem& problem) {
   return problem.softcap > 0 || problem.slopes.data != nullptr || problem.has_bias() ||
-         problem.scale * key_scale < 0x1p-60F;
+         problem.scale * problem.scales.q.constant * problem.scales.k.constant < 0x1p-60F;
 }
 
 // Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes
@@ -152,7 +155,34 @@ TensorView level_for_backward(AttentionProblem& problem, const AttentionBackward
 
 void list_bias_levels(KernelList& list);
 
+// Attention in 8 bits: see plan_8_bits.cpp.
+
+// Relative, of a score. Hopper's tensor cores keep about 13 bits as they add e4m3 products.
+inline constexpr float kE4m3SumError = 0x1p-10F;
+
+extern const AuxiliaryKernel kWidenRows;
+
+inline constexpr int64_t kAllHeads = std::numeric_limits<int64_t>::max();
+
+// Replaces an addressable e4m3 tensor by a 16-bit copy in scratch. The kernel that gets the result
+// must fill all but its `early_heads`.
+kernels::WidenRowsParams widen(TensorView& tensor, DType dtype, Launches& launches,
+                               int64_t early_heads = kAllHeads);
+
+// Replaces q and k by their codes, which are `config.dim` wide.
+kernels::Int8Scales round_to_int8(const kernels::ToInt8Config& config, AttentionInputs& inputs,
+                                  Launches& launches);
+void list_to_int8(KernelList& list, const kernels::ToInt8Config& config);
+
+// For a call with e4m3 inputs that has something to attend to.
+void e4m3_forward(const AttentionProblem& problem, const AttentionInputs& inputs,
+                  const AttentionOutputs& outputs, Launches& launches);
+
 // As in a kernel's name.
+inline const char* name_of(kernels::KeyForm form) {
+  return std::array{"", "_e4m3qk", "_int8qk"}[static_cast<int>(form)];
+}
+
 inline const char* name_of(kernels::BiasForm form) {
   return std::array{"", "_dense_bias", "_relative_bias"}[static_cast<int>(form)];
 }
@@ -328,10 +358,15 @@ void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void list_forward(KernelList& list);
 void list_backward(KernelList& list);
 
+// For e4m3 inputs, or for a call that may be `fast`. It adds nothing to another.
+void rank_8_bit_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
+void list_8_bit_forward(KernelList& list);
+
 void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem);
 void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
 void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem);
-void list_masked(KernelList& list);
+void list_masked_forward(KernelList& list);
+void list_masked_backward(KernelList& list);
 
 // The keys that the average query must see for one pass to be faster than two.
 int fused_from_keys(const AttentionShape& shape);

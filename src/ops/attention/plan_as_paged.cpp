@@ -31,6 +31,12 @@ bool has_unrounded(const AttentionOutputs& outputs) {
   return outputs.residual || outputs.out.dtype == DType::float32;
 }
 
+int most_rows_log2(const AttentionOutputs& outputs) { return has_unrounded(outputs) ? 26 : 29; }
+
+bool is_countable(const AttentionProblem& problem, const AttentionOutputs& outputs) {
+  return outputs.out.size() / problem.shape.value_dim <= int64_t{1} << most_rows_log2(outputs);
+}
+
 bool prefers_paged(const AttentionProblem& problem, bool unrounded, const Launches& launches) {
   constexpr int64_t kKeysPerQuery = 8;  // from which queries count as few
   const bool invariant = launches.settings().batch_invariant;
@@ -51,13 +57,16 @@ bool suits_paged(const AttentionProblem& problem, const AttentionOutputs& output
     return false;
   if (problem.packed && problem.packed->count == 0) return false;
   if (!prefers_paged(problem, has_unrounded(outputs), launches)) return false;
-  const int limit = has_unrounded(outputs) ? 26 : 29;  // in base 2, of the rows that they count
-  const bool countable = outputs.out.size() / shape.value_dim <= int64_t{1} << limit;
-  if (!countable && settings.batch_invariant) {
-    fail<Unsupported>("q has more than 2^", limit,
-                      " queries times heads; with batch_invariant, no more are accepted");
+  if (settings.batch_invariant) require_countable(problem, outputs, "batch_invariant");
+  return is_countable(problem, outputs);
+}
+
+void require_countable(const AttentionProblem& problem, const AttentionOutputs& outputs,
+                       const char* cause) {
+  if (!is_countable(problem, outputs)) {
+    fail<Unsupported>("q has more than 2^", most_rows_log2(outputs), " queries times heads; with ",
+                      cause, ", no more are accepted");
   }
-  return countable;
 }
 
 PagedProblem as_paged(const AttentionProblem& problem, const AttentionInputs& inputs,

@@ -26,7 +26,7 @@ struct PackedSequences {
 // `shape` and `band` cover all its rows. ALiBi slopes are looked up by sequence.
 struct AttentionProblem {
   AttentionShape shape;
-  DType dtype = DType::bfloat16;
+  DType dtype = DType::bfloat16;  // of the inputs, or if those are `e4m3`, of the output
   kernels::Band band;
   float scale = 1;
   float softcap = 0;  // 0 is off
@@ -37,7 +37,11 @@ struct AttentionProblem {
   bool deterministic = false;
   std::optional<kernels::DropoutParams> dropout = {};
   std::optional<kernels::Masking> masking = {};  // if there is a mask or a bias
+  kernels::InputScales scales = {};
+  bool e4m3 = false;  // q is, and so k and v are too
+  bool fast = false;
 
+  DType input_dtype() const { return e4m3 ? DType::float8_e4m3fn : dtype; }
   bool has_bias() const { return masking && masking->has_bias(); }
 };
 
@@ -121,6 +125,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionBackward
 // These include the kernels of merge_attention.
 void list_attention_forward(KernelList& list);
 void list_attention(KernelList& list);
+
+void list_quantized_attention(KernelList& list);
 
 // These include the kernels that build masks.
 void list_masked_attention(KernelList& list);

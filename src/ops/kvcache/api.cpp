@@ -63,9 +63,9 @@ class StepValidator {
     const Argument starts = optional_argument("rotary_seqlens", op.rotary_seqlens);
     require_together(k, v, new_offsets);
     require_together(cos, sin, starts);
-    problem.paged =
-        validate_without_table(inputs.q, as_pool(inputs), inputs.cu_seqlens_q,
-                               inputs.page_table ? &*inputs.page_table : nullptr, op.options);
+    problem.paged = validate_without_table(
+        inputs.q, inputs.q_scale, as_pool(inputs), inputs.cu_seqlens_q,
+        inputs.page_table ? &*inputs.page_table : nullptr, op.options, op.results.out);
     find_requests();
     problem.k.cache = problem.paged.k;
     problem.v.cache = problem.paged.v;
@@ -125,8 +125,10 @@ class StepValidator {
       require_same_dtype(tensor, q_);
       require_same_device(tensor, q_);
     }
-    problem.k = {batching.batched(k.view), paged.k, paged.k_scale};
-    problem.v = {batching.batched(v.view), paged.v, paged.v_scale};
+    // Codes have been divided already.
+    const auto scales = paged.attention.e4m3 ? kernels::InputScales{} : paged.attention.scales;
+    problem.k = {batching.batched(k.view), paged.k, scales.k};
+    problem.v = {batching.batched(v.view), paged.v, scales.v};
     problem.requests.appended.tokens = static_cast<int>(count);
     if (batching.packed) {
       require_shape(offsets, {paged.requests + 1}, "(requests + 1,)");
@@ -138,6 +140,10 @@ class StepValidator {
     constexpr const char* kAxes = "(positions, rotary_dim / 2)";
     const AttentionProblem& attention = problem.paged.attention;
     if (!op_.k) fail("rotary_cos is given without k and v; it is accepted only with them");
+    if (attention.e4m3)
+      fail<Unsupported>(
+          "rotary_cos is given, and q has dtype float8_e4m3fn; rotate q and k before they are "
+          "quantised");
     require_tensor(cos, 2, kAxes);
     const int64_t positions = cos.view.shape[0];
     const int64_t pairs = cos.view.shape[1];
@@ -244,7 +250,7 @@ using kernels::CacheStep;
 }
 
 KvCacheAttention operation_of(const KvCacheInputs& inputs, const PagedOptions& options) {
-  KvCacheAttention op = {inputs, options};
+  KvCacheAttention op = {.inputs = inputs, .options = options, .quantized = true};
   if (const auto& tokens = inputs.appended) {
     op.k = tokens->k;
     op.v = tokens->v;
@@ -298,7 +304,7 @@ void KvCacheAttention::check_values(const KvCacheProblem& problem,
                   {step.keys.begin + seen.begin, step.keys.begin + seen.end}, "a query");
     require_pages(requests.table, step.row, {step.first_new_key(), step.keys.end}, "a new token");
   }
-  check_scales(inputs.cache, execution);
+  check_scales(inputs.q_scale, inputs.cache, execution);
 }
 
 }  // namespace truetile::ops

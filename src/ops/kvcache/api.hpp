@@ -21,11 +21,13 @@ struct KvCacheAttention {
   Tensor rotary_sin = {};
   bool rotary_interleaved = true;
   Tensor rotary_seqlens = {};
+  bool quantized = false;  // as in AttentionArguments
 
   void fields(auto&& visit) {
-    visit(inputs.q, {"q"});
-    visit(k, {"k"});
-    visit(v, {"v"});
+    visit(inputs.q, {"q", query_dtypes(quantized)});
+    if (quantized) visit(inputs.q_scale, {"q_scale"});
+    visit(k, {"k", query_dtypes(quantized)});
+    visit(v, {"v", query_dtypes(quantized)});
     visit(options.attention.sinks, {"sinks"});
     visit(options.attention.alibi_slopes, {"alibi_slopes"});
     cache_fields(visit, inputs.cache, k ? Role::updated : Role::input);
@@ -58,6 +60,12 @@ struct KvCacheAttention {
   void gpu(const KvCacheProblem& problem, gpu::Launches& launches) const {
     gpu::kvcache_attention(problem, results.batched(batching()), launches);
   }
+};
+
+struct QuantizedKvCacheAttention : KvCacheAttention {
+  static constexpr const char* kName = "quantized_kvcache_attention";
+  static constexpr auto kList = gpu::list_quantized_kvcache_attention;
+  QuantizedKvCacheAttention() { quantized = true; }
 };
 
 }  // namespace truetile::ops

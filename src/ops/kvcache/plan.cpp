@@ -11,10 +11,10 @@ namespace {
 
 // Ragged tokens on a paged FP8 cache with left padding, or else a dense batch on rows of 16 bits.
 std::string check_step_in_layout(const Placement& place, const CacheStepBackend& backend,
-                                 bool paged) {
+                                 bool paged, DType dtype) {
   constexpr int kRequests = 3;
   constexpr int kMostKeys = 24;
-  const DType dtype = paged ? DType::float16 : DType::bfloat16;
+  const bool codes = dtype == DType::float8_e4m3fn;
   const DType stored = paged ? DType::float8_e4m3fn : dtype;
   const int batch = paged ? 1 : kRequests;
   const int page_size = paged ? 8 : kMostKeys;
@@ -22,7 +22,7 @@ std::string check_step_in_layout(const Placement& place, const CacheStepBackend&
   const auto q = check.add_random(dtype, {batch, 9, 6, 64}, 2);
   const auto k = check.add_random(dtype, {batch, 7, 2, 64}, 2);
   const auto v = check.add_random(dtype, {batch, 7, 2, 48}, 2);
-  const auto angles = check.add_random(dtype, {1, 1, 1, 32 * 49}, 2);
+  const auto angles = check.add_random(codes ? DType::float16 : dtype, {1, 1, 1, 32 * 49}, 2);
   const auto k_cache = check.add(stored, {9, page_size, 2, 64});
   const auto v_cache = check.add(stored, {9, page_size, 2, 48});
   const auto ids = check.add(std::vector{4, 0, 8, 1, 7, 2, 6, 3, 5});
@@ -40,7 +40,7 @@ std::string check_step_in_layout(const Placement& place, const CacheStepBackend&
     const auto table_from = [&](int column) {
       const char* const first = angles.data(base);
       return kernels::HeadTable{first + column * size_of(DType::bfloat16), 49, 1,
-                                element_of(dtype)};
+                                element_of(angles.view.dtype)};
     };
     step({.paged = {.requests = kRequests, .q = q.at(base)},
           .requests = {.table = {if_paged(ids), 3, {lengths.data(base)}, page_size, 9, kMostKeys},
@@ -55,9 +55,9 @@ std::string check_step_in_layout(const Placement& place, const CacheStepBackend&
                    .page_size = paged ? 1 : page_size,
                    .ids_per_page = paged ? page_size : 1,
                    .ids_per_slot = paged ? 1 : 0},
-          .rotation = {table_from(0), table_from(25), 24, paged},
-          .k = {k.at(base), k_cache.at(base), {0.3F}},
-          .v = {v.at(base), v_cache.at(base), {0.7F}}},
+          .rotation = {table_from(0), table_from(25), codes ? 0 : 24, paged},
+          .k = {k.at(base), k_cache.at(base), {codes ? 1 : 0.3F}},
+          .v = {v.at(base), v_cache.at(base), {codes ? 1 : 0.7F}}},
          {indices.data<int>(base), rotated.data(base)});
   };
   return check.run(
@@ -128,8 +128,10 @@ PagedProblem without_step(const KvCacheProblem& problem) {
 }  // namespace
 
 std::string check_cache_step(const Placement& place, const CacheStepBackend& backend) {
-  return first_fault(std::array{false, true},
-                     [&](bool paged) { return check_step_in_layout(place, backend, paged); });
+  return first_fault(std::array{DType::bfloat16, DType::float16, DType::float8_e4m3fn},
+                     [&](DType dtype) {
+                       return check_step_in_layout(place, backend, dtype != DType::bfloat16, dtype);
+                     });
 }
 
 void kvcache_attention(KvCacheProblem problem, const AttentionOutputs& outputs,
@@ -156,6 +158,11 @@ void kvcache_attention(KvCacheProblem problem, const AttentionOutputs& outputs,
 
 void list_kvcache_attention(KernelList& list) {
   list_paged_attention(list);
+  list.add(kStepCache);
+}
+
+void list_quantized_kvcache_attention(KernelList& list) {
+  list_quantized_paged_attention(list);
   list.add(kStepCache);
 }
 

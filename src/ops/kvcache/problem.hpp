@@ -62,6 +62,7 @@ namespace truetile::gpu {
 
 void kvcache_attention(KvCacheProblem problem, const AttentionOutputs& outputs, Launches& launches);
 void list_kvcache_attention(KernelList& list);
+void list_quantized_kvcache_attention(KernelList& list);
 
 // Says how a back end's results differ from those of the CPU; empty if no bit does.
 using CacheStepBackend = std::function<void(const KvCacheProblem&, KvCacheProblem::Scratch)>;

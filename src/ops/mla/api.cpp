@@ -78,7 +78,7 @@ MlaProblem MlaDecode::validate() {
   values.shape[3] = kMlaLatentDim;
   if (const auto* const tensor = std::get_if<TensorView>(&inputs.kv_scale))
     require_one_element({"kv_scale", *tensor});
-  const kernels::CacheFactor factor = cache_factor("kv_scale", inputs.kv_scale, cache);
+  const kernels::HeadScale factor = head_scale("kv_scale", inputs.kv_scale, cache);
   const std::optional<TensorView>& offsets = inputs.cu_seqlens_q;
   const int64_t requests = offsets ? count_sequences({"cu_seqlens_q", *offsets}) : shape.batch;
   MlaProblem problem = {
@@ -88,10 +88,9 @@ MlaProblem MlaDecode::validate() {
        .k = keys,
        .v = values,
        .table = page_table(inputs.page_table, inputs.kv_lens, requests, cache.view, q),
-       .k_scale = factor,
-       .v_scale = factor,
        .num_splits = splits_of(options.num_splits)},
       with_four_axes(inputs.q_pe, inputs)};
+  problem.attention.scales = {.k = factor, .v = factor};
   if (offsets) problem.query_offsets = index_table({"cu_seqlens_q", *offsets}, q);
   results.out.expect(rows_of(kMlaLatentDim, inputs), q);
   const Layout with_queries = {{shape.batch, shape.heads, shape.queries},

@@ -20,7 +20,7 @@ struct MlaDecode {
   void fields(auto&& visit) {
     visit(inputs.q_nope, {"q_nope"});
     visit(inputs.q_pe, {"q_pe"});
-    visit(inputs.kv_cache, {"kv_cache", kCacheTypes});
+    visit(inputs.kv_cache, {"kv_cache", kFloatsAndE4m3});
     visit(inputs.page_table, {"page_table", kIndices});
     visit(inputs.kv_lens, {"kv_lens", kIndices});
     if (packed) visit(inputs.cu_seqlens_q, {"cu_seqlens_q", kIndices});

@@ -44,9 +44,7 @@ void mla_decode(const MlaProblem& problem, const AttentionOutputs& outputs) {
     const TensorView q_pe = heads_as_queries(problem.q_pe, 1, turn, packed);
     AttentionOutputs results = {heads_as_queries(outputs.out, 1, turn, packed)};
     if (outputs.lse) results.lse = heads_as_queries(*outputs.lse, 2, turn, packed);
-    attend(one_head, sequences,
-           {q_nope, problem.k, problem.v, &problem.table, problem.k_scale, problem.v_scale, &q_pe},
-           results);
+    attend(one_head, sequences, {q_nope, problem.k, problem.v, &problem.table, &q_pe}, results);
   }
 }
 

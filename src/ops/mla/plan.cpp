@@ -26,7 +26,7 @@ void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
                             const MlaProblem& problem, const AttentionOutputs& outputs,
                             Launches& launches) const {
   const PagedDivision division = divide(problem, launches.sms());
-  kernels::CacheSide cache = side_of(problem.k, problem.k_scale);
+  kernels::CacheSide cache = side_of(problem.k, problem.attention.scales.k);
   cache.map = map;
   const kernels::QueryRows q_nope = query_rows(problem, problem.q, launches);
   const kernels::QueryRows q_pe = problem.attention.shape.head_dim > kMlaLatentDim
@@ -37,7 +37,7 @@ void MlaKernel::launch_with(const kernels::TensorMap& map, int piece_rows,
                                q_nope,
                                q_pe,
                                problem.attention.scale,
-                               modifies_scores(problem.attention, problem.k_scale.constant)};
+                               modifies_scores(problem.attention)};
   if (problem.sparse) {
     params.lse_strides = {1, 0, problem.requests};
     params.latent = problem.sparse->cache;

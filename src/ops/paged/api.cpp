@@ -1,12 +1,10 @@
 #include "ops/paged/api.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "base/integers.hpp"
 #include "base/text.hpp"
-#include "cpu/elements.hpp"
 #include "dispatch/host_copy.hpp"
 
 namespace truetile::ops {
@@ -50,24 +48,8 @@ void require_caches(Argument k, Argument v, Argument first) {
   require_same_device(v, first);
 }
 
-// Tokens that are only appended belong to no request.
-kernels::CacheFactor head_factors(const char* name, const CacheScale& scale, Argument cache,
-                                  std::optional<int64_t> requests = {}) {
-  constexpr const char* kAxes = "one element, or (kv_heads,)";
-  if (const auto* const tensor = std::get_if<TensorView>(&scale)) {
-    const int64_t heads = cache.view.shape[2];
-    require_tensor({name, *tensor}, tensor->rank, kAxes);
-    if (tensor->size() != 1 && requests && tensor->rank == 2) {
-      require_shape({name, *tensor}, {*requests, heads}, "(requests, kv_heads)");
-    } else if (tensor->size() != 1) {
-      require_shape({name, *tensor}, {heads}, kAxes);
-    }
-  }
-  return cache_factor(name, scale, cache);
-}
-
 AppendedRows appended_rows(Argument rows, int64_t tokens, const char* axes, Argument cache,
-                           const kernels::CacheFactor& scale) {
+                           const kernels::HeadScale& scale) {
   const int64_t heads = cache.view.shape[2];
   const int64_t dim = cache.view.shape[3];
   require_shape(rows, {tokens, heads, dim}, axes);
@@ -103,6 +85,7 @@ void require_cache(Argument cache, Argument first) {
   if (view.shape[1] < 1 || view.shape[1] > kMostRows) {
     fail(name, " has page size ", view.shape[1], "; 1 to 2^29 is accepted");
   }
+  if (first.view.dtype == DType::float8_e4m3fn) require_same_dtype(cache, first);
   if (view.dtype != first.view.dtype && view.dtype != DType::float8_e4m3fn) {
     fail(name, " has dtype ", view.dtype, "; it must be ", first.view.dtype, ", like ", first.name,
          ", or float8_e4m3fn");
@@ -123,15 +106,6 @@ TensorView cache_in_place(Argument cache) {
     if (view.shape[axis] == 1) view.strides[axis] = view.shape[last];
   }
   return view;
-}
-
-kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Argument cache) {
-  const auto* const constant = std::get_if<float>(&scale);
-  if (constant == nullptr) return {.table = head_table({name, std::get<TensorView>(scale)}, cache)};
-  if (!(*constant > 0 && std::isfinite(*constant))) {
-    fail(name, " is ", *constant, "; a positive, finite float32 is accepted");
-  }
-  return {.constant = *constant};
 }
 
 void require_few_rows(Argument q, const AttentionShape& shape) {
@@ -169,15 +143,18 @@ int splits_of(std::optional<int64_t> num_splits) {
   return static_cast<int>(*num_splits);
 }
 
-PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
+PagedProblem validate_without_table(const TensorView& q, const CacheScale& q_scale,
+                                    const PagedCache& cache,
                                     const std::optional<TensorView>& cu_seqlens_q,
-                                    const TensorView* page_ids, const PagedOptions& options) {
+                                    const TensorView* page_ids, const PagedOptions& options,
+                                    const Result& out) {
   const Argument first = {"q", q};
   const Argument k = {"k_cache", cache.k};
   const Argument v = {"v_cache", cache.v};
   const Batching batching = {cu_seqlens_q.has_value()};
   batching.require_tensor(first, 4, kQueryAxes);
-  require_floats(first.name, first.view.dtype);
+  const DType dtype = float_dtype(first, out.view);
+  require_floats(first.name, dtype);
   require_caches(k, v, first);
 
   const TensorView queries = batching.batched(q);
@@ -191,14 +168,17 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
       .head_dim = queries.shape[3],
       .value_dim = v.view.shape[3]};
   require_shape(k, {pool[0], pool[1], pool[2], shape.head_dim}, kKeyCacheAxes);
-  AttentionProblem attention =
-      validate(shape, first.view.dtype, options.attention, {k.name, v.name});
+  AttentionProblem attention = validate(shape, dtype, options.attention, {k.name, v.name});
   require_few_rows(first, shape);
   if (const double probability = options.attention.dropout.probability; probability != 0)
     fail<Unsupported>("dropout_p is ", probability, "; on a paged cache only 0 is accepted");
   const int64_t requests =
       cu_seqlens_q ? count_sequences({"cu_seqlens_q", *cu_seqlens_q}) : shape.batch;
   add_head_tables(attention, options.attention, first, requests, "(heads,) or (requests, heads)");
+  attention.scales = {e4m3_scales("q_scale", q_scale, first, shape.kv_heads, requests),
+                      head_scales("k_scale", cache.k_scale, k, shape.kv_heads, requests),
+                      head_scales("v_scale", cache.v_scale, v, shape.kv_heads, requests)};
+  attention.e4m3 = q.dtype == DType::float8_e4m3fn;
 
   PagedProblem problem = {.attention = attention,
                           .requests = requests,
@@ -208,8 +188,6 @@ PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache
                           .table = {.page_size = static_cast<int>(pool[1]),
                                     .pages = static_cast<int>(pool[0]),
                                     .most_keys = static_cast<int>(shape.keys)},
-                          .k_scale = head_factors("k_scale", cache.k_scale, k, requests),
-                          .v_scale = head_factors("v_scale", cache.v_scale, v, requests),
                           .num_splits = splits_of(options.num_splits),
                           .has_table = page_ids != nullptr};
   if (cu_seqlens_q) {
@@ -286,31 +264,17 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
   }
 }
 
-void check_scale(const char* name, const CacheScale& scale, const Execution& execution) {
-  const auto* const tensor = std::get_if<TensorView>(&scale);
-  if (tensor == nullptr || !checks_values(tensor->device, execution)) return;
-  const HostCopy copy(*tensor, execution);
-  const Argument scales = {name, copy.view()};
-  const kernels::HeadTable table = head_table(scales, scales);
-  const int64_t heads = tensor->size() > 1 ? tensor->shape[tensor->rank - 1] : 1;
-  for (int64_t index = 0; index < tensor->size(); ++index) {
-    const float value = cpu::lookup(table, index / heads, index % heads);
-    if (value > 0 && std::isfinite(value)) continue;
-    const std::string request = tensor->rank == 2 ? text(index / heads, ", ") : "";
-    fail(name, tensor->size() > 1 ? text("[", request, index % heads, "]") : "", " is ", value,
-         "; a positive, finite number is accepted");
-  }
-}
-
-void check_scales(const PagedCache& cache, const Execution& execution) {
+void check_scales(const CacheScale& q_scale, const PagedCache& cache, const Execution& execution) {
+  check_scale("q_scale", q_scale, execution);
   check_scale("k_scale", cache.k_scale, execution);
   check_scale("v_scale", cache.v_scale, execution);
 }
 
 PagedProblem PagedAttention::validate() {
   const Argument q = {"q", inputs.q};
-  PagedProblem problem = validate_without_table(inputs.q, inputs.cache, inputs.cu_seqlens_q,
-                                                &inputs.page_table, options);
+  PagedProblem problem =
+      validate_without_table(inputs.q, inputs.q_scale, inputs.cache, inputs.cu_seqlens_q,
+                             &inputs.page_table, options, results.out);
   problem.table =
       page_table(inputs.page_table, inputs.kv_lens, problem.requests, inputs.cache.k, q);
   if (inputs.mask) {
@@ -323,14 +287,14 @@ PagedProblem PagedAttention::validate() {
 
 void PagedAttention::check_values(const PagedProblem& problem, const Execution& execution) const {
   check_requests(problem, inputs.page_table, inputs.kv_lens, inputs.cu_seqlens_q, execution);
-  check_scales(inputs.cache, execution);
+  check_scales(inputs.q_scale, inputs.cache, execution);
 }
 
 std::string PagedAttention::describe(const PagedProblem& problem) {
   const AttentionProblem& attention = problem.attention;
   const AttentionShape& shape = attention.shape;
   std::string description =
-      text("paged attention, ", attention.dtype, ", ", problem.requests, " requests with ",
+      text("paged attention, ", attention.input_dtype(), ", ", problem.requests, " requests with ",
            shape.queries, problem.query_offsets ? " queries in all" : " queries each", " on up to ",
            shape.keys, " keys, heads ", shape.heads, "/", shape.kv_heads, ", dims ", shape.head_dim,
            "/", shape.value_dim, ", ", problem.k.dtype, " pages of ", problem.table.page_size);
@@ -360,15 +324,15 @@ AppendProblem AppendKv::validate() const {
   require_shape(places, {tokens}, "(tokens,)");
 
   return {.k = appended_rows(keys, tokens, kKeyAxes, k_cache,
-                             head_factors("k_scale", cache.k_scale, k_cache)),
+                             head_scales("k_scale", cache.k_scale, k_cache, cache.k.shape[2])),
           .v = appended_rows(values, tokens, "(tokens, kv_heads, value_dim)", v_cache,
-                             head_factors("v_scale", cache.v_scale, v_cache)),
+                             head_scales("v_scale", cache.v_scale, v_cache, cache.v.shape[2])),
           .slots = index_table(places, keys)};
 }
 
 void AppendKv::check_values(const AppendProblem& problem, const Execution& execution) const {
   check_slots(slots, problem.pages() * problem.page_size(), execution);
-  check_scales(cache, execution);
+  check_scales(1.0F, cache, execution);
 }
 
 }  // namespace truetile::ops
@@ -377,7 +341,7 @@ namespace truetile {
 
 void paged_attention(const PagedInputs& inputs, const AttentionOutputs& outputs,
                      const PagedOptions& options, const Execution& execution) {
-  dispatch::run(ops::PagedAttention{inputs, options, ops::ForwardResults::of(outputs), true},
+  dispatch::run(ops::PagedAttention{inputs, options, ops::ForwardResults::of(outputs), true, true},
                 execution);
 }
 

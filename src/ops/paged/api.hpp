@@ -9,8 +9,6 @@
 namespace truetile::ops {
 
 inline constexpr int64_t kMostRows = 1 << 29;
-inline constexpr std::array kCacheTypes = {DType::float16, DType::bfloat16, DType::float32,
-                                           DType::float8_e4m3fn};
 
 // Checks the pages, the dtype and the device. `first` is the call's first argument.
 void require_cache(Argument cache, Argument first);
@@ -21,9 +19,6 @@ void require_pool(Argument cache);
 // Checks the layout. The stride of an axis of size 1 may be anything, and is replaced by one that
 // is aligned too.
 TensorView cache_in_place(Argument cache);
-
-// If the scale is a tensor, its shape has been checked.
-kernels::CacheFactor cache_factor(const char* name, const CacheScale& scale, Argument cache);
 
 void require_few_rows(Argument q, const AttentionShape& shape);
 
@@ -36,9 +31,11 @@ kernels::PageTable page_table(const TensorView& page_ids, const TensorView& kv_l
 int splits_of(std::optional<int64_t> num_splits);
 
 // Leaves out the table's ids and lengths. With no `page_ids`, a request has one page.
-PagedProblem validate_without_table(const TensorView& q, const PagedCache& cache,
+PagedProblem validate_without_table(const TensorView& q, const CacheScale& q_scale,
+                                    const PagedCache& cache,
                                     const std::optional<TensorView>& cu_seqlens_q,
-                                    const TensorView* page_ids, const PagedOptions& options);
+                                    const TensorView* page_ids, const PagedOptions& options,
+                                    const Result& out);
 
 // Checks of the indices and scales that live on the device, in calls that are valid otherwise. They
 // are always made on the CPU, and on a GPU if the settings ask for them.
@@ -55,12 +52,11 @@ void check_requests(const PagedProblem& problem, const TensorView& page_table,
                     const TensorView& kv_lens, const std::optional<TensorView>& cu_seqlens_q,
                     const Execution& execution);
 
-void check_scale(const char* name, const CacheScale& scale, const Execution& execution);
-void check_scales(const PagedCache& cache, const Execution& execution);
+void check_scales(const CacheScale& q_scale, const PagedCache& cache, const Execution& execution);
 
 void cache_fields(auto& visit, PagedCache& cache, Role role) {
-  visit(cache.k, {"k_cache", kCacheTypes, role});
-  visit(cache.v, {"v_cache", kCacheTypes, role});
+  visit(cache.k, {"k_cache", kFloatsAndE4m3, role});
+  visit(cache.v, {"v_cache", kFloatsAndE4m3, role});
   visit(cache.k_scale, {"k_scale"});
   visit(cache.v_scale, {"v_scale"});
 }
@@ -72,10 +68,12 @@ struct PagedAttention {
   PagedInputs inputs;
   PagedOptions options;
   ForwardResults results = {};
-  bool masked = false;  // as in AttentionArguments
+  bool masked = false;  // these two as in AttentionArguments
+  bool quantized = false;
 
   void fields(auto&& visit) {
-    visit(inputs.q, {"q"});
+    visit(inputs.q, {"q", query_dtypes(quantized)});
+    if (quantized) visit(inputs.q_scale, {"q_scale"});
     visit(options.attention.sinks, {"sinks"});
     visit(options.attention.alibi_slopes, {"alibi_slopes"});
     cache_fields(visit, inputs.cache, Role::input);
@@ -105,6 +103,12 @@ struct PagedAttention {
 struct MaskedPagedAttention : PagedAttention {
   static constexpr const char* kName = "masked_paged_attention";
   MaskedPagedAttention() { masked = true; }
+};
+
+struct QuantizedPagedAttention : MaskedPagedAttention {
+  static constexpr const char* kName = "quantized_paged_attention";
+  static constexpr auto kList = gpu::list_quantized_paged_attention;
+  QuantizedPagedAttention() { quantized = true; }
 };
 
 struct AppendKv {

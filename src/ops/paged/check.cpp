@@ -21,7 +21,7 @@ class PagedCheck {
     const int64_t first_axis = ragged ? 1 : requests;
     const int64_t queries = ragged ? each.offsets.back() + 2 : each.queries;
     const int64_t heads = kv_heads_ * each.group;
-    q_ = check_.add(variant.dtype,
+    q_ = check_.add(variant.e4m3_queries ? DType::float8_e4m3fn : variant.dtype,
                     {first_axis, queries, heads, variant.head_dim - each.narrower_by});
     draw(q_, 0, q_.view.size());
     fill_cache();
@@ -37,7 +37,8 @@ class PagedCheck {
   std::string run(const Placement& place, const PagedBackend& backend,
                   const PagedBackend& reference) {
     check_.expect("out", out_, {.absolute = 0.02F});
-    check_.expect("lse", lse_, {.absolute = 2e-3F});
+    check_.expect("lse", lse_,
+                  {.absolute = 2e-3F, .of_largest = variant_.e4m3_queries ? kE4m3SumError : 0});
     const auto by = [&](const PagedBackend& attend) {
       return
           [&](char* base) { attend(problem_at(base), {out_.at(base), lse_.at(base)}, case_.sms); };
@@ -102,10 +103,12 @@ class PagedCheck {
                   .page_size = case_.page_size,
                   .pages = static_cast<int>(k_.view.shape[0]),
                   .most_keys = most_keys},
-        .k_scale = {30, per_head},
-        .v_scale = {0.7F},
         .num_splits = case_.num_splits};
-    if (latent_) problem.v_scale = problem.k_scale;
+    kernels::InputScales& scales = problem.attention.scales;
+    scales = {.k = {30, per_head}, .v = {0.7F}};
+    if (latent_) scales.v = scales.k;
+    if (variant_.e4m3_queries) scales.q = {12, per_head};
+    problem.attention.e4m3 = variant_.e4m3_queries;
     if (!case_.offsets.empty()) problem.query_offsets = {offsets_.data(base)};
     if (case_.masked && variant_.takes_mask) {
       const auto& strides = mask_.view.strides;

@@ -8,8 +8,7 @@ namespace truetile::cpu {
 void paged_attention(const PagedProblem& problem, const AttentionOutputs& outputs) {
   if (outputs.out.size() == 0) return;
   attend(problem.attention, sequences_of(problem),
-         {problem.q, problem.k, problem.v, &problem.table, problem.k_scale, problem.v_scale},
-         outputs);
+         {problem.q, problem.k, problem.v, &problem.table}, outputs);
 }
 
 void append_token(const AppendedRows& part, int64_t request, TokenIndex from, TokenIndex to,

@@ -1,6 +1,7 @@
 #include "ops/paged/plan.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.hpp"
 #include "dispatch/copies.hpp"
@@ -223,7 +224,7 @@ PagedDivision divide_paged(const PagedProblem& problem, kernels::PagedTile tile,
   return division;
 }
 
-kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale) {
+kernels::CacheSide side_of(const TensorView& cache, const kernels::HeadScale& scale) {
   const int size = size_of(cache.dtype);
   return {.data = static_cast<const kernels::u8*>(cache.data),
           .page_bytes = cache.strides[0] * size,
@@ -236,8 +237,16 @@ kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& 
 kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q,
                               Launches& launches) {
   const TensorView rows = addressable(q, launches);
+  const auto stride = [&](int axis) { return rows.strides[axis] * size_of(rows.dtype) / 2; };
   return {static_cast<const kernels::u16*>(rows.data),
-          row_strides(problem, rows.strides[0], rows.strides[1], rows.strides[2])};
+          row_strides(problem, stride(0), stride(1), stride(2))};
+}
+
+PagedProblem with_wide_queries(PagedProblem problem, Launches& launches) {
+  if (!std::exchange(problem.attention.e4m3, false)) return problem;
+  problem.q = addressable(problem.q, launches);
+  widen(problem.q, problem.attention.dtype, launches);
+  return problem;
 }
 
 kernels::PagedBaseParams schedule_paged(const PagedProblem& problem,
@@ -314,12 +323,14 @@ kernels::PagedParams paged_params(const PagedProblem& problem, const AttentionOu
                                   Launches& launches) {
   const kernels::QueryRows q = query_rows(problem, problem.q, launches);
   return {schedule_paged(problem, outputs, division, piece_rows, launches),
-          side_of(problem.k, problem.k_scale),
-          side_of(problem.v, problem.v_scale),
+          side_of(problem.k, problem.attention.scales.k),
+          side_of(problem.v, problem.attention.scales.v),
           q,
           static_cast<int>(problem.attention.shape.head_dim),
           score_params(problem.attention, biased),
-          problem.mask};
+          problem.mask,
+          problem.attention.scales.q,
+          problem.attention.e4m3};
 }
 
 void merge_splits(const kernels::PagedResults& results, const PagedDivision& division,
@@ -345,8 +356,7 @@ kernels::AppendedSide appended_side(const AppendedRows& part) {
           .format = {element_of(rows.dtype), runtime::tma_can_address(rows)},
           .cache = static_cast<char*>(cache.data),
           .cache_strides = {bytes(cache, 0), bytes(cache, 1), bytes(cache, 2)},
-          .cache_element = cache.dtype == DType::float8_e4m3fn ? kernels::Element::float8_e4m3
-                                                               : element_of(cache.dtype),
+          .cache_element = element_of(cache.dtype),
           .row_chunks = kernels::FastDivmod(rows.shape[3] / kernels::kChunkColumns),
           .scale = scale};
 }
@@ -406,6 +416,12 @@ void list_paged(KernelList& list, bool fp8) {
 
 void list_paged_attention(KernelList& list) {
   for (const bool fp8 : {false, true}) list_paged(list, fp8);
+}
+
+void list_quantized_paged_attention(KernelList& list) {
+  sm90::list_paged_for_e4m3_queries(list);
+  list_paged(list, true);
+  list.add(kWidenRows);
 }
 
 void list_append_kv(KernelList& list) { list.add(kAppendKv); }

@@ -53,12 +53,12 @@ struct PagedVariant {
   int value_dim;
   bool modifies_scores;  // with softcap and ALiBi
   bool takes_mask = false;
+  bool e4m3_queries = false;
 };
 
 // Whether the kernel must take the ALiBi step, in which the mask is applied too.
 inline bool modifies_scores(const PagedProblem& problem) {
-  return problem.mask.data != nullptr ||
-         modifies_scores(problem.attention, problem.k_scale.constant);
+  return problem.mask.data != nullptr || modifies_scores(problem.attention);
 }
 
 class PagedKernel : public Kernel {
@@ -76,6 +76,7 @@ class PagedKernel : public Kernel {
 namespace sm90 {
 void rank_paged(Ranking<PagedKernel>& ranking, const PagedProblem& problem);
 void list_paged(KernelList& list, bool fp8);
+void list_paged_for_e4m3_queries(KernelList& list);
 }  // namespace sm90
 
 namespace sm80 {
@@ -96,15 +97,22 @@ bool suits_paged(const AttentionProblem& problem, const AttentionOutputs& output
 PagedProblem as_paged(const AttentionProblem& problem, const AttentionInputs& inputs,
                       const AttentionOutputs& outputs);
 
+// Throws if such a call, which `cause` makes necessary, has too many rows.
+void require_countable(const AttentionProblem& problem, const AttentionOutputs& outputs,
+                       const char* cause);
+
 // Refuses what cannot be served, and launches nothing. Null if there is nothing to compute.
 const PagedKernel* choose_paged(const PagedProblem& problem, const AttentionOutputs& outputs,
                                 Launches& launches);
 
 // Without its map.
-kernels::CacheSide side_of(const TensorView& cache, const kernels::CacheFactor& scale);
+kernels::CacheSide side_of(const TensorView& cache, const kernels::HeadScale& scale);
 
 // Of `q` or a tensor like it, which is copied if its rows are not aligned.
 kernels::QueryRows query_rows(const PagedProblem& problem, const TensorView& q, Launches& launches);
+
+// For a kernel that cannot read e4m3 queries. Others stay as they are.
+PagedProblem with_wide_queries(PagedProblem problem, Launches& launches);
 
 // Launches the scheduler, unless the call takes stream-K, and returns what the main kernel must
 // know.

@@ -24,8 +24,6 @@ struct PagedProblem {
   TensorView k;  // (pages, page_size, kv_heads, head_dim), with a last stride of 1
   TensorView v;
   kernels::PageTable table;
-  kernels::CacheFactor k_scale = {};
-  kernels::CacheFactor v_scale = {};
   int num_splits = 0;  // up to kMostSplits; 0 leaves it to the back end
   kernels::NewTokenMask mask = {};
 
@@ -41,7 +39,7 @@ struct PagedProblem {
 struct AppendedRows {
   TensorView rows;   // (batch, tokens, kv_heads, dim), with any strides
   TensorView cache;  // (pages, page_size, kv_heads, dim), with a last stride of 1
-  kernels::CacheFactor scale = {};
+  kernels::HeadScale scale = {};
 };
 
 // The rows have batch 1.
@@ -84,6 +82,7 @@ void paged_attention(PagedProblem problem, const AttentionOutputs& outputs, Laun
 void append_kv(const AppendProblem& problem, Launches& launches);
 
 void list_paged_attention(KernelList& list);
+void list_quantized_paged_attention(KernelList& list);
 void list_append_kv(KernelList& list);
 
 }  // namespace truetile::gpu

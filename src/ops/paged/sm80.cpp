@@ -72,13 +72,16 @@ int static_splits(const PagedProblem& problem, const DecodeConfig& config, int s
 // What the two kinds of kernel share.
 class PortablePaged : public PagedKernel {
  public:
-  explicit PortablePaged(const PagedVariant& variant)
-      : PagedKernel({dispatch::kPortable}), variant_(variant) {}
+  PortablePaged(const PagedVariant& variant, bool reads_e4m3_queries)
+      : PagedKernel({dispatch::kPortable}),
+        variant_(variant),
+        reads_e4m3_queries_(reads_e4m3_queries) {}
 
   void launch(const PagedProblem& problem, const AttentionOutputs& outputs,
               const PagedDivision& division, Launches& launches) const final {
     const bool biased = modifies_scores(problem);
-    launch_and_merge(*this, paged_params(problem, outputs, division, 1, biased, launches), division,
+    const PagedProblem read = reads_e4m3_queries_ ? problem : with_wide_queries(problem, launches);
+    launch_and_merge(*this, paged_params(read, outputs, division, 1, biased, launches), division,
                      launches);
   }
 
@@ -86,18 +89,20 @@ class PortablePaged : public PagedKernel {
     return first_fault(std::array{false, true}, [&](bool modifies_scores) {
       PagedVariant variant = variant_;
       variant.modifies_scores = variant.takes_mask = modifies_scores;
+      variant.e4m3_queries = modifies_scores && reads_e4m3_queries_;
       return check_as(variant, launches);
     });
   }
 
  private:
   PagedVariant variant_;
+  bool reads_e4m3_queries_;
 };
 
 class Decode final : public PortablePaged {
  public:
   explicit Decode(const DecodeConfig& config)
-      : PortablePaged({dtype_of(config.element), config.fp8, config.dim, config.dim}),
+      : PortablePaged({dtype_of(config.element), config.fp8, config.dim, config.dim}, config.fp8),
         config(config) {}
 
   KernelSpec spec() const override {
@@ -130,7 +135,8 @@ class Paged final : public PortablePaged {
  public:
   explicit Paged(const PagedConfig& config)
       : PortablePaged({dtype_of(config.forward.element), config.fp8, config.forward.shape.head_dim,
-                       config.forward.shape.value_dim}),
+                       config.forward.shape.value_dim},
+                      false),
         config(config) {}
 
   KernelSpec spec() const override {

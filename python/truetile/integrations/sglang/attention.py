@@ -16,9 +16,16 @@ from torch import Tensor
 
 import truetile as tt
 from truetile._ops.mla import LATENT_DIM, ROPE_DIM
-from truetile.integrations._engines import Call, doublings, empty_batches, prove_kernels
+from truetile.integrations._engines import (
+    Call,
+    doublings,
+    empty_batches,
+    prove_kernels,
+    wants_fp8_queries,
+)
 from truetile.integrations.sglang._step import Step
 
+_E4M3 = torch.float8_e4m3fn
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
 _DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")
 
@@ -34,6 +41,7 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         self.page_size, self.use_mla = runner.page_size, runner.use_mla_backend
         self.dtype, self.has_window_pool = runner.dtype, self.kv_layers.routes_to(_WINDOW)
         self.in_window_pool = partial(self.runner_ids.ids_in, _WINDOW)
+        self.fp8_queries = runner.kv_cache_dtype == _E4M3 and wants_fp8_queries()
         spec = get_spec()
         trees = runner.spec_algorithm.is_ngram() or (spec.speculative_eagle_topk or 1) > 1
         verifies_trees = trees and not runner.is_draft_worker
@@ -61,8 +69,7 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         if get_spec().enable_multi_layer_eagle:
             drafter = "multi-layer EAGLE"
         needs = {
-            f"a cache in {runner.kv_cache_dtype}": runner.kv_cache_dtype
-            not in (self.dtype, torch.float8_e4m3fn),
+            f"a cache in {runner.kv_cache_dtype}": runner.kv_cache_dtype not in (self.dtype, _E4M3),
             "a unified memory pool": self.runner_ids.is_translating,
             "context parallelism": get_parallel().dcp_size > 1,
             "diffusion": get_exec().dllm.dllm_algorithm is not None,
@@ -182,6 +189,10 @@ class Backend(AttentionBackend):  # type: ignore[misc]
         reach = None if layer.sliding_window_size < 0 else layer.sliding_window_size
         options = {"window": (reach, None), "softcap": layer.logit_cap or None, "sinks": sinks}
         fixed = self._caches(layer) | options | {"q": q, "scale": layer.scaling}
+        if self.fp8_queries:  # without a scale, as in SGLang's own back end
+            limit = torch.finfo(_E4M3).max
+            fixed["q"] = q.clamp(-limit, limit).to(_E4M3)
+            fixed["out"] = q.new_empty(*q.shape[:2], layer.v_head_dim)
         return tt.paged_attention, fixed | indices
 
     def _sample_calls(self, layer: Any, sinks: Tensor | None) -> Iterator[Call]:

@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import (
 
 import truetile as tt
 from truetile.compat._flash import MAX_DIM
-from truetile.integrations._engines import prove_kernels
+from truetile.integrations._engines import prove_kernels, wants_fp8_queries
 from truetile.integrations.vllm import _shared
 
 
@@ -84,6 +84,9 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.reach = None if sliding_window is None else sliding_window - 1
         self.softcap, self.sinks = logits_soft_cap or None, sinks
+        self.supports_quant_query_input = (
+            kv_cache_dtype in _shared.FP8_NAMES and wants_fp8_queries()
+        )
         self.alibi_slopes = None
         if alibi_slopes is not None:  # vLLM has made the model's dtype the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
@@ -116,6 +119,7 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         with _shared.settings():
             tt.paged_attention(
                 query[: step.num_actual_tokens],
+                q_scale=layer._q_scale if query.dtype == torch.float8_e4m3fn else None,
                 page_table=step.block_table,
                 kv_lens=step.seq_lens,
                 cu_seqlens_q=step.query_start_loc,
@@ -134,8 +138,12 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.do_kv_cache_update(layer, q[:, :heads], q[:, :heads], cache, slots)
         fixed = self._cache(layer, cache) | self._options(causal=True)
         batches = _shared.sample_batches(config, q, spec.block_size, tokens)
+        out = torch.empty_like(q)  # whose dtype chooses the kernel of FP8 queries
+        if self.supports_quant_query_input:
+            q = q.to(torch.float8_e4m3fn)
+        calls = (fixed | step | {"q": q[:n], "out": out[:n]} for n, step in batches)
         with _shared.settings():
-            prove_kernels((tt.paged_attention, fixed | step | {"q": q[:n]}) for n, step in batches)
+            prove_kernels((tt.paged_attention, call) for call in calls)
 
     def _cache(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
         k, v = _shared.as_stored(kv_cache).transpose(1, 2).split(self.head_size, -1)

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from truetile.testing.attention import Case
+from truetile.testing.bench.eight_bits import eight_bits
 from truetile.testing.bench.experts import experts
 from truetile.testing.bench.masks import masks
 from truetile.testing.bench.models import models
@@ -211,6 +212,7 @@ SUITES: dict[str, Suite] = {
     "dropout": dropout,
     "masks": masks,
     "varlen": varlen,
+    "8-bit": eight_bits,
     "prefill": prefill,
     "decode": decode,
     "mla": mla,

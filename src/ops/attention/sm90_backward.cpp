@@ -1,42 +1,14 @@
-// Hopper's attention kernels: their tuned tiles, which of them suits a problem, and their launches.
+// Hopper's backward kernels: their tuned tiles, which of them suits a problem, and their launches.
 #include <algorithm>
-#include <limits>
-#include <tuple>
 
 #include "dispatch/config_source.hpp"
-#include "ops/attention/plan.hpp"
+#include "ops/attention/sm90.hpp"
 
 namespace truetile::gpu::sm90 {
 namespace {
 
-using kernels::BiasForm;
-using kernels::Element;
-using kernels::kWarpgroupRows;
-using kernels::panel_columns;
 using kernels::sm90::BackwardConfig;
-using kernels::sm90::cluster_ctas;
-using kernels::sm90::ForwardConfig;
 using kernels::sm90::Pass;
-using kernels::sm90::store_columns;
-
-constexpr int kMedium = 1536;
-constexpr int kLong = 6144;
-constexpr int kNever = std::numeric_limits<int>::max();
-
-// With fewer, the idle half of a head's last pair costs more than multicast gains.
-constexpr int kFewestRowsForPairs = 2048;
-
-// Which kernels a tile has. Each takes time to compile, so few tiles have all.
-enum class Variants : std::uint8_t { plain, with_clusters, all };
-
-// A tuned shape of the forward kernel. The thresholds are in keys seen by the average query.
-struct ForwardTile {
-  ForwardConfig config;
-  Variants variants;
-  int best_from_keys = 0;
-  int two_cta_from_keys = kNever;
-  int best_up_to_keys = kNever;
-};
 
 // The fused kernel draws dropout's mask once, where two kernels draw it twice.
 constexpr int kFusedDropoutKeys = 384;
@@ -56,32 +28,6 @@ struct BackwardTiles {
   std::optional<BackwardTile> fused = {};
   int fused_from_keys = kNever;  // seen by the average query
 };
-
-// Measured on an H100. Wide key blocks amortise softmax's fixed costs, but waste more at the edges
-// of the mask. Multicast saves power, which buys clock speed once tiles are long enough to hide the
-// coupling of the two CTAs.
-// clang-format off
-constexpr auto kForwardTiles = std::to_array<ForwardTile>({
-    {{.head_dim =  32, .value_dim =  32, .block_keys = 128, .q_in_registers = true, .staging_columns = 32}, Variants::plain},
-    {{.head_dim =  32, .value_dim =  32, .warpgroups = 3, .block_keys = 128, .staging_columns = 32}, Variants::plain},
-    {{.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64}, Variants::plain},
-    {{.head_dim =  64, .value_dim =  64, .block_keys =  96, .q_in_registers = true, .staging_columns = 64}, Variants::plain, 0, kNever, 96},
-    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64}, Variants::all},
-    {{.head_dim =  64, .value_dim =  64, .warpgroups = 4, .block_keys = 64, .stages = 4, .staging_columns = 64}, Variants::plain},
-    {{.head_dim =  80, .value_dim =  80, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, Variants::plain},
-    {{.head_dim =  80, .value_dim =  80, .warpgroups = 3, .block_keys = 112, .staging_columns = 128}, Variants::plain},
-    {{.head_dim =  96, .value_dim =  96, .block_keys = 128, .q_in_registers = true, .staging_columns = 96}, Variants::all},
-    {{.head_dim =  96, .value_dim =  96, .warpgroups = 3, .block_keys = 112, .staging_columns = 96}, Variants::with_clusters},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128}, Variants::all, 0, kLong},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 176, .staging_columns = 64}, Variants::with_clusters, kLong, kLong},
-    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64}, Variants::all, 0, kLong},
-    {{.head_dim = 192, .value_dim = 192, .block_keys =  96, .staging_columns = 128}, Variants::all, 0, kLong},
-    {{.head_dim = 192, .value_dim = 192, .block_keys = 112, .staging_columns = 32}, Variants::with_clusters, kMedium, kLong},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128}, Variants::all, 0, kMedium},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  80}, Variants::with_clusters, kMedium, kMedium},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  64, .q_in_registers = true, .dim_parts = 2}, Variants::all},
-});
-// clang-format on
 
 // Measured on an H100. Above dim 128 a warpgroup's registers hold too few keys to fuse: the float32
 // additions to dQ grow as the tile shrinks. Multicast pays only where a kernel asks most of L2:
@@ -117,74 +63,11 @@ constexpr auto kDqFromDsTiles = std::to_array<BackwardConfig>({
 });
 
 // For a mask or a bias: 128 rows, and blocks that divide 128.
-constexpr auto kMaskedForwardTiles = std::to_array<ForwardConfig>({
-    {.head_dim =  64, .value_dim =  64, .block_keys = 128, .q_in_registers = true, .staging_columns = 64},
-    {.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128},
-    {.head_dim = 192, .value_dim = 128, .block_keys = 128, .staging_columns = 64},
-    {.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128},
-});
 constexpr auto kMaskedDqTiles = std::to_array<BackwardConfig>({
     {.head_dim =  64, .value_dim =  64, .block_columns = 128, .staging_columns = 64},
     {.head_dim = 128, .value_dim = 128, .block_columns = 128, .staging_columns = 64},
 });
 // clang-format on
-
-constexpr std::string_view kNoDropoutWithModifiers =
-    "with dropout it takes no softcap, no ALiBi, and forward only a positive scale";
-
-kernels::sm90::Output output_of(const AttentionMaps& maps, const TensorView& tensor, int dim,
-                                int staging_columns) {
-  return {maps.input(tensor, kernels::kWarpRows, store_columns(dim, staging_columns)),
-          rows_of(maps.problem, tensor)};
-}
-
-class Forward final : public ForwardKernel {
- public:
-  explicit Forward(const ForwardConfig& config)
-      : ForwardKernel(
-            {dispatch::kSm90, cluster_ctas(config) == 2},
-            {config.element, head_dim_of(config), value_dim_of(config), config.dropout,
-             config.softcap, config.alibi && !config.masked, config.masked && config.alibi, false,
-             config.masked, config.bias == BiasForm::dense, config.bias == BiasForm::relative}),
-        config(config) {}
-
-  KernelSpec spec() const override {
-    return {
-        .name = text("sm90_attention_forward_", short_name(config.element), "_d",
-                     head_dim_of(config), "_v", value_dim_of(config), "_", config.cta_queries(),
-                     "x", config.block_keys, config.masked ? "_masked" : "", name_of(config.bias),
-                     config.softcap ? "_softcap" : "", config.alibi ? "_alibi" : "",
-                     config.dropout ? "_dropout" : "", cluster_ctas(config) == 2 ? "_2cta" : ""),
-        .header = "attention/sm90_forward.cuh",
-        .type = text("sm90::AttentionForward<sm90::ForwardConfig", source_of(config), ">"),
-        .params = "sm90::ForwardParams",
-        .threads = config.threads(),
-        .shared_bytes = config.shared_bytes(),
-        .cluster_size = cluster_ctas(config)};
-  }
-
-  void launch(const AttentionProblem& problem, const AttentionInputs& inputs,
-              const AttentionOutputs& outputs, Launches& launches) const override {
-    const AttentionMaps maps = {problem, launches};
-    kernels::sm90::ForwardParams params = {};
-    params.q = maps.input(inputs.q, kWarpgroupRows, panel_columns(config.head_dim));
-    if (problem.shape.keys > 0) {
-      const int rows = config.block_keys / config.cluster_size;
-      params.k = maps.input(inputs.k, rows, panel_columns(config.head_dim));
-      params.v = maps.input(inputs.v, rows, panel_columns(config.value_dim));
-    } else {
-      params.k = params.v = params.q;  // an empty tensor has no map, and nothing will be loaded
-    }
-    if (outputs.out.dtype != DType::float32)
-      params.out = output_of(maps, outputs.out, config.value_dim, config.staging_columns);
-    const TileShape tile = {false, config.cluster_queries(), cluster_ctas(config)};
-    if (config.bias != BiasForm::none)
-      params.bias = bias_source(problem, config.cta_queries(), launches);
-    launch_with(params, config.alibi, tile, problem, outputs, launches);
-  }
-
-  const ForwardConfig config;
-};
 
 class Backward final : public BackwardKernel {
  public:
@@ -269,26 +152,6 @@ class Backward final : public BackwardKernel {
   const BackwardConfig config;
 };
 
-const Forward& forward(const ForwardTile& tile, Element element, int cluster_size, bool softcap,
-                       bool alibi) {
-  ForwardConfig config = tile.config;
-  config.element = element;
-  config.cluster_size = cluster_size;
-  config.softcap = softcap;
-  config.alibi = alibi;
-  if (config.dim_parts > 1 && (softcap || alibi)) config.q_in_registers = false;
-  return variant_of<Forward>(config);
-}
-
-const Forward& forward_with_dropout(const ForwardTile& tile, Element element) {
-  ForwardConfig config = tile.config;
-  config.element = element;
-  config.dropout = true;
-  config.warpgroups = 2;  // the generator needs the registers
-  config.q_in_registers = false;
-  return variant_of<Forward>(config);
-}
-
 const Backward& backward(const BackwardTile& tile, Element element, int cluster_size,
                          bool modifies_scores, bool dropout = false) {
   BackwardConfig config = tile.config;
@@ -309,28 +172,6 @@ const Backward& backward(const BackwardTile& tile, Element element, int cluster_
   while (config.shared_bytes() > kernels::sm90::kMaxSharedBytes)
     --(config.head_stages > config.value_stages ? config.head_stages : config.value_stages);
   return variant_of<Backward>(config);
-}
-
-// The tiles of the smallest dims that hold the problem's, and at which some tile has `wanted`.
-std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, Variants wanted) {
-  const ForwardTile& found = *std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
-    return holds(tile.config, shape) && tile.variants >= wanted;
-  });
-  const auto dims = [](const ForwardTile& tile) {
-    return std::pair(head_dim_of(tile.config), value_dim_of(tile.config));
-  };
-  return std::ranges::equal_range(kForwardTiles, dims(found), {}, dims);
-}
-
-// Fitted on an H100, in the time that two consumers take for one key.
-double forward_time(const ForwardConfig& config, const kernels::Band& band, int64_t heads,
-                    int sms) {
-  constexpr std::array kByConsumers = {1.0, 1.27, 1.84};  // from two on
-  constexpr int64_t kKeysToStart = 150;
-  const int64_t tiles = heads * ceil_div(band.queries, config.cta_queries());
-  const int64_t keys = round_up<int64_t>(mean_width(band), config.block_keys) + kKeysToStart;
-  return static_cast<double>(ceil_div<int64_t>(tiles, sms)) * static_cast<double>(keys) *
-         kByConsumers[config.warpgroups - 2];
 }
 
 const BackwardTiles& backward_tiles(const AttentionShape& shape) {
@@ -374,34 +215,7 @@ std::string_view why_two_kernels(const AttentionProblem& problem, const Backward
   return {};
 }
 
-// A masked kernel either modifies scores, or may have dropout and one bias.
-struct MaskedVariant {
-  Element element;
-  bool modifies_scores = false;
-  bool dropout = false;
-  BiasForm bias = BiasForm::none;
-
-  static MaskedVariant of(const AttentionProblem& problem) {
-    const bool dropout = problem.dropout.has_value();
-    return {element_of(problem.dtype),
-            gpu::modifies_scores(problem) && !problem.has_bias() && !dropout, dropout,
-            bias_form(problem).value_or(BiasForm::none)};
-  }
-};
-
-// Each of these two is null if shared memory has no room for the bias.
-const Forward* masked(ForwardConfig config, MaskedVariant variant) {
-  config.element = variant.element;
-  config.alibi = variant.modifies_scores;
-  config.dropout = variant.dropout;
-  config.masked = true;
-  config.bias = variant.bias;
-  if (variant.dropout || variant.modifies_scores) config.q_in_registers = false;
-  if (config.shared_bytes() > kernels::sm90::kMaxSharedBytes) config.block_keys = kWarpgroupRows;
-  return config.shared_bytes() > kernels::sm90::kMaxSharedBytes ? nullptr
-                                                                : &variant_of<Forward>(config);
-}
-
+// Null if shared memory has no room for the bias.
 const Backward* masked(BackwardConfig config, MaskedVariant variant) {
   config.element = variant.element;
   config.modifies_scores = variant.modifies_scores;
@@ -421,21 +235,6 @@ const Backward* masked(BackwardConfig config, MaskedVariant variant) {
                                                                 : &variant_of<Backward>(config);
 }
 
-void rank_masked(auto& ranking, const AttentionProblem& problem, const auto& config,
-                 std::string_view reason) {
-  const auto* const kernel = masked(config, MaskedVariant::of(problem));
-  if (kernel == nullptr) return;
-  std::string_view misfit;
-  if (!bias_form(problem)) {
-    misfit =
-        "it takes one bias that varies with the key, without softcap or ALiBi, and with a scale "
-        "from 2^-20 to 2^20";
-  } else if (problem.dropout && !problem.has_bias() && modifies_scores(problem)) {
-    misfit = "with dropout it takes no softcap or ALiBi, and no scale under 2^-60";
-  }
-  ranking.add(*kernel, reason, misfit);
-}
-
 // Null above dim 128, where the kernel by role takes no mask.
 const BackwardConfig* masked_dq(const AttentionShape& shape) {
   const auto* const found = std::ranges::find_if(
@@ -451,97 +250,34 @@ const BackwardTiles& tiles_beside(const BackwardConfig& dq) {
 
 int fused_from_keys(const AttentionShape& shape) { return backward_tiles(shape).fused_from_keys; }
 
-void rank_masked_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
-  const auto* const config = std::ranges::find_if(
-      kMaskedForwardTiles, [&](const ForwardConfig& each) { return holds(each, problem.shape); });
-  if (config != kMaskedForwardTiles.end())
-    rank_masked(ranking, problem, *config, "the tile that takes masks and biases");
-}
-
 void rank_masked_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
   const BackwardConfig* const dq = masked_dq(problem.shape);
   if (dq == nullptr) return;
   const BackwardTiles& tiles = tiles_beside(*dq);
   if (tiles.fused && !problem.dropout && why_two_kernels(problem, tiles).empty())
-    rank_masked(ranking, problem, tiles.fused->config, "all gradients in one pass, under a mask");
-  rank_masked(ranking, problem, tiles.dkdv.config, "dK and dV, under a mask or a bias");
+    rank_masked(ranking, problem, masked(tiles.fused->config, MaskedVariant::of(problem)),
+                "all gradients in one pass, under a mask");
+  rank_masked(ranking, problem, masked(tiles.dkdv.config, MaskedVariant::of(problem)),
+              "dK and dV, under a mask or a bias");
 }
 
 void rank_masked_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
   if (const BackwardConfig* const dq = masked_dq(problem.shape))
-    rank_masked(ranking, problem, *dq, "dQ");
+    rank_masked(ranking, problem, masked(*dq, MaskedVariant::of(problem)), "dQ");
 }
 
-void list_masked(KernelList& list) {
+void list_masked_backward(KernelList& list) {
   if (!list.allows({dispatch::kSm90})) return;
-  const auto add = [&](MaskedVariant variant) {
-    const auto add_tile = [&](const auto& config) {
-      if (const auto* const kernel = masked(config, variant)) list.add(*kernel);
-    };
-    std::ranges::for_each(kMaskedForwardTiles, add_tile);
+  MaskedVariant::for_each([&](MaskedVariant variant) {
     for (const BackwardConfig& dq : kMaskedDqTiles) {
       const BackwardTiles& tiles = tiles_beside(dq);
-      add_tile(dq);
-      add_tile(tiles.dkdv.config);
+      list_masked(list, masked(dq, variant));
+      list_masked(list, masked(tiles.dkdv.config, variant));
       if (tiles.fused && !variant.modifies_scores && !variant.dropout)
-        add_tile(tiles.fused->config);
+        list_masked(list, masked(tiles.fused->config, variant));
     }
-  };
-  for (const Element element : kHalves) {
-    add({element, true});
-    for (const BiasForm bias : {BiasForm::none, BiasForm::dense, BiasForm::relative}) {
-      for (const bool dropout : {false, true}) add({element, false, dropout, bias});
-    }
-  }
-  list.add(kRoundSums, kStageBias);
-}
-
-void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
-  const bool softcap = problem.softcap > 0;
-  // Only the ALiBi kernels scale before taking the maximum, as a scale of 0 or less needs.
-  const bool alibi = problem.slopes.data != nullptr ||
-                     (!softcap && problem.scale < std::numeric_limits<float>::min());
-  const Element element = element_of(problem.dtype);
-  const bool forced = ranking.settings.two_cta == TwoCta::on;
-  // One tile must then serve every length.
-  const bool blind = ranking.settings.batch_invariant && problem.packed;
-  const Variants wanted = softcap || alibi || problem.dropout || blind ? Variants::all
-                          : forced                                     ? Variants::with_clusters
-                                                                       : Variants::plain;
-  const auto tiles = forward_tiles(problem.shape, wanted);
-  const kernels::Band band = typical_band(problem);
-  const int64_t width = blind ? 0 : mean_width(band);
-  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
-  const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
-  const ForwardTile& best = *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
-    return std::tuple(
-        tile.variants < wanted || tile.best_from_keys > width || tile.best_up_to_keys < width,
-        -tile.best_from_keys,
-        forward_time(tile.config, band, sequences * problem.shape.heads, sms));
   });
-  if (problem.dropout) {
-    return ranking.add(forward_with_dropout(best, element), "the tile that has dropout",
-                       softcap || alibi ? kNoDropoutWithModifiers : "");
-  }
-  if (best.config.dim_parts > 1)
-    return ranking.add(forward(best, element, 1, softcap, alibi), "two CTAs divide the columns");
-  const auto add = [&](const ForwardTile& tile, int cluster_size, std::string_view reason) {
-    if (tile.variants >= wanted && (cluster_size == 1 || tile.variants >= Variants::with_clusters))
-      ranking.add(forward(tile, element, cluster_size, softcap, alibi), reason);
-  };
-
-  const bool pays = width >= best.two_cta_from_keys && band.queries >= kFewestRowsForPairs;
-  std::string_view reason =
-      pays ? "the fastest tile, and sharing K and V pays at this length"
-           : "the fastest tile, and sharing K and V does not pay at this length";
-  if (forced) reason = "two_cta is set to 'on'";
-  const int cluster_size = pays || forced ? 2 : 1;
-  add(best, cluster_size, reason);
-  add(best, 3 - cluster_size, "the fastest tile, with the second choice of cluster size");
-  for (const ForwardTile& tile : tiles) {
-    if (&tile == &best) continue;
-    for (const int size : {1, 2}) add(tile, size, "a tile that is tuned for other lengths");
-  }
+  list.add(kRoundSums);
 }
 
 void rank_dkdv(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
@@ -566,21 +302,6 @@ void rank_dq_from_ds(Ranking<BackwardKernel>& ranking, const AttentionProblem& p
 
 void rank_dq(Ranking<BackwardKernel>& ranking, const AttentionProblem& problem) {
   rank_backward(ranking, problem, backward_tiles(problem.shape).dq, typical_band(problem), "dQ");
-}
-
-void list_forward(KernelList& list) {
-  for (const ForwardTile& tile : kForwardTiles) {
-    const bool whole = tile.config.dim_parts == 1;
-    for (const Element element : kHalves) {
-      for (int cluster_size = 1;
-           cluster_size <= (tile.variants == Variants::plain || !whole ? 1 : 2); ++cluster_size) {
-        for (int modifiers = 0; modifiers < (tile.variants == Variants::all ? 4 : 1); ++modifiers)
-          list.add(
-              forward(tile, element, cluster_size, (modifiers & 1) != 0, (modifiers & 2) != 0));
-      }
-      if (tile.variants == Variants::all && whole) list.add(forward_with_dropout(tile, element));
-    }
-  }
 }
 
 void list_backward(KernelList& list) {
