@@ -112,10 +112,8 @@ class OnlineSoftmax {
     moved_ = kFirstBlock || ptx::any_lane(outgrows(top, shift, misled));
     if (moved_) [[unlikely]] {
       if (misled) find_tops();
-      move_max<kFirstBlock>(carry, top, shift, [&] {
+      move_max<kFirstBlock>(carry, top, shift, false, [&] {
         scores.for_each([&](float& score, int row, int) { score -= max_[row]; });
-        for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
-        shift[0] = shift[1] = -window_.kFloor;
       });
       (output.scale_rows(correction_), ...);
     }
@@ -125,29 +123,34 @@ class OnlineSoftmax {
   }
 
   // The same for a later block of scores that are `integers` times the factor of their row. Their
-  // bias goes into the shift, whose rounding is then still less than one step of theirs.
+  // bias goes into the shift, which it rounds by up to one step of theirs. P has no room for that
+  // where the steps are coarse, so there the maximum is subtracted first.
   template <int kKeys>
   TT_DEVICE void absorb(Accumulator<kKeys, int>& integers, const float (&factors)[kThreadRows],
                         Accumulator<kKeys>& probs, const SoftmaxCarry<kElement>& carry) {
-    const int own[] = {own_max_as_integers(integers, 0), own_max_as_integers(integers, 1)};
-    float top[] = {unbiased(own[0]) * factors[0], unbiased(own[1]) * factors[1]};
+    constexpr float kCoarseStep = 0.25F;
+    const auto score_of = [&](int bits, int row) {
+      return __fmul_rn(unbiased(bits), factors[row]);
+    };
+    float top[] = {score_of(own_max_as_integers(integers, 0), 0),
+                   score_of(own_max_as_integers(integers, 1), 1)};
+    float step[] = {factors[0] * window_.to_log2, factors[1] * window_.to_log2};
+    float bias = kIntegerBias;
     float shift[kThreadRows];
-    moved_ = ptx::any_lane(outgrows(top, shift, false));
+    const bool coarse = fmaxf(step[0], step[1]) > kCoarseStep;
+    moved_ = ptx::any_lane(outgrows(top, shift, coarse));
     if (moved_) [[unlikely]] {
-      move_max<false>(carry, top, shift, [&] {
-        integers.for_each([&](int& integer, int row, int) {
-          integer -= own[row] - __float_as_int(kIntegerBias);
+      move_max<false>(carry, top, shift, coarse, [&] {
+        integers.for_each([&](int& bits, int row, int) {
+          bits = __float_as_int(score_of(bits, row) - max_[row]);
         });
-        for (int row = 0; row < kThreadRows; ++row) {
-          shift[row] = window_.shift_of(max_[row] - top[row]);
-          top[row] = 0;
-        }
+        step[0] = step[1] = window_.to_log2;
+        bias = 0;
       });
     }
     exponentiate(probs, top, shift, [&](int row, int index) {
-      const float factor = factors[row] * window_.to_log2;
-      return fmaf(__int_as_float(integers.at(row, index)), factor,
-                  -fmaf(kIntegerBias, factor, shift[row]));
+      return fmaf(__int_as_float(integers.at(row, index)), step[row],
+                  -fmaf(bias, step[row], shift[row]));
     });
   }
 
@@ -282,10 +285,11 @@ class OnlineSoftmax {
     least[1] = fmaxf(highest.y - drop, kNoMaximum);
   }
 
-  // `subtract()` takes the maximum off the scores, where it is too large for a fused shift.
+  // `subtract()` takes the maximum off the scores, where it is too large for a fused shift, or
+  // `anyway`.
   template <bool kFirstBlock>
   TT_DEVICE void move_max(const SoftmaxCarry<kElement>& carry, float (&top)[kThreadRows],
-                          float (&shift)[kThreadRows], auto subtract) {
+                          float (&shift)[kThreadRows], bool anyway, auto subtract) {
     float least[] = {max_[0], max_[1]};
     if (!kFirstBlock && carry.kDrop > 0 && ptx::any_lane(max_[0] == -ptx::infinity())) [[unlikely]]
       start_part(carry, least);
@@ -298,8 +302,12 @@ class OnlineSoftmax {
       excess_[row] *= correction_[row];
       shift[row] = window_.shift_of(max_[row]);
     }
-    if (ptx::any_lane(fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) [[unlikely]]
+    anyway |= fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift;
+    if (ptx::any_lane(anyway)) [[unlikely]] {
       subtract();
+      for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
+      shift[0] = shift[1] = -window_.kFloor;
+    }
   }
 
   SoftmaxWindow<kElement> window_;

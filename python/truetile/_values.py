@@ -7,6 +7,7 @@ from typing import Any
 from truetile.errors import InvalidArgument, Unsupported
 
 _PLAIN = (bool, int, float, str, type(None))
+SCALES = ("q_scale", "k_scale", "v_scale")
 
 
 def to_scalar(name: str, value: Any) -> Any:

@@ -269,7 +269,8 @@ class TileWorker {
     const auto value_of = [&](const kernels::HeadScale& factor) {
       return sequence.index == Sequence::kPadding ? 1 : lookup(factor, sequence.index, kv_head);
     };
-    const float scale = problem_.scale * value_of(problem_.scales.k) * value_of(problem_.scales.q);
+    const float scale =
+        problem_.scale * (value_of(problem_.scales.q) * value_of(problem_.scales.k));
     Range block = next_block(sequence, head, rows, 0);
     for (int done = 1; !block.empty();
          block = next_block(sequence, head, rows, block.end), ++done) {

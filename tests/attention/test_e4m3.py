@@ -7,7 +7,10 @@ import torch
 
 import truetile as tt
 from support import LAYOUTS, MASKS, check_refusal, has_sm90, plain_attention, random_qkv
+from truetile.compat import flash_attn as fa2
 from truetile.compat import flash_attn_interface as fa3
+from truetile.compat import sdpa
+from truetile.compat.flex_attention import flex_attention
 
 E4M3 = torch.float8_e4m3fn
 # Two roundings to bfloat16, and on Hopper the bits that sums of e4m3 products lose.
@@ -110,6 +113,64 @@ def test_heads_that_are_widened_late_give_the_same_bits(device):
     assert torch.equal(outs[0][-1:], last)
     if has_sm90(device):
         assert "forward_bf16_e4m3qk" in tt.explain(tt.attention, *codes, **scales).kernel
+
+
+@pytest.mark.parametrize("queries", [2, 600])
+@pytest.mark.parametrize("shared", ["sequences", "heads", "both"])
+def test_broadcast_inputs_give_the_same_bits(device, queries, shared):
+    codes, scales = problem(device, queries, 600, batch=20 if device == "cuda" else 2)
+    part = (
+        slice(None if shared == "heads" else 1),
+        slice(None),
+        slice(None if shared == "sequences" else 1),
+    )
+    views = [x[part].expand_as(x) for x in codes]
+    copies = [x.contiguous() for x in views]
+    assert torch.equal(tt.attention(*views, **scales), tt.attention(*copies, **scales))
+
+
+@pytest.mark.parametrize(("dtype", "fast"), [(E4M3, False), (torch.bfloat16, True)])
+def test_a_shared_context_is_copied_once(dtype, fast):
+    q = torch.empty(1, 2048, 8, 128, dtype=dtype).expand(64, -1, -1, -1)
+    k = torch.empty(1, 65536, 2, 128, dtype=dtype).expand(64, -1, -1, -1)
+    plan = tt.explain(tt.attention, q, k, k, fast=fast, arch="sm_90", compiler="13.0")
+    assert "attention_forward" in plan.kernel
+    assert 0 < plan.scratch_bytes < 2 * q.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_packed_sequence_is_batch_invariant(device, dtype):
+    codes = [x[0] for x in problem(device, 2100, 2100, dims=(128, 128))[0]]
+    offsets = torch.tensor([0, 100, 2100], dtype=torch.int32, device=device)
+
+    def first_of(count):
+        ends, total = offsets[: count + 1], int(offsets[count])
+        out = torch.empty(total, 8, 128, dtype=dtype, device=device)
+        return tt.varlen_attention(*(x[:total] for x in codes), ends, ends, scale=1e-5, out=out)[
+            :100
+        ]
+
+    with tt.config(batch_invariant=True):
+        assert torch.equal(first_of(1), first_of(2))
+
+
+def test_scales_that_cancel_do_not_overflow(device):
+    q, k, v = (x.to(E4M3) for x in random_qkv(device, 9, 40))
+    out = tt.attention(q, k, v, q_scale=2.0**-100, k_scale=2.0**100, scale=2.0**30)
+    assert torch.equal(out, tt.attention(q, k, v, scale=2.0**30))
+    assert out.isfinite().all()
+
+
+def test_interfaces_without_scales_refuse_it():
+    q = torch.ones(1, 4, 4, 16).to(E4M3)
+    for attend in (
+        fa2.flash_attn_func,
+        fa2.flash_attn_with_kvcache,
+        sdpa.scaled_dot_product_attention,
+        flex_attention,
+    ):
+        with pytest.raises(tt.Unsupported, match=r"^q(uery)? is float8_e4m3fn, but"):
+            attend(q, q, q)
 
 
 def test_nan_reaches_only_those_who_see_it(device):

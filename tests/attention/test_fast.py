@@ -54,6 +54,24 @@ class TestOnHopper:
         out = tt.attention(q, k, v, fast=True)
         torch.testing.assert_close(out, v[:, 77:78].repeat_interleave(2, 2).expand_as(out))
 
+    @pytest.mark.parametrize("spread", [100, 500, 2000])
+    def test_huge_logits_pick_one_key(self, dim, dtype, spread):
+        q, k, v = long_qkv(dim=dim, dtype=dtype)
+        q, k = spread * q, spread * k
+        out, lse = tt.attention(q, k, v, fast=True, return_lse=True)
+        exact, exact_lse = plain_attention(q[:, ::7].double(), k.double(), v.double())
+        assert out.isfinite().all()
+        torch.testing.assert_close(lse[..., ::7], exact_lse.float(), rtol=0.02, atol=0)
+        # Rounding decides between keys that are within 1% of each other.
+        assert ((out[:, ::7] - exact).abs().amax(-1) < 0.02).float().mean() > 0.9
+
+    def test_broadcast_keys_change_no_bit(self, dim, dtype):
+        q, k, v = long_qkv(dim=dim, dtype=dtype)
+        for part in (k[:1], k[:, :, :1], k[:1, :, :1]):
+            views = part.expand_as(k), part.expand_as(k).contiguous()
+            results = [tt.attention(q, x, v, fast=True, return_lse=True) for x in views]
+            assert all(map(torch.equal, *results))
+
     def test_zeros_and_values_that_are_not_finite(self, dim, dtype):
         q, k, v = long_qkv(dim=dim, dtype=dtype)
         q[0, 0], q[0, 5, 1, 2], k[1, 1000, 1, 2] = 0, math.nan, math.inf

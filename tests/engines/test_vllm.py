@@ -122,6 +122,7 @@ def test_fp8_queries(start, tmp_path, monkeypatch):
     )
     checkpoint.assert_as_near_as("fp8_1x128", [*answers(engine, checkpoint)])
     assert dtypes == {torch.float8_e4m3fn}
+    assert import_module("vllm.envs").compile_factors()["TRUETILE_FP8_QUERIES"]
 
 
 @pytest.mark.parametrize(

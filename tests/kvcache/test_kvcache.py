@@ -338,16 +338,18 @@ def test_left_padding_is_refused_on_caches_that_are_laid_out_differently():
         tt.kvcache_attention(**arguments)
 
 
-def test_each_argument_reaches_the_field_of_its_name(monkeypatch):
+@pytest.mark.parametrize("op", ["kvcache_attention", "quantized_kvcache_attention"])
+def test_each_argument_reaches_the_field_of_its_name(op, monkeypatch):
     backend = SimpleNamespace(
         may_autocast=lambda: False,
         refuse_gradient=lambda *_: None,
-        ops=SimpleNamespace(kvcache_attention=lambda *in_order: in_order),
+        ops=SimpleNamespace(**{op: lambda *in_order: in_order}),
     )
+    monkeypatch.setattr("truetile._ops.kvcache.is_quantized", lambda *_: "quantized" in op)
     monkeypatch.setitem(_dispatch._backends, str, backend)
     names = inspect.signature(tt.kvcache_attention).parameters
     passed = tt.kvcache_attention(**{name: name for name in names})
-    assert passed == tuple(_core.FIELDS["kvcache_attention"])
+    assert passed == tuple(_core.FIELDS[op])
 
 
 @pytest.mark.parametrize(("count", "keywords"), [(40, {}), (1, {"causal": True})])

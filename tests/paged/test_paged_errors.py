@@ -77,7 +77,7 @@ BAD_CACHES = {
 
 BAD_ATTENTION = BAD_CACHES | {
     "q has shape (1, 5, 4, 32); (total_queries, heads, head_dim)": lambda q: q[None],
-    "q has dtype torch.float8_e4m3fn": lambda q: q.to(FP8),
+    "q has dtype torch.float8_e5m2": lambda q: q.to(torch.float8_e5m2),
     "q has 3 heads and k_cache has 2": lambda q: q[:, :3],
     "q has shape (268435456, 4, 32); at most 2^29": lambda q: q[:1].expand(2**28, 4, 32),
     "k_cache has shape (6, 4, 2, 16); (pages, page_size, kv_heads, head_dim) = (6, 4, 2, 32)": (

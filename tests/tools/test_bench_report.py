@@ -65,7 +65,8 @@ def test_the_recorded_times_belong_to_the_suites_cases():
     sparse = [str(case) for name in ("sparse", "indexer") for case in SUITES[name](True)]
     without = [name for name in sparse if not recorded_us(name)]  # torch.topk was not timed on it
     assert without == ["index top2048 d128 h64 b128 s1/32768 pages(64)"]
-    assert len(recorded) + len(masks) + len(sparse) - 1 == len(RECORDED["us"])
+    narrow = set(filter(recorded_us, map(str, SUITES["8-bit"](True)))) - set(recorded)
+    assert len(recorded) + len(masks) + len(sparse) - 1 + len(narrow) == len(RECORDED["us"])
     for name in ("dense", "window", "dense-backward", "window-backward", "prefill", "decode"):
         for case in SUITES[name](True):
             assert (str(case) in recorded) == ("fp8" not in str(case)), case

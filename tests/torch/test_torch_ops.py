@@ -64,7 +64,13 @@ def test_released_schemas_never_change():
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_opcheck(calls, name):
+def test_opcheck(calls, name, monkeypatch):
+    def widened(x):  # opcheck looks for mutation with allclose, which takes no FP8
+        return x.float() if x.dtype == torch.float8_e4m3fn else x
+
+    close = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda *x, **rest: close(*map(widened, x), **rest))
+
     def prepare(x):
         return x.detach().clone().requires_grad_(x.requires_grad and name in DIFFERENTIABLE)
 

@@ -12,7 +12,6 @@ Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
 
 _PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-SCALES = ("q_scale", "k_scale", "v_scale")
 MASKING = ("mask", "bias", "relative_bias")
 _DEFAULTS = {"causal": False, "window": (None, None), "deterministic": False, "dropout_p": 0.0}
 

@@ -6,8 +6,9 @@ from truetile import _core
 from truetile._dispatch import EXPLAINABLE, backend_of
 from truetile._mask import parts_of
 from truetile._ops import experts
-from truetile._ops.attention import SCALES, is_quantized, with_masking
+from truetile._ops.attention import is_quantized, with_masking
 from truetile._ops.gemm import operands
+from truetile._values import SCALES
 from truetile.errors import InvalidArgument, Unsupported
 
 _PLANNED = [name.removeprefix("explain_") for name in _core.FIELDS if name.startswith("explain_")]

@@ -10,11 +10,11 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from truetile._mask_parts import MaskParts
-from truetile._ops.attention import SCALES
 from truetile._torch.autograd import Call
 from truetile._torch.operation import Attending
 from truetile._torch.parameters import Values
 from truetile._torch.registry import merge
+from truetile._values import SCALES
 from truetile.errors import InvalidArgument
 
 

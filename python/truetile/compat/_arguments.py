@@ -28,6 +28,15 @@ def require_tensor(name: str, tensor: object) -> None:
         )
 
 
+def require_no_fp8(name: str, query: object) -> None:
+    """For an interface that has no scales, without which codes mean nothing."""
+    if getattr(query, "dtype", None) == torch.float8_e4m3fn:
+        raise tt.Unsupported(
+            f"{name} is float8_e4m3fn, but this function takes no scales; 16 bits are accepted. "
+            "truetile's own functions and flash_attn_interface take FP8"
+        )
+
+
 def require_axes(name: str, tensor: torch.Tensor, axes: tuple[str | int, ...]) -> None:
     """Each of `axes` is a size, or the name of an axis of any size."""
     require_tensor(name, tensor)

@@ -9,7 +9,13 @@ from torch import Tensor
 import truetile as tt
 from truetile._dispatch import backend_of
 from truetile._ops.attention import attention_backward, attention_forward, seed_for
-from truetile.compat._arguments import REFUSALS, renamed, require_absent, require_axes
+from truetile.compat._arguments import (
+    REFUSALS,
+    renamed,
+    require_absent,
+    require_axes,
+    require_no_fp8,
+)
 from truetile.compat._flash import NAMES, length_hint, softcap_of, window_of
 from truetile.compat.flash_attn import _mark_blind, _Packing, _shifted
 
@@ -155,6 +161,7 @@ def _offsets(packing: _Packing | None) -> dict[str, Any]:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, packing: Any, options: dict[str, Any], return_softmax: bool
 ) -> tuple[Tensor, ...]:
+    require_no_fp8("q", q)
     if return_softmax:
         raise tt.Unsupported("return_softmax is True, but the probabilities are never stored")
     try:

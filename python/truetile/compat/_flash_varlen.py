@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
-from truetile._ops.attention import SCALES
+from truetile._values import SCALES
 from truetile.compat._arguments import require_axes, require_indices
 
 Lengths = tuple[Any, Any]  # cu_seqlens and seqused, each a tensor or None

@@ -20,6 +20,7 @@ from truetile.compat._arguments import (
     renamed,
     require_axes,
     require_indices,
+    require_no_fp8,
     require_tensor,
 )
 from truetile.compat._flash import (
@@ -221,6 +222,7 @@ def flash_attn_with_kvcache(
     """
     wants_lse = flag("return_softmax_lse", return_softmax_lse)
     causal, window = flag("causal", causal), window_of(window_size)
+    require_no_fp8("q", q)
     caches = (k_cache, v_cache)
     dim = _uneven_dim(q)
     if dim:
@@ -275,6 +277,7 @@ def _attend(
     if type(dropout_p) is not float:
         dropout_p = to_scalar("dropout_p", dropout_p)
     try:
+        require_no_fp8("q", q)
         wants_lse = flag("return_attn_probs", return_probs)
         if wants_lse and isinstance(dropout_p, float) and 0 < dropout_p < 1:
             raise tt.Unsupported(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import truetile as tt
-from truetile._ops.attention import SCALES
+from truetile._values import SCALES
 from truetile.compat import _flash_latent as latent
 from truetile.compat._arguments import (
     REFUSALS,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 import truetile as tt
-from truetile.compat._arguments import REFUSALS, flag, renamed, require_axes
+from truetile.compat._arguments import REFUSALS, flag, renamed, require_axes, require_no_fp8
 from truetile.compat._block_lists import mask_of
 
 __all__ = ["create_block_mask", "flex_attention"]
@@ -65,6 +65,7 @@ def flex_attention(
         )
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_axes(name, tensor, ("batch", "heads", "length", "dim"))
+    require_no_fp8("query", query)
     if key.shape[1] != query.shape[1] and not flag("enable_gqa", enable_gqa):
         raise tt.InvalidArgument(
             f"key has {key.shape[1]} heads and query has {query.shape[1]}; "

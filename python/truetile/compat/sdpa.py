@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 import truetile as tt
 from truetile._mask import Mask
-from truetile.compat._arguments import REFUSALS, flag, renamed, require_tensor
+from truetile.compat._arguments import REFUSALS, flag, renamed, require_no_fp8, require_tensor
 from truetile.compat._flash import MAX_DIM, MAX_DIM_WITH_DROPOUT
 
 __all__ = ["scaled_dot_product_attention"]
@@ -39,6 +39,7 @@ def scaled_dot_product_attention(
     `attn_mask` is bool, where True is visible, or floats that are added to the scores. Beyond
     torch, it may be a `tt.Mask`. `is_causal` lets query i see the keys up to i.
     """
+    require_no_fp8("query", query)
     leading = _leading_axes(query, key, value, flag("enable_gqa", enable_gqa))
     if leading and leading[-1] == 0:  # attention takes an empty batch, but needs a head
         q, k, v, mask = map(_with_one_head, (query, key, value, attn_mask))

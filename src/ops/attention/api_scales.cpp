@@ -20,12 +20,11 @@ kernels::HeadScale head_scale(const char* name, const Scale& scale, Argument sca
 
 kernels::HeadScale head_scales(const char* name, const Scale& scale, Argument scaled,
                                int64_t kv_heads, std::optional<int64_t> sequences) {
-  const char* const axes = sequences ? "one element, (kv_heads,) or (requests, kv_heads)"
-                                     : "one element, or (kv_heads,)";
+  const char* const axes = "one element, or (kv_heads,)";
   if (const auto* const tensor = std::get_if<TensorView>(&scale)) {
     require_tensor({name, *tensor}, tensor->rank, axes);
     if (tensor->size() != 1 && sequences && tensor->rank == 2) {
-      require_shape({name, *tensor}, {*sequences, kv_heads}, axes);
+      require_shape({name, *tensor}, {*sequences, kv_heads}, "(requests, kv_heads)");
     } else if (tensor->size() != 1) {
       require_shape({name, *tensor}, {kv_heads}, axes);
     }

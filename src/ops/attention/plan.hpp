@@ -83,7 +83,7 @@ inline kernels::ScoreParams score_params(const AttentionProblem& problem, bool b
 // that a further factor could make it 0.
 inline bool modifies_scores(const AttentionProblem& problem) {
   return problem.softcap > 0 || problem.slopes.data != nullptr || problem.has_bias() ||
-         problem.scale * problem.scales.q.constant * problem.scales.k.constant < 0x1p-60F;
+         problem.scale * (problem.scales.q.constant * problem.scales.k.constant) < 0x1p-60F;
 }
 
 // Each row has a tile for each of `heads`. For a packed batch this launches the kernel that writes

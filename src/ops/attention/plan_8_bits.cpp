@@ -11,6 +11,26 @@ kernels::Strided<T> strided(const TensorView& tensor) {
   return rows_of<T>(AttentionProblem{}, tensor);
 }
 
+constexpr std::array kBatchAndHeads = {0, 2};
+
+// Sequences and heads that are broadcast need only one copy.
+TensorView distinct(TensorView tensor) {
+  for (const int axis : kBatchAndHeads) {
+    if (tensor.strides[axis] == 0) tensor.shape[axis] = std::min<int64_t>(tensor.shape[axis], 1);
+  }
+  return tensor;
+}
+
+// `copy` is (batch, heads, rows, columns), of the distinct ones of `original`.
+TensorView in_place_of(const TensorView& original, const TensorView& copy) {
+  TensorView view = swap_rows_and_heads(copy);
+  for (const int axis : kBatchAndHeads) {
+    if (view.shape[axis] != original.shape[axis]) view.strides[axis] = 0;
+    view.shape[axis] = original.shape[axis];
+  }
+  return view;
+}
+
 // `copy` is (batch, heads, rows, columns).
 kernels::WidenRowsParams launch_widening(const TensorView& codes, const TensorView& copy,
                                          int64_t early_heads, Launches& launches) {
@@ -98,41 +118,48 @@ const AuxiliaryKernel kWidenRows({"widen_rows", "attention/widen.cuh", "WidenRow
 
 kernels::WidenRowsParams widen(TensorView& tensor, DType dtype, Launches& launches,
                                int64_t early_heads) {
-  const TensorView codes = tensor;
+  const TensorView codes = distinct(tensor);
   const auto& shape = codes.shape;
   const TensorView copy = launches.scratch(dtype, {shape[0], shape[2], shape[1], shape[3]});
-  tensor = swap_rows_and_heads(copy);
+  if (codes.shape != tensor.shape) early_heads = kAllHeads;  // late ones are counted as V has them
+  tensor = in_place_of(tensor, copy);
   return copy.size() > 0 ? launch_widening(codes, copy, early_heads, launches)
                          : kernels::WidenRowsParams{};
 }
 
 kernels::Int8Scales round_to_int8(const kernels::ToInt8Config& config, AttentionInputs& inputs,
                                   Launches& launches) {
-  const int64_t batch = inputs.q.shape[0];
-  const auto side_of = [&](TensorView& tensor) {
-    const int64_t rows = tensor.shape[1];
-    const int64_t heads = tensor.shape[2];
-    const kernels::StridedRows source = strided<kernels::u16>(tensor);
-    tensor = swap_rows_and_heads(launches.scratch(DType::uint8, {batch, heads, rows, config.dim}));
-    return kernels::Int8Side{source, strided<kernels::u8>(tensor), static_cast<int>(rows),
-                             static_cast<kernels::u32>(heads),
-                             static_cast<kernels::u32>(ceil_div<int64_t>(rows, config.block_keys))};
+  const auto side_of = [&](const TensorView& source, TensorView& tensor) {
+    const auto& shape = source.shape;
+    const kernels::StridedRows rows = strided<kernels::u16>(source);
+    tensor = in_place_of(
+        tensor, launches.scratch(DType::uint8, {shape[0], shape[2], shape[1], config.dim}));
+    return kernels::Int8Side{
+        rows, strided<kernels::u8>(tensor), static_cast<int>(shape[1]),
+        static_cast<kernels::u32>(shape[2]),
+        static_cast<kernels::u32>(ceil_div<int64_t>(shape[1], config.block_keys))};
   };
-  const auto table = [&]<class T>(kernels::RowTable<T>& made, int64_t heads, int64_t entries) {
-    made = {static_cast<T*>(launches.scratch(batch * heads * entries * sizeof(T))), heads * entries,
-            entries};
+  const auto table = [&]<class T>(kernels::RowTable<T>& made, const TensorView& source,
+                                  int64_t entries) {
+    const int64_t sequences = source.shape[0];
+    const int64_t heads = source.shape[2];
+    made = {static_cast<T*>(launches.scratch(sequences * heads * entries * sizeof(T))),
+            sequences > 1 ? heads * entries : 0, heads > 1 ? entries : 0};
   };
-  const kernels::Int8Side keys = side_of(inputs.k);
-  const kernels::Int8Side queries = side_of(inputs.q);
+  const TensorView k = distinct(inputs.k);
+  const TensorView q = inputs.q;
+  const int64_t batch = q.shape[0];
+  const kernels::Int8Side keys = side_of(k, inputs.k);
+  const kernels::Int8Side queries = side_of(q, inputs.q);
   kernels::Int8Scales scales;
-  table(scales.queries, queries.heads, queries.rows);
-  table(scales.keys, keys.heads, 4 * int64_t{keys.blocks});
+  table(scales.queries, q, queries.rows);
+  table(scales.keys, k, 4 * int64_t{keys.blocks});
   auto* const means = static_cast<float*>(
       launches.scratch(batch * keys.heads * kernels::kMostInt8Dim * sizeof(float)));
   launches.launch(kKeyMean, {batch * keys.heads},
                   kernels::KeyMeanParams{keys.source, config.element, keys.rows, keys.heads, means},
                   "finds the keys' mean");
-  const int64_t key_ctas = batch * keys.heads * keys.blocks;
+  const int64_t key_ctas = k.shape[0] * keys.heads * keys.blocks;
   launches.launch(
       variant_of<ToInt8>(config), {key_ctas + batch * queries.heads * queries.blocks},
       kernels::ToInt8Params{{keys, queries}, static_cast<kernels::u32>(key_ctas), means, scales},

@@ -195,6 +195,11 @@ const Forward* masked(ForwardConfig config, MaskedVariant variant) {
                                                                 : &variant_of<Forward>(config);
 }
 
+// Whether one tile must serve every length.
+bool is_blind(const Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  return ranking.settings.batch_invariant && problem.packed;
+}
+
 // The rows that read the average key.
 double rows_per_key(const AttentionProblem& problem) {
   const kernels::Band band = typical_band(problem);
@@ -203,7 +208,8 @@ double rows_per_key(const AttentionProblem& problem) {
          static_cast<double>(group);
 }
 
-std::string_view why_not_e4m3(const AttentionProblem& problem, const ForwardConfig& config) {
+std::string_view why_not_e4m3(const AttentionProblem& problem, const ForwardConfig& config,
+                              bool blind) {
   AttentionProblem uncapped = problem;
   uncapped.softcap = 0;
   if (modifies_scores(uncapped)) return "it takes no ALiBi, and no scales under 2^-60";
@@ -211,7 +217,7 @@ std::string_view why_not_e4m3(const AttentionProblem& problem, const ForwardConf
       typical_band(problem).queries * (problem.shape.heads / problem.shape.kv_heads);
   const bool pays =
       rows >= int64_t{4} * config.value_dim && rows_per_key(problem) >= config.cta_queries();
-  return pays ? "" : "too few rows read a key to pay for a wider copy of V";
+  return pays || blind ? "" : "too few rows read a key to pay for a wider copy of V";
 }
 
 std::string_view why_not_int8(const AttentionProblem& problem, const ForwardConfig& config) {
@@ -244,8 +250,7 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
                      (!softcap && problem.scale < std::numeric_limits<float>::min());
   const Element element = element_of(problem.dtype);
   const bool forced = ranking.settings.two_cta == TwoCta::on;
-  // One tile must then serve every length.
-  const bool blind = ranking.settings.batch_invariant && problem.packed;
+  const bool blind = is_blind(ranking, problem);
   const Variants wanted = softcap || alibi || problem.dropout || blind ? Variants::all
                           : forced                                     ? Variants::with_clusters
                                                                        : Variants::plain;
@@ -319,7 +324,8 @@ void rank_8_bit_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem&
   const auto add = [&](int cluster_size) {
     ranking.add(forward(*tile, element_of(problem.dtype), cluster_size, softcap, false),
                 "it takes Q K^T in 8 bits",
-                (problem.e4m3 ? why_not_e4m3 : why_not_int8)(problem, tile->config));
+                problem.e4m3 ? why_not_e4m3(problem, tile->config, is_blind(ranking, problem))
+                             : why_not_int8(problem, tile->config));
   };
   const kernels::Band band = typical_band(problem);
   const bool pays =
