@@ -114,7 +114,7 @@ class Operations:
         window: tuple[int | None, int | None] = ..., scale: float | None = ...,
         softcap: float | None = ..., num_splits: int | None = ..., out: Any = ...,
         return_lse: bool = ...) -> Any: ...
-    def quantized_kvcache_attention(self, *, q: Any = ..., q_scale: Any = ..., k: Any = ...,
+    def quantized_kvcache_attention(self, q: Any = ..., q_scale: Any = ..., k: Any = ...,
         v: Any = ..., sinks: Any = ..., alibi_slopes: Any = ..., k_cache: Any = ...,
         v_cache: Any = ..., k_scale: Any = ..., v_scale: Any = ..., cache_seqlens: Any = ...,
         page_table: Any = ..., cache_batch_idx: Any = ..., cache_leftpad: Any = ...,

@@ -44,7 +44,7 @@ def signature_of(function):
 def method_of(name, fields):
     keywords = ", ".join(f"{key}: {TYPES.get(kind, 'Any')} = ..." for key, kind in fields.items())
     star = (
-        "" if name == "kvcache_attention" else "*, "
+        "" if name.endswith("kvcache_attention") else "*, "
     )  # the only one that traced.py takes in order
     return f"def {name}(self, {star}{keywords}) -> Any: ..."
 

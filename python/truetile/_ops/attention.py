@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
@@ -130,7 +131,7 @@ def attention(
     ops = backend.autograd if backend.wants_gradient(tensors) else backend.ops
     if is_quantized(q, q_scale, k_scale, v_scale) or (fast is not False and to_flag("fast", fast)):
         backend.refuse_gradient("attention in 8 bits", (*tensors, q_scale, k_scale, v_scale))
-        run = partial(
+        run: Callable[..., Any] = partial(
             ops.quantized_attention,
             mask=parts_of(mask),
             bias=bias,
@@ -235,7 +236,7 @@ def varlen_attention(
     ops = backend.autograd if backend.wants_gradient(tensors) else backend.ops
     if is_quantized(q, q_scale, k_scale, v_scale):
         backend.refuse_gradient("attention in 8 bits", (*tensors, q_scale, k_scale, v_scale))
-        run = partial(
+        run: Callable[..., Any] = partial(
             ops.quantized_varlen_attention, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale
         )
     else:

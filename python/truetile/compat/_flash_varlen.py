@@ -37,7 +37,7 @@ def attend(
         k_offsets = k_side.divided(k_cuts, k_cuts)
         options = {**options}
         for name in SCALES:
-            if getattr(scale := options.get(name), "ndim", 0) == 2:
+            if isinstance(scale := options.get(name), Tensor) and scale.ndim == 2:
                 require_axes(name, scale, (q_side.count, "kv_heads"))
                 options[name] = scale.repeat_interleave(3, 0)
     try:

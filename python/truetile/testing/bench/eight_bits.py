@@ -1,7 +1,7 @@
 """Attention in 8 bits, each case after the same in bfloat16."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import product
 
 from truetile.testing.attention import Case
@@ -33,4 +33,4 @@ def eight_bits(on_gpu: bool) -> Iterator[Case]:
         paged = PagedCase(1, 0, 0, 32, 8, 128, 128).serve([(queries, 4096 // shrink)] * requests)
         yield paged
         for kind in (PagedCase, E4m3PagedCase):
-            yield kind(**asdict(paged) | {"fp8_scales": "float"})
+            yield kind(**asdict(replace(paged, fp8_scales="float")))
