@@ -13,8 +13,8 @@
 
 #include "attention/dropout.cuh"
 #include "attention/general_mask.cuh"
-#include "attention/sm80_params.hpp"
 #include "attention/scores.cuh"
+#include "attention/sm80_params.hpp"
 #include "attention/softmax.cuh"
 #include "core/sm80_tile.cuh"
 
