@@ -55,7 +55,7 @@ def test_kernel_has_no_spill_and_is_not_serialised(arch, name):
 
 def test_a_kernel_that_is_short_of_registers_is_noticed(tmp_path):
     shutil.copytree(KERNELS, tmp_path, dirs_exist_ok=True)
-    header = tmp_path / "attention/params.hpp"
+    header = tmp_path / "attention/sm90_params.hpp"
     header.write_text(header.read_text().replace("? 40 :", "? 152 :"))
     log = run_python(
         """
