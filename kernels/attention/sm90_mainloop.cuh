@@ -99,8 +99,9 @@ class ForwardMainloop {
       if constexpr (kInt8) shared_.biased_sums.start(integers);
       start_mma_transposed<(kInt8 || sizeof...(fill) > 0)>(products, q, shared_.k[keys_.stage()]);
     };
-    const auto softmax_step = [&]<bool kFirstBlock> {
-      const auto drawn = source.template draw<kKeys>(key);
+    // The source is a parameter because NVRTC 12.3 would check a capture in discarded branches.
+    const auto softmax_step = [&]<bool kFirstBlock>(const auto& from) {
+      const auto drawn = from.template draw<kKeys>(key);
       wait_mma<kFirstBlock ? 0 : 1>(products);
       keys_.release_and_advance();
       if (kConfig.held_columns() == kHeadDim ? kFirstBlock : key == last_key) release_q();
@@ -137,7 +138,7 @@ class ForwardMainloop {
     keys_.wait_until_full();
     start_scores();
     ping_pong_.signal();
-    softmax_step.template operator()<true>();
+    softmax_step.template operator()<true>(source);
     scores.template round_into<kElement>(probs);
 
     const auto step = [&] {
@@ -146,7 +147,7 @@ class ForwardMainloop {
       start_scores();
       start_output();
       ping_pong_.signal();
-      softmax_step.template operator()<false>();
+      softmax_step.template operator()<false>(source);
       // ptxas lifts this wait above the exponentials and interleaves them with what follows.
       // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
       finish_output();

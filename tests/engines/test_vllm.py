@@ -116,7 +116,7 @@ def test_fp8_is_near_transformers(start, tmp_path, architecture, format, options
 def test_fp8_queries(start, tmp_path, monkeypatch):
     monkeypatch.setenv("TRUETILE_FP8_QUERIES", "1")
     checkpoint, dtypes, attend = checkpoints.tiny(tmp_path, "gpt_oss"), set(), tt.paged_attention
-    engine = start(checkpoint, block_size=16, kv_cache_dtype="fp8")
+    engine = start(checkpoint, quantization="truetile", block_size=16, kv_cache_dtype="fp8")
     monkeypatch.setattr(
         tt, "paged_attention", lambda q, **rest: dtypes.add(q.dtype) or attend(q, **rest)
     )

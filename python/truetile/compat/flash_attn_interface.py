@@ -409,7 +409,7 @@ def _scales(q: Tensor, *descales: Tensor | None) -> dict[str, Any]:
     """The keywords of those that are given. Beside 16-bit inputs, FlashAttention ignores them."""
     given = {
         name: descale
-        for name, descale in zip(SCALES, descales, strict=False)
+        for name, descale in zip(SCALES[: len(descales)], descales, strict=True)
         if descale is not None
     }
     for name in given:
