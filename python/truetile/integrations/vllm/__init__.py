@@ -1,9 +1,8 @@
 """The plug-in for vLLM: `--attention-backend TRUETILE` and its kin, and `--quantization`."""
 
-import os
 from typing import Any
 
-from truetile.integrations._engines import is_known, wants_fp8_queries
+from truetile.integrations._engines import is_known
 
 SERIES = "0.36"
 
@@ -18,14 +17,11 @@ def register() -> None:
     """vLLM calls this in each of its processes."""
     if not is_known("vllm", SERIES):
         return
-    from vllm import envs
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from truetile.integrations.vllm.quantization import Config
 
     register_quantization_config("truetile")(Config)
-    if os.environ.get("TRUETILE_FP8_QUERIES"):  # vLLM's compiled graphs are keyed by this table
-        envs.environment_variables["TRUETILE_FP8_QUERIES"] = wants_fp8_queries
     for name in _BACKENDS:
         _backend(name)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -87,6 +88,8 @@ class Impl(AttentionImpl):  # type: ignore[misc]
         self.supports_quant_query_input = (
             kv_cache_dtype in _shared.FP8_NAMES and wants_fp8_queries()
         )
+        if self.supports_quant_query_input:  # this table keys vLLM's cache of compiled graphs
+            envs.environment_variables["TRUETILE_FP8_QUERIES"] = wants_fp8_queries
         self.alibi_slopes = None
         if alibi_slopes is not None:  # vLLM has made the model's dtype the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
