@@ -58,8 +58,8 @@ constexpr auto kMaskedForwardTiles = std::to_array<ForwardConfig>({
     {.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128},
 });
 
-// Each for e4m3 has softcap too, without clusters. Up to dim 96
-// softmax is the bottleneck, and int8 would gain nothing.
+// A tile for e4m3 has softcap too, without clusters. int8 has none up to dim 96, where softmax is
+// the bottleneck.
 constexpr auto k8BitTiles = std::to_array<ForwardTile>({
     {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64, .keys = KeyForm::e4m3}, Variants::plain},
     {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::with_clusters, 0, kLong},
