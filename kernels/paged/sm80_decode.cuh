@@ -6,10 +6,11 @@
 // of stages, and keeps a softmax of its own, so the mainloop has no barrier. An e4m3 cache is
 // widened in registers. At the end the warps' results are combined in shared memory.
 //
-// Memory bounds it. Under the static schedule, a CTA fetches its first keys into L2 while the
-// kernel before it, such as a write to the cache, is still running. A cache hint on its cp.async
-// makes ptxas 13.0 emit an illegal instruction. For each strip, registers hold Q (dim / 4), O (dim
-// / 2) and S.
+// Memory bounds it. Guessing the first work tile and fetching its keys into L2, as Hopper's kernel
+// does, costs a short call up to 4 us here, even after a write to the cache. A cache hint on its
+// cp.async makes ptxas 13.0 emit an illegal instruction.
+//
+// For each strip, registers hold Q (dim / 4), O (dim / 2) and S.
 #pragma once
 
 #include "paged/epilogue.cuh"
@@ -23,9 +24,6 @@ class PagedDecode {
   static TT_DEVICE void run(const PagedParams& params) {
     Shared& shared = shared_memory<Shared>();
     const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
-#if __CUDA_ARCH__ >= 900
-    shared.scheduler.template prefetch_static<kPrefetchedKeys>(params, params.k, params.v);
-#endif
     shared.scheduler.for_each(params, [&](PagedWorkTile& work) {
       attend(params, shared, work, warp);
       __syncthreads();
@@ -42,7 +40,6 @@ class PagedDecode {
   static constexpr int kKeys = kConfig.warp_keys();
   static constexpr int kBlockKeys = kConfig.tile().block_keys;
   static constexpr int kStages = kConfig.stages;
-  static constexpr int kPrefetchedKeys = 128;
   static constexpr int kUnitColumns = 32;  // that a warp combines at once
 
   using Tile = SmemTile<kConfig.fp8 ? Element::float8_e4m3 : kElement, kKeys, kDim>;

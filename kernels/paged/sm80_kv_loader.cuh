@@ -33,14 +33,6 @@ class PagedTileScheduler {
     }
   }
 
-  // Before for_each(), while the kernel before may still be running. A wrong guess costs only time.
-  template <int kKeys>
-  TT_DEVICE void prefetch_static(const PagedBaseParams& params, const auto&... sides) {
-    if (params.schedule.is_static && threadIdx.x < kWarpThreads &&
-        WorkTileFinder<kTile>::guess_static(params, work_) && ptx::uniform(work_.steps) > 0)
-      prefetch_first_keys<kTile, kKeys>(params, work_, sides...);
-  }
-
  private:
   PagedWorkTile work_;
   WorkTileFinder<kTile> finder_;

@@ -19,6 +19,38 @@
 
 namespace truetile::kernels::sm90 {
 
+// Fetches the first keys of a work tile into L2, by a whole warp.
+template <PagedTile kTile, int kKeys>
+TT_DEVICE void prefetch_first_keys(const PagedBaseParams& params, const PagedWorkTile& guess,
+                                   const auto&... sides) {
+  const int end = guess.top_key + kTile.block_keys;
+  const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
+                      min(guess.keys.end, end)};
+  const u8* const entries = params.entries + guess.request.index * params.entry_strides[0];
+  const int first = kTile.ctas() > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
+  constexpr int kStride = kTile.ctas() * kWarpThreads;
+  u32 ids[kKeys / kStride];
+#pragma unroll
+  for (int i = 0; i < kKeys / kStride; ++i) {
+    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
+    const auto* const entry =
+        entries + params.page_size.divide(max(key, 0)) * params.entry_strides[1];
+    ids[i] =
+        key >= keys.begin ? page_id(params, reinterpret_cast<const u32*>(entry)) : params.pages;
+  }
+#pragma unroll
+  for (int i = 0; i < kKeys / kStride; ++i) {
+    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
+    if (ids[i] >= params.pages) continue;
+    const u32 slot = key - params.page_size.divide(key) * params.page_size.value;
+    (ptx::prefetch_to_l2(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
+                             guess.kv_head * sides.head_bytes,
+                         sides.row_bytes),
+     ...);
+  }
+  __syncwarp();
+}
+
 // A short call spends a quarter of its time getting started, and memory idles as the kernel before
 // it winds down. So while that may still be running, a warp guesses the CTA's first work tile from
 // the lengths as they are, and has its first keys fetched into L2. A wrong guess costs only time.

@@ -161,38 +161,6 @@ TT_DEVICE PageSlot look_up(const PagedBaseParams& params, const u8* entries, u32
           id < params.pages && !(params.wide_entries && __ldg(entry + 1) != 0)};
 }
 
-// Fetches the first keys of a work tile into L2, by a whole warp.
-template <PagedTile kTile, int kKeys>
-TT_DEVICE void prefetch_first_keys(const PagedBaseParams& params, const PagedWorkTile& guess,
-                                   const auto&... sides) {
-  const int end = guess.top_key + kTile.block_keys;
-  const Range keys = {max(guess.keys.begin, end - min(kKeys, guess.steps * kTile.block_keys)),
-                      min(guess.keys.end, end)};
-  const u8* const entries = params.entries + guess.request.index * params.entry_strides[0];
-  const int first = kTile.ctas() > 1 ? ptx::cluster_rank() * kWarpThreads : 0;
-  constexpr int kStride = kTile.ctas() * kWarpThreads;
-  u32 ids[kKeys / kStride];
-#pragma unroll
-  for (int i = 0; i < kKeys / kStride; ++i) {
-    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    const auto* const entry =
-        entries + params.page_size.divide(max(key, 0)) * params.entry_strides[1];
-    ids[i] =
-        key >= keys.begin ? page_id(params, reinterpret_cast<const u32*>(entry)) : params.pages;
-  }
-#pragma unroll
-  for (int i = 0; i < kKeys / kStride; ++i) {
-    const int key = keys.end - 1 - first - i * kStride - ptx::lane();
-    if (ids[i] >= params.pages) continue;
-    const u32 slot = key - params.page_size.divide(key) * params.page_size.value;
-    (ptx::prefetch_to_l2(sides.data + ids[i] * sides.page_bytes + slot * sides.slot_bytes +
-                             guess.kv_head * sides.head_bytes,
-                         sides.row_bytes),
-     ...);
-  }
-  __syncwarp();
-}
-
 // Of the last tile, which is about the longest.
 TT_DEVICE u32 blocks_of(const SchedulePagedParams& params, const PagedRequest& request) {
   const Band& band = request.band;
@@ -378,11 +346,6 @@ class WorkTileFinder {
     return WorkTileFinder{}.template next_stream_k<true>(params, work, own);
   }
 
-  // The same for the static schedule.
-  static TT_DEVICE bool guess_static(const PagedBaseParams& params, PagedWorkTile& work) {
-    return WorkTileFinder{}.template next_static<true>(params, work);
-  }
-
  private:
   static constexpr int kKeys = kTile.block_keys;
 
@@ -391,7 +354,6 @@ class WorkTileFinder {
 
   // A request that has more than one tile after all keeps its workers for all of them. It is read
   // anew for each, since a bad page id marks it as broken.
-  template <bool kGuess = false>
   TT_DEVICE bool next_static(const PagedBaseParams& params, PagedWorkTile& work) {
     const SchedulePagedParams& schedule = params.schedule;
     const u32 share = schedule.heads.kv_heads.divide(worker());
@@ -408,7 +370,7 @@ class WorkTileFinder {
       if (ptx::lane() == place % kWarpThreads) work.request = request;
       __syncwarp();
     }
-    if (!kGuess && blockIdx.x == 0 && !schedule.never_splits) {
+    if (blockIdx.x == 0 && !schedule.never_splits) {
       schedule.totals->merged_rows =
           (schedule.ragged() ? 1 : schedule.requests) * schedule.queries * schedule.heads.all();
     }
