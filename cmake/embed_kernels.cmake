@@ -4,7 +4,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/wgmma_shapes.cmake)
 
 set(entries "")
 function(embed name text)
-  set(entries "${entries}    {\"${name}\", R\"embedded(${text})embedded\"},\n" PARENT_SCOPE)
+  set(entries "${entries}    {\"${name}\", R\"embedded(${text})embedded\"sv},\n" PARENT_SCOPE)
 endfunction()
 
 file(GLOB_RECURSE names RELATIVE ${KERNELS} ${KERNELS}/*.cuh ${KERNELS}/*.hpp)
@@ -27,6 +27,7 @@ string(SHA256 digest "${digests}")
 
 file(WRITE ${OUTPUT} "#include \"runtime/sources.hpp\"
 namespace truetile::runtime {
+using namespace std::string_view_literals;  // counting the characters would pass GCC's constexpr limit
 std::span<const EmbeddedFile> embedded_files() {
   static constexpr EmbeddedFile kFiles[] = {
 ${entries}  };
