@@ -17,7 +17,9 @@
 //   scout finds the next tile's runs.
 //
 // Q and K may be e4m3 or int8 (sm90_int8.cuh). V is then still 16-bit: the producer's three
-// spare warps widen an e4m3 one into scratch, heads ahead of its use (widen.cuh).
+// spare warps widen an e4m3 one into scratch, heads ahead of its use (widen.cuh). With e4m3, two
+// consumers leave the tensor cores idle however short their softmax is made, since a running MMA
+// slows it. Three with blocks of 64 keys gain 6%, once softmax no longer looks for maxima.
 //
 // Above dim 256, the CTAs of a cluster share their rows and not their loads (sm90_dim_parts.cuh).
 //
@@ -382,6 +384,15 @@ struct AttentionForward {
       }
     }
 
+    // A normalizer may be as large as P is small, and would overflow with a huge scale.
+    static TT_DEVICE void apply_value_scale(float scale, RowTotals& totals,
+                                            Accumulator<kValueDim>& output) {
+      if (scale < ptx::power_of_two(126 + bounds_of(kConfig).floor)) [[likely]]
+        return totals.amplify(scale);
+      output.scale_rows(totals.normalizer);
+      for (float& factor : totals.normalizer) factor = scale;
+    }
+
     TT_DEVICE void write(const Tile& work, RowTotals totals, Accumulator<kValueDim>& output) {
       const Sequence& sequence = work.sequence;
       const int row = rows_of(work).begin + first_row_of_warp();
@@ -395,7 +406,7 @@ struct AttentionForward {
                          params_.scores.before_bias);
       finish_sequence_rows(totals, sequence, work.head, row, params_.sinks, params_.lse);
       if constexpr (kConfig.dropout) totals.amplify(params_.dropout.gain);
-      if constexpr (kE4m3) totals.amplify(scale_of(params_.scales.v, work));
+      if constexpr (kE4m3) apply_value_scale(scale_of(params_.scales.v, work), totals, output);
       output.scale_rows(totals.normalizer);
       if (store_unrounded<kElement>(output, params_.unrounded, sequence, work.head, row,
                                     first_own_column<kParts>()))

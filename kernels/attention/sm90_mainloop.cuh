@@ -34,12 +34,18 @@ TT_DEVICE void write_ones(ValueStage<kConfig> (&stages)[kConfig.stages]) {
   }
 }
 
+// A block whose speculation fails takes twice as long. Values that were e4m3 leave room for a
+// window so wide that even extremely peaked logits hardly ever outgrow it.
+constexpr WindowBounds bounds_of(const ForwardConfig& config) {
+  return config.speculates() ? WindowBounds{-80, 0} : usual_bounds(config.element);
+}
+
 // `Shared` has the stages `k` and `v`, and their barriers `k_pipeline` and `v_pipeline`.
 // With `kWaitsAhead`, the wait for the next keys lies under P V, which suits keys that are in L2.
 template <ForwardConfig kConfig, class Shared, bool kWaitsAhead, bool kInHalves = false>
 class ForwardMainloop {
  public:
-  using Softmax = OnlineSoftmax<kConfig.element, !kConfig.sums_by_mma()>;
+  using Softmax = OnlineSoftmax<kConfig.element, !kConfig.sums_by_mma(), bounds_of(kConfig)>;
   using Output = Accumulator<kConfig.output_columns()>;
 
   // `warp` is counted from the first consumer.
@@ -100,15 +106,18 @@ class ForwardMainloop {
       start_mma_transposed<(kInt8 || sizeof...(fill) > 0)>(products, q, shared_.k[keys_.stage()]);
     };
     // The source is a parameter because NVRTC 12.3 would check a capture in discarded branches.
-    const auto softmax_step = [&]<bool kFirstBlock>(const auto& from) {
+    const auto finish_scores = [&]<bool kFirstBlock>(const auto& from) {
       const auto drawn = from.template draw<kKeys>(key);
       wait_mma<kFirstBlock ? 0 : 1>(products);
       keys_.release_and_advance();
       if (kConfig.held_columns() == kHeadDim ? kFirstBlock : key == last_key) release_q();
       if (kWaitsAhead && key != last_key) keys_.wait_until_full();
+      if constexpr (!kInt8) modify(scores, key);
+      return drawn;
+    };
+    const auto absorb = [&]<bool kFirstBlock>(const auto& drawn) {
       if constexpr (!kInt8) {
-        modify(scores, key);
-        softmax.template absorb<kFirstBlock, true>(scores, carry);
+        softmax.template absorb<kFirstBlock, !kSpeculates>(scores, carry);
         drawn.keep(scores);
       } else if constexpr (kFirstBlock) {  // no other is masked
         scores.for_each(
@@ -138,7 +147,7 @@ class ForwardMainloop {
     keys_.wait_until_full();
     start_scores();
     ping_pong_.signal();
-    softmax_step.template operator()<true>(source);
+    absorb.template operator()<true>(finish_scores.template operator()<true>(source));
     scores.template round_into<kElement>(probs);
 
     const auto step = [&] {
@@ -147,10 +156,17 @@ class ForwardMainloop {
       start_scores();
       start_output();
       ping_pong_.signal();
-      softmax_step.template operator()<false>(source);
+      const auto drawn = finish_scores.template operator()<false>(source);
+      if constexpr (kSpeculates) {
+        finish_output();
+        if (softmax.speculate(scores, probs)) [[likely]]
+          return;
+        ptx::pin(scores.values);  // or the compiler keeps what the speculation made of them
+      }
+      absorb.template operator()<false>(drawn);
       // ptxas lifts this wait above the exponentials and interleaves them with what follows.
       // Holding it down gains nothing: the other warpgroups fill the tensor cores anyway.
-      finish_output();
+      if constexpr (!kSpeculates) finish_output();
       scores.template round_into<kElement>(probs);
       softmax.rescale(output);
     };
@@ -176,6 +192,7 @@ class ForwardMainloop {
   static constexpr int kKeys = kConfig.block_keys;
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr bool kInt8 = kConfig.keys == KeyForm::int8;
+  static constexpr bool kSpeculates = kConfig.speculates();
 
   Shared& shared_;
   const u32& part_steps_;

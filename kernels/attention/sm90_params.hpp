@@ -57,6 +57,11 @@ struct ForwardConfig {
   // Of P V. Beside 8-bit keys softmax is the bottleneck, so the tensor cores sum P too, against a
   // column of ones. That leaves P's rounding in the LSE.
   constexpr bool sums_by_mma() const { return keys != KeyForm::wide && value_dim <= 128; }
+  // Whether softmax looks for a maximum only once a P has turned out too large. That needs the
+  // range of bfloat16, and values that leave most of it free.
+  constexpr bool speculates() const {
+    return sums_by_mma() && keys == KeyForm::e4m3 && element == Element::bfloat16;
+  }
   constexpr int output_columns() const { return value_dim + (sums_by_mma() ? 8 : 0); }
   constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
 

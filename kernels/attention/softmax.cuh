@@ -38,15 +38,25 @@ struct SoftmaxCarry {
   float4 highest;  // the two rows' highest references
 };
 
+// In base 2: the P of the reference, and the largest P.
+struct WindowBounds {
+  int floor;
+  int ceiling;
+};
+
+// bfloat16 has the range of float32, so P V has room only in float32's longer subnormals, and below
+// the largest values.
+constexpr WindowBounds usual_bounds(Element element) {
+  return element == Element::float16 ? WindowBounds{0, 15} : WindowBounds{-8, 8};
+}
+
 // Scores are taken relative to a reference, which is a maximum from some earlier block. It moves
-// only when P would grow by more than 2^15 or 2^16, so with a trained model's logits hardly any
-// block needs an exchange between lanes or a rescaling.
-template <Element kElement>
+// only when P would grow by 2^15 or more, so with a trained model's logits hardly any block needs
+// an exchange between lanes or a rescaling.
+template <Element kElement, WindowBounds kBounds = usual_bounds(kElement)>
 struct SoftmaxWindow {
-  // In base 2: the P of the reference, and the largest P. bfloat16 has the range of float32, so
-  // P V has room only in float32's longer subnormals, and below the largest values.
-  static constexpr int kFloor = kElement == Element::float16 ? 0 : -8;
-  static constexpr int kCeiling = kElement == Element::float16 ? 15 : 8;
+  static constexpr int kFloor = kBounds.floor;
+  static constexpr int kCeiling = kBounds.ceiling;
 
   // A product of scales that underflows to 0 would make NaN of a masked score.
   explicit TT_DEVICE SoftmaxWindow(float factor)
@@ -83,7 +93,7 @@ TT_DEVICE float unbiased(int bits) { return __int_as_float(bits) - kIntegerBias;
 // largest element is. That cancels the error where one key or equal keys dominate.
 //
 // Unless it `kSums` P, an MMA does, as a further column of the output.
-template <Element kElement, bool kSums = true>
+template <Element kElement, bool kSums = true, WindowBounds kBounds = usual_bounds(kElement)>
 class OnlineSoftmax {
  public:
   explicit TT_DEVICE OnlineSoftmax(float to_log2) : window_(to_log2) {}
@@ -152,6 +162,27 @@ class OnlineSoftmax {
       return fmaf(__int_as_float(integers.at(row, index)), step[row],
                   -fmaf(bias, step[row], shift[row]));
     });
+  }
+
+  // Makes the rounded P of a later block without looking for its maximum, and leaves the scores
+  // as they are. False if the reference cannot stay, so that the block must be absorbed after all.
+  //
+  // One bit says whether a P is 2 or more, so one instruction checks four. A maximum of the pairs
+  // would allow any ceiling, but makes ptxas copy each.
+  template <int kKeys>
+  TT_DEVICE bool speculate(Accumulator<kKeys>& scores, Operand<kKeys>& probs) const {
+    static_assert(!kSums && kBounds.ceiling == 0);
+    constexpr u32 kTwoOrMore = 0x40004000;
+    const float shift[] = {window_.shift_of(max_[0]), window_.shift_of(max_[1])};
+    Accumulator<kKeys> unrounded;
+    unrounded.for_each([&](float& prob, int row, int index) {
+      prob = ptx::exp2(fmaf(scores.at(row, index), window_.to_log2, -shift[row]));
+    });
+    unrounded.template round_into<kElement>(probs);
+    u32 bits = 0;
+#pragma unroll
+    for (const auto& slice : probs.slices) bits |= slice[0] | slice[1] | slice[2] | slice[3];
+    return !ptx::any_lane(is_huge(shift) | ((bits & kTwoOrMore) != 0));
   }
 
   // Brings what was accumulated before the last absorb() to the new maximum.
@@ -264,6 +295,10 @@ class OnlineSoftmax {
     if (kSums) add_excess(errors, 1);
   }
 
+  static TT_DEVICE bool is_huge(const float (&shift)[kThreadRows]) {
+    return fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift;
+  }
+
   // Relative, of the P that is 2^power.
   static TT_DEVICE float rounding_error(float power) {
     const float prob = ptx::exp2(fmaxf(power, -120));
@@ -302,7 +337,7 @@ class OnlineSoftmax {
       excess_[row] *= correction_[row];
       shift[row] = window_.shift_of(max_[row]);
     }
-    anyway |= fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift;
+    anyway |= is_huge(shift);
     if (ptx::any_lane(anyway)) [[unlikely]] {
       subtract();
       for (int row = 0; row < kThreadRows; ++row) top[row] -= max_[row];
@@ -310,7 +345,7 @@ class OnlineSoftmax {
     }
   }
 
-  SoftmaxWindow<kElement> window_;
+  SoftmaxWindow<kElement, kBounds> window_;
   float max_[kThreadRows] = {kNoMaximum, kNoMaximum};
   float sum_[kThreadRows] = {};     // this thread's share; lanes are added up once, in finish()
   float excess_[kThreadRows] = {};  // of the rounded P over that

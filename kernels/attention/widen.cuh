@@ -22,16 +22,24 @@ TT_DEVICE u32 widen_piece(const WidenRowsParams& params, u32 piece) {
       params.codes.at(batch, first_row, head - batch * params.sequence_heads.value);
   uint4* const result =
       reinterpret_cast<uint4*>(params.result) + (i64{head} * params.rows + first_row) * row_chunks;
+  const auto source = [&](u32 chunk) {
+    const u32 row = params.row_chunks.divide(chunk);
+    return reinterpret_cast<const uint2*>(codes + row * params.codes.row_stride) +
+           (chunk - row * row_chunks);
+  };
+  // A warp that is short of registers then waits for DRAM only once.
+  if constexpr (kAtOnce * kWarpThreads < kPieceChunks) {
+    constexpr int kFetched = 64 / sizeof(uint2);
+#pragma unroll 1
+    for (int chunk = kFetched * ptx::fresh_lane(); chunk <= last; chunk += kFetched * kWarpThreads)
+      ptx::prefetch_to_l2(source(chunk), 1);
+  }
 #pragma unroll 1
   for (int first = ptx::fresh_lane(); first <= last; first += kAtOnce * kWarpThreads) {
     uint2 words[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const u32 chunk = min(first + i * kWarpThreads, last);
-      const u32 row = params.row_chunks.divide(chunk);
-      words[i] = __ldcs(reinterpret_cast<const uint2*>(codes + row * params.codes.row_stride) +
-                        (chunk - row * row_chunks));
-    }
+    for (int i = 0; i < kAtOnce; ++i)
+      words[i] = __ldcs(source(min(first + i * kWarpThreads, last)));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const auto pair = [&](u32 word, int half) {

@@ -1,6 +1,7 @@
 """Attention on e4m3 queries, keys and values, in every form of batch."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +60,53 @@ def test_every_band(device, dim, mask):
     results = tt.attention(*codes, **scales, **options, return_lse=True)
     assert results[0].dtype == torch.bfloat16
     check(results, reference(codes, scales, **options))
+
+
+@pytest.mark.parametrize("rows", [128, 192])
+@pytest.mark.parametrize("dim", [64, 128])
+class TestEachTile:
+    """With bfloat16 output, Hopper looks for a row's maximum only once a P is too large."""
+
+    @pytest.fixture
+    def inputs(self, device, dim, rows):
+        return problem(device, 2 * rows - 3, 9000 if device == "cuda" else 500, dims=(dim, dim))
+
+    @pytest.fixture
+    def attend(self, device, rows, inputs):
+        # The SMs then have no say in the tile, and the call stays off the paged kernels.
+        with tt.config(batch_invariant=True, two_cta="on"):
+            if has_sm90(device):
+                assert f"_{rows}x" in tt.explain(tt.attention, *inputs[0]).kernel
+            yield partial(tt.attention, return_lse=True)
+
+    @pytest.mark.parametrize("band", [{"causal": True}, {"window": (2000, 77)}], ids=str)
+    def test_bands(self, attend, inputs, band):
+        codes, scales = inputs
+        check(attend(*codes, **scales, **band), reference(codes, scales, **band))
+
+    @pytest.mark.parametrize("steepness", [0.01, 0.3, 10, 1e4])
+    def test_logits_that_climb_or_fall(self, attend, inputs, steepness):
+        (q, k, v), scales = inputs
+        slopes = torch.zeros_like(q, dtype=torch.float32)
+        slopes[..., 0] = q[..., 0].float() / 100  # one product a score, so that sums are exact
+        ramp = k.float()
+        ramp[..., 0] = torch.linspace(-448, 448, k.shape[1], device=k.device)[:, None]
+        codes = slopes.to(E4M3), ramp.to(E4M3), v
+        scales |= {name: torch.ones_like(scales[name]) for name in ("q_scale", "k_scale")}
+        check(attend(*codes, **scales, scale=steepness), reference(codes, scales, scale=steepness))
+
+    @pytest.mark.parametrize("power", [-100, 45, 47, 110])
+    def test_a_power_of_two_in_v_scale_changes_only_exponents(self, attend, inputs, power):
+        codes, scales = inputs
+        outs = [attend(*codes, **scales | {"v_scale": 2.0**n})[0] for n in (0, power)]
+        assert torch.equal(outs[0] * 2.0**power, outs[1])
+
+    def test_a_key_of_nan_in_a_late_block(self, attend, inputs):
+        (q, k, v), scales = inputs
+        k.view(torch.uint8)[1, 5, 0, 3] = 0x7F
+        expected = torch.zeros_like(q, dtype=torch.bool)
+        expected[1, :, :4] = True
+        assert torch.equal(attend(q, k, v, **scales)[0].isnan(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -137,6 +137,13 @@ def _dense_cases() -> Iterator[Case]:
     )
 
 
+def _three_consumer_cases() -> Iterator[Case]:
+    """Tiles of 128 rows would need a second wave on an H100."""
+    many = replace(_DENSE, batch=7, keys=911)
+    yield replace(many, causal=True, scales="heads", sinks=True)
+    yield replace(many, window=(800, 17)).pack((331, 0, 1, *[370] * 5), (911, 9, 0, *[800] * 5))
+
+
 def _paged_cases() -> Iterator[Case]:
     mixed = _PAGED.serve([(70, 401), (1, 1500), (45, 45), (0, 0), (4, 257)], margin=3)
     yield replace(mixed, fp8_scales="heads", sinks=True)
@@ -159,6 +166,7 @@ def cases(machine: Machine) -> Iterator[Case]:
     fast = FastCase(1, length, length + 50, 2, 1, 128, 128, sinks=True)
     for bases, dims in (
         (_dense_cases(), DENSE_DIMS),
+        (_three_consumer_cases(), DENSE_DIMS[:2]),
         (_paged_cases(), PAGED_DIMS),
         ([_DENSE, next(_paged_cases())], OTHER_DIMS),
         (_other_cases(), PAGED_DIMS[:2]),

@@ -58,13 +58,19 @@ constexpr auto kMaskedForwardTiles = std::to_array<ForwardConfig>({
     {.head_dim = 256, .value_dim = 256, .block_keys =  64, .staging_columns = 128},
 });
 
-// A tile for e4m3 has softcap too, without clusters. int8 has none up to dim 96, where softmax is
-// the bottleneck.
-constexpr auto k8BitTiles = std::to_array<ForwardTile>({
-    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64, .keys = KeyForm::e4m3}, Variants::plain},
-    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::with_clusters, 0, kLong},
-    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::plain},
-    {{.head_dim = 256, .value_dim = 256, .block_keys =  96, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::with_clusters, 0, kMedium},
+// For e4m3, `all` stands for softcap. Three consumers hide softmax better than two, but waste more
+// on short rows.
+constexpr auto kE4m3Tiles = std::to_array<ForwardTile>({
+    {{.head_dim =  64, .value_dim =  64, .block_keys = 128, .stages = 3, .q_in_registers = true, .staging_columns = 64, .keys = KeyForm::e4m3}, Variants::plain},
+    {{.head_dim =  64, .value_dim =  64, .warpgroups = 3, .block_keys = 128, .staging_columns = 64, .keys = KeyForm::e4m3}, Variants::all},
+    {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::all},
+    {{.head_dim = 128, .value_dim = 128, .warpgroups = 3, .block_keys = 64, .stages = 3, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::plain},
+    {{.head_dim = 192, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::all},
+    {{.head_dim = 256, .value_dim = 256, .block_keys =  96, .staging_columns = 128, .keys = KeyForm::e4m3}, Variants::all, 0, kMedium},
+});
+
+// None is needed up to dim 96, where softmax is the bottleneck.
+constexpr auto kInt8Tiles = std::to_array<ForwardTile>({
     {{.head_dim = 128, .value_dim = 128, .block_keys = 128, .q_in_registers = true, .staging_columns = 128, .keys = KeyForm::int8}, Variants::plain},
     {{.head_dim = 256, .value_dim = 256, .block_keys =  80, .staging_columns = 128, .keys = KeyForm::int8}, Variants::plain},
 });
@@ -161,25 +167,28 @@ const Forward& forward_with_dropout(const ForwardTile& tile, Element element) {
 }
 
 // The tiles of the smallest dims that hold the problem's, and at which some tile has `wanted`.
-std::span<const ForwardTile> forward_tiles(const AttentionShape& shape, Variants wanted) {
-  const ForwardTile& found = *std::ranges::find_if(kForwardTiles, [&](const ForwardTile& tile) {
+std::span<const ForwardTile> tiles_for(std::span<const ForwardTile> table,
+                                       const AttentionShape& shape, Variants wanted) {
+  const auto found = std::ranges::find_if(table, [&](const ForwardTile& tile) {
     return holds(tile.config, shape) && tile.variants >= wanted;
   });
+  if (found == table.end()) return {};
   const auto dims = [](const ForwardTile& tile) {
     return std::pair(head_dim_of(tile.config), value_dim_of(tile.config));
   };
-  return std::ranges::equal_range(kForwardTiles, dims(found), {}, dims);
+  return std::ranges::equal_range(table, dims(*found), {}, dims);
 }
 
 // Fitted on an H100, in the time that two consumers take for one key.
 double forward_time(const ForwardConfig& config, const kernels::Band& band, int64_t heads,
                     int sms) {
-  constexpr std::array kByConsumers = {1.0, 1.27, 1.84};  // from two on
+  // From two on. At dim 128 the tensor cores have less time to spare for a third.
+  const std::array by_consumers = {1.0, config.value_dim < 128 ? 1.27 : 1.4, 1.84};
   constexpr int64_t kKeysToStart = 150;
   const int64_t tiles = heads * ceil_div(band.queries, config.cta_queries());
   const int64_t keys = round_up<int64_t>(mean_width(band), config.block_keys) + kKeysToStart;
   return static_cast<double>(ceil_div<int64_t>(tiles, sms)) * static_cast<double>(keys) *
-         kByConsumers[config.warpgroups - 2];
+         by_consumers[config.warpgroups - 2];
 }
 
 // Null if shared memory has no room for the bias.
@@ -198,6 +207,20 @@ const Forward* masked(ForwardConfig config, MaskedVariant variant) {
 // Whether one tile must serve every length.
 bool is_blind(const Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   return ranking.settings.batch_invariant && problem.packed;
+}
+
+const ForwardTile& fastest(std::span<const ForwardTile> tiles, Variants wanted,
+                           const Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
+  const kernels::Band band = typical_band(problem);
+  const int64_t width = is_blind(ranking, problem) ? 0 : mean_width(band);
+  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
+  const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
+  return *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
+    return std::tuple(
+        tile.variants < wanted || tile.best_from_keys > width || tile.best_up_to_keys < width,
+        -tile.best_from_keys,
+        forward_time(tile.config, band, sequences * problem.shape.heads, sms));
+  });
 }
 
 // The rows that read the average key.
@@ -254,17 +277,10 @@ void rank_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& probl
   const Variants wanted = softcap || alibi || problem.dropout || blind ? Variants::all
                           : forced                                     ? Variants::with_clusters
                                                                        : Variants::plain;
-  const auto tiles = forward_tiles(problem.shape, wanted);
+  const auto tiles = tiles_for(kForwardTiles, problem.shape, wanted);
   const kernels::Band band = typical_band(problem);
   const int64_t width = blind ? 0 : mean_width(band);
-  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
-  const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
-  const ForwardTile& best = *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
-    return std::tuple(
-        tile.variants < wanted || tile.best_from_keys > width || tile.best_up_to_keys < width,
-        -tile.best_from_keys,
-        forward_time(tile.config, band, sequences * problem.shape.heads, sms));
-  });
+  const ForwardTile& best = fastest(tiles, wanted, ranking, problem);
   if (problem.dropout) {
     return ranking.add(forward_with_dropout(best, element), "the tile that has dropout",
                        softcap || alibi ? kNoDropoutWithModifiers : "");
@@ -316,21 +332,23 @@ void list_masked_forward(KernelList& list) {
 
 void rank_8_bit_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   if (!problem.e4m3 && !problem.fast) return;
-  const auto* const tile = std::ranges::find_if(k8BitTiles, [&](const ForwardTile& each) {
-    return holds(each.config, problem.shape) && (each.config.keys == KeyForm::e4m3) == problem.e4m3;
-  });
-  if (tile == k8BitTiles.end()) return;
   const bool softcap = problem.e4m3 && problem.softcap > 0;
+  const bool blind = problem.e4m3 && is_blind(ranking, problem);
+  const Variants wanted = softcap || blind ? Variants::all : Variants::plain;
+  const auto tiles = problem.e4m3 ? tiles_for(kE4m3Tiles, problem.shape, wanted)
+                                  : tiles_for(kInt8Tiles, problem.shape, wanted);
+  if (tiles.empty()) return;
+  const ForwardTile& best = fastest(tiles, wanted, ranking, problem);
   const auto add = [&](int cluster_size) {
-    ranking.add(forward(*tile, element_of(problem.dtype), cluster_size, softcap, false),
+    ranking.add(forward(best, element_of(problem.dtype), cluster_size, softcap, false),
                 "it takes Q K^T in 8 bits",
-                problem.e4m3 ? why_not_e4m3(problem, tile->config, is_blind(ranking, problem))
-                             : why_not_int8(problem, tile->config));
+                problem.e4m3 ? why_not_e4m3(problem, best.config, blind)
+                             : why_not_int8(problem, best.config));
   };
   const kernels::Band band = typical_band(problem);
   const bool pays =
-      mean_width(band) >= tile->two_cta_from_keys && band.queries >= kFewestRowsForPairs;
-  if (tile->variants != Variants::plain && !softcap &&
+      mean_width(band) >= best.two_cta_from_keys && band.queries >= kFewestRowsForPairs;
+  if (best.two_cta_from_keys != kNever && !softcap &&
       (pays || ranking.settings.two_cta == TwoCta::on))
     add(2);
   add(1);
@@ -338,16 +356,16 @@ void rank_8_bit_forward(Ranking<ForwardKernel>& ranking, const AttentionProblem&
 
 void list_8_bit_forward(KernelList& list) {
   if (!list.allows({dispatch::kSm90})) return;
-  for (const ForwardTile& tile : k8BitTiles) {
-    for (const Element element : kHalves) {
-      const Forward& plain = forward(tile, element, 1, false, false);
-      list.add(plain);
-      if (tile.variants != Variants::plain) list.add(forward(tile, element, 2, false, false));
-      if (tile.config.keys == KeyForm::int8) {
-        list_to_int8(list, to_int8_of(plain.config));
-      } else {
-        list.add(forward(tile, element, 1, true, false));
-      }
+  for (const Element element : kHalves) {
+    for (const ForwardTile& tile : kE4m3Tiles) {
+      list.add(forward(tile, element, 1, false, false));
+      if (tile.two_cta_from_keys != kNever) list.add(forward(tile, element, 2, false, false));
+      if (tile.variants == Variants::all) list.add(forward(tile, element, 1, true, false));
+    }
+    for (const ForwardTile& tile : kInt8Tiles) {
+      const Forward& kernel = forward(tile, element, 1, false, false);
+      list.add(kernel);
+      list_to_int8(list, to_int8_of(kernel.config));
     }
   }
 }
