@@ -8,7 +8,7 @@ from truetile.testing.attention import Case
 from truetile.testing.eight_bits import E4m3Case, E4m3PagedCase, FastCase
 from truetile.testing.paged import PagedCase
 
-# As (label, batch, length, heads, KV heads, dim, causal). No kernel was tuned on these.
+# As (label, batch, length, heads, KV heads, dim, causal).
 MODELS = (
     ("FLUX.1", 1, 4608, 24, 24, 128, False),
     ("Wan-2.1-1.3B", 1, 32760, 12, 12, 128, False),
