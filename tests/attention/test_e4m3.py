@@ -14,6 +14,7 @@ from truetile.compat import sdpa
 from truetile.compat.flex_attention import flex_attention
 
 E4M3 = torch.float8_e4m3fn
+HOPPER = {"arch": "sm_90", "compiler": "13.0"}
 # Two roundings to bfloat16, and on Hopper the bits that sums of e4m3 products lose.
 TOLERANCE = 0.004
 
@@ -181,7 +182,7 @@ def test_broadcast_inputs_give_the_same_bits(device, queries, shared):
 def test_a_shared_context_is_copied_once(dtype, fast):
     q = torch.empty(1, 2048, 8, 128, dtype=dtype).expand(64, -1, -1, -1)
     k = torch.empty(1, 65536, 2, 128, dtype=dtype).expand(64, -1, -1, -1)
-    plan = tt.explain(tt.attention, q, k, k, fast=fast, arch="sm_90", compiler="13.0")
+    plan = tt.explain(tt.attention, q, k, k, fast=fast, **HOPPER)
     assert "attention_forward" in plan.kernel
     assert 0 < plan.scratch_bytes < 2 * q.numel()
 
@@ -200,6 +201,23 @@ def test_a_packed_sequence_is_batch_invariant(device, dtype):
 
     with tt.config(batch_invariant=True):
         assert torch.equal(first_of(1), first_of(2))
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(E4M3, 64), (E4M3, 128), (torch.bfloat16, 64)])
+def test_the_batch_has_no_say_in_an_invariant_tile(dtype, dim):
+    """At some lengths two tiles cost the same."""
+    x = torch.empty(1, 1, 8, dim, dtype=dtype)
+    with tt.config(batch_invariant=True):
+        for length in range(64, 6000, 64):
+            batches = (x.expand(batch, length, -1, -1) for batch in range(1, 8))
+            assert len({tt.explain(tt.attention, q, q, q, **HOPPER).kernel for q in batches}) == 1
+
+
+def test_a_narrow_window_stays_on_the_dense_kernel():
+    q = torch.empty(4, 8192, 16, 128, dtype=E4M3)
+    assert (
+        "attention_forward" in tt.explain(tt.attention, q, q, q, window=(160, 0), **HOPPER).kernel
+    )
 
 
 def test_scales_that_cancel_do_not_overflow(device):
@@ -319,7 +337,7 @@ def test_what_e4m3_lacks_is_refused():
     with pytest.raises(tt.Unsupported, match=r"^rotary_cos is given"):
         tt.kvcache_attention(q, k, v, k[:, :1].clone(), v[:, :1].clone(), **rotary)
     with pytest.raises(tt.Unsupported, match=r"^q has head dim 8; on a GPU, multiples of 16"):
-        tt.explain(tt.attention, q[..., :8], k[..., :8], v, arch="sm_90", compiler="13.0")
+        tt.explain(tt.attention, q[..., :8], k[..., :8], v, **HOPPER)
     with pytest.raises(tt.Unsupported, match="8 bits has no derivative"):
         tt.explain("attention_backward", q, k, v)
     with pytest.raises(tt.Unsupported, match="8 bits has no derivative"):

@@ -213,7 +213,9 @@ const ForwardTile& fastest(std::span<const ForwardTile> tiles, Variants wanted,
                            const Ranking<ForwardKernel>& ranking, const AttentionProblem& problem) {
   const kernels::Band band = typical_band(problem);
   const int64_t width = is_blind(ranking, problem) ? 0 : mean_width(band);
-  const int64_t sequences = problem.packed ? problem.packed->count : problem.shape.batch;
+  const int64_t batch = problem.packed ? problem.packed->count : problem.shape.batch;
+  // Even as a common factor, the batch would decide a tie by how its product is rounded.
+  const int64_t sequences = ranking.settings.batch_invariant ? 1 : batch;
   const int sms = ranking.settings.batch_invariant ? 1 : ranking.target.sms;
   return *std::ranges::min_element(tiles, {}, [&](const ForwardTile& tile) {
     return std::tuple(
@@ -233,13 +235,13 @@ double rows_per_key(const AttentionProblem& problem) {
 
 std::string_view why_not_e4m3(const AttentionProblem& problem, const ForwardConfig& config,
                               bool blind) {
+  constexpr double kLeastReuse = 128;
   AttentionProblem uncapped = problem;
   uncapped.softcap = 0;
   if (modifies_scores(uncapped)) return "it takes no ALiBi, and no scales under 2^-60";
   const int64_t rows =
       typical_band(problem).queries * (problem.shape.heads / problem.shape.kv_heads);
-  const bool pays =
-      rows >= int64_t{4} * config.value_dim && rows_per_key(problem) >= config.cta_queries();
+  const bool pays = rows >= int64_t{4} * config.value_dim && rows_per_key(problem) >= kLeastReuse;
   return pays || blind ? "" : "too few rows read a key to pay for a wider copy of V";
 }
 
