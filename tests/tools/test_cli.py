@@ -130,6 +130,16 @@ def test_bench_checks_and_times_peaked_logits(operation, shape, flags, gain, mon
     assert f" with q times {gain}," in (tmp_path / "out.md").read_text()
 
 
+@pytest.mark.parametrize("gain", ["3", "16"])
+def test_bench_times_fp8_at_any_gain_and_fast_up_to_the_default(gain, monkeypatch, capsys):
+    first = list(SUITES["8-bit"](False))[:3]
+    monkeypatch.setitem(SUITES, "8-bit", lambda _: iter(first))
+    assert main(["bench", "8-bit", "--device", "cpu", "--query-gain", gain, "--peers"]) == 0
+    table = capsys.readouterr().out
+    assert "e4m3" in table
+    assert (" fast " in table) == (gain == "3")
+
+
 @pytest.mark.parametrize("gain", ["0", "-3", "nan", "inf", "three"])
 def test_bench_names_a_bad_gain(gain, capsys):
     with pytest.raises(SystemExit):

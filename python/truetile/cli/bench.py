@@ -22,6 +22,7 @@ from truetile.testing.bench.report import PEER_NAMES, Report
 from truetile.testing.bench.suites import SERVING, SUITES, WHOLE_TABLE
 from truetile.testing.bench.tables import as_standings, as_table, visible
 from truetile.testing.bench.transformers import as_facts, measure_transformers
+from truetile.testing.eight_bits import FastCase
 from truetile.testing.formats import SPECIFICATIONS
 from truetile.testing.gemm import ACTIVATION_DTYPES, GemmCase
 from truetile.testing.machine import Machine
@@ -236,7 +237,13 @@ def _chosen_cases(options: argparse.Namespace, machine: Machine) -> dict[str, li
     own = [case for case in (_own_case(options), *_own_block_scaled_cases(options)) if case]
     given = options.suites or ([] if own else ["dense"])
     names = [name for each in given for name in (WHOLE_TABLE if each == "all" else [each])]
-    suites = {name: list(SUITES[name](machine.on_gpu)) for name in names if name in SUITES}
+    # The error of fast=True grows with the logits, and its limit is set for the default ones.
+    left_out = FastCase if (options.query_gain or QUERY_GAIN) > QUERY_GAIN else ()
+    suites = {
+        name: [case for case in SUITES[name](machine.on_gpu) if not isinstance(case, left_out)]
+        for name in names
+        if name in SUITES
+    }
     return suites | ({"shape": own} if own else {})
 
 
